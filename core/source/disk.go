@@ -1,0 +1,134 @@
+package source
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"depickle/core/finding"
+)
+
+// maxFiles keeps a mistyped path, such as a home folder, from looking like a hang.
+const maxFiles = 50_000
+
+// Open lists files and folders on disk. A file is opened when it is first read
+// and stays open until the returned closer is closed.
+//
+// Links to files are followed, because model caches are made of them. Links to
+// folders and hidden folders are passed over.
+func Open(paths ...string) ([]File, io.Closer, error) {
+	var found listing
+	for _, path := range paths {
+		if err := found.addPath(path); err != nil {
+			return nil, nil, explainRead(err)
+		}
+	}
+	return found.files, &found, nil
+}
+
+type listing struct {
+	files []File
+	disk  []*diskFile
+}
+
+func (l *listing) addPath(path string) error {
+	info, err := os.Stat(path)
+	if err != nil {
+		return err
+	}
+	absolute, err := filepath.Abs(path)
+	if err != nil {
+		return err
+	}
+	switch name := filepath.Base(absolute); {
+	case info.Mode().IsRegular():
+		return l.add(name, path, info)
+	case info.IsDir():
+		return l.addFolder(name, path)
+	}
+	return finding.Problemf("not-a-file", "Save it to a file first: a checkpoint is not read front to back.",
+		"%s is a pipe or a device", path)
+}
+
+func (l *listing) addFolder(name, path string) error {
+	entries, err := os.ReadDir(path)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		childName, child := name+"/"+entry.Name(), filepath.Join(path, entry.Name())
+		if entry.IsDir() {
+			if !strings.HasPrefix(entry.Name(), ".") {
+				err = l.addFolder(childName, child)
+			}
+		} else if info, statErr := os.Stat(child); statErr == nil && info.Mode().IsRegular() {
+			err = l.add(childName, child, info)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *listing) add(name, path string, info fs.FileInfo) error {
+	if len(l.files) == maxFiles {
+		return finding.Problemf("too-many-files", "Give the checkpoint's own folder.", "there are more than %d files", maxFiles)
+	}
+	file := &diskFile{path: path, listed: info}
+	l.files, l.disk = append(l.files, File{Name: name, Size: info.Size(), ReaderAt: file}), append(l.disk, file)
+	return nil
+}
+
+func (l *listing) Close() error {
+	var errs []error
+	for _, file := range l.disk {
+		file.once.Do(func() { file.err = fs.ErrClosed })
+		if file.file != nil {
+			errs = append(errs, file.file.Close())
+		}
+	}
+	return errors.Join(errs...)
+}
+
+type diskFile struct {
+	path   string
+	listed fs.FileInfo
+
+	once sync.Once
+	file *os.File
+	err  error
+}
+
+// ReadAt fails once the file has been rewritten, as a browser's read does:
+// tensors from two different saves must never end up in one output.
+func (f *diskFile) ReadAt(p []byte, offset int64) (int, error) {
+	f.once.Do(func() { f.file, f.err = os.Open(f.path) })
+	if f.err != nil {
+		return 0, explainRead(f.err)
+	}
+	n, err := f.file.ReadAt(p, offset)
+	now, statErr := f.file.Stat()
+	if statErr != nil {
+		return 0, statErr
+	}
+	if now.Size() != f.listed.Size() || !now.ModTime().Equal(f.listed.ModTime()) {
+		return 0, ErrChanged
+	}
+	return n, err
+}
+
+func explainRead(err error) error {
+	failed, ok := errors.AsType[*fs.PathError](err)
+	switch {
+	case !ok:
+		return err
+	case errors.Is(err, fs.ErrNotExist):
+		return finding.Problemf("not-found", "Check the path.", "%s does not exist", failed.Path)
+	}
+	return finding.Problemf("unreadable", "Check the path and its permissions.", "%s cannot be read: %v", failed.Path, failed.Err)
+}

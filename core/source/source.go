@@ -1,0 +1,65 @@
+// Package source describes where bytes come from and where they go, so that
+// the same jobs run on a disk and in a browser.
+package source
+
+import (
+	"bytes"
+	"errors"
+	"io"
+
+	"depickle/core/finding"
+)
+
+// A File is an input, or an output that is read back. Reads may be concurrent.
+type File struct {
+	// Name is slash-separated. A file given by itself has its base name, and one
+	// found in a folder starts with that folder's name: "run/optimizer.pt".
+	Name string
+	Size int64
+	io.ReaderAt
+}
+
+// Bytes returns a file that holds data.
+func Bytes(name string, data []byte) File {
+	return File{Name: name, Size: int64(len(data)), ReaderAt: bytes.NewReader(data)}
+}
+
+// ErrChanged reports a file that no longer holds what it held when it was opened.
+var ErrChanged error = &finding.Problem{
+	Code:  "file-changed",
+	Cause: "the file changed or was moved after it was opened",
+	Fix:   "Wait until whatever writes it has finished, then open it again.",
+}
+
+// Fill reads exactly len(p) bytes at offset. The range has to lie within Size.
+func (f File) Fill(p []byte, offset int64) error {
+	if len(p) == 0 {
+		return nil
+	}
+	n, err := f.ReadAt(p, offset)
+	switch {
+	case n == len(p):
+		return nil
+	case err == nil || errors.Is(err, io.EOF):
+		return ErrChanged
+	}
+	return err
+}
+
+// A Sink receives the files of one job. Nobody sees them before Commit.
+type Sink interface {
+	// Create starts a file that will hold size bytes. It never replaces one.
+	Create(name string, size int64) (Output, error)
+	// Commit publishes every created file.
+	Commit() error
+	// Discard removes every created file. The sink can then be used afresh.
+	Discard() error
+}
+
+// An Output is a file being written. Writes cover each byte once, in any order,
+// and may be concurrent.
+type Output interface {
+	io.WriterAt
+	// Finish ends the writing and returns what was really stored, with its real size.
+	Finish() (File, error)
+}

@@ -1,0 +1,168 @@
+// Package ghost judges a training run from its optimizer state. It gives the
+// verdict of dlm-sway's gradient_ghost rule unchanged, and beside it findings of
+// its own, which see what that rule misses. docs/training-health.md has the rules.
+package ghost
+
+import (
+	"math"
+
+	"depickle/core/finding"
+)
+
+// Options are the three thresholds of sway's rule. The zero value stands for [Defaults].
+type Options struct {
+	MinSteps      int64   `json:"min_steps"`      // fewer steps fail
+	LayerRatio    float64 `json:"layer_ratio"`    // a layer above this multiple of the lowest is flagged
+	LayerFraction float64 `json:"layer_fraction"` // a larger share of flagged layers fails
+}
+
+// Defaults returns sway's own thresholds.
+func Defaults() Options { return Options{MinSteps: 50, LayerRatio: 2, LayerFraction: 0.3} }
+
+func (o Options) check() error {
+	const code = "bad-threshold"
+	switch {
+	case o.MinSteps < 0:
+		return finding.Problemf(code, "Give 0 or more; the default is 50.", "the minimum number of steps is %d", o.MinSteps)
+	case !(o.LayerRatio >= 1) || math.IsInf(o.LayerRatio, 0):
+		return finding.Problemf(code, "Give a number of at least 1; the default is 2.", "the layer ratio is %g", o.LayerRatio)
+	case !(o.LayerFraction >= 0 && o.LayerFraction <= 1):
+		return finding.Problemf(code, "Give a number from 0 to 1; the default is 0.3.", "the layer fraction is %g", o.LayerFraction)
+	}
+	return nil
+}
+
+// A Verdict is the outcome of sway's rule.
+type Verdict string
+
+// The verdicts. Skip means that there is nothing to judge, Error that the state is malformed.
+const (
+	Pass  Verdict = "PASS"
+	Warn  Verdict = "WARN"
+	Fail  Verdict = "FAIL"
+	Skip  Verdict = "SKIP"
+	Error Verdict = "ERROR"
+)
+
+// A Report says how healthy a run's optimizer state is. Show Summary and the
+// job's findings first, then the verdict, labelled as sway's rule.
+type Report struct {
+	Summary   string `json:"summary"`             // our own conclusion, in a sentence or two
+	Source    string `json:"source,omitempty"`    // the file that holds the state
+	Layout    string `json:"layout,omitempty"`    // who wrote it: "dlm", "Hugging Face Trainer", ...
+	Optimizer string `json:"optimizer,omitempty"` // "Adam", "SGD", "8-bit Adam", ...
+
+	Verdict       Verdict  `json:"verdict"`
+	Score         *float64 `json:"score"`  // nil for Skip and Error
+	Reason        string   `json:"reason"` // why sway's rule gives the verdict
+	Thresholds    Options  `json:"thresholds"`
+	FlaggedLayers []int    `json:"flagged_layers"`
+	Evidence      Evidence `json:"evidence"`
+
+	Snapshot
+	Naming   Naming  `json:"naming,omitempty"`
+	PerParam []Param `json:"per_param"`
+
+	// Each of these is nil when the files do not allow it.
+	Drift   *Drift   `json:"drift,omitempty"`
+	Bars    *Bars    `json:"bars,omitempty"`
+	HeatMap *HeatMap `json:"heat_map,omitempty"`
+	History *History `json:"history,omitempty"`
+}
+
+// A Snapshot holds what the trainer recorded. As in sway, a number that it left
+// out is 0; Absent lists the keys of those, so that they can be shown as unknown.
+type Snapshot struct {
+	GlobalStep        int64              `json:"global_step"`
+	Epoch             finding.Number     `json:"epoch"`
+	BestValLoss       finding.Number     `json:"best_val_loss"`
+	Absent            []string           `json:"absent,omitempty"`
+	PinnedVersions    map[string]*string `json:"pinned_versions"`
+	BaseModelRevision *string            `json:"base_model_revision"`
+	DLMManifestHash   *string            `json:"dlm_manifest_hash"`
+	UseQLoRA          bool               `json:"use_qlora"`
+}
+
+// Evidence is what sway's rule saw. Layers is 0 when it could not map them.
+type Evidence struct {
+	Layers          int     `json:"num_layers"`
+	ParamsPerLayer  int     `json:"params_per_layer"`
+	FlaggedFraction float64 `json:"flagged_fraction"`
+	WorstLayers     []Layer `json:"worst_layers"`  // at most three, highest first
+	NonFinite       int     `json:"num_nonfinite"` // parameters whose exp_avg_sq mean is NaN or Inf
+}
+
+// A Layer is the mean of the finite exp_avg_sq means of one layer's parameters.
+type Layer struct {
+	Layer   int            `json:"layer"`
+	Mean    finding.Number `json:"mean"`  // NaN when none is finite
+	Ratio   finding.Number `json:"ratio"` // to the lowest layer; NaN when that is not above 0
+	Flagged bool           `json:"flagged"`
+}
+
+// Naming says where the names of the parameters come from.
+type Naming string
+
+// The sources of names.
+const (
+	Recorded Naming = "recorded" // param_names, or state keyed by name
+	Inferred Naming = "inferred" // matched to the weights by order and shape
+	Unnamed  Naming = "none"
+)
+
+// A Param is the state of one parameter. A statistic whose tensor is absent is 0.
+type Param struct {
+	ID           int64          `json:"param_id"`
+	Name         string         `json:"name,omitempty"`
+	Step         int64          `json:"step"`
+	ExpAvgNorm   finding.Number `json:"exp_avg_norm"`
+	ExpAvgSqMean finding.Number `json:"exp_avg_sq_mean"`
+	Numel        int64          `json:"numel"`
+	Fault        string         `json:"fault,omitempty"` // "nan", "inf", "negative" or "zero"
+}
+
+// Drift is a heuristic for "was it still learning?". Pure gradient noise gives about 1.
+type Drift struct {
+	Value     float64 `json:"value"`
+	Threshold float64 `json:"threshold"`
+	Learning  bool    `json:"learning"` // Value is above Threshold
+	Reading   string  `json:"reading"`  // what that suggests, and how often it was right
+}
+
+// Bars is the picture of each layer's second moment. It follows the parameters'
+// names where they are known, so it may flag other layers than sway's rule does.
+type Bars struct {
+	Caption   string         `json:"caption"`
+	Layers    []Layer        `json:"layers"`    // in order
+	Threshold finding.Number `json:"threshold"` // in the unit of Layer.Mean; NaN when there is none
+}
+
+// A HeatMap holds the mean exp_avg_sq of each module in each layer. The values
+// span orders of magnitude, so they want a logarithmic scale.
+type HeatMap struct {
+	Caption string   `json:"caption"`
+	Layers  []int    `json:"layers"`
+	Modules []string `json:"modules"`
+	Cells   []Cell   `json:"cells"` // a layer that lacks a module has no cell for it
+}
+
+// A Cell is one module of one layer.
+type Cell struct {
+	Row    int            `json:"row"`    // an index into Layers
+	Column int            `json:"column"` // an index into Modules
+	Value  finding.Number `json:"value"`
+	Fault  string         `json:"fault,omitempty"` // as in Param
+}
+
+// History holds the curves of trainer_state.json. Any of them may be empty.
+type History struct {
+	Loss         []Point `json:"loss"`
+	EvalLoss     []Point `json:"eval_loss"`
+	LearningRate []Point `json:"learning_rate"`
+}
+
+// A Point is one logged value. It is NaN where the run logged NaN or Inf.
+type Point struct {
+	Step  int64          `json:"step"`
+	Value finding.Number `json:"value"`
+}

@@ -1,0 +1,119 @@
+package lora
+
+// Role says what a checkpoint is to the jobs of this package.
+type Role string
+
+// The roles.
+const (
+	RoleNone    Role = "none"    // no adapter: it can be the base of a merge
+	RoleAdapter Role = "adapter" // an adapter alone: check it, load it, merge it into a base
+	RoleFull    Role = "full"    // a model with its adapters: check, extract, load into it, merge it alone
+)
+
+// Contents is what the headers of a checkpoint tell about its adapters.
+type Contents struct {
+	Role Role `json:"role"`
+	// Adapters lists the adapter names in the tensors, such as "default".
+	// PEFT's own files have none.
+	Adapters []string `json:"adapters"`
+	// NeedsAlpha is set when no adapter_config.json gives alpha.
+	NeedsAlpha bool `json:"needs_alpha"`
+}
+
+// A Report is the result of any of the four jobs. A job that is refused still
+// returns one, so that the Needs fields and Rename can say what to ask the user.
+type Report struct {
+	// OK is false when the adapter has a fault or does not fit. Nothing is written then.
+	OK bool `json:"ok"`
+	// Summary is the result in one sentence.
+	Summary string `json:"summary"`
+
+	// Adapters lists the names that [Options.Adapter] can take, and Adapter is the one in use.
+	Adapters []string `json:"adapters"`
+	Adapter  string   `json:"adapter"`
+	// NeedsAdapter, NeedsAlpha and NeedsLayout ask for the option of that name.
+	// Check and Extract do what they can without alpha; Merge is refused.
+	NeedsAdapter bool `json:"needs_adapter"`
+	NeedsAlpha   bool `json:"needs_alpha"`
+	NeedsLayout  bool `json:"needs_layout"`
+
+	// Count and Elements cover the LoRA tensors, and for Extract all that it writes.
+	Count    int   `json:"count"`
+	Elements int64 `json:"elements"`
+	// Bad maps a tensor's name to "nan" or "inf".
+	Bad map[string]string `json:"bad"`
+
+	// Scale sums up the modules' scales: "alpha / r = 32 / 16 = 2". It is empty when unknown.
+	Scale   string   `json:"scale"`
+	Modules []Module `json:"modules"`
+	HeatMap *HeatMap `json:"heat_map,omitempty"`
+
+	// Match is set by Load and Merge, and by Check when it has a base. In JSON
+	// its keys stand beside the others.
+	*Match
+	// Rounding is set once a merge has been written.
+	Rounding *Rounding `json:"rounding,omitempty"`
+}
+
+// A Match says how an adapter fits a model: "matched N of M".
+// Load counts tensors. Merge and Check count modules and tensors replaced whole.
+type Match struct {
+	Matched int `json:"matched"`
+	Total   int `json:"total"`
+	// Missing lists the model's LoRA tensors that the adapter lacks. Only Load has any.
+	Missing []string `json:"missing"`
+	// Unexpected lists what the adapter has and the model lacks.
+	Unexpected []string `json:"unexpected"`
+	// Mismatched lists what both have, in different shapes.
+	Mismatched []string `json:"mismatched"`
+	// Rename is a proposal under which everything would match.
+	Rename *Rename `json:"rename,omitempty"`
+}
+
+// A Module is one layer that the adapter updates.
+type Module struct {
+	// Name is the layer's path in the plain model: "model.layers.0.self_attn.q_proj".
+	Name string `json:"name"`
+	// Adapter is the adapter's name, when the tensors carry one.
+	Adapter string `json:"adapter,omitempty"`
+	// Kind is "linear", "embedding" or "conv".
+	Kind string `json:"kind"`
+	DoRA bool   `json:"dora"`
+	Rank int64  `json:"rank"`
+	// Alpha and Scale are nil when alpha is unknown.
+	Alpha *float64 `json:"alpha"`
+	Scale *float64 `json:"scale"`
+	// Formula derives the scale: "alpha / √r = 16 / √4 = 8".
+	Formula string `json:"formula"`
+	// Norm is the Frobenius norm of scale·B·A, or of B·A when the scale is
+	// unknown. It is nil when the factors are faulty.
+	Norm *float64 `json:"norm"`
+	// Relative is Norm over the norm of the base weight, when that is known.
+	Relative *float64 `json:"relative"`
+}
+
+// A HeatMap shows the size of the update by layer and module.
+type HeatMap struct {
+	// Title says what the values are.
+	Title string `json:"title"`
+	// Relative is set when the values are fractions of the base weight's norm.
+	Relative bool `json:"relative"`
+	// Layers labels the rows: "0", "1", and "other" for modules outside the layers.
+	Layers []string `json:"layers"`
+	// Modules labels the columns: "q_proj".
+	Modules []string `json:"modules"`
+	// Values holds a row for each layer. A cell without a module is nil.
+	Values [][]*float64 `json:"values"`
+}
+
+// Rounding says how much of the update the output's dtype could not hold.
+type Rounding struct {
+	// Summary says it in a sentence.
+	Summary string `json:"summary"`
+	// Elements counts the elements that the update should change, and Unchanged
+	// those of them that were rounded back to their old value.
+	Elements  int64 `json:"elements"`
+	Unchanged int64 `json:"unchanged"`
+	// Error is the norm of the rounding error over the norm of the update.
+	Error float64 `json:"error"`
+}

@@ -1,0 +1,132 @@
+package tensor
+
+import (
+	"context"
+	"math"
+	"slices"
+
+	"depickle/core/finding"
+	"depickle/core/internal/kernel"
+	"depickle/internal/progress"
+)
+
+// Values streams the tensor as float64, in blocks that start at element first.
+func (t *Tensor) Values(ctx context.Context, visit func(first int64, values []float64)) error {
+	values := make([]float64, min(t.Elements(), cachedElements))
+	return Stream(ctx, 1, func(first int64, chunks [][]byte) error {
+		for data := range slices.Chunk(chunks[0], int(t.dtype.Bytes(cachedElements))) {
+			block := values[:int64(len(data))*8/t.dtype.Bits()]
+			if !t.dtype.Decode(block, data) {
+				return finding.Problemf("undecodable", "It can still be hashed, compared and converted.", "%s values cannot be decoded", t.dtype)
+			}
+			visit(first, block)
+			first += int64(len(block))
+		}
+		return nil
+	}, t)
+}
+
+// Item returns the value of a tensor that has one element.
+func (t *Tensor) Item(ctx context.Context) (value float64, err error) {
+	if t.Elements() != 1 {
+		return 0, finding.Problemf("not-a-number", fixDamaged, "a tensor of shape %s stands where a number belongs", t.shape)
+	}
+	err = t.Values(progress.Muted(ctx), func(_ int64, values []float64) { value = values[0] })
+	return value, err
+}
+
+// Sums returns the sum of the elements and of their squares, accumulated in
+// float64. NaN and Inf carry through.
+func (t *Tensor) Sums(ctx context.Context) (sum, squares float64, err error) {
+	format, fast := t.dtype.format()
+	if !fast {
+		err = t.Values(ctx, func(_ int64, values []float64) {
+			for _, value := range values {
+				sum, squares = sum+value, squares+value*value
+			}
+		})
+		return sum, squares, err
+	}
+	values := make([]float32, min(t.Elements(), cachedElements))
+	err = Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+		for data := range slices.Chunk(chunks[0], cachedElements*format.Size()) {
+			block := values[:len(data)/format.Size()]
+			kernel.Widen(block, data, format)
+			s, q := kernel.Sums(block)
+			sum, squares = sum+s, squares+q
+		}
+		return nil
+	}, t)
+	return sum, squares, err
+}
+
+// Stats describes a tensor's values. Min, Max, Mean and Std cover the finite
+// ones, and are NaN when there are too few. Std is torch's, with n-1.
+type Stats struct {
+	Min   finding.Number `json:"min"`
+	Max   finding.Number `json:"max"`
+	Mean  finding.Number `json:"mean"`
+	Std   finding.Number `json:"std"`
+	NaN   int64          `json:"nan"`
+	Inf   int64          `json:"inf"`
+	Zeros int64          `json:"zeros"`
+}
+
+// Stats reads the tensor once and describes it.
+func (t *Tensor) Stats(ctx context.Context) (Stats, error) {
+	var stats Stats
+	var all moments
+	least, most := math.Inf(1), math.Inf(-1)
+	err := t.Values(ctx, func(_ int64, values []float64) {
+		finite := values[:0]
+		for _, value := range values {
+			switch {
+			case math.IsNaN(value):
+				stats.NaN++
+				continue
+			case math.Abs(value) > math.MaxFloat64:
+				stats.Inf++
+				continue
+			case value == 0:
+				stats.Zeros++
+			}
+			if value < least {
+				least = value
+			}
+			if value > most {
+				most = value
+			}
+			finite = append(finite, value)
+		}
+		all.add(finite)
+	})
+	unknown := finding.Number(math.NaN())
+	stats.Min, stats.Max, stats.Mean, stats.Std = unknown, unknown, unknown, unknown
+	if all.count > 0 {
+		stats.Min, stats.Max, stats.Mean = finding.Number(least), finding.Number(most), finding.Number(all.mean)
+		stats.Std = finding.Number(math.Sqrt(all.deviations / (all.count - 1)))
+	}
+	return stats, err
+}
+
+// moments sums squared deviations block by block (Chan's method), which stays
+// exact where the mean dwarfs the spread.
+type moments struct{ count, mean, deviations float64 }
+
+func (m *moments) add(values []float64) {
+	if len(values) == 0 {
+		return
+	}
+	var sum, deviations float64
+	for _, value := range values {
+		sum += value
+	}
+	count := float64(len(values))
+	mean := sum / count
+	for _, value := range values {
+		deviations += (value - mean) * (value - mean)
+	}
+	shift, total := mean-m.mean, m.count+count
+	m.deviations += deviations + m.count*count/total*shift*shift
+	m.mean, m.count = m.mean+shift*count/total, total
+}

@@ -1,0 +1,71 @@
+# Building needs Go and make. Settings: make run ADDR=..., make install PREFIX=...
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+ADDR    ?= 127.0.0.1:8080
+PREFIX  ?= /usr/local
+
+GOBUILD := CGO_ENABLED=0 go build -trimpath -ldflags '-s -w -X main.version=$(VERSION)'
+LINTER  := .cache/golangci-lint-v2.15.0/golangci-lint
+RELEASE  = depickle-$(VERSION)-$(shell go env GOOS)-$(shell go env GOARCH)
+
+# Go's own cache knows what is up to date.
+.PHONY: build run test test-firefox lint bench install dist simd check-simd clean dist/index.html bin/depickle bin/depickle-serve
+
+build: dist/index.html bin/depickle bin/depickle-serve
+
+dist/index.html:
+	GOOS= GOARCH= go run ./web -version '$(VERSION)' -o $@
+
+bin/depickle:
+	$(GOBUILD) -o $@ ./cmd/depickle
+
+bin/depickle-serve: dist/index.html
+	cp dist/index.html cmd/serve/page/
+	$(GOBUILD) -o $@ ./cmd/serve
+
+run: bin/depickle-serve
+	@bin/depickle-serve --addr '$(ADDR)'
+
+test:
+	@.ci/need-browser chromium
+	go test -timeout 30m ./...
+
+test-firefox:
+	@.ci/need-browser firefox
+	go test -count=1 -timeout 20m -tags firefox -run Firefox ./browsertests
+
+lint: $(LINTER)
+	go vet -tags firefox ./...
+	GOOS=js GOARCH=wasm go vet $(WASM_PACKAGES)
+	$(LINTER) run --build-tags firefox ./...
+	GOOS=js GOARCH=wasm $(LINTER) run $(WASM_PACKAGES)
+
+WASM_PACKAGES := ./app/... ./cmd/wasm/... ./core/... ./internal/...
+
+$(LINTER):
+	GOBIN='$(CURDIR)/$(@D)' go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+
+bench: build
+	@.ci/need-browser chromium
+	go run ./bench $(BENCHFLAGS)
+
+install: build
+	install -d '$(DESTDIR)$(PREFIX)/bin'
+	install -m 755 bin/depickle bin/depickle-serve '$(DESTDIR)$(PREFIX)/bin'
+
+dist: build
+	rm -rf 'dist/$(RELEASE)'
+	mkdir 'dist/$(RELEASE)'
+	cp -R dist/index.html bin/depickle bin/depickle-serve README.md docs 'dist/$(RELEASE)'
+	tar -C dist -czf 'dist/$(RELEASE).tar.gz' '$(RELEASE)'
+	rm -r 'dist/$(RELEASE)'
+	@echo 'Wrote dist/$(RELEASE).tar.gz'
+
+# The built module is committed, so only those who edit its source need wabt.
+simd:
+	wat2wasm web/simd.wat -o web/simd.wasm
+
+check-simd:
+	wat2wasm web/simd.wat --output=- | cmp - web/simd.wasm
+
+clean:
+	rm -rf bin dist cmd/serve/page/index.html

@@ -1,0 +1,211 @@
+package browsertests
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/chromedp/cdproto/emulation"
+	"github.com/chromedp/chromedp"
+
+	"depickle/internal/chrome"
+)
+
+// A page is a tab that fails its test when a step fails, and on any error in the
+// console, which is where violations of the policy show too.
+type page struct {
+	*chrome.Tab
+	t *testing.T
+
+	mu      sync.Mutex
+	errors  []string
+	allowed []string
+}
+
+// open shows the product in a new tab, with empty storage, and waits until it has started.
+func open(t *testing.T) *page {
+	t.Helper()
+	p := newTab(t)
+	p.visit(product.serve(t))
+	return p
+}
+
+func newTab(t *testing.T, options ...chromedp.ContextOption) *page {
+	t.Helper()
+	browser, err := sharedBrowser()
+	if err != nil {
+		t.Fatal(err)
+	}
+	tab, err := browser.NewTab(options...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	p := &page{Tab: tab, t: t}
+	go p.watchConsole(chromedp.Console(tab.Context))
+	t.Cleanup(p.finish)
+	return p
+}
+
+func (p *page) watchConsole(messages func(func(chromedp.ConsoleMessage, error) bool)) {
+	for message, err := range messages {
+		if err != nil {
+			return
+		}
+		if message.Type == "error" || message.IsException() {
+			p.mu.Lock()
+			p.errors = append(p.errors, message.String())
+			p.mu.Unlock()
+		}
+	}
+}
+
+func (p *page) finish() {
+	if p.t.Failed() && p.Context.Err() == nil {
+		text, _ := chrome.Eval[string](p.Tab, "document.body.innerText.slice(0, 3000)")
+		p.t.Logf("the page shows:\n%s", text)
+	}
+	p.Close()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, message := range p.errors {
+		if !slices.ContainsFunc(p.allowed, func(part string) bool { return strings.Contains(message, part) }) {
+			p.t.Errorf("console: %s", message)
+		}
+	}
+}
+
+// allowErrors lets console errors pass that hold one of these texts.
+func (p *page) allowErrors(parts ...string) { p.allowed = append(p.allowed, parts...) }
+
+func (p *page) must(err error) {
+	p.t.Helper()
+	if err != nil {
+		p.t.Fatal(err)
+	}
+}
+
+// id returns the CSS selector for a data-testid.
+func id(testID string) string { return "[data-testid=" + testID + "]" }
+
+func element(selector string) string { return fmt.Sprintf("document.querySelector(%q)", selector) }
+
+// eval returns the value of a JavaScript expression, waiting for it if it is a promise.
+func eval[T any](p *page, expression string) T {
+	p.t.Helper()
+	value, err := chrome.Eval[T](p.Tab, expression)
+	p.must(err)
+	return value
+}
+
+func (p *page) run(script string) { p.t.Helper(); eval[chromedp.Void](p, script) }
+
+func (p *page) visit(url string) {
+	p.t.Helper()
+	p.must(p.Do(chromedp.Navigate(url)))
+	p.waitState("empty")
+}
+
+func (p *page) drop(paths ...string)   { p.t.Helper(); p.must(p.Drop(paths...)) }
+func (p *page) click(selector string)  { p.t.Helper(); p.must(p.Click(selector)) }
+func (p *page) wait(expression string) { p.t.Helper(); p.must(p.Wait(expression)) }
+
+// choose gives files or a folder to an <input type=file>, as its dialog would.
+func (p *page) choose(selector string, paths ...string) {
+	p.t.Helper()
+	p.must(p.Do(chromedp.SetUploadFiles(chromedp.CSS(selector), paths)))
+}
+
+// press sends keys to whatever has the focus. Package chromedp/kb names the special ones.
+func (p *page) press(keys string) { p.t.Helper(); p.must(p.Do(chromedp.KeyEvent(keys))) }
+
+// fill types over the text of a field.
+func (p *page) fill(selector, text string) {
+	p.t.Helper()
+	p.click(selector)
+	p.run(element(selector) + ".select()")
+	p.press("\b" + text)
+}
+
+// pick chooses an option of a <select> by its value.
+func (p *page) pick(selector, value string) {
+	p.t.Helper()
+	p.wait(element(selector))
+	p.run(fmt.Sprintf(`(select => {
+		select.value = %q;
+		for (const type of ["input", "change"]) select.dispatchEvent(new Event(type, {bubbles: true}));
+	})(%s)`, value, element(selector)))
+}
+
+// waitState waits for a data-state of the status element. An unexpected "failed" ends the test.
+// The state may still be that of the step before, so wait for something new first if they are the same.
+func (p *page) waitState(want string) {
+	p.t.Helper()
+	state := element(id("status")) + "?.dataset.state"
+	p.wait(fmt.Sprintf(`[%q, "failed"].includes(%s)`, want, state))
+	if got := eval[string](p, state); got == "failed" && want != "failed" {
+		p.t.Fatalf("the state is failed, want %s", want)
+	}
+}
+
+// text waits for an element and returns its text.
+func (p *page) text(selector string) string {
+	p.t.Helper()
+	p.wait(element(selector))
+	return eval[string](p, element(selector)+".textContent")
+}
+
+// waitText waits until an element holds some text.
+func (p *page) waitText(selector, part string) {
+	p.t.Helper()
+	p.wait(fmt.Sprintf("%s?.textContent.includes(%q)", element(selector), part))
+}
+
+func (p *page) count(selector string) int {
+	p.t.Helper()
+	return eval[int](p, fmt.Sprintf("document.querySelectorAll(%q).length", selector))
+}
+
+// download clicks an element and returns a folder with the count files that this gave.
+func (p *page) download(selector string, count int) (dir string) {
+	p.t.Helper()
+	dir = p.t.TempDir()
+	p.must(p.Download(dir, count, func() error { return p.Click(selector) }))
+	return dir
+}
+
+// downloadOutputs clicks the download of each output file and returns a folder with them all.
+func (p *page) downloadOutputs() (dir string) {
+	p.t.Helper()
+	dir = p.t.TempDir()
+	for _, name := range eval[[]string](p, fmt.Sprintf("Array.from(document.querySelectorAll(%q), e => e.dataset.name)", id("download"))) {
+		p.must(p.Download(dir, 1, func() error { return p.Click(fmt.Sprintf("%s[data-name=%q]", id("download"), name)) }))
+	}
+	return dir
+}
+
+// emulate sets the window's size and the colour scheme, "light" or "dark".
+func (p *page) emulate(width, height int64, scheme string) {
+	p.t.Helper()
+	p.must(p.Do(chromedp.EmulateViewport(width, height)))
+	_, err := chromedp.Call(p.Context, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
+		Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: scheme}},
+	})
+	p.must(err)
+}
+
+// screenshot writes the whole page to $SCREENSHOTS/name.png, if that is set.
+func (p *page) screenshot(name string) {
+	p.t.Helper()
+	dir := os.Getenv("SCREENSHOTS")
+	if dir == "" {
+		return
+	}
+	picture, err := chromedp.Run(p.Context, chromedp.FullScreenshot(100))
+	p.must(err)
+	p.must(os.MkdirAll(dir, 0o777))
+	p.must(os.WriteFile(filepath.Join(dir, name+".png"), picture, 0o666))
+}

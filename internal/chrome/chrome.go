@@ -1,0 +1,93 @@
+// Package chrome drives Chrome or Chromium as a user would, for the browser
+// tests and the benchmark.
+package chrome
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/chromedp/cdproto/browser"
+	"github.com/chromedp/chromedp"
+)
+
+// PlainHost is a name that leads to loopback without counting as a secure origin.
+const PlainHost = "depickle.test"
+
+// A Browser is a headless browser with a fresh profile on disk.
+type Browser struct {
+	ctx  context.Context
+	stop context.CancelFunc
+	dir  string
+}
+
+// find returns the browser that $CHROME names, or else the first one installed.
+func find() (string, error) {
+	if chosen := os.Getenv("CHROME"); chosen != "" {
+		return exec.LookPath(chosen)
+	}
+	for _, name := range []string{
+		"chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome",
+		"/Applications/Google Chrome.app/Contents/MacOS/Google Chrome", "/Applications/Chromium.app/Contents/MacOS/Chromium",
+	} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.New("no Chrome or Chromium found: install one (on Debian: apt-get install chromium), or set CHROME to its path")
+}
+
+// Launch starts a browser that keeps its profile and downloads in dir. An
+// incognito profile would not do, because it keeps storage in memory.
+func Launch(dir string, extra ...chromedp.ExecAllocatorOption) (*Browser, error) {
+	path, err := find()
+	if err != nil {
+		return nil, err
+	}
+	options := []chromedp.ExecAllocatorOption{
+		chromedp.ExecPath(path), chromedp.UserDataDir(filepath.Join(dir, "profile")), chromedp.WindowSize(1280, 900),
+		chromedp.Flag("no-sandbox", os.Geteuid() == 0),
+		chromedp.Flag("host-resolver-rules", "MAP "+PlainHost+" 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
+		chromedp.Flag("password-store", "basic"),
+	}
+	for _, name := range []string{
+		"headless", "disable-gpu", "disable-quic", "no-first-run", "no-default-browser-check", "no-proxy-server", "use-mock-keychain",
+		"disable-background-networking", "disable-component-update", "disable-sync", "disable-extensions", "disable-breakpad",
+		"disable-background-timer-throttling", "disable-renderer-backgrounding", "disable-backgrounding-occluded-windows",
+	} {
+		options = append(options, chromedp.Flag(name, true))
+	}
+	allocator, stop := chromedp.NewExecAllocator(context.Background(), append(options, extra...)...)
+	ctx, _ := chromedp.NewContext(allocator)
+	b := &Browser{ctx: ctx, stop: stop, dir: dir}
+	if err = chromedp.Do(ctx); err == nil {
+		err = b.allowDownloads(ctx)
+	}
+	if err != nil {
+		stop()
+		return nil, fmt.Errorf("starting %s: %w", path, err)
+	}
+	return b, nil
+}
+
+func (b *Browser) allowDownloads(ctx context.Context) error {
+	_, err := chromedp.CallBrowser(ctx, browser.SetDownloadBehavior, browser.SetDownloadBehaviorParams{
+		Behavior:         browser.SetDownloadBehaviorBehaviorAllowAndName,
+		BrowserContextID: chromedp.FromContext(ctx).BrowserContextID,
+		DownloadPath:     filepath.Join(b.dir, "downloads"),
+		EventsEnabled:    new(true),
+	})
+	return err
+}
+
+// PID returns the first process of the browser's process tree.
+func (b *Browser) PID() int { return chromedp.FromContext(b.ctx).Browser.Process().Pid }
+
+// Close ends the browser and waits for it.
+func (b *Browser) Close() {
+	_ = chromedp.Cancel(b.ctx)
+	b.stop()
+}

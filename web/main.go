@@ -1,0 +1,68 @@
+// Command web compiles the WebAssembly program and assembles the whole product
+// into one HTML file. Run it from the top of the checkout.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+)
+
+func main() {
+	output := flag.String("o", "dist/index.html", "the `file` to write")
+	program := flag.String("program", "./cmd/wasm", "the Go `package` that the page runs")
+	version := flag.String("version", "dev", "the version that the page shows")
+	flag.Parse()
+	if err := build(*output, *program, *version); err != nil {
+		fmt.Fprintln(os.Stderr, "web:", err)
+		os.Exit(1)
+	}
+}
+
+func build(output, program, version string) error {
+	wasm, err := compile(program, version)
+	if err != nil {
+		return err
+	}
+	support, err := goSupport()
+	if err != nil {
+		return err
+	}
+	page, err := assemble(wasm, support, version)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(output), 0o777); err != nil {
+		return err
+	}
+	return os.WriteFile(output, page, 0o666)
+}
+
+func compile(program, version string) ([]byte, error) {
+	dir, err := os.MkdirTemp("", "depickle-")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	path := filepath.Join(dir, "main.wasm")
+	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version="+version, "-o", path, program)
+	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm", "GOWASM=satconv,signext"), os.Stderr
+	if err := cmd.Run(); err != nil {
+		return nil, fmt.Errorf("compiling %s: %w", program, err)
+	}
+	return os.ReadFile(path)
+}
+
+// goSupport returns the JavaScript half of the Go runtime, which has to come
+// from the toolchain that compiled the program.
+func goSupport() (string, error) {
+	root, err := exec.Command("go", "env", "GOROOT").Output()
+	if err != nil {
+		return "", fmt.Errorf("go env GOROOT: %w", err)
+	}
+	script, err := os.ReadFile(filepath.Join(strings.TrimSpace(string(root)), "lib", "wasm", "wasm_exec.js"))
+	return string(script), err
+}

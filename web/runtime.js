@@ -1,0 +1,43 @@
+// Starts the Go program. The page runs this script, and so does its worker.
+
+/**
+ * What app/internal/browser uses of JavaScript. page.js adds the page's part.
+ * Events wait in the inbox until Go has started and replaced deliver.
+ * @type {{inbox: object[], deliver: (event: object) => void, [name: string]: unknown}}
+ */
+globalThis.host = { inbox: [], deliver: (event) => void host.inbox.push(event) };
+
+/**
+ * Runs the program, and calls died with the reason if it ever stops.
+ * @param {{program: WebAssembly.Module, simd: ArrayBuffer}} modules
+ * @param {(reason: string) => void} died
+ */
+async function runGo(modules, died) {
+  // Go gives the reason for a fatal error only on standard error.
+  let printed = "";
+  const write = fs.writeSync;
+  fs.writeSync = (/** @type {number} */ fd, /** @type {Uint8Array} */ bytes) => {
+    if (fd === 2 && printed.length < 2000) printed += new TextDecoder().decode(bytes);
+    return write(fd, bytes);
+  };
+  const go = new Go();
+  go.exit = (/** @type {number} */ code) => died(printed || `exit status ${code}`);
+  try {
+    await go.run(await instantiateWithSIMD(modules.program, go.importObject, modules.simd));
+  } catch (error) {
+    died(String(error));
+  }
+}
+
+if (!globalThis.document) {
+  /** @param {unknown} reason */
+  const died = (reason) => postMessage({ type: "died", reason: String(reason) });
+  // A stack overflow is thrown at whichever timer or promise resumed Go.
+  onerror = (message) => (died(message), true);
+  onunhandledrejection = (event) => (died(event.reason), event.preventDefault());
+  onmessage = (first) => {
+    onmessage = (event) => host.deliver(event.data);
+    host.name = first.data.name;
+    runGo(first.data.modules, died);
+  };
+}

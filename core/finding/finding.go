@@ -4,8 +4,11 @@ package finding
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
+	"slices"
+	"strings"
 )
 
 // Severity says how much a finding matters.
@@ -71,4 +74,27 @@ func (n Number) MarshalJSON() ([]byte, error) {
 func (n *Number) UnmarshalJSON(data []byte) error {
 	*n = Number(math.NaN())
 	return json.Unmarshal(data, (*float64)(n))
+}
+
+// CodeOf returns the code of the [Problem] in err's chain, or "".
+func CodeOf(err error) string {
+	if problem, ok := errors.AsType[*Problem](err); ok {
+		return problem.Code
+	}
+	return ""
+}
+
+// FromError turns an error about the thing at path into a finding.
+func FromError(severity Severity, path string, err error) Finding {
+	f := Finding{Severity: severity, Code: "error", Path: path, Message: err.Error()}
+	if problem, ok := errors.AsType[*Problem](err); ok {
+		f.Code, f.Fix = problem.Code, problem.Fix
+		f.Message = strings.TrimSuffix(f.Message, " "+problem.Fix)
+	}
+	f.Message = strings.TrimPrefix(f.Message, path+": ")
+	// A cause starts in lower case, unless it starts with a name, which has to stay as it is.
+	if first, _, _ := strings.Cut(f.Message, " "); slices.Contains([]string{"a", "it", "its", "the", "there", "this", "two"}, first) {
+		f.Message = strings.ToUpper(first[:1]) + f.Message[1:]
+	}
+	return f
 }

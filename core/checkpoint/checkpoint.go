@@ -1,0 +1,179 @@
+// Package checkpoint recognises a set of files by their content and opens it as one tree.
+//
+// Opening reads headers only. A file that is broken does not stop it: that part
+// carries its error, and each job decides whether it needs the part.
+package checkpoint
+
+import (
+	"fmt"
+	"path"
+	"slices"
+
+	"depickle/core/finding"
+	"depickle/core/internal/pickle"
+	"depickle/core/internal/pyjson"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// A Node is one value in a checkpoint: a number, text, a container, an inert
+// object or a tensor. Its methods are Kind, Exists, IsSet, Bool, Int, Float, Text,
+// Tensor, Class, Get, At, Len, Children and String. The zero Node is absent, and so
+// is all that is asked of it: root.Get("config", "n_head").Int().
+type Node = tree.Node
+
+// A Checkpoint is one model or training state, with the files that came along.
+type Checkpoint struct {
+	Name string // of its folder, or else of its file
+	// Main holds the weights. It is nil in a folder that has only training state.
+	Main *Part
+	// Parts are all the files that hold tensors or pickles, Main first.
+	Parts []*Part
+	// Files are the others, such as config.json and a tokenizer.
+	Files []source.File
+
+	findings []finding.Finding
+	mistaken *Part // the file that was taken for a checkpoint, when there is none
+}
+
+// Part returns the first part that has one of the base names, or nil.
+func (c *Checkpoint) Part(names ...string) *Part {
+	for _, name := range names {
+		if i := slices.IndexFunc(c.Parts, func(p *Part) bool { return p.Name == name }); i >= 0 {
+			return c.Parts[i]
+		}
+	}
+	return nil
+}
+
+// File returns the accompanying file with this base name.
+func (c *Checkpoint) File(name string) (source.File, bool) {
+	for _, file := range c.Files {
+		if path.Base(file.Name) == name {
+			return file, true
+		}
+	}
+	return source.File{}, false
+}
+
+// JSON parses an accompanying file. Without that file the node is absent.
+func (c *Checkpoint) JSON(name string) (Node, error) {
+	if file, ok := c.File(name); ok {
+		return pyjson.Read(file)
+	}
+	return Node{}, nil
+}
+
+// lead returns the part whose paths carry no file name: the weights, or the only part.
+func (c *Checkpoint) lead() *Part {
+	if len(c.Parts) == 1 {
+		return c.Parts[0]
+	}
+	return c.Main
+}
+
+// Prefix returns what the paths of a part's values start with in the checkpoint's tree.
+func (c *Checkpoint) Prefix(p *Part) string {
+	if p == c.lead() {
+		return ""
+	}
+	return p.Name + "."
+}
+
+// Root returns the whole tree. The weights' file is at the top, and every other
+// part lies under its file name: "optimizer.pt.state.0.exp_avg".
+func (c *Checkpoint) Root() Node {
+	if len(c.Parts) == 1 {
+		return c.Parts[0].Root
+	}
+	root := tree.NewDict()
+	for _, p := range c.Parts {
+		switch {
+		case p == c.Main && p.Root.Kind() == tree.Tensor:
+			root.Put("tensor", p.Root)
+		case p == c.Main:
+			for item := range tree.Items(p.Root) {
+				root.PutItem(item)
+			}
+		case p.Root.Exists():
+			root.Put(p.Name, p.Root)
+		}
+	}
+	return tree.Of(root)
+}
+
+func (c *Checkpoint) leaves() []tree.Leaf {
+	if len(c.Parts) == 1 {
+		return c.Parts[0].leaves
+	}
+	var leaves []tree.Leaf
+	for _, p := range c.Parts {
+		prefix := c.Prefix(p)
+		for _, leaf := range p.leaves {
+			leaf.Name = prefix + leaf.Name
+			leaves = append(leaves, leaf)
+		}
+	}
+	return leaves
+}
+
+// Tensors lists every tensor and NumPy array under its path in [Checkpoint.Root].
+func (c *Checkpoint) Tensors() []tensor.Named { return named(c.leaves()) }
+
+func named(leaves []tree.Leaf) []tensor.Named {
+	tensors := make([]tensor.Named, len(leaves))
+	for i, leaf := range leaves {
+		tensors[i] = leaf.Named
+	}
+	return tensors
+}
+
+// Globals lists what the pickles of all parts would import and call.
+func (c *Checkpoint) Globals() []finding.Global {
+	var globals []finding.Global
+	if c.mistaken != nil {
+		globals = c.mistaken.Globals
+	}
+	for _, p := range c.Parts {
+		for _, global := range p.Globals {
+			global.Uses = slices.Clone(global.Uses)
+			for i := range global.Uses {
+				global.Uses[i].File = p.Name
+			}
+			globals = append(globals, global)
+		}
+	}
+	return pickle.Merge(globals)
+}
+
+// Findings lists what opening noticed, and what every job's user should know.
+func (c *Checkpoint) Findings() []finding.Finding {
+	findings := slices.Clone(c.findings)
+	for _, p := range c.Parts {
+		findings = append(findings, p.Findings...)
+		var dangerous []string
+		for _, global := range p.Globals {
+			if global.Class == finding.Dangerous {
+				dangerous = append(dangerous, global.Name)
+			}
+		}
+		if len(dangerous) > 0 {
+			findings = append(findings, finding.Finding{
+				Severity: finding.Error, Code: "dangerous-pickle", Path: p.Name,
+				Message: fmt.Sprintf("Loading this file in Python would reach %s. Nothing was run here.", human.List(dangerous, 5)),
+				Fix:     "Do not load it with weights_only=False unless you trust its author. Its tensors can be exported without running anything.",
+			})
+		}
+	}
+	return findings
+}
+
+// Size returns the bytes of all the parts' files.
+func (c *Checkpoint) Size() (size int64) {
+	for _, p := range c.Parts {
+		size += p.Size()
+	}
+	return size
+}

@@ -1,0 +1,94 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"path"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/source"
+)
+
+// loose is the folder of the files that were given by themselves.
+const loose = "."
+
+// A folder is the files of one directory, sorted by what they hold.
+type folder struct {
+	name    string
+	weights []*Part
+	state   []*Part // optimizer, scheduler and the like
+	files   []source.File
+	doubts  []*Part // files of unknown content, which matter only if nothing else is there
+}
+
+func hasCheckpointName(name string) bool {
+	return slices.Contains([]string{".pt", ".pth", ".bin", ".ckpt", ".safetensors"}, strings.ToLower(path.Ext(name)))
+}
+
+func openFolder(ctx context.Context, name string, files []source.File) *folder {
+	f := &folder{name: name}
+	parts, files := openShardSets(ctx, files)
+	for _, file := range files {
+		if ctx.Err() != nil {
+			break
+		}
+		switch p, recognised := openFile(ctx, file); {
+		case recognised && (p.Err == nil || hasCheckpointName(p.Name)), p.isBrokenCheckpoint(name == loose):
+			parts = append(parts, p)
+		default:
+			f.files, f.doubts = append(f.files, file), append(f.doubts, p)
+		}
+	}
+	for _, p := range parts {
+		if p.holdsWeights() {
+			f.weights = append(f.weights, p)
+		} else {
+			f.state = append(f.state, p)
+		}
+	}
+	return f
+}
+
+// isBrokenCheckpoint tells a failed download, which has to be reported, from a
+// data file that happens to end in .bin.
+func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
+	if slices.ContainsFunc(p.Globals, func(g finding.Global) bool { return g.Class == finding.Dangerous }) {
+		return true
+	}
+	if !hasCheckpointName(p.Name) {
+		return false
+	}
+	return givenByName || !errors.Is(p.Err, errUnknown) || path.Ext(p.Name) != ".bin" ||
+		stateName.MatchString(p.Name) || slices.Contains(usualNames, p.Name)
+}
+
+// checkpoints returns one checkpoint for each set of weights. All share the rest of the folder.
+func (f *folder) checkpoints() (found []*Checkpoint) {
+	for _, main := range f.weights {
+		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files}
+		if f.name == loose || len(f.weights) > 1 {
+			c.Name = path.Join(f.name, main.Name)
+		}
+		found = append(found, c)
+	}
+	if len(found) == 0 && len(f.state) > 0 {
+		c := &Checkpoint{Name: f.name, Parts: f.state, Files: f.files}
+		if f.name == loose {
+			c.Name = f.state[0].Name
+		}
+		found = append(found, c)
+	}
+	return found
+}
+
+// absorb adds the training state and the files of another folder, where it has none of that name.
+func (f *folder) absorb(other *folder) {
+	for _, p := range other.state {
+		if !slices.ContainsFunc(f.state, func(own *Part) bool { return own.Name == p.Name }) {
+			f.state = append(f.state, p)
+		}
+	}
+	f.files = slices.Concat(f.files, other.files)
+}

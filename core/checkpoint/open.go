@@ -1,0 +1,186 @@
+package checkpoint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/source"
+	"depickle/internal/human"
+)
+
+// Find opens every checkpoint among the files, those nearest the top first. There
+// is always one: if no file is a checkpoint, its Err says what they are instead.
+func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
+	if len(files) == 0 {
+		return []*Checkpoint{{}}, nil
+	}
+	byFolder := map[string][]source.File{}
+	for _, file := range files {
+		byFolder[path.Dir(file.Name)] = append(byFolder[path.Dir(file.Name)], file)
+	}
+	var folders []*folder
+	for _, name := range slices.SortedFunc(maps.Keys(byFolder), comparePaths) {
+		inside := slices.SortedStableFunc(slices.Values(byFolder[name]), func(a, b source.File) int { return comparePaths(a.Name, b.Name) })
+		folders = append(folders, openFolder(ctx, name, inside))
+	}
+	var found []*Checkpoint
+	for _, f := range lend(folders) {
+		found = append(found, f.checkpoints()...)
+	}
+	if len(found) == 0 {
+		found = append(found, nothingIn(folders))
+	}
+	return found, ctx.Err()
+}
+
+// lend passes on what a folder without weights holds. Loose files, such as a
+// config.json, serve every checkpoint. Training state serves the one folder of
+// weights directly below it.
+func lend(folders []*folder) (kept []*folder) {
+	for _, f := range folders {
+		var borrowers []*folder
+		for _, other := range folders {
+			if len(f.weights) > 0 || f.name != loose && len(f.state) == 0 {
+				break
+			}
+			if other != f && (f.name == loose && len(other.weights)+len(other.state) > 0 || len(other.weights) > 0 && path.Dir(other.name) == f.name) {
+				borrowers = append(borrowers, other)
+			}
+		}
+		if len(borrowers) == 0 || f.name != loose && len(borrowers) > 1 {
+			kept = append(kept, f)
+			continue
+		}
+		for _, borrower := range borrowers {
+			borrower.absorb(f)
+		}
+	}
+	return kept
+}
+
+// nothingIn stands for files among which there is no checkpoint. It names the
+// largest, which is the one most likely meant.
+func nothingIn(folders []*folder) *Checkpoint {
+	c := &Checkpoint{Name: folders[0].name, Files: folders[0].files}
+	var doubts []*Part
+	for _, f := range folders {
+		doubts = append(doubts, f.doubts...)
+	}
+	if len(doubts) == 0 {
+		return c
+	}
+	largest := slices.MaxFunc(doubts, func(a, b *Part) int { return cmp.Compare(a.Size(), b.Size()) })
+	if c.Name == loose {
+		c.Name = largest.Name
+	}
+	if len(doubts) == 1 || finding.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, errUnknown) {
+		c.mistaken = largest
+	}
+	return c
+}
+
+var digits = regexp.MustCompile(`\d+`)
+
+// comparePaths orders shallow before deep, and checkpoint-900 before checkpoint-1000.
+func comparePaths(a, b string) int {
+	depth := func(name string) int {
+		if name == loose {
+			return -1
+		}
+		return strings.Count(name, "/")
+	}
+	padded := func(name string) string {
+		return digits.ReplaceAllStringFunc(name, func(number string) string { return fmt.Sprintf("%020s", number) })
+	}
+	return cmp.Or(cmp.Compare(depth(a), depth(b)), cmp.Compare(padded(a), padded(b)), cmp.Compare(a, b))
+}
+
+// usualNames are those that transformers and PEFT look for, in their order of preference.
+var usualNames = []string{
+	"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+	"adapter_model.safetensors", "adapter_model.bin",
+}
+
+// Open opens the one checkpoint that the files make up. In a folder that holds
+// more, it takes what transformers would load and says so; failing that, it
+// returns an error that lists them.
+func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
+	found, err := Find(ctx, files)
+	if err != nil {
+		return nil, err
+	}
+	if len(found) == 1 {
+		return found[0], nil
+	}
+	chosen := obvious(found)
+	var others []string
+	for _, c := range found {
+		if c != chosen {
+			others = append(others, c.Name)
+		}
+	}
+	if chosen == nil {
+		return nil, finding.Problemf("several-checkpoints", "Give the path of the one you mean.", "there are %d checkpoints here: %s", len(others), human.List(others, 8))
+	}
+	chosen.findings = append(chosen.findings, finding.Finding{
+		Severity: finding.Warning, Code: "several-checkpoints", Path: chosen.Name,
+		Message: "This is the checkpoint that was used. The folder also holds " + human.List(others, 8) + ".",
+		Fix:     "To use one of those, give its path.",
+	})
+	return chosen, nil
+}
+
+// obvious returns the checkpoint that a folder stands for, if all lie in that one folder.
+func obvious(found []*Checkpoint) *Checkpoint {
+	home := func(c *Checkpoint) string { return path.Dir(c.Parts[0].Files[0].Name) }
+	top := home(found[0])
+	var level []*Checkpoint
+	for _, c := range found {
+		if top == loose || strings.Contains(top, "/") || !strings.HasPrefix(home(c)+"/", top+"/") {
+			return nil
+		}
+		if home(c) == top && c.Main != nil {
+			level = append(level, c)
+		}
+	}
+	if len(level) == 1 {
+		return level[0]
+	}
+	for _, name := range usualNames {
+		if i := slices.IndexFunc(level, func(c *Checkpoint) bool { return c.Main.Name == name && c.Err() == nil }); i >= 0 {
+			return level[i]
+		}
+	}
+	return nil
+}
+
+// Join shows several checkpoints as one tree, in which each file lies under its path.
+func Join(found []*Checkpoint) *Checkpoint {
+	if len(found) == 1 {
+		return found[0]
+	}
+	all := &Checkpoint{Name: human.Count(len(found), "checkpoint")}
+	seen, taken := map[*Part]bool{}, map[string]int{}
+	for _, c := range found {
+		for _, p := range c.Parts {
+			if seen[p] {
+				continue
+			}
+			renamed := *p
+			renamed.Name = path.Join(path.Dir(p.Files[0].Name), p.Name)
+			if taken[renamed.Name]++; taken[renamed.Name] > 1 {
+				renamed.Name += fmt.Sprintf(" (%d)", taken[renamed.Name])
+			}
+			seen[p], all.Parts = true, append(all.Parts, &renamed)
+		}
+	}
+	return all
+}

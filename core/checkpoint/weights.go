@@ -1,0 +1,234 @@
+package checkpoint
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// Weights is a state dict: the part of a checkpoint that a model would load.
+type Weights struct {
+	Path    string         // of the subtree that was taken; empty for the top
+	Prefix  string         // what was removed from the start of every name
+	Tensors []tensor.Named // never empty
+	// Optimizer and Other are the tensors that were not taken, under their whole paths.
+	Optimizer, Other []tensor.Named
+	Findings         []finding.Finding
+}
+
+// wrapperKeys hold the weights of a training checkpoint. The first that has tensors wins.
+var wrapperKeys = []string{"state_dict", "model_state_dict", "model", "module"}
+
+// wrappers returns the wrapper keys under which the part has tensors. A module's
+// children are not wrappers, whatever they are called.
+func (p *Part) wrappers() (keys []string) {
+	for _, key := range wrapperKeys {
+		if inner := p.Root.Get(key); !tree.IsModule(p.Root) && tree.Unwrap(inner) != nil && inner.Kind() != tree.Tensor &&
+			slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return strings.HasPrefix(leaf.Name, key+".") }) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
+// Err says why the checkpoint's weights cannot be used, or that there is no checkpoint.
+func (c *Checkpoint) Err() error {
+	switch {
+	case c.mistaken != nil:
+		return c.mistaken.Err
+	case len(c.Parts) == 0:
+		return finding.Problemf("no-checkpoint", "Give a .pt, .pth, .bin, .ckpt or .safetensors file, or the folder that holds it.",
+			"there is no checkpoint here, and so there are no tensors")
+	case c.lead() != nil:
+		return c.lead().Err
+	}
+	return nil
+}
+
+// Weights returns the tensors below a path of the tree. With an empty path they
+// are those under state_dict, model_state_dict, model or module, or else all. A
+// leading "_orig_mod." or "module." goes when every name has it.
+func (c *Checkpoint) Weights(path string) (*Weights, error) {
+	if err := c.Err(); err != nil {
+		return nil, err
+	}
+	w := &Weights{Path: path}
+	from := c.lead()
+	if p := c.Part(path); p != nil {
+		from, w.Path = p, strings.TrimSuffix(c.Prefix(p), ".")
+	} else if path != "" {
+		from = nil
+	}
+	switch {
+	case from != nil && from.Err != nil:
+		return nil, from.Err
+	case from != nil && len(from.wrappers()) > 0:
+		w.Path = c.Prefix(from) + from.wrappers()[0]
+	case from == nil && path == "":
+		return nil, finding.Problemf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
+			"there are no weights here, only training state: %s", human.List(c.partNames(), 6))
+	}
+	c.take(w)
+	if len(w.Tensors) == 0 {
+		return nil, c.explainEmpty(path)
+	}
+	w.stripPrefix()
+	if others := slices.DeleteFunc(c.Candidates(), func(other string) bool { return other == w.Path }); path == "" && len(others) > 0 {
+		w.Findings = append(w.Findings, finding.Finding{
+			Severity: finding.Warning, Code: "several-candidates", Path: w.Path,
+			Message: fmt.Sprintf("There are several candidates for the weights. Taken: %s. Also there: %s.", describePath(w.Path), human.List(others, 8)),
+			Fix:     "Select another if you want that one alone.",
+		})
+	}
+	return w, nil
+}
+
+func describePath(path string) string {
+	if path == "" {
+		return "everything"
+	}
+	return path
+}
+
+func (c *Checkpoint) partNames() (names []string) {
+	for _, p := range c.Parts {
+		names = append(names, p.Name)
+	}
+	return names
+}
+
+// take sorts the tensors into those below w.Path and those that are left out.
+func (c *Checkpoint) take(w *Weights) {
+	leaves, own := c.leaves(), 0
+	if c.lead() != nil {
+		own = len(c.lead().leaves)
+	}
+	below := func(i int) (string, bool) {
+		switch name := leaves[i].Name; w.Path {
+		case "":
+			return name, i < own
+		case name:
+			return "tensor", true
+		default:
+			return strings.CutPrefix(name, w.Path+".")
+		}
+	}
+	// What state_dict() leaves out is taken only when nothing else was asked for.
+	anySaved := false
+	for i, leaf := range leaves {
+		_, ok := below(i)
+		anySaved = anySaved || ok && !leaf.Unsaved
+	}
+	for i, leaf := range leaves {
+		switch name, ok := below(i); {
+		case ok && (!leaf.Unsaved || !anySaved && w.Path != "" || isQuantized(leaf)):
+			w.Tensors = append(w.Tensors, tensor.Named{Name: name, Tensor: leaf.Tensor})
+		case roleOf(leaf) == roleOptimizer:
+			w.Optimizer = append(w.Optimizer, leaf.Named)
+		default:
+			w.Other = append(w.Other, leaf.Named)
+		}
+	}
+}
+
+// isQuantized finds the weights of a quantized module, which keeps them outside
+// its parameters. Leaving them out would give an incomplete model without a word.
+func isQuantized(leaf tree.Leaf) bool {
+	return leaf.Err() != nil && finding.CodeOf(leaf.Err()) == "quantized"
+}
+
+func (c *Checkpoint) explainEmpty(path string) error {
+	fix := "Look at the tree to see what it holds."
+	if candidates := c.Candidates(); len(candidates) > 0 {
+		fix = "These parts hold some: " + human.List(candidates, 8) + "."
+	}
+	if path == "" {
+		return finding.Problemf("no-tensors", fix, "%s holds no tensors to use as weights", c.Name)
+	}
+	return finding.Problemf("no-tensors", fix, "there are no tensors under %q", human.Clip(path, 200))
+}
+
+func (w *Weights) stripPrefix() {
+	for {
+		head, _, _ := strings.Cut(w.Tensors[0].Name, ".")
+		prefix := head + "."
+		if head != "_orig_mod" && head != "module" ||
+			slices.ContainsFunc(w.Tensors, func(t tensor.Named) bool { return !strings.HasPrefix(t.Name, prefix) }) {
+			return
+		}
+		w.Prefix += prefix
+		for i := range w.Tensors {
+			w.Tensors[i].Name = w.Tensors[i].Name[len(prefix):]
+		}
+	}
+}
+
+// Candidates lists the paths of the subtrees that look like a model's weights,
+// such as "model" and "ema.shadow_params".
+func (c *Checkpoint) Candidates() (paths []string) {
+	const most, deepest, widest = 50, 3, 200
+	var search func(n Node, path string, depth int)
+	search = func(n Node, path string, depth int) {
+		switch {
+		case len(paths) == most || n.Kind() == tree.Tensor || tree.IsOptimizer(n):
+		case tree.IsModule(n) || isStateDict(n):
+			if path != "" {
+				paths = append(paths, path)
+			}
+		case depth < deepest && n.Len() <= widest:
+			for key, child := range n.Children() {
+				if name := key.String(); tree.Unwrap(child) != nil && !stateName.MatchString(name) {
+					search(child, strings.TrimPrefix(path+"."+name, "."), depth+1)
+				}
+			}
+		}
+	}
+	if lead := c.lead(); lead != nil {
+		search(lead.Root, "", 0)
+		for _, key := range lead.wrappers() {
+			if !slices.ContainsFunc(paths, func(path string) bool { return strings.HasPrefix(path+".", key+".") }) {
+				paths = append(paths, key)
+			}
+		}
+	}
+	return paths
+}
+
+// isStateDict reports whether most of a container's first children are tensors, and one is more than a number.
+func isStateDict(n Node) bool {
+	var children, tensors int
+	var large bool
+	for _, child := range n.Children() {
+		if t := child.Tensor(); t != nil {
+			tensors, large = tensors+1, large || t.Elements() > 1
+		}
+		if children++; children == 100 {
+			break
+		}
+	}
+	return large && 2*tensors > children
+}
+
+type role int
+
+const (
+	roleWeights role = iota
+	roleOptimizer
+	roleOther
+)
+
+// roleOf guesses what a tensor is for from where it lies.
+func roleOf(leaf tree.Leaf) role {
+	switch word := strings.ToLower(stateName.FindString(leaf.Name)); {
+	case leaf.Optimizer || strings.Contains(word, "optim") || strings.Contains(word, "exp_avg"):
+		return roleOptimizer
+	case word != "":
+		return roleOther
+	}
+	return roleWeights
+}

@@ -1,0 +1,72 @@
+package checkpoint
+
+import (
+	"bytes"
+	"errors"
+	"regexp"
+
+	"depickle/core/finding"
+	"depickle/core/internal/pickle"
+	"depickle/core/internal/torch"
+	"depickle/core/source"
+)
+
+const (
+	fixDownload = "Download the file itself (on Hugging Face the link has /resolve/, not /blob/), signed in if the model is gated."
+	fixUnpack   = "Unpack it first, then open what is inside."
+)
+
+// wrongFiles are what people hold in place of a checkpoint, by how they start.
+// Their patterns see each byte as one character.
+var wrongFiles = []struct{ pattern, code, cause, fix string }{
+	{`^$`, "empty", "the file is empty (0 bytes)", "The download or the save never wrote anything. Get the file again."},
+	{`^(\x{ef}\x{bb}\x{bf})?version https?://(git-lfs|hawser)`, "lfs-pointer", "this is a Git LFS pointer, not the file that it points to",
+		"Run `git lfs pull` in the repository, or download the file itself."},
+	{`(?is)^(\x{ef}\x{bb}\x{bf})?\s*(<!--.*?-->\s*)?<(!doctype|html|head|body|meta|title|script|\?xml|error|h1|div)`, "html",
+		"this is an HTML web page, probably an error or a sign-in page that was saved under the model's name", fixDownload},
+	{`^(GGUF|lmgg|fmgg|tjgg)`, "gguf", "this is a GGUF (llama.cpp) model, not a PyTorch checkpoint", "It holds no pickle. Open it with llama.cpp's tools."},
+	{`^\x{89}HDF\r\n`, "keras", "this is an HDF5 file, as Keras and TensorFlow write, not a PyTorch checkpoint", "Open it with Keras or h5py."},
+	{`(?s)^\x08[\x01-\x14][\x12\x1a\x22\x28\x32\x3a\x42]`, "onnx", "this is an ONNX model, not a PyTorch checkpoint", "Open it with onnx or Netron."},
+	{`(?s)^....TFL3`, "tflite", "this is a TensorFlow Lite model, not a PyTorch checkpoint", "Open it with LiteRT or Netron."},
+	{`^\x{93}NUMPY`, "numpy", "this is a NumPy .npy array, not a PyTorch checkpoint", "Open it with numpy.load."},
+	{`(?s)^(\./)?(\./@PaxHeader|sys_info|pickle|tensors|storages)\x00.{230,260}ustar`, "torch-tar",
+		"this is a tar archive, which is the format of torch 0.1",
+		"If you trust it, load it in an old PyTorch (1.x) and save it again. If it is an ordinary tar archive, unpack it."},
+	{`(?s)^.{257}ustar`, "tar", "this is a tar archive", fixUnpack + " (torch 0.1 also wrote tar files: those need an old PyTorch to save them again.)"},
+	{`^(\x1f\x{8b}|BZh\d|\x{fd}7zXZ|\x28\x{b5}\x2f\x{fd}|7z\x{bc}\x{af}|Rar!)`, "compressed", "this is a compressed archive (gzip, bzip2, xz, zstd, 7z or rar)", fixUnpack},
+	{`^\x00{64}`, "zeros", "the file starts with nothing but zero bytes, as an incomplete download does", "Let the download finish, or get the file again."},
+	{`^(P|PK|PK\x03|\x{80}[\x02-\x05]?)$`, "truncated", "the file is truncated: it has only its first few bytes", "Get the file again."},
+	{`^(\x{ef}\x{bb}\x{bf})?\s*[{\[]\s*["{\[]`, "json", "this is JSON, not a checkpoint",
+		"If it is a config or an index, give the folder that holds it and the weights. If a download saved it under the model's name, it is the server's error message."},
+}
+
+var errUnknown = finding.Problemf("unknown-format",
+	"depickle opens what torch.save, torch.jit.save and safetensors write. Check that this is the right file and that its download finished.",
+	"this is not a checkpoint in any format that depickle knows")
+
+// nameWrongFile says what a file is that is no checkpoint. Of a plain pickle it also lists the globals.
+func nameWrongFile(file source.File, head []byte) ([]finding.Global, error) {
+	characters := make([]rune, len(head))
+	for i, b := range head {
+		characters[i] = rune(b)
+	}
+	for _, wrong := range wrongFiles {
+		if regexp.MustCompile(wrong.pattern).MatchString(string(characters)) {
+			return nil, finding.Problemf(wrong.code, wrong.fix, "%s", wrong.cause)
+		}
+	}
+	hasProtocol := head[0] == 0x80 && head[1] >= 2 && head[1] <= 5
+	if !hasProtocol && bytes.IndexByte([]byte("(c}]"), head[0]) < 0 {
+		return nil, errUnknown
+	}
+	read, err := torch.ReadPickle(file)
+	switch {
+	case errors.Is(err, pickle.ErrTruncated) && hasProtocol && len(read.Globals) == 0 && file.Size < 32:
+		return nil, err
+	case err != nil && !hasProtocol:
+		return nil, errUnknown
+	}
+	return read.Globals, finding.Problemf("plain-pickle",
+		"If you trust it, load it with pickle.load and save its tensors with torch.save.",
+		"this is a plain pickle, written by pickle.dump or joblib and not by torch.save")
+}

@@ -1,0 +1,146 @@
+package pickle
+
+import (
+	"encoding/binary"
+	"errors"
+	"io"
+	"strings"
+
+	"depickle/core/internal/tree"
+)
+
+// A guard stands between a pickle and gopickle, and hands on one rewritten
+// instruction at a time.
+//
+// Left alone, gopickle allocates whatever length a file declares, panics on some
+// opcodes and keys, builds a few classes behind its hooks' back, and reads an
+// undefined memo id as None. So the guard lets through only opcodes that move
+// the stack or hold a number of fixed size. All else is built here, and enters the
+// machine through its one general hook: BINPERSID, which runs the pending step.
+type guard struct {
+	machine *machine
+	survey
+	rest    string
+	out     []byte
+	buffer  [16]byte
+	pending step
+	stored  map[int64]uint64 // the memo ids in use, 64 to a word
+	puts    int64            // how many there are, which is how MEMOIZE numbers the next
+}
+
+// A step replaces the top of the machine's stack.
+type step func(top any) (any, error)
+
+// ReadByte is how gopickle fetches an opcode. It does not read ahead, so a
+// pending step has run by the time the next instruction is rewritten.
+func (g *guard) ReadByte() (byte, error) {
+	for len(g.out) == 0 {
+		in, rest, err := next(g.rest)
+		if err != nil {
+			return 0, err
+		}
+		if g.out = g.buffer[:0]; g.machine.err == nil {
+			g.machine.err = g.rewrite(in)
+		}
+		if g.machine.err != nil {
+			g.out = nil
+			return 0, g.machine.err
+		}
+		g.rest = rest
+	}
+	b := g.out[0]
+	g.out = g.out[1:]
+	return b, nil
+}
+
+// Read serves operands, which are always in the buffer.
+func (g *guard) Read(p []byte) (int, error) {
+	if len(g.out) == 0 {
+		return 0, io.ErrUnexpectedEOF
+	}
+	n := copy(p, g.out)
+	g.out = g.out[n:]
+	return n, nil
+}
+
+func (g *guard) rewrite(in instruction) error {
+	m := g.machine
+	if value, ok, err := m.literal(in); ok || err != nil {
+		g.push(value)
+		return err
+	}
+	switch in.opcode {
+	case opFrame, opReadonlyBuffer:
+	case opProto:
+		if in.operand[0] > 5 {
+			return errors.New("its protocol is newer than 5")
+		}
+	case opPut, opBinPut, opLongBinPut, opMemoize, opGet, opBinGet, opLongBinGet:
+		return g.memo(in)
+	case opDup:
+		g.then(m.share)
+		g.emit(opDup)
+	case opStackGlobal:
+		g.emit(opTuple2)
+		g.then(m.stackGlobal)
+	case opList, opDict, opFrozenSet:
+		g.emit(opTuple)
+		g.then(func(top any) (any, error) { return m.collect(in.opcode, top) })
+	case opInst:
+		module, name, _ := strings.Cut(in.operand, "\n")
+		class := m.global(module, name)
+		g.emit(opTuple)
+		g.then(func(top any) (any, error) { return m.instance(class, top) })
+	case opPersID:
+		g.emit(opNone)
+		g.then(func(any) (any, error) { return m.persistent(m.box(tree.Of(in.operand))) })
+	case opBinPersID:
+		g.then(m.persistent)
+	default:
+		g.out = append(append(g.out, in.opcode), in.operand...)
+	}
+	return nil
+}
+
+func (g *guard) memo(in instruction) (err error) {
+	id := g.puts
+	if in.opcode != opMemoize {
+		if id, err = memoID(in); err != nil {
+			return err
+		}
+	}
+	switch in.opcode {
+	case opGet, opBinGet, opLongBinGet:
+		if g.stored[id/64]&(1<<(id%64)) == 0 {
+			return errors.New("it refers to an object that it never stored")
+		}
+		g.emit(opLongBinGet)
+	default:
+		if bit := uint64(1) << (id % 64); g.stored[id/64]&bit == 0 {
+			g.stored[id/64] |= bit
+			g.puts++
+		}
+		if len(g.stored) > maxInstructions/64 {
+			return tree.TooLarge("its pickle scatters its memo too widely")
+		}
+		if !g.fetched[id] {
+			return nil
+		}
+		g.then(g.machine.share)
+		g.emit(opLongBinPut)
+	}
+	g.out = binary.LittleEndian.AppendUint32(g.out, uint32(id))
+	return nil
+}
+
+func (g *guard) emit(opcode byte) { g.out = append(g.out, opcode) }
+
+func (g *guard) then(run step) {
+	g.emit(opBinPersID)
+	g.pending = run
+}
+
+func (g *guard) push(value tree.Node) {
+	g.emit(opNone)
+	g.then(func(any) (any, error) { return g.machine.box(value), nil })
+}

@@ -1,0 +1,168 @@
+package pickle
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/internal/human"
+)
+
+// How many calls of one global are shown, and how much of each.
+const (
+	knownUses = 3
+	otherUses = 50
+	totalUses = 2000
+	argsWidth = 300
+	nameWidth = 300
+)
+
+// A Log records what a file's pickles would import and call. The zero value is ready.
+type Log struct {
+	entries []*entry
+	byName  map[string]*entry
+	waiting map[tree.Node]*finding.Use // results whose place in the tree is still to be found
+	uses    int
+}
+
+type entry struct {
+	finding.Global
+	node     tree.Node
+	mentions int
+	uses     []*finding.Use
+}
+
+// mention returns the one node for a global.
+func (l *Log) mention(module, name string) tree.Node {
+	module, name = human.Clip(module, nameWidth), human.Clip(name, nameWidth)
+	full := module + "." + name
+	e := l.byName[full]
+	if e == nil {
+		if l.byName == nil {
+			l.byName, l.waiting = map[string]*entry{}, map[tree.Node]*finding.Use{}
+		}
+		e = &entry{node: tree.Of(&tree.Container{Kind: tree.Global, Class: full})}
+		e.Name = full
+		e.Class, e.Reason = classify(full)
+		l.entries, l.byName[full] = append(l.entries, e), e
+	}
+	e.mentions++
+	return e.node
+}
+
+// call notes a call of a global, or of something that an earlier call returned.
+func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
+	for depth := 0; callee.Class() == "call" && depth < tree.MaxDepth; depth++ {
+		callee = tree.Unwrap(callee).Args[0]
+	}
+	e := l.byName[callee.Class()]
+	if e == nil {
+		return
+	}
+	e.Count++
+	most := otherUses
+	if e.Class == finding.Known || l.uses > totalUses {
+		most = knownUses
+	}
+	if len(e.uses) >= most || l.uses > 2*totalUses && e.Class != finding.Dangerous {
+		return
+	}
+	text := tree.Repr(tree.Sequence(tree.List, args[:min(len(args), argsWidth)]...), argsWidth)
+	use := &finding.Use{Args: strings.TrimSuffix(text[1:], "]")}
+	if tree.Unwrap(result) != nil || result.Kind() == tree.Tensor {
+		// Plumbing is consumed by other plumbing, which is not worth remarking on.
+		use.Discarded = e.Class != finding.Known
+		if l.waiting[result] == nil {
+			l.waiting[result] = use
+		}
+	}
+	e.uses, l.uses = append(e.uses, use), l.uses+1
+}
+
+// tamper notes that the pickle writes to a class or function itself.
+func (l *Log) tamper(global tree.Node) {
+	e := l.byName[global.Class()]
+	e.Class, e.Reason = finding.Dangerous, "the file changes it for the whole program"
+}
+
+// locate finds where the results of the noted calls ended up.
+func (l *Log) locate(root tree.Node) {
+	seen := map[*tree.Container]bool{}
+	var path []tree.Node
+	var steps int
+	var visit func(n tree.Node)
+	visit = func(n tree.Node) {
+		c := tree.Unwrap(n)
+		if c == nil && n.Kind() != tree.Tensor || len(l.waiting) == 0 {
+			return
+		}
+		if use := l.waiting[n]; use != nil {
+			use.Path, use.Discarded = joinPath(path), false
+			delete(l.waiting, n)
+		}
+		if c == nil || seen[c] || len(path) > tree.MaxDepth {
+			return
+		}
+		seen[c] = true
+		for item := range tree.Items(n) {
+			if steps++; steps > maxCost {
+				return // Objects can share one huge state.
+			}
+			path = append(path, item.Key)
+			visit(item.Key)
+			visit(item.Value)
+			path = path[:len(path)-1]
+		}
+		visit(c.State)
+	}
+	visit(root)
+	for _, use := range l.waiting {
+		use.Discarded = use.Discarded && root.Exists() && steps <= maxCost
+	}
+	clear(l.waiting)
+}
+
+func joinPath(keys []tree.Node) string {
+	parts := make([]string, len(keys))
+	for i, key := range keys {
+		parts[i] = human.Clip(key.String(), nameWidth)
+	}
+	return human.Clip(strings.Join(parts, "."), nameWidth)
+}
+
+// Globals returns the log. A global that is never called counts its mentions.
+func (l *Log) Globals() []finding.Global {
+	globals := make([]finding.Global, len(l.entries))
+	for i, e := range l.entries {
+		globals[i] = e.Global
+		globals[i].Called, globals[i].Count = e.Count > 0, cmp.Or(e.Count, e.mentions)
+		for _, use := range e.uses {
+			globals[i].Uses = append(globals[i].Uses, *use)
+		}
+	}
+	return Merge(globals)
+}
+
+// Merge joins the globals of several files, with the most alarming first.
+func Merge(globals []finding.Global) []finding.Global {
+	alarm := map[finding.Class]int{finding.Dangerous: 0, finding.Unknown: 1, finding.Known: 2}
+	globals = slices.Clone(globals)
+	slices.SortStableFunc(globals, func(a, b finding.Global) int {
+		return cmp.Or(cmp.Compare(alarm[a.Class], alarm[b.Class]), cmp.Compare(a.Name, b.Name))
+	})
+	merged, at := []finding.Global{}, map[string]int{}
+	for _, g := range globals {
+		i, ok := at[g.Name]
+		if !ok {
+			merged, at[g.Name] = append(merged, g), len(merged)
+			continue
+		}
+		merged[i].Count, merged[i].Called = merged[i].Count+g.Count, merged[i].Called || g.Called
+		if g.Class != finding.Known && len(merged[i].Uses) < otherUses {
+			merged[i].Uses = slices.Concat(merged[i].Uses, g.Uses)
+		}
+	}
+	return merged
+}

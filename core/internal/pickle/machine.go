@@ -1,0 +1,197 @@
+package pickle
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/nlpodyssey/gopickle/types"
+
+	"depickle/core/internal/tree"
+)
+
+// A machine builds tree nodes for gopickle. Its stack holds numbers, None and
+// tuples in gopickle's own types, and everything else in boxes.
+type machine struct {
+	dialect Dialect
+	log     *Log
+	err     error // the first fault; several of gopickle's hooks cannot return one
+
+	shared  map[*types.Tuple]tree.Node // tuples that are used twice are converted once
+	work    int                        // elements copied, which one reference to a long list can multiply
+	nesting int                        // of calls made by calls
+}
+
+func newMachine(dialect Dialect, log *Log) *machine {
+	return &machine{dialect: dialect, log: log, shared: map[*types.Tuple]tree.Node{}}
+}
+
+func (m *machine) fail(err error) {
+	if m.err == nil {
+		m.err = err
+	}
+}
+
+// spend reports whether n more elements may be copied.
+func (m *machine) spend(n int) bool {
+	if m.work += n; m.work > maxCost {
+		m.fail(tree.TooLarge("its pickle copies the same objects over and over"))
+	}
+	return m.err == nil
+}
+
+func (m *machine) node(value any) tree.Node { return m.nested(value, 0) }
+
+func (m *machine) nested(value any, depth int) tree.Node {
+	switch value := value.(type) {
+	case *box:
+		return value.node
+	case *types.Tuple:
+		converted, shared := m.shared[value]
+		if converted.Exists() {
+			return converted
+		}
+		if depth > tree.MaxDepth {
+			m.fail(tree.TooLarge("it nests more than %d levels deep", tree.MaxDepth))
+			return tree.Of(nil)
+		}
+		tuple := &tree.Container{Kind: tree.Tuple, Items: make([]tree.Item, len(*value))}
+		for i, element := range *value {
+			tuple.Items[i].Value = m.nested(element, depth+1)
+			if m.err != nil {
+				break
+			}
+		}
+		if shared {
+			m.shared[value] = tree.Of(tuple)
+		}
+		return tree.Of(tuple)
+	}
+	return tree.Of(value)
+}
+
+func (m *machine) nodes(values []any) []tree.Node {
+	if !m.spend(len(values)) {
+		return nil
+	}
+	nodes := make([]tree.Node, len(values))
+	for i, value := range values {
+		nodes[i] = m.node(value)
+	}
+	return nodes
+}
+
+func (m *machine) share(top any) (any, error) {
+	if tuple, ok := top.(*types.Tuple); ok && !m.shared[tuple].Exists() {
+		m.shared[tuple] = tree.Node{}
+	}
+	return top, nil
+}
+
+func (m *machine) global(module, name string) tree.Node { return m.log.mention(module, name) }
+
+func (m *machine) stackGlobal(top any) (any, error) {
+	pair := m.node(top)
+	module, isText := pair.At(0).Text()
+	name, alsoText := pair.At(1).Text()
+	if !isText || !alsoText {
+		return nil, errors.New("it names a global that is only known once the file runs")
+	}
+	return m.box(m.global(module, name)), nil
+}
+
+// collect makes a list, frozenset or dict of the elements above a mark.
+func (m *machine) collect(opcode byte, top any) (any, error) {
+	elements := m.nodes(*top.(*types.Tuple))
+	switch opcode {
+	case opList:
+		return m.box(tree.Sequence(tree.List, elements...)), nil
+	case opFrozenSet:
+		return m.box(tree.Sequence(tree.Set, elements...)), nil
+	}
+	if len(elements)%2 != 0 {
+		return nil, errors.New("a dict has a key without a value")
+	}
+	dict := tree.NewDict()
+	for pair := range slices.Chunk(elements, 2) {
+		dict.Put(pair[0], pair[1])
+	}
+	return m.box(tree.Of(dict)), nil
+}
+
+func (m *machine) instance(class tree.Node, top any) (any, error) {
+	return m.box(class).Call(*top.(*types.Tuple)...)
+}
+
+func (m *machine) persistent(top any) (any, error) {
+	node, err := m.dialect.Persistent(m.node(top))
+	return m.box(node), err
+}
+
+// call stands in for calling something.
+func (m *machine) call(callee tree.Node, args []tree.Node) tree.Node {
+	var result tree.Node
+	class := callee.Class()
+	if callee.Kind() == tree.Global {
+		if result = m.builtin(class, args); !result.Exists() {
+			result = m.dialect.Call(class, args)
+		}
+	} else {
+		class, args = "call", append([]tree.Node{callee}, args...)
+	}
+	if !result.Exists() {
+		result = tree.Of(&tree.Container{Kind: tree.Object, Class: class, Args: args})
+	}
+	m.log.call(callee, args, result)
+	return result
+}
+
+// A box carries a node through gopickle, and answers each of its hooks.
+type box struct {
+	machine *machine
+	node    tree.Node
+}
+
+func (m *machine) box(node tree.Node) *box { return &box{machine: m, node: node} }
+
+func (b *box) Call(args ...any) (any, error) {
+	m := b.machine
+	nodes := m.nodes(args)
+	if m.err != nil {
+		return nil, m.err
+	}
+	return m.box(m.call(b.node, nodes)), m.err
+}
+
+func (b *box) PyNew(args ...any) (any, error) { return b.Call(args...) }
+
+func (b *box) Set(key, value any) {
+	b.container(tree.Dict).Put(b.machine.node(key), b.machine.node(value))
+}
+
+func (b *box) Append(value any) { b.container(tree.List).Append(b.machine.node(value)) }
+
+func (b *box) Add(value any) { b.container(tree.Set).Append(b.machine.node(value)) }
+
+func (b *box) PySetState(state any) error {
+	object := b.container(tree.Dict)
+	if object.State = b.machine.node(state); object.Kind == tree.Object && object.Payload == nil && b.machine.spend(object.State.Len()) {
+		b.machine.dialect.Built(object)
+	}
+	return b.machine.err
+}
+
+// container returns the boxed container if it is of the kind or is an object.
+// Changing anything else, a tensor above all, would make what we show differ from
+// what Python loads, so that is a fault.
+func (b *box) container(kind tree.Kind) *tree.Container {
+	c := tree.Unwrap(b.node)
+	switch {
+	case c != nil && c.Kind == tree.Global:
+		b.machine.log.tamper(b.node)
+		return &tree.Container{}
+	case c != nil && (c.Kind == kind || c.Kind == tree.Object):
+		return c
+	}
+	b.machine.fail(errors.New("it changes a " + string(b.node.Kind()) + " in a way that no pickler writes"))
+	return &tree.Container{}
+}

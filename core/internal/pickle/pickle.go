@@ -1,0 +1,116 @@
+// Package pickle turns a pickle into inert data. Nothing that it names is
+// imported or called: a call becomes an object that records its class and arguments.
+//
+// The stack machine is gopickle's, behind a guard.
+package pickle
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	gopickle "github.com/nlpodyssey/gopickle/pickle"
+
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/internal/human"
+)
+
+// A Dialect gives meaning to what a library puts in its pickles.
+type Dialect interface {
+	// Persistent resolves a reference to data outside the pickle.
+	Persistent(id tree.Node) (tree.Node, error)
+	// Call returns what calling a class would give, or an absent node to keep the call as an object.
+	Call(class string, args []tree.Node) tree.Node
+	// Built may rework an object that has just received its state.
+	Built(object *tree.Container)
+}
+
+// ErrTruncated reports a file that ends before its content does.
+var ErrTruncated error = &finding.Problem{
+	Code:  "truncated",
+	Cause: "the file is truncated: it ends before its data does",
+	Fix:   "The download or the save was cut short. Get the file again and compare its size with the original's.",
+}
+
+// Read loads the pickle that starts at offset in a file, and says where it ends.
+// The log receives the globals, also those before an error.
+func Read(file source.File, offset int64, dialect Dialect, log *Log) (_ tree.Node, end int64, err error) {
+	// The length shows only at the STOP opcode, so look at ever more of the file.
+	var data string
+	for size := int64(4 << 10); ; size *= 16 {
+		size = min(size, file.Size-offset, MaxSize)
+		if data, err = ReadString(io.NewSectionReader(file, offset, size), size); err != nil {
+			return tree.Node{}, 0, err
+		}
+		s, err := surveyPickle(data)
+		if errors.Is(err, errShort) && size < file.Size-offset {
+			if size < MaxSize {
+				continue
+			}
+			return tree.Node{}, 0, ErrTooLong
+		}
+		root, err := run(strings.Clone(data[:s.length]), s, err, dialect, log)
+		return root, offset + int64(s.length), err
+	}
+}
+
+// ErrTooLong reports a pickle that is larger than MaxSize.
+var ErrTooLong = tree.TooLarge("its pickle is larger than %d MiB", MaxSize>>20)
+
+// ReadString reads size bytes without the copy that converting a slice would make.
+func ReadString(r io.Reader, size int64) (string, error) {
+	var data strings.Builder
+	data.Grow(int(size))
+	_, err := io.CopyBuffer(&data, io.LimitReader(r, size), make([]byte, min(size+1, 1<<20)))
+	if err == nil && int64(data.Len()) < size {
+		err = source.ErrChanged
+	}
+	return data.String(), err
+}
+
+// Load is Read for a pickle in memory.
+func Load(data string, dialect Dialect, log *Log) (tree.Node, error) {
+	s, err := surveyPickle(data)
+	return run(data[:s.length], s, err, dialect, log)
+}
+
+// run also runs the sound start of a faulty pickle: Python would have made those
+// calls before it failed, so they belong in the log.
+func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tree.Node, err error) {
+	m := newMachine(dialect, log)
+	g := &guard{machine: m, survey: s, rest: data, stored: map[int64]uint64{}}
+	defer func() {
+		if recovered := recover(); recovered != nil {
+			err = fmt.Errorf("%v", recovered)
+		}
+		if m.err != nil {
+			err = m.err
+		} else if fault != nil && g.rest == "" {
+			err = fault
+		}
+		log.locate(root)
+		err = explain(err, len(data)-len(g.rest))
+	}()
+	unpickler := gopickle.NewUnpickler(g)
+	unpickler.PersistentLoad = func(top any) (any, error) { return g.pending(top) }
+	top, err := unpickler.Load()
+	if err != nil {
+		return tree.Node{}, err
+	}
+	return m.node(top), nil
+}
+
+func explain(err error, offset int) error {
+	if err == nil || finding.CodeOf(err) != "" {
+		return err
+	}
+	if errors.Is(err, errShort) {
+		return ErrTruncated
+	}
+	cause, _, _ := strings.Cut(err.Error(), ": ") // gopickle goes on to print Go values.
+	return finding.Problemf("damaged-pickle", "Get the file again from its source.",
+		"its pickle is damaged near byte %s (%s)", human.Int(offset), human.Clip(cause, 100))
+}

@@ -1,0 +1,175 @@
+// Package pyjson reads and writes JSON as Python's json module means it: keys
+// keep their order, 1.0 stays a float, and NaN and Infinity are numbers.
+package pyjson
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"math"
+	"math/big"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/internal/human"
+)
+
+const maxSize = 128 << 20
+
+// notANumber stands in for NaN while encoding/json parses. No writer spells zero so.
+const notANumber = "-0E-0999"
+
+// Read parses a file in UTF-8 or UTF-16, with or without a byte order mark.
+func Read(file source.File) (tree.Node, error) {
+	if file.Size > maxSize {
+		return tree.Node{}, tree.TooLarge("%s is JSON of more than %d MiB", file.Name, maxSize>>20)
+	}
+	data := make([]byte, file.Size)
+	if err := file.Fill(data, 0); err != nil {
+		return tree.Node{}, err
+	}
+	data = spellNonFinite(ToUTF8(data))
+	invalid := func(offset int, cause string) (tree.Node, error) {
+		line := 1 + bytes.Count(data[:min(max(offset, 0), len(data))], []byte("\n"))
+		return tree.Node{}, finding.Problemf("bad-json", "Correct that line, or get the file again.",
+			"%s, line %d, is not valid JSON: %s", file.Name, line, cause)
+	}
+	if !utf8.Valid(data) {
+		return invalid(firstInvalid(data), "the text is neither UTF-8 nor UTF-16")
+	}
+	// Unmarshal places a syntax error more exactly than a token stream does.
+	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(data, new(json.RawMessage))); ok {
+		return invalid(int(syntax.Offset)-1, human.Printable(syntax.Error()))
+	}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.UseNumber()
+	node, err := parse(decoder, 0)
+	if err != nil {
+		return invalid(int(decoder.InputOffset()), err.Error())
+	}
+	return node, nil
+}
+
+// ToUTF8 converts JSON text from UTF-16 and drops a byte order mark. Other bytes
+// come back as they are.
+func ToUTF8(data []byte) []byte {
+	order := unicode.LittleEndian
+	switch {
+	case len(data) < 2:
+		return data
+	case data[0] == 0 || data[0] == 0xFE: // JSON starts with ASCII, so a zero byte gives UTF-16 away.
+		order = unicode.BigEndian
+	case data[1] != 0 && data[0] != 0xFF:
+		return bytes.TrimPrefix(data, []byte("\uFEFF"))
+	}
+	converted, _, err := transform.Bytes(unicode.UTF16(order, unicode.UseBOM).NewDecoder(), data)
+	if err != nil {
+		return data
+	}
+	return converted
+}
+
+func firstInvalid(data []byte) (offset int) {
+	for offset < len(data) {
+		r, size := utf8.DecodeRune(data[offset:])
+		if r == utf8.RuneError && size == 1 {
+			break
+		}
+		offset += size
+	}
+	return offset
+}
+
+// spellNonFinite replaces NaN and Infinity outside strings with JSON numbers.
+func spellNonFinite(data []byte) []byte {
+	var out []byte
+	copied, inString := 0, false
+	replace := func(at int, word, number string) {
+		if !inString && bytes.HasPrefix(data[at:], []byte(word)) {
+			out, copied = append(append(out, data[copied:at]...), number...), at+len(word)
+		}
+	}
+	for i := 0; i < len(data); i++ {
+		switch data[i] {
+		case '\\':
+			i++
+		case '"':
+			inString = !inString
+		case 'N':
+			replace(i, "NaN", notANumber)
+		case 'I':
+			replace(i, "Infinity", "1e999")
+		}
+	}
+	if out == nil {
+		return data
+	}
+	return append(out, data[copied:]...)
+}
+
+func parse(decoder *json.Decoder, depth int) (tree.Node, error) {
+	token, err := decoder.Token()
+	if err != nil {
+		return tree.Node{}, err
+	}
+	switch token := token.(type) {
+	case json.Number:
+		return number(string(token)), nil
+	case json.Delim:
+		if depth == tree.MaxDepth {
+			return tree.Node{}, errors.New("it nests too deeply")
+		}
+		return parseContainer(decoder, token == '{', depth)
+	}
+	return tree.Of(token), nil
+}
+
+func parseContainer(decoder *json.Decoder, keyed bool, depth int) (_ tree.Node, err error) {
+	c := &tree.Container{Kind: tree.List}
+	if keyed {
+		c.Kind = tree.Dict
+	}
+	for decoder.More() {
+		var key json.Token
+		if keyed {
+			if key, err = decoder.Token(); err != nil {
+				return tree.Node{}, err
+			}
+		}
+		value, err := parse(decoder, depth+1)
+		switch {
+		case err != nil:
+			return tree.Node{}, err
+		case keyed:
+			c.Put(key, value)
+		default:
+			c.Append(value)
+		}
+	}
+	_, err = decoder.Token() // the closing bracket
+	return tree.Of(c), err
+}
+
+func number(text string) tree.Node {
+	if text == notANumber {
+		return tree.Of(math.NaN())
+	}
+	if value, err := strconv.ParseInt(text, 10, 64); err == nil {
+		return tree.Of(value)
+	}
+	const maxDigits = 4300 // Python's own limit
+	if len(text) <= maxDigits && !strings.ContainsAny(text, ".eE") {
+		if value, ok := new(big.Int).SetString(text, 10); ok {
+			return tree.Of(value)
+		}
+	}
+	value, _ := strconv.ParseFloat(text, 64) // Out of range is infinite, as in Python.
+	return tree.Of(value)
+}

@@ -1,0 +1,5 @@
+//go:build !js && !amd64
+
+package kernel
+
+func machineRoutines() routines { return routines{} }

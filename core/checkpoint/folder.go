@@ -29,6 +29,7 @@ func hasCheckpointName(name string) bool {
 
 func openFolder(ctx context.Context, name string, files []source.File) *folder {
 	f := &folder{name: name}
+	distributed, files := openDistributed(ctx, name, files)
 	parts, files := openShardSets(ctx, files)
 	for _, file := range files {
 		if ctx.Err() != nil {
@@ -41,7 +42,7 @@ func openFolder(ctx context.Context, name string, files []source.File) *folder {
 			f.files, f.doubts = append(f.files, file), append(f.doubts, p)
 		}
 	}
-	for _, p := range parts {
+	for _, p := range gatherRanks(append(distributed, parts...)) {
 		if p.holdsWeights() {
 			f.weights = append(f.weights, p)
 		} else {

@@ -32,7 +32,7 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 		folders = append(folders, openFolder(ctx, name, inside))
 	}
 	var found []*Checkpoint
-	for _, f := range lend(folders) {
+	for _, f := range lend(joinDistributedState(folders)) {
 		found = append(found, f.checkpoints()...)
 	}
 	if len(found) == 0 {

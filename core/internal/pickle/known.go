@@ -63,6 +63,14 @@ var known = func() map[string]bool {
 		"torch.distributed.checkpoint.filesystem":   "_StorageInfo",
 		"torch.distributed.checkpoint.metadata": `Metadata TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata
 			TensorProperties MetadataIndex StorageMeta _MEM_FORMAT_ENCODING`,
+
+		"torch.distributed.remote_device":                            "_remote_device",
+		"torch.distributed._shard.metadata":                          "ShardMetadata",
+		"torch.distributed._shard.sharded_tensor.api":                "ShardedTensor ShardedTensor.ProcessGroupState",
+		"torch.distributed._shard.sharded_tensor.shard":              "Shard",
+		"torch.distributed._shard.sharded_tensor.metadata":           "ShardedTensorMetadata TensorProperties MEM_FORMAT_ENCODING",
+		"torch.distributed._shard.sharding_spec.api":                 "EnumerableShardingSpec",
+		"torch.distributed._shard.sharding_spec.chunk_sharding_spec": "ChunkShardingSpec",
 	}
 	known := map[string]bool{}
 	for module, names := range members {

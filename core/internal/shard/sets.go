@@ -1,0 +1,217 @@
+// Package shard gathers the tensors that a distributed run saved in pieces: files
+// of DTensors that each rank wrote with torch.save, and the folders of
+// torch.distributed.checkpoint.
+//
+// Only recorded placements decide where a piece goes. A tensor that cannot be
+// rebuilt exactly is listed under its full shape, and is unreadable.
+package shard
+
+import (
+	"cmp"
+	"fmt"
+	"hash/maphash"
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/internal/human"
+)
+
+// A File is one that torch.save wrote.
+type File struct {
+	Name string
+	Root tree.Node
+}
+
+// A Set is the files that the ranks wrote with one call each, gathered into one tree.
+type Set struct {
+	Name     string // "model_rank_*.pt", if the names follow a pattern
+	Members  []int  // indices of its files, by rank
+	Complete bool
+	Root     tree.Node
+	Findings []finding.Finding
+	Err      error
+}
+
+// Gather finds the files that hold distributed tensors, and gathers those that belong together.
+func Gather(files []File) (sets []Set) {
+	var ranks []*rankFile
+	for i, file := range files {
+		f := &rankFile{
+			File: file, index: i, rank: unknownRank, world: map[int64]bool{},
+			locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
+		}
+		if err := f.scan(file.Root, 0, 0, map[*tree.Container]bool{}); err != nil {
+			sets = append(sets, Set{Name: file.Name, Members: []int{i}, Err: err})
+		} else if f.signature != 0 {
+			ranks = append(ranks, f)
+		}
+	}
+	for _, members := range group(ranks) {
+		sets = append(sets, gatherSet(members))
+	}
+	return sets
+}
+
+const (
+	maxWork = 16_000_000
+	// flatName is what FSDP calls its flat parameters in a LOCAL_STATE_DICT.
+	flatName = "_flat_param"
+)
+
+var (
+	seed          = maphash.MakeSeed()
+	errTooComplex = tree.TooLarge("gathering its shards takes more than %s steps or %d levels", human.Int(maxWork), tree.MaxDepth)
+)
+
+func isFlatName(key string) bool { return strings.HasSuffix("."+clip(key), "."+flatName) }
+
+// clip keeps the end of a path, which is what tells it from its neighbours.
+func clip(path string) string { return path[max(len(path)-400, 0):] }
+
+// scan reads the distributed tensors below n. Place is a hash of the path to n.
+func (f *rankFile) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
+	c := tree.Unwrap(n)
+	if c == nil || seen[c] {
+		return nil
+	}
+	if seen[c] = true; depth > tree.MaxDepth || f.work > maxWork {
+		return errTooComplex
+	}
+	if l := f.readLocal(n); l != nil {
+		f.locals[c] = l
+		f.signature += maphash.String(seed, fmt.Sprint(place, l.shape)) | 1
+		return nil
+	}
+	for key, child := range n.Children() {
+		if f.work++; child.Kind() == tree.Tensor && isFlatName(key.String()) {
+			f.signature++
+		}
+		if tree.Unwrap(child) == nil {
+			continue
+		}
+		if err := f.scan(child, 31*place+maphash.String(seed, clip(key.String())), depth+1, seen); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+var digits = regexp.MustCompile(`\d+`)
+
+// pattern returns the file's name with a "*" for its rank, or "" if the name does not hold the rank.
+func (f *rankFile) pattern() string {
+	for _, at := range slices.Backward(digits.FindAllStringIndex(f.Name, -1)) {
+		if number, err := strconv.ParseInt(f.Name[at[0]:at[1]], 10, 64); err == nil && number == f.rank {
+			return f.Name[:at[0]] + "*" + f.Name[at[1]:]
+		}
+	}
+	return ""
+}
+
+// sharedPattern returns the pattern that all the files follow, or "".
+func sharedPattern(files []*rankFile) string {
+	if len(partition(files, (*rankFile).pattern)) > 1 {
+		return ""
+	}
+	return files[0].pattern()
+}
+
+// group puts files together that hold the same distributed tensors. Names settle
+// only what the content leaves open: two saves of one model in one folder, and
+// the stages of a pipeline, which hold different tensors.
+func group(files []*rankFile) (groups [][]*rankFile) {
+	var alike [][]*rankFile
+	for _, same := range partition(files, func(f *rankFile) uint64 { return f.signature }) {
+		if repeated(same) == nil || slices.ContainsFunc(same, func(f *rankFile) bool { return f.pattern() == "" }) {
+			alike = append(alike, same)
+		} else {
+			alike = append(alike, partition(same, (*rankFile).pattern)...)
+		}
+	}
+	for _, stages := range partition(alike, sharedPattern) {
+		if all := slices.Concat(stages...); repeated(all) == nil && !slices.ContainsFunc(all, (*rankFile).isLoner) {
+			stages = [][]*rankFile{all}
+		}
+		groups = append(groups, stages...)
+	}
+	return groups
+}
+
+func (f *rankFile) isLoner() bool { return f.rank == unknownRank }
+
+// repeated returns two files of one rank, or nil.
+func repeated(files []*rankFile) []*rankFile {
+	for _, same := range partition(files, func(f *rankFile) int64 { return f.rank }) {
+		if len(same) > 1 && !same[0].isLoner() {
+			return same[:2]
+		}
+	}
+	return nil
+}
+
+// partition groups values by a key, in order of first appearance.
+func partition[V any, K comparable](values []V, key func(V) K) (groups [][]V) {
+	index := map[K]int{}
+	for _, value := range values {
+		k := key(value)
+		if _, ok := index[k]; !ok {
+			index[k], groups = len(groups), append(groups, nil)
+		}
+		groups[index[k]] = append(groups[index[k]], value)
+	}
+	return groups
+}
+
+func gatherSet(files []*rankFile) Set {
+	slices.SortStableFunc(files, func(a, b *rankFile) int { return cmp.Compare(uint64(a.rank), uint64(b.rank)) }) // unknown ranks last
+	set := Set{Name: files[0].Name}
+	if len(files) > 1 {
+		set.Name = cmp.Or(sharedPattern(files), set.Name)
+	}
+	roots := make([]held, len(files))
+	for i, f := range files {
+		set.Members, roots[i] = append(set.Members, f.index), held{f, f.Root}
+	}
+	m := newMerger(incomplete(files))
+	set.Root, set.Err = m.merge(roots, "", 0)
+	if set.Complete = m.incomplete == nil; !set.Complete {
+		set.Findings = append(set.Findings, asFinding(set.Name, m.incomplete))
+	}
+	if patterns := partition(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, func(f *rankFile) bool { return f.pattern() == "" }) {
+		set.Findings = append(set.Findings, finding.Finding{
+			Severity: finding.Warning, Code: "mixed-saves", Path: set.Name, Basis: finding.Heuristic, Fix: fixOneSave,
+			Message: fmt.Sprintf("%s and %s fit together, but their names suggest different saves.", patterns[0][0].Name, patterns[1][0].Name),
+		})
+	}
+	set.Findings = append(set.Findings, m.findings...)
+	return set
+}
+
+// incomplete says why the files are not those of one whole run, if they are not.
+func incomplete(files []*rankFile) error {
+	if twice := repeated(files); twice != nil {
+		return finding.Problemf("repeated-rank", fixOneSave, "%s and %s both hold the shards of rank %d", twice[0].Name, twice[1].Name, twice[0].rank)
+	}
+	absent := map[int64]bool{}
+	for _, f := range files {
+		maps.Copy(absent, f.world)
+	}
+	total := len(absent)
+	for _, f := range files {
+		delete(absent, f.rank)
+	}
+	if len(absent) == 0 {
+		return nil
+	}
+	var names []string
+	for _, rank := range slices.Sorted(maps.Keys(absent)) {
+		names = append(names, fmt.Sprint("rank ", rank))
+	}
+	return finding.Problemf("missing-rank", "Give the files of all ranks together, or the folder that holds them.",
+		"the shards of %s are missing (the run had %s)", human.List(names, 8), human.Count(total, "rank"))
+}

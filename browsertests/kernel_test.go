@@ -1,0 +1,98 @@
+package browsertests
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/chromedp/chromedp"
+
+	"depickle/internal/chrome"
+)
+
+func TestKernelsUnderWasm(t *testing.T) {
+	tab := openKernelTests(t)
+	t.Run("with SIMD", func(t *testing.T) {
+		if output := runKernelTests(t, tab, true, "-test.v"); !strings.Contains(output, "/vector") {
+			t.Errorf("the SIMD module was not used:\n%s", output)
+		}
+	})
+	t.Run("without", func(t *testing.T) {
+		if output := runKernelTests(t, tab, false, "-test.v"); strings.Contains(output, "/vector") {
+			t.Errorf("the SIMD module was used:\n%s", output)
+		}
+	})
+}
+
+// BenchmarkKernelsUnderWasm prints the kernel package's own benchmarks, as run in the browser.
+func BenchmarkKernelsUnderWasm(b *testing.B) {
+	fmt.Print(runKernelTests(b, openKernelTests(b), true, "-test.run=^$", "-test.bench=."))
+}
+
+// openKernelTests builds the kernel package's tests for wasm, and opens a tab that can run them.
+func openKernelTests(tb testing.TB) *chrome.Tab {
+	tb.Helper()
+	must := func(err error) {
+		tb.Helper()
+		if err != nil {
+			tb.Fatal(err)
+		}
+	}
+	// Listing the sources tells go test's cache that the result depends on them.
+	_, err := os.ReadDir("../core/internal/kernel")
+	must(err)
+	dir := tb.TempDir()
+	build := exec.Command("go", "test", "-c", "-o", filepath.Join(dir, "tests.wasm"), "../core/internal/kernel")
+	build.Env = append(os.Environ(), "GOOS=js", "GOARCH=wasm")
+	if output, err := build.CombinedOutput(); err != nil {
+		tb.Fatalf("building the tests: %v\n%s", err, output)
+	}
+	goRoot, err := exec.Command("go", "env", "GOROOT").Output()
+	must(err)
+
+	mux := http.NewServeMux()
+	for prefix, folder := range map[string]string{"/tests/": dir, "/web/": "../web", "/go/": strings.TrimSpace(string(goRoot)) + "/lib/wasm"} {
+		mux.Handle(prefix, http.StripPrefix(prefix, http.FileServer(http.Dir(folder))))
+	}
+	mux.HandleFunc("/", func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprint(w, `<!doctype html><script src="go/wasm_exec.js"></script><script src="web/simd.js"></script>`)
+	})
+	server := httptest.NewServer(mux)
+	tb.Cleanup(server.Close)
+
+	browser, err := sharedBrowser()
+	must(err)
+	tab, err := browser.NewTab()
+	must(err)
+	tb.Cleanup(tab.Close)
+	tab.Timeout = 5 * time.Minute
+	must(tab.Do(chromedp.Navigate(server.URL)))
+	return tab
+}
+
+// runKernelTests returns the output of a run that passed. To a browser
+// without SIMD the module is invalid, so cutting it short imitates one.
+func runKernelTests(tb testing.TB, tab *chrome.Tab, simd bool, args ...string) string {
+	tb.Helper()
+	argv, _ := json.Marshal(append([]string{"tests"}, args...))
+	output, err := chrome.Eval[string](tab, fmt.Sprintf(`(async (argv, simd) => {
+		let output = "";
+		fs.writeSync = (fd, bytes) => (output += new TextDecoder().decode(bytes), bytes.length);
+		const go = Object.assign(new Go(), {argv, exit: code => output += "exit status " + code});
+		const program = await WebAssembly.compileStreaming(fetch("tests/tests.wasm"));
+		const module = await (await fetch("web/simd.wasm")).arrayBuffer();
+		await go.run(await instantiateWithSIMD(program, go.importObject, simd ? module : module.slice(0, -1)));
+		return output;
+	})(%s, %t)`, argv, simd))
+	if err != nil || !strings.HasSuffix(output, "PASS\nexit status 0") {
+		tb.Fatalf("the kernels' tests failed (%v):\n%s", err, output)
+	}
+	return output
+}

@@ -123,5 +123,5 @@ func (p *Part) holdsWeights() bool {
 	if stateName.MatchString(p.Name) {
 		return len(p.wrappers()) > 0
 	}
-	return !p.Root.Exists() || p.Err != nil || slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return roleOf(leaf) == roleWeights })
+	return !p.Root.Exists() || p.Err != nil || slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return roleOf(leaf) == RoleWeights })
 }

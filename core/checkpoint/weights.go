@@ -128,7 +128,7 @@ func (c *Checkpoint) take(w *Weights) {
 		switch name, ok := below(i); {
 		case ok && (!leaf.Unsaved || !anySaved && w.Path != "" || isQuantized(leaf)):
 			w.Tensors = append(w.Tensors, tensor.Named{Name: name, Tensor: leaf.Tensor})
-		case roleOf(leaf) == roleOptimizer:
+		case roleOf(leaf) == RoleOptimizer:
 			w.Optimizer = append(w.Optimizer, leaf.Named)
 		default:
 			w.Other = append(w.Other, leaf.Named)
@@ -212,23 +212,4 @@ func isStateDict(n Node) bool {
 		}
 	}
 	return large && 2*tensors > children
-}
-
-type role int
-
-const (
-	roleWeights role = iota
-	roleOptimizer
-	roleOther
-)
-
-// roleOf guesses what a tensor is for from where it lies.
-func roleOf(leaf tree.Leaf) role {
-	switch word := strings.ToLower(stateName.FindString(leaf.Name)); {
-	case leaf.Optimizer || strings.Contains(word, "optim") || strings.Contains(word, "exp_avg"):
-		return roleOptimizer
-	case word != "":
-		return roleOther
-	}
-	return roleWeights
 }

@@ -91,10 +91,14 @@ func FromError(severity Severity, path string, err error) Finding {
 		f.Code, f.Fix = problem.Code, problem.Fix
 		f.Message = strings.TrimSuffix(f.Message, " "+problem.Fix)
 	}
-	f.Message = strings.TrimPrefix(f.Message, path+": ")
-	// A cause starts in lower case, unless it starts with a name, which has to stay as it is.
-	if first, _, _ := strings.Cut(f.Message, " "); slices.Contains([]string{"a", "it", "its", "the", "there", "this", "two"}, first) {
-		f.Message = strings.ToUpper(first[:1]) + f.Message[1:]
-	}
+	f.Message = Sentence(strings.TrimPrefix(f.Message, path+": "))
 	return f
+}
+
+// Sentence capitalises an error's text, unless it starts with a name, which has to stay as it is.
+func Sentence(text string) string {
+	if first, _, _ := strings.Cut(text, " "); slices.Contains(strings.Fields("a an cannot it its no only tensor that the there this two verification"), first) {
+		return strings.ToUpper(text[:1]) + text[1:]
+	}
+	return text
 }

@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"depickle/core/finding"
@@ -25,9 +26,11 @@ func (d *dirSink) Create(name string, _ int64) (Output, error) {
 	if name != filepath.Base(name) || !filepath.IsLocal(name) {
 		return nil, finding.Problemf("bad-name", "Rename the file.", "%q cannot name an output", name)
 	}
-	final := filepath.Join(d.path, name)
-	if _, err := os.Lstat(final); err == nil {
-		return nil, errExists(final)
+	// An old model.safetensors would be loaded in preference to a new index of shards.
+	for _, taken := range []string{name, strings.TrimSuffix(name, ".index.json")} {
+		if _, err := os.Lstat(filepath.Join(d.path, taken)); err == nil {
+			return nil, errExists(filepath.Join(d.path, taken))
+		}
 	}
 	if d.staging == "" {
 		if err := d.stage(); err != nil {

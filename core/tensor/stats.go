@@ -130,3 +130,13 @@ func (m *moments) add(values []float64) {
 	m.deviations += deviations + m.count*count/total*shift*shift
 	m.mean, m.count = m.mean+shift*count/total, total
 }
+
+// CountNonFinite reads the tensor and counts its NaN and its infinite elements.
+func (t *Tensor) CountNonFinite(ctx context.Context) (nan, inf int64, err error) {
+	err = Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+		nans, infs := t.dtype.NonFinite(chunks[0])
+		nan, inf = nan+nans, inf+infs
+		return nil
+	}, t)
+	return nan, inf, err
+}

@@ -129,7 +129,13 @@ func (t *Tensor) SHA256(ctx context.Context) (string, error) {
 	return hex.EncodeToString(hash.Sum(nil)), err
 }
 
-// readInto reads the whole tensor into a buffer of its size.
+// Head returns the tensor's first bytes, at most size of them.
+func (t *Tensor) Head(ctx context.Context, size int64) ([]byte, error) {
+	data := make([]byte, min(size, t.Size()))
+	return data, t.readInto(ctx, data)
+}
+
+// readInto fills p from the start of the tensor.
 func (t *Tensor) readInto(ctx context.Context, p []byte) error {
 	reader, err := t.Open(ctx)
 	if err != nil {

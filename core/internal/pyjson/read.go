@@ -35,7 +35,7 @@ func Read(file source.File) (tree.Node, error) {
 	if err := file.Fill(data, 0); err != nil {
 		return tree.Node{}, err
 	}
-	data = spellNonFinite(ToUTF8(data))
+	data = spellNonFinite(toUTF8(data))
 	invalid := func(offset int, cause string) (tree.Node, error) {
 		line := 1 + bytes.Count(data[:min(max(offset, 0), len(data))], []byte("\n"))
 		return tree.Node{}, finding.Problemf("bad-json", "Correct that line, or get the file again.",
@@ -57,9 +57,24 @@ func Read(file source.File) (tree.Node, error) {
 	return node, nil
 }
 
-// ToUTF8 converts JSON text from UTF-16 and drops a byte order mark. Other bytes
+// Normalize returns a JSON file as plain UTF-8, which is all that Python's loaders
+// take. Any other file comes back as it is.
+func Normalize(file source.File) (source.File, error) {
+	if !strings.HasSuffix(file.Name, ".json") || file.Size < 2 || file.Size > maxSize {
+		return file, nil
+	}
+	var head [2]byte
+	if err := file.Fill(head[:], 0); err != nil || head[0] != 0 && head[0] < utf8.RuneSelf && head[1] != 0 {
+		return file, err
+	}
+	data := make([]byte, file.Size)
+	err := file.Fill(data, 0)
+	return source.Bytes(file.Name, toUTF8(data)), err
+}
+
+// toUTF8 converts JSON text from UTF-16 and drops a byte order mark. Other bytes
 // come back as they are.
-func ToUTF8(data []byte) []byte {
+func toUTF8(data []byte) []byte {
 	order := unicode.LittleEndian
 	switch {
 	case len(data) < 2:

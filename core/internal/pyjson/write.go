@@ -3,10 +3,12 @@ package pyjson
 import (
 	"fmt"
 	"math"
+	"path"
 	"slices"
 	"strings"
 
 	"depickle/core/internal/tree"
+	"depickle/internal/human"
 )
 
 // Write returns strict JSON, indented by four spaces. NaN becomes null, and
@@ -65,11 +67,24 @@ func (w *writer) node(n tree.Node, depth int) error {
 		if c := tree.Unwrap(n); tree.IsMapping(n) || len(c.Args) == 0 && c.State.Kind() == tree.Dict {
 			return w.container(n, "{}", depth)
 		}
-		fallthrough
+		w.out = AppendString(w.out, describe(n))
 	default:
 		w.out = AppendString(w.out, n.String())
 	}
 	return nil
+}
+
+// describe spells a pathlib path as its text, and any other object as a call.
+func describe(object tree.Node) string {
+	args := tree.Unwrap(object).Args
+	if !strings.HasPrefix(object.Class(), "pathlib.") || len(args) > 100 {
+		return object.String()
+	}
+	parts := make([]string, len(args))
+	for i, part := range args {
+		parts[i] = human.Clip(part.String(), 4096)
+	}
+	return path.Join(parts...)
 }
 
 func (w *writer) container(n tree.Node, brackets string, depth int) error {

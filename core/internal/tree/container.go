@@ -36,6 +36,15 @@ func Unwrap(n Node) *Container {
 // NewDict returns an empty dict.
 func NewDict() *Container { return &Container{Kind: Dict} }
 
+// Copy returns a dict of the node's children that can be changed freely.
+func Copy(n Node) *Container {
+	dict := NewDict()
+	for item := range Items(n) {
+		dict.PutItem(item)
+	}
+	return dict
+}
+
 // Sequence returns a list, tuple or set of the values.
 func Sequence(kind Kind, values ...Node) Node {
 	c := &Container{Kind: kind, Items: make([]Item, len(values))}

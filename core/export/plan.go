@@ -1,0 +1,216 @@
+// Package export writes tensors as safetensors, reads them back and verifies them.
+//
+// A job describes its output as a [Recipe]. [New] makes every refusal that the
+// headers allow and returns a [Plan] that the user can read. [Plan.Write] publishes
+// the files only once they are verified.
+package export
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/internal/pyjson"
+	"depickle/core/source"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// Options are the user's choices about any output.
+type Options struct {
+	// DType, if set, is what floating-point tensors are rounded to: F32, F16 or BF16.
+	DType tensor.DType `json:"dtype,omitempty"`
+	// MaxShardSize, if set, splits the tensors over files of at most this many
+	// bytes of data. A larger tensor gets a file of its own.
+	MaxShardSize int64 `json:"max_shard_size,omitempty"`
+}
+
+// A Recipe says what a job wants written.
+type Recipe struct {
+	Title    string  // what the output is: "A Hugging Face GPT-2 model"
+	FileName string  // of the tensors; "model.safetensors" by default
+	Entries  []Entry // in the order in which their sources are best read
+	Metadata map[string]string
+	Config   checkpoint.Node // written as config.json, if it exists
+	Extras   []source.File   // copied under their base names
+
+	Changes     []Change
+	SourceBytes int64
+	Snippet     string // Python that loads the result from the folder "OUTPUT"; it must hold no text from a file
+
+	// Checks run on the read-back output after the tensors have been verified.
+	Checks []func(context.Context, *Written) (Check, error)
+	// Untied is written instead if a twin turns out to differ.
+	Untied *Recipe
+}
+
+// An Entry is one tensor of the output.
+type Entry struct {
+	tensor.Named
+	// Transpose writes the transpose of the tensor, and checks it by another route.
+	Transpose bool
+	// Twin is left out as a copy of this tensor, which verification confirms.
+	Twin tensor.Named
+	// Verify replaces the bit-for-bit comparison, for a tensor that is computed. It may
+	// run beside others. Say what it proves in one of the recipe's Checks.
+	Verify func(ctx context.Context, written *tensor.Tensor) error
+}
+
+// A ChangeKind sorts the differences between source and output.
+type ChangeKind string
+
+// The kinds of change.
+const (
+	Kept       ChangeKind = "kept"
+	Renamed    ChangeKind = "renamed"
+	Transposed ChangeKind = "transposed"
+	Changed    ChangeKind = "changed"
+	Added      ChangeKind = "added"
+	LeftOut    ChangeKind = "left-out"
+)
+
+// A Change is one line of a plan.
+type Change struct {
+	Kind    ChangeKind `json:"kind"`
+	Subject string     `json:"subject"` // a few words: "optimizer state"
+	Text    string     `json:"text"`    // a sentence
+	Count   int        `json:"count"`
+	Bytes   int64      `json:"bytes"`           // of the tensors concerned
+	Names   []string   `json:"names,omitempty"` // the first few
+}
+
+// NewChange returns a change that concerns the given tensors.
+func NewChange(kind ChangeKind, subject, text string, tensors []tensor.Named) Change {
+	const shown = 50
+	change := Change{Kind: kind, Subject: subject, Text: text, Count: len(tensors)}
+	for _, t := range tensors {
+		if change.Bytes += t.Size(); len(change.Names) < shown {
+			change.Names = append(change.Names, human.Clip(t.Name, 300))
+		}
+	}
+	return change
+}
+
+// A File is one file of the output.
+type File struct {
+	Name string `json:"name"`
+	Size int64  `json:"size"`
+}
+
+// A Plan is an output that is ready to be written.
+type Plan struct {
+	Title       string   `json:"title"`
+	Changes     []Change `json:"changes"`
+	Tensors     int      `json:"tensors"`
+	Files       []File   `json:"files"`
+	Config      string   `json:"config,omitempty"` // the text of config.json
+	SourceBytes int64    `json:"source_bytes"`
+	OutputBytes int64    `json:"output_bytes"`
+	Snippet     string   `json:"snippet"`
+
+	recipe  Recipe
+	options Options
+	items   []item
+	shards  []*shard
+	extras  []source.File
+}
+
+// An item is an entry on its way into a shard.
+type item struct {
+	Entry
+	rounded *tensor.Tensor // the source in the output's dtype
+	output  *tensor.Tensor
+	shard   *shard
+}
+
+// New lays out the files of a recipe.
+func New(recipe Recipe, options Options) (*Plan, error) {
+	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, options.DType) {
+		return nil, finding.Problemf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", options.DType)
+	}
+	if err := refuseUnreadable(recipe.Entries); err != nil {
+		return nil, err
+	}
+	p := &Plan{
+		Title: recipe.Title, Changes: slices.Clone(recipe.Changes), Tensors: len(recipe.Entries),
+		SourceBytes: recipe.SourceBytes, Snippet: recipe.Snippet, recipe: recipe, options: options,
+	}
+	p.addItems()
+	metadata := map[string]string{}
+	maps.Copy(metadata, recipe.Metadata)
+	metadata["format"] = "pt"
+	if err := p.layOut(cmp.Or(recipe.FileName, "model.safetensors"), metadata); err != nil {
+		return nil, err
+	}
+	if recipe.Config.Exists() {
+		config, err := pyjson.Write(withDType(recipe.Config, options.DType))
+		if err != nil {
+			return nil, err
+		}
+		p.Config, p.extras = string(config), append(p.extras, source.Bytes("config.json", config))
+	}
+	for _, extra := range recipe.Extras {
+		extra.Name = path.Base(extra.Name)
+		p.extras = append(p.extras, extra)
+	}
+	for _, s := range p.shards {
+		p.Files = append(p.Files, File{Name: s.name, Size: s.layout.Size})
+	}
+	for _, extra := range p.extras {
+		p.Files = append(p.Files, File{Name: extra.Name, Size: extra.Size})
+	}
+	for _, file := range p.Files {
+		p.OutputBytes += file.Size
+	}
+	return p, nil
+}
+
+func refuseUnreadable(entries []Entry) error {
+	var bad []Entry
+	for _, e := range entries {
+		if e.Err() != nil {
+			bad = append(bad, e)
+		}
+	}
+	if len(bad) == 0 {
+		return nil
+	}
+	name := human.Clip(bad[0].Name, 200)
+	if len(bad) > 1 {
+		name += " (and " + human.Count(len(bad)-1, "other tensor") + ")"
+	}
+	return fmt.Errorf("%s cannot be written: %w", name, bad[0].Err())
+}
+
+func (p *Plan) addItems() {
+	var cast []tensor.Named
+	for _, e := range p.recipe.Entries {
+		it := item{Entry: e, rounded: p.round(e.Tensor)}
+		if it.output = it.rounded; e.Transpose {
+			it.output = it.rounded.Transposed()
+		}
+		if it.rounded != e.Tensor {
+			cast = append(cast, e.Named)
+		}
+		p.items = append(p.items, it)
+	}
+	if len(cast) > 0 {
+		p.Changes = append(p.Changes, NewChange(Changed, "the cast to "+p.options.DType.Torch(),
+			fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others keep their dtype.", p.options.DType.Torch()), cast))
+	}
+}
+
+func (p *Plan) round(t *tensor.Tensor) *tensor.Tensor {
+	if p.options.DType == "" || !t.DType().IsFloat() {
+		return t
+	}
+	return t.Cast(p.options.DType)
+}
+
+// Entries returns what the plan writes, before any cast.
+func (p *Plan) Entries() []Entry { return slices.Clone(p.recipe.Entries) }

@@ -1,0 +1,153 @@
+package export
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"depickle/core/finding"
+	"depickle/core/internal/kernel"
+	"depickle/core/safetensors"
+	"depickle/core/source"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// A Check is one thing that verification proved. A check that fails is an error.
+type Check struct {
+	Title  string `json:"title"`
+	Detail string `json:"detail"`
+}
+
+// Written is the output as it was read back.
+type Written struct {
+	Tensors map[string]*tensor.Tensor
+	Files   map[string]source.File
+}
+
+// Failure returns the error for an output that is not what it should be.
+func Failure(format string, args ...any) error {
+	return finding.Problemf("verification-failed",
+		"Nothing was kept. Check the free space and the health of the disk, and try again; if it recurs, report it.",
+		"verification failed: "+format, args...)
+}
+
+var errTwinDiffers = Failure("a tensor that was left out as its copy differs from it")
+
+// verify trusts nothing that writing computed: it parses the stored files as any
+// input, and reads the sources afresh. It runs after the last write, so it also
+// sees what a later write or the closing of a file has damaged.
+func (p *Plan) verify(ctx context.Context, stored map[string]source.File) ([]Check, error) {
+	written, err := p.readBack(ctx, stored)
+	if err != nil {
+		return nil, err
+	}
+	err = p.eachItem(ctx, func(ctx context.Context, _ int, it item) error {
+		return p.verifyItem(ctx, it, written.Tensors[it.Name])
+	})
+	if err != nil {
+		return nil, err
+	}
+	checks := p.describeChecks()
+	for _, run := range p.recipe.Checks {
+		check, err := run(ctx, written)
+		if err != nil {
+			return nil, err
+		}
+		checks = append(checks, check)
+	}
+	return checks, nil
+}
+
+func (p *Plan) readBack(ctx context.Context, stored map[string]source.File) (*Written, error) {
+	for _, file := range p.Files {
+		if size := stored[file.Name].Size; size != file.Size {
+			return nil, Failure("%s holds %s bytes instead of %s", file.Name, human.Int(size), human.Int(file.Size))
+		}
+	}
+	written := &Written{Tensors: make(map[string]*tensor.Tensor, len(p.items)), Files: stored}
+	for _, s := range p.shards {
+		content, err := safetensors.Read(stored[s.name])
+		if err != nil || len(content.Tensors) != len(s.content.Tensors) || !maps.Equal(content.Metadata, s.content.Metadata) {
+			return nil, Failure("the header of %s does not read back as it was written", s.name)
+		}
+		for _, t := range content.Tensors {
+			written.Tensors[t.Name] = t.Tensor
+		}
+	}
+	for _, extra := range p.extras {
+		if equal, err := asTensor(stored[extra.Name]).Equal(ctx, asTensor(extra)); err != nil {
+			return nil, err
+		} else if !equal {
+			return nil, Failure("%s does not read back as it was written", extra.Name)
+		}
+	}
+	return written, nil
+}
+
+var errDiffers = Failure("what was written differs from the source")
+
+func (p *Plan) verifyItem(ctx context.Context, it item, written *tensor.Tensor) error {
+	switch {
+	case written == nil || written.DType() != it.output.DType() || !slices.Equal(written.Shape(), it.output.Shape()):
+		return Failure("it is missing from the header, or has another dtype or shape there")
+	case it.Verify != nil:
+		return it.Verify(ctx, written)
+	case it.Transpose:
+		if equal, err := written.IsTransposed(ctx, it.rounded); err != nil || equal {
+			return err
+		}
+		return errDiffers
+	}
+	tensors := []*tensor.Tensor{written, it.rounded}
+	if it.Twin.Tensor != nil && it.Twin.Identity() != it.Identity() {
+		tensors = append(tensors, p.round(it.Twin.Tensor))
+	}
+	return tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+		if !kernel.Equal(chunks[0], chunks[1]) {
+			return errDiffers
+		}
+		if len(chunks) > 2 && !kernel.Equal(chunks[0], chunks[2]) {
+			return errTwinDiffers
+		}
+		return nil
+	}, tensors...)
+}
+
+func (p *Plan) describeChecks() []Check {
+	var copied, transposed, rounded int
+	var ties []Check
+	for _, it := range p.items {
+		if it.Verify != nil {
+			continue
+		}
+		if copied++; it.Transpose {
+			transposed++
+		}
+		if it.rounded != it.Tensor {
+			rounded++
+		}
+		if it.Twin.Tensor != nil {
+			how := "was compared byte for byte with"
+			if it.Twin.Identity() == it.Identity() {
+				how = "is the same storage as"
+			}
+			ties = append(ties, Check{"The tie holds", fmt.Sprintf("%s, which was left out, %s %s.", it.Twin.Name, how, it.Name)})
+		}
+	}
+	checks := []Check{{"Read back", fmt.Sprintf("%s read back after the last write. The safetensors header parses and lists %s.",
+		human.Count(len(p.Files), "file"), human.Count(len(p.items), "tensor"))}}
+	if copied > 0 {
+		equal := Check{"Bit for bit", human.Count(copied, "tensor") + " compared with a fresh read of the source: every bit is equal."}
+		if rounded > 0 {
+			equal.Detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), p.options.DType.Torch())
+		}
+		checks = append(checks, equal)
+	}
+	if transposed > 0 {
+		checks = append(checks, Check{"Transposes", human.Count(transposed, "transposed tensor") +
+			" compared element by element with the untransposed source, by other code than wrote them."})
+	}
+	return append(checks, ties...)
+}

@@ -1,0 +1,132 @@
+// Package convert plans the conversion of a checkpoint to safetensors: a GPT-2
+// becomes a Hugging Face model, and anything else is exported as it is.
+package convert
+
+import (
+	"context"
+	"fmt"
+
+	"depickle/core/checkpoint"
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// Options are the user's choices.
+type Options struct {
+	export.Options
+	// Select is the path of the subtree to export, such as "ema". By default the
+	// weights are found as [checkpoint.Checkpoint.Weights] finds them.
+	Select string `json:"select,omitempty"`
+	// NHead is the head count of a GPT-2 whose files do not record it. Without it
+	// such a plan fails with the code "need-n-head".
+	NHead int64 `json:"n_head,omitempty"`
+	// Plain exports a GPT-2 like any other model, with names and bytes unchanged.
+	Plain bool `json:"plain,omitempty"`
+}
+
+// Plan says what converting the checkpoint would write. The findings hold beside an error too.
+func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*export.Plan, []finding.Finding, error) {
+	weights, err := c.Weights(options.Select)
+	if err != nil {
+		return nil, nil, err
+	}
+	j := &job{checkpoint: c, weights: weights, options: options, findings: weights.Findings}
+	recipe, err := j.recipe(ctx)
+	if err != nil {
+		return nil, j.findings, err
+	}
+	plan, err := export.New(*recipe, options.Options)
+	return plan, j.findings, err
+}
+
+// A job is one plan in the making.
+type job struct {
+	checkpoint *checkpoint.Checkpoint
+	weights    *checkpoint.Weights
+	options    Options
+	given      checkpoint.Node // config.json, if there is one
+	findings   []finding.Finding
+}
+
+func (j *job) recipe(ctx context.Context) (_ *export.Recipe, err error) {
+	if j.given, err = j.checkpoint.JSON("config.json"); err != nil {
+		return nil, err
+	}
+	if j.options.Plain {
+		return j.plainRecipe()
+	}
+	model, doubt := recognise(j.weights.Tensors, j.given)
+	if model != nil {
+		return j.gpt2Recipe(ctx, model)
+	}
+	if doubt != "" {
+		j.note(finding.Finding{
+			Severity: finding.Warning, Code: "not-gpt2",
+			Message: "This resembles GPT-2, but " + doubt + ". It is exported unchanged, and is not checked against GPT2LMHeadModel.",
+			Fix:     "Load it with the code that trained it.",
+		})
+	} else if j.options.NHead != 0 {
+		j.note(finding.Finding{Severity: finding.Info, Code: "unused-option", Message: "The head count is not used, because this is no GPT-2."})
+	}
+	return j.plainRecipe()
+}
+
+func (j *job) note(f finding.Finding) { j.findings = append(j.findings, f) }
+
+// start returns a recipe that says which tensors were taken and which were not.
+func (j *job) start(title string) *export.Recipe {
+	r := &export.Recipe{Title: title, SourceBytes: j.checkpoint.Size()}
+	taken := "The tensors at the top of the file are taken."
+	if j.weights.Path != "" {
+		taken = fmt.Sprintf("The weights are taken from %q.", human.Clip(j.weights.Path, 200))
+	}
+	change(r, export.Kept, "weights", taken, j.weights.Tensors)
+	if j.weights.Prefix != "" {
+		change(r, export.Renamed, "prefix", fmt.Sprintf("The prefix %q is removed from every name.", j.weights.Prefix), j.weights.Tensors)
+	}
+	return r
+}
+
+func (j *job) leaveOut(r *export.Recipe) {
+	change(r, export.LeftOut, "optimizer state", "The optimizer state is needed only to resume training.", j.weights.Optimizer)
+	change(r, export.LeftOut, "other tensors", "Other tensors lie outside the state dict that was taken.", j.weights.Other)
+}
+
+// change adds a line to the plan, if it concerns any tensor.
+func change(r *export.Recipe, kind export.ChangeKind, subject, text string, tensors []tensor.Named) {
+	if len(tensors) > 0 {
+		r.Changes = append(r.Changes, export.NewChange(kind, subject, text, tensors))
+	}
+}
+
+// carry adds the tokenizer's files, and says so if a language model has none.
+func (j *job) carry(r *export.Recipe, needsTokenizer bool, also ...string) (tokenizer bool, err error) {
+	tokenizer, err = r.Carry([]*checkpoint.Checkpoint{j.checkpoint}, also...)
+	if needsTokenizer && !tokenizer {
+		j.note(finding.Finding{
+			Severity: finding.Info, Code: "no-tokenizer",
+			Message: "No tokenizer files came with the checkpoint, so a tokenizer is still needed.",
+			Fix:     "Add the files of the tokenizer that it was trained with, or load that tokenizer by name.",
+		})
+	}
+	return tokenizer, err
+}
+
+// Describe says what kind of model the weights are and how many parameters they
+// have, if they are of a family that is converted rather than copied. It reads no tensor.
+func Describe(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (kind string, parameters int64, ok bool) {
+	given, _ := c.JSON("config.json")
+	model, _ := recognise(weights.Tensors, given)
+	if model == nil {
+		return "", 0, false
+	}
+	for _, t := range model.tensors {
+		parameters += t.Elements()
+	}
+	if tied, known := model.predictTie(); known && !tied {
+		parameters += model.head.Elements()
+	}
+	return "GPT-2 (" + originOf(c, given).name + ")", parameters, true
+}

@@ -1,0 +1,211 @@
+package convert
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/internal/human"
+)
+
+// An origin is the training script that a GPT-2 came from.
+type origin struct {
+	name       string
+	model      checkpoint.Node // its own config of the model
+	activation string          // what its code uses
+	run        checkpoint.Node // the top of a nano-gpt checkpoint, which records the run
+}
+
+func originOf(c *checkpoint.Checkpoint, given checkpoint.Node) origin {
+	root := c.Root()
+	switch config := root.Get("config"); {
+	case root.Get("model_args", "n_head").Exists():
+		return origin{name: "nanoGPT", model: root.Get("model_args"), activation: "gelu"}
+	case config.Get("n_head").Exists() && root.Get("model_state_dict").Exists():
+		return origin{name: "nano-gpt", model: config, activation: "gelu_new", run: root}
+	case config.Get("n_head").Exists():
+		return origin{name: "build-nanogpt", model: config, activation: "gelu_new"}
+	case given.Exists():
+		return origin{name: "Hugging Face", activation: "gelu_new"}
+	}
+	return origin{name: "state dict", activation: "gelu_new"}
+}
+
+// A config is config.json in the making.
+type config struct {
+	dict    *tree.Container
+	fields  tree.Node // the same, for reading
+	run     *tree.Container
+	changes []export.Change
+}
+
+// node returns the finished config: the model's fields, then the record of the run.
+func (c *config) node(tied bool) tree.Node {
+	whole := tree.Copy(c.fields)
+	whole.Put("tie_word_embeddings", tied)
+	for _, item := range c.run.Items {
+		whole.PutItem(item)
+	}
+	return tree.Of(whole)
+}
+
+func (c *config) fallBack(key string, value any) {
+	if !c.fields.Get(key).IsSet() {
+		c.dict.Put(key, value)
+	}
+}
+
+func (j *job) newConfig(ctx context.Context, m *gpt2) (_ *config, err error) {
+	from := originOf(j.checkpoint, j.given)
+	sources := []tree.Node{from.model, j.given}
+	if j.given.Exists() && j.given.Kind() != tree.Dict {
+		return nil, finding.Problemf("bad-config", "Remove it, or replace it with the model's own.", "config.json holds a %s, not an object", j.given.Kind())
+	}
+	if err := m.agree(sources); err != nil {
+		return nil, err
+	}
+	heads, err := j.headCount(m, sources)
+	if err != nil {
+		return nil, err
+	}
+	c := &config{dict: tree.NewDict()}
+	c.fields = tree.Of(c.dict)
+	c.dict.Put("model_type", "gpt2")
+	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of("GPT2LMHeadModel")))
+	c.dict.Put("n_ctx", m.positions)
+	for _, source := range sources {
+		for key, value := range source.Children() {
+			if name := key.String(); name != "model_type" && name != "architectures" && (source == j.given || !strings.HasPrefix(name, "_")) {
+				if value, err = plainValue(ctx, value, 0); err != nil {
+					return nil, err
+				}
+				c.dict.Put(name, value)
+			}
+		}
+	}
+	c.complete(m, heads)
+	j.noteAssumptions(c, from)
+	c.fallBack("activation_function", from.activation)
+	c.fitTokens(m.vocab)
+	c.run, err = runRecord(ctx, from.run)
+	return c, err
+}
+
+// agree refuses a config that describes another model than the tensors do.
+func (m *gpt2) agree(sources []tree.Node) error {
+	facts := []struct {
+		keys string
+		size int64
+	}{
+		{"vocab_size", m.vocab}, {"n_embd hidden_size", m.width}, {"n_layer num_hidden_layers", m.layers},
+		{"block_size n_positions max_position_embeddings", m.positions}, {"n_inner", m.inner},
+	}
+	const fix = "Check that the config belongs to these weights. " + fixPlain
+	for _, source := range sources {
+		for _, fact := range facts {
+			for key := range strings.FieldsSeq(fact.keys) {
+				if value, _ := source.Get(key).Float(); source.Get(key).IsSet() && value != float64(fact.size) {
+					return finding.Problemf("config-mismatch", fix, "the config says that %s is %s, but the tensors say %d", key, tree.Repr(source.Get(key), 40), fact.size)
+				}
+			}
+		}
+		if cross, _ := source.Get("add_cross_attention").Bool(); cross {
+			return finding.Problemf("config-mismatch", fix, "the config asks for cross-attention, but there are no such tensors")
+		}
+	}
+	return nil
+}
+
+// headCount never guesses: any divisor of the width loads, and all but one give wrong logits.
+func (j *job) headCount(m *gpt2, sources []tree.Node) (int64, error) {
+	heads := j.options.NHead
+	for _, source := range sources {
+		for _, key := range []string{"n_head", "num_attention_heads"} {
+			stated, ok := source.Get(key).Int()
+			if source.Get(key).IsSet() && (!ok || heads != 0 && heads != stated) {
+				return 0, finding.Problemf("config-mismatch", "Give the head count in one place only.",
+					"the config says that %s is %s, which is no integer or contradicts the other head count given", key, tree.Repr(source.Get(key), 40))
+			}
+			if ok {
+				heads = stated
+			}
+		}
+	}
+	switch {
+	case heads == 0:
+		return 0, finding.Problemf("need-n-head", "Give the number of heads that it was trained with (--n-head), or add its config.json.",
+			"this GPT-2 does not record its number of attention heads, and no shape shows it")
+	case heads < 0 || m.width%heads != 0:
+		return 0, finding.Problemf("bad-n-head", "Give the number of heads that it was trained with.",
+			"a width of %d cannot be split into %d attention heads", m.width, heads)
+	}
+	return heads, nil
+}
+
+// complete adds the sizes that transformers would otherwise take to be GPT-2 124M's.
+func (c *config) complete(m *gpt2, heads int64) {
+	c.dict.Put("vocab_size", m.vocab)
+	c.dict.Put("n_layer", m.layers)
+	c.dict.Put("n_head", heads)
+	c.dict.Put("n_embd", m.width)
+	c.dict.Put("n_positions", m.positions)
+	if m.inner != 4*m.width || c.fields.Get("n_inner").IsSet() {
+		c.dict.Put("n_inner", m.inner)
+	}
+	if dropout, ok := c.fields.Get("dropout").Float(); ok {
+		for _, key := range []string{"embd_pdrop", "attn_pdrop", "resid_pdrop"} {
+			c.fallBack(key, dropout)
+		}
+	}
+}
+
+// fitTokens keeps token ids inside the vocabulary. A smaller vocabulary than
+// GPT-2's has no known end-of-text token, and inventing one would cut generation short.
+func (c *config) fitTokens(vocab int64) {
+	const endOfText = 50256
+	for _, key := range []string{"bos_token_id", "eos_token_id", "pad_token_id"} {
+		stated := c.fields.Get(key)
+		id, isInt := stated.Int()
+		switch {
+		case isInt && (id < 0 || id >= vocab):
+			c.dict.Put(key, nil)
+			c.changes = append(c.changes, export.Change{
+				Kind: export.Changed, Subject: key, Text: fmt.Sprintf("%s becomes null, because %d is outside the vocabulary of %d.", key, id, vocab),
+			})
+		case stated.Exists() || key == "pad_token_id":
+		case vocab > endOfText:
+			c.dict.Put(key, endOfText)
+		default:
+			c.dict.Put(key, nil)
+		}
+	}
+}
+
+// noteAssumptions says what the tensors cannot show: a checkpoint holds no forward pass.
+func (j *job) noteAssumptions(c *config, from origin) {
+	if !c.fields.Get("activation_function").IsSet() && !from.model.Exists() {
+		j.note(finding.Finding{
+			Severity: finding.Info, Code: "assumed-activation", Basis: finding.Heuristic,
+			Message: "Nothing records the activation, so config.json gets GPT-2's own, gelu_new.",
+			Fix:     "If the model was trained with the exact GELU, as karpathy's nanoGPT is, set activation_function to gelu.",
+		})
+	}
+	var unknown []string
+	for key := range from.model.Children() {
+		if !slices.Contains(strings.Fields("block_size vocab_size n_layer n_head n_embd bias dropout activation_function"), key.String()) {
+			unknown = append(unknown, key.String())
+		}
+	}
+	if len(unknown) > 0 {
+		j.note(finding.Finding{
+			Severity: finding.Warning, Code: "unknown-settings", Basis: finding.NotChecked,
+			Message: fmt.Sprintf("The model's config has settings that stock %s lacks: %s. They are copied, but transformers may ignore them.", from.name, human.List(unknown, 8)),
+			Fix:     "If one of them changes the forward pass, compare the logits before you rely on the export.",
+		})
+	}
+}

@@ -1,0 +1,85 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/core/convert"
+	"depickle/core/source"
+	"depickle/internal/human"
+)
+
+func init() { commands = append(commands, convertCommand) }
+
+func convertCommand(s *session) *cobra.Command {
+	var options convert.Options
+	var folder string
+	command := &cobra.Command{
+		Use:   "convert PATH... -o DIR",
+		Short: "Convert a checkpoint to safetensors, and verify the result",
+		Long: `Convert a checkpoint to safetensors, and verify the result.
+
+A GPT-2 becomes a folder that transformers loads. Any other model keeps its names
+and bytes. The files appear only once they are verified.`,
+		Example: `  depickle convert out/ckpt.pt -o my-gpt2
+  depickle convert epoch=3.ckpt --select ema --dtype bf16 -o weights
+  depickle convert model_rank_*.pt --max-shard-size 5GB -o gathered`,
+		Args: paths(1, 0, "a checkpoint's files or folder"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			c, err := open.checkpoint(ctx, args...)
+			if err != nil {
+				return nil, err
+			}
+			return core.Write(ctx, core.PlanConvert(ctx, c, options), source.Dir(folder)), nil
+		}, func(p *printer, r *core.Report) {
+			if r.Plan != nil {
+				p.heading("%s: %s", r.Summary.Name, r.Summary.Line)
+			}
+			p.output(r, folder)
+		}),
+	}
+	outputFlag(command, &folder)
+	exportFlags(command, &options.Options)
+	command.Flags().StringVar(&options.Select, "select", "", "export the subtree at this `TREE.PATH`, as inspect spells it")
+	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 that does not record them")
+	command.Flags().BoolVar(&options.Plain, "plain", false, "export a GPT-2 unchanged, like any other model")
+	return command
+}
+
+// output prints the plan and the verification of any job that writes.
+func (p *printer) output(r *core.Report, folder string) {
+	if r.Verification == nil {
+		return
+	}
+	p.heading("%s", r.Plan.Title)
+	for _, change := range r.Plan.Changes {
+		text := change.Text
+		if change.Count > 0 {
+			text += " (" + human.Count(change.Count, "tensor") + ")"
+		}
+		p.paragraph(fmt.Sprintf("  %-11s", strings.ReplaceAll(string(change.Kind), "-", " ")), text)
+	}
+	p.heading("Verified")
+	for _, check := range r.Verification.Checks {
+		p.paragraph("  ✓ ", check.Title+". "+check.Detail)
+	}
+	p.paragraph("    ", r.Verification.Sizes)
+
+	p.heading("Written")
+	var rows [][]string
+	for _, file := range r.Verification.Files {
+		rows = append(rows, []string{filepath.Join(folder, file.Name), human.Bytes(file.Size)})
+	}
+	p.table(rows...)
+	if r.Plan.Snippet != "" {
+		p.heading("Load it")
+		for line := range strings.SplitSeq(r.Plan.SnippetFor(filepath.ToSlash(filepath.Clean(folder))), "\n") {
+			p.line("  %s", line)
+		}
+	}
+}

@@ -1,0 +1,151 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/internal/human"
+)
+
+func init() { commands = append(commands, inspectCommand) }
+
+func inspectCommand(s *session) *cobra.Command {
+	var options core.InspectOptions
+	command := &cobra.Command{
+		Use:   "inspect PATH...",
+		Short: "Show the tensors, the settings and what the pickle would call",
+		Long: `Show the tensors, the settings and what the pickle would call.
+
+Only headers are read, unless --scan, --stats or --hash asks for the values.`,
+		Example: `  depickle inspect epoch=3.ckpt
+  depickle inspect checkpoint-500/ --scan
+  depickle inspect model.pt --hash --json | jq '.tensors[].sha256'`,
+		Args: paths(1, 0, "files or folders"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			files, err := open.files(args...)
+			if err != nil {
+				return nil, err
+			}
+			found, err := checkpoint.Find(ctx, files)
+			if err != nil {
+				return nil, err
+			}
+			return core.Inspect(ctx, checkpoint.Join(found), options), nil
+		}, func(p *printer, r *core.Report) {
+			if r.Summary != nil && (r.Status == core.Done || len(r.Tensors) > 0) {
+				p.summary(r.Summary)
+				p.settings(r.Settings)
+				p.tensors(r.Tensors, options)
+			}
+			p.globals(r.Globals)
+		}),
+	}
+	command.Flags().BoolVar(&options.Scan, "scan", false, "read every tensor, to find NaN, Inf and bad checksums")
+	command.Flags().BoolVar(&options.Stats, "stats", false, "the same, with each tensor's range, mean and standard deviation")
+	command.Flags().BoolVar(&options.Hash, "hash", false, "add the SHA-256 of each tensor's row-major little-endian bytes")
+	return command
+}
+
+func (p *printer) summary(s *core.Summary) {
+	p.heading("%s: %s", s.Name, s.Line)
+	var dtypes []string
+	for _, share := range s.DTypes {
+		dtypes = append(dtypes, string(share.DType)+" "+human.Bytes(share.Bytes))
+	}
+	rows := [][]string{
+		{"format", s.Format + ", " + human.Bytes(s.Bytes)},
+		{"parameters", human.Int(s.Parameters)},
+		{"bytes", fmt.Sprintf("weights %s, optimizer %s, other %s", human.Bytes(s.WeightBytes), human.Bytes(s.OptimizerBytes), human.Bytes(s.OtherBytes))},
+		{"dtypes", strings.Join(dtypes, ", ")},
+	}
+	if len(s.Candidates) > 1 {
+		rows = append(rows, []string{"for --select", human.List(s.Candidates, 12)})
+	}
+	p.table(rows...)
+}
+
+func (p *printer) settings(settings []core.Setting) {
+	if len(settings) == 0 {
+		return
+	}
+	p.heading("Settings")
+	rows := make([][]string, len(settings))
+	for i, setting := range settings {
+		rows[i] = []string{human.Clip(setting.Path, 70), setting.Value}
+	}
+	p.table(rows...)
+}
+
+func (p *printer) tensors(tensors []core.TensorInfo, options core.InspectOptions) {
+	p.heading("%s", human.Count(len(tensors), "tensor"))
+	if len(tensors) == 0 {
+		return
+	}
+	header := []string{"PATH", "DTYPE", "SHAPE", "SIZE"}
+	if options.Stats {
+		header = append(header, "MIN", "MAX", "MEAN", "STD", "NAN", "INF", "ZEROS")
+	}
+	if options.Hash {
+		header = append(header, "SHA256")
+	}
+	rows := [][]string{append(header, "")}
+	for _, t := range tensors {
+		row := []string{human.Clip(t.Path, 200), string(t.DType), t.Shape.String(), human.Bytes(t.Bytes)}
+		if s := t.Stats; s != nil {
+			row = append(row, number(s.Min), number(s.Max), number(s.Mean), number(s.Std), human.Int(s.NaN), human.Int(s.Inf), human.Int(s.Zeros))
+		} else if options.Stats {
+			row = append(row, strings.Fields("- - - - - - -")...)
+		}
+		if options.Hash {
+			row = append(row, t.SHA256)
+		}
+		remark := t.Problem
+		if t.TiedTo != "" {
+			remark = "tied to " + human.Clip(t.TiedTo, 200)
+		}
+		rows = append(rows, append(row, remark))
+	}
+	p.table(rows...)
+}
+
+// number spells a statistic to four digits, and one that is unknown as a dash.
+func number(n finding.Number) string {
+	if !n.Finite() {
+		return "-"
+	}
+	return fmt.Sprintf("%.4g", float64(n))
+}
+
+func (p *printer) globals(globals []finding.Global) {
+	if len(globals) == 0 {
+		return
+	}
+	p.heading("What the pickle would call (none of it was run)")
+	for _, g := range globals {
+		count := human.Count(g.Count, "call")
+		if !g.Called {
+			count = human.Count(g.Count, "mention")
+		}
+		if g.Reason != "" {
+			count += "; " + g.Reason
+		}
+		p.line("  %-10s %s (%s)", g.Class, g.Name, count)
+		for i, use := range g.Uses {
+			if g.Class == finding.Known || g.Class == finding.Unknown && i == 3 {
+				break
+			}
+			place := "at " + cmp.Or(use.Path, "the top")
+			if use.Discarded {
+				place = "result thrown away"
+			}
+			p.line("  %-10s   %s: (%s)", "", place, use.Args)
+		}
+	}
+}

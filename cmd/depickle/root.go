@@ -1,0 +1,140 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/core/finding"
+)
+
+// commands is filled by the file of each command.
+var commands []func(*session) *cobra.Command
+
+// A session is one run of the program: a command leaves its report here, with the
+// function that shows it to a person.
+type session struct {
+	stdout, stderr io.Writer
+	json           bool
+
+	report *core.Report
+	render func(*printer, *core.Report)
+}
+
+func execute(ctx context.Context, args []string, stdout, stderr io.Writer) core.Status {
+	s := &session{stdout: stdout, stderr: stderr}
+	root := s.rootCommand()
+	root.SetArgs(args)
+	command, err := root.ExecuteContextC(ctx)
+	if err != nil {
+		s.json = s.json || slices.Contains(args, "--json") // Parsing may have stopped before it.
+		s.report = core.Failure(jobName(command), finding.Problemf("usage", "See `"+command.CommandPath()+" --help`.", "%s", oneLine(err.Error())))
+	}
+	if s.report == nil {
+		return core.Done // It was --help or --version.
+	}
+	if err := s.show(); err != nil {
+		fmt.Fprintln(stderr, "depickle: cannot print the report:", err)
+		return core.Failed
+	}
+	return s.report.Status
+}
+
+func (s *session) rootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "depickle",
+		Short: "Open, convert and check PyTorch checkpoints without running them",
+		Long: `Open, convert and check PyTorch checkpoints without Python, and without running anything in them.
+
+A PATH is a file or a folder. The exit status is 0 when the job is done, 1 when a
+check ran and the answer is no, and 2 when the job could not be done.`,
+		Example: `  depickle inspect epoch=3.ckpt
+  depickle convert ckpt.pt -o my-model
+  depickle lora merge base/ adapter/ -o merged --json`,
+		Version:           version,
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
+	}
+	root.SetOut(s.stdout)
+	root.SetErr(s.stderr)
+	root.PersistentFlags().BoolVar(&s.json, "json", false, "print the report as one JSON object")
+	for _, command := range commands {
+		root.AddCommand(command(s))
+	}
+	requireSubcommand(root)
+	return root
+}
+
+// requireSubcommand makes a command that only groups others fail when it is given none.
+func requireSubcommand(group *cobra.Command) {
+	if !group.HasSubCommands() {
+		return
+	}
+	var names []string
+	for _, command := range group.Commands() {
+		requireSubcommand(command)
+		names = append(names, command.Name())
+	}
+	group.Args = cobra.ArbitraryArgs
+	group.RunE = func(_ *cobra.Command, args []string) error {
+		if len(args) > 0 {
+			return fmt.Errorf("there is no command %q, only %s", args[0], strings.Join(names, ", "))
+		}
+		return fmt.Errorf("a command is needed: %s", strings.Join(names, ", "))
+	}
+}
+
+func jobName(command *cobra.Command) string {
+	return strings.Join(strings.Fields(command.CommandPath())[1:], "-")
+}
+
+func oneLine(text string) string {
+	return strings.TrimSuffix(strings.Join(strings.Fields(text), " "), ".")
+}
+
+func (s *session) show() error {
+	if s.json {
+		return writeJSON(s.stdout, s.report)
+	}
+	p := newPrinter(s.stdout)
+	if s.render != nil {
+		s.render(p, s.report)
+	}
+	p.findings(s.report.Findings)
+	if err := p.flush(); err != nil || s.report.Error == "" {
+		return err
+	}
+	p = newPrinter(s.stderr)
+	p.line("depickle: %s", s.report.Error)
+	return p.flush()
+}
+
+// writeJSON also escapes what encoding/json leaves alone and a terminal would obey.
+func writeJSON(w io.Writer, report *core.Report) error {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	if err := encoder.Encode(report); err != nil {
+		return err
+	}
+	out := make([]byte, 0, text.Len())
+	for _, r := range text.String() {
+		if r >= 0x7F && r <= 0xFFFF && !unicode.IsGraphic(r) {
+			out = fmt.Appendf(out, `\u%04x`, r)
+		} else {
+			out = utf8.AppendRune(out, r)
+		}
+	}
+	_, err := w.Write(out)
+	return err
+}

@@ -1,0 +1,46 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/convert"
+	"depickle/core/source"
+)
+
+// PlanConvert says what converting the checkpoint to safetensors would write.
+func PlanConvert(ctx context.Context, c *checkpoint.Checkpoint, options convert.Options) *Report {
+	return run(ctx, "convert", []*checkpoint.Checkpoint{c}, func(ctx context.Context, r *Report) error {
+		r.Summary = Describe(ctx, c)
+		plan, findings, err := convert.Plan(ctx, c, options)
+		r.Plan, r.Findings = plan, append(r.Findings, findings...)
+		return err
+	})
+}
+
+// Write carries out the plan in a report, and returns that report with its
+// Verification. The sink is committed only if the output is verified. A report
+// whose Status is not Done is returned as it is, and nothing is written.
+func Write(ctx context.Context, planned *Report, sink source.Sink) *Report {
+	if planned.Status != Done {
+		return planned
+	}
+	return run(ctx, planned.Job, nil, func(ctx context.Context, r *Report) error {
+		*r = *planned
+		r.Findings = slices.Clone(r.Findings)
+		if r.Plan == nil {
+			return errors.New("this report holds no plan to write")
+		}
+		result, err := r.Plan.Write(ctx, sink)
+		if err != nil {
+			return err
+		}
+		r.Plan, r.Verification, r.Findings = result.Plan, result, append(r.Findings, result.Findings...)
+		if r.afterWrite != nil {
+			r.afterWrite(r)
+		}
+		return nil
+	})
+}

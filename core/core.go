@@ -1,0 +1,135 @@
+// Package core runs depickle's jobs. The page and the command line call these
+// functions and render the [Report] that each returns.
+//
+// List files with [source.Open], open them with [checkpoint.Open], and pass the
+// checkpoint to a job. Nothing in a file is executed, and memory does not grow with
+// the model. Jobs that write come in two steps: a Plan function says what would be
+// written, and [Write] writes and verifies it.
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/compare"
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/ghost"
+	"depickle/core/internal/aside"
+	"depickle/core/lora"
+	"depickle/core/resume"
+	"depickle/internal/human"
+	"depickle/internal/progress"
+)
+
+// A Status is how a job ended. It is also the command line's exit status.
+type Status int
+
+// The statuses.
+const (
+	Done     Status = 0
+	AnswerNo Status = 1 // the check ran, and the answer is no
+	Failed   Status = 2 // the job could not be done; Report.Error says why
+)
+
+// A Report is the outcome of any job. Each fills in its own sections.
+type Report struct {
+	Schema    int               `json:"schema"`
+	Job       string            `json:"job"`
+	Status    Status            `json:"status"`
+	Error     string            `json:"error,omitempty"`      // the cause and what to do
+	ErrorCode string            `json:"error_code,omitempty"` // stable, unlike the wording
+	Findings  []finding.Finding `json:"findings"`             // the most serious first
+
+	Summary  *Summary         `json:"summary,omitempty"`
+	Settings []Setting        `json:"settings,omitempty"`
+	Tensors  []TensorInfo     `json:"tensors,omitzero"`
+	Globals  []finding.Global `json:"globals,omitzero"`
+
+	Plan         *export.Plan   `json:"plan,omitempty"`
+	Verification *export.Result `json:"verification,omitempty"`
+
+	Ghost   *ghost.Report   `json:"ghost,omitempty"`
+	Resume  *resume.Report  `json:"resume,omitempty"`
+	Compare *compare.Report `json:"compare,omitempty"`
+	LoRA    *lora.Report    `json:"lora,omitempty"`
+
+	// afterWrite completes the report with what only writing shows.
+	afterWrite func(*Report)
+}
+
+// Failure returns the report of a job that could not start.
+func Failure(job string, err error) *Report {
+	return run(context.Background(), job, nil, func(context.Context, *Report) error { return err })
+}
+
+// Progress says how many bytes of a job's current stage are done.
+type Progress = progress.Update
+
+// WithProgress returns a context whose jobs report to listen. It is called once
+// per chunk, one call at a time, and has to be quick.
+func WithProgress(ctx context.Context, listen func(Progress)) context.Context {
+	return progress.With(ctx, listen)
+}
+
+// run gives every job the same frame: the findings of its inputs, those raised
+// while streaming, and an error in place of a panic.
+func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do func(context.Context, *Report) error) (r *Report) {
+	r = &Report{Schema: 1, Job: job, Findings: []finding.Finding{}}
+	for _, c := range inputs {
+		if c != nil {
+			r.Findings = append(r.Findings, c.Findings()...)
+		}
+	}
+	ctx, raised := aside.Collect(ctx)
+	defer func() {
+		if recovered := recover(); recovered != nil {
+			r.fail(finding.Problemf("internal", "That is a fault in depickle. Please report it.", "the job stopped unexpectedly: %v", recovered))
+		}
+		r.Findings = tidy(append(r.Findings, raised()...))
+	}()
+	r.fail(do(ctx, r))
+	return r
+}
+
+func (r *Report) fail(err error) {
+	if errors.Is(err, context.Canceled) {
+		err = finding.Problemf("cancelled", "Nothing was kept.", "the job was cancelled")
+	}
+	if err != nil {
+		r.Status, r.Error, r.ErrorCode = Failed, finding.Sentence(err.Error()), finding.CodeOf(err)
+	}
+}
+
+// tidy puts the most serious findings first and drops repeats. A diverged model
+// has a finding for every tensor, so only so many of one code are kept.
+func tidy(findings []finding.Finding) []finding.Finding {
+	const perCode = 200
+	order := []finding.Severity{finding.Error, finding.Warning, finding.Info}
+	kept, seen, counts := []finding.Finding{}, map[finding.Finding]bool{}, map[string]int{}
+	var overflows []int
+	for _, f := range findings {
+		if seen[f] {
+			continue
+		}
+		seen[f] = true
+		if counts[f.Code]++; counts[f.Code] == perCode+1 {
+			overflows = append(overflows, len(kept))
+		}
+		if counts[f.Code] <= perCode+1 {
+			kept = append(kept, f)
+		}
+	}
+	for _, i := range overflows {
+		if f := &kept[i]; counts[f.Code] > perCode+1 {
+			f.Path, f.Message = "", fmt.Sprintf("%s more findings of this kind are not listed.", human.Int(counts[f.Code]-perCode))
+		}
+	}
+	slices.SortStableFunc(kept, func(a, b finding.Finding) int {
+		return slices.Index(order, a.Severity) - slices.Index(order, b.Severity)
+	})
+	return kept
+}

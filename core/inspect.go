@@ -1,0 +1,163 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/source"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+	"depickle/internal/progress"
+)
+
+// InspectOptions ask for more than the headers tell. Each of them reads every
+// tensor, and so also checks every checksum.
+type InspectOptions struct {
+	Scan  bool `json:"scan,omitempty"`  // look for NaN and Inf
+	Stats bool `json:"stats,omitempty"` // the same, with statistics
+	Hash  bool `json:"hash,omitempty"`
+}
+
+// TensorInfo is one row of the tensor table.
+type TensorInfo struct {
+	Path    string          `json:"path"`
+	DType   tensor.DType    `json:"dtype"`
+	Shape   tensor.Shape    `json:"shape"`
+	Bytes   int64           `json:"bytes"`
+	Role    checkpoint.Role `json:"role"`
+	TiedTo  string          `json:"tied_to,omitempty"` // the first path of the same view of the same storage
+	Problem string          `json:"problem,omitempty"` // why it cannot be read, or what is wrong with its values
+	SHA256  string          `json:"sha256,omitempty"`
+	Stats   *tensor.Stats   `json:"stats,omitempty"`
+}
+
+// Inspect shows what is inside a checkpoint. Even when it fails, the report holds
+// what could be read, such as the calls in a pickle that is cut short.
+func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptions) *Report {
+	return run(ctx, "inspect", []*checkpoint.Checkpoint{c}, func(ctx context.Context, r *Report) error {
+		r.Summary, r.Settings, r.Globals = Describe(ctx, c), settings(c), c.Globals()
+		for _, p := range c.Parts {
+			if p.Err != nil && !errors.Is(c.Err(), p.Err) {
+				r.Findings = append(r.Findings, finding.FromError(finding.Error, p.Name, p.Err))
+			}
+		}
+		t := newTable(c)
+		if options != (InspectOptions{}) && c.Err() == nil {
+			if err := t.read(ctx, options); err != nil {
+				return err
+			}
+		}
+		r.Tensors, r.Findings = t.rows, append(r.Findings, t.findings()...)
+		return c.Err()
+	})
+}
+
+type table struct {
+	tensors  []tensor.Named
+	rows     []TensorInfo
+	original []int // the row that each is tied to, or its own
+	problems []finding.Finding
+	scanned  bool
+}
+
+func newTable(c *checkpoint.Checkpoint) *table {
+	tensors, roles := c.Tensors(), c.Roles()
+	t := &table{tensors: tensors, rows: make([]TensorInfo, len(tensors)), original: make([]int, len(tensors)), problems: make([]finding.Finding, len(tensors))}
+	first := map[any]int{}
+	for i, named := range tensors {
+		t.rows[i] = TensorInfo{Path: named.Name, DType: named.DType(), Shape: named.Shape(), Bytes: named.Size(), Role: roles[i]}
+		identity := named.Identity()
+		if original, tied := first[identity]; tied {
+			t.original[i], t.rows[i].TiedTo = original, tensors[original].Name
+		} else {
+			t.original[i], first[identity] = i, i
+		}
+		if err := named.Err(); err != nil {
+			t.problems[i] = finding.FromError(severityOf(err), named.Name, err)
+		}
+	}
+	return t
+}
+
+// severityOf tells a sound tensor that safetensors cannot hold from a damaged one.
+func severityOf(err error) finding.Severity {
+	switch finding.CodeOf(err) {
+	case "sparse", "quantized", "meta", "nested", "tensor-subclass", "unknown-dtype", "undecodable":
+		return finding.Warning
+	}
+	return finding.Error
+}
+
+func (t *table) read(ctx context.Context, options InspectOptions) error {
+	var rows []int
+	var tensors []*tensor.Tensor
+	var total int64
+	for i, named := range t.tensors {
+		if t.original[i] == i && named.Err() == nil {
+			rows, tensors, total = append(rows, i), append(tensors, named.Tensor), total+named.Size()
+		}
+	}
+	t.scanned = options.Scan || options.Stats
+	if t.scanned && options.Hash {
+		total *= 2
+	}
+	progress.Start(ctx, "Reading", total)
+	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
+		row := rows[i]
+		err := t.readRow(ctx, row, options)
+		if err == nil || errors.Is(err, source.ErrChanged) || finding.CodeOf(err) == "" {
+			return err
+		}
+		t.problems[row] = finding.FromError(severityOf(err), t.rows[row].Path, err)
+		return nil
+	})
+}
+
+func (t *table) readRow(ctx context.Context, i int, options InspectOptions) error {
+	row, source := &t.rows[i], t.tensors[i]
+	if options.Hash {
+		hash, err := source.SHA256(ctx)
+		if err != nil {
+			return err
+		}
+		row.SHA256 = hash
+	}
+	var stats tensor.Stats
+	var err error
+	if options.Stats {
+		if stats, err = source.Stats(ctx); err == nil {
+			row.Stats = &stats
+		}
+	} else if options.Scan {
+		stats.NaN, stats.Inf, err = source.CountNonFinite(ctx)
+	}
+	if stats.NaN+stats.Inf > 0 {
+		t.problems[i] = finding.Finding{
+			Severity: finding.Warning, Code: "non-finite", Path: row.Path,
+			Message: fmt.Sprintf("It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)),
+			Fix:     "If these are weights or moments, the run had diverged: try an earlier checkpoint.",
+		}
+	}
+	return err
+}
+
+// findings completes the rows of tied tensors, and lists what is wrong.
+func (t *table) findings() (findings []finding.Finding) {
+	for i, original := range t.original {
+		row := &t.rows[i]
+		row.SHA256, row.Stats, row.Problem = t.rows[original].SHA256, t.rows[original].Stats, t.problems[original].Message
+		if row.Problem != "" && original == i {
+			findings = append(findings, t.problems[i])
+		}
+	}
+	if t.scanned && len(findings) == 0 {
+		findings = append(findings, finding.Finding{
+			Severity: finding.Info, Code: "scan-clean",
+			Message: human.Count(len(t.rows), "tensor") + " read in full: no NaN, no Inf, and every checksum that the file records matches.",
+		})
+	}
+	return findings
+}

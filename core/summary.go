@@ -1,0 +1,183 @@
+package core
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strconv"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/convert"
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// A Summary says what a checkpoint is. Tied tensors count once.
+type Summary struct {
+	Name   string `json:"name"`
+	Line   string `json:"line"` // kind, parameters, dtype, step and loss
+	Kind   string `json:"kind"`
+	Format string `json:"format"`
+	Bytes  int64  `json:"bytes"` // of its files
+
+	Tensors    int             `json:"tensors"`
+	Parameters int64           `json:"parameters"`
+	DType      tensor.DType    `json:"dtype,omitempty"` // of most of the weights
+	Step       *int64          `json:"step"`
+	Loss       *finding.Number `json:"loss"`
+
+	WeightBytes    int64        `json:"weight_bytes"`
+	OptimizerBytes int64        `json:"optimizer_bytes"`
+	OtherBytes     int64        `json:"other_bytes"`
+	DTypes         []DTypeShare `json:"dtypes"` // the largest first
+
+	// Candidates are the subtrees that look like weights, for convert.Options.Select.
+	Candidates []string `json:"candidates,omitempty"`
+}
+
+// A DTypeShare is the tensors of one dtype.
+type DTypeShare struct {
+	DType   tensor.DType `json:"dtype"`
+	Tensors int          `json:"tensors"`
+	Bytes   int64        `json:"bytes"`
+}
+
+// Describe summarises a checkpoint from its headers, and from a step or a loss that is stored as a tensor.
+func Describe(ctx context.Context, c *checkpoint.Checkpoint) *Summary {
+	s := &Summary{Name: c.Name, Bytes: c.Size(), Candidates: c.Candidates()}
+	var formats []string
+	for _, p := range c.Parts {
+		if p.Format != "" && !slices.Contains(formats, p.Format) {
+			formats = append(formats, p.Format)
+		}
+	}
+	s.Format = strings.Join(formats, ", ")
+	s.count(c)
+	s.Kind = s.kind(c)
+
+	root := c.Root()
+	trainer, _ := c.JSON("trainer_state.json")
+	if step, ok := firstNumber(ctx, []tree.Node{root, trainer}, "global_step", "step", "iter_num", "cur_step", "iteration"); ok && step.Finite() {
+		s.Step = new(int64(step))
+	}
+	if loss, ok := firstNumber(ctx, []tree.Node{root, lastLoss(trainer)}, "val_loss_accum", "val_loss", "best_val_loss", "eval_loss", "loss"); ok {
+		s.Loss = &loss
+	}
+	s.Line = s.line()
+	return s
+}
+
+func (s *Summary) count(c *checkpoint.Checkpoint) {
+	tensors, roles := c.Tensors(), c.Roles()
+	s.Tensors = len(tensors)
+	totals := map[checkpoint.Role]*int64{checkpoint.RoleWeights: &s.WeightBytes, checkpoint.RoleOptimizer: &s.OptimizerBytes, checkpoint.RoleOther: &s.OtherBytes}
+	shares, weights, seen := map[tensor.DType]DTypeShare{}, map[tensor.DType]int64{}, map[any]bool{}
+	for i, t := range tensors {
+		identity := t.Identity()
+		if seen[identity] {
+			continue
+		}
+		seen[identity] = true
+		share := shares[t.DType()]
+		shares[t.DType()] = DTypeShare{DType: t.DType(), Tensors: share.Tensors + 1, Bytes: share.Bytes + t.Size()}
+		if *totals[roles[i]] += t.Size(); roles[i] == checkpoint.RoleWeights {
+			s.Parameters += t.Elements()
+			if weights[t.DType()] += t.Elements(); weights[t.DType()] > weights[s.DType] {
+				s.DType = t.DType()
+			}
+		}
+	}
+	s.DTypes = []DTypeShare{}
+	for _, share := range shares {
+		s.DTypes = append(s.DTypes, share)
+	}
+	slices.SortFunc(s.DTypes, func(a, b DTypeShare) int { return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.DType, b.DType)) })
+}
+
+func (s *Summary) kind(c *checkpoint.Checkpoint) string {
+	if c.Err() != nil && s.Tensors == 0 {
+		return "Unreadable file"
+	}
+	weights, err := c.Weights("")
+	if err == nil {
+		if kind, parameters, ok := convert.Describe(c, weights); ok {
+			s.Parameters = parameters
+			return kind
+		}
+	}
+	config, _ := c.JSON("config.json")
+	architecture, named := config.Get("architectures").At(0).Text()
+	switch root := c.Root(); {
+	case s.Tensors == 0:
+		return "File without tensors"
+	case s.Parameters == 0:
+		return "Training state"
+	case err == nil && mostlyLoRA(weights.Tensors):
+		return "LoRA adapter"
+	case root.Get("pytorch-lightning_version").Exists():
+		return "Lightning checkpoint"
+	case named:
+		return human.Clip(architecture, 80)
+	case tree.IsModule(root):
+		return "Module " + human.Clip(root.Class(), 80)
+	case s.OptimizerBytes > 0:
+		return "Training checkpoint"
+	}
+	return "Weights"
+}
+
+// mostlyLoRA allows for the few whole modules that an adapter may save.
+func mostlyLoRA(tensors []tensor.Named) bool {
+	var factors, bases int
+	for _, t := range tensors {
+		if strings.Contains("."+t.Name, ".lora_") {
+			factors++
+		} else if strings.Contains(t.Name, ".base_layer.weight") {
+			bases++
+		}
+	}
+	return 2*factors > len(tensors) && 4*bases < factors
+}
+
+func lastLoss(trainer tree.Node) (last tree.Node) {
+	for _, entry := range trainer.Get("log_history").Children() {
+		if entry.Get("loss").Exists() || entry.Get("eval_loss").Exists() {
+			last = entry
+		}
+	}
+	return last
+}
+
+func firstNumber(ctx context.Context, holders []tree.Node, keys ...string) (finding.Number, bool) {
+	for _, holder := range holders {
+		for _, key := range keys {
+			value, ok := holder.Get(key).Float()
+			if t := holder.Get(key).Tensor(); t != nil {
+				var err error
+				value, err = t.Item(ctx)
+				ok = err == nil
+			}
+			if ok {
+				return finding.Number(value), true
+			}
+		}
+	}
+	return 0, false
+}
+
+func (s *Summary) line() string {
+	parts := []string{s.Kind}
+	if s.Parameters > 0 {
+		parts = append(parts, human.Short(s.Parameters)+" parameters", s.DType.Torch())
+	}
+	if s.Step != nil {
+		parts = append(parts, "step "+human.Int(*s.Step))
+	}
+	if s.Loss != nil {
+		parts = append(parts, "loss "+strconv.FormatFloat(float64(*s.Loss), 'g', 4, 64))
+	}
+	return strings.Join(parts, " · ")
+}

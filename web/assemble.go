@@ -35,7 +35,7 @@ func assemble(wasm []byte, goSupport, version string) ([]byte, error) {
 		Icon:        base64.StdEncoding.EncodeToString([]byte(text("icon.svg"))),
 		Style:       text("style.css"),
 		FirstScreen: app.FirstScreen(version),
-		Runtime:     goSupport + text("simd.js", "runtime.js"),
+		Runtime:     goSupport + text("simd.js", "runtime.js", "storage.js"),
 		Page:        text("morph.js", "input.js", "page.js"),
 		Program:     pack(wasm),
 		SIMD:        pack(asset("simd.wasm")),

@@ -38,11 +38,12 @@ addEventListener("DOMContentLoaded", async () => {
     // Only a worker made from a blob inherits the page's policy.
     const script = URL.createObjectURL(new Blob([document.getElementById("runtime").textContent], { type: "text/javascript" }));
 
+    host.canPickFolder = Boolean(window.showDirectoryPicker);
     host.unpack = unpack;
     host.render = (/** @type {string} */ html) => morph(app, html);
     host.startWorker = (/** @type {string} */ name) => {
       const worker = new Worker(script, { name: "depickle" });
-      worker.postMessage({ modules, name });
+      worker.postMessage({ modules, host: { name, canPickFolder: host.canPickFolder } });
       return worker;
     };
     // The policy forbids the page to fetch even itself.

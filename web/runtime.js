@@ -23,7 +23,9 @@ async function runGo(modules, died) {
   const go = new Go();
   go.exit = (/** @type {number} */ code) => died(printed || `exit status ${code}`);
   try {
-    await go.run(await instantiateWithSIMD(modules.program, go.importObject, modules.simd));
+    const instance = await instantiateWithSIMD(modules.program, go.importObject, modules.simd);
+    host.memory = instance.exports.mem;
+    await go.run(instance);
   } catch (error) {
     died(String(error));
   }
@@ -37,7 +39,7 @@ if (!globalThis.document) {
   onunhandledrejection = (event) => (died(event.reason), event.preventDefault());
   onmessage = (first) => {
     onmessage = (event) => host.deliver(event.data);
-    host.name = first.data.name;
+    Object.assign(host, first.data.host);
     runGo(first.data.modules, died);
   };
 }

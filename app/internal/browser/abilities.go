@@ -22,7 +22,7 @@ const (
 )
 
 // Abilities says what this browser can do here. It is sent soon after the start,
-// and again when the room may have changed. The zero value refuses nothing.
+// and again when staged outputs have been removed. The zero value refuses nothing.
 type Abilities struct {
 	Store      Store
 	Room       int64 // what is left of the site's quota; 0 when the browser does not tell

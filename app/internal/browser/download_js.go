@@ -8,23 +8,49 @@ import (
 // Chromium drops downloads beyond the tenth in a second.
 const downloadGap = 150 * time.Millisecond
 
+type stagedOutput struct {
+	area string
+	blob js.Value
+}
+
+// saved takes over the outputs that the worker committed.
+func (p *Page) saved(message js.Value) Saved {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	saved, area := Saved{Folder: message.Get("folder").String()}, message.Get("area").String()
+	for _, file := range elements(message.Get("files")) {
+		p.outputs++
+		blob := file.Get("blob")
+		saved.Outputs = append(saved.Outputs, Output{ID: p.outputs, Name: file.Get("name").String(), Size: sizeOf(blob)})
+		if area != "" {
+			p.staged[p.outputs] = stagedOutput{area, blob}
+			p.staging.hold(area)
+		}
+	}
+	return saved
+}
+
 // Download hands staged outputs to the browser. For more than one, Chromium asks
 // the user once whether the site may download several files.
 func (p *Page) Download(outputs ...Output) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var total int64
 	for i, output := range outputs {
-		p.staging.downloading(p.handle(output.ID).Get("area").String(), time.Duration(i)*downloadGap, outputs)
-	}
-	go func() {
-		for _, output := range outputs {
-			blob := p.handle(output.ID).Get("blob")
-			if err := probe(blob); err != nil {
+		staged, ok := p.staged[output.ID]
+		delay := time.Duration(i) * downloadGap
+		if total += output.Size; ok {
+			keepForDownload(staged.area, delay, total)
+		}
+		time.AfterFunc(delay, func() {
+			// A browser that is short of disk may evict what a site has stored.
+			if !ok || probe(staged.blob) != nil {
 				p.fail("output-gone", "Run the job again.", "the browser no longer holds %s", output.Name)
 				return
 			}
-			download(output.Name, blob)
-			time.Sleep(downloadGap)
-		}
-	}()
+			download(output.Name, staged.blob)
+		})
+	}
 }
 
 // DownloadText hands a small file, such as a report, to the browser.
@@ -34,17 +60,23 @@ func (p *Page) DownloadText(name string, text []byte) {
 
 // SaveOffline downloads the page itself, as it was before anything was opened.
 func (p *Page) SaveOffline() {
-	download("depickle.html", global.Get("Blob").New([]any{host.Call("source")}, object{"type": "text/html"}))
+	download("depickle.html", global.Get("Blob").New([]any{host.Call("source")}))
 }
 
 // Clear removes every staged output, each as soon as its download has had time to finish.
-func (p *Page) Clear() { p.staging.clear() }
+func (p *Page) Clear() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	clear(p.staged)
+	p.staging.clear()
+}
 
 func download(name string, blob js.Value) {
-	url := global.Get("URL").Call("createObjectURL", blob)
+	// Given no type, browsers guess one and may add its extension to the name.
+	url := global.Get("URL").Call("createObjectURL", blob.Call("slice", 0, sizeOf(blob), "application/octet-stream"))
 	link := document.Call("createElement", "a")
 	link.Set("href", url)
 	link.Set("download", name)
 	link.Call("click")
-	time.AfterFunc(10*time.Second, func() { global.Get("URL").Call("revokeObjectURL", url) })
+	time.AfterFunc(time.Second, func() { global.Get("URL").Call("revokeObjectURL", url) })
 }

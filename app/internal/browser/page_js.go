@@ -16,21 +16,30 @@ type Page struct {
 	drops  queue[func() ([]File, error)] // listed one at a time, to keep their order
 	warn   js.Func
 
-	mu      sync.Mutex
-	handles []js.Value // of files, outputs and folders; an ID is a position plus one
 	worker  *workerHandle
 	staging *staging
+
+	mu      sync.Mutex
+	handles []js.Value           // of files and folders; an ID is a position plus one
+	staged  map[int]stagedOutput // by ID
+	outputs int                  // how many there have been
 }
 
 // Open takes over the document, starts the worker, and removes what closed or
 // crashed tabs left in storage. Call it once.
 func Open() *Page {
 	p := &Page{
-		events:  newQueue[Event](),
-		drops:   newQueue[func() ([]File, error)](),
-		warn:    callback(func(event js.Value) { event.Call("preventDefault") }),
-		staging: newStaging(),
+		events: newQueue[Event](),
+		drops:  newQueue[func() ([]File, error)](),
+		warn:   callback(func(event js.Value) { event.Call("preventDefault") }),
+		staged: map[int]stagedOutput{},
 	}
+	p.staging = newStaging(func() { p.emit(currentAbilities()) })
+	global.Call("addEventListener", "pagehide", callback(func(event js.Value) {
+		if !event.Get("persisted").Bool() {
+			p.Clear() // If the tab goes too soon, the next start does it.
+		}
+	}))
 	p.worker = p.startWorker()
 	go p.listDrops()
 	listen(p.handleInput)

@@ -1,40 +1,158 @@
 package browser
 
 import (
+	"errors"
+	"io"
+	"io/fs"
+	"path"
+	"sync"
 	"syscall/js"
 
+	"depickle/core/finding"
 	"depickle/core/source"
 )
 
-// sink keeps outputs in memory.
-type sink struct{ files []any }
-
-type output struct {
-	sink *sink
-	name string
-	data js.Value
+// A place holds the files of one job: an OPFS folder, a spool or a picked folder.
+type place interface {
+	create(name string, size int64) (placedFile, error)
+	// release ends the worker's hold on the files, and leaves them where they are.
+	release()
+	remove() error
 }
 
-func (s *sink) Create(name string, size int64) (source.Output, error) {
-	return &output{s, name, uint8Array.New(size)}, nil
+type placedFile interface {
+	source.Output
+	// blob returns the finished file as the user will get it. It comes after release.
+	blob() (js.Value, error)
+}
+
+// A sink makes its place when the first file is created.
+type sink struct {
+	folder js.Value // undefined unless the user picked one
+
+	mu    sync.Mutex
+	area  string
+	place place
+	files []*output
+	total int64
+}
+
+type output struct {
+	placedFile
+	name string
+	size int64
+}
+
+func (s *sink) Create(name string, size int64) (_ source.Output, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !fs.ValidPath(name) || name != path.Base(name) || name == "." {
+		return nil, finding.Problemf("bad-name", "Rename the file.", "%q cannot name an output", name)
+	}
+	for _, file := range s.files {
+		if file.name == name {
+			return nil, errExists(name)
+		}
+	}
+	if err := s.makeRoom(size); err != nil {
+		return nil, err
+	}
+	file, err := s.place.create(name, size)
+	if err != nil {
+		return nil, err
+	}
+	created := &output{file, name, size}
+	s.files, s.total = append(s.files, created), s.total+size
+	return created, nil
+}
+
+func (s *sink) makeRoom(size int64) (err error) {
+	if s.folder.Truthy() {
+		if s.place == nil {
+			s.place = &pickedFolder{handle: s.folder}
+		}
+		return nil
+	}
+	if err = fixedAbilities().Refuse(s.total + size); err == nil && s.place == nil {
+		s.area = newArea()
+		s.place, err = openArea(s.area)
+	}
+	return err
+}
+
+func openArea(area string) (place, error) {
+	if bestStore() == OPFS {
+		return openOPFS(area)
+	}
+	return openSpool(area)
 }
 
 func (s *sink) Commit() error {
-	post(object{"type": "saved", "folder": "", "files": s.files})
-	return s.Discard()
-}
-
-func (s *sink) Discard() error {
-	s.files = nil
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.place == nil {
+		return nil
+	}
+	// A browser checks a file only when a stream opens, not while it runs.
+	for reader := range forgetReads() {
+		if err := probe(reader.blob); err != nil {
+			return reader.explain(err)
+		}
+	}
+	s.place.release()
+	saved := make([]any, len(s.files))
+	for i, file := range s.files {
+		blob, err := file.blob()
+		if err == nil && sizeOf(blob) != file.size {
+			err = io.ErrShortWrite
+		}
+		if err == nil {
+			err = probe(blob)
+		}
+		if err != nil {
+			return explainStore(err)
+		}
+		saved[i] = object{"name": file.name, "blob": blob}
+	}
+	message := object{"type": "saved", "files": saved, "area": s.area, "folder": ""}
+	if s.folder.Truthy() {
+		message["folder"] = s.folder.Get("name")
+	}
+	post(message)
+	s.forget()
 	return nil
 }
 
-func (o *output) WriteAt(p []byte, offset int64) (int, error) {
-	return js.CopyBytesToJS(o.data.Call("subarray", offset), p), nil
+func (s *sink) Discard() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.place == nil {
+		return nil
+	}
+	defer s.forget()
+	forgetReads()
+	s.place.release()
+	return s.place.remove()
 }
 
-func (o *output) Finish() (source.File, error) {
-	blob := global.Get("Blob").New([]any{o.data})
-	o.sink.files = append(o.sink.files, object{"name": o.name, "blob": blob, "area": ""})
-	return openBlob(o.name, blob), nil
+func (s *sink) forget() {
+	s.area, s.place, s.files, s.total = "", nil, nil, 0
+	go releaseBlobs()
+}
+
+func errExists(name string) error {
+	return finding.Problemf("output-exists", "Choose another folder or move that file: nothing is overwritten.", "%s exists already", name)
+}
+
+// explainStore is for staged outputs and scratch space. Browsers have many names
+// for a full disk, so every failure gets the same advice.
+func explainStore(err error) error {
+	if _, explained := errors.AsType[*finding.Problem](err); explained || err == nil {
+		return err
+	}
+	fix := "Free some disk space: a download needs room for the output twice. A private window has very little room. " + fixedAbilities().wayOut()
+	if threw(err, "QuotaExceededError") || errors.Is(err, io.ErrShortWrite) {
+		return finding.Problemf("no-space", fix, "the browser has no space left for the output")
+	}
+	return finding.Problemf("no-space", fix, "the browser could not store the output, most likely for lack of space: %v", err)
 }

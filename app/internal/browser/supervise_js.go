@@ -1,7 +1,6 @@
 package browser
 
 import (
-	"encoding/json"
 	"strings"
 	"syscall/js"
 
@@ -68,38 +67,36 @@ func (p *Page) bury(w *workerHandle) {
 	w.worker.Set("onerror", nil)
 	w.worker.Call("terminate")
 	w.listener.Release()
-	p.staging.abandon(w.name)
-	go removeUnfinished(w.unfinished)
+	go p.staging.abandon(w.name)
+	for _, file := range w.unfinished {
+		go func() {
+			if name := file.Get("name").String(); removeEntry(file.Get("folder"), name) != nil {
+				p.fail("left-behind", "Delete it yourself: it is not verified.", "the unfinished %s could not be removed from the folder", name)
+			}
+		}()
+	}
 }
 
 func (p *Page) handleMessage(w *workerHandle, message js.Value) {
 	switch message.Get("type").String() {
 	case "reply":
 		p.emit(Replied{toGo(message.Get("body"))})
-	case "abilities":
-		var abilities Abilities
-		if json.Unmarshal(toGo(message.Get("body")), &abilities) == nil {
-			abilities.PickFolder = global.Get("showDirectoryPicker").Truthy()
-			p.emit(abilities)
-		}
+	case "locked":
+		// A worker that is ended from outside sends no event, but its lock comes free.
+		go func() {
+			if awaitLock(w.name) == nil {
+				p.crashed(w, "the browser ended it")
+			}
+		}()
 	case "unfinished":
 		w.unfinished = elements(message.Get("files"))
+		message.Get("answer").Call("postMessage", nil)
 	case "saved":
 		w.unfinished = nil
 		p.emit(p.saved(message))
 	case "died":
 		p.crashed(w, message.Get("reason").String())
 	}
-}
-
-func (p *Page) saved(message js.Value) Saved {
-	saved := Saved{Folder: message.Get("folder").String()}
-	for _, file := range elements(message.Get("files")) {
-		output := Output{ID: p.keep(file), Name: file.Get("name").String(), Size: sizeOf(file.Get("blob"))}
-		saved.Outputs = append(saved.Outputs, output)
-		p.staging.hold(file.Get("area").String())
-	}
-	return saved
 }
 
 func (p *Page) crashed(w *workerHandle, reason string) {

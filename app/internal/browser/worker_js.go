@@ -1,10 +1,13 @@
 package browser
 
 import (
-	"encoding/json"
+	"fmt"
+	"io"
+	"sync/atomic"
 	"syscall/js"
 
 	"depickle/core/source"
+	"depickle/internal/scratch"
 )
 
 // InWorker reports whether this instance of the program is the worker.
@@ -20,16 +23,22 @@ type Request struct {
 
 // Requests returns the page's requests, in order. Call it once, in the worker.
 func Requests() <-chan Request {
+	scratch.Create = createScratch
+	go func() {
+		if holdLock(host.Get("name").String()) {
+			post(object{"type": "locked"})
+		}
+	}()
 	messages, requests := newQueue[js.Value](), make(chan Request)
 	listen(func(message js.Value) { messages.in <- message })
 	go func() {
-		body, _ := json.Marshal(Abilities{Store: OPFS, Secure: true})
-		post(object{"type": "abilities", "body": toJS(body)})
 		for message := range messages.out {
-			request := Request{Body: toGo(message.Get("body")), Sink: &sink{}}
+			request := Request{Body: toGo(message.Get("body")), Sink: &sink{folder: message.Get("folder")}}
 			for _, file := range elements(message.Get("files")) {
-				request.Files = append(request.Files, openBlob(file.Get("name").String(), file.Get("blob")))
+				request.Files = append(request.Files, readInput(file.Get("blob")).file(file.Get("name").String()))
 			}
+			// Cached bytes would hide that a file has changed since the last request.
+			forgetReads()
 			requests <- request
 		}
 	}()
@@ -40,3 +49,34 @@ func Requests() <-chan Request {
 func Reply(body []byte) { post(object{"type": "reply", "body": toJS(body)}) }
 
 func post(message object) { global.Call("postMessage", message) }
+
+var areas atomic.Int64
+
+func newArea() string { return fmt.Sprintf("%s.%d", host.Get("name").String(), areas.Add(1)) }
+
+type scratchFile struct {
+	io.ReaderAt
+	io.WriterAt
+	place place
+}
+
+func createScratch(size int64) (scratch.File, error) {
+	if bestStore() == Memory && size > memoryLimit {
+		return nil, explainStore(io.ErrShortWrite)
+	}
+	area, err := openArea(newArea())
+	if err != nil {
+		return nil, err
+	}
+	file, err := area.create("scratch", size)
+	if err != nil {
+		_ = scratchFile{place: area}.Close()
+		return nil, err
+	}
+	return scratchFile{file.(io.ReaderAt), file, area}, nil
+}
+
+func (f scratchFile) Close() error {
+	f.place.release()
+	return f.place.remove()
+}

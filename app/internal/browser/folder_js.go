@@ -1,0 +1,144 @@
+package browser
+
+import (
+	"errors"
+	"sync"
+	"syscall/js"
+
+	"depickle/core/finding"
+	"depickle/core/source"
+)
+
+const folderBufferSize = 4 << 20
+
+// A pickedFolder is a folder on the user's disk. The browser writes each file
+// under a temporary name, and its real name stays empty until Finish.
+type pickedFolder struct {
+	handle js.Value
+	files  []*folderFile
+
+	// Each write is a round trip to the browser, so neighbours are joined.
+	mu             sync.Mutex
+	buffer         js.Value
+	target         *folderFile
+	offset, filled int64
+	err            error
+}
+
+type folderFile struct {
+	folder         *pickedFolder
+	name           string
+	handle, stream js.Value
+}
+
+func (d *pickedFolder) create(name string, size int64) (_ placedFile, err error) {
+	switch _, err := call(d.handle, "getFileHandle", name); {
+	case err == nil, threw(err, "TypeMismatchError"):
+		return nil, errExists(d.handle.Get("name").String() + "/" + name)
+	case !threw(err, "NotFoundError"):
+		return nil, d.explain(err)
+	}
+	f := &folderFile{folder: d, name: name}
+	d.files = append(d.files, f)
+	d.announce()
+	if f.handle, err = call(d.handle, "getFileHandle", name, object{"create": true}); err != nil {
+		return nil, d.explain(err)
+	}
+	if f.stream, err = call(f.handle, "createWritable"); err != nil {
+		return nil, d.explain(err)
+	}
+	_, err = call(f.stream, "truncate", size)
+	return f, d.explain(err)
+}
+
+// announce tells the page what to remove should the worker die, and waits until it knows.
+func (d *pickedFolder) announce() {
+	files := make([]any, len(d.files))
+	for i, f := range d.files {
+		files[i] = object{"folder": d.handle, "name": f.name}
+	}
+	channel := global.Get("MessageChannel").New()
+	mine, theirs := channel.Get("port1"), channel.Get("port2")
+	defer mine.Call("close")
+	_, _ = wait(func(resolve, _ js.Func) {
+		mine.Set("onmessage", resolve)
+		global.Call("postMessage", object{"type": "unfinished", "files": files, "answer": theirs}, []any{theirs})
+	})
+}
+
+func (d *pickedFolder) release() {}
+
+func (d *pickedFolder) remove() error {
+	var errs []error
+	for _, f := range d.files {
+		_, _ = call(f.stream, "abort") // It fails for a stream that has ended.
+		errs = append(errs, removeEntry(d.handle, f.name))
+	}
+	d.files = nil
+	d.announce()
+	return d.explain(errors.Join(errs...))
+}
+
+func (d *pickedFolder) explain(err error) error {
+	switch name := d.handle.Get("name").String(); {
+	case err == nil:
+		return nil
+	case threw(err, "QuotaExceededError"):
+		return finding.Problemf("no-space", "Free some space or choose another disk.", "there is no space left in the folder %s", name)
+	default:
+		return finding.Problemf("unwritable", "Choose a folder that you can write to, on a disk that has room.", "cannot write to the folder %s: %v", name, err)
+	}
+}
+
+// flush writes the buffer out. A failure lasts, since the bytes were another call's.
+func (d *pickedFolder) flush() error {
+	if d.err == nil && d.filled > 0 {
+		_, err := call(d.target.stream, "write", object{"type": "write", "position": d.offset, "data": d.buffer.Call("subarray", 0, d.filled)})
+		d.err = d.explain(err)
+	}
+	d.offset, d.filled = d.offset+d.filled, 0
+	return d.err
+}
+
+func (f *folderFile) WriteAt(p []byte, offset int64) (int, error) {
+	d := f.folder
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.buffer.IsUndefined() {
+		d.buffer = uint8Array.New(folderBufferSize)
+	}
+	if d.target != f || d.offset+d.filled != offset {
+		_ = d.flush()
+		d.target, d.offset = f, offset
+	}
+	for rest := p; len(rest) > 0 && d.err == nil; {
+		n := js.CopyBytesToJS(d.buffer.Call("subarray", d.filled), rest)
+		if rest, d.filled = rest[n:], d.filled+int64(n); d.filled == folderBufferSize {
+			_ = d.flush()
+		}
+	}
+	if d.err != nil {
+		return 0, d.err
+	}
+	return len(p), nil
+}
+
+// Finish gives the file its real name, so that what is verified is the final file.
+func (f *folderFile) Finish() (source.File, error) {
+	d := f.folder
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := d.flush(); err != nil {
+		return source.File{}, err
+	}
+	if _, err := call(f.stream, "close"); err != nil {
+		return source.File{}, d.explain(err)
+	}
+	blob, err := f.blob()
+	if err != nil {
+		return source.File{}, d.explain(err)
+	}
+	return readStored(blob, d.explain).file(f.name), nil
+}
+
+func (f *folderFile) blob() (js.Value, error) { return call(f.handle, "getFile") }

@@ -1,0 +1,151 @@
+package browser
+
+import (
+	"slices"
+	"sync"
+	"syscall/js"
+)
+
+const (
+	maxStreams = 6
+	maxSkip    = 256 << 10 // reading this much costs less than opening a stream
+	bufferSize = 2 << 20
+)
+
+// streams reads Blobs through BYOB readers, the one way that is fast and leaves
+// no garbage. A stream stays open for the read that follows on, so the browser
+// reads ahead while Go computes.
+var streams = streamPool{buffers: make(chan js.Value, 4), inputs: map[*blobReader]bool{}}
+
+type streamPool struct {
+	buffers chan js.Value // spare ArrayBuffers
+
+	mu     sync.Mutex
+	open   []*stream // the latest last
+	inputs map[*blobReader]bool
+}
+
+type stream struct {
+	of *blobReader
+	// Holding the reader matters: Chromium may collect one that has a read pending.
+	reader    js.Value
+	next, end int64         // next is where the stream will stand after the reads that wait
+	turn      chan struct{} // closed when those are done
+	err       error
+}
+
+func (pool *streamPool) read(b *blobReader, p []byte, offset int64) error {
+	done := make(chan struct{})
+	defer close(done)
+	s, skip, turn := pool.claim(b, offset, offset+int64(len(p)), done)
+	if turn != nil {
+		<-turn
+	}
+	if s.err != nil {
+		return s.err
+	}
+	var buffer js.Value
+	select {
+	case buffer = <-pool.buffers:
+	default:
+		buffer = global.Get("ArrayBuffer").New(bufferSize)
+	}
+	if buffer, s.err = s.fill(p, skip, buffer); s.err == nil {
+		select {
+		case pool.buffers <- buffer:
+		default:
+		}
+	}
+	return s.err
+}
+
+// claim reserves a range in a stream. The caller waits for turn, and closes done.
+func (pool *streamPool) claim(b *blobReader, start, end int64, done chan struct{}) (s *stream, skip int, turn chan struct{}) {
+	pool.mu.Lock()
+	defer pool.mu.Unlock()
+	if b.input {
+		pool.inputs[b] = true
+	}
+	switch i := slices.IndexFunc(pool.open, func(s *stream) bool { return s.leadsTo(b, start) }); {
+	case i < 0: // A lone read gets no read-ahead.
+		s = newStream(b, start, end)
+	case pool.open[i].end < end:
+		pool.remove(i).cancel()
+		s = newStream(b, start, b.size)
+	default:
+		s = pool.remove(i)
+	}
+	if len(pool.open) == maxStreams {
+		pool.remove(0).cancel()
+	}
+	pool.open = append(pool.open, s)
+	skip, turn = int(start-s.next), s.turn
+	s.next, s.turn = end, done
+	return s, skip, turn
+}
+
+func (pool *streamPool) remove(i int) *stream {
+	s := pool.open[i]
+	pool.open = slices.Delete(pool.open, i, i+1)
+	return s
+}
+
+// nearest returns the last position, up to offset, at which a stream stands.
+func (pool *streamPool) nearest(b *blobReader, offset int64) (position int64) {
+	pool.mu.Lock()
+	defer pool.mu.Unlock()
+	for _, s := range pool.open {
+		if s.leadsTo(b, offset) {
+			position = max(position, s.next)
+		}
+	}
+	return position
+}
+
+// forgetReads drops all that reading holds on to, and returns the user's files
+// that were read since the last call.
+func forgetReads() (inputs map[*blobReader]bool) {
+	blocks.reset()
+	streams.mu.Lock()
+	defer streams.mu.Unlock()
+	for _, s := range streams.open {
+		s.cancel()
+	}
+	inputs, streams.inputs, streams.open = streams.inputs, map[*blobReader]bool{}, nil
+	return inputs
+}
+
+func newStream(b *blobReader, start, end int64) *stream {
+	reader := b.blob.Call("slice", start, end).Call("stream").Call("getReader", object{"mode": "byob"})
+	return &stream{of: b, reader: reader, next: start, end: end}
+}
+
+func (s *stream) leadsTo(b *blobReader, offset int64) bool {
+	return s.of == b && s.next <= offset && offset <= s.next+maxSkip
+}
+
+// fill passes over skip bytes and reads p. Each read takes the buffer away and gives back another.
+func (s *stream) fill(p []byte, skip int, buffer js.Value) (js.Value, error) {
+	for len(p) > 0 {
+		size := min(skip+len(p), bufferSize)
+		result, err := call(s.reader, "read", uint8Array.New(buffer, 0, size), object{"min": size})
+		if err != nil {
+			return buffer, err
+		}
+		view := result.Get("value")
+		if view.IsUndefined() || view.Length() == 0 {
+			return buffer, &exception{"NotReadableError", "the file ended early"}
+		}
+		buffer = view.Get("buffer")
+		skipped := min(skip, view.Length())
+		p, skip = p[js.CopyBytesToGo(p, view.Call("subarray", skipped)):], skip-skipped
+	}
+	return buffer, nil
+}
+
+func (s *stream) cancel() {
+	go func() {
+		<-s.turn
+		_, _ = call(s.reader, "cancel") // It fails if the stream has.
+	}()
+}

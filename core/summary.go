@@ -11,6 +11,7 @@ import (
 	"depickle/core/convert"
 	"depickle/core/finding"
 	"depickle/core/internal/tree"
+	"depickle/core/lora"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -110,13 +111,13 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 	}
 	config, _ := c.JSON("config.json")
 	architecture, named := config.Get("architectures").At(0).Text()
-	switch root := c.Root(); {
+	switch root, adapter := c.Root(), lora.Identify(c); {
 	case s.Tensors == 0:
 		return "File without tensors"
 	case s.Parameters == 0:
 		return "Training state"
-	case err == nil && mostlyLoRA(weights.Tensors):
-		return "LoRA adapter"
+	case adapter.Role == lora.RoleAdapter:
+		return cmp.Or(adapter.Method, "LoRA") + " adapter"
 	case root.Get("pytorch-lightning_version").Exists():
 		return "Lightning checkpoint"
 	case named:
@@ -127,19 +128,6 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 		return "Training checkpoint"
 	}
 	return "Weights"
-}
-
-// mostlyLoRA allows for the few whole modules that an adapter may save.
-func mostlyLoRA(tensors []tensor.Named) bool {
-	var factors, bases int
-	for _, t := range tensors {
-		if strings.Contains("."+t.Name, ".lora_") {
-			factors++
-		} else if strings.Contains(t.Name, ".base_layer.weight") {
-			bases++
-		}
-	}
-	return 2*factors > len(tensors) && 4*bases < factors
 }
 
 func lastLoss(trainer tree.Node) (last tree.Node) {

@@ -4,8 +4,12 @@
 // and [Merge] build plans, which package export writes and verifies.
 package lora
 
+import "depickle/core/export"
+
 // Options are the user's choices. Each job ignores those that are not its own.
 type Options struct {
+	// Select is the path of the weights inside the job's first checkpoint, as for a conversion.
+	Select string `json:"select,omitempty"`
 	// Adapter picks one of [Report.Adapters]. It is needed when there are several.
 	Adapter string `json:"adapter,omitempty"`
 	// Alpha is lora_alpha, which no tensor records. It overrides adapter_config.json.
@@ -27,6 +31,9 @@ type Options struct {
 	// Layout says how square weights are stored. Merge needs it only when it
 	// sets [Report.NeedsLayout].
 	Layout Layout `json:"layout,omitempty"`
+
+	// Options gives the dtype and the shard size of a merged model.
+	export.Options
 }
 
 // Names is a convention for the names of an extracted adapter.
@@ -53,6 +60,3 @@ type Rename struct {
 	From string `json:"from"`
 	To   string `json:"to"`
 }
-
-// String spells the rename as the command line takes it.
-func (r Rename) String() string { return r.From + "=" + r.To }

@@ -13,6 +13,8 @@ const (
 // Contents is what the headers of a checkpoint tell about its adapters.
 type Contents struct {
 	Role Role `json:"role"`
+	// Method names the PEFT method if it is not LoRA.
+	Method string `json:"method,omitempty"`
 	// Adapters lists the adapter names in the tensors, such as "default".
 	// PEFT's own files have none.
 	Adapters []string `json:"adapters"`

@@ -129,8 +129,6 @@ def variants(new: Family) -> None:
     merge(new("convolutions"), "One, two and three dimensions.", convolutions(), target_modules=everything)
     merge(new("dora-convolutions"), "DoRA scales each output channel.", convolutions(), use_dora=True, target_modules=everything)
     merge(new("lora-bias"), "B's bias is scaled and added to the layer's.", small(attention_bias=True), lora_bias=True)
-    merge(new("attention"), "nn.MultiheadAttention has two weights under one name.", layers(attn=nn.MultiheadAttention(4, 2)),
-          target_modules=["attn"], alpha_pattern={"attn": 3})
     merge(new("pattern-order"), "The first pattern that matches wins.", small(), use_rslora=True,
           rank_pattern={".*_proj": 3, "v_proj": 4}, alpha_pattern={"(q|k)_proj": 0.5, "proj": 7, "self_attn.q_proj": 9})
     merge(new("some-layers"), "layers_to_transform and exclude_modules.", llama(), layers_to_transform=[1], exclude_modules=["v_proj"])
@@ -201,6 +199,7 @@ def refusals(new: Family) -> None:
     refuse(new("refuse-pissa"), "PiSSA changed the base before training.", small(), lora(init_lora_weights="pissa"), "pissa")
     refuse(new("refuse-tokens"), "Single rows of the embedding were trained.", small(), lora(trainable_token_indices=[1]), "trainable_token_indices")
     refuse(new("refuse-groups"), "peft cannot merge these either.", layers(conv=nn.Conv2d(4, 4, 3, groups=2)), lora(target_modules=["conv"]), "group")
+    refuse(new("refuse-attention"), "peft 0.18 adds out_proj's update twice.", layers(attn=nn.MultiheadAttention(4, 2)), lora(target_modules=["attn"]), "multiheadattention")
     refuse(new("refuse-grown"), "New tokens, and no weights for the head.", small(), lora(target_modules=["embed_tokens"]), "vocabulary",
            lambda base: base.resize_token_embeddings(VOCAB + 3, mean_resizing=False))
     t5 = T5Config(vocab_size=VOCAB, d_model=4, d_kv=2, d_ff=4, num_layers=1, num_heads=2, relative_attention_num_buckets=4)

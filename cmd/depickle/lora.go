@@ -1,0 +1,199 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/core/lora"
+	"depickle/core/source"
+)
+
+func init() { commands = append(commands, loraCommand) }
+
+func loraCommand(s *session) *cobra.Command {
+	command := &cobra.Command{
+		Use:   "lora",
+		Short: "Check, extract, load and merge LoRA adapters",
+		Example: `  depickle lora verify adapter/
+  depickle lora extract state.pt --names peft --alpha 32 -o adapter
+  depickle lora merge base/ adapter/ -o merged`,
+	}
+	command.AddCommand(loraVerify(s), loraExtract(s), loraLoad(s), loraMerge(s))
+	return command
+}
+
+func loraVerify(s *session) *cobra.Command {
+	var options lora.Options
+	command := &cobra.Command{
+		Use:   "verify PATH...",
+		Short: "Look for an adapter's faults, and measure its update",
+		Long: `Look for an adapter's faults, and measure its update.
+
+The adapter may be alone or inside a full state. Give its base too, in either order,
+to see whether it fits and how large the update is beside each weight.`,
+		Example: `  depickle lora verify adapter/
+  depickle lora verify adapter/ base/
+  depickle lora verify model_rank_*.pt --alpha 32`,
+		Args: paths(1, 0, "an adapter, and perhaps its base"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			adapter, base, err := open.oneOrTwo(ctx, args)
+			if err != nil {
+				return nil, err
+			}
+			if base != nil && adapterRank(base) > adapterRank(adapter) {
+				adapter, base = base, adapter
+			}
+			return core.CheckLoRA(ctx, adapter, base, options), nil
+		}, func(p *printer, r *core.Report) {
+			p.loraSummary(r.LoRA)
+			p.loraModules(r.LoRA)
+			p.loraHeatMap(r.LoRA)
+		}),
+	}
+	adapterFlags(command, &options)
+	scaleFlags(command, &options)
+	renameFlag(command, &options)
+	return command
+}
+
+func loraExtract(s *session) *cobra.Command {
+	var options lora.Options
+	var folder string
+	command := &cobra.Command{
+		Use:   "extract PATH... -o DIR",
+		Short: "Write only the adapter of a full training state",
+		Long: `Write only the adapter of a full training state.
+
+For PEFT, use --names peft. Its adapter_config.json needs alpha, which is in no
+tensor: give --alpha, or the run's adapter_config.json as one of the paths.`,
+		Example: `  depickle lora extract state.pt --names peft --alpha 32 -o adapter
+  depickle lora extract model_rank_*.pt --iteration 500 -o adapter`,
+		Args: paths(1, 0, "a full state's files or folder"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			state, err := open.checkpoint(ctx, args...)
+			if err != nil {
+				return nil, err
+			}
+			return core.Write(ctx, core.PlanExtract(ctx, state, options), source.Dir(folder)), nil
+		}, func(p *printer, r *core.Report) {
+			p.loraSummary(r.LoRA)
+			p.output(r, folder)
+		}),
+	}
+	outputFlag(command, &folder)
+	adapterFlags(command, &options)
+	scaleFlags(command, &options)
+	command.Flags().StringVar((*string)(&options.Names), "names", string(lora.NamesKeep), "`keep|peft`: the state's own names, or those that PEFT loads")
+	command.Flags().Func("iteration", "put `N` into the file's name, with --names keep", func(text string) error {
+		iteration, err := strconv.ParseInt(text, 10, 64)
+		if options.Iteration = &iteration; err != nil {
+			return errors.New("give a whole number")
+		}
+		return nil
+	})
+	return command
+}
+
+func loraLoad(s *session) *cobra.Command {
+	var options lora.Options
+	var folder string
+	command := &cobra.Command{
+		Use:   "load MODEL ADAPTER -o DIR",
+		Short: "Put an adapter into a full state that has the LoRA layers",
+		Example: `  depickle lora load state.pt adapter/ -o loaded
+  depickle lora load state.pt lora_adapter.safetensors --strict -o loaded`,
+		Args: paths(2, 0, "a full state and an adapter"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			model, adapter, err := open.oneOrTwo(ctx, args)
+			if err != nil {
+				return nil, err
+			}
+			if adapter == nil {
+				return nil, errNoAdapter
+			}
+			return core.Write(ctx, core.PlanLoad(ctx, model, adapter, options), source.Dir(folder)), nil
+		}, func(p *printer, r *core.Report) {
+			p.loraSummary(r.LoRA)
+			p.loraKeys(r.LoRA)
+			p.output(r, folder)
+		}),
+	}
+	outputFlag(command, &folder)
+	adapterFlags(command, &options)
+	renameFlag(command, &options)
+	command.Flags().BoolVar(&options.Strict, "strict", false, "fail on missing or unexpected keys")
+	return command
+}
+
+func loraMerge(s *session) *cobra.Command {
+	var options lora.Options
+	var folder string
+	command := &cobra.Command{
+		Use:   "merge BASE [ADAPTER] -o DIR",
+		Short: "Merge an adapter into its base, and verify the result",
+		Long: `Merge an adapter into its base, and verify the result.
+
+Without ADAPTER, BASE is a full state that holds its own. Nothing is written
+unless every module matches, and the files appear only once they are verified.`,
+		Example: `  depickle lora merge base/ adapter/ -o merged
+  depickle lora merge base/ adapter/ --dtype f32 --max-shard-size 5GB -o merged
+  depickle lora merge state.pt config.json --alpha 32 -o merged`,
+		Args: paths(1, 0, "a base and an adapter, or one full state"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			base, adapter, err := open.oneOrTwo(ctx, args)
+			if err != nil {
+				return nil, err
+			}
+			plan := core.PlanMerge(ctx, base, adapter, options)
+			if plan.Status == core.Done && !s.json {
+				s.announce(plan.LoRA.Summary)
+			}
+			return core.Write(ctx, plan, source.Dir(folder)), nil
+		}, func(p *printer, r *core.Report) {
+			p.started = r.Plan != nil // The summary was announced.
+			p.output(r, folder)
+			if r.Verification != nil {
+				p.heading("Rounding")
+				p.paragraph("  ", r.LoRA.Rounding.Summary)
+			}
+		}),
+	}
+	outputFlag(command, &folder)
+	exportFlags(command, &options.Options)
+	adapterFlags(command, &options)
+	scaleFlags(command, &options)
+	renameFlag(command, &options)
+	command.Flags().StringVar((*string)(&options.Layout), "layout", "", "`linear|conv1d`: how square weights are stored, if the merge asks")
+	return command
+}
+
+func adapterFlags(command *cobra.Command, options *lora.Options) {
+	command.Flags().StringVar(&options.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state")
+	command.Flags().StringVar(&options.Select, "select", "", "take the weights at this `TREE.PATH`, as inspect spells it")
+}
+
+func scaleFlags(command *cobra.Command, options *lora.Options) {
+	command.Flags().Func("alpha", "the run's lora_alpha, `N`, if no adapter_config.json gives it", func(text string) error {
+		alpha, err := strconv.ParseFloat(text, 64)
+		if options.Alpha = &alpha; err != nil {
+			return errors.New("give a number")
+		}
+		return nil
+	})
+	command.Flags().BoolVar(&options.RSLoRA, "rslora", false, "the scale is alpha/√r, if no adapter_config.json says so")
+}
+
+func renameFlag(command *cobra.Command, options *lora.Options) {
+	command.Flags().Func("rename", "replace a prefix of the adapter's names: `FROM=TO`, either of which may be empty", func(text string) error {
+		from, to, ok := strings.Cut(text, "=")
+		if options.Rename = (&lora.Rename{From: from, To: to}); !ok {
+			return errors.New("write it as FROM=TO")
+		}
+		return nil
+	})
+}

@@ -1,0 +1,132 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"regexp"
+	"slices"
+
+	"depickle/core/lora"
+	"depickle/internal/human"
+)
+
+// announce prints a plan's summary before the long work of writing begins.
+func (s *session) announce(summary string) {
+	p := newPrinter(s.stdout)
+	p.paragraph("", summary)
+	_ = p.flush() // A closed output shows again when the report is printed.
+}
+
+func (p *printer) loraSummary(r *lora.Report) {
+	if r != nil && r.Summary != "" {
+		p.paragraph("", r.Summary)
+	}
+}
+
+// loraModules gives a line to each set of modules that share a name, a rank and a scale.
+func (p *printer) loraModules(r *lora.Report) {
+	if r == nil || len(r.Modules) == 0 {
+		return
+	}
+	if r.Match != nil {
+		p.line("Matched %d of %d in the base.", r.Matched, r.Total)
+	}
+	type set struct {
+		lora.Module
+		count int
+	}
+	var sets []*set
+	byKey := map[[4]string]*set{}
+	for _, m := range r.Modules {
+		key := [4]string{m.Adapter, anyLayer(m.Name), m.Kind, m.Formula}
+		if byKey[key] == nil {
+			byKey[key] = &set{Module: m}
+			sets = append(sets, byKey[key])
+		}
+		byKey[key].count++
+	}
+	rows := [][]string{{"MODULE", "COUNT", "KIND", "RANK", "SCALE"}}
+	for _, s := range sets {
+		name, kind, rank := s.Name, s.Kind, "-"
+		if s.count > 1 {
+			name = anyLayer(name)
+		}
+		if len(r.Adapters) > 1 {
+			name = s.Adapter + ": " + name
+		}
+		if s.DoRA {
+			kind += ", DoRA"
+		}
+		if s.Rank > 0 {
+			rank = human.Int(s.Rank)
+		}
+		rows = append(rows, []string{human.Clip(name, 200), human.Int(s.count), kind, rank, cmp.Or(s.Formula, "-")})
+	}
+	p.heading("Modules")
+	p.table(rows...)
+}
+
+func anyLayer(name string) string { return numberedStep.ReplaceAllString(name, ".*.") }
+
+var numberedStep = regexp.MustCompile(`\.\d+\.`)
+
+// loraHeatMap puts a shade before each figure, so that an outlier stands out without colour.
+func (p *printer) loraHeatMap(r *lora.Report) {
+	const mostColumns = 12
+	if r == nil || r.HeatMap == nil {
+		return
+	}
+	h, shades, largest := r.HeatMap, []rune("·░▒▓█"), 0.0
+	for _, value := range slices.Concat(h.Values...) {
+		if value != nil {
+			largest = max(largest, *value)
+		}
+	}
+	columns := min(len(h.Modules), mostColumns)
+	rows := [][]string{append([]string{"LAYER"}, h.Modules[:columns]...)}
+	for i, values := range h.Values {
+		row := []string{h.Layers[i]}
+		for _, value := range values[:columns] {
+			switch {
+			case value == nil:
+				row = append(row, "")
+			case *value == 0:
+				row = append(row, string(shades[0])+" 0")
+			case h.Relative:
+				row = append(row, fmt.Sprintf("%c %.3g%%", shades[int(math.Ceil(*value/largest*4))], 100**value))
+			default:
+				row = append(row, fmt.Sprintf("%c %.3g", shades[int(math.Ceil(*value/largest*4))], *value))
+			}
+		}
+		rows = append(rows, row)
+	}
+	p.heading("%s", h.Title)
+	p.table(rows...)
+	if rest := len(h.Modules) - columns; rest > 0 {
+		p.line("  (--json has %s more)", human.Count(rest, "column"))
+	}
+}
+
+// loraKeys lists the keys that did not match, when the findings cannot name them all.
+func (p *printer) loraKeys(r *lora.Report) {
+	const named, most = 3, 20
+	if r == nil || r.Match == nil {
+		return
+	}
+	for _, list := range []struct {
+		title string
+		names []string
+	}{{"Wrong shape", r.Mismatched}, {"Missing", r.Missing}, {"Unexpected", r.Unexpected}} {
+		if len(list.names) <= named {
+			continue
+		}
+		p.heading("%s", list.title)
+		for _, name := range list.names[:min(len(list.names), most)] {
+			p.line("  %s", human.Clip(name, 200))
+		}
+		if rest := len(list.names) - most; rest > 0 {
+			p.line("  (--json has %s more)", human.Int(rest))
+		}
+	}
+}

@@ -1,0 +1,116 @@
+package lora
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+	"depickle/internal/progress"
+)
+
+var (
+	alphaUnknown = remark{
+		severity: finding.Info, code: "lora-alpha-unknown", basis: finding.NotChecked,
+		message: "Alpha is not in the tensors, so the scale is unknown.", fix: "Add the run's adapter_config.json, or give alpha (--alpha).",
+	}
+	unmergeable = remark{severity: finding.Warning, code: "lora-unmergeable", message: "A merge would be refused: %s."}
+)
+
+// Check looks for the faults of an adapter, or of all the adapters in a full
+// state, and measures their updates. Base may be nil.
+func Check(ctx context.Context, source, base *checkpoint.Checkpoint, options Options) (Result, error) {
+	return run(options, func(j *job) error {
+		s, err := j.open(source, j.Select)
+		if err != nil {
+			return err
+		}
+		name, err := j.pick(s)
+		if err != nil {
+			return err
+		}
+		a, err := j.readAdapter(s, name)
+		if err != nil {
+			return err
+		}
+		if err := j.examine(ctx, a, a.lora, false); err != nil || len(a.lora) == 0 {
+			return err
+		}
+		if j.Report.NeedsAlpha {
+			j.note(alphaUnknown)
+		}
+		j.warnOfRefusal(errors.Join(s.onlyLoRA(a.config), a.config.Mergeable(s.role == RoleFull && base == nil)))
+		if err := j.relate(ctx, a, base); err != nil {
+			return err
+		}
+		j.summariseCheck(a)
+		return nil
+	})
+}
+
+func (j *job) warnOfRefusal(err error) {
+	if problem, ok := errors.AsType[*finding.Problem](err); ok {
+		r := unmergeable
+		r.fix = problem.Fix
+		j.note(r, problem.Cause)
+	}
+}
+
+// relate sets each update against its base weight, where there is one.
+func (j *job) relate(ctx context.Context, a *adapter, base *checkpoint.Checkpoint) error {
+	s, rename := a.state, (*Rename)(nil)
+	if base != nil {
+		var err error
+		if s, err = j.open(base, ""); err != nil {
+			return err
+		}
+		fitted, err := j.fitOrPropose(ctx, s, a)
+		if rename = j.Rename; err == nil && !fitted.match.complete() {
+			err = fitted.mismatch()
+		}
+		j.warnOfRefusal(err)
+	} else if a.role != RoleFull {
+		return ctx.Err()
+	}
+	m, err := newModel(s)
+	if err != nil {
+		return err
+	}
+	var modules []*module
+	var weights []*tensor.Tensor
+	var size int64
+	for _, module := range a.modules {
+		slot := m.find(rename, m.weightName(module, rename))
+		if slot != nil && module.Norm != nil && slot.base.DType().IsFloat() && slot.base.Elements() == module.weightShape().Elements() {
+			modules, weights, size = append(modules, module), append(weights, slot.base), size+slot.base.Size()
+		}
+	}
+	progress.Start(ctx, "Measuring the base", size)
+	err = tensor.Each(ctx, weights, func(ctx context.Context, i int) error {
+		_, squares, err := weights[i].Sums(ctx)
+		modules[i].Relative = finite(*modules[i].Norm / math.Sqrt(squares))
+		return about(modules[i].Name, err)
+	})
+	j.show(a)
+	return err
+}
+
+func (j *job) summariseCheck(a *adapter) {
+	if j.fault() != nil {
+		return
+	}
+	verdict := "No fault found"
+	if slices.ContainsFunc(j.Findings, func(f finding.Finding) bool { return f.Severity == finding.Warning }) {
+		verdict = "No NaN or Inf, but see the warnings"
+	}
+	if len(a.modules) > 0 && !slices.ContainsFunc(a.modules, func(m *module) bool { return m.Norm == nil || *m.Norm > 0 }) {
+		verdict = "The update is zero, so it has no effect"
+	}
+	j.Report.Summary = fmt.Sprintf("%s: %s with %s, in %s.", verdict,
+		human.Count(j.Report.Count, "LoRA tensor"), human.Count(j.Report.Elements, "element"), human.Count(len(a.modules), "module"))
+}

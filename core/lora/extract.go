@@ -1,0 +1,252 @@
+package lora
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/internal/pyjson"
+	"depickle/core/lora/internal/peft"
+	"depickle/core/source"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+var (
+	namesKept = remark{
+		severity: finding.Warning, code: "lora-names-kept", fix: "For PEFT, extract with its names (--names peft).",
+		message: "The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
+	}
+	companionsLeft = remark{
+		severity: finding.Warning, code: "lora-companions-left", message: "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
+		fix: "PEFT's names (--names peft) include them.",
+	}
+	noAlpha = remark{
+		severity: finding.Warning, code: "lora-alpha-missing", fix: "Add the run's adapter_config.json, or give alpha (--alpha).",
+		message: "Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.",
+	}
+	assumedScale = remark{
+		severity: finding.Info, code: "lora-no-config", basis: finding.NotChecked, fix: "Add the run's adapter_config.json if that is not so.",
+		message: "Without adapter_config.json, every module is taken to have the same alpha and the scale %s.",
+	}
+	assumedBiases = remark{
+		severity: finding.Info, code: "lora-biases", basis: finding.NotChecked, fix: "If they were, add the run's adapter_config.json.",
+		message: "The state does not show whether its biases were trained, and they are left out.",
+	}
+)
+
+// Extract plans to write only the adapter of a full state.
+func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options) (Result, error) {
+	return run(options, func(j *job) error {
+		a, err := j.openOne(state, j.Select)
+		if err != nil {
+			return err
+		}
+		taken := a.lora
+		if j.Names == NamesPEFT && len(a.lora) > 0 {
+			if err := a.inPEFTForm(); err != nil {
+				return err
+			}
+			taken = slices.Concat(a.lora, a.companions())
+		}
+		if err := j.examine(ctx, a, taken, true); err != nil || j.fault() != nil {
+			return err
+		}
+		recipe := export.Recipe{SourceBytes: state.Size(), Changes: a.leftOut(taken)}
+		if j.Names == NamesPEFT {
+			err = j.asPEFT(&recipe, a, taken)
+		} else {
+			j.asKept(&recipe, a)
+		}
+		if err != nil {
+			return err
+		}
+		j.Report.Summary = fmt.Sprintf("The adapter is %s with %s, in %s.",
+			human.Count(j.Report.Count, "tensor"), human.Count(j.Report.Elements, "element"), human.Count(len(a.modules), "module"))
+		j.Plan, err = export.New(recipe, export.Options{})
+		return err
+	})
+}
+
+// openOne opens a checkpoint's only adapter, or the chosen one.
+func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*adapter, error) {
+	s, err := j.open(c, path)
+	if err != nil {
+		return nil, err
+	}
+	name, err := j.pick(s)
+	if err != nil {
+		return nil, err
+	}
+	if err := j.needOne(s, name); err != nil {
+		return nil, err
+	}
+	return j.readAdapter(s, name)
+}
+
+// inPEFTForm refuses an adapter whose tensors are not all those of PEFT's LoRA.
+func (a *adapter) inPEFTForm() error {
+	if err := a.onlyLoRA(a.config); err != nil || len(a.foreign) == 0 {
+		return err
+	}
+	return finding.Problemf("lora-foreign", "Convert the adapter with the library that trained it.",
+		"these are not named as PEFT's LoRA names its tensors, so their meaning is unknown: %s", human.List(a.foreign, 3))
+}
+
+// noteAssumptions says what stands in for a missing config.
+func (j *job) noteAssumptions(a *adapter) {
+	if a.config.Exists() || j.Report.NeedsAlpha {
+		return
+	}
+	if a.rslora {
+		j.note(assumedScale, "alpha / √r")
+	} else {
+		j.note(assumedScale, "alpha / r, not rsLoRA's (--rslora)")
+	}
+}
+
+func (j *job) noteUnknownBiases(a *adapter) {
+	isBias := func(e entry) bool {
+		_, leaf := splitLeaf(e.key.Name)
+		return leaf == "bias" && (e.key.Part == peft.Plain || e.key.Part == peft.Frozen)
+	}
+	if a.role == RoleFull && !a.config.Exists() && slices.ContainsFunc(a.entries, isBias) {
+		j.note(assumedBiases)
+	}
+}
+
+func (j *job) asKept(recipe *export.Recipe, a *adapter) {
+	recipe.Title, recipe.FileName = "A LoRA adapter under its own names", "lora_adapter.safetensors"
+	if j.Iteration != nil {
+		recipe.FileName = fmt.Sprintf("lora_adapter_iteration_%d.safetensors", *j.Iteration)
+	}
+	recipe.Snippet = "from safetensors.torch import load_file\n\n" +
+		"# model is the model with its LoRA layers in place\n" +
+		`result = model.load_state_dict(load_file("OUTPUT/` + recipe.FileName + `"), strict=False)` + "\nassert not result.unexpected_keys"
+	for _, e := range a.lora {
+		recipe.Entries = append(recipe.Entries, export.Entry{Named: e.Named})
+	}
+	recipe.Changes = slices.Insert(recipe.Changes, 0, export.NewChange(export.Kept, "the LoRA tensors", "The LoRA tensors keep their names and bytes.", named(a.lora)))
+	if a.name != "" {
+		j.note(namesKept, human.Clip(a.name, 60))
+	}
+	j.noteAll(companionsLeft, namesOf(a.companions()))
+	j.Report.NeedsAlpha = false
+}
+
+func (j *job) asPEFT(recipe *export.Recipe, a *adapter, taken []entry) error {
+	recipe.Title, recipe.FileName = "A PEFT adapter", "adapter_model.safetensors"
+	recipe.Snippet = "from peft import PeftModel\n\n# base is the model that the adapter was trained on\n" + `model = PeftModel.from_pretrained(base, "OUTPUT")`
+	written := map[string]bool{}
+	for _, e := range taken {
+		// PEFT's files repeat a resized module under several names; the saved copy comes first.
+		if name := e.key.InFile(); !written[name] {
+			recipe.Entries, written[name] = append(recipe.Entries, export.Entry{Named: tensor.Named{Name: name, Tensor: e.Tensor}}), true
+		}
+	}
+	recipe.Changes = slices.Insert(recipe.Changes, 0,
+		export.NewChange(export.Renamed, "the adapter", "The adapter's tensors get the names that PEFT saves them under.", named(taken)))
+	j.noteAssumptions(a)
+	j.noteUnknownBiases(a)
+	if j.Report.NeedsAlpha {
+		j.note(noAlpha)
+		return nil
+	}
+	facts, err := a.facts(taken)
+	if err != nil {
+		return err
+	}
+	config, err := pyjson.Write(a.config.Describe(facts))
+	recipe.Extras = append(recipe.Extras, source.Bytes(peft.ConfigName, config))
+	recipe.Changes = append(recipe.Changes, export.Change{
+		Kind: export.Added, Subject: peft.ConfigName, Text: peft.ConfigName + " gets its ranks and targets from the tensors.",
+	})
+	return err
+}
+
+// facts gathers what a config has to say about the tensors.
+func (a *adapter) facts(taken []entry) (peft.Facts, error) {
+	facts := peft.Facts{Ranks: map[string]int64{}, RSLoRA: a.rslora, DoRA: a.modules[0].DoRA}
+	m, err := newModel(a.state)
+	if err != nil {
+		return facts, err
+	}
+	for _, module := range a.modules {
+		facts.Ranks[module.owner], facts.Bias = module.Rank, facts.Bias || module.parts[peft.BiasB] != nil
+		weight := m.find(nil, m.weightName(module, nil))
+		if module.DoRA != facts.DoRA || a.config.TargetsParameters() || weight == nil && a.role == RoleFull {
+			return facts, finding.Problemf("lora-config", "Keep the names, or save the adapter with PEFT.",
+				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA on some modules only)", human.Clip(module.Name, 200))
+		}
+		if weight != nil && module.Kind == kindLinear {
+			weight.module = module
+		}
+	}
+	layouts := m.surveyLayouts()
+	facts.FanInFanOut = slices.ContainsFunc(m.slots, func(s *slot) bool {
+		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == LayoutConv1D
+	})
+	for _, e := range taken {
+		if e.key.Part == peft.Saved {
+			facts.Saved = append(facts.Saved, e.key.Owner)
+		}
+	}
+	if a.role == RoleFull {
+		facts.Others = m.modulesBesides(facts.Ranks)
+	}
+	return facts, nil
+}
+
+// modulesBesides lists every module that holds a tensor, or holds a module that does.
+func (m *model) modulesBesides(adapted map[string]int64) []string {
+	modules := map[string]bool{}
+	for _, s := range m.slots {
+		for module, _ := splitLeaf(s.name); module != ""; module, _ = splitLeaf(module) {
+			if adapted[module] == 0 {
+				modules[module] = true
+			}
+		}
+	}
+	return slices.Collect(maps.Keys(modules))
+}
+
+// leftOut describes what an output without the state's other tensors lacks.
+func (s *state) leftOut(taken []entry) (changes []export.Change) {
+	isTaken := map[string]bool{}
+	for _, e := range taken {
+		isTaken[e.Name] = true
+	}
+	var base, others []tensor.Named
+	for _, e := range s.entries {
+		switch {
+		case isTaken[e.Name]:
+		case e.key.Adapter != "":
+			others = append(others, e.Named)
+		default:
+			base = append(base, e.Named)
+		}
+	}
+	for _, change := range []export.Change{
+		export.NewChange(export.LeftOut, "the base model", "The base model's weights are left out.", base),
+		export.NewChange(export.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", others),
+		export.NewChange(export.LeftOut, "optimizer state", "The optimizer state is left out.", s.weights.Optimizer),
+		export.NewChange(export.LeftOut, "other tensors", "Tensors outside the model's weights are left out.", s.weights.Other),
+	} {
+		if change.Count > 0 {
+			changes = append(changes, change)
+		}
+	}
+	return changes
+}
+
+func named(entries []entry) []tensor.Named {
+	all := make([]tensor.Named, len(entries))
+	for i, e := range entries {
+		all[i] = e.Named
+	}
+	return all
+}

@@ -1,0 +1,150 @@
+// Package peft knows the conventions of Hugging Face's PEFT library: how it
+// names tensors, and what adapter_config.json means.
+package peft
+
+import (
+	"slices"
+	"strings"
+)
+
+// A Part is the role of a tensor in a model with adapters.
+type Part string
+
+// The parts. Those of an adapter are spelled as in PEFT's files.
+const (
+	Plain  Part = ""                // a tensor that PEFT has not wrapped
+	Frozen Part = "frozen"          // the base's own, in a module that PEFT has wrapped
+	Saved  Part = "modules_to_save" // an adapter's own copy, trained whole
+
+	A          Part = "lora_A.weight"
+	B          Part = "lora_B.weight"
+	BiasB      Part = "lora_B.bias"
+	EmbeddingA Part = "lora_embedding_A"
+	EmbeddingB Part = "lora_embedding_B"
+	Magnitude  Part = "lora_magnitude_vector"
+	Foreign    Part = "lora_" // a LoRA tensor by its name, but not one of PEFT's LoRA
+)
+
+// IsLoRA reports whether the part is a LoRA tensor.
+func (p Part) IsLoRA() bool { return strings.HasPrefix(string(p), "lora_") }
+
+// Wrapper is what a PeftModel puts before the names of the model inside it.
+const Wrapper = "base_model.model."
+
+// A Key is a tensor's name, taken apart.
+type Key struct {
+	Part Part
+	// Adapter is the adapter's name, which PEFT leaves out of its own files.
+	Adapter string
+	// Outer is the name up to and including [Wrapper], if that occurs.
+	Outer string
+	// Name is the path in the plain model: of the module for a LoRA tensor, and
+	// otherwise of the tensor.
+	Name string
+	// Owner is the module by which the config knows a LoRA or a saved tensor.
+	Owner string
+
+	path string // Name with its base_layer steps
+}
+
+// Parse takes apart a name from a state dict or from one of PEFT's files.
+func Parse(name string) Key {
+	steps := slices.DeleteFunc(strings.Split(name, "."), func(step string) bool {
+		return step == "_orig_mod" || step == "_fsdp_wrapped_module" || step == "_checkpoint_wrapped_module"
+	})
+	var key Key
+	for i := 2; i < len(steps); i++ {
+		if steps[i-2] == "base_model" && steps[i-1] == "model" {
+			key.Outer, steps = strings.Join(steps[:i], ".")+".", steps[i:]
+			break
+		}
+	}
+	saved, original := slices.Index(steps, "modules_to_save"), slices.Index(steps, "original_module")
+	switch at := loraStep(steps); {
+	case at >= 0:
+		key.Part, key.Adapter = loraPart(steps[at], steps[at+1:])
+		if saved >= 0 || original >= 0 {
+			key.Part, key.Adapter = Foreign, ""
+		}
+		steps = steps[:at]
+		key.Owner, _, _ = strings.Cut(strings.Join(steps, "."), ".base_layer")
+	case saved >= 0:
+		key.Part, key.Owner = Saved, strings.Join(steps[:saved], ".")
+		if steps = slices.Delete(steps, saved, saved+1); saved < len(steps)-1 {
+			key.Adapter = steps[saved]
+			steps = slices.Delete(steps, saved, saved+1)
+		}
+	case original >= 0:
+		key.Part, steps = Frozen, slices.Delete(steps, original, original+1)
+	case slices.Contains(steps, "base_layer"):
+		key.Part = Frozen
+	}
+	key.path = strings.Join(steps, ".")
+	key.Name = strings.Join(slices.DeleteFunc(steps, func(step string) bool { return step == "base_layer" }), ".")
+	return key
+}
+
+// loraStep finds the step that makes a name a LoRA tensor's, or returns -1.
+func loraStep(steps []string) int {
+	for i, step := range slices.Backward(steps) {
+		if step == "base_layer" {
+			break
+		}
+		if strings.HasPrefix(step, "lora_") {
+			return i
+		}
+	}
+	return -1
+}
+
+func loraPart(step string, tail []string) (part Part, adapter string) {
+	if last := len(tail) - 1; last >= 0 && (tail[last] == "weight" || tail[last] == "bias") {
+		if step != string(Magnitude) || tail[last] != "weight" {
+			step += "." + tail[last]
+		}
+		tail = tail[:last]
+	}
+	if len(tail) > 1 || !slices.Contains([]Part{A, B, BiasB, EmbeddingA, EmbeddingB, Magnitude}, Part(step)) {
+		return Foreign, ""
+	}
+	return Part(step), strings.Join(tail, "")
+}
+
+// InFile returns the name in adapter_model.safetensors. The part is not [Foreign].
+func (k Key) InFile() string {
+	if k.Part.IsLoRA() {
+		return Wrapper + k.path + "." + string(k.Part)
+	}
+	return Wrapper + k.path
+}
+
+// InState returns the name that PEFT gives a tensor of its files when it loads it as the given adapter.
+func (k Key) InState(adapter string) string {
+	step, leaf, _ := strings.Cut(string(k.Part), ".")
+	if k.Part == Magnitude {
+		leaf = "weight"
+	}
+	return strings.TrimSuffix(k.Outer+k.path+"."+step+"."+adapter+"."+leaf, ".")
+}
+
+// methods maps the start of a step in a tensor's name to the method that it gives away.
+var methods = []struct{ prefix, method string }{
+	{"lora_E", "AdaLoRA"}, {"ia3_l", "IA3"}, {"hada_w", "LoHa"}, {"lokr_w", "LoKr"}, {"oft_", "OFT"}, {"boft_", "BOFT"},
+	{"vera_", "VeRA"}, {"vblora_", "VB-LoRA"}, {"randlora_", "RandLoRA"}, {"delora_", "DeLoRA"}, {"fourierft_", "FourierFT"},
+	{"waveft_", "WaveFT"}, {"hra_u", "HRA"}, {"bone_block", "Bone"}, {"miss_block", "MiSS"}, {"c3a_kernel", "C3A"},
+	{"shira_", "SHiRA"}, {"road_theta", "RoAd"}, {"poly_lora_", "Poly"}, {"internal_xlora_classifier", "X-LoRA"},
+	{"ln_tuning_layers", "LN tuning"}, {"adaption_prompt", "adaption prompts"}, {"prompt_embeddings", "prompt tuning"},
+	{"trainable_tokens_", "trainable tokens (trainable_token_indices)"},
+}
+
+// OtherMethod names the PEFT method other than LoRA that a tensor belongs to, if any.
+func OtherMethod(name string) string {
+	for step := range strings.SplitSeq(name, ".") {
+		for _, m := range methods {
+			if strings.HasPrefix(step, m.prefix) {
+				return m.method
+			}
+		}
+	}
+	return ""
+}

@@ -1,0 +1,106 @@
+package peft
+
+import (
+	"maps"
+	"math"
+	"regexp"
+	"slices"
+	"strings"
+
+	"depickle/core/internal/tree"
+)
+
+// Facts are what the tensors of a state say about one of its adapters.
+type Facts struct {
+	Ranks map[string]int64 // by module
+	Saved []string         // the modules_to_save
+	// Others lists the model's other modules. Without them, targets are named in full.
+	Others                          []string
+	DoRA, Bias, RSLoRA, FanInFanOut bool
+}
+
+// Describe returns the config under which PEFT loads those tensors. What they
+// cannot tell comes from c, which has to have an alpha.
+func (c Config) Describe(f Facts) tree.Node {
+	options := map[string]any{"bias": "none", "inference_mode": true, "fan_in_fan_out": f.FanInFanOut}
+	for key, value := range c.root.Children() {
+		options[key.String()] = value
+	}
+	for _, narrowing := range []string{"exclude_modules", "layers_to_transform", "layers_pattern"} {
+		delete(options, narrowing)
+	}
+	options["peft_type"], options["lora_alpha"] = "LORA", *c.DefaultAlpha()
+	if alpha := *c.DefaultAlpha(); alpha == math.Trunc(alpha) && math.Abs(alpha) < 1<<53 {
+		options["lora_alpha"] = int64(alpha)
+	}
+	options["use_rslora"], options["use_dora"] = f.RSLoRA, f.DoRA
+	if f.Bias {
+		options["lora_bias"] = true // Older versions of PEFT do not know the key.
+	}
+	options["target_modules"] = f.targets()
+	options["r"], options["rank_pattern"] = f.ranks()
+	if options["modules_to_save"] = nil; len(f.Saved) > 0 {
+		options["modules_to_save"] = list(f.Saved)
+	}
+	// PEFT writes its keys sorted too. The order inside alpha_pattern matters, and stays.
+	config := tree.NewDict()
+	for _, key := range slices.Sorted(maps.Keys(options)) {
+		config.Put(key, options[key])
+	}
+	return tree.Of(config)
+}
+
+// targets returns the shortest form that selects the adapted modules and no others.
+func (f Facts) targets() tree.Node {
+	modules := slices.Sorted(maps.Keys(f.Ranks))
+	for steps := 1; steps <= 2 && len(f.Others) > 0; steps++ {
+		ends := make([]string, len(modules))
+		for i, module := range modules {
+			all := strings.Split(module, ".")
+			ends[i] = strings.Join(all[max(len(all)-steps, 0):], ".")
+		}
+		if !slices.ContainsFunc(f.Others, selectorOf(ends).selects) {
+			return list(ends)
+		}
+	}
+	if !slices.ContainsFunc(f.Others, selectorOf(modules).selects) {
+		return list(modules)
+	}
+	for i, module := range modules {
+		modules[i] = regexp.QuoteMeta(module)
+	}
+	return tree.Of(strings.Join(modules, "|"))
+}
+
+// ranks returns the commonest rank and the exceptions to it.
+func (f Facts) ranks() (common int64, exceptions *tree.Container) {
+	modules, counts, tails := slices.Sorted(maps.Keys(f.Ranks)), map[int64]int{}, map[string]bool{}
+	for _, module := range modules {
+		rank := f.Ranks[module]
+		if counts[rank]++; counts[rank] > counts[common] {
+			common = rank
+		}
+		for _, tail, more := strings.Cut(module, "."); more; _, tail, more = strings.Cut(tail, ".") {
+			tails[tail] = true
+		}
+	}
+	exceptions = tree.NewDict()
+	for _, module := range modules {
+		key := module
+		if tails[module] { // As a pattern, the bare name would match that other module too.
+			key = "^" + regexp.QuoteMeta(module)
+		}
+		if rank := f.Ranks[module]; rank != common {
+			exceptions.Put(key, rank)
+		}
+	}
+	return common, exceptions
+}
+
+func list(names []string) tree.Node {
+	var nodes []tree.Node
+	for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
+		nodes = append(nodes, tree.Of(name))
+	}
+	return tree.Sequence(tree.List, nodes...)
+}

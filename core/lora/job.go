@@ -1,0 +1,95 @@
+package lora
+
+import (
+	"fmt"
+	"slices"
+
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/internal/human"
+)
+
+// A Result is what a job found. It comes back even with an error.
+type Result struct {
+	Report   *Report
+	Findings []finding.Finding
+	// Plan is what Extract, Load or Merge would write. It is nil unless the report is OK.
+	Plan *export.Plan
+}
+
+// A job collects its result on the way.
+type job struct {
+	Options
+	Result
+}
+
+func run(options Options, do func(*job) error) (Result, error) {
+	j := &job{Options: options, Result: Result{Report: &Report{Adapters: []string{}, Bad: map[string]string{}, Modules: []Module{}}}}
+	err := options.validate()
+	if err == nil {
+		err = do(j)
+	}
+	fault := j.fault()
+	if j.Report.OK = err == nil && fault == nil; !j.Report.OK {
+		j.Plan = nil
+	}
+	if fault != nil && j.Report.Summary == "" {
+		j.Report.Summary = fault.Message
+	}
+	return j.Result, err
+}
+
+func (o Options) validate() error {
+	const code = "bad-option"
+	switch {
+	case o.Alpha != nil && !finding.Number(*o.Alpha).Finite():
+		return finding.Problemf(code, "Give the lora_alpha of the training run, such as 16.", "alpha cannot be %v", *o.Alpha)
+	case !slices.Contains([]Names{"", NamesKeep, NamesPEFT}, o.Names):
+		return finding.Problemf(code, "Choose keep or peft.", "%q is no way of naming", o.Names)
+	case !slices.Contains([]Layout{"", LayoutLinear, LayoutConv1D}, o.Layout):
+		return finding.Problemf(code, "Choose linear or conv1d.", "%q is no layout", o.Layout)
+	case o.DType != "" && !castable(o.DType):
+		return finding.Problemf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", o.DType)
+	case o.Iteration != nil && *o.Iteration < 0:
+		return finding.Problemf(code, "Give a number from 0 up.", "the iteration cannot be %d", *o.Iteration)
+	case o.Iteration != nil && o.Names == NamesPEFT:
+		return finding.Problemf(code, "Leave out the iteration, or keep the names.", "PEFT reads only adapter_model.safetensors, so the name cannot hold an iteration")
+	}
+	return nil
+}
+
+// fault returns the first finding that makes the answer no.
+func (j *job) fault() *finding.Finding {
+	if i := slices.IndexFunc(j.Findings, func(f finding.Finding) bool { return f.Severity == finding.Error }); i >= 0 {
+		return &j.Findings[i]
+	}
+	return nil
+}
+
+// A remark is a kind of finding. Its message has a place for each argument of [job.note].
+type remark struct {
+	severity           finding.Severity
+	code, message, fix string
+	basis              finding.Basis
+}
+
+func (j *job) note(r remark, args ...any) {
+	j.Findings = append(j.Findings, finding.Finding{
+		Severity: r.severity, Code: r.code, Message: fmt.Sprintf(r.message, args...), Fix: r.fix, Basis: r.basis,
+	})
+}
+
+// noteAll makes one finding for all the names that a remark applies to.
+func (j *job) noteAll(r remark, names []string) {
+	if len(names) > 0 {
+		j.note(r, human.List(names, 3))
+	}
+}
+
+func namesOf(entries []entry) []string {
+	names := make([]string, len(entries))
+	for i, e := range entries {
+		names[i] = e.Name
+	}
+	return names
+}

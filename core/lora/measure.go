@@ -1,0 +1,167 @@
+package lora
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+
+	"depickle/core/finding"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+	"depickle/internal/progress"
+)
+
+var (
+	noLoRA    = remark{severity: finding.Error, code: "lora-none", message: "%s has no LoRA tensors%s.", fix: "Give the adapter, or a state saved before the adapter was merged."}
+	nonFinite = remark{
+		severity: finding.Error, code: "lora-non-finite", message: "There is NaN or Inf in %s.", fix: "Training diverged. Go back to an earlier checkpoint.",
+	}
+	untrained = remark{
+		severity: finding.Warning, code: "lora-untrained", message: "Every B is zero, as PEFT initialises it (in an embedding, A): the adapter was never trained.",
+		fix: "Check that the optimizer was given the LoRA parameters, and that the file was saved after training.",
+	}
+	partlyUntrained = remark{
+		severity: finding.Warning, code: "lora-partly-untrained", message: "The update is zero in %s.", fix: "Check that gradients reach these modules.",
+	}
+	alphaZero = remark{
+		severity: finding.Warning, code: "lora-alpha-zero", message: "Alpha is 0, which switches the update off, in %s.", fix: "Set the alpha that the adapter was trained with.",
+	}
+)
+
+// examine makes the checks that every job makes, and counts the given tensors.
+func (j *job) examine(ctx context.Context, a *adapter, counted []entry, doubtConfig bool) error {
+	if len(a.lora) == 0 {
+		j.note(noLoRA, a.Name, a.insteadOfLoRA())
+		return nil
+	}
+	if err := j.scan(ctx, counted); err != nil {
+		return err
+	}
+	j.findFaults(a, doubtConfig)
+	if err := j.measure(ctx, a); err != nil {
+		return err
+	}
+	j.show(a)
+	return nil
+}
+
+// insteadOfLoRA says what a checkpoint without LoRA tensors has that the user may have meant.
+func (a *adapter) insteadOfLoRA() string {
+	if method := a.otherMethod(a.config); method != "" {
+		return ": it uses " + method
+	}
+	for _, other := range a.weights.Other {
+		if isLoRA(other.Name) {
+			return fmt.Sprintf(" in %q, but there is %s, which --select can reach", a.weights.Path, human.Clip(other.Name, 200))
+		}
+	}
+	return ""
+}
+
+// scan counts tensors and looks for NaN and Inf in them.
+func (j *job) scan(ctx context.Context, entries []entry) error {
+	tensors, verdicts, size := make([]*tensor.Tensor, len(entries)), make([]string, len(entries)), int64(0)
+	for i, e := range entries {
+		tensors[i], size = e.Tensor, size+e.Size()
+		j.Report.Count, j.Report.Elements = j.Report.Count+1, j.Report.Elements+e.Elements()
+	}
+	progress.Start(ctx, "Checking the adapter", size)
+	err := tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
+		return about(entries[i].Name, tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+			if nan, inf := tensors[i].DType().NonFinite(chunks[0]); nan > 0 {
+				verdicts[i] = "nan"
+			} else if inf > 0 && verdicts[i] == "" {
+				verdicts[i] = "inf"
+			}
+			return nil
+		}, tensors[i]))
+	})
+	if err != nil {
+		return err
+	}
+	for i, verdict := range verdicts {
+		if verdict != "" {
+			j.Report.Bad[entries[i].Name] = verdict
+		}
+	}
+	j.noteAll(nonFinite, slices.Sorted(maps.Keys(j.Report.Bad)))
+	return nil
+}
+
+// measure finds the norm of each update, holding one module's factors at a time.
+func (j *job) measure(ctx context.Context, a *adapter) error {
+	var size int64
+	modules := slices.DeleteFunc(slices.Clone(a.modules), func(m *module) bool { return !m.product })
+	for _, m := range modules {
+		size += m.a.Size() + m.b.Size()
+	}
+	progress.Start(ctx, "Measuring the update", size)
+	var zero, off []string
+	for _, m := range modules {
+		u := m.update()
+		norm, err := u.Norm(ctx)
+		if err != nil {
+			return about(m.Name, err)
+		}
+		progress.Add(ctx, m.a.Size()+m.b.Size())
+		if m.Norm = finite(math.Abs(u.Scale) * norm); norm == 0 {
+			zero = append(zero, m.Name)
+		}
+		if u.Scale == 0 {
+			off = append(off, m.Name)
+		}
+	}
+	if len(zero) > 0 && len(zero) == len(modules) {
+		j.note(untrained)
+	} else {
+		j.noteAll(partlyUntrained, zero)
+	}
+	j.noteAll(alphaZero, off)
+	return nil
+}
+
+// show puts the modules, as far as they are known, into the report.
+func (j *job) show(a *adapter) {
+	j.Report.Modules = make([]Module, len(a.modules))
+	for i, m := range a.modules {
+		j.Report.Modules[i] = m.Module
+	}
+	j.Report.Scale, j.Report.HeatMap = describeScales(j.Report.Modules), heatMap(j.Report.Modules)
+}
+
+func describeScales(modules []Module) string {
+	least, most, formulas := math.Inf(1), math.Inf(-1), map[string]bool{}
+	for _, m := range modules {
+		if m.Scale == nil {
+			return ""
+		}
+		least, most, formulas[m.Formula] = min(least, *m.Scale), max(most, *m.Scale), true
+	}
+	switch {
+	case len(formulas) == 0:
+		return ""
+	case len(formulas) == 1:
+		return modules[0].Formula
+	case least == most:
+		return number(least) + " in every module"
+	}
+	return fmt.Sprintf("from %s to %s, by module", number(least), number(most))
+}
+
+// finite returns nil for a value that JSON cannot hold.
+func finite(value float64) *float64 {
+	if !finding.Number(value).Finite() {
+		return nil
+	}
+	return &value
+}
+
+// about puts a tensor's name before an error.
+func about(name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", human.Clip(name, 200), err)
+}

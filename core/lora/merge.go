@@ -1,0 +1,227 @@
+package lora
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/lora/internal/peft"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+var incomplete = remark{
+	severity: finding.Warning, code: "lora-incomplete", message: "The config names these, and the adapter has nothing for them, so they stay as in the base: %s.",
+	fix: "Check that the adapter was saved whole, and that this is its base.",
+}
+
+// Merge plans to write a base with an adapter's update added. If source is nil,
+// the base is a full state that holds its own adapter.
+func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Options) (Result, error) {
+	return run(options, func(j *job) error {
+		s, a, err := j.openPair(base, source)
+		if err != nil {
+			return err
+		}
+		ownBase := s == a.state
+		if err := cmp.Or(a.inPEFTForm(), a.config.Mergeable(ownBase), refuseQuantized(s)); err != nil {
+			return err
+		}
+		if err := j.examine(ctx, a, slices.Concat(a.lora, a.companions()), false); err != nil || j.fault() != nil {
+			return err
+		}
+		if err := a.refuseLayers(); err != nil {
+			return err
+		}
+		m, err := j.fitOrPropose(ctx, s, a)
+		if err != nil {
+			return err
+		}
+		if !m.match.complete() {
+			return m.mismatch()
+		}
+		if slices.ContainsFunc(a.modules, func(m *module) bool { return m.Scale == nil }) {
+			return finding.Problemf("lora-alpha-missing", "Add the run's adapter_config.json, or give alpha (--alpha).",
+				"alpha is not in the tensors, and a wrong one would give a wrong model")
+		}
+		if err := j.resize(m, ownBase); err != nil {
+			return err
+		}
+		j.untie(m)
+		j.noteAssumptions(a)
+		if !ownBase {
+			j.noteUnknownBiases(a)
+			j.noteAll(incomplete, m.uncovered(a.config))
+		}
+		return j.planMerge(m, s, a)
+	})
+}
+
+// openPair opens a base and its adapter, and refuses roles that make no merge.
+func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, error) {
+	path := ""
+	if source == nil {
+		path = j.Select
+	}
+	a, err := j.openOne(cmp.Or(source, base), path)
+	if err != nil {
+		return nil, nil, err
+	}
+	s := a.state
+	if source != nil {
+		if s, err = j.open(base, j.Select); err != nil {
+			return nil, nil, err
+		}
+	}
+	switch {
+	case a.otherMethod(a.config) != "":
+		err = a.onlyLoRA(a.config)
+	case a.role == RoleNone && s.role == RoleAdapter:
+		err = finding.Problemf("lora-order", "Give the base first, and then the adapter.", "%s is the adapter and %s the base", s.Name, a.Name)
+	case a.role == RoleNone:
+		err = finding.Problemf("lora-none", "Give the adapter too, after the base.", "there is nothing to merge: %s has no LoRA tensors%s", a.Name, a.insteadOfLoRA())
+	case s.role == RoleAdapter:
+		err = finding.Problemf("lora-no-base", "Give its base model first.", "%s is an adapter without the weights that it updates", s.Name)
+	case s != a.state && (s.role != RoleNone || s.method != ""):
+		err = finding.Problemf("lora-adapted-base", "Merge that state by itself first, or load the adapter into it.", "%s holds an adapter already", s.Name)
+	}
+	return s, a, err
+}
+
+// refuseLayers refuses the kinds of layer that do not merge as W + scale·B·A.
+func (a *adapter) refuseLayers() error {
+	for _, m := range a.modules {
+		if m.grouped {
+			return finding.Problemf("lora-grouped", "Keep the adapter separate; PEFT cannot merge it either.", "%s is a grouped convolution", m.Name)
+		}
+		if m.owner != m.Name {
+			return finding.Problemf("lora-nested", "Use PEFT itself for this adapter.",
+				"%s holds nested LoRA layers, as an nn.MultiheadAttention does, and PEFT's own arithmetic for those is irregular", m.owner)
+		}
+	}
+	return nil
+}
+
+// quantizedLeaves end the names that bitsandbytes, GPTQ, AWQ, AQLM, HQQ, compressed-tensors and float8 add.
+var quantizedLeaves = []string{"absmax", "quant_map", "SCB", "qweight", "qzeros", "codebooks", "W_q", "weight_packed", "weight_scale", "weight_scale_inv"}
+
+const fixQuantized = "Merge into the unquantized model, and quantize the result."
+
+func refuseQuantized(base *state) error {
+	config, err := base.JSON("config.json")
+	if err != nil {
+		return err
+	}
+	for _, options := range []checkpoint.Node{config.Get("quantization_config"), config.Get("text_config", "quantization_config")} {
+		if options.Len() > 0 {
+			method, _ := options.Get("quant_method").Text()
+			return finding.Problemf("lora-quantized", fixQuantized, "the base is quantized (%s in config.json)", human.Clip(cmp.Or(method, "quantization_config"), 60))
+		}
+	}
+	for _, e := range base.entries {
+		if _, leaf := splitLeaf(e.Name); slices.Contains(quantizedLeaves, leaf) {
+			return finding.Problemf("lora-quantized", fixQuantized, "the base is quantized: it has %s", human.Clip(e.Name, 200))
+		}
+	}
+	return nil
+}
+
+// uncovered lists what the config promises and the adapter lacks.
+func (m *model) uncovered(config peft.Config) (names []string) {
+	for _, s := range m.slots {
+		module, leaf := splitLeaf(s.name)
+		if s.touched() || leaf != "weight" || s == m.head && m.headAdded {
+			continue
+		}
+		if targeted, _ := config.Targets(module); targeted && len(s.base.Shape()) > 1 || config.Saves(s.name) {
+			names = append(names, module)
+		}
+	}
+	return names
+}
+
+func (j *job) planMerge(m *model, base *state, a *adapter) error {
+	transposed, err := j.transposed(m, a.config.On("fan_in_fan_out"))
+	if err != nil {
+		return err
+	}
+	recipe := export.Recipe{Title: "The merged model", Config: m.config, SourceBytes: base.Size()}
+	var targets []target
+	for _, s := range m.slots {
+		entry := export.Entry{Named: tensor.Named{Name: s.name, Tensor: s.start()}}
+		if s.module != nil {
+			t, err := newTarget(s, transposed[s], j.DType)
+			if err != nil {
+				return err
+			}
+			entry.Tensor, entry.Verify, targets = t.Tensor, t.Verify, append(targets, t)
+		} else if j.DType == "" && castable(s.base.DType()) && entry.DType().IsFloat() {
+			entry.Tensor = entry.Cast(s.base.DType())
+		} else if entry.DType().IsFloat() != s.base.DType().IsFloat() {
+			return finding.Problemf("lora-quantized", fixQuantized, "%s is %s in the adapter and %s in the base, so one of them is quantized", s.name, entry.DType(), s.base.DType())
+		}
+		recipe.Entries = append(recipe.Entries, entry)
+	}
+	recipe.Changes = append(m.changes(), base.leftOut(slices.DeleteFunc(slices.Clone(base.entries), func(e entry) bool { return !a.owns(e.key) }))...)
+	recipe.Checks = append(recipe.Checks, j.describeMerge(a, targets))
+	if err := j.accompany(&recipe, base, a); err != nil {
+		return err
+	}
+	if j.Plan, err = export.New(recipe, j.Options.Options); err != nil {
+		return err
+	}
+	j.Report.Summary = fmt.Sprintf("Matched %s of %s. The scale is %s. The merged model needs %s of disk.",
+		human.Int(m.match.Matched), human.Int(m.match.Total), j.Report.Scale, human.Bytes(j.Plan.OutputBytes))
+	return nil
+}
+
+func castable(dtype tensor.DType) bool { return dtype.IsFloat() && dtype != tensor.F64 }
+
+func (m *model) changes() []export.Change {
+	var updated, replaced, added, kept []tensor.Named
+	for _, s := range m.slots {
+		t := tensor.Named{Name: s.name, Tensor: s.start()}
+		if s == m.head && m.headAdded {
+			added = append(added, t)
+		}
+		switch {
+		case s.module != nil:
+			updated = append(updated, t)
+		case s.replacement != nil:
+			replaced = append(replaced, t)
+		case s != m.head || !m.headAdded:
+			kept = append(kept, t)
+		}
+	}
+	return slices.DeleteFunc([]export.Change{
+		export.NewChange(export.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated),
+		export.NewChange(export.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced),
+		export.NewChange(export.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
+		export.NewChange(export.Kept, "the rest", "The other tensors keep their values.", kept),
+	}, func(c export.Change) bool { return c.Count == 0 })
+}
+
+var noTokenizer = remark{
+	severity: finding.Info, code: "no-tokenizer", message: "No tokenizer came with the base or the adapter.", fix: "Copy the base model's tokenizer files beside the result.",
+}
+
+// accompany carries the tokenizer over, the adapter's before the base's, since training may have added tokens.
+func (j *job) accompany(recipe *export.Recipe, base *state, a *adapter) error {
+	if a.state != base {
+		recipe.SourceBytes += a.Size()
+	}
+	tokenizer, err := recipe.Carry([]*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint})
+	if !recipe.Config.Get("model_type").IsSet() {
+		recipe.Snippet = "from glob import glob\nfrom safetensors.torch import load_file\n\n# model is the plain model, without LoRA layers\n" +
+			`model.load_state_dict({k: v for f in glob("OUTPUT/*.safetensors") for k, v in load_file(f).items()})`
+		return err
+	}
+	if recipe.Snippet = export.TransformersSnippet(recipe.Config); !tokenizer && recipe.Config.Get("vocab_size").IsSet() {
+		j.note(noTokenizer)
+	}
+	return err
+}

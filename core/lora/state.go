@@ -1,0 +1,129 @@
+package lora
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/lora/internal/peft"
+	"depickle/core/tensor"
+)
+
+// An entry is a tensor under its stored name, with that name taken apart.
+type entry struct {
+	tensor.Named
+	key peft.Key
+}
+
+// A state is the weights of a checkpoint, as PEFT would understand their names.
+type state struct {
+	*checkpoint.Checkpoint
+	weights  *checkpoint.Weights
+	entries  []entry
+	adapters []string // the names that its LoRA tensors carry
+	outers   []string // what their names start with: one prefix for each wrapped model
+	method   string   // another PEFT method that its tensors belong to
+	role     Role
+}
+
+func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
+	weights, err := c.Weights(path)
+	if err != nil {
+		return nil, err
+	}
+	s := &state{Checkpoint: c, weights: weights, adapters: []string{}}
+	for _, named := range weights.Tensors {
+		key := peft.Parse(named.Name)
+		s.entries, s.method = append(s.entries, entry{named, key}), cmp.Or(s.method, peft.OtherMethod(named.Name))
+		if key.Part.IsLoRA() {
+			s.outers = append(s.outers, key.Outer)
+			if key.Adapter != "" {
+				s.adapters = append(s.adapters, key.Adapter)
+			}
+		}
+	}
+	slices.Sort(s.adapters)
+	slices.Sort(s.outers)
+	s.adapters, s.outers = slices.Compact(s.adapters), slices.Compact(s.outers)
+	s.role = s.findRole()
+	return s, nil
+}
+
+// findRole looks for the weight that a LoRA tensor updates. PEFT's own files
+// hold that only for an embedding or a head.
+func (s *state) findRole() Role {
+	if len(s.outers) == 0 {
+		return RoleNone
+	}
+	weighted := map[string]bool{}
+	for _, e := range s.entries {
+		if module, leaf := splitLeaf(e.key.Name); !e.key.Part.IsLoRA() && leaf != "bias" {
+			weighted[module] = true
+		}
+	}
+	for _, e := range s.entries {
+		if e.key.Part.IsLoRA() && weighted[e.key.Name] && (e.key.Adapter != "" || !namesVocabulary(e.key.Name)) {
+			return RoleFull
+		}
+	}
+	return RoleAdapter
+}
+
+// plainName returns a key's name in the model without PEFT's wrappers.
+func (s *state) plainName(key peft.Key) string {
+	if len(s.outers) == 1 && key.Outer == s.outers[0] {
+		return key.Name
+	}
+	return key.Outer + key.Name
+}
+
+// config reads the adapter_config.json that came along, if any.
+func (s *state) config() (peft.Config, error) {
+	root, err := s.JSON(peft.ConfigName)
+	if err != nil || !root.Exists() {
+		return peft.Config{}, err
+	}
+	return peft.NewConfig(root)
+}
+
+// otherMethod names the PEFT method that the state uses, unless that is LoRA.
+func (s *state) otherMethod(config peft.Config) string { return cmp.Or(config.Method(), s.method) }
+
+// onlyLoRA refuses another PEFT method, and several wrapped models in one state.
+func (s *state) onlyLoRA(config peft.Config) error {
+	if method := s.otherMethod(config); method != "" {
+		return finding.Problemf("lora-method", "Use PEFT itself for it.", "%s uses %s, and depickle implements LoRA and DoRA only", s.Name, method)
+	}
+	if len(s.outers) > 1 {
+		return finding.Problemf("lora-several-models", "Save each model's state_dict() by itself, or choose one with --select.",
+			"%s holds the adapters of several models, under %q and %q", s.Name, s.outers[0], s.outers[1])
+	}
+	return nil
+}
+
+// Identify tells from the headers whether a checkpoint is an adapter, a model
+// with adapters, or neither. The file of another PEFT method counts as an
+// adapter, so that the jobs can refuse it by name.
+func Identify(c *checkpoint.Checkpoint) Contents {
+	s, err := readState(c, "")
+	if err != nil {
+		return Contents{Role: RoleNone, Adapters: []string{}}
+	}
+	config, _ := s.config() // A broken config gives no alpha, and the jobs say why.
+	if s.role == RoleNone && config.Method() != "" {
+		s.role = RoleAdapter
+	}
+	return Contents{Role: s.role, Method: s.otherMethod(config), Adapters: s.adapters, NeedsAlpha: s.role != RoleNone && config.DefaultAlpha() == nil}
+}
+
+func isLoRA(name string) bool { return peft.Parse(name).Part.IsLoRA() }
+
+// splitLeaf cuts a dotted name before its last step.
+func splitLeaf(name string) (parent, leaf string) {
+	dot := strings.LastIndexByte(name, '.')
+	return name[:max(dot, 0)], name[dot+1:]
+}
+
+func join(parent, leaf string) string { return strings.TrimPrefix(parent+"."+leaf, ".") }

@@ -1,0 +1,107 @@
+package lora
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/internal/aside"
+	"depickle/core/lora/internal/peft"
+	"depickle/core/lora/internal/update"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// A target is a tensor that a merge computes.
+type target struct {
+	slot *slot
+	*update.Weight
+}
+
+func newTarget(s *slot, transposed bool, dtype tensor.DType) (target, error) {
+	start := s.start()
+	switch {
+	case start.Err() != nil:
+		return target{}, about(s.name, start.Err())
+	case !start.DType().IsFloat() || !s.base.DType().IsFloat():
+		return target{}, finding.Problemf("lora-quantized", fixQuantized, "the base is quantized: %s is %s", s.name, s.base.DType().Torch())
+	case dtype == "" && s.base.DType() == tensor.F64:
+		return target{}, finding.Problemf("lora-float64", "Choose the output's dtype (--dtype f32).", "%s is float64, and the merge sums in float32", s.name)
+	case start.DType() == tensor.F64:
+		start = start.Cast(tensor.F32)
+	}
+	dtype, u := cmp.Or(dtype, s.base.DType()), s.module.update()
+	if u.Transposed = transposed; !s.isBias {
+		return target{s, u.Apply(start, dtype)}, nil
+	}
+	// B's bias is an update of rank 1 to a weight of one row.
+	row, bias := tensor.Shape{1, start.Elements()}, s.module.parts[peft.BiasB]
+	u.A, u.B = bias.Reinterpret(bias.DType(), row), tensor.FromBytes(tensor.BF16, tensor.Shape{1, 1}, []byte{0x80, 0x3F})
+	weight := u.Apply(start.Reinterpret(start.DType(), row), dtype)
+	weight.Tensor = weight.Reinterpret(dtype, start.Shape())
+	return target{s, weight}, nil
+}
+
+// noticeable is the rounding error, relative to the update, that earns a warning.
+const noticeable = 0.1
+
+// describeMerge returns the last step of verification. Every target has passed
+// its own check by then, and what they measured goes into the report.
+func (j *job) describeMerge(a *adapter, targets []target) func(context.Context, *export.Written) (export.Check, error) {
+	return func(ctx context.Context, _ *export.Written) (export.Check, error) {
+		var total update.Effect
+		var overflowed []string
+		for _, t := range targets {
+			effect := t.Effect()
+			if total.Add(effect); effect.Overflowed > 0 {
+				overflowed = append(overflowed, t.slot.name)
+			}
+			if m := t.slot.module; !t.slot.isBias && m.Norm != nil {
+				m.Relative = finite(*m.Norm / math.Sqrt(effect.Base))
+			}
+		}
+		j.show(a)
+		narrowest := slices.MinFunc(targets, func(x, y target) int { return cmp.Compare(x.DType().Bits(), y.DType().Bits()) }).DType()
+		j.Report.Rounding = describeRounding(total, narrowest)
+		if j.Report.Rounding.Error > noticeable && narrowest != tensor.F32 {
+			aside.Add(ctx, finding.Finding{
+				Severity: finding.Warning, Code: "lora-rounding", Fix: "Merge to float32 (--dtype f32) to keep it, or keep the adapter separate.",
+				Message: fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.", narrowest.Torch(), percent(j.Report.Rounding.Error)),
+			})
+		}
+		if len(overflowed) > 0 {
+			aside.Add(ctx, finding.Finding{
+				Severity: finding.Warning, Code: "lora-overflow", Fix: "Merge to bf16 or f32, and check alpha.",
+				Message: fmt.Sprintf("%s overflowed to Inf, in %s.", human.Count(total.Overflowed, "merged value"), human.List(overflowed, 3)),
+			})
+		}
+		return export.Check{Title: "Each target changed by its update", Detail: human.Count(len(targets), "target") +
+			" checked without the merge kernel: every row of the update against B·(A·x) for a random x in float64, and every element against" +
+			" base + update to half a unit in the last place. What was read back has the checksum of those values."}, nil
+	}
+}
+
+func describeRounding(e update.Effect, dtype tensor.DType) *Rounding {
+	r := &Rounding{Elements: e.Moved, Unchanged: e.Unchanged, Summary: "The update is zero, so the targets equal the base."}
+	if e.Moved > 0 && e.Update > 0 {
+		r.Error = min(math.Sqrt(e.Error/e.Update), math.MaxFloat32)
+		r.Summary = fmt.Sprintf("The update is %s of the weights. Rounding to %s left %s of their elements unchanged, and its error is %s of the update.",
+			percent(math.Sqrt(e.Update/e.Base)), dtype.Torch(), percent(float64(e.Unchanged)/float64(e.Moved)), percent(r.Error))
+	}
+	return r
+}
+
+func percent(fraction float64) string {
+	switch value := 100 * fraction; {
+	case value > 0 && value < 0.001:
+		return "under 0.001%"
+	case value >= 99:
+		return fmt.Sprintf("%.1f%%", value)
+	default:
+		return fmt.Sprintf("%.2g%%", value)
+	}
+}

@@ -1,0 +1,192 @@
+package lora
+
+import (
+	"cmp"
+	"context"
+	"regexp"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/lora/internal/peft"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+	"depickle/internal/progress"
+)
+
+const tieOption = "tie_word_embeddings"
+
+// configTies reports whether transformers may tie the head to the embedding.
+// It leaves the option out of config.json when that is true.
+func (m *model) configTies() bool {
+	tied, given := m.option(tieOption).Bool()
+	return tied || !given && m.config.Get("model_type").IsSet()
+}
+
+// unstoredHead adds the head that a tied base leaves out, if name can be that head's.
+func (m *model) unstoredHead(name string) *slot {
+	prefix, isHead := strings.CutSuffix(name, "lm_head.weight")
+	if !isHead || m.head != nil || len(m.embeddings) != 1 || !m.configTies() {
+		return nil
+	}
+	if rest, ok := strings.CutPrefix(m.embeddings[0].name, prefix); !ok || prefix != "" && strings.Count(rest, ".") < 2 {
+		return nil
+	}
+	m.head, m.headAdded = m.add(&slot{name: name, base: m.embeddings[0].base}), true
+	return m.head
+}
+
+// These follow the _tied_weights_keys of transformers' model classes.
+var (
+	headless      = regexp.MustCompile(`(Classification|QuestionAnswering|MultipleChoice|Model)$`)
+	hasHead       = regexp.MustCompile(`(Heads?|MT)Model$`)
+	causal        = regexp.MustCompile(`(ForCausalLM|LMHeadModel)$`)
+	otherHeadName = regexp.MustCompile(`^(BioGpt|TrOCR|Whisper|Blt|ProphetNet)`)
+	besideLMHead  = regexp.MustCompile(`^((model\.)?(decoder\.)?embed_tokens|(transformer\.)?(wte|word_embeddings)|backbone\.embeddings)\.weight$`)
+)
+
+// keepHead gives a tied head that is not stored a slot, so that it keeps its weight while the embedding changes.
+func (m *model) keepHead(config peft.Config) error {
+	class, _ := m.config.Get("architectures").At(0).Text()
+	lacksHead := func(class string) bool { return headless.MatchString(class) && !hasHead.MatchString(class) }
+	if class == "" || lacksHead(class) {
+		if class = cmp.Or(config.Text("auto_mapping", "base_model_class"), class); config.Text("task_type") == "CAUSAL_LM" {
+			class += "ForCausalLM"
+		}
+	}
+	switch {
+	case lacksHead(class):
+		return nil
+	case causal.MatchString(class) && !otherHeadName.MatchString(class) && besideLMHead.MatchString(m.embeddings[0].name) && m.unstoredHead("lm_head.weight") != nil:
+		return nil
+	}
+	return cannotUntie("depickle does not know what this architecture calls its head")
+}
+
+func cannotUntie(reason string) error {
+	return finding.Problemf("lora-tied", "Keep the adapter separate, or untie the base in transformers, save it, and merge into that.",
+		"the adapter changes one of two tied weights, and they cannot be untied: %s", reason)
+}
+
+// followTies makes each tied tensor what it was in the adapted model: an update
+// or a module's own copy changes one of them, and a new base weight all of them.
+func (m *model) followTies(ctx context.Context, config peft.Config) error {
+	ctx = progress.Muted(ctx)
+	ownChange := func(s *slot) bool { return s.module != nil || s.private }
+	if seq2seq, _ := m.config.Get("is_encoder_decoder").Bool(); seq2seq {
+		if slices.ContainsFunc(m.embeddings, ownChange) || m.configTies() && m.head != nil && ownChange(m.head) {
+			return cannotUntie("in an encoder-decoder model, tie_word_embeddings also changes the arithmetic")
+		}
+	} else if m.head == nil && m.configTies() && slices.ContainsFunc(m.embeddings, ownChange) {
+		if err := m.keepHead(config); err != nil {
+			return err
+		}
+	}
+	groups, err := m.tiedGroups(ctx)
+	if err != nil {
+		return err
+	}
+	for _, group := range groups {
+		if config.On("ensure_weight_tying") && slices.ContainsFunc(group, func(s *slot) bool { return s.module != nil }) {
+			return finding.Problemf("lora-option", "Use PEFT itself for this adapter.",
+				"%s sets ensure_weight_tying and updates the tied %s, which versions of PEFT treat differently", peft.ConfigName, group[0].name)
+		}
+		if err := m.followTie(ctx, group); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// tiedGroups lists the sets of tied tensors of which the adapter touches any.
+func (m *model) tiedGroups(ctx context.Context) (groups [][]*slot, err error) {
+	identity := func(s *slot) any { return s.base.Identity() }
+	if tied, given := m.option(tieOption).Bool(); m.head != nil {
+		embedding, shared := m.embeddings[0], false
+		if m.configTies() && (m.head.touched() || embedding.touched()) {
+			if shared, err = equalTensors(ctx, m.head.base, embedding.base); err != nil {
+				return nil, err
+			}
+		}
+		identity = func(s *slot) any {
+			switch {
+			case s == m.head && shared:
+				return embedding.base.Identity()
+			case s == m.head && given && !tied:
+				return s
+			}
+			return s.base.Identity()
+		}
+	}
+	places := map[any]int{}
+	for _, s := range m.slots {
+		if _, ok := places[identity(s)]; !ok {
+			places[identity(s)], groups = len(groups), append(groups, nil)
+		}
+		groups[places[identity(s)]] = append(groups[places[identity(s)]], s)
+	}
+	return slices.DeleteFunc(groups, func(group []*slot) bool { return len(group) < 2 || !slices.ContainsFunc(group, (*slot).touched) }), nil
+}
+
+func (m *model) followTie(ctx context.Context, group []*slot) error {
+	if i := slices.IndexFunc(group, func(s *slot) bool { return s.shared != nil }); i >= 0 {
+		for _, s := range group {
+			s.replacement = cmp.Or(s.replacement, group[i].shared)
+		}
+	}
+	for _, s := range group {
+		equal, err := equalTensors(ctx, s.start(), group[0].start())
+		if err != nil {
+			return about(s.name, err)
+		}
+		if !equal || s.module != nil {
+			m.untied = append(m.untied, group...)
+			return nil
+		}
+	}
+	if m.headAdded && slices.Contains(group, m.head) {
+		m.slots = slices.DeleteFunc(m.slots, func(s *slot) bool { return s == m.head })
+	}
+	return nil
+}
+
+func equalTensors(ctx context.Context, x, y *tensor.Tensor) (bool, error) {
+	if x.Identity() == y.Identity() {
+		return true, nil
+	}
+	return x.Equal(ctx, y)
+}
+
+var (
+	untiedInConfig = remark{
+		severity: finding.Info, code: "lora-untied",
+		message: "%s was tied to %s, and the adapter makes them differ. Both are written, with tie_word_embeddings: false.",
+	}
+	untiedWithoutConfig = remark{
+		severity: finding.Warning, code: "lora-untied", message: "These weights were tied, and the adapter makes them differ: %s.",
+		fix: "Load the result into a model that does not tie them, or one will overwrite the other.",
+	}
+	maybeTied = remark{
+		severity: finding.Warning, code: "lora-maybe-tied", basis: finding.NotChecked,
+		message: "The adapter changes %s, and without config.json it is unknown whether the model ties it to its head or embedding.",
+		fix:     "Add the base's config.json, or load the result into a model that ties nothing.",
+	}
+)
+
+// untie records in config.json, or else in a warning, that tied weights have parted.
+func (j *job) untie(m *model) {
+	others := m.untied
+	if m.configTies() && slices.Contains(m.untied, m.head) {
+		m.setOption(tieOption, false)
+		j.note(untiedInConfig, m.head.name, m.embeddings[0].name)
+		others = slices.DeleteFunc(slices.Clone(others), func(s *slot) bool { return s == m.head || s == m.embeddings[0] })
+	}
+	var names []string
+	for _, s := range others {
+		names = append(names, s.name)
+	}
+	j.noteAll(untiedWithoutConfig, names)
+	if i := slices.IndexFunc(m.embeddings, (*slot).touched); i >= 0 && m.head == nil && !m.config.Exists() {
+		j.note(maybeTied, human.Clip(m.embeddings[i].name, 200))
+	}
+}

@@ -1,6 +1,7 @@
 package core
 
 import (
+	"maps"
 	"slices"
 	"strings"
 
@@ -101,6 +102,17 @@ func settings(c *checkpoint.Checkpoint) (found []Setting) {
 		}
 	}
 	visit(c.Root(), "", 0)
+	if c.Main != nil {
+		metadata := tree.NewDict()
+		for _, key := range slices.Sorted(maps.Keys(c.Main.Metadata)) {
+			metadata.Put(key, c.Main.Metadata[key])
+		}
+		visit(tree.Of(metadata), "__metadata__.", 0)
+	}
+	for _, name := range []string{"config.json", "adapter_config.json"} {
+		config, _ := c.JSON(name) // Inspect reports its faults.
+		visit(config, name+".", 0)
+	}
 	return found
 }
 

@@ -44,6 +44,11 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 				r.Findings = append(r.Findings, finding.FromError(finding.Error, p.Name, p.Err))
 			}
 		}
+		for _, name := range []string{"config.json", "adapter_config.json", "trainer_state.json"} {
+			if _, err := c.JSON(name); err != nil {
+				r.Findings = append(r.Findings, finding.FromError(finding.Error, "", err))
+			}
+		}
 		t := newTable(c)
 		if options != (InspectOptions{}) && c.Err() == nil {
 			if err := t.read(ctx, options); err != nil {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -141,9 +140,11 @@ func (p *printer) globals(globals []finding.Global) {
 			if g.Class == finding.Known || g.Class == finding.Unknown && i == 3 {
 				break
 			}
-			place := "at " + cmp.Or(use.Path, "the top")
+			place := "in " + use.File
 			if use.Discarded {
-				place = "result thrown away"
+				place += ", result thrown away"
+			} else if use.Path != "" {
+				place += " at " + use.Path
 			}
 			p.line("  %-10s   %s: (%s)", "", place, use.Args)
 		}

@@ -10,6 +10,7 @@ import (
 
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/layer"
 	"depickle/core/tensor"
 )
 
@@ -59,6 +60,10 @@ func (m *gpt2) checkShapes() error {
 		}
 		return nil
 	}
+	inSomeLayer := map[string]bool{}
+	for name := range m.tensors {
+		inSomeLayer[withinLayer(name)] = true
+	}
 	for _, p := range m.parameters() {
 		t := m.tensors[p.name]
 		if p.conv1D && m.linear {
@@ -69,10 +74,8 @@ func (m *gpt2) checkShapes() error {
 			if err := check(m.prefix+p.name, t, p.shape); err != nil {
 				return err
 			}
-		case !strings.HasSuffix(p.name, ".bias"):
+		case !strings.HasSuffix(p.name, ".bias") || inSomeLayer[withinLayer(p.name)]: // bias=False holds for all layers alike.
 			return finding.Problemf("missing-tensor", fixPlain, "this GPT-2 is incomplete: %s is missing", m.prefix+p.name)
-		case m.tensors[strings.Replace(p.name, "h."+layerOf(p.name)+".", "h.0.", 1)] != nil:
-			return finding.Problemf("missing-tensor", fixPlain, "this GPT-2 is incomplete: %s is missing, though layer 0 has that bias", m.prefix+p.name)
 		}
 	}
 	if m.head != nil {
@@ -81,8 +84,10 @@ func (m *gpt2) checkShapes() error {
 	return nil
 }
 
-// layerOf returns the "3" of "h.3.ln_1.bias".
-func layerOf(name string) string { return strings.Split(name, ".")[1] }
+func withinLayer(name string) string {
+	_, _, rest, _ := layer.Split(name)
+	return rest
+}
 
 // expectTie predicts the tie, from the first bytes where there are no checksums.
 // Verification confirms it in full.

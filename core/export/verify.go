@@ -139,7 +139,7 @@ func (p *Plan) describeChecks() []Check {
 	checks := []Check{{"Read back", fmt.Sprintf("%s read back after the last write. The safetensors header parses and lists %s.",
 		human.Count(len(p.Files), "file"), human.Count(len(p.items), "tensor"))}}
 	if copied > 0 {
-		equal := Check{"Bit for bit", human.Count(copied, "tensor") + " compared with a fresh read of the source: every bit is equal."}
+		equal := Check{"Bit for bit", human.Count(copied, "tensor") + " compared with a fresh read of the source: every bit is equal, and so is every checksum that the source records."}
 		if rounded > 0 {
 			equal.Detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), p.options.DType.Torch())
 		}

@@ -1,6 +1,7 @@
 package pickle
 
 import (
+	"slices"
 	"strings"
 
 	"depickle/core/internal/tree"
@@ -33,6 +34,8 @@ func (m *machine) builtin(class string, args []tree.Node) tree.Node {
 		return m.sequence(tree.Tuple, first)
 	case "_codecs.encode", "builtins.bytearray", "builtins.bytes":
 		return m.bytes(args)
+	case "datetime.datetime":
+		return datetime(class, args)
 	case "copyreg._reconstructor":
 		return m.reconstruct(first, Arg(args, 2))
 	case "torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type", "torch.tensor._rebuild_from_type":
@@ -53,25 +56,22 @@ func isSequence(n tree.Node) bool {
 	return n.Kind() == tree.List || n.Kind() == tree.Tuple || n.Kind() == tree.Set
 }
 
-func (m *machine) elements(from tree.Node) (elements []tree.Node) {
-	if m.spend(from.Len()) {
-		for _, element := range from.Children() {
-			elements = append(elements, element)
-		}
-	}
-	return elements
-}
+// copyCost is what one element of a copied container counts against the budget.
+const copyCost = 4
 
 func (m *machine) sequence(kind tree.Kind, from tree.Node) tree.Node {
-	if from.Exists() && !isSequence(from) {
+	switch {
+	case !from.Exists():
+		return tree.Sequence(kind)
+	case !isSequence(from) || !m.spend(copyCost*from.Len()):
 		return tree.Node{}
 	}
-	return tree.Sequence(kind, m.elements(from)...)
+	return tree.Of(&tree.Container{Kind: kind, Items: slices.Clone(tree.Unwrap(from).Items)})
 }
 
 // dict takes a dict, or the list of pairs that Python 2 writes for an OrderedDict.
 func (m *machine) dict(class string, from tree.Node) tree.Node {
-	if from.Exists() && from.Kind() != tree.Dict && !isSequence(from) || !m.spend(2*from.Len()) {
+	if from.Exists() && from.Kind() != tree.Dict && !isSequence(from) || !m.spend(2*copyCost*from.Len()) {
 		return tree.Node{}
 	}
 	dict := &tree.Container{Kind: tree.Dict, Class: class}
@@ -112,13 +112,27 @@ func (m *machine) bytes(args []tree.Node) tree.Node {
 	return tree.Of(tree.ByteString(data.String()))
 }
 
+// datetime unpacks the ten bytes that a datetime is pickled as into its constructor's arguments.
+func datetime(class string, args []tree.Node) tree.Node {
+	packed, _ := Arg(args, 0).Text()
+	if len(packed) != 10 {
+		return tree.Node{}
+	}
+	fields := []tree.Node{tree.Of(int(packed[0])<<8 | int(packed[1])), tree.Of(int(packed[2] & 0x7F))}
+	for _, field := range []byte(packed[3:7]) {
+		fields = append(fields, tree.Of(int(field)))
+	}
+	fields = append(fields, tree.Of(int(packed[7])<<16|int(packed[8])<<8|int(packed[9])))
+	return tree.Of(&tree.Container{Kind: tree.Object, Class: class, Args: append(fields, args[1:min(len(args), 2)]...)})
+}
+
 // reconstruct is how protocols 0 and 1 make an instance, from its base class's value if any.
 func (m *machine) reconstruct(class, base tree.Node) tree.Node {
 	if class.Kind() != tree.Global {
 		return tree.Node{}
 	}
 	object := &tree.Container{Kind: tree.Object, Class: class.Class()}
-	if base.Kind() == tree.Dict && m.spend(2*base.Len()) {
+	if base.Kind() == tree.Dict && m.spend(2*copyCost*base.Len()) {
 		for key, value := range base.Children() {
 			object.Put(key, value)
 		}
@@ -133,11 +147,15 @@ func (m *machine) reconstruct(class, base tree.Node) tree.Node {
 // that the inner call is logged like any other. The dialect gets that call's result
 // in the function's place.
 func (m *machine) indirect(class string, args []tree.Node) tree.Node {
-	if len(args) < 3 || !isSequence(args[2]) || m.nesting == tree.MaxDepth {
+	if len(args) < 3 || !isSequence(args[2]) || m.nesting == tree.MaxDepth || !m.spend(args[2].Len()) {
 		return tree.Node{}
 	}
 	m.nesting++
 	defer func() { m.nesting-- }()
-	inner := m.call(args[0], m.elements(args[2]))
+	var innerArgs []tree.Node
+	for _, arg := range args[2].Children() {
+		innerArgs = append(innerArgs, arg)
+	}
+	inner := m.call(args[0], innerArgs)
 	return m.dialect.Call(class, append([]tree.Node{inner}, args[1:]...))
 }

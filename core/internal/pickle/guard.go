@@ -86,6 +86,10 @@ func (g *guard) rewrite(in instruction) error {
 	case opList, opDict, opFrozenSet:
 		g.emit(opTuple)
 		g.then(func(top any) (any, error) { return m.collect(in.opcode, top) })
+	case opSetItems: // gopickle would index past an odd number of them.
+		g.emit(opTuple)
+		g.emit(opTuple2)
+		g.then(m.setItems)
 	case opInst:
 		module, name, _ := strings.Cut(in.operand, "\n")
 		class := m.global(module, name)

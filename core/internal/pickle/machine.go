@@ -101,21 +101,26 @@ func (m *machine) stackGlobal(top any) (any, error) {
 
 // collect makes a list, frozenset or dict of the elements above a mark.
 func (m *machine) collect(opcode byte, top any) (any, error) {
-	elements := m.nodes(*top.(*types.Tuple))
-	switch opcode {
-	case opList:
-		return m.box(tree.Sequence(tree.List, elements...)), nil
-	case opFrozenSet:
-		return m.box(tree.Sequence(tree.Set, elements...)), nil
+	if opcode == opDict {
+		return m.setItems(&types.Tuple{m.box(tree.Of(tree.NewDict())), top})
 	}
-	if len(elements)%2 != 0 {
-		return nil, errors.New("a dict has a key without a value")
+	sequence := m.node(top)
+	tree.Unwrap(sequence).Kind = map[byte]tree.Kind{opList: tree.List, opFrozenSet: tree.Set}[opcode]
+	return m.box(sequence), m.err
+}
+
+// setItems takes a dict and a tuple of alternating keys and values.
+func (m *machine) setItems(top any) (any, error) {
+	operands := *top.(*types.Tuple)
+	dict, isBox := operands[0].(*box)
+	elements := *operands[1].(*types.Tuple)
+	if !isBox || len(elements)%2 != 0 {
+		return nil, errors.New("a dict's keys and values do not pair up")
 	}
-	dict := tree.NewDict()
 	for pair := range slices.Chunk(elements, 2) {
-		dict.Put(pair[0], pair[1])
+		dict.Set(pair[0], pair[1])
 	}
-	return m.box(tree.Of(dict)), nil
+	return dict, m.err
 }
 
 func (m *machine) instance(class tree.Node, top any) (any, error) {

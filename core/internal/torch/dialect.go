@@ -69,7 +69,7 @@ func (d *dialect) Call(class string, args []tree.Node) tree.Node {
 		return tree.Of(d.dense(args, pickle.Arg(args, 6), pickle.Arg(args, 7)))
 	case "torch._utils._rebuild_parameter", "torch.nn.parameter.Parameter", "torch._utils._rebuild_device_tensor_from_cpu_tensor",
 		"torch.jit._pickle.build_intlist", "torch.jit._pickle.build_doublelist", "torch.jit._pickle.build_boollist",
-		"torch.jit._pickle.build_tensorlist", "torch.jit._pickle.restore_type_tag":
+		"torch.jit._pickle.build_tensorlist", "torch.jit._pickle.restore_type_tag", "torch.torch_version.TorchVersion":
 		return first
 	case "torch._utils._rebuild_parameter_with_state":
 		return withAttributes(first, "torch.nn.parameter.Parameter", pickle.Arg(args, 3))

@@ -50,7 +50,7 @@ func ReadLegacy(file source.File) (result File, err error) {
 			return result, finding.Problemf("missing-storage", fixDamaged, "the file is incomplete: its storage %s is missing", human.Clip(key, 100))
 		}
 	}
-	result.Root = pickles[3]
+	result.Root, result.Findings = pickles[3], []finding.Finding{noChecksums}
 	return result, nil
 }
 

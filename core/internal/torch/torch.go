@@ -21,6 +21,11 @@ type File struct {
 
 const fixDamaged = "Get the file again from its source."
 
+var noChecksums = finding.Finding{
+	Severity: finding.Info, Code: "no-checksums", Basis: finding.NotChecked,
+	Message: "The file records no checksums, so damage to a tensor's bytes since it was saved cannot be seen.",
+}
+
 // IsZip reports whether a file that starts with head is a zip archive.
 func IsZip(head []byte) bool {
 	return bytes.HasPrefix(head, []byte("PK\x03\x04")) || bytes.HasPrefix(head, []byte("PK\x05\x06"))

@@ -38,6 +38,9 @@ func ReadZip(ctx context.Context, file source.File) (result File, err error) {
 	if _, scripted := a.entries["constants.pkl"]; scripted {
 		return readScript(ctx, a, d, &log)
 	}
+	if a.entries["data.pkl"].CRC32 == 0 {
+		result.Findings = append(result.Findings, noChecksums)
+	}
 	result.Root, err = a.load(ctx, "data", d, &log)
 	return result, err
 }

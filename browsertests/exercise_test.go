@@ -31,16 +31,16 @@ type exercise struct {
 // A route is a place for the page, which decides where its outputs are staged.
 type route struct {
 	name, store string
-	url         func(*testing.T, site) string
+	url         func(testing.TB, site) string
 }
 
 var (
-	viaOPFS = route{"opfs", "opfs", func(t *testing.T, s site) string { t.Helper(); return s.serve(t) }}
-	viaHTTP = route{"plain-http", "indexeddb", func(t *testing.T, s site) string {
-		t.Helper()
-		return strings.Replace(s.serve(t), "127.0.0.1", chrome.PlainHost, 1)
+	viaOPFS = route{"opfs", "opfs", func(tb testing.TB, s site) string { tb.Helper(); return s.serve(tb) }}
+	viaHTTP = route{"plain-http", "indexeddb", func(tb testing.TB, s site) string {
+		tb.Helper()
+		return strings.Replace(s.serve(tb), "127.0.0.1", chrome.PlainHost, 1)
 	}}
-	viaDisk = route{"file", "indexeddb", func(t *testing.T, s site) string { t.Helper(); return "file://" + s.path(t) }}
+	viaDisk = route{"file", "indexeddb", func(tb testing.TB, s site) string { tb.Helper(); return "file://" + s.path(tb) }}
 )
 
 func eachRoute(t *testing.T, test func(*testing.T, route), routes ...route) {
@@ -50,9 +50,9 @@ func eachRoute(t *testing.T, test func(*testing.T, route), routes ...route) {
 	}
 }
 
-func openExercise(t *testing.T, url string, options ...chromedp.ContextOption) *exercise {
-	t.Helper()
-	e := &exercise{page: newTab(t, options...), seen: map[string]int{}}
+func openExercise(tb testing.TB, url string, options ...chromedp.ContextOption) *exercise {
+	tb.Helper()
+	e := &exercise{page: newTab(tb, options...), seen: map[string]int{}}
 	e.visit(url)
 	return e
 }
@@ -108,10 +108,10 @@ func (e *exercise) downloadCopies(count int, original string) {
 	}
 }
 
-func sameFile(t *testing.T, got, want string) {
-	t.Helper()
-	if !bytes.Equal(fixture.Read(t, got), fixture.Read(t, want)) {
-		t.Errorf("%s differs from %s", got, want)
+func sameFile(tb testing.TB, got, want string) {
+	tb.Helper()
+	if !bytes.Equal(fixture.Read(tb, got), fixture.Read(tb, want)) {
+		tb.Errorf("%s differs from %s", got, want)
 	}
 }
 

@@ -19,7 +19,7 @@ import (
 // console, which is where violations of the policy show too.
 type page struct {
 	*chrome.Tab
-	t *testing.T
+	t testing.TB
 
 	mu      sync.Mutex
 	errors  []string
@@ -27,26 +27,26 @@ type page struct {
 }
 
 // open shows the product in a new tab, with empty storage, and waits until it has started.
-func open(t *testing.T) *page {
-	t.Helper()
-	p := newTab(t)
-	p.visit(product.serve(t))
+func open(tb testing.TB) *page {
+	tb.Helper()
+	p := newTab(tb)
+	p.visit(product.serve(tb))
 	return p
 }
 
-func newTab(t *testing.T, options ...chromedp.ContextOption) *page {
-	t.Helper()
+func newTab(tb testing.TB, options ...chromedp.ContextOption) *page {
+	tb.Helper()
 	browser, err := sharedBrowser()
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 	tab, err := browser.NewTab(options...)
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
-	p := &page{Tab: tab, t: t}
+	p := &page{Tab: tab, t: tb}
 	go p.watchConsole(chromedp.Console(tab.Context))
-	t.Cleanup(p.finish)
+	tb.Cleanup(p.finish)
 	return p
 }
 

@@ -62,19 +62,19 @@ func siteOf(program string) site {
 	})
 }
 
-func (s site) path(t *testing.T) string {
-	t.Helper()
+func (s site) path(tb testing.TB) string {
+	tb.Helper()
 	path, err := s()
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 	return path
 }
 
 // serve returns the address of a plain static host for the page, on an origin of its own.
-func (s site) serve(t *testing.T) string {
-	t.Helper()
-	server := httptest.NewServer(http.FileServer(http.Dir(filepath.Dir(s.path(t)))))
-	t.Cleanup(server.Close)
+func (s site) serve(tb testing.TB) string {
+	tb.Helper()
+	server := httptest.NewServer(http.FileServer(http.Dir(filepath.Dir(s.path(tb)))))
+	tb.Cleanup(server.Close)
 	return server.URL + "/"
 }

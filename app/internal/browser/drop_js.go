@@ -108,7 +108,7 @@ func (l *listing) addFolder(name string, folder js.Value) error {
 	}
 	for _, child := range children {
 		base := child.Get("name").String()
-		if child.Get("isFile").Truthy() || child.Get("getFile").Truthy() {
+		if child.Get("isFile").Truthy() || child.Get("kind").String() == "file" {
 			err = l.addChild(name+"/"+base, child)
 		} else if !strings.HasPrefix(base, ".") {
 			err = l.addFolder(name+"/"+base, child)
@@ -136,7 +136,7 @@ func childrenOf(folder js.Value) (children []js.Value, err error) {
 
 func (l *listing) addChild(name string, child js.Value) (err error) {
 	var file js.Value
-	if child.Get("getFile").Truthy() {
+	if child.Get("kind").Truthy() {
 		file, err = call(child, "getFile")
 	} else {
 		file, err = wait(func(resolve, reject js.Func) { child.Call("file", resolve, reject) })

@@ -20,12 +20,12 @@ import (
 func TestKernelsUnderWasm(t *testing.T) {
 	tab := openKernelTests(t)
 	t.Run("with SIMD", func(t *testing.T) {
-		if output := runKernelTests(t, tab, true, "-test.v"); !strings.Contains(output, "/vector") {
+		if output := runKernelTests(t, tab, true, "-test.v"); !strings.Contains(output, "with vector routines") {
 			t.Errorf("the SIMD module was not used:\n%s", output)
 		}
 	})
 	t.Run("without", func(t *testing.T) {
-		if output := runKernelTests(t, tab, false, "-test.v"); strings.Contains(output, "/vector") {
+		if output := runKernelTests(t, tab, false, "-test.v"); strings.Contains(output, "with vector routines") {
 			t.Errorf("the SIMD module was used:\n%s", output)
 		}
 	})

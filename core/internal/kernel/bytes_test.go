@@ -9,7 +9,7 @@ import (
 )
 
 func TestEqualSeesEveryByte(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		for _, equal := range []func(a, b []byte) bool{Equal, equalWords} {
 			for _, n := range lengths {
@@ -27,7 +27,7 @@ func TestEqualSeesEveryByte(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }
 
 func TestCRC32MatchesTheStandardLibrary(t *testing.T) {
@@ -37,7 +37,7 @@ func TestCRC32MatchesTheStandardLibrary(t *testing.T) {
 			sizes = append(sizes, n)
 		}
 	}
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		data := randomBytes(random, slices.Max(sizes)+16)
 		for _, n := range sizes {
@@ -49,7 +49,7 @@ func TestCRC32MatchesTheStandardLibrary(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }
 
 // A transposition is a padded matrix with its transpose, made by plain indexing.
@@ -82,7 +82,7 @@ func (m transposition) eachElement(visit func(from, to int)) {
 }
 
 func TestTransposeMatchesIndexingAndSparesThePadding(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		eachTransposition(random, []int{0, 1, 3, 8, 9, 24, 63, 64, 65, 139}, func(m transposition) {
 			got := slices.Clone(m.dst)
@@ -92,11 +92,11 @@ func TestTransposeMatchesIndexingAndSparesThePadding(t *testing.T) {
 				t.Fatalf("%d×%d elements of %d bytes: wrong transpose", m.rows, m.cols, m.size)
 			}
 		})
-	})
+	}
 }
 
 func TestEqualTransposedSeesEveryElement(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		eachTransposition(random, []int{0, 1, 7, 8, 17, 43}, func(m transposition) {
 			equal := func() bool { return EqualTransposed(m.dst, m.dstStride, m.src, m.srcStride, m.rows, m.cols, m.size) }
@@ -112,5 +112,5 @@ func TestEqualTransposedSeesEveryElement(t *testing.T) {
 				m.dst[at] ^= bit
 			})
 		})
-	})
+	}
 }

@@ -55,7 +55,7 @@ func TestCastsMatchPyTorch(t *testing.T) {
 			floats = append(floats, math.Float32frombits(upper<<16|uint32(uint16(i/3*0x1000+i%3-1))))
 		}
 	}
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		for _, name := range []string{"F16", "BF16"} {
 			f := formats[name]
 			narrow, wide := make([]byte, 2*len(floats)), make([]float32, 1<<16)
@@ -68,12 +68,12 @@ func TestCastsMatchPyTorch(t *testing.T) {
 				t.Errorf("%s to float32 differs from PyTorch", name)
 			}
 		}
-	})
+	}
 }
 
 // Random bits hold NaNs and subnormals. Their casts must not depend on where they lie in a chunk.
 func TestCastsKeepToTheirSlicesAtAnyLength(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		for name, f := range formats {
 			for _, n := range append(lengths, 20_001) {
@@ -97,12 +97,12 @@ func TestCastsKeepToTheirSlicesAtAnyLength(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }
 
 func TestNonFiniteFindsEachOne(t *testing.T) {
 	largest := map[Format]uint32{F32: 0x7f7fffff, F16: 0x7bff, BF16: 0x7f7f}
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		for name, f := range formats {
 			for _, n := range append(lengths, 9001) {
@@ -124,11 +124,11 @@ func TestNonFiniteFindsEachOne(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }
 
 func TestNonFiniteCountsAcrossBlocks(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		p := randomBytes(random, 200_004)
 		for name, f := range formats {
@@ -144,11 +144,11 @@ func TestNonFiniteCountsAcrossBlocks(t *testing.T) {
 				t.Errorf("%s: got %d NaN and %d Inf, want %d and %d", name, nan, inf, wantNaN, wantInf)
 			}
 		}
-	})
+	}
 }
 
 func TestSumsAndDotAccumulateInFloat64(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		for _, n := range lengths {
 			// The squares overflow float32 at the largest scale, and vanish in it at the smallest.
@@ -168,11 +168,11 @@ func TestSumsAndDotAccumulateInFloat64(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }
 
 func TestSumsAndDotPassOnNaN(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		const n = 47
 		for i := range n {
 			values := make([]float32, n)
@@ -182,5 +182,5 @@ func TestSumsAndDotPassOnNaN(t *testing.T) {
 				t.Fatalf("lost a NaN at %d", i)
 			}
 		}
-	})
+	}
 }

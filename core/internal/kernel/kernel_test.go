@@ -1,29 +1,27 @@
 package kernel
 
 import (
+	"iter"
 	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
 )
 
-// eachRoute runs a test on the Go loops alone, and again with the machine's vector routines.
+// eachRoute runs a loop's body on the Go kernels alone, and again with the machine's vector routines.
 // browsertests/kernel_test.go runs this package's tests under wasm too.
-func eachRoute(t *testing.T, test func(t *testing.T)) {
-	t.Helper()
-	defer func() { vector = machineRoutines() }()
-	for name, route := range routes() {
-		vector = route
-		t.Run(name, test)
+func eachRoute(tb testing.TB) iter.Seq[string] {
+	tb.Helper()
+	return func(yield func(string) bool) {
+		machine := vector
+		defer func() { vector = machine }()
+		vector = routines{}
+		if yield("go") && machine.lowRank != nil {
+			vector = machine
+			tb.Log("what follows is with vector routines")
+			yield("vector")
+		}
 	}
-}
-
-func routes() map[string]routines {
-	all := map[string]routines{"go": {}}
-	if machine := machineRoutines(); machine.lowRank != nil {
-		all["vector"] = machine
-	}
-	return all
 }
 
 func seeded() *rand.Rand { return rand.New(rand.NewPCG(1, 2)) }
@@ -94,19 +92,19 @@ func calls(rows, cols int) map[string]func() {
 }
 
 func TestKernelsDoNotAllocate(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		for name, call := range calls(67, 67) {
 			if n := testing.AllocsPerRun(10, call); n > 0 {
 				t.Errorf("%s allocates %v times", name, n)
 			}
 		}
-	})
+	}
 }
 
 // The vector routines check no bounds, so their callers have to, even where there is spare capacity.
 func TestShortSlicesPanic(t *testing.T) {
 	p, values, probe := make([]byte, 1024), make([]float32, 256), make([]float64, 256)
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		for name, call := range map[string]func(){
 			"Transpose dst":       func() { Transpose(p[:1023], 64, p, 64, 16, 16, 4) },
 			"Transpose src":       func() { Transpose(p, 64, p[:1023], 64, 16, 16, 4) },
@@ -126,7 +124,7 @@ func TestShortSlicesPanic(t *testing.T) {
 				t.Errorf("%s: no panic", name)
 			}
 		}
-	})
+	}
 }
 
 func panics(call func()) (panicked bool) {
@@ -138,11 +136,9 @@ func panics(call func()) (panicked bool) {
 // BenchmarkKernels counts the bytes of a 3 MiB matrix of float32.
 func BenchmarkKernels(b *testing.B) {
 	const rows, cols = 256, 3072
-	defer func() { vector = machineRoutines() }()
 	all := calls(rows, cols)
 	for _, name := range slices.Sorted(maps.Keys(all)) {
-		for route, routines := range routes() {
-			vector = routines
+		for route := range eachRoute(b) {
 			b.Run(name+"/"+route, func(b *testing.B) {
 				b.SetBytes(4 * rows * cols)
 				for b.Loop() {

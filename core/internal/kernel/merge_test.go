@@ -12,7 +12,7 @@ import (
 func same(a, b float32) bool { return a == b || isNaN(a) && isNaN(b) }
 
 func TestLowRankGivesTheBitsOfThePlainLoop(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		for _, rows := range []int{0, 1, 3, 4, 5, 13} {
 			for _, cols := range lengths {
@@ -35,11 +35,11 @@ func TestLowRankGivesTheBitsOfThePlainLoop(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }
 
 func TestAddInPlace(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		for _, n := range lengths {
 			x, y := randomFloats(random, n+1), randomFloats(random, n+1)
@@ -52,11 +52,11 @@ func TestAddInPlace(t *testing.T) {
 				t.Fatalf("%d values differ from the plain loop", n)
 			}
 		}
-	})
+	}
 }
 
 func TestAuditCountsAndSums(t *testing.T) {
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		random := seeded()
 		for _, n := range append(lengths, 10_007) {
 			for _, scale := range []float32{1, 1e30} {
@@ -86,12 +86,12 @@ func TestAuditCountsAndSums(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }
 
 func TestAuditJudgesEveryPosition(t *testing.T) {
 	nan, inf := float32(math.NaN()), float32(math.Inf(1))
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		const n = 37
 		for _, c := range []struct {
 			got, base, update float32
@@ -116,5 +116,5 @@ func TestAuditJudgesEveryPosition(t *testing.T) {
 				}
 			}
 		}
-	})
+	}
 }

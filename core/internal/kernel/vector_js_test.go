@@ -17,13 +17,13 @@ func TestKernelsWorkAcross2GiB(t *testing.T) {
 	want := everyResult(make([]byte, 3*matrixBytes))
 	memory := make([]byte, 1<<31+3*matrixBytes)
 	edge := 1<<31 - int(uintptr(unsafe.Pointer(&memory[0])))
-	eachRoute(t, func(t *testing.T) {
+	for range eachRoute(t) {
 		for below := 0; below < 3*matrixBytes; below += matrixBytes / 2 {
 			if diff := cmp.Diff(want, everyResult(memory[edge-below:]), cmpopts.EquateApprox(1e-5, 0)); diff != "" {
 				t.Errorf("starting %d bytes below 2 GiB (-want +got):\n%s", below, diff)
 			}
 		}
-	})
+	}
 }
 
 // everyResult runs each kernel on three matrices at the start of memory.

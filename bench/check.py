@@ -1,0 +1,48 @@
+"""Fail unless two routes gave the same result: python check.py JOB OUR_FOLDER PYTHON_FOLDER"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+
+def check_tensors(ours: Path, theirs: Path, rtol: float, atol: float) -> None:
+    with safe_open(ours / "model.safetensors", "pt") as got, safe_open(theirs / "model.safetensors", "pt") as want:
+        assert got.keys() == want.keys(), set(got.keys()) ^ set(want.keys())
+        for name in want.keys():
+            a, b = got.get_tensor(name), want.get_tensor(name)
+            if a.dtype != b.dtype or not torch.equal(a, b):
+                torch.testing.assert_close(a, b, rtol=rtol, atol=atol, msg=lambda problem: f"{name}: {problem}")
+
+
+def listing(folder: Path) -> dict[str, list[int]]:
+    return {tensor["path"]: tensor["shape"] for tensor in report(folder)["tensors"]}
+
+
+def moments(folder: Path) -> list[list[float]]:
+    return [[row["exp_avg_norm"], row["exp_avg_sq_mean"]] for row in report(folder)["ghost"]["per_param"]]
+
+
+def report(folder: Path) -> Any:
+    return json.loads((folder / "report.json").read_text())
+
+
+def check(job: str, ours: Path, theirs: Path) -> None:
+    match job:
+        case "convert":
+            check_tensors(ours, theirs, rtol=0, atol=0)
+        case "merge":  # Sums taken in another order may round to the neighbouring bf16 value.
+            check_tensors(ours, theirs, rtol=2**-7, atol=1e-8)
+        case "inspect":
+            assert listing(ours) == listing(theirs), "the lists of tensors differ"
+        case "ghost":
+            torch.testing.assert_close(moments(ours), moments(theirs), rtol=1e-4, atol=0)
+        case _:
+            raise ValueError(job)
+
+
+if __name__ == "__main__":
+    check(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

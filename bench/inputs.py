@@ -1,0 +1,88 @@
+"""Write one of the benchmark's inputs with PyTorch: python inputs.py NAME PATH"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LLAMA_1B = {
+    "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
+    "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True,
+}
+
+
+def adamw_state(parameters: list[Tensor], steps: int) -> dict[str, Any]:
+    """Take steps on random gradients, holding one gradient at a time."""
+    optimizer = torch.optim.AdamW(parameters)
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+        for _ in range(steps):
+            optimizer.step()
+        parameter.grad = None
+    return optimizer.state_dict()
+
+
+def gpt2_model(layers: int, width: int, vocabulary: int, context: int) -> nn.Module:
+    """The parameters of the nanoGPT family's GPT-2, which is built on nn.Linear."""
+
+    def block() -> nn.Module:
+        attention = nn.ModuleDict({"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)})
+        mlp = nn.ModuleDict({"c_fc": nn.Linear(width, 4 * width), "c_proj": nn.Linear(4 * width, width)})
+        return nn.ModuleDict({"ln_1": nn.LayerNorm(width), "attn": attention, "ln_2": nn.LayerNorm(width), "mlp": mlp})
+
+    return nn.ModuleDict({"transformer": nn.ModuleDict({
+        "wte": nn.Embedding(vocabulary, width), "wpe": nn.Embedding(context, width),
+        "h": nn.ModuleList(block() for _ in range(layers)), "ln_f": nn.LayerNorm(width),
+    })})
+
+
+def gpt2(path: Path, layers: int, width: int, vocabulary: int = 50304, training: bool = True) -> None:
+    """A nano-gpt checkpoint. In training it has AdamW's state, and its head is a copy of the embedding."""
+    model = gpt2_model(layers, width, vocabulary, context=1024)
+    optimizer = adamw_state(list(model.parameters()), steps=1) if training else None
+    state = model.state_dict()
+    embedding = state["transformer.wte.weight"]
+    state["lm_head.weight"] = embedding.clone() if training else embedding
+    config = {"block_size": 1024, "vocab_size": vocabulary, "n_layer": layers, "n_head": width // 64, "n_embd": width}
+    torch.save({"model_state_dict": state, "config": config, "step": 1, "optimizer_state_dict": optimizer}, path)
+
+
+def training_state(path: Path) -> None:
+    """dlm's snapshot of a LoRA run on every linear layer of the 1B model. Rank 9 makes it 50 MB."""
+    rank, steps = 9, 60
+    layers = [(2048, 2048), (2048, 512), (2048, 512), (2048, 2048), (2048, 8192), (2048, 8192), (8192, 2048)] * 16
+    factors = [torch.zeros(shape) for inputs, outputs in layers for shape in ((rank, inputs), (outputs, rank))]
+    torch.save({"optimizer_state_dict": adamw_state(factors, steps), "global_step": steps, "epoch": 1.0}, path)
+
+
+def llama_with_adapter(path: Path) -> None:
+    """A bf16 model in the shape of Llama 3.2 1B, and a rank-16 adapter on all its linear layers."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16)
+    model.save_pretrained(path / "base")
+    config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    adapted = get_peft_model(model, config)
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.02)
+    adapted.save_pretrained(path / "adapter")
+
+
+INPUTS: dict[str, Callable[[Path], None]] = {
+    "gpt2-124m.pt": partial(gpt2, layers=12, width=768),
+    "gpt2-1250m.pt": partial(gpt2, layers=38, width=1600),
+    # A 4.3 GB embedding, and two 2 GB matrices to transpose.
+    "gpt2-wide.pt": partial(gpt2, layers=1, width=11264, vocabulary=96000, training=False),
+    "training_state.pt": training_state,
+    "llama-1b": llama_with_adapter,
+}
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    INPUTS[sys.argv[1]](Path(sys.argv[2]))

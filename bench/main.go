@@ -1,0 +1,138 @@
+//go:build linux
+
+// Command bench times the page and the command line against the usual Python for the same jobs.
+// Run it with `make bench`. docs/performance.md gives the method.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+)
+
+func main() {
+	log.SetFlags(0)
+	names := flag.String("rows", "convert,open,ghost,merge", "the rows to run; there are also ten-times and wide")
+	tenTimes := flag.Bool("ten-times", false, "add the row ten-times (needs 20 GB of memory and 35 GB of disk)")
+	rounds := flag.Int("rounds", 3, "how often to run each route")
+	dir := flag.String("dir", filepath.Join(".cache", "bench"), "where PyTorch, the inputs and the outputs go")
+	flag.Parse()
+	if *tenTimes {
+		*names += ",ten-times"
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	err := run(ctx, *names, *rounds, *dir)
+	stop()
+	if err != nil {
+		log.Fatal("bench: ", err)
+	}
+}
+
+func run(ctx context.Context, names string, rounds int, dir string) error {
+	rows, err := pickRows(names)
+	if err != nil {
+		return err
+	}
+	if rounds < 1 {
+		return errors.New("-rounds has to be at least 1")
+	}
+	b, err := newBench(ctx, dir)
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(b.scratch)
+
+	var results []result
+	for _, row := range rows {
+		r, err := b.measure(ctx, row, rounds)
+		if err != nil {
+			return fmt.Errorf("%s: %w", row.name, err)
+		}
+		results = append(results, r)
+	}
+	fmt.Printf("\nMedians of %d rounds. Ratios are to the Python route.\n\n%s", rounds, table(results))
+	return nil
+}
+
+type bench struct {
+	python  python
+	dir     string // keeps the inputs from run to run
+	scratch string
+}
+
+func newBench(ctx context.Context, dir string) (*bench, error) {
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(dir, 0o777); err != nil {
+		return nil, err
+	}
+	b := &bench{dir: dir}
+	if b.python, err = findPython(ctx, dir); err != nil {
+		return nil, err
+	}
+	b.scratch, err = os.MkdirTemp(dir, "run-")
+	return b, err
+}
+
+// input returns the path of an input, having made it if need be.
+func (b *bench) input(ctx context.Context, name string) (string, error) {
+	path, unfinished := filepath.Join(b.dir, name), filepath.Join(b.scratch, name)
+	if _, err := os.Stat(path); err == nil {
+		return path, nil
+	}
+	log.Printf("Making %s", path)
+	if _, _, err := b.python.run(ctx, "inputs.py", name, unfinished); err != nil {
+		return "", err
+	}
+	return path, os.Rename(unfinished, path)
+}
+
+// measure runs a row's routes in turn, so that a change in the machine's load falls on them all.
+func (b *bench) measure(ctx context.Context, row row, rounds int) (result, error) {
+	r := result{row: row, samples: map[string][]sample{}}
+	input, err := b.input(ctx, row.input)
+	if err != nil {
+		return r, err
+	}
+	reference := filepath.Join(b.scratch, "reference")
+	defer os.RemoveAll(reference)
+	for round := range rounds {
+		for _, route := range b.routes(row) {
+			s, err := b.sample(ctx, route, row, input, reference)
+			if err != nil {
+				return r, fmt.Errorf("%s: %w", route.name, err)
+			}
+			log.Printf("%s, round %d, %s: %s", row.name, round+1, route.name, s)
+			r.samples[route.name] = append(r.samples[route.name], s)
+		}
+	}
+	return r, nil
+}
+
+// sample runs a route once. The first output becomes the reference, which ours have to match.
+func (b *bench) sample(ctx context.Context, route route, row row, input, reference string) (sample, error) {
+	out := filepath.Join(b.scratch, "out")
+	defer os.RemoveAll(out)
+	if err := errors.Join(os.Mkdir(out, 0o777), warm(input)); err != nil {
+		return sample{}, err
+	}
+	syscall.Sync() // No route pays for the writes of the one before.
+	s, err := route.run(ctx, row, input, out)
+	if err != nil {
+		return s, err
+	}
+	if route.name == page || route.name == commandLine {
+		_, _, err = b.python.run(ctx, "check.py", row.job, out, reference)
+	} else if _, missing := os.Stat(reference); missing != nil {
+		err = os.Rename(out, reference)
+	}
+	return s, err
+}

@@ -1,0 +1,53 @@
+//go:build linux
+
+package main
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// A row is one job on one input.
+type row struct {
+	name, title string
+	job         string // as routes.py and check.py call it
+	input       string // as inputs.py calls it
+
+	mapped bool // Python runs only with mmap=True: transformers always does, and the largest inputs need it
+
+	// The goals, as shares of Python's time. Zero is no goal.
+	page, pageOnDisk, commandLine float64
+}
+
+var allRows = []row{
+	{name: "convert", title: "Convert GPT-2 124M, 1.6 GB", job: "convert", input: "gpt2-124m.pt", page: 0.5, pageOnDisk: 1.2, commandLine: 0.25},
+	{name: "open", title: "Open it and list its tensors", job: "inspect", input: "gpt2-124m.pt", page: 0.1, commandLine: 0.02},
+	{name: "ghost", title: "gradient_ghost, 50 MB", job: "ghost", input: "training_state.pt", page: 0.2, commandLine: 0.05},
+	{name: "merge", title: "Merge rank 16 into 1B bf16", job: "merge", input: "llama-1b", mapped: true, page: 1.5, commandLine: 0.7},
+	{name: "ten-times", title: "Convert 15 GB into 5 GB", job: "convert", input: "gpt2-1250m.pt", mapped: true},
+	{name: "wide", title: "Convert 10 GB with a 4.3 GB tensor", job: "convert", input: "gpt2-wide.pt", mapped: true},
+}
+
+func pickRows(names string) (rows []row, err error) {
+	for name := range strings.SplitSeq(names, ",") {
+		i := slices.IndexFunc(allRows, func(r row) bool { return r.name == name })
+		if i < 0 {
+			return nil, fmt.Errorf("there is no row called %q; -help lists them", name)
+		}
+		rows = append(rows, allRows[i])
+	}
+	return rows, nil
+}
+
+// writes tells a job whose result is a model from one whose result is a report.
+func (r row) writes() bool { return r.job == "convert" || r.job == "merge" }
+
+// paths returns what a user would drop or type.
+func (r row) paths(input string) []string {
+	if r.job == "merge" {
+		return []string{filepath.Join(input, "base"), filepath.Join(input, "adapter")}
+	}
+	return []string{input}
+}

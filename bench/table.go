@@ -1,0 +1,97 @@
+//go:build linux
+
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+)
+
+// A result holds a row's samples by route.
+type result struct {
+	row     row
+	samples map[string][]sample
+}
+
+// median returns the middle of each figure, or the greater of the middle two. Memory is the worst round's.
+func (r result) median(route string) sample {
+	samples := slices.Clone(r.samples[route])
+	if len(samples) == 0 {
+		return sample{}
+	}
+	middle := func(figure func(sample) time.Duration) time.Duration {
+		slices.SortFunc(samples, func(a, b sample) int { return cmp.Compare(figure(a), figure(b)) })
+		return figure(samples[len(samples)/2])
+	}
+	return sample{
+		time:           middle(func(s sample) time.Duration { return s.time }),
+		withoutImports: middle(func(s sample) time.Duration { return s.withoutImports }),
+		onDisk:         middle(func(s sample) time.Duration { return s.onDisk }),
+		memory:         slices.MaxFunc(samples, func(a, b sample) int { return cmp.Compare(a.memory, b.memory) }).memory,
+	}
+}
+
+// table writes the times and the peaks of memory in Markdown.
+func table(results []result) string {
+	times := heading("Work", "Python", "Without imports", "With `mmap=True`", "Page", "Page, on disk", "Command line")
+	memory := heading("Peak memory", "Python", "With `mmap=True`", "Page, added", "Command line")
+	for _, r := range results {
+		python, mapped, inPage, command := r.median(plainPython), r.median(mappedPython), r.median(page), r.median(commandLine)
+		times = append(times, line(r.row.title, seconds(python.time), seconds(python.withoutImports), seconds(mapped.time),
+			ratio(inPage.time, python.time, r.row.page), ratio(inPage.onDisk, python.time, r.row.pageOnDisk),
+			ratio(command.time, python.time, r.row.commandLine)))
+		memory = append(memory, line(r.row.title, mebibytes(python.memory), mebibytes(mapped.memory),
+			capped(inPage.memory, 150<<20), capped(command.memory, 100<<20)))
+	}
+	return strings.Join(times, "") + "\n" + strings.Join(memory, "")
+}
+
+func line(cells ...string) string { return "| " + strings.Join(cells, " | ") + " |\n" }
+
+func heading(cells ...string) []string {
+	return []string{line(cells...), line(slices.Repeat([]string{"---"}, len(cells))...)}
+}
+
+func ratio(ours, python time.Duration, goal float64) string {
+	if ours == 0 {
+		return ""
+	}
+	share := float64(ours) / float64(python)
+	text := fmt.Sprintf("%s, **%.2g×**", seconds(ours), share)
+	switch {
+	case goal == 0:
+		return text
+	case share > goal:
+		return fmt.Sprintf("%s (misses %g×)", text, goal)
+	default:
+		return fmt.Sprintf("%s (goal %g×)", text, goal)
+	}
+}
+
+func capped(bytes, limit int64) string {
+	if bytes > limit {
+		return fmt.Sprintf("%s (misses %s)", mebibytes(bytes), mebibytes(limit))
+	}
+	return mebibytes(bytes)
+}
+
+func seconds(d time.Duration) string {
+	switch {
+	case d == 0:
+		return ""
+	case d < time.Second:
+		return fmt.Sprintf("%d ms", d.Round(time.Millisecond).Milliseconds())
+	default:
+		return fmt.Sprintf("%.2f s", d.Seconds())
+	}
+}
+
+func mebibytes(bytes int64) string {
+	if bytes == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%d MiB", bytes>>20)
+}

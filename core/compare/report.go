@@ -59,7 +59,7 @@ type Report struct {
 type Group struct {
 	Kind    string `json:"kind"`    // "weights", "other", or the optimizer's own key, such as "exp_avg"
 	Title   string `json:"title"`   // "Weights", "Optimizer exp_avg"
-	Summary string `json:"summary"` // "3 of 148 tensors differ: 2 changed, 1 only in B."
+	Summary string `json:"summary"` // "2 changed, 1 only in B, 145 equal."
 	Differ  int    `json:"differ"`  // how many of Tensors are not Equal
 	// Relative is ‖B−A‖ / ‖A‖ over all tensors whose values were compared.
 	Relative finding.Number `json:"relative"`

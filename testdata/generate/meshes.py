@@ -147,7 +147,7 @@ def hybrid(mesh: DeviceMesh) -> dict[str, Any]:
     dcp.save({"model": weights}, checkpoint_id="checkpoint/pytorch_model_fsdp_0")
     dcp.save({"optimizer": moments}, checkpoint_id="checkpoint/optimizer_0")
     if dist.get_rank() == 0:
-        torch.save(torch.optim.lr_scheduler.StepLR(optimizer, 2).state_dict(), "checkpoint/scheduler.bin")
+        torch.save(torch.optim.lr_scheduler.StepLR(adamw(model), 2).state_dict(), "checkpoint/scheduler.bin")
     full = gathered(model.state_dict())
     state = optimizer.state_dict()
     return {

@@ -1,0 +1,190 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/core/checkpoint"
+	"depickle/core/compare"
+	"depickle/core/finding"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+func init() { commands = append(commands, compareCommand) }
+
+func compareCommand(s *session) *cobra.Command {
+	var options compare.Options
+	var view compareView
+	command := &cobra.Command{
+		Use:   "compare A B",
+		Short: "Tell how two checkpoints differ",
+		Long: `Tell how two checkpoints differ: in weights, optimizer state, settings and counters.
+
+A and B are files or folders, in any formats that depickle reads. A checkpoint and
+its export count as the same model. The exit status is 1 if they differ.`,
+		Example: `  depickle compare out/ckpt.pt my-gpt2
+  depickle compare checkpoint-500 checkpoint-600
+  depickle compare epoch=3.ckpt weights --select-a ema`,
+		Args: paths(2, 2, "two checkpoints"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (_ *core.Report, err error) {
+			var both [2]*checkpoint.Checkpoint
+			for i := range both {
+				if both[i], err = open.checkpoint(ctx, args[i]); err != nil {
+					return nil, err
+				}
+			}
+			view.paths = args
+			return core.Compare(ctx, both[0], both[1], options), nil
+		}, func(p *printer, r *core.Report) {
+			if view.printer = p; r.Compare != nil {
+				view.report(r.Compare)
+			}
+		}),
+	}
+	command.Flags().StringVar(&options.SelectA, "select-a", "", "take A's weights from this `TREE.PATH`")
+	command.Flags().StringVar(&options.SelectB, "select-b", "", "take B's weights from this `TREE.PATH`")
+	command.Flags().BoolVar(&options.WeightsOnly, "weights-only", false, "compare the weights and the model's config, and no training state")
+	command.Flags().BoolVar(&view.all, "all", false, "list every difference, not only the largest")
+	return command
+}
+
+type compareView struct {
+	*printer
+	paths []string
+	all   bool
+}
+
+func (v compareView) report(r *compare.Report) {
+	v.line("A  %s", v.paths[0])
+	v.line("B  %s", v.paths[1])
+	v.line("")
+	v.paragraph("", r.Summary)
+	for i, g := range r.Groups {
+		if i > 0 || g.Differ > 0 {
+			v.group(g, i == 0)
+		}
+	}
+	v.settings(r)
+	v.sentences("Seen through", r.SeenThrough)
+	v.sentences("Not compared", r.NotCompared)
+}
+
+func (v compareView) sentences(title string, sentences []string) {
+	if len(sentences) > 0 {
+		v.heading("%s", title)
+	}
+	for _, sentence := range sentences {
+		v.paragraph("  - ", sentence)
+	}
+}
+
+// shortTable prints a header and the first rows.
+func (v compareView) shortTable(header []string, rows [][]string, most int) {
+	if v.all || len(rows) <= most+1 {
+		most = len(rows)
+	}
+	v.table(append([][]string{header}, rows[:most]...)...)
+	if most < len(rows) {
+		v.line("  and %s more (--all lists them)", human.Int(len(rows)-most))
+	}
+}
+
+func (v compareView) group(g compare.Group, isWeights bool) {
+	v.heading("%s: %s", g.Title, g.Summary)
+	if g.Differ == 0 {
+		return
+	}
+	var rows [][]string
+	for _, t := range g.Tensors[:g.Differ] {
+		rows = append(rows, []string{human.Clip(t.Name, 100), compareFigure(t.Relative), compareFigure(t.Largest), describeDifference(t)})
+	}
+	most := 5
+	if isWeights {
+		most = 15
+	}
+	v.shortTable([]string{"tensor", "relative", "largest", "how"}, rows, most)
+	if isWeights || v.all {
+		v.chart(g.Layers)
+	}
+}
+
+func describeDifference(t compare.Tensor) string {
+	form := func(f *compare.Form) string { return f.DType + " " + tensor.Shape(f.Shape).String() }
+	var how string
+	switch t.Status {
+	case compare.OnlyInA:
+		how = "only in A: " + form(t.A)
+	case compare.OnlyInB:
+		how = "only in B: " + form(t.B)
+	case compare.Reshaped:
+		how = form(t.A) + " → " + form(t.B)
+	case compare.Retyped:
+		how = t.A.DType + " → " + t.B.DType
+	default:
+		how = human.Int(t.Differing) + " of " + human.Count(t.Elements, "value")
+	}
+	return strings.TrimSuffix(how+"; "+t.Note, "; ")
+}
+
+func compareFigure(n finding.Number) string {
+	if !n.Finite() {
+		return "-"
+	}
+	return fmt.Sprintf("%.3g", n)
+}
+
+func (v compareView) chart(layers []compare.Layer) {
+	const width = 30
+	var tallest finding.Number
+	for _, l := range layers {
+		if l.Relative.Finite() {
+			tallest = max(tallest, l.Relative)
+		}
+	}
+	if tallest == 0 || len(layers) < 2 {
+		return
+	}
+	var rows [][]string
+	for _, l := range layers {
+		bar := ""
+		if l.Relative.Finite() {
+			bar = strings.Repeat("█", int(math.Ceil(float64(l.Relative/tallest*width))))
+		}
+		rows = append(rows, []string{l.Label, fmt.Sprintf("%d of %d", l.Differ, l.Tensors), compareFigure(l.Relative), bar})
+	}
+	v.line("")
+	v.shortTable([]string{"layer", "differ", "relative", ""}, rows, 130)
+}
+
+func (v compareView) settings(r *compare.Report) {
+	if len(r.Settings) == 0 {
+		return
+	}
+	value := func(text *string) string {
+		if text == nil {
+			return "(absent)"
+		}
+		if v.all {
+			return *text
+		}
+		return human.Clip(*text, 28)
+	}
+	var rows [][]string
+	for _, s := range r.Settings {
+		note := ""
+		if s.Model {
+			note = "changes the model"
+		} else if s.Count > 1 {
+			note = human.Count(s.Count, "time")
+		}
+		rows = append(rows, []string{human.Clip(s.Path, 100), value(s.A), value(s.B), note})
+	}
+	v.heading("Settings and counters: %s changed, %s equal.", human.Int(len(r.Settings)), human.Int(r.SameSettings))
+	v.shortTable([]string{"setting", "A", "B", ""}, rows, 30)
+}

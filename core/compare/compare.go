@@ -1,0 +1,167 @@
+package compare
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+var labels = [2]string{"A", "B"}
+
+// A side is one of the two checkpoints.
+type side struct {
+	*checkpoint.Checkpoint
+	weights    *checkpoint.Weights
+	config     checkpoint.Node // config.json
+	optimizers []optimizer
+}
+
+// A comparison is a report in the making.
+type comparison struct {
+	Report
+	sides  [2]*side
+	pairs  []*pair
+	differ *differ
+}
+
+// Run compares two checkpoints. It reads every tensor that both hold.
+func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Report, error) {
+	c := &comparison{Report: Report{A: a.Name, B: b.Name, SeenThrough: []string{}, NotCompared: []string{}}, differ: newDiffer(ctx)}
+	for i, from := range []*checkpoint.Checkpoint{a, b} {
+		var err error
+		if c.sides[i], err = openSide(from, []string{options.SelectA, options.SelectB}[i]); err != nil {
+			return nil, fmt.Errorf("in %s, %w", labels[i], err)
+		}
+		for _, f := range c.sides[i].weights.Findings {
+			f.Message = labels[i] + ": " + f.Message
+			c.Findings = append(c.Findings, f)
+		}
+	}
+	c.matchWeights()
+	if err := c.compareConfigs(ctx, options); err != nil {
+		return nil, err
+	}
+	if options.WeightsOnly {
+		c.notCompared("Training state and side files, as asked.")
+	} else if err := c.compareRest(ctx); err != nil {
+		return nil, err
+	}
+	if c.differ.err != nil {
+		return nil, c.differ.err
+	}
+	if err := readAll(ctx, c.pairs); err != nil {
+		return nil, err
+	}
+	c.conclude()
+	return &c.Report, nil
+}
+
+func openSide(c *checkpoint.Checkpoint, selected string) (_ *side, err error) {
+	s := &side{Checkpoint: c, optimizers: findOptimizers(c)}
+	s.weights, err = c.Weights(selected)
+	if code := finding.CodeOf(err); selected == "" && (code == "no-weights" || code == "no-tensors") {
+		s.weights, err = &checkpoint.Weights{Other: c.Tensors()}, nil
+	}
+	if err == nil {
+		s.config, err = c.JSON("config.json")
+	}
+	return s, err
+}
+
+func (c *comparison) seeThrough(format string, args ...any) {
+	c.SeenThrough = append(c.SeenThrough, fmt.Sprintf(format, args...))
+}
+
+func (c *comparison) notCompared(format string, args ...any) {
+	c.NotCompared = append(c.NotCompared, fmt.Sprintf(format, args...))
+}
+
+func (c *comparison) conclude() {
+	c.Groups, c.Settings, c.SameSettings = groups(c.pairs), c.differ.settings, c.differ.equal
+	slices.SortStableFunc(c.Settings, func(a, b Setting) int { return importance(b) - importance(a) })
+	if c.differ.unlisted > 0 {
+		c.Settings = append(c.Settings, Setting{Path: "other values", A: new("…"), B: new("…"), Count: c.differ.unlisted})
+	}
+	c.diagnose()
+
+	var model, rest []string
+	for _, s := range c.Settings {
+		if s.Model {
+			model = append(model, s.Path)
+		}
+	}
+	for _, g := range c.Groups[1:] {
+		if g.Differ > 0 {
+			rest = append(rest, strings.ToLower(g.Title[:1])+g.Title[1:])
+		}
+	}
+	if others := len(c.Settings) - len(model); others > 0 {
+		rest = append(rest, human.Count(others, "setting"))
+	}
+	c.Verdict, c.Summary = c.judge(model, rest)
+}
+
+// judge gives the verdict, knowing the settings of the model and the other things that differ.
+func (c *comparison) judge(model, rest []string) (Verdict, string) {
+	weights, differences := c.Groups[0], human.List(slices.Concat(model, rest), 6)
+	same := fmt.Sprintf("the weights are equal bit for bit (%s)", human.Count(len(weights.Tensors), "tensor"))
+	if len(weights.Tensors) == 0 {
+		same = "neither holds weights"
+	}
+	switch {
+	case weights.Differ > 0 && differences != "":
+		return Different, c.describeWeights(weights) + " Also different: " + differences + "."
+	case weights.Differ > 0:
+		return Different, c.describeWeights(weights)
+	case len(model) > 0:
+		return Different, fmt.Sprintf("Different models, though %s. What differs: %s.", same, differences)
+	case len(rest) > 0:
+		return StateDiffers, fmt.Sprintf("Different state or settings; %s. What differs: %s.", same, differences)
+	case len(weights.Tensors) == 0 && len(c.NotCompared) > 0:
+		return SameModel, "No difference in what both hold; " + same + "."
+	case len(c.SeenThrough)+len(c.NotCompared) > 0:
+		return SameModel, "The same model: " + same + "."
+	}
+	return Identical, "Identical: every tensor and every setting is equal."
+}
+
+func (c *comparison) describeWeights(g Group) string {
+	var shared int
+	var rounded *pair
+	onlyRounded := true
+	for _, p := range c.pairs {
+		if p.kind != kindWeights {
+			continue
+		}
+		if p.of[0] != nil && p.of[1] != nil {
+			shared++
+		}
+		if p.status != Equal {
+			rounded, onlyRounded = p, onlyRounded && p.rounded
+		}
+	}
+	switch {
+	case shared == 0:
+		return "Different weights: no tensor has the same name in both."
+	case onlyRounded:
+		return fmt.Sprintf("Different dtypes: the weights are %s in A and %s in B, and differ by no more than that cast.", rounded.of[0].DType(), rounded.of[1].DType())
+	}
+	text := fmt.Sprintf("Different weights: %s of %s", human.Int(g.Differ), human.Count(len(g.Tensors), "tensor"))
+	if g.Relative > 0 {
+		text += fmt.Sprintf(", with a relative difference of %.3g overall", g.Relative)
+	}
+	return text + "."
+}
+
+// outside returns the tensors that lie below none of the paths.
+func outside(tensors []tensor.Named, paths []string) []tensor.Named {
+	return slices.DeleteFunc(slices.Clone(tensors), func(t tensor.Named) bool {
+		return slices.ContainsFunc(paths, func(path string) bool { return strings.HasPrefix(t.Name, path) })
+	})
+}

@@ -1,0 +1,68 @@
+package compare
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+
+	"depickle/core/internal/pyjson"
+	"depickle/core/source"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+	"depickle/internal/progress"
+)
+
+// maxJSON is the size above which a JSON file, such as a tokenizer's, is compared only as bytes.
+const maxJSON = 4 << 20
+
+// compareFiles compares the side files that go by the same name.
+func (c *comparison) compareFiles(ctx context.Context) error {
+	var byName [2]map[string]source.File
+	for i, s := range c.sides {
+		byName[i] = map[string]source.File{}
+		for _, file := range slices.Backward(s.Files) {
+			byName[i][path.Base(file.Name)] = file
+		}
+		delete(byName[i], configName)
+		delete(byName[i], adapterConfigName)
+	}
+	for i, files := range byName {
+		var alone []string
+		for _, name := range slices.Sorted(maps.Keys(files)) {
+			if other, ok := byName[1-i][name]; !ok {
+				alone = append(alone, name)
+			} else if i == 0 {
+				if err := c.compareFile(ctx, name, files[name], other); err != nil {
+					return fmt.Errorf("%s: %w", name, err)
+				}
+			}
+		}
+		if len(alone) > 0 {
+			c.notCompared("Files that only %s has: %s.", labels[i], human.List(alone, 8))
+		}
+	}
+	return nil
+}
+
+func (c *comparison) compareFile(ctx context.Context, name string, a, b source.File) error {
+	if path.Ext(name) == ".json" && max(a.Size, b.Size) <= maxJSON {
+		x, errA := pyjson.Read(a)
+		y, errB := pyjson.Read(b)
+		if errA == nil && errB == nil {
+			c.differ.walk(name+": ", x, y, 0)
+			return c.differ.err
+		}
+	}
+	content := func(file source.File) *tensor.Tensor {
+		return tensor.View(tensor.U8, tensor.Shape{file.Size}, tensor.FileStorage(file, 0, file.Size), 0, nil)
+	}
+	same, err := content(a).Equal(progress.Muted(ctx), content(b))
+	if same {
+		c.differ.equal++
+	} else {
+		c.differ.add(name, new(human.Count(a.Size, "byte")), new(human.Count(b.Size, "other byte")))
+	}
+	return err
+}

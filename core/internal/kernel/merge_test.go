@@ -11,6 +11,15 @@ import (
 
 func same(a, b float32) bool { return a == b || isNaN(a) && isNaN(b) }
 
+func plainLowRank(dst, b, a []float32, cols, rank int) {
+	for i := range dst {
+		dst[i] = 0
+		for k := range rank {
+			dst[i] += float32(b[i/cols*rank+k] * a[k*cols+i%cols])
+		}
+	}
+}
+
 func TestLowRankGivesTheBitsOfThePlainLoop(t *testing.T) {
 	for range eachRoute(t) {
 		random := seeded()
@@ -22,13 +31,7 @@ func TestLowRankGivesTheBitsOfThePlainLoop(t *testing.T) {
 						a[random.IntN(len(a))], a[random.IntN(len(a))] = float32(math.NaN()), float32(math.Inf(1))
 					}
 					want := slices.Clone(got)
-					for i := range rows * cols {
-						var sum float32
-						for k := range rank {
-							sum += float32(b[i/cols*rank+k] * a[k*cols+i%cols])
-						}
-						want[i] = sum
-					}
+					plainLowRank(want[:rows*cols], b, a, cols, rank)
 					if LowRank(got, b, a, rows, cols, rank); !slices.EqualFunc(got, want, same) {
 						t.Fatalf("%d×%d at rank %d differs from the plain loop", rows, cols, rank)
 					}

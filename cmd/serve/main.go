@@ -62,11 +62,15 @@ func serve(ctx context.Context, addr string, page []byte, stdout io.Writer) erro
 	if len(page) == 0 {
 		return errors.New("this program was built without the page; build it with `make build`")
 	}
+	// Listen would take an empty address for every interface.
+	if _, _, err := net.SplitHostPort(addr); err != nil {
+		return fmt.Errorf("%q is not an address; give --addr as HOST:PORT", addr)
+	}
 	listener, err := net.Listen("tcp", addr)
 	if errors.Is(err, syscall.EADDRINUSE) {
 		return fmt.Errorf("%s is already in use; stop what listens there, or choose another port with --addr (make run ADDR=127.0.0.1:8081)", addr)
 	} else if err != nil {
-		return fmt.Errorf("cannot listen on %q; give --addr as HOST:PORT: %w", addr, err)
+		return fmt.Errorf("%w; choose another --addr", err)
 	}
 	server := &http.Server{Handler: newHandler(page), ReadTimeout: 10 * time.Second, IdleTimeout: time.Minute}
 	fmt.Fprintf(stdout, "depickle is at %s (Ctrl-C stops it)\n", pageURL(listener.Addr().(*net.TCPAddr)))

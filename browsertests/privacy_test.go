@@ -1,0 +1,143 @@
+package browsertests
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/chromedp/chromedp"
+
+	"depickle/internal/chrome"
+	"depickle/internal/fixture"
+)
+
+// worker attaches to the page's worker, which can then evaluate JavaScript as a tab does.
+func (p *page) worker() *chrome.Tab {
+	p.t.Helper()
+	prefix := "blob:" + eval[string](p, "location.origin")
+	for deadline := time.Now().Add(p.Timeout); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		targets, err := chromedp.Targets(p.Context)
+		p.must(err)
+		for _, target := range targets {
+			if target.Type == "worker" && strings.HasPrefix(target.URL, prefix) {
+				ctx, cancel := chromedp.NewContext(p.Context, chromedp.WithTargetID(target.TargetID), chromedp.WithDetachOnCancel())
+				p.t.Cleanup(cancel)
+				p.must(chromedp.Do(ctx))
+				return &chrome.Tab{Context: ctx, Timeout: p.Timeout, Close: cancel}
+			}
+		}
+	}
+	p.t.Fatal("the page has no worker")
+	return nil
+}
+
+// killWorker ends the worker behind the page's back.
+func (p *page) killWorker() {
+	p.t.Helper()
+	worker := p.worker()
+	p.must(worker.Wait("navigator.locks.query().then(locks => locks.held.some(lock => lock.name === host.name))"))
+	_, err := chrome.Eval[chromedp.Void](worker, "void setTimeout(close)")
+	p.must(err)
+}
+
+func TestKilledWorkerIsAnEvent(t *testing.T) {
+	e := openExercise(t, exerciseSite.serve(t))
+	e.give(noise(t, 0, 10))
+	e.killWorker()
+	e.expect("Crashed", "worker-died")
+	e.ask(command{"do": "copy"}, "ok")
+}
+
+// Each way to reach a server is an expression of url that settles when it has been tried.
+var (
+	fromAnywhere = map[string]string{
+		"fetch":       `fetch(url, {method: "POST", body: "weights", mode: "no-cors"})`,
+		"xhr":         `new Promise(done => { const r = new XMLHttpRequest(); r.open("GET", url); r.onloadend = done; r.send() })`,
+		"websocket":   `new Promise(done => new WebSocket(url.replace("http", "ws")).onerror = done)`,
+		"eventsource": `new Promise(done => new EventSource(url).onerror = done)`,
+		"import":      `import(url)`,
+		"font":        `new FontFace("f", "url(" + url + ")").load()`,
+	}
+	fromPage = map[string]string{
+		"beacon": `navigator.sendBeacon(url, "weights")`,
+		"image":  `load("img", {src: url})`,
+		"script": `load("script", {src: url})`,
+		"style":  `load("link", {rel: "stylesheet", href: url})`,
+		"frame":  `load("iframe", {src: url})`,
+		"audio":  `load("audio", {src: url})`,
+		"form":   `load("iframe", {name: "sink"}).then(() => document.body.appendChild(Object.assign(document.createElement("form"), {action: url, target: "sink"})).submit())`,
+	}
+	fromWorker = map[string]string{"importScripts": `importScripts(url)`}
+)
+
+// requestsThatArrive tries every way from the page and from its worker, against a server of its own.
+func requestsThatArrive(t *testing.T, html []byte, expectAll bool) (arrived, tried []string) {
+	t.Helper()
+	var mu sync.Mutex
+	listener := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		mu.Lock()
+		defer mu.Unlock()
+		arrived = append(arrived, r.URL.Path)
+		w.WriteHeader(http.StatusNotFound)
+	}))
+	defer listener.Close()
+	path := filepath.Join(t.TempDir(), "index.html")
+	p := newTab(t)
+	p.allowErrors(listener.Listener.Addr().String(), "Failed to load resource")
+	p.must(os.WriteFile(path, html, 0o666))
+	p.visit(site(func() (string, error) { return path, nil }).serve(t))
+
+	try := func(tab *chrome.Tab, from string, ways map[string]string) {
+		for name, way := range ways {
+			tried = append(tried, "/"+from+"/"+name)
+			_, err := chrome.Eval[chromedp.Void](tab, fmt.Sprintf(`(async (url, load) => { try { await (%s) } catch {} })(%q,
+				(tag, fields) => new Promise(done => document.body.append(Object.assign(document.createElement(tag), {onload: done, onerror: done}, fields))))`,
+				way, listener.URL+tried[len(tried)-1]))
+			p.must(err)
+		}
+	}
+	worker := p.worker()
+	try(p.Tab, "page", fromPage)
+	try(p.Tab, "page", fromAnywhere)
+	try(worker, "worker", fromAnywhere)
+	try(worker, "worker", fromWorker)
+
+	// A beacon and a form give no sign of being done.
+	patience := time.Second
+	if expectAll {
+		patience = p.Timeout
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	slices.Sort(tried)
+	for ; ; time.Sleep(20 * time.Millisecond) {
+		mu.Lock()
+		seen := slices.Compact(slices.Sorted(slices.Values(arrived)))
+		mu.Unlock()
+		if ctx.Err() != nil || slices.Equal(seen, tried) {
+			return seen, tried
+		}
+	}
+}
+
+func TestNoRequestLeavesThePageOrItsWorker(t *testing.T) {
+	html := fixture.Read(t, product.path(t))
+	if arrived, _ := requestsThatArrive(t, html, false); len(arrived) > 0 {
+		t.Errorf("these got out: %v", arrived)
+	}
+	t.Run("control without the policy", func(t *testing.T) {
+		bare := regexp.MustCompile(`<meta http-equiv="Content-Security-Policy"[^>]*>`).ReplaceAll(html, nil)
+		if arrived, tried := requestsThatArrive(t, bare, true); !slices.Equal(arrived, tried) {
+			t.Errorf("only %v of %v got out, so the test proves too little", arrived, tried)
+		}
+	})
+}

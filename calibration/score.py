@@ -3,8 +3,11 @@
 A checkpoint was still learning when later training lowered its validation loss by more than 0.25,
 and had levelled off when it gained less than 0.1. Those in between are counted but not scored.
 
-The first half of the runs chooses the thresholds and the second half judges them. Drift earns its
-place if, on the second half, its balanced accuracy is at least 75% and above that of the step count.
+Runs 0 to 23 choose the thresholds. Each claim about drift has a bar, and runs of its own that judge it:
+
+- It tells the two states apart (runs 24 to 47): balanced accuracy of at least 75%, and above the step count's.
+- High drift means still learning (runs 48 to 95): right at least 95% of the times that it fires, and
+  firing on at most 10% of the checkpoints that had levelled off.
 """
 
 import csv
@@ -67,8 +70,7 @@ def table(title: str, signals: dict[str, Signal], points: list[Checkpoint]) -> N
 
 def main() -> None:
     points = load()
-    half = len({p.run for p in points}) // 2
-    tuning, held_out = [p for p in points if p.run < half], [p for p in points if p.run >= half]
+    tuning, first, second = ([p for p in points if p.run in runs] for runs in (range(24), range(24, 48), range(48, 96)))
     drift = max((n / 10 for n in range(5, 51)), key=lambda limit: balanced(lambda p: p.drift > limit, tuning))
     steps = max(range(10, 330, 10), key=lambda limit: balanced(lambda p: p.step < limit, tuning))
     signals: dict[str, Signal] = {
@@ -77,9 +79,10 @@ def main() -> None:
         "sway: WARN or FAIL": lambda p: p.sway != "PASS",
         f"Fewer than {steps} steps": lambda p: p.step < steps,
     }
-    table("Tuning runs", signals, tuning)
-    table("Held-out runs", signals, held_out)
-    table("Held-out runs, last checkpoint only", signals, [p for p in held_out if p.last])
+    table("Runs 0 to 23, which chose the thresholds", signals, tuning)
+    table("Runs 24 to 47", signals, first)
+    table("Runs 48 to 95", signals, second)
+    table("Runs 24 to 95, last checkpoint only", signals, [p for p in first + second if p.last])
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-RUNS, VOCAB, LENGTH, LAYERS = 48, 32, 16, 4
+RUNS, VOCAB, LENGTH, LAYERS = 96, 32, 16, 4
 IGNORED = -100
 Task = Callable[[int], tuple[Tensor, Tensor]]  # rows -> input ids, labels
 

@@ -50,7 +50,7 @@ type Report struct {
 	Summary   string `json:"summary"`             // our own conclusion, in a sentence or two
 	Source    string `json:"source,omitempty"`    // the file that holds the state
 	Layout    string `json:"layout,omitempty"`    // who wrote it: "dlm", "Hugging Face Trainer", ...
-	Optimizer string `json:"optimizer,omitempty"` // "Adam", "SGD", "8-bit Adam", ...
+	Optimizer string `json:"optimizer,omitempty"` // "Adam", "SGD", "8-bit", ...
 
 	Verdict       Verdict  `json:"verdict"`
 	Score         *float64 `json:"score"`  // nil for Skip and Error
@@ -64,7 +64,6 @@ type Report struct {
 	PerParam []Param `json:"per_param"`
 
 	// Each of these is nil when the files do not allow it.
-	Drift   *Drift   `json:"drift,omitempty"`
 	Bars    *Bars    `json:"bars,omitempty"`
 	HeatMap *HeatMap `json:"heat_map,omitempty"`
 	History *History `json:"history,omitempty"`
@@ -118,15 +117,7 @@ type Param struct {
 	ExpAvgNorm   finding.Number `json:"exp_avg_norm"`
 	ExpAvgSqMean finding.Number `json:"exp_avg_sq_mean"`
 	Numel        int64          `json:"numel"`
-	Fault        string         `json:"fault,omitempty"` // "nan", "inf", "negative" or "zero"
-}
-
-// Drift is a heuristic for "was it still learning?". Pure gradient noise gives about 1.
-type Drift struct {
-	Value     float64 `json:"value"`
-	Threshold float64 `json:"threshold"`
-	Learning  bool    `json:"learning"` // Value is above Threshold
-	Reading   string  `json:"reading"`  // what that suggests, and how often it was right
+	Fault        string         `json:"fault,omitempty"` // "nan", "inf" or "zero"
 }
 
 // Bars is the picture of each layer's second moment. It follows the parameters'

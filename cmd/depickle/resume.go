@@ -1,0 +1,148 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/core/resume"
+	"depickle/internal/human"
+)
+
+func init() { commands = append(commands, resumeCommand) }
+
+func resumeCommand(s *session) *cobra.Command {
+	var options resume.Options
+	command := &cobra.Command{
+		Use:   "resume PATH...",
+		Short: "Tell how training would go on from a checkpoint",
+		Long: `Tell how training would go on from a checkpoint: what each of three modes restores,
+which parts are missing or damaged, and whether the step counters agree.
+
+It reads twinkle and Trainer folders and single-file checkpoints. The exit status is 1
+if no full resume is possible.`,
+		Example: `  depickle resume checkpoint-500
+  depickle resume checkpoint-500 --dataset-size 52000
+  depickle resume last.ckpt`,
+		Args: paths(1, 0, "a checkpoint"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			c, err := open.checkpoint(ctx, args...)
+			if err != nil {
+				return nil, err
+			}
+			return core.Resume(ctx, c, options), nil
+		}, func(p *printer, r *core.Report) {
+			if r.Resume != nil {
+				resumeView{p, r.Resume}.report()
+			}
+		}),
+	}
+	command.Flags().Int64Var(&options.DatasetSize, "dataset-size", 0, "the `SAMPLES` in one epoch, to show the epoch and the offset in it")
+	return command
+}
+
+type resumeView struct {
+	*printer
+	*resume.Report
+}
+
+func (v resumeView) report() {
+	v.paragraph("", v.Summary)
+	v.modes()
+	v.parts()
+	switch {
+	case v.Agree == nil:
+		v.figures("Counters: too few to compare", v.Counters)
+	case *v.Agree:
+		v.figures("Counters: they agree", v.Counters)
+	default:
+		v.figures("Counters: they disagree", v.Counters)
+	}
+	v.figures("Position", v.Figures)
+	if len(v.Notes) > 0 {
+		v.heading("Notes")
+	}
+	for _, note := range v.Notes {
+		v.paragraph("  - ", note)
+	}
+}
+
+func (v resumeView) modes() {
+	var rows [][]string
+	row := func(label string, cell func(resume.Mode) string) {
+		cells := []string{label}
+		for _, m := range v.Modes() {
+			cells = append(cells, cell(m))
+		}
+		rows = append(rows, cells)
+	}
+	ifPossible := func(m resume.Mode, n *int64) string {
+		switch {
+		case !m.OK:
+			return "-"
+		case n == nil:
+			return "unknown"
+		}
+		return human.Int(*n)
+	}
+	row("", func(m resume.Mode) string { return m.Title })
+	row("possible", func(m resume.Mode) string { return map[bool]string{true: "yes", false: "no"}[m.OK] })
+	for _, part := range v.Parts {
+		row(string(part.Name), func(m resume.Mode) string {
+			switch {
+			case slices.Contains(m.Missing, part.Name):
+				return string(part.Status)
+			case slices.Contains(m.Restores, part.Name):
+				return "restored"
+			case m.OK:
+				return "fresh"
+			}
+			return "-"
+		})
+	}
+	row("step", func(m resume.Mode) string { return ifPossible(m, m.Step) })
+	row("skipped", func(m resume.Mode) string { return ifPossible(m, m.SkipSamples) })
+	for i, label := range []string{"twinkle", "", ""}[:len(v.WeightsRestart.Flags)] {
+		row(label, func(m resume.Mode) string {
+			return strings.Join(m.Flags[min(i, len(m.Flags)):min(i+1, len(m.Flags))], "")
+		})
+	}
+	v.line("")
+	v.table(rows...)
+}
+
+func (v resumeView) parts() {
+	v.heading("Parts (%s)", v.Layout)
+	for _, part := range v.Parts {
+		text := cmp.Or(part.Consequence, part.Detail)
+		if part.Source != "" {
+			text = part.Source + " — " + text
+		}
+		v.paragraph(fmt.Sprintf("  %-9s  %-10s  ", part.Name, part.Status), text)
+	}
+}
+
+func (v resumeView) figures(title string, figures []resume.Figure) {
+	v.heading("%s", title)
+	var rows [][]string
+	var assumptions []string
+	for _, f := range figures {
+		basis := f.Basis
+		for _, assumption := range f.Assumes {
+			if !slices.Contains(assumptions, assumption) {
+				assumptions = append(assumptions, assumption)
+			}
+			basis += fmt.Sprintf(" [%d]", slices.Index(assumptions, assumption)+1)
+		}
+		rows = append(rows, []string{f.Label, f.Text, basis})
+	}
+	v.table(rows...)
+	for i, assumption := range assumptions {
+		v.paragraph(fmt.Sprintf("  [%d] assumes: ", i+1), assumption)
+	}
+}

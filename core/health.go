@@ -1,0 +1,41 @@
+package core
+
+import (
+	"context"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/ghost"
+	"depickle/core/resume"
+)
+
+// Ghost judges a run's health from its optimizer state. The status is [AnswerNo]
+// for the verdict FAIL and, if strict, for any finding that is an error.
+func Ghost(ctx context.Context, c *checkpoint.Checkpoint, options ghost.Options, strict bool) *Report {
+	r := run(ctx, "ghost", []*checkpoint.Checkpoint{c}, func(ctx context.Context, r *Report) (err error) {
+		var findings []finding.Finding
+		r.Ghost, findings, err = ghost.Judge(ctx, c, options)
+		r.Findings = append(r.Findings, findings...)
+		return err
+	})
+	isError := func(f finding.Finding) bool { return f.Severity == finding.Error }
+	if r.Status == Done && (r.Ghost.Verdict == ghost.Fail || strict && slices.ContainsFunc(r.Findings, isError)) {
+		r.Status = AnswerNo
+	}
+	return r
+}
+
+// Resume tells how training would go on from a checkpoint. The status is [AnswerNo] if no full resume is possible.
+func Resume(ctx context.Context, c *checkpoint.Checkpoint, options resume.Options) *Report {
+	return run(ctx, "resume", []*checkpoint.Checkpoint{c}, func(ctx context.Context, r *Report) (err error) {
+		var findings []finding.Finding
+		if r.Resume, findings, err = resume.Plan(ctx, c, options); err != nil {
+			return err
+		}
+		if r.Findings = append(r.Findings, findings...); !r.Resume.Full.OK {
+			r.Status = AnswerNo
+		}
+		return nil
+	})
+}

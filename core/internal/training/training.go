@@ -1,0 +1,171 @@
+// Package training finds what a trainer saved beside the weights: its progress
+// and the state of its optimizer, scheduler, scaler and random generators.
+// Each is recognised by its structure; a file's name only says what it ought to hold.
+package training
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/internal/tree"
+	"depickle/internal/human"
+)
+
+// A Run is the training state of one checkpoint.
+type Run struct {
+	Layout                            Layout
+	Optimizer, Scheduler, Scaler, RNG Saved
+	Progress                          Progress
+}
+
+// Saved is one kind of state. The zero value means that the checkpoint has none.
+type Saved struct {
+	Source string             // the file, and the key within it
+	Nodes  []tree.Node        // several when there are several optimizers, or ranks
+	Parts  []*checkpoint.Part // that hold the nodes
+	Err    error              // it is there, but cannot be used
+}
+
+// Node returns the first node, which is absent if there is none.
+func (s Saved) Node() tree.Node {
+	if len(s.Nodes) == 0 {
+		return tree.Node{}
+	}
+	return s.Nodes[0]
+}
+
+// Usable reports whether the state is there and could be opened.
+func (s Saved) Usable() bool { return len(s.Nodes) > 0 && s.Err == nil }
+
+// Open locates the training state. It fails only if the context ends.
+func Open(ctx context.Context, c *checkpoint.Checkpoint) (*Run, error) {
+	r := &Run{Optimizer: optimizerRole.find(c), Scheduler: schedulerRole.find(c), Scaler: scalerRole.find(c), RNG: rngRole.find(c)}
+	r.readProgress(ctx, c)
+	return r, ctx.Err()
+}
+
+// HasOptimizer reports whether optimizer state, sound or not, is in the checkpoint. It reads nothing.
+func HasOptimizer(c *checkpoint.Checkpoint) bool {
+	return DLMPart(c) != nil || optimizerRole.find(c).Source != ""
+}
+
+// DLMPart returns dlm's training_state.pt, under whatever name, or nil.
+func DLMPart(c *checkpoint.Checkpoint) *checkpoint.Part {
+	for _, p := range c.Parts {
+		if p.Name == "training_state.pt" || p.Root.Get("dlm_manifest_hash").Exists() {
+			return p
+		}
+	}
+	return nil
+}
+
+// A role is a kind of state, with the files that are named for it.
+type role struct {
+	what  string
+	files *regexp.Regexp
+	holds func(n tree.Node, ownFile bool) bool
+}
+
+func filesCalled(stem string) *regexp.Regexp {
+	return regexp.MustCompile(`(?i)^(` + stem + `)([_-](rank_?)?[\d*]+)?(\.(pth?|bin|pkl))?$`)
+}
+
+var (
+	optimizerRole = role{"optimizer state", filesCalled(`optim|optimizer`), func(n tree.Node, _ bool) bool { return tree.IsOptimizer(n) }}
+	schedulerRole = role{"scheduler state", filesCalled(`(lr_)?scheduler`), func(n tree.Node, _ bool) bool {
+		return n.Get("last_epoch").IsSet() || n.Get("_last_lr").IsSet()
+	}}
+	scalerRole = role{"gradient scaler state", filesCalled(`scaler`), func(n tree.Node, ownFile bool) bool {
+		switchedOff := ownFile && tree.IsMapping(n) && n.Len() == 0
+		return switchedOff || n.Get("scale").IsSet() && n.Get("growth_factor").IsSet()
+	}}
+	rngRole = role{"random generator state", filesCalled(`rng_states?|random_states`), func(n tree.Node, ownFile bool) bool {
+		return ownFile && (n.Kind() == tree.Tensor || n.Get("cpu").IsSet()) || slices.ContainsFunc(rngKeys, func(key string) bool { return n.Get(key).IsSet() })
+	}}
+	rngKeys = []string{"torch_rng_state", "rng_state", "rng_states", "random_rng_state", "torch_manual_seed", "python_rng_state", "numpy_rng_state"}
+)
+
+// find prefers the files that are named for the role, because a trainer reads no others.
+func (r role) find(c *checkpoint.Checkpoint) (s Saved) {
+	for _, p := range c.Parts {
+		if !r.files.MatchString(p.Name) {
+			continue
+		}
+		before := len(s.Nodes)
+		if p.Err == nil {
+			r.search(&s, p, p.Root, nil, true)
+		}
+		if len(s.Nodes) == before {
+			return Saved{Source: p.Name, Err: r.explain(p)}
+		}
+	}
+	for _, p := range c.Parts {
+		if len(s.Nodes) == 0 && p.Err == nil {
+			r.search(&s, p, p.Root, nil, false)
+		}
+	}
+	return s
+}
+
+func (r role) explain(p *checkpoint.Part) error {
+	if p.Err != nil {
+		return p.Err
+	}
+	return finding.Problemf("wrong-content", fixSaveAgain, "%s holds %s, which is no %s", p.Name, Describe(p.Root), r.what)
+}
+
+const fixSaveAgain = "Copy the file from the run again, or use another checkpoint."
+
+// search looks only near the top, where trainers put such things, which also bounds its cost.
+func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, ownFile bool) {
+	const deepest, widest = 3, 64
+	switch {
+	case r.holds(n, ownFile && (len(path) == 0 || n.Kind() != tree.Tensor)):
+		if len(s.Nodes) == 0 {
+			s.Source = strings.TrimSuffix(p.Name+": "+human.Clip(strings.Join(path, "."), 200), ": ")
+		}
+		s.Nodes, s.Parts = append(s.Nodes, n), append(s.Parts, p)
+	case len(path) < deepest && n.Kind() != tree.Tensor && !tree.IsOptimizer(n):
+		seen := 0
+		for key, child := range n.Children() {
+			if seen++; seen > widest {
+				return
+			}
+			// A pickled scheduler refers to the optimizer that is saved beside it.
+			if tree.Unwrap(child) != nil && len(s.Nodes) < 4096 && !slices.Contains(s.Nodes, child) {
+				r.search(s, p, child, append(slices.Clip(path), key.String()), ownFile)
+			}
+		}
+	}
+}
+
+// Describe says what a node is, for a message about finding it in the wrong place.
+func Describe(n tree.Node) string {
+	switch kind := n.Kind(); {
+	case kind == tree.Absent:
+		return "nothing"
+	case kind == tree.Dict && n.Len() == 0:
+		return "an empty dict"
+	case kind == tree.Dict:
+		var keys []string
+		for key := range n.Children() {
+			keys = append(keys, key.String())
+		}
+		return "a dict with the keys " + human.List(keys, 8)
+	case kind == tree.List || kind == tree.Tuple || kind == tree.Set:
+		return fmt.Sprintf("a %s of %s", kind, human.Count(n.Len(), "item"))
+	case kind == tree.Object:
+		return "an object of class " + human.Clip(n.Class(), 200)
+	case kind == tree.Tensor:
+		return "a tensor"
+	case kind == tree.None:
+		return "None"
+	default:
+		return fmt.Sprintf("the %s %s", kind, tree.Repr(n, 60))
+	}
+}

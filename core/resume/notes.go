@@ -1,0 +1,98 @@
+package resume
+
+import (
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/training"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+func (p *planner) note(format string, args ...any) {
+	p.report.Notes = append(p.report.Notes, fmt.Sprintf(format, args...))
+}
+
+func (p *planner) addNotes() {
+	p.report.Notes = []string{}
+	switch {
+	case p.isAdapter():
+		p.nameAdapter()
+	case !p.lacks(Weights) && p.run.Layout == training.Twinkle:
+		p.note("These are full weights. twinkle's helper loads weights only for a named adapter, so build the model from the checkpoint folder before resuming.")
+	case !p.lacks(Weights):
+		p.note("These are full weights. In twinkle the model would have to be built from the checkpoint folder, since its helper loads weights only for a named adapter.")
+	}
+	at := p.run.Progress
+	switch p.run.Layout {
+	case training.Twinkle:
+		if each := at.Accumulation(); each != nil && at.Step != nil && *at.Step%*each > 1 {
+			p.note("The checkpoint was saved between two updates. The gradients gathered since the last one are not in it, and their samples are skipped all the same.")
+		}
+	case training.Trainer:
+		p.noteTrainer()
+	case training.NanoGPT:
+		if at.Step != nil {
+			p.note("nano-gpt resumes with train_config.step set to the checkpoint's step, %s. Its trainer does not skip the samples that it has seen.", human.Int(*at.Step))
+		}
+	case training.Karpathy:
+		p.note("nanoGPT resumes in full with init_from=resume. It draws its batches at random, so it skips no samples.")
+	case training.Lightning:
+		p.note("Lightning resumes in full with trainer.fit(model, ckpt_path=...). It skips samples within an epoch only if the data loader keeps a state.")
+	default:
+	}
+}
+
+func (p *planner) noteTrainer() {
+	p.note("Trainer resumes in full with train(resume_from_checkpoint=...). Its own ignore_data_skip restarts the current epoch and keeps the step.")
+	at := p.run.Progress
+	if !p.lacks(Optimizer) && p.part(Scheduler).Status == Missing {
+		p.add(finding.Warning, "optimizer-not-loaded", p.run.Optimizer.Source, "Put scheduler.pt back, or load the optimizer yourself.",
+			"Trainer loads the optimizer only if scheduler.pt is there too. Without it, it starts with a fresh optimizer and does not say so.")
+	}
+	if end := training.Positive(at.Node().Get("max_steps")); end != nil && at.Step != nil && *at.Step >= *end {
+		p.note("The run has reached its max_steps of %s. Raise max_steps or num_train_epochs to go on.", human.Int(*end))
+	}
+	if ranks, files := p.recordedProcesses(), len(p.run.RNG.Nodes); ranks != nil && !p.lacks(RNG) && int64(files) < *ranks {
+		p.add(finding.Warning, "rng-incomplete", p.run.RNG.Source, "Gather the rng_state files of all nodes.",
+			"The run had %s, but there is RNG state for only %d.", processes(*ranks), files)
+	}
+}
+
+func (p *planner) isAdapter() bool {
+	return len(p.weights) > 0 && (strings.HasPrefix(p.checkpoint.Main.Name, "adapter_model") ||
+		!slices.ContainsFunc(p.weights, func(t tensor.Named) bool { return !strings.Contains(t.Name, "lora_") }))
+}
+
+var adapterInName = regexp.MustCompile(`\.lora_[AB]\.([^.]{1,200})\.weight$`)
+
+// nameAdapter looks where the name may survive: PEFT strips it from the adapter's own keys.
+func (p *planner) nameAdapter() {
+	var names []string
+	for _, t := range p.weights {
+		names = append(names, t.Name)
+	}
+	for _, param := range p.params {
+		names = append(names, param.Name)
+	}
+	for _, name := range names {
+		if match := adapterInName.FindStringSubmatch(name); match != nil {
+			p.report.Adapter = match[1]
+			return
+		}
+	}
+	// PEFT saves any adapter but the default one in a folder of its name.
+	folder := path.Dir(p.checkpoint.Main.Files[0].Name)
+	for _, part := range p.run.Optimizer.Parts {
+		if above := path.Dir(part.Files[0].Name); above != "." && above == path.Dir(folder) {
+			p.report.Adapter = path.Base(folder)
+			return
+		}
+	}
+	p.report.Adapter = "default"
+	p.note(`The files do not record the adapter's name. "default" is PEFT's usual one; give the name under which your script adds the adapter.`)
+}

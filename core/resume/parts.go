@@ -1,0 +1,205 @@
+package resume
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/internal/training"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+	"depickle/internal/progress"
+)
+
+var consequences = map[PartName]string{
+	Weights:   "No weights: there is nothing to resume.",
+	Progress:  "No progress: the step and the place in the data are lost.",
+	Optimizer: "No optimizer: its moments start from zero, so the loss may jump.",
+	Scheduler: "No scheduler: the learning-rate schedule restarts, warm-up included.",
+	Scaler:    "No scaler: the loss scale restarts. That matters only in float16.",
+	RNG:       "No RNG state: dropout and shuffling differ from those of an unbroken run.",
+}
+
+func (p *planner) openParts(ctx context.Context) {
+	run, weights := p.run, p.openWeights()
+	saved := []*training.Saved{&weights, &run.Progress.Saved, &run.Optimizer, &run.Scheduler, &run.Scaler, &run.RNG}
+	contents := make([][]tensor.Named, len(saved))
+	var total int64
+	for i, s := range saved {
+		switch {
+		case !s.Usable() || allParts[i] == Progress:
+		case allParts[i] == Weights:
+			contents[i] = p.weights
+		default:
+			contents[i], s.Err = tensorsIn(*s, allParts[i])
+		}
+		contents[i] = slices.DeleteFunc(slices.Clone(contents[i]), func(t tensor.Named) bool { return t.Err() == nil && !hasChecksums(s.Parts[0]) })
+		for _, t := range contents[i] {
+			total += t.Size()
+		}
+	}
+	progress.Start(ctx, "Checking each part", total)
+	for i, s := range saved {
+		if err := readThrough(ctx, contents[i]); err != nil {
+			s.Err = fmt.Errorf("%s: %w", s.Source, err)
+		}
+	}
+	if run.Optimizer.Usable() {
+		run.Optimizer.Err = p.readOptimizer(ctx)
+	}
+	for i, s := range saved {
+		p.addPart(allParts[i], *s)
+	}
+	p.checkFit()
+}
+
+func (p *planner) openWeights() training.Saved {
+	main := p.checkpoint.Main
+	if main == nil {
+		return training.Saved{}
+	}
+	w, err := p.checkpoint.Weights("")
+	if err != nil {
+		return training.Saved{Source: main.Name, Err: err}
+	}
+	p.weights = w.Tensors
+	return training.Saved{Source: strings.TrimSuffix(main.Name+": "+w.Path, ": "), Nodes: []tree.Node{main.Root}, Parts: []*checkpoint.Part{main}}
+}
+
+// tensorsIn lists a part's tensors. dlm keeps the generators' states at the top of its file, beside everything else.
+func tensorsIn(s training.Saved, name PartName) (tensors []tensor.Named, err error) {
+	for _, n := range s.Nodes {
+		leaves, err := tree.Leaves(n)
+		if err != nil {
+			return nil, err
+		}
+		for _, leaf := range leaves {
+			if name != RNG || leaf.DType() == tensor.U8 && !leaf.Optimizer {
+				tensors = append(tensors, leaf.Named)
+			}
+		}
+	}
+	return tensors, nil
+}
+
+// hasChecksums tells whether reading a part's tensors could show damage that its headers do not.
+func hasChecksums(p *checkpoint.Part) bool {
+	return !strings.HasPrefix(p.Format, "safetensors") && !strings.HasPrefix(p.Format, "torch legacy")
+}
+
+// readThrough reads the tensors only for their checksums.
+func readThrough(ctx context.Context, named []tensor.Named) error {
+	tensors := make([]*tensor.Tensor, len(named))
+	for i, t := range named {
+		tensors[i] = t.Tensor
+	}
+	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
+		err := tensor.Stream(ctx, 1, func(int64, [][]byte) error { return nil }, tensors[i])
+		// PyTorch loads these, although we do not.
+		if err == nil || slices.Contains([]string{"quantized", "sparse"}, finding.CodeOf(err)) {
+			return nil
+		}
+		return fmt.Errorf("%s: %w", human.Clip(named[i].Name, 200), err)
+	})
+}
+
+func (p *planner) readOptimizer(ctx context.Context) (err error) {
+	if p.params, err = training.Params(p.run.Optimizer); err != nil {
+		return err
+	}
+	for _, param := range p.params {
+		step, err := param.Step(ctx)
+		if err != nil {
+			return fmt.Errorf("%s: %w", p.run.Optimizer.Source, err)
+		}
+		p.steps.Add(param, step)
+	}
+	return nil
+}
+
+func (p *planner) addPart(name PartName, s training.Saved) {
+	part := Part{Name: name, Status: Missing, Source: s.Source, Consequence: consequences[name]}
+	if name == Scheduler && p.computesRate() {
+		part.Consequence = "No scheduler: nothing is lost, since the learning rate is computed from the step."
+	}
+	switch {
+	case s.Err != nil:
+		part.Status, part.Detail = Unreadable, s.Err.Error()
+		cause, fix := part.Detail, ""
+		if problem, ok := errors.AsType[*finding.Problem](s.Err); ok {
+			cause, fix = strings.TrimSuffix(cause, " "+problem.Fix), problem.Fix
+		}
+		if part.Detail = cause; slices.Index(allParts, name) > 2 {
+			fix += " A full resume is listed without it, so move it away first: a trainer stops at a file that it cannot load."
+		}
+		p.add(finding.Error, "unreadable-part", "", strings.TrimSpace(fix), "The %s cannot be used: %s", name, cause)
+	case s.Usable():
+		part.Status, part.Detail, part.Consequence = Present, p.describe(name, s), ""
+	}
+	p.report.Parts = append(p.report.Parts, part)
+}
+
+func (p *planner) describe(name PartName, s training.Saved) string {
+	switch name {
+	case Weights:
+		var elements int64
+		for _, t := range p.weights {
+			elements += t.Elements()
+		}
+		kind := "full weights"
+		if p.isAdapter() {
+			kind = "an adapter"
+		}
+		return fmt.Sprintf("%s, %s values in %s", kind, human.Short(elements), human.Count(len(p.weights), "tensor"))
+	case Progress:
+		if at := p.run.Progress; at.Step != nil {
+			return at.StepKey + " " + human.Int(*at.Step)
+		}
+		return "the epoch, but no step"
+	case Optimizer:
+		withState := slices.DeleteFunc(slices.Clone(p.params), func(param training.Param) bool { return !param.State.IsSet() })
+		return strings.TrimSpace(fmt.Sprintf("%s state for %d of %s", training.Kind(p.params), len(withState), human.Count(len(p.params), "parameter")))
+	case Scheduler:
+		return "last_epoch " + cmp.Or(tree.Repr(s.Node().Get("last_epoch"), 30), "unknown")
+	case Scaler:
+		if s.Node().Len() == 0 {
+			return "switched off"
+		}
+		return "loss scale " + tree.Repr(s.Node().Get("scale"), 30)
+	default:
+		return "for " + processes(int64(len(s.Nodes)))
+	}
+}
+
+func processes(n int64) string {
+	if n == 1 {
+		return "1 process"
+	}
+	return human.Int(n) + " processes"
+}
+
+// checkFit looks for optimizer state that belongs to other weights. load_state_dict accepts that, and the first step fails.
+func (p *planner) checkFit() {
+	if p.lacks(Weights) || p.lacks(Optimizer) {
+		return
+	}
+	// Sizes, not shapes: some optimizers flatten their state.
+	sizes := map[int64]bool{}
+	for _, t := range p.weights {
+		sizes[t.Elements()] = true
+	}
+	for _, param := range p.params {
+		if shape, ok := param.Shape(); ok && !sizes[shape.Elements()] {
+			p.add(finding.Warning, "optimizer-misfit", p.run.Optimizer.Source,
+				"Check that both come from the same run. It is harmless if the optimizer flattens parameters or trains some that are saved elsewhere.",
+				"Parameter %d has state of shape %s, and no saved weight has that size.", param.ID, shape)
+			return
+		}
+	}
+}

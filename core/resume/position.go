@@ -1,0 +1,175 @@
+package resume
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/internal/training"
+	"depickle/internal/human"
+)
+
+// locate works out where in the data the run stands.
+func (p *planner) locate() {
+	var accumulation, samples Figure
+	switch p.run.Layout {
+	case training.Trainer:
+		accumulation, samples = p.trainerPosition()
+	case training.NanoGPT:
+		accumulation, samples = p.nanoGPTPosition()
+	case training.Karpathy:
+		accumulation, samples = p.karpathyPosition()
+	default:
+		accumulation, samples = p.recordedPosition()
+	}
+	p.show(accumulation, samples)
+	p.accumulation, p.samples = whole(accumulation), whole(samples)
+	switch {
+	case p.samples == nil:
+		p.show(unknown("epoch", "needs the samples consumed"), unknown("offset", "needs the samples consumed"))
+	case p.size == 0:
+		p.show(unknown("epoch", "needs the dataset size"), unknown("offset", "needs the dataset size"))
+	default:
+		size := p.epochSize()
+		assumes := fmt.Sprintf("Every epoch has %s.", human.Count(size, "sample"))
+		p.show(count("epoch", new(*p.samples/size), "samples ÷ dataset size", assumes), count("offset", new(*p.samples%size), "the remainder, in samples", assumes))
+	}
+	if epoch := p.run.Progress.Epoch; epoch != nil && finding.Number(*epoch).Finite() {
+		p.show(Figure{Key: "recorded_epoch", Label: "Epoch as recorded", Value: finding.Number(*epoch), Text: fmt.Sprintf("%.6g", *epoch), Basis: "the trainer's epoch"})
+	}
+}
+
+func whole(f Figure) *int64 {
+	if !f.Value.Finite() {
+		return nil
+	}
+	return new(int64(f.Value))
+}
+
+// product multiplies counts. It is nil if one is unknown, or the result is beyond any real run.
+func product(factors ...*int64) *int64 {
+	result := 1.0
+	for _, factor := range factors {
+		if factor == nil {
+			return nil
+		}
+		result *= float64(*factor)
+	}
+	if result > 1<<53 {
+		return nil
+	}
+	return new(int64(result))
+}
+
+func (p *planner) recordedPosition() (accumulation, samples Figure) {
+	at := p.run.Progress
+	accumulation, samples = count("accumulation", at.Accumulation(), "gradient_accumulation_steps"), unknown("samples", "not recorded")
+	for _, key := range []string{"consumed_samples", "consumed_train_samples"} {
+		if value, ok := at.Node().Get(key).Float(); ok && value == 0 {
+			samples = count("samples", new(int64(0)), key)
+		} else if value := training.Positive(at.Node().Get(key)); value != nil {
+			samples = count("samples", value, key)
+		}
+	}
+	if p.run.Layout == training.Twinkle && at.Step != nil && *at.Step > 0 && samples.Value == 0 {
+		p.add(finding.Warning, "no-samples-recorded", at.Source, "twinkle writes 0 unless save() is given consumed_train_samples. Put the real number in the file.",
+			"consumed_train_samples is 0 after %s, so the data would start over.", human.Count(*at.Step, "step"))
+	}
+	return accumulation, samples
+}
+
+const unchanged = "Batch size and accumulation never changed."
+
+func (p *planner) nanoGPTPosition() (accumulation, samples Figure) {
+	settings := p.run.Progress.Node().Get("train_config")
+	tokens, length, batch := training.Positive(settings.Get("total_batch_size")), training.Positive(settings.Get("sequence_length")), training.Positive(settings.Get("micro_batch_size"))
+	if tokens == nil || length == nil || batch == nil || *tokens / *length < *batch {
+		return unknown("accumulation", "train_config does not give it"), unknown("samples", "train_config does not give the batch size")
+	}
+	sequences := *tokens / *length
+	return count("accumulation", new(sequences / *batch), "total_batch_size ÷ sequence_length ÷ micro_batch_size", "One process; several share the micro-batches."),
+		count("samples", product(p.run.Progress.Step, &sequences), "step × total_batch_size ÷ sequence_length", "A sample is one sequence.", unchanged)
+}
+
+func (p *planner) karpathyPosition() (accumulation, samples Figure) {
+	settings := p.run.Progress.Node().Get("config")
+	micro := training.Positive(settings.Get("gradient_accumulation_steps"))
+	return count("accumulation", micro, "gradient_accumulation_steps, over all processes"),
+		count("samples", product(p.run.Progress.Step, micro, training.Positive(settings.Get("batch_size"))),
+			"iter_num × batch_size × accumulation", "A sample is one sequence.", unchanged)
+}
+
+// arguments returns Trainer's pickled TrainingArguments, which are absent if they cannot be read.
+func (p *planner) arguments() checkpoint.Node {
+	if part := p.checkpoint.Part("training_args.bin"); part != nil {
+		return part.Root
+	}
+	return checkpoint.Node{}
+}
+
+// trainerBatch returns the samples in one micro-batch of all processes together.
+func (p *planner) trainerBatch() (batch *int64, basis string, assumes []string) {
+	arguments := p.arguments()
+	each := cmp.Or(training.Positive(p.run.Progress.Node().Get("train_batch_size")), training.Positive(arguments.Get("per_device_train_batch_size")))
+	if each == nil {
+		return nil, "", nil
+	}
+	if split, _ := arguments.Get("accelerator_config", "split_batches").Bool(); split {
+		return each, fmt.Sprintf("batch %d", *each), nil
+	}
+	ranks := p.recordedProcesses()
+	if ranks == nil {
+		ranks = new(int64(max(len(p.run.RNG.Nodes), 1)))
+		assumes = append(assumes, fmt.Sprintf("There were %s, going by the RNG files.", processes(*ranks)))
+	}
+	if *ranks > 1 {
+		assumes = append(assumes, "Each process had its own samples: no tensor or context parallelism.")
+	}
+	return product(each, ranks), fmt.Sprintf("batch %d × %s", *each, processes(*ranks)), assumes
+}
+
+func (p *planner) recordedProcesses() *int64 {
+	return training.Positive(p.arguments().Get("distributed_state", "num_processes"))
+}
+
+// epochSize returns the samples that one epoch really uses.
+func (p *planner) epochSize() int64 {
+	if drop, _ := p.arguments().Get("dataloader_drop_last").Bool(); drop {
+		if batch, _, _ := p.trainerBatch(); batch != nil && *batch <= p.size {
+			return p.size - p.size%*batch
+		}
+	}
+	return p.size
+}
+
+// trainerPosition derives the samples, which Trainer does not record.
+func (p *planner) trainerPosition() (accumulation, samples Figure) {
+	at, micro := p.run.Progress, training.Positive(p.arguments().Get("gradient_accumulation_steps"))
+	if micro == nil {
+		const why = "needs a readable training_args.bin"
+		return unknown("accumulation", why), unknown("samples", why)
+	}
+	accumulation = count("accumulation", micro, "gradient_accumulation_steps in training_args.bin")
+	batch, basis, assumes := p.trainerBatch()
+	perUpdate, total := product(batch, micro), product(batch, micro, at.Step)
+	if total == nil || perUpdate == nil {
+		return accumulation, unknown("samples", "needs the step and the batch size")
+	}
+	basis, assumes = fmt.Sprintf("step × %s × accumulation %d", basis, *micro), append(assumes, unchanged)
+	if p.size == 0 {
+		if at.Epoch == nil || *at.Epoch >= 1 {
+			assumes = append(assumes, "Every update had full batches. An epoch's last one may not; the dataset size makes this exact.")
+		}
+		return accumulation, count("samples", total, basis, assumes...)
+	}
+	size := p.epochSize()
+	updatesPerEpoch := (size-1) / *perUpdate + 1
+	epochs, offset := *at.Step/updatesPerEpoch, *at.Step%updatesPerEpoch**perUpdate
+	if derived := float64(epochs) + float64(offset / *batch)/float64((size-1) / *batch + 1); at.Epoch != nil && math.Abs(derived-*at.Epoch) > 0.01 {
+		p.add(finding.Warning, "dataset-size-misfit", at.Source, "Count the samples after filtering and packing. If the data has changed, a resume skips to another place.",
+			"With %s the run would be at epoch %.4g, but Trainer recorded %.4g.", human.Count(p.size, "sample"), derived, *at.Epoch)
+	}
+	return accumulation, count("samples", new(epochs*size+offset), basis+", less the short batches", assumes...)
+}

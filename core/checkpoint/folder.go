@@ -62,7 +62,7 @@ func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
 		return false
 	}
 	return givenByName || !errors.Is(p.Err, errUnknown) || path.Ext(p.Name) != ".bin" ||
-		stateName.MatchString(p.Name) || slices.Contains(usualNames, p.Name)
+		roleOfName(p.Name) != RoleWeights || slices.Contains(usualNames, p.Name)
 }
 
 // checkpoints returns one checkpoint for each set of weights. All share the rest of the folder.

@@ -30,9 +30,7 @@ func openShardSets(ctx context.Context, files []source.File) (parts []*Part, res
 	rest = files
 	take := func(p *Part) {
 		parts = append(parts, p)
-		rest = slices.DeleteFunc(slices.Clone(rest), func(f source.File) bool {
-			return slices.ContainsFunc(p.Files, func(taken source.File) bool { return taken.Name == f.Name })
-		})
+		rest = slices.DeleteFunc(slices.Clone(rest), p.has)
 	}
 	for _, file := range files {
 		if name := path.Base(file.Name); strings.Contains(name, ".index.") && strings.HasSuffix(name, ".json") {
@@ -58,12 +56,8 @@ func openIndexed(ctx context.Context, index source.File, files []source.File) *P
 	if err == nil && homes.Kind() != tree.Dict {
 		err = finding.Problemf("bad-index", "Get the index again, or remove it.", "it has no weight_map")
 	}
+	defer p.claimStrays(files)
 	if p.fail(err); err != nil {
-		for _, file := range files {
-			if unnumbered(file.Name)+".index.json" == p.Name && numbered.MatchString(file.Name) {
-				p.Files = append(p.Files, file)
-			}
-		}
 		return p
 	}
 	var names []string
@@ -85,6 +79,27 @@ func openIndexed(ctx context.Context, index source.File, files []source.File) *P
 		}
 	}
 	return p
+}
+
+// claimStrays takes the shards that the index does not name, lest they pass for a checkpoint of their own.
+func (p *Part) claimStrays(files []source.File) {
+	var strays []string
+	for _, file := range files {
+		if numbered.MatchString(file.Name) && unnumbered(file.Name)+".index.json" == p.Name && !p.has(file) {
+			p.Files, strays = append(p.Files, file), append(strays, path.Base(file.Name))
+		}
+	}
+	if len(strays) > 0 && p.Err == nil {
+		p.Findings = append(p.Findings, finding.Finding{
+			Severity: finding.Warning, Code: "stray-shards", Path: p.Name,
+			Message: "The index does not name " + human.List(strays, 5) + ", so nothing is read from there.",
+			Fix:     "Remove shards of an earlier save. If they belong to this one, get the index again.",
+		})
+	}
+}
+
+func (p *Part) has(file source.File) bool {
+	return slices.ContainsFunc(p.Files, func(own source.File) bool { return own.Name == file.Name })
 }
 
 func openNumbered(ctx context.Context, first source.File, files []source.File) *Part {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 
 	"depickle/core/finding"
@@ -115,12 +114,9 @@ func (p *Part) setRoot(root Node) {
 	}
 }
 
-// stateName matches the words that trainers use for everything but the weights.
-var stateName = regexp.MustCompile(`(?i)(^|[._-])(optim|optimizers?|exp_avg|rng|random_states?|schedulers?|scaler|training_args|training_state|dataloader|sampler)([._\d-]|$)`)
-
 // holdsWeights tells a model from the training state that lies beside it.
 func (p *Part) holdsWeights() bool {
-	if stateName.MatchString(p.Name) {
+	if roleOfName(p.Name) != RoleWeights {
 		return len(p.wrappers()) > 0
 	}
 	return !p.Root.Exists() || p.Err != nil || slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return roleOf(leaf) == RoleWeights })

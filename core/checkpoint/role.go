@@ -4,7 +4,6 @@ import (
 	"strings"
 
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
 )
 
 // A Role is what a tensor is for, judged by where it lies.
@@ -21,7 +20,7 @@ const (
 func (c *Checkpoint) Roles() []Role {
 	var roles []Role
 	for _, p := range c.Parts {
-		wrappers, holdsWeights, fallback := p.wrappers(), p.holdsWeights(), roleOf(tree.Leaf{Named: tensor.Named{Name: p.Name}})
+		wrappers, holdsWeights, fallback := p.wrappers(), p.holdsWeights(), roleOfName(p.Name)
 		for _, leaf := range p.leaves {
 			role := roleOf(leaf)
 			switch {
@@ -42,11 +41,28 @@ func roleOf(leaf tree.Leaf) Role {
 	if leaf.Optimizer {
 		return RoleOptimizer
 	}
-	switch word := strings.ToLower(stateName.FindString(leaf.Name)); {
-	case word == "":
-		return RoleWeights
-	case strings.Contains(word, "optim") || strings.Contains(word, "exp_avg"):
-		return RoleOptimizer
+	return roleOfName(leaf.Name)
+}
+
+// stateWords are what trainers call everything but the weights.
+var stateWords = []struct {
+	word string
+	role Role
+}{
+	{"optim", RoleOptimizer}, {"optimizer", RoleOptimizer}, {"exp_avg", RoleOptimizer},
+	{"rng", RoleOther}, {"random_state", RoleOther}, {"scheduler", RoleOther}, {"scaler", RoleOther},
+	{"training_args", RoleOther}, {"training_state", RoleOther}, {"dataloader", RoleOther}, {"sampler", RoleOther},
+}
+
+// roleOfName judges a path or a file name by its whole words: "optimized.pt" holds weights.
+func roleOfName(name string) Role {
+	name = strings.ToLower(name)
+	isLetter := func(text string) bool { return text != "" && 'a' <= text[0] && text[0] <= 'z' }
+	for _, state := range stateWords {
+		before, after, found := strings.Cut(name, state.word)
+		if found && !isLetter(before[max(len(before)-1, 0):]) && !isLetter(strings.TrimPrefix(after, "s")) {
+			return state.role
+		}
 	}
-	return RoleOther
+	return RoleWeights
 }

@@ -182,7 +182,7 @@ func (c *Checkpoint) Candidates() (paths []string) {
 			}
 		case depth < deepest && n.Len() <= widest:
 			for key, child := range n.Children() {
-				if name := key.String(); tree.Unwrap(child) != nil && !stateName.MatchString(name) {
+				if name := key.String(); tree.Unwrap(child) != nil && roleOfName(name) == RoleWeights {
 					search(child, strings.TrimPrefix(path+"."+name, "."), depth+1)
 				}
 			}

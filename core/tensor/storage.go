@@ -2,7 +2,7 @@ package tensor
 
 import (
 	"context"
-	"fmt"
+	"encoding/binary"
 	"io"
 
 	"depickle/core/source"
@@ -44,10 +44,16 @@ func (t *Tensor) Identity() any {
 	if t.view == nil || t.Size() == 0 {
 		return t
 	}
+	layout := append(make([]byte, 0, 64), t.dtype...)
+	for _, numbers := range [][]int64{{t.view.offset, int64(len(t.shape))}, t.shape, t.view.strides} {
+		for _, n := range numbers {
+			layout = binary.AppendVarint(append(layout, 0), n)
+		}
+	}
 	return struct {
 		storage Storage
 		layout  string
-	}{t.view.storage, fmt.Sprint(t.dtype, t.shape, t.view.offset, t.view.strides)}
+	}{t.view.storage, string(layout)}
 }
 
 // Checksum returns the CRC-32 of the tensor's bytes if its container records

@@ -56,9 +56,9 @@ var rules = func() (rules [256]rule) {
 	}
 	add(0, 0, opStop, opPop, opPopMark, opMemoize, opReadonlyBuffer, opAppend, opAppends, opSetItem, opSetItems, opAddItems, opBuild)
 	add(0, 1, opNone, opTrue, opFalse, opDup, opMark, opBinPersID, opStackGlobal)
-	add(0, 2, opEmptyTuple, opTuple, opTuple1, opTuple2, opTuple3)
+	add(0, 3, opEmptyTuple, opTuple, opTuple1, opTuple2, opTuple3)
 	add(0, 3, opReduce, opNewObj, opNewObjEx, opObj)
-	add(0, 6, opEmptyList, opList, opEmptyDict, opDict, opEmptySet, opFrozenSet)
+	add(0, 10, opEmptyList, opList, opEmptyDict, opDict, opEmptySet, opFrozenSet)
 	add(1, 0, opProto, opBinPut)
 	add(4, 0, opLongBinPut)
 	add(8, 0, opFrame)

@@ -14,7 +14,7 @@ const (
 	// MaxSize bounds the pickle, which is read whole. Tensor data lies outside it.
 	MaxSize = 256 << 20
 
-	maxCost         = 12_000_000 // a tensor costs about 36
+	maxCost         = 12_000_000 // a tensor costs about 43
 	maxInstructions = 3 * maxCost
 	maxOpenMarks    = 10_000
 )
@@ -56,7 +56,7 @@ func surveyPickle(data string) (survey, error) {
 			return survey{}, tree.TooLarge("its pickle nests more than %s levels deep", human.Int(maxOpenMarks))
 		}
 		if cost > maxCost || count > maxInstructions {
-			return survey{}, tree.TooLarge("its pickle holds too many objects (more than 300,000 tensors' worth)")
+			return survey{}, tree.TooLarge("its pickle holds too many objects (more than 250,000 tensors' worth)")
 		}
 	}
 }

@@ -1,0 +1,88 @@
+package main
+
+import (
+	"context"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"depickle/core"
+	"depickle/internal/fixture"
+)
+
+func TestBadUsageStillGivesAReport(t *testing.T) {
+	model := fixture.Path(t, "formats/tied/model.pt")
+	for want, args := range map[string][]string{
+		"command is needed":   {},
+		`no command "cnvert"`: {"cnvert"},
+		"unknown flag":        {"inspect", "--nope", model},
+		"got 0 paths":         {"inspect"},
+		"-o DIR":              {"convert", model},
+		"f32, f16 or bf16":    {"convert", model, "-o", t.TempDir(), "--dtype", "i8"},
+		"not a size":          {"convert", model, "-o", t.TempDir(), "--max-shard-size", "big"},
+		"does not exist":      {"inspect", "nowhere.pt"},
+		"no checkpoint":       {"inspect", t.TempDir()},
+		"no tensors under":    {"convert", "--select", "ema", model, "-o", t.TempDir()},
+		"annot write":         {"convert", model, "-o", filepath.Join(model, "below")},
+	} {
+		status, report := callJSON(t, args...)
+		if message, _ := report["error"].(string); status != core.Failed || !strings.Contains(message, want) {
+			t.Errorf("%v: status %d, %q; want %q", args, status, message, want)
+		}
+	}
+}
+
+func TestEveryCommandHasHelpWithExamples(t *testing.T) {
+	queue := (&session{}).rootCommand().Commands()
+	for ; len(queue) > 0; queue = append(queue[1:], queue[0].Commands()...) {
+		args := append(strings.Fields(queue[0].CommandPath())[1:], "--help")
+		if status, stdout, _ := call(t, args...); status != core.Done || !queue[0].HasSubCommands() && !strings.Contains(stdout, "Examples:") {
+			t.Errorf("%v: status %d, %s", args, status, stdout)
+		}
+	}
+}
+
+func TestTextFromAFileCannotSteerTheTerminal(t *testing.T) {
+	const hostile = "\x1b]0;x\a\u009b2J\u202e\nverified"
+	opcodes := "}(" + fixture.Text(hostile) + fixture.Vector("0", 1) + fixture.Text("note") + "c\x1b[2J\nx\n" + fixture.Text(hostile) + "\x85R" +
+		fixture.Text(hostile+"short") + fixture.Vector("0", 9) + "u"
+	path := filepath.Join(t.TempDir(), "model.pt")
+	if err := os.WriteFile(path, fixture.TorchZip(t, opcodes, map[string][]byte{"0": make([]byte, 4)}), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	for _, args := range [][]string{{"inspect", path}, {"inspect", path, "--json"}, {"convert", path, "-o", t.TempDir()}} {
+		_, stdout, stderr := call(t, args...)
+		if text := stdout + stderr; strings.ContainsAny(text, "\x1b\a\u009b\u202e") || strings.Contains(text, "\nverified") || !strings.Contains(text, `\u202e`) {
+			t.Errorf("%v prints %q", args, text)
+		}
+	}
+}
+
+func TestInterruptLeavesNothing(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	ctx = core.WithProgress(ctx, func(p core.Progress) {
+		if p.Done > 0 {
+			cancel()
+		}
+	})
+	parent := t.TempDir()
+	var stderr strings.Builder
+	status := execute(ctx, []string{"convert", fixture.Path(t, "formats/views/model.pt"), "-o", filepath.Join(parent, "out")}, io.Discard, &stderr)
+	if left, _ := os.ReadDir(parent); status != core.Failed || len(left) > 0 || !strings.Contains(stderr.String(), "cancelled") {
+		t.Errorf("status %d, %q, and %v was left", status, stderr.String(), left)
+	}
+}
+
+func TestInspectHashesEveryFileGiven(t *testing.T) {
+	a, b := fixture.Load(t, "formats/bare-tensor"), fixture.Load(t, "formats/tied")
+	_, report := callJSON(t, "inspect", a.Paths()[0], "--hash")
+	fixture.Holds(t, "one file", report["tensors"], []map[string]any{{"path": "tensor", "dtype": "F32", "sha256": a.Tensors["tensor"].SHA256}})
+
+	_, report = callJSON(t, "inspect", "--hash", a.Paths()[0], b.Paths()[0])
+	fixture.Holds(t, "two files of one name", report["tensors"], []map[string]any{
+		{"path": "model.pt.tensor"}, {"path": "model.pt (2).embed"},
+		{"tied_to": "model.pt (2).embed", "sha256": b.Tensors["head"].SHA256}, {"tied_to": "model.pt (2).embed"},
+	})
+}

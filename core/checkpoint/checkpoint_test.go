@@ -1,0 +1,184 @@
+package checkpoint_test
+
+import (
+	"archive/tar"
+	"bytes"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/source"
+	"depickle/internal/fixture"
+)
+
+// weightsOf returns the error of the first step that fails on the way to the weights.
+func weightsOf(t *testing.T, files ...source.File) (*checkpoint.Weights, error) {
+	t.Helper()
+	c, err := checkpoint.Open(t.Context(), files)
+	if err != nil {
+		return nil, err
+	}
+	return c.Weights("")
+}
+
+func requireError(t *testing.T, err error, want string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), want) {
+		t.Errorf("got %v, want an error with %q", err, want)
+	}
+}
+
+// as returns a fixture under another name.
+func as(t *testing.T, name, fixturePath string) source.File {
+	t.Helper()
+	return source.Bytes(name, fixture.Read(t, fixture.Path(t, fixturePath)))
+}
+
+const (
+	model     = "formats/zip-protocol-2/model.pt"
+	optimizer = "resume/complete/checkpoint/optimizer.pt"
+)
+
+func tarOf(format tar.Format, name string) string {
+	var out bytes.Buffer
+	archive := tar.NewWriter(&out)
+	_ = archive.WriteHeader(&tar.Header{Name: name, Format: format})
+	_ = archive.Close()
+	return out.String()
+}
+
+func TestWrongFilesAreNamed(t *testing.T) {
+	for content, want := range map[string]string{
+		"GGUF\x03\x00\x00\x00":                   "GGUF",
+		"\x08\x07\x12\x07pytorch\x1a\x031.9":     "ONNX",
+		"\x89HDF\r\n\x1a\n":                      "Keras",
+		"\x80\x04}\x94.":                         "plain pickle",
+		"(dp0\n.":                                "plain pickle",
+		tarOf(tar.FormatPAX, "sys_info"):         "torch 0.1",
+		tarOf(tar.FormatGNU, "model.pt"):         "Unpack",
+		"\x1f\x8b\x08":                           "compressed",
+		"\xef\xbb\xbf\n <!-- proxy --><HTML>":    "HTML",
+		`{"error": "Invalid username or token"}`: "JSON",
+		strings.Repeat("\x00", 600):              "zero bytes",
+		"PK":                                     "truncated",
+		"\x80\x02\x8a\x0a\x6c":                   "truncated",
+		"Entry not found":                        "not a checkpoint",
+		"c":                                      "not a checkpoint",
+	} {
+		for _, name := range []string{"model.pt", "download", "folder/model.ckpt"} {
+			_, err := weightsOf(t, source.Bytes(name, []byte(content)))
+			requireError(t, err, want)
+		}
+	}
+}
+
+func TestFormatComesFromContent(t *testing.T) {
+	for _, file := range []source.File{as(t, "model.safetensors", model), as(t, "notes.txt", "formats/safetensors-input/model.safetensors")} {
+		if _, err := weightsOf(t, file); err != nil {
+			t.Errorf("%s: %v", file.Name, err)
+		}
+	}
+}
+
+func TestShardSets(t *testing.T) {
+	all := fixture.Files(t, fixture.Path(t, "formats/bin-shards/model"))
+	without := func(parts ...string) []source.File {
+		return slices.DeleteFunc(slices.Clone(all), func(f source.File) bool {
+			return slices.ContainsFunc(parts, func(part string) bool { return strings.Contains(f.Name, part) })
+		})
+	}
+	withIndex := func(text string) []source.File {
+		return append(without("index"), source.Bytes("model/pytorch_model.bin.index.json", []byte(text)))
+	}
+	if w, err := weightsOf(t, without("index")...); err != nil || len(w.Tensors) != len(fixture.Load(t, "formats/bin-shards").Tensors) {
+		t.Errorf("numbered shards without an index: %v", err)
+	}
+	first := filepath.Base(without("config", "index")[0].Name)
+	for _, test := range []struct {
+		want  string
+		files []source.File
+	}{
+		{"missing 1 shard: pytorch_model-00002-of", without("-00002-of")},
+		{"missing 1 shard: pytorch_model-00002-of", without("-00002-of", "index")},
+		{"outside its folder", withIndex(`{"weight_map": {"w": "../secret.bin"}}`)},
+		{"outside its folder", withIndex(`{"weight_map": {"w": "/etc/model.bin"}}`)},
+		{"ghost is missing from the shard", withIndex(`{"weight_map": {"ghost": "` + first + `"}}`)},
+		{"index.json, line 2", withIndex("{\n\"weight_map\": }")},
+	} {
+		_, err := weightsOf(t, test.files...)
+		requireError(t, err, test.want)
+	}
+}
+
+func TestFindSortsFilesIntoCheckpoints(t *testing.T) {
+	config := source.Bytes("config.json", []byte("{}"))
+	for want, files := range map[string][]source.File{
+		"run/step-9:model.pt+optimizer.pt run/step-10:model.pt": {
+			as(t, "run/step-10/model.pt", model), as(t, "run/step-9/optimizer.pt", optimizer), as(t, "run/step-9/model.pt", model),
+		},
+		"a.pt:a.pt b.pt:b.pt":               {as(t, "b.pt", model), as(t, "a.pt", model), config},
+		"run:optimized.pt":                  {as(t, "run/optimized.pt", model), source.Bytes("run/train.bin", []byte("tokens"))},
+		"adapter:model.pt+state.pt":         {as(t, "adapter/model.pt", model), as(t, "state.pt", optimizer)},
+		"run/a:model.pt run/b:optimizer.pt": {as(t, "run/a/model.pt", model), as(t, "run/b/optimizer.pt", optimizer)},
+	} {
+		found, err := checkpoint.Find(t.Context(), files)
+		var got []string
+		for _, c := range found {
+			var parts []string
+			for _, p := range c.Parts {
+				parts = append(parts, p.Name)
+			}
+			got = append(got, c.Name+":"+strings.Join(parts, "+"))
+		}
+		if strings.Join(got, " ") != want || err != nil {
+			t.Errorf("got %v, %v; want %s", got, err, want)
+		}
+	}
+}
+
+func TestOpenNeverPicksInSilence(t *testing.T) {
+	_, err := weightsOf(t, as(t, "run/a.pt", model), as(t, "run/b.pt", model))
+	requireError(t, err, "run/a.pt, run/b.pt")
+
+	c, err := checkpoint.Open(t.Context(), []source.File{as(t, "hub/pytorch_model.bin", model), as(t, "hub/model.safetensors", "formats/safetensors-input/model.safetensors")})
+	if err != nil || c.Main.Name != "model.safetensors" || c.Findings()[0].Code != "several-checkpoints" {
+		t.Errorf("got %+v, %v", c, err)
+	}
+}
+
+func TestSeveralCandidatesAreSaid(t *testing.T) {
+	w, err := weightsOf(t, as(t, "model.pt", "edges/ema/model.pt"))
+	if err != nil || w.Path != "model" || len(w.Findings) != 1 || !strings.Contains(w.Findings[0].Message, "ema.shadow") || len(w.Other) != len(w.Tensors) {
+		t.Errorf("got %+v, %v", w, err)
+	}
+}
+
+func TestASmallFileCannotDeclareAHugeOutput(t *testing.T) {
+	expanded := strings.Replace(fixture.Vector("0", 1), "K\x01\x85K\x01\x85", "J\x00\x00\x00\x10\x85K\x00\x85", 1) // 1 GiB
+	_, err := weightsOf(t, source.Bytes("model.pt", fixture.TorchZip(t, "]("+expanded+strings.Repeat("2", 100)+"e", map[string][]byte{"0": make([]byte, 4)})))
+	if finding.CodeOf(err) != "past-limit" {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAFileThatChangesIsRefused(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "model.pt")
+	data := fixture.Read(t, fixture.Path(t, "formats/legacy-protocol-2/model.pt"))
+	if err := os.WriteFile(path, data, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	w, err := weightsOf(t, fixture.Files(t, path)...)
+	if err == nil {
+		err = os.WriteFile(path, append(data, 0), 0o600)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := w.Tensors[0].SHA256(t.Context()); finding.CodeOf(err) != "file-changed" {
+		t.Errorf("got %v", err)
+	}
+}

@@ -155,7 +155,9 @@ unless every module matches, and the files appear only once they are verified.`,
 			}
 			return core.Write(ctx, plan, source.Dir(folder)), nil
 		}, func(p *printer, r *core.Report) {
-			p.started = r.Plan != nil // The summary was announced.
+			if p.started = r.Plan != nil; !p.started { // With a plan, the summary was announced.
+				p.loraSummary(r.LoRA)
+			}
 			p.output(r, folder)
 			if r.Verification != nil {
 				p.heading("Rounding")

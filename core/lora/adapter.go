@@ -81,6 +81,9 @@ func (j *job) pick(s *state) (string, error) {
 	case j.Adapter != "" && len(s.adapters) > 0 && !slices.Contains(s.adapters, j.Adapter):
 		j.Report.NeedsAdapter = true
 		return "", finding.Problemf("lora-adapter", "Pick one of them (--adapter).", "%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
+	case j.Adapter != "" && j.Adapter != "default" && len(s.adapters) == 0 && s.role != RoleNone:
+		return "", finding.Problemf("lora-adapter", "PEFT saves each further adapter in a folder of its name: give that folder.",
+			"the tensors of %s carry no adapter name, so %q cannot be picked", s.Name, j.Adapter)
 	case len(s.adapters) == 1:
 		j.Report.Adapter = s.adapters[0]
 	case len(s.adapters) > 1:
@@ -189,7 +192,9 @@ func (a *adapter) companions() (found []entry) {
 	}
 	saved := map[string]bool{}
 	for _, e := range a.entries {
-		if e.key.Part == peft.Saved && a.owns(e.key) {
+		// With a resized embedding, PEFT's files also hold the copies that other adapters saved.
+		stray := len(a.adapters) == 0 && e.key.Adapter != "" && a.config.Exists() && !a.config.Saves(e.key.Name)
+		if e.key.Part == peft.Saved && a.owns(e.key) && !stray {
 			found, saved[e.key.Name] = append(found, e), true
 		}
 	}

@@ -1,6 +1,7 @@
 package lora
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,13 +39,13 @@ func Check(ctx context.Context, source, base *checkpoint.Checkpoint, options Opt
 		if err != nil {
 			return err
 		}
-		if err := j.examine(ctx, a, a.lora, false); err != nil || len(a.lora) == 0 {
+		if err := j.examine(ctx, a, a.lora, failOnAny); err != nil || len(a.lora) == 0 {
 			return err
 		}
 		if j.Report.NeedsAlpha {
 			j.note(alphaUnknown)
 		}
-		j.warnOfRefusal(errors.Join(s.onlyLoRA(a.config), a.config.Mergeable(s.role == RoleFull && base == nil)))
+		j.warnOfRefusal(cmp.Or(s.onlyLoRA(a.config), a.config.Mergeable(s.role == RoleFull && base == nil), a.refuseLayers()))
 		if err := j.relate(ctx, a, base); err != nil {
 			return err
 		}
@@ -69,11 +70,10 @@ func (j *job) relate(ctx context.Context, a *adapter, base *checkpoint.Checkpoin
 		if s, err = j.open(base, ""); err != nil {
 			return err
 		}
-		fitted, err := j.fitOrPropose(ctx, s, a)
-		if rename = j.Rename; err == nil && !fitted.match.complete() {
-			err = fitted.mismatch()
+		if rename = j.Rename; a.name != "" || len(a.adapters) < 2 {
+			_, err := j.fitWhole(ctx, s, a)
+			j.warnOfRefusal(cmp.Or(refuseQuantized(s), err))
 		}
-		j.warnOfRefusal(err)
 	} else if a.role != RoleFull {
 		return ctx.Err()
 	}
@@ -101,15 +101,14 @@ func (j *job) relate(ctx context.Context, a *adapter, base *checkpoint.Checkpoin
 }
 
 func (j *job) summariseCheck(a *adapter) {
-	if j.fault() != nil {
-		return
-	}
 	verdict := "No fault found"
-	if slices.ContainsFunc(j.Findings, func(f finding.Finding) bool { return f.Severity == finding.Warning }) {
-		verdict = "No NaN or Inf, but see the warnings"
-	}
-	if len(a.modules) > 0 && !slices.ContainsFunc(a.modules, func(m *module) bool { return m.Norm == nil || *m.Norm > 0 }) {
+	switch {
+	case j.fault() != nil:
+		verdict = "The adapter is faulty"
+	case len(a.modules) > 0 && !slices.ContainsFunc(a.modules, func(m *module) bool { return m.Norm == nil || *m.Norm > 0 }):
 		verdict = "The update is zero, so it has no effect"
+	case slices.ContainsFunc(j.Findings, func(f finding.Finding) bool { return f.Severity == finding.Warning }):
+		verdict = "Readable and finite, but see the warnings"
 	}
 	j.Report.Summary = fmt.Sprintf("%s: %s with %s, in %s.", verdict,
 		human.Count(j.Report.Count, "LoRA tensor"), human.Count(j.Report.Elements, "element"), human.Count(len(a.modules), "module"))

@@ -1,6 +1,7 @@
 package lora
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -53,7 +54,7 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options)
 			}
 			taken = slices.Concat(a.lora, a.companions())
 		}
-		if err := j.examine(ctx, a, taken, true); err != nil || j.fault() != nil {
+		if err := j.examine(ctx, a, taken, failOnTensors); err != nil || j.fault() != nil {
 			return err
 		}
 		recipe := export.Recipe{SourceBytes: state.Size(), Changes: a.leftOut(taken)}
@@ -191,8 +192,8 @@ func (a *adapter) facts(taken []entry) (peft.Facts, error) {
 		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == LayoutConv1D
 	})
 	for _, e := range taken {
-		if e.key.Part == peft.Saved {
-			facts.Saved = append(facts.Saved, e.key.Owner)
+		if module, _ := splitLeaf(e.key.Name); e.key.Part == peft.Saved || e.key.Part == peft.Plain && a.config.Saves(e.key.Name) {
+			facts.Saved = append(facts.Saved, cmp.Or(e.key.Owner, module))
 		}
 	}
 	if a.role == RoleFull {

@@ -48,20 +48,31 @@ var (
 	}
 )
 
+// A strictness says which faults stop a job. The others are warnings.
+type strictness int
+
+const (
+	failOnAny     strictness = iota
+	failOnTensors            // Extract writes a config of its own.
+	failOnNone               // Load judges each tensor by its place in the model.
+)
+
 // findFaults reports each kind of fault once, with the modules that have it.
-// Doubt lowers disagreements with the config to warnings, for a job that writes its own.
-func (j *job) findFaults(a *adapter, doubt bool) {
+func (j *job) findFaults(a *adapter, failOn strictness) {
 	var kinds []remark
 	details := map[remark][]string{}
 	for _, m := range a.modules {
 		kind, detail := m.shapeFault()
 		if m.product, m.grouped = kind == sound, kind == grouped; m.product {
-			if kind, detail = m.configFault(a.config); doubt && kind != sound {
+			if kind, detail = m.configFault(a.config); failOn != failOnAny && kind != sound {
 				kind.severity, kind.fix = finding.Warning, "The tensors were followed. Make sure that the config's alpha is theirs."
 			}
 		}
 		if kind == sound {
 			continue
+		}
+		if failOn == failOnNone && kind.severity == finding.Error {
+			kind.severity = finding.Warning
 		}
 		if details[kind] == nil {
 			kinds = append(kinds, kind)

@@ -33,12 +33,12 @@ func heatMap(all []Module) *HeatMap {
 	if len(modules) == 0 {
 		return nil
 	}
-	h := &HeatMap{Title: "Norm of the update, ‖scale·B·A‖", Relative: slices.ContainsFunc(modules, func(m Module) bool { return m.Relative != nil })}
-	if h.Relative {
-		h.Title = "Norm of the update over that of the base weight"
-	}
+	h := &HeatMap{Title: "Norm of the update", Relative: !slices.ContainsFunc(modules, func(m Module) bool { return m.Relative == nil })}
 	if modules[0].Scale == nil {
-		h.Title = map[bool]string{false: "Norm of B·A", true: "Norm of B·A over that of the base weight"}[h.Relative] + " (unscaled: alpha is unknown)"
+		h.Title = "Norm of B·A (unscaled, since alpha is unknown)"
+	}
+	if h.Relative {
+		h.Title += ", relative to the base weight"
 	}
 	if slices.ContainsFunc(modules, func(m Module) bool { return m.DoRA }) {
 		h.Title += ", before DoRA's rescaling"

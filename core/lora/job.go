@@ -34,7 +34,7 @@ func run(options Options, do func(*job) error) (Result, error) {
 		j.Plan = nil
 	}
 	if fault != nil && j.Report.Summary == "" {
-		j.Report.Summary = fault.Message
+		j.Report.Summary = "The adapter is faulty, so nothing is written."
 	}
 	return j.Result, err
 }

@@ -46,7 +46,7 @@ func Load(ctx context.Context, model, source *checkpoint.Checkpoint, options Opt
 			return err
 		}
 		taken := slices.Concat(l.from.lora, l.from.companions())
-		if err := j.examine(ctx, l.from, taken, true); err != nil || len(l.from.lora) == 0 {
+		if err := j.examine(ctx, l.from, taken, failOnNone); err != nil || len(l.from.lora) == 0 {
 			return err
 		}
 		loaded := l.match(taken, j.Rename)

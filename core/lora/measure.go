@@ -31,15 +31,16 @@ var (
 )
 
 // examine makes the checks that every job makes, and counts the given tensors.
-func (j *job) examine(ctx context.Context, a *adapter, counted []entry, doubtConfig bool) error {
+func (j *job) examine(ctx context.Context, a *adapter, counted []entry, failOn strictness) error {
 	if len(a.lora) == 0 {
 		j.note(noLoRA, a.Name, a.insteadOfLoRA())
+		j.Report.Summary = "There is no LoRA adapter here."
 		return nil
 	}
 	if err := j.scan(ctx, counted); err != nil {
 		return err
 	}
-	j.findFaults(a, doubtConfig)
+	j.findFaults(a, failOn)
 	if err := j.measure(ctx, a); err != nil {
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"path"
 	"slices"
 
 	"depickle/core/checkpoint"
@@ -31,22 +32,19 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 		if err := cmp.Or(a.inPEFTForm(), a.config.Mergeable(ownBase), refuseQuantized(s)); err != nil {
 			return err
 		}
-		if err := j.examine(ctx, a, slices.Concat(a.lora, a.companions()), false); err != nil || j.fault() != nil {
+		if err := j.examine(ctx, a, slices.Concat(a.lora, a.companions()), failOnAny); err != nil || j.fault() != nil {
 			return err
 		}
 		if err := a.refuseLayers(); err != nil {
 			return err
 		}
-		m, err := j.fitOrPropose(ctx, s, a)
+		m, err := j.fitWhole(ctx, s, a)
 		if err != nil {
 			return err
 		}
-		if !m.match.complete() {
-			return m.mismatch()
-		}
 		if slices.ContainsFunc(a.modules, func(m *module) bool { return m.Scale == nil }) {
 			return finding.Problemf("lora-alpha-missing", "Add the run's adapter_config.json, or give alpha (--alpha).",
-				"alpha is not in the tensors, and a wrong one would give a wrong model")
+				"the adapter's alpha is not in its tensors, and a guess could give a wrong model")
 		}
 		if err := j.resize(m, ownBase); err != nil {
 			return err
@@ -63,11 +61,11 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 
 // openPair opens a base and its adapter, and refuses roles that make no merge.
 func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, error) {
-	path := ""
+	inside := ""
 	if source == nil {
-		path = j.Select
+		inside = j.Select
 	}
-	a, err := j.openOne(cmp.Or(source, base), path)
+	a, err := j.openOne(cmp.Or(source, base), inside)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -81,11 +79,11 @@ func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, e
 	case a.otherMethod(a.config) != "":
 		err = a.onlyLoRA(a.config)
 	case a.role == RoleNone && s.role == RoleAdapter:
-		err = finding.Problemf("lora-order", "Give the base first, and then the adapter.", "%s is the adapter and %s the base", s.Name, a.Name)
+		err = finding.Problemf("lora-order", "Give the base first, and then the adapter.", "the first path (%s) is an adapter, and the second (%s) is none", s.Name, a.Name)
 	case a.role == RoleNone:
 		err = finding.Problemf("lora-none", "Give the adapter too, after the base.", "there is nothing to merge: %s has no LoRA tensors%s", a.Name, a.insteadOfLoRA())
 	case s.role == RoleAdapter:
-		err = finding.Problemf("lora-no-base", "Give its base model first.", "%s is an adapter without the weights that it updates", s.Name)
+		err = finding.Problemf("lora-no-base", "Give its base model first.", "there is no base: %s is an adapter without the weights that it updates", s.Name)
 	case s != a.state && (s.role != RoleNone || s.method != ""):
 		err = finding.Problemf("lora-adapted-base", "Merge that state by itself first, or load the adapter into it.", "%s holds an adapter already", s.Name)
 	}
@@ -166,7 +164,9 @@ func (j *job) planMerge(m *model, base *state, a *adapter) error {
 		}
 		recipe.Entries = append(recipe.Entries, entry)
 	}
-	recipe.Changes = append(m.changes(), base.leftOut(slices.DeleteFunc(slices.Clone(base.entries), func(e entry) bool { return !a.owns(e.key) }))...)
+	used := slices.DeleteFunc(slices.Clone(base.entries), func(e entry) bool { return !a.owns(e.key) })
+	recipe.Changes = slices.Concat(m.changes(),
+		[]export.Change{export.NewChange(export.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))}, base.leftOut(used))
 	recipe.Checks = append(recipe.Checks, j.describeMerge(a, targets))
 	if err := j.accompany(&recipe, base, a); err != nil {
 		return err
@@ -214,7 +214,13 @@ func (j *job) accompany(recipe *export.Recipe, base *state, a *adapter) error {
 	if a.state != base {
 		recipe.SourceBytes += a.Size()
 	}
-	tokenizer, err := recipe.Carry([]*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint})
+	var code []string // what a model with trust_remote_code cannot load without
+	for _, file := range base.Files {
+		if path.Ext(file.Name) == ".py" && recipe.Config.Get("auto_map").IsSet() {
+			code = append(code, path.Base(file.Name))
+		}
+	}
+	tokenizer, err := recipe.Carry([]*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint}, code...)
 	if !recipe.Config.Get("model_type").IsSet() {
 		recipe.Snippet = "from glob import glob\nfrom safetensors.torch import load_file\n\n# model is the plain model, without LoRA layers\n" +
 			`model.load_state_dict({k: v for f in glob("OUTPUT/*.safetensors") for k, v in load_file(f).items()})`

@@ -203,13 +203,16 @@ func (m *module) weightShape() tensor.Shape {
 
 func (m *Match) complete() bool { return len(m.Unexpected)+len(m.Mismatched) == 0 }
 
-// fitOrPropose fits the adapter, and if it does not match looks for the one rename under which it would.
-func (j *job) fitOrPropose(ctx context.Context, base *state, a *adapter) (*model, error) {
+// fitWhole refuses an adapter unless all of it matches, and then looks for the one rename under which it would.
+func (j *job) fitWhole(ctx context.Context, base *state, a *adapter) (*model, error) {
 	m, err := fit(ctx, base, a, j.Rename)
 	if err != nil {
 		return nil, err
 	}
-	if j.Report.Match = &m.match; m.orphaned != "" {
+	if j.Report.Match = &m.match; m.match.complete() {
+		return m, nil
+	}
+	if m.orphaned != "" {
 		names := make([]string, len(m.slots))
 		for i, s := range m.slots {
 			names[i] = s.name
@@ -219,13 +222,13 @@ func (j *job) fitOrPropose(ctx context.Context, base *state, a *adapter) (*model
 			return err == nil && other.match.complete()
 		})
 	}
-	return m, nil
+	return nil, m.mismatch()
 }
 
 // mismatch explains an incomplete match.
-func (m *model) mismatch() *finding.Problem {
+func (m *model) mismatch() error {
 	p := &finding.Problem{
-		Code: "lora-no-match", Cause: fmt.Sprintf("matched %d of %d", m.match.Matched, m.match.Total),
+		Code: "lora-no-match", Cause: fmt.Sprintf("the adapter does not fit the base: matched %d of %d", m.match.Matched, m.match.Total),
 		Fix: "Use the base that the adapter was trained on, saved with the same head and vocabulary.",
 	}
 	if len(m.match.Unexpected) > 0 {

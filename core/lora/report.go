@@ -39,7 +39,8 @@ type Report struct {
 	NeedsAlpha   bool `json:"needs_alpha"`
 	NeedsLayout  bool `json:"needs_layout"`
 
-	// Count and Elements cover the LoRA tensors, and for Extract all that it writes.
+	// Count and Elements cover the LoRA tensors in Check, and in the other jobs
+	// all that they take from the adapter.
 	Count    int   `json:"count"`
 	Elements int64 `json:"elements"`
 	// Bad maps a tensor's name to "nan" or "inf".

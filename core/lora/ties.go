@@ -49,7 +49,7 @@ var (
 func (m *model) keepHead(config peft.Config) error {
 	class, _ := m.config.Get("architectures").At(0).Text()
 	lacksHead := func(class string) bool { return headless.MatchString(class) && !hasHead.MatchString(class) }
-	if class == "" || lacksHead(class) {
+	if class == "" || lacksHead(class) { // The adapter may have been trained with a head on top.
 		if class = cmp.Or(config.Text("auto_mapping", "base_model_class"), class); config.Text("task_type") == "CAUSAL_LM" {
 			class += "ForCausalLM"
 		}
@@ -68,19 +68,27 @@ func cannotUntie(reason string) error {
 		"the adapter changes one of two tied weights, and they cannot be untied: %s", reason)
 }
 
+func (m *model) prepareToUntie(config peft.Config) error {
+	ownChange := func(s *slot) bool { return s != nil && (s.module != nil || s.private) }
+	embeddingChanges := slices.ContainsFunc(m.embeddings, ownChange)
+	parting := m.configTies() && (embeddingChanges || ownChange(m.head))
+	switch seq2seq, _ := m.config.Get("is_encoder_decoder").Bool(); {
+	case seq2seq && (embeddingChanges || parting):
+		return cannotUntie("an encoder-decoder model shares its embedding more widely, and tie_word_embeddings may change its arithmetic")
+	case parting && m.head == nil:
+		return m.keepHead(config)
+	case parting && len(m.embeddings) > 1:
+		return cannotUntie("the model has several embeddings, and it is unknown which the head shares")
+	}
+	return nil
+}
+
 // followTies makes each tied tensor what it was in the adapted model: an update
 // or a module's own copy changes one of them, and a new base weight all of them.
 func (m *model) followTies(ctx context.Context, config peft.Config) error {
 	ctx = progress.Muted(ctx)
-	ownChange := func(s *slot) bool { return s.module != nil || s.private }
-	if seq2seq, _ := m.config.Get("is_encoder_decoder").Bool(); seq2seq {
-		if slices.ContainsFunc(m.embeddings, ownChange) || m.configTies() && m.head != nil && ownChange(m.head) {
-			return cannotUntie("in an encoder-decoder model, tie_word_embeddings also changes the arithmetic")
-		}
-	} else if m.head == nil && m.configTies() && slices.ContainsFunc(m.embeddings, ownChange) {
-		if err := m.keepHead(config); err != nil {
-			return err
-		}
+	if err := m.prepareToUntie(config); err != nil {
+		return err
 	}
 	groups, err := m.tiedGroups(ctx)
 	if err != nil {
@@ -89,7 +97,7 @@ func (m *model) followTies(ctx context.Context, config peft.Config) error {
 	for _, group := range groups {
 		if config.On("ensure_weight_tying") && slices.ContainsFunc(group, func(s *slot) bool { return s.module != nil }) {
 			return finding.Problemf("lora-option", "Use PEFT itself for this adapter.",
-				"%s sets ensure_weight_tying and updates the tied %s, which versions of PEFT treat differently", peft.ConfigName, group[0].name)
+				"%s sets ensure_weight_tying and updates the tied %s, which asks for one update on both sides", peft.ConfigName, group[0].name)
 		}
 		if err := m.followTie(ctx, group); err != nil {
 			return err
@@ -106,6 +114,9 @@ func (m *model) tiedGroups(ctx context.Context) (groups [][]*slot, err error) {
 		if m.configTies() && (m.head.touched() || embedding.touched()) {
 			if shared, err = equalTensors(ctx, m.head.base, embedding.base); err != nil {
 				return nil, err
+			}
+			if tied && !shared { // The base contradicts its config, which must not undo the merge.
+				m.untied = append(m.untied, m.head, embedding)
 			}
 		}
 		identity = func(s *slot) any {

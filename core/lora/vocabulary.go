@@ -61,6 +61,9 @@ func (m *model) findVocabulary() {
 	if len(m.embeddings) == 0 {
 		m.embeddings = bySize
 	}
+	if sized := slices.DeleteFunc(slices.Clone(m.embeddings), func(s *slot) bool { return s.base.Shape()[0] != size }); len(sized) > 0 {
+		m.embeddings = sized
+	}
 	for _, s := range heads {
 		if len(m.embeddings) > 0 && s.base.Shape()[0] == m.embeddings[0].base.Shape()[0] {
 			m.head = s

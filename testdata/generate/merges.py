@@ -17,9 +17,9 @@ EXACT = {"atol": 1e-6, "rtol": 1e-5}
 
 
 def shaken(model: nn.Module) -> Any:
-    """Moves every trainable parameter, as training would."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:
+    """Moves every trainable parameter, as training would. peft unfreezes the original of another adapter's saved module."""
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and "original_module" not in name:
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model.eval()
 

@@ -1,0 +1,54 @@
+package main
+
+import (
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"depickle/core"
+	"depickle/internal/fixture"
+)
+
+func TestLoRACommands(t *testing.T) {
+	const ranks = "@sharded/ranks-lora-reversed/model_rank_"
+	for _, c := range []struct {
+		args   string // @ starts a fixture's path
+		status core.Status
+		want   []string
+	}{
+		{"verify @lora/merge-rslora/base @lora/merge-rslora/adapter", core.Done, []string{"Matched 4 of 4", "alpha / √r = 6 / √3 = 3.4641", "relative to the base", "█"}},
+		{"verify @lora/merge-plain/adapter/adapter_model.safetensors @lora/merge-plain/adapter/adapter_config.json", core.Done, []string{"6 / 2 = 3"}},
+		{"verify " + ranks + "1.pt " + ranks + "0.pt", core.Done, []string{"8 LoRA tensors with 120 elements", "alpha is unknown"}},
+		{"verify @adapters/verify-untrained/adapter", core.Done, []string{"no effect", "never trained"}},
+		{"verify @adapters/verify-flat/adapter", core.AnswerNo, []string{"faulty", "A [16]"}},
+		{"extract @lora/extract/model.pt --iteration 7 -o", core.Done, []string{"lora_adapter_iteration_7.safetensors", "with no effect"}},
+		{"extract @lora/extract/model.pt --names other -o", core.Failed, []string{"keep or peft"}},
+		{"load @lora/load-mismatched/model.pt @lora/load-mismatched/lora.safetensors -o", core.AnswerNo, []string{"4 of a wrong shape", "[3, 8] in the adapter"}},
+		{"load " + ranks + "0.pt " + ranks + "1.pt -o", core.Failed, []string{"one checkpoint"}},
+		{"merge " + ranks + "0.pt " + ranks + "1.pt --alpha 4 -o", core.Done, []string{"Matched 4 of 4", "Verified"}},
+		{"merge @lora/merge-bf16/base @lora/merge-bf16/adapter --alpha 0.01 -o", core.Done, []string{"of disk", "unchanged", "--dtype f32"}},
+		{"merge @merges/f16/base @merges/f16/adapter --alpha 1e9 -o", core.Done, []string{"overflowed to Inf"}},
+		{"merge @merges/single-tied/run/state.pt @merges/single-tied/run/config.json --alpha 6 --max-shard-size 2KB -o", core.Done, []string{"tie_word_embeddings: false", "index.json"}},
+		{"merge @merges/prefix/base @merges/prefix/adapter -o", core.Failed, []string{`--rename "transformer.="`}},
+		{"merge @merges/single/state.pt @refuse/html-page --alpha 6 -o", core.Failed, []string{"HTML"}},
+	} {
+		args := []string{"lora"}
+		for arg := range strings.FieldsSeq(c.args) {
+			if name, ok := strings.CutPrefix(arg, "@"); ok {
+				arg = fixture.Path(t, name)
+			}
+			if args = append(args, arg); arg == "-o" {
+				args = append(args, filepath.Join(t.TempDir(), "out"))
+			}
+		}
+		var output strings.Builder
+		if status := execute(t.Context(), args, &output, &output); status != c.status {
+			t.Errorf("%s: status %d, want %d", c.args, status, c.status)
+		}
+		for _, want := range c.want {
+			if !strings.Contains(output.String(), want) {
+				t.Errorf("%s: no %q in:\n%s", c.args, want, output.String())
+			}
+		}
+	}
+}

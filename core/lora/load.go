@@ -149,7 +149,8 @@ func (l *loader) match(taken []entry, rename *Rename) *loading {
 			continue // PEFT's files repeat a resized module under several names.
 		}
 		place := l.into.entries[i]
-		if seen[i] = true; !slices.Equal(e.Shape(), place.Shape()) || e.DType() != place.DType() && !(e.DType().IsFloat() && castable(place.DType())) {
+		convertible := e.DType() == place.DType() || e.DType().IsFloat() && castable(place.DType())
+		if seen[i] = true; !convertible || !slices.Equal(e.Shape(), place.Shape()) {
 			loaded.Mismatched = append(loaded.Mismatched, place.Name)
 			loaded.misfits = append(loaded.misfits, fmt.Sprintf("%s (%s %s in the adapter, %s %s in the model)", place.Name, e.DType(), e.Shape(), place.DType(), place.Shape()))
 			continue

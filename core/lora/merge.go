@@ -151,15 +151,16 @@ func (j *job) planMerge(m *model, base *state, a *adapter) error {
 	var targets []target
 	for _, s := range m.slots {
 		entry := export.Entry{Named: tensor.Named{Name: s.name, Tensor: s.start()}}
-		if s.module != nil {
+		switch {
+		case s.module != nil:
 			t, err := newTarget(s, transposed[s], j.DType)
 			if err != nil {
 				return err
 			}
 			entry.Tensor, entry.Verify, targets = t.Tensor, t.Verify, append(targets, t)
-		} else if j.DType == "" && castable(s.base.DType()) && entry.DType().IsFloat() {
+		case j.DType == "" && castable(s.base.DType()) && entry.DType().IsFloat():
 			entry.Tensor = entry.Cast(s.base.DType())
-		} else if entry.DType().IsFloat() != s.base.DType().IsFloat() {
+		case entry.DType().IsFloat() != s.base.DType().IsFloat():
 			return finding.Problemf("lora-quantized", fixQuantized, "%s is %s in the adapter and %s in the base, so one of them is quantized", s.name, entry.DType(), s.base.DType())
 		}
 		recipe.Entries = append(recipe.Entries, entry)

@@ -149,13 +149,25 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 	return err
 }
 
-// findings completes the rows of tied tensors, and lists what is wrong.
+// findings completes the rows of tied tensors, and lists what is wrong. Tensors
+// that fail for one cause, such as a missing rank, share a finding.
 func (t *table) findings() (findings []finding.Finding) {
+	others := map[string]int{}
 	for i, original := range t.original {
 		row := &t.rows[i]
 		row.SHA256, row.Stats, row.Problem = t.rows[original].SHA256, t.rows[original].Stats, t.problems[original].Message
-		if row.Problem != "" && original == i {
-			findings = append(findings, t.problems[i])
+		if row.Problem == "" || original != i {
+			continue
+		}
+		if _, repeated := others[row.Problem]; repeated && t.tensors[i].Err() != nil {
+			others[row.Problem]++
+		} else {
+			findings, others[row.Problem] = append(findings, t.problems[i]), 0
+		}
+	}
+	for i, f := range findings {
+		if count := others[f.Message]; count > 0 {
+			findings[i].Message += " The same goes for " + human.Count(count, "other tensor") + "."
 		}
 	}
 	if t.scanned && len(findings) == 0 {

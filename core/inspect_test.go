@@ -131,3 +131,10 @@ func TestACycleCanBeBrowsedAndReported(t *testing.T) {
 		t.Errorf("got %+v", branches)
 	}
 }
+
+func TestOneCauseGivesOneFinding(t *testing.T) {
+	r := core.Inspect(t.Context(), openCase(t, "sharded/ranks-one-missing"), core.InspectOptions{})
+	if len(r.Tensors) < 20 || len(r.Findings) > 2 || !strings.Contains(r.Findings[0].Message, "rank") {
+		t.Errorf("%d tensors give %+v", len(r.Tensors), r.Findings)
+	}
+}

@@ -35,8 +35,8 @@ func TestBadUsageStillGivesAReport(t *testing.T) {
 }
 
 func TestEveryCommandHasHelpWithExamples(t *testing.T) {
-	queue := (&session{}).rootCommand().Commands()
-	for ; len(queue) > 0; queue = append(queue[1:], queue[0].Commands()...) {
+	for queue := (&session{}).rootCommand().Commands(); len(queue) > 0; queue = queue[1:] {
+		queue = append(queue, queue[0].Commands()...)
 		args := append(strings.Fields(queue[0].CommandPath())[1:], "--help")
 		if status, stdout, _ := call(t, args...); status != core.Done || !queue[0].HasSubCommands() && !strings.Contains(stdout, "Examples:") {
 			t.Errorf("%v: status %d, %s", args, status, stdout)

@@ -53,11 +53,11 @@ func openIndexed(ctx context.Context, index source.File, files []source.File) *P
 	p := &Part{Name: path.Base(index.Name), Format: "shards", Files: []source.File{index}}
 	root, err := pyjson.Read(index)
 	homes := root.Get("weight_map")
-	if err == nil && homes.Kind() != tree.Dict {
-		err = finding.Problemf("bad-index", "Get the index again, or remove it.", "it has no weight_map")
+	if p.Err = err; homes.Kind() != tree.Dict { // A JSON error names the file itself.
+		p.fail(finding.Problemf("bad-index", "Get the index again, or remove it.", "it has no weight_map"))
 	}
 	defer p.claimStrays(files)
-	if p.fail(err); err != nil {
+	if p.Err != nil {
 		return p
 	}
 	var names []string

@@ -147,3 +147,12 @@ func TestAPredictedTieIsConfirmed(t *testing.T) {
 		}
 	}
 }
+
+func TestSizesInAGivenConfig(t *testing.T) {
+	for config, code := range map[string]string{`{"n_head": 2.0, "n_embd": 8.0}`: "", `{"n_head": "2"}`: "bad-config", `{"n_head": 2, "n_positions": 1024}`: "config-mismatch"} {
+		p, _, err := plan(t, convert.Options{}, append(inputs(t, "gpt2/bare-state-dict"), source.Bytes("config.json", []byte(config)))...)
+		if finding.CodeOf(err) != code || err == nil && !strings.Contains(p.Config, `"n_head": 2,`) {
+			t.Errorf("%s gives %v, want %q", config, err, code)
+		}
+	}
+}

@@ -1,6 +1,7 @@
 package convert
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -109,8 +110,12 @@ func (m *gpt2) agree(sources []tree.Node) error {
 	for _, source := range sources {
 		for _, fact := range facts {
 			for key := range strings.FieldsSeq(fact.keys) {
-				if value, _ := source.Get(key).Float(); source.Get(key).IsSet() && value != float64(fact.size) {
-					return finding.Problemf("config-mismatch", fix, "the config says that %s is %s, but the tensors say %d", key, tree.Repr(source.Get(key), 40), fact.size)
+				stated, err := wholeNumber(source, key)
+				if err != nil {
+					return err
+				}
+				if source.Get(key).IsSet() && stated != fact.size {
+					return finding.Problemf("config-mismatch", fix, "the config says that %s is %d, but the tensors say %d", key, stated, fact.size)
 				}
 			}
 		}
@@ -121,18 +126,27 @@ func (m *gpt2) agree(sources []tree.Node) error {
 	return nil
 }
 
+// wholeNumber returns a size from a config, or 0 if the config leaves it out.
+func wholeNumber(config tree.Node, key string) (int64, error) {
+	value, isNumber := config.Get(key).Float()
+	if config.Get(key).IsSet() && (!isNumber || value != float64(int64(value))) {
+		return 0, finding.Problemf("bad-config", "Write it as a whole number, without quotes.", "the config gives %s as %s", key, tree.Repr(config.Get(key), 40))
+	}
+	return int64(value), nil
+}
+
 // headCount never guesses: any divisor of the width loads, and all but one give wrong logits.
 func (j *job) headCount(m *gpt2, sources []tree.Node) (int64, error) {
 	heads := j.options.NHead
 	for _, source := range sources {
 		for _, key := range []string{"n_head", "num_attention_heads"} {
-			stated, ok := source.Get(key).Int()
-			if source.Get(key).IsSet() && (!ok || heads != 0 && heads != stated) {
-				return 0, finding.Problemf("config-mismatch", "Give the head count in one place only.",
-					"the config says that %s is %s, which is no integer or contradicts the other head count given", key, tree.Repr(source.Get(key), 40))
+			stated, err := wholeNumber(source, key)
+			if err != nil {
+				return 0, err
 			}
-			if ok {
-				heads = stated
+			if heads = cmp.Or(heads, stated); stated != 0 && stated != heads {
+				return 0, finding.Problemf("config-mismatch", "Give the head count in one place only.",
+					"the config says that %s is %d, but %d heads were also given", key, stated, heads)
 			}
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 
 	"depickle/core/finding"
 	"depickle/core/internal/buffer"
@@ -76,8 +77,8 @@ type cursor struct {
 
 func newCursor(piece Piece, whole Shape) *cursor {
 	c := &cursor{Piece: piece, strides: piece.Tensor.shape.strides(), run: 1}
-	for i := len(whole) - 1; i >= 0; i-- {
-		if c.run *= piece.Tensor.shape[i]; piece.Tensor.shape[i] != whole[i] {
+	for i, n := range slices.Backward(piece.Tensor.shape) {
+		if c.run *= n; n != whole[i] {
 			break
 		}
 	}

@@ -15,7 +15,7 @@ func classify(name string) (class finding.Class, reason string) {
 	// Protocol 4 follows dots, so "torch.serialization.os.system" is os.system.
 	padded := "." + strings.ReplaceAll(name, ".__builtin__.", ".builtins.") + "."
 	for _, threat := range threats {
-		for _, module := range strings.Fields(threat.names) {
+		for module := range strings.FieldsSeq(threat.names) {
 			anywhere := strings.Contains(module, ".") || strings.HasPrefix(module, "__") || reexported[module]
 			if strings.HasPrefix(padded, "."+module+".") || anywhere && strings.Contains(padded, "."+module+".") {
 				return finding.Dangerous, threat.reason

@@ -93,7 +93,8 @@ func next(data string) (in instruction, rest string, err error) {
 		return in, "", errShort
 	}
 	in.opcode, rest = data[0], data[1:]
-	size, skip := uint64(0), 0
+	var size uint64
+	var skip int
 	switch rule := rules[in.opcode]; {
 	case !rule.valid:
 		return in, "", errBadOpcode

@@ -53,8 +53,9 @@ func (d *dialect) dense(args []tree.Node, given, flags tree.Node) *tensor.Tensor
 	if ref == nil || !hasOffset || !hasShape || !hasStrides || offset < 0 || offset > 1<<56 {
 		return tensor.Unreadable(tensor.U8, shape, errMalformed)
 	}
-	dtype, known := ref.dtype, true
+	dtype := ref.dtype
 	if given.Exists() {
+		var known bool
 		if dtype, known = DType(given); !known {
 			return refused(given, pickle.Arg(args, 2), "unknown-dtype", "Cast it to a common dtype in PyTorch and save again.",
 				"its dtype "+given.String()+" is not one that safetensors holds")

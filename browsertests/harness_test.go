@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/chromedp/cdproto/emulation"
+	cdppage "github.com/chromedp/cdproto/page"
 	"github.com/chromedp/chromedp"
 
 	"depickle/internal/chrome"
@@ -103,6 +104,13 @@ func eval[T any](p *page, expression string) T {
 
 func (p *page) run(script string) { p.t.Helper(); eval[chromedp.Void](p, script) }
 
+// beforeLoad runs a script ahead of the page's own, on each later visit.
+func (p *page) beforeLoad(script string) {
+	p.t.Helper()
+	_, err := chromedp.Call(p.Context, cdppage.AddScriptToEvaluateOnNewDocument, cdppage.AddScriptToEvaluateOnNewDocumentParams{Source: script})
+	p.must(err)
+}
+
 func (p *page) visit(url string) {
 	p.t.Helper()
 	p.must(p.Do(chromedp.Navigate(url)))
@@ -177,11 +185,13 @@ func (p *page) download(selector string, count int) (dir string) {
 	return dir
 }
 
+const outputNames = `Array.from(document.querySelectorAll("[data-testid=download]"), e => e.dataset.name)`
+
 // downloadOutputs clicks the download of each output file and returns a folder with them all.
 func (p *page) downloadOutputs() (dir string) {
 	p.t.Helper()
 	dir = p.t.TempDir()
-	for _, name := range eval[[]string](p, fmt.Sprintf("Array.from(document.querySelectorAll(%q), e => e.dataset.name)", id("download"))) {
+	for _, name := range eval[[]string](p, outputNames) {
 		p.must(p.Download(dir, 1, func() error { return p.Click(fmt.Sprintf("%s[data-name=%q]", id("download"), name)) }))
 	}
 	return dir

@@ -7,8 +7,6 @@ import (
 
 	"github.com/chromedp/cdproto/storage"
 	"github.com/chromedp/chromedp"
-
-	cdppage "github.com/chromedp/cdproto/page"
 )
 
 const oddSize = 19<<20 + 12345 // more than two parts of a spool, and a multiple of nothing
@@ -46,13 +44,12 @@ func TestEmptyOutput(t *testing.T) {
 
 func TestWithoutStorageSmallOutputsStayInMemory(t *testing.T) {
 	e := &exercise{page: newTab(t), seen: map[string]int{}}
-	_, err := chromedp.Call(e.Context, cdppage.AddScriptToEvaluateOnNewDocument, cdppage.AddScriptToEvaluateOnNewDocumentParams{Source: `
+	e.beforeLoad(`
 		const deny = "Object.defineProperty(globalThis, 'indexedDB', {get() { throw new DOMException('denied', 'SecurityError') }});";
 		Object.defineProperty(globalThis, "indexedDB", {get() { throw new DOMException("denied", "SecurityError") }});
 		window.Blob = class extends Blob { // The worker's script is the only Blob of this type.
 			constructor(parts, options) { super(options?.type === "text/javascript" ? [deny, ...parts] : parts, options) }
-		}`})
-	e.must(err)
+		}`)
 	e.visit(viaHTTP.url(t, exerciseSite))
 	e.expect("Abilities", `"Store":"memory"`)
 	input := noise(t, 0, oddSize)

@@ -158,7 +158,7 @@ func (b *Browser) Click(selector string) error {
 	return b.onElement(selector, "WebDriver:ElementClick", params{})
 }
 
-// Choose gives files or a folder to an <input type=file>, as its dialog would.
+// Choose gives files to an <input type=file>, as its dialog would. Marionette takes no folders.
 func (b *Browser) Choose(selector string, paths ...string) error {
 	return b.onElement(selector, "WebDriver:ElementSendKeys", params{"text": strings.Join(paths, "\n")})
 }

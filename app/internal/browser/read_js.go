@@ -121,7 +121,7 @@ func (c *blockCache) find(b *blobReader, offset int64, fetch bool) *block {
 func newBlock(b *blobReader, offset int64) *block {
 	aligned := offset - offset%blockSize
 	// A block that starts where a stream stands keeps that stream going.
-	k := &block{of: b, start: max(aligned, streams.nearest(b, offset)), end: min(aligned+blockSize, b.size)}
+	k := &block{of: b, start: max(aligned, streams.position(b, offset)), end: min(aligned+blockSize, b.size)}
 	k.load = sync.OnceValues(func() ([]byte, error) {
 		data := make([]byte, k.end-k.start)
 		return data, streams.read(b, data, k.start)

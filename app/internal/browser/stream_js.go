@@ -6,9 +6,10 @@ import (
 	"syscall/js"
 )
 
+// In Chromium, opening a stream costs as much as reading four megabytes from an open one.
 const (
 	maxStreams = 6
-	maxSkip    = 256 << 10 // reading this much costs less than opening a stream
+	maxSkip    = 1 << 20 // less than a chunk of the core's, which may be asked for next
 	bufferSize = 2 << 20
 )
 
@@ -66,14 +67,13 @@ func (pool *streamPool) claim(b *blobReader, start, end int64, done chan struct{
 	if b.input {
 		pool.inputs[b] = true
 	}
-	switch i := slices.IndexFunc(pool.open, func(s *stream) bool { return s.leadsTo(b, start) }); {
-	case i < 0: // A lone read gets no read-ahead.
-		s = newStream(b, start, end)
-	case pool.open[i].end < end:
-		pool.remove(i).cancel()
-		s = newStream(b, start, b.size)
-	default:
+	switch i := pool.nearestTo(b, start); {
+	case i >= 0 && end <= pool.open[i].end:
 		s = pool.remove(i)
+	case i < 0 && end-start <= blockSize: // A lone block is not worth reading ahead for.
+		s = newStream(b, start, end)
+	default:
+		s = newStream(b, start, b.size)
 	}
 	if len(pool.open) == maxStreams {
 		pool.remove(0).cancel()
@@ -90,16 +90,25 @@ func (pool *streamPool) remove(i int) *stream {
 	return s
 }
 
-// nearest returns the last position, up to offset, at which a stream stands.
-func (pool *streamPool) nearest(b *blobReader, offset int64) (position int64) {
-	pool.mu.Lock()
-	defer pool.mu.Unlock()
-	for _, s := range pool.open {
-		if s.leadsTo(b, offset) {
-			position = max(position, s.next)
+// nearestTo finds the stream that stands closest before offset, or returns -1.
+func (pool *streamPool) nearestTo(b *blobReader, offset int64) int {
+	nearest, position := -1, offset-maxSkip
+	for i, s := range pool.open {
+		if s.of == b && position <= s.next && s.next <= offset {
+			nearest, position = i, s.next
 		}
 	}
-	return position
+	return nearest
+}
+
+// position returns where that stream stands, or 0.
+func (pool *streamPool) position(b *blobReader, offset int64) int64 {
+	pool.mu.Lock()
+	defer pool.mu.Unlock()
+	if i := pool.nearestTo(b, offset); i >= 0 {
+		return pool.open[i].next
+	}
+	return 0
 }
 
 // forgetReads drops all that reading holds on to, and returns the user's files
@@ -118,10 +127,6 @@ func forgetReads() (inputs map[*blobReader]bool) {
 func newStream(b *blobReader, start, end int64) *stream {
 	reader := b.blob.Call("slice", start, end).Call("stream").Call("getReader", object{"mode": "byob"})
 	return &stream{of: b, reader: reader, next: start, end: end}
-}
-
-func (s *stream) leadsTo(b *blobReader, offset int64) bool {
-	return s.of == b && s.next <= offset && offset <= s.next+maxSkip
 }
 
 // fill passes over skip bytes and reads p. Each read takes the buffer away and gives back another.

@@ -24,6 +24,9 @@ func (p *Page) startWorker() *workerHandle {
 	w.listener = callback(func(event js.Value) {
 		if message := event.Get("data"); message.Truthy() {
 			p.handleMessage(w, message)
+		} else if thrown := event.Get("message"); thrown.Truthy() {
+			event.Call("preventDefault")
+			p.crashed(w, thrown.String())
 		} else {
 			p.crashed(w, "the browser did not start it")
 		}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -91,7 +90,12 @@ func (v resumeView) modes() {
 		return human.Int(*n)
 	}
 	row("", func(m resume.Mode) string { return m.Title })
-	row("possible", func(m resume.Mode) string { return map[bool]string{true: "yes", false: "no"}[m.OK] })
+	row("possible", func(m resume.Mode) string {
+		if m.OK {
+			return "yes"
+		}
+		return "no"
+	})
 	for _, part := range v.Parts {
 		row(string(part.Name), func(m resume.Mode) string {
 			switch {
@@ -107,10 +111,15 @@ func (v resumeView) modes() {
 	}
 	row("step", func(m resume.Mode) string { return ifPossible(m, m.Step) })
 	row("skipped", func(m resume.Mode) string { return ifPossible(m, m.SkipSamples) })
-	for i, label := range []string{"twinkle", "", ""}[:len(v.WeightsRestart.Flags)] {
+	label := "twinkle"
+	for i := range v.WeightsRestart.Flags {
 		row(label, func(m resume.Mode) string {
-			return strings.Join(m.Flags[min(i, len(m.Flags)):min(i+1, len(m.Flags))], "")
+			if i >= len(m.Flags) {
+				return ""
+			}
+			return m.Flags[i]
 		})
+		label = ""
 	}
 	v.line("")
 	v.table(rows...)

@@ -189,5 +189,5 @@ func (j *judge) summary() string {
 	if warnings := len(slices.DeleteFunc(slices.Clone(j.findings), func(f finding.Finding) bool { return f.Severity != finding.Warning })); warnings > 0 {
 		summary += ", but " + human.Count(warnings, "warning") + " to read"
 	}
-	return summary + ". Whether the run has learned enough only its validation loss can tell."
+	return summary + ". Only validation loss can tell whether the run has learned enough."
 }

@@ -28,7 +28,7 @@ func (j *judge) drawBars(owners []int) {
 	if owners != nil && slices.ContainsFunc(params, func(p *param) bool { return p.Name == "" }) {
 		layerOf, by = swayLayerOf(owners), "sway's order of ids"
 	}
-	if layers, threshold := compareLayers(params, layerOf, ratio); len(layers) > 0 && len(layers) <= mostLayers {
+	if layers, threshold := compareLayers(params, layerOf, ratio); len(layers) > 1 && len(layers) <= mostLayers {
 		caption := fmt.Sprintf("Mean exp_avg_sq of each layer, going by %s. The threshold is %g× the lowest.", by, ratio)
 		j.report.Bars = &Bars{Caption: caption, Layers: layers, Threshold: finding.Number(threshold)}
 	}

@@ -20,6 +20,8 @@ var labels = map[string]string{
 	"next_lr": "Next learning rate",
 }
 
+var counterParts = map[string]PartName{"trainer_step": Progress, "trainer_updates": Progress, "optimizer_step": Optimizer, "scheduler_step": Scheduler}
+
 func unknown(key, why string) Figure {
 	return Figure{Key: key, Label: labels[key], Value: finding.Number(math.NaN()), Text: "unknown", Basis: why}
 }
@@ -50,6 +52,11 @@ func (p *planner) reconcile() {
 	}
 	r.Counters = append(r.Counters,
 		count("optimizer_step", p.steps.Highest(), "the highest step of any parameter"), count("scheduler_step", run.SchedulerStep(), "last_epoch"))
+	for i, figure := range r.Counters {
+		if name := counterParts[figure.Key]; p.lacks(name) {
+			r.Counters[i].Basis = p.spell([]PartName{name})
+		}
+	}
 	agree, findings := run.Reconcile(p.steps)
 	r.Agree, p.findings = agree, append(p.findings, findings...)
 }

@@ -1,7 +1,6 @@
 package resume
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,7 +68,7 @@ func (p *planner) openWeights() training.Saved {
 		return training.Saved{Source: main.Name, Err: err}
 	}
 	p.weights = w.Tensors
-	return training.Saved{Source: strings.TrimSuffix(main.Name+": "+w.Path, ": "), Nodes: []tree.Node{main.Root}, Parts: []*checkpoint.Part{main}}
+	return training.Saved{Source: training.Source(main, w.Path), Nodes: []tree.Node{main.Root}, Parts: []*checkpoint.Part{main}}
 }
 
 // tensorsIn lists a part's tensors. dlm keeps the generators' states at the top of its file, beside everything else.
@@ -166,7 +165,7 @@ func (p *planner) describe(name PartName, s training.Saved) string {
 		withState := slices.DeleteFunc(slices.Clone(p.params), func(param training.Param) bool { return !param.State.IsSet() })
 		return strings.TrimSpace(fmt.Sprintf("%s state for %d of %s", training.Kind(p.params), len(withState), human.Count(len(p.params), "parameter")))
 	case Scheduler:
-		return "last_epoch " + cmp.Or(tree.Repr(s.Node().Get("last_epoch"), 30), "unknown")
+		return "last_epoch " + count("", p.run.SchedulerStep(), "").Text
 	case Scaler:
 		if s.Node().Len() == 0 {
 			return "switched off"

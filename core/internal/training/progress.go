@@ -3,6 +3,7 @@ package training
 import (
 	"cmp"
 	"context"
+	"slices"
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
@@ -52,30 +53,30 @@ func (r *Run) Updates() *int64 {
 var stepKeys = []string{"cur_step", "global_step", "iter_num", "step", "global_steps", "iteration", "steps"}
 
 func (r *Run) readProgress(ctx context.Context, c *checkpoint.Checkpoint) {
-	r.Layout = Plain
-	if p := DLMPart(c); p != nil {
-		r.Layout, r.Progress = DLM, progressIn(ctx, p.Name, p.Root)
-		if p.Err != nil {
-			r.Progress.Saved = Saved{Source: p.Name, Err: p.Err}
-			if r.Optimizer.Source == "" {
+	dlm := DLMPart(c)
+	_, hasStateFile := c.File(StateFile)
+	// Other scripts have a training_state.pt too, with the optimizer in a file of its own.
+	elsewhere := r.Optimizer.Source != "" && !slices.Contains(r.Optimizer.Parts, dlm)
+	switch r.Layout = Plain; {
+	case dlm != nil && (!elsewhere || dlm.Root.Get("optimizer_state_dict").Exists() || dlm.Err != nil && !hasStateFile):
+		if r.Layout, r.Progress = DLM, progressIn(ctx, dlm.Name, dlm.Root); dlm.Err != nil {
+			r.Progress.Saved = Saved{Source: dlm.Name, Err: dlm.Err}
+			if !elsewhere {
 				r.Optimizer = r.Progress.Saved
 			}
 		}
-		if _, ok := c.File(StateFile); !ok || r.Progress.Step != nil || p.Root.Get("optimizer_state_dict").Exists() {
-			return
-		}
-	}
-	if _, ok := c.File(StateFile); ok {
+	case hasStateFile:
 		r.readStateFile(ctx, c)
-		return
-	}
-	for _, p := range append([]*checkpoint.Part{c.Main}, r.Optimizer.Parts...) {
-		if p != nil && r.Progress.Source == "" {
-			r.Layout, r.Progress = layoutOf(p.Root), progressIn(ctx, p.Name, p.Root)
+	default:
+		for _, p := range append([]*checkpoint.Part{c.Main, dlm}, r.Optimizer.Parts...) {
+			if p != nil && r.Progress.Source == "" {
+				r.Layout, r.Progress = cmp.Or(layoutOf(p.Root), r.Layout), progressIn(ctx, p.Name, p.Root)
+			}
 		}
 	}
 }
 
+// layoutOf recognises a trainer by the keys of its one file, or returns "".
 func layoutOf(root tree.Node) Layout {
 	switch {
 	case root.Get("pytorch-lightning_version").Exists() || root.Get("optimizer_states").Exists() && root.Get("lr_schedulers").Exists():
@@ -85,7 +86,7 @@ func layoutOf(root tree.Node) Layout {
 	case root.Get("model_args").Exists() && root.Get("iter_num").Exists():
 		return Karpathy
 	}
-	return Plain
+	return ""
 }
 
 func (r *Run) readStateFile(ctx context.Context, c *checkpoint.Checkpoint) {

@@ -127,7 +127,7 @@ func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, o
 	switch {
 	case r.holds(n, ownFile && (len(path) == 0 || n.Kind() != tree.Tensor)):
 		if len(s.Nodes) == 0 {
-			s.Source = strings.TrimSuffix(p.Name+": "+human.Clip(strings.Join(path, "."), 200), ": ")
+			s.Source = Source(p, strings.Join(path, "."))
 		}
 		s.Nodes, s.Parts = append(s.Nodes, n), append(s.Parts, p)
 	case len(path) < deepest && n.Kind() != tree.Tensor && !tree.IsOptimizer(n):
@@ -142,6 +142,14 @@ func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, o
 			}
 		}
 	}
+}
+
+// Source spells a place in a file: "last.ckpt [optimizer_states.0]".
+func Source(p *checkpoint.Part, path string) string {
+	if path == "" {
+		return p.Name
+	}
+	return p.Name + " [" + human.Clip(path, 200) + "]"
 }
 
 // Describe says what a node is, for a message about finding it in the wrong place.

@@ -1,4 +1,4 @@
-package ghost
+package training
 
 import (
 	"fmt"
@@ -6,51 +6,34 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/shard"
+	"depickle/core/checkpoint"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
 
-// nameParams gives names to the parameters for which the optimizer has only ids.
-func (j *judge) nameParams() {
-	unnamed := func(p *param) bool { return p.Name == "" }
-	if len(j.rows) == 0 {
-		return
+// InferNames names the parameters for which the optimizer has only ids, by the order
+// and shapes of the weights. It reports whether it had to assume an order among the
+// parameter groups, and the reason to give for any that are left without a name.
+func InferNames(c *checkpoint.Checkpoint, params []Param) (acrossGroups bool, whyNot string) {
+	if !slices.ContainsFunc(params, func(p Param) bool { return p.Name == "" && p.State.Exists() }) {
+		return false, ""
 	}
-	if j.report.Naming = Recorded; !slices.ContainsFunc(j.rows, unnamed) {
-		return
-	}
-	weights, whyNot := j.trainableWeights()
-	m := newMatcher(j.params, weights)
+	weights, whyNot := trainableWeights(c)
+	m := newMatcher(params, weights)
 	m.matchByOrder()
-	guessedGroups := m.matchByCount()
-
-	left := where(j.rows, unnamed)
-	if j.report.Naming = Unnamed; len(left) < len(j.rows) {
-		j.report.Naming = Inferred
-		message := "The optimizer records only ids, so names are inferred from the order and shapes of the weights."
-		if guessedGroups {
-			message += " Several parameter groups hold the same shapes, and are taken to follow the model's order."
-		}
-		j.add(finding.Info, finding.Heuristic, "names-inferred", "Give the optimizer model.named_parameters(), and it records them.", "%s", message)
-	}
-	if len(left) > 0 {
-		j.add(finding.Info, finding.NotChecked, "names-unknown", "Add the weights that were saved with this state, or give the optimizer model.named_parameters().",
-			"%s could not be named or placed in layers: %s.", share(left, j.rows), whyNot)
-	}
+	return m.matchByCount(), whyNot
 }
 
 var buffers = regexp.MustCompile(`\.(running_mean|running_var|inv_freq|masked_bias|attn\.bias)$`)
 
 // trainableWeights returns, in the model's order, the weights that may have
 // optimizer state, and the reason to give if they do not name every parameter.
-func (j *judge) trainableWeights() (weights []tensor.Named, whyNot string) {
-	main := j.checkpoint.Main
+func trainableWeights(c *checkpoint.Checkpoint) (weights []tensor.Named, whyNot string) {
+	main := c.Main
 	if main == nil {
 		return nil, "there are no weights to match them with"
 	}
-	all, err := j.checkpoint.Weights("")
+	all, err := c.Weights("")
 	if err != nil {
 		return nil, main.Name + " cannot be read as weights"
 	}
@@ -59,7 +42,7 @@ func (j *judge) trainableWeights() (weights []tensor.Named, whyNot string) {
 			weights = append(weights, t)
 		}
 	}
-	if !strings.HasPrefix(main.Format, "torch") || main.Format == shard.FolderFormat {
+	if !strings.HasPrefix(strings.ToLower(main.Format), "torch") {
 		weights = inModelOrder(weights)
 	}
 	return weights, fmt.Sprintf("their order and shapes do not single out any of the %s in %s", human.Count(len(weights), "tensor"), main.Name)
@@ -78,13 +61,13 @@ type item struct {
 	taken bool
 }
 
-func newMatcher(params []*param, weights []tensor.Named) *matcher {
+func newMatcher(params []Param, weights []tensor.Named) *matcher {
 	m := &matcher{}
 	for i, p := range params {
 		if i == 0 || p.Group != params[i-1].Group {
 			m.groups = append(m.groups, nil)
 		}
-		it := &item{name: &p.Name, taken: p.Name != ""}
+		it := &item{name: &params[i].Name, taken: p.Name != ""}
 		if shape, ok := p.Shape(); ok {
 			it.shape = shape.String()
 		}

@@ -1,0 +1,154 @@
+"""More interrupted runs: damaged parts, several ranks and epochs, full weights and single files.
+
+`parts` gives the status of each part that is not present, and `figures` what the run really did.
+"""
+
+import json
+import math
+import os
+import shutil
+import socket
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import Case, Family, adamw, llama, lm_loss, save_adapter, tokens, train, with_lora, write_json
+from gpt2 import GPTConfig, LinearGPT, next_token_loss
+from resume import plans, twinkle
+from transformers import Trainer, TrainingArguments
+
+
+def amend(case: Case, **fields: Any) -> None:
+    write_json(case.path("expected.json"), json.loads(case.path("expected.json").read_text()) | fields)
+
+
+def damaged(case: Case, about: str, name: str, part: str, content: Any) -> None:
+    """The plans are those of a folder that lacks the file."""
+    twinkle(case, about, without=(name,))
+    content(case.path(f"checkpoint/{name}"))
+    amend(case, parts={part: "unreadable", "scaler": "missing"})
+
+
+def cut_short(path: Path) -> None:
+    torch.save(train(with_lora(llama()), 1).state_dict(), path)
+    path.write_bytes(path.read_bytes()[:2000])
+
+
+def flipped(path: Path) -> None:
+    state = train(with_lora(llama()), 6).state_dict()
+    torch.save(state, path)
+    moment = state["state"][3]["exp_avg"].numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(moment, bytes([moment[0] ^ 1]) + moment[1:]))
+
+
+def twinkle_folders(new: Family) -> None:
+    damaged(new("optimizer-cut-short"), "optimizer.pt was not written to its end.", "optimizer.pt", "optimizer", cut_short)
+    damaged(new("optimizer-flipped-bit"), "One bit of a moment changed on disk.", "optimizer.pt", "optimizer", flipped)
+    damaged(new("optimizer-is-weights"), "optimizer.pt holds weights.", "optimizer.pt", "optimizer", lambda p: torch.save({"w": torch.ones(2)}, p))
+    damaged(new("scheduler-is-a-list"), "scheduler.pt holds a list.", "scheduler.pt", "scheduler", lambda p: torch.save([1, 2], p))
+    damaged(new("rng-empty"), "rng_state.pt is empty.", "rng_state.pt", "rng", Path.touch)
+    damaged(new("progress-cut-short"), "trainer_state.json is no JSON.", "trainer_state.json", "progress", lambda p: p.write_text('{"cur_step": 1'))
+    damaged(new("weights-lfs-pointer"), "The adapter is a Git LFS pointer.", "adapter_model.safetensors", "weights",
+            lambda p: p.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1024\n"))
+
+    case = new("stale-optimizer")
+    twinkle(case, "optimizer.pt comes from an earlier checkpoint.")
+    case.save(train(with_lora(llama()), 2).state_dict(), "checkpoint/optimizer.pt")
+    amend(case, agree=False, figures={"trainer_step": 12, "optimizer_step": 2, "scheduler_step": 6})
+
+    case = new("full-weights-sharded")
+    twinkle(case, "Full weights in shards.", without=("adapter_model.safetensors", "adapter_config.json"))
+    model = llama()
+    optimizer = adamw(model)
+    train(model, 6, lm_loss, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50))
+    case.save(optimizer.state_dict(), "checkpoint/optimizer.pt")
+    model.save_pretrained(case.path("checkpoint"), max_shard_size="3KB")
+    whole = {"step": 12, "skip_samples": 48, "gradient_accumulation_steps": 2}
+    amend(case, agree=True, resume={"full": {"ok": True, "restores": ["weights", "progress", "optimizer", "scheduler", "rng"], **whole}})
+
+
+def trainer_process(rank: int, ranks: int, folder: str, size: int, settings: dict[str, Any]) -> None:
+    """One rank of a Trainer run, which notes how many samples it had seen at each step."""
+    if ranks > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
+    torch.manual_seed(0)
+    model, seen = with_lora(llama()), []
+    model.register_forward_pre_hook(lambda _m, _a, kwargs: seen.append(len(kwargs["input_ids"])), with_kwargs=True)
+    arguments = TrainingArguments(
+        folder, save_steps=settings["max_steps"], logging_steps=2, learning_rate=0.02, lr_scheduler_type="constant", use_cpu=True,
+        report_to=[], disable_tqdm=True, remove_unused_columns=False, ddp_backend="gloo" if ranks > 1 else None, **settings,
+    )
+    Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in tokens(size)]).train()
+    Path(folder, f"seen-{rank}").write_text(str(sum(seen)))
+
+
+def trainer(case: Case, about: str, size: int, steps: int, batch: int, accumulate: int, ranks: int = 1) -> None:
+    settings = {"max_steps": steps, "per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulate}
+    if ranks == 1:
+        trainer_process(0, 1, case.folder.name, size, settings)
+    else:
+        os.environ["MASTER_PORT"] = str(free_port())
+        torch.multiprocessing.spawn(trainer_process, (ranks, case.folder.name, size, settings), ranks)
+    samples = sum(int(path.read_text()) for path in Path(case.folder.name).glob("seen-*"))
+    folder = Path(shutil.move(Path(case.folder.name, f"checkpoint-{steps}"), case.path("checkpoint")))
+    (folder / "README.md").unlink(missing_ok=True)
+    plan = plans(folder, steps, samples, accumulate)
+    plan["full"]["restores"] = ["weights", "progress", "optimizer", "scheduler", "rng"]
+    case.expect(about, "resume", ["checkpoint"], options={"dataset_size": size}, resume=plan, agree=True,
+                figures={"epoch": samples // size, "offset": samples % size, "next_lr": 0.02})
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def single(case: Case, about: str, name: str, content: dict[str, Any], restores: list[str], position: dict[str, Any], **figures: Any) -> None:
+    case.save(content, name)
+    case.expect(about, "resume", [name], resume={"full": {"ok": True, "restores": restores, **position}}, agree=True, figures=figures)
+
+
+def single_files(new: Family) -> None:
+    core, size = ["weights", "progress", "optimizer"], GPTConfig(block_size=8, vocab_size=24, n_layer=1, n_head=1, n_embd=4)
+    case, model = new("nano-gpt"), LinearGPT(size)
+    run = {"step": 0, "total_batch_size": 64, "micro_batch_size": 4, "sequence_length": 8, "max_lr": 0.02, "min_lr_ratio": 0.1, "warmup_steps": 2, "max_steps": 20}
+    single(case, "nano-gpt works out its learning rate from the step.", "checkpoint_000005.pt", {
+        "model_state_dict": model.state_dict(), "config": vars(size), "step": 5, "train_config": run,
+        "optimizer_state_dict": train(model, 5, next_token_loss).state_dict(),
+    }, core, {"step": 5, "skip_samples": 40, "gradient_accumulation_steps": 2}, next_lr=0.002 + 0.018 * (1 + math.cos(math.pi * 3 / 18)) / 2)
+
+    case, model = new("nanogpt"), LinearGPT(size)
+    run = {"batch_size": 4, "gradient_accumulation_steps": 2, "learning_rate": 0.02, "decay_lr": True, "warmup_iters": 9, "lr_decay_iters": 20, "min_lr": 0.002}
+    single(case, "nanoGPT, still warming up.", "ckpt.pt", {
+        "model": model.state_dict(), "optimizer": train(model, 5, next_token_loss).state_dict(), "model_args": vars(size), "iter_num": 5, "config": run,
+    }, core, {"step": 5, "skip_samples": 40, "gradient_accumulation_steps": 2}, next_lr=0.02 * 6 / 10)
+
+    case, model = new("lightning"), llama(1)
+    optimizer = adamw(model)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for _ in range(2):
+        train(model, 3, lm_loss, optimizer)
+        scheduler.step()
+    single(case, "Lightning's layout, with a scheduler that steps once an epoch. It records no batch size.", "last.ckpt", {
+        "epoch": 1, "global_step": 6, "pytorch-lightning_version": "2.4.0", "state_dict": model.state_dict(),
+        "optimizer_states": [optimizer.state_dict()], "lr_schedulers": [scheduler.state_dict()],
+        "MixedPrecision": torch.amp.GradScaler("cpu").state_dict(),
+    }, [*core, "scheduler", "scaler"], {"step": 6, "skip_samples": None}, next_lr=scheduler.get_last_lr()[0], scheduler_step=2, epoch=None)
+
+    case, model = new("named-adapter"), with_lora(llama())
+    model.add_adapter("tutor", model.peft_config["default"])
+    model.set_adapter("tutor")
+    model.delete_adapter("default")
+    optimizer = train(model, 3, optimizer=torch.optim.AdamW([(n, p) for n, p in model.named_parameters() if p.requires_grad]))
+    save_adapter(model, case.path("checkpoint"))
+    case.save(optimizer.state_dict(), "checkpoint/optimizer.pt")
+    write_json(case.path("checkpoint/trainer_state.json"), {"global_step": 3})
+    case.expect("PEFT saves an adapter that is not called default in a folder of its name.", "resume", ["checkpoint"],
+                resume={"adapter": "tutor", "full": {"ok": True, "restores": core, "step": 3, "skip_samples": None}})
+
+
+def generate(new: Family) -> None:
+    twinkle_folders(new)
+    trainer(new("trainer-short-batches"), "The third epoch of 22 samples; each ends in a short batch.", 22, 7, 4, 2)
+    trainer(new("trainer-two-ranks"), "Two processes, so two RNG files and twice the batch.", 48, 4, 2, 2, ranks=2)
+    single_files(new)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -141,14 +142,14 @@ func (v resumeView) figures(title string, figures []resume.Figure) {
 	var rows [][]string
 	var assumptions []string
 	for _, f := range figures {
-		basis := f.Basis
+		basis := []string{f.Basis}
 		for _, assumption := range f.Assumes {
 			if !slices.Contains(assumptions, assumption) {
 				assumptions = append(assumptions, assumption)
 			}
-			basis += fmt.Sprintf(" [%d]", slices.Index(assumptions, assumption)+1)
+			basis = append(basis, fmt.Sprintf("[%d]", slices.Index(assumptions, assumption)+1))
 		}
-		rows = append(rows, []string{f.Label, f.Text, basis})
+		rows = append(rows, []string{f.Label, f.Text, strings.Join(basis, " ")})
 	}
 	v.table(rows...)
 	for i, assumption := range assumptions {

@@ -79,20 +79,25 @@ func TestCases(t *testing.T) {
 			if want.Agree != nil {
 				fixture.Holds(t, "agree", r.Agree, want.Agree)
 			}
-			for _, part := range r.Parts {
-				if want.Parts != nil && part.Status != cmp.Or(want.Parts[part.Name], resume.Present) || (part.Status == resume.Present) != (part.Consequence == "") {
-					t.Errorf("got the part %+v", part)
-				}
-			}
-			for _, f := range slices.Concat(r.Counters, r.Figures) {
-				if f.Value.Finite() == (f.Text == "unknown") || f.Label == "" || f.Basis == "" {
-					t.Errorf("got the figure %+v", f)
-				}
-			}
+			checkPartsAndFigures(t, r, want.Parts)
 			if slices.Contains(codes(findings), "dataset-size-misfit") || slices.Contains(codes(findings), "optimizer-misfit") {
 				t.Errorf("a false alarm: %v", findings)
 			}
 		})
+	}
+}
+
+func checkPartsAndFigures(t *testing.T, r *resume.Report, statuses map[resume.PartName]resume.Status) {
+	t.Helper()
+	for _, part := range r.Parts {
+		if statuses != nil && part.Status != cmp.Or(statuses[part.Name], resume.Present) || (part.Status == resume.Present) != (part.Consequence == "") {
+			t.Errorf("got the part %+v", part)
+		}
+	}
+	for _, f := range slices.Concat(r.Counters, r.Figures) {
+		if f.Value.Finite() == (f.Text == "unknown") || f.Label == "" || f.Basis == "" {
+			t.Errorf("got the figure %+v", f)
+		}
 	}
 }
 

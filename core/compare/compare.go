@@ -8,6 +8,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -17,9 +18,10 @@ var labels = [2]string{"A", "B"}
 // A side is one of the two checkpoints.
 type side struct {
 	*checkpoint.Checkpoint
-	weights    *checkpoint.Weights
-	config     checkpoint.Node // config.json
-	optimizers []optimizer
+	weights     *checkpoint.Weights
+	config      checkpoint.Node // config.json
+	optimizers  []checkpoint.Node
+	inOptimizer map[*tensor.Tensor]bool
 }
 
 // A comparison is a report in the making.
@@ -35,7 +37,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	c := &comparison{Report: Report{A: a.Name, B: b.Name, SeenThrough: []string{}, NotCompared: []string{}}, differ: newDiffer(ctx)}
 	for i, from := range []*checkpoint.Checkpoint{a, b} {
 		var err error
-		if c.sides[i], err = openSide(from, []string{options.SelectA, options.SelectB}[i]); err != nil {
+		if c.sides[i], err = openSide(ctx, from, []string{options.SelectA, options.SelectB}[i]); err != nil {
 			return nil, fmt.Errorf("in %s, %w", labels[i], err)
 		}
 		for _, f := range c.sides[i].weights.Findings {
@@ -62,8 +64,12 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	return &c.Report, nil
 }
 
-func openSide(c *checkpoint.Checkpoint, selected string) (_ *side, err error) {
-	s := &side{Checkpoint: c, optimizers: findOptimizers(c)}
+func openSide(ctx context.Context, c *checkpoint.Checkpoint, selected string) (*side, error) {
+	run, err := training.Open(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	s := &side{Checkpoint: c, optimizers: run.Optimizer.Nodes, inOptimizer: optimizerTensors(run.Optimizer.Nodes)}
 	s.weights, err = c.Weights(selected)
 	if code := finding.CodeOf(err); selected == "" && (code == "no-weights" || code == "no-tensors") {
 		s.weights, err = &checkpoint.Weights{Other: c.Tensors()}, nil
@@ -157,11 +163,4 @@ func (c *comparison) describeWeights(g Group) string {
 		text += fmt.Sprintf(", with a relative difference of %.3g overall", g.Relative)
 	}
 	return text + "."
-}
-
-// outside returns the tensors that lie below none of the paths.
-func outside(tensors []tensor.Named, paths []string) []tensor.Named {
-	return slices.DeleteFunc(slices.Clone(tensors), func(t tensor.Named) bool {
-		return slices.ContainsFunc(paths, func(path string) bool { return strings.HasPrefix(t.Name, path) })
-	})
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"depickle/core/internal/pyjson"
+	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -65,4 +66,25 @@ func (c *comparison) compareFile(ctx context.Context, name string, a, b source.F
 		c.differ.add(name, new(human.Count(a.Size, "byte")), new(human.Count(b.Size, "other byte")))
 	}
 	return err
+}
+
+// compareMetadata compares the notes in two safetensors headers, but for those that an export sets.
+func (c *comparison) compareMetadata() {
+	var notes [2]*tree.Container
+	for i, s := range c.sides {
+		if notes[i] = tree.NewDict(); s.Main == nil {
+			return
+		}
+		for _, key := range slices.Sorted(maps.Keys(s.Main.Metadata)) {
+			if key != "format" && key != "model_name" {
+				notes[i].Put(key, s.Main.Metadata[key])
+			}
+		}
+	}
+	switch hasA, hasB := len(notes[0].Items) > 0, len(notes[1].Items) > 0; {
+	case hasA && hasB:
+		c.differ.walk("metadata: ", tree.Of(notes[0]), tree.Of(notes[1]), 0)
+	case hasA || hasB:
+		c.notCompared("The safetensors metadata, which only one side has.")
+	}
 }

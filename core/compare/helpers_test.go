@@ -49,11 +49,11 @@ func exported(t *testing.T, c fixture.Case, options convert.Options) (*checkpoin
 	return from, dir
 }
 
-// copied returns a folder that a test may change.
-func copied(t *testing.T, name string) string {
+// copyOfBefore returns a training checkpoint's folder that a test may change.
+func copyOfBefore(t *testing.T) string {
 	t.Helper()
 	dir := filepath.Join(t.TempDir(), "copy")
-	must(t, os.CopyFS(dir, os.DirFS(fixture.Path(t, name))))
+	must(t, os.CopyFS(dir, os.DirFS(fixture.Path(t, resumed+"before"))))
 	return dir
 }
 

@@ -28,18 +28,32 @@ func (c *comparison) compareRest(ctx context.Context) error {
 		isWeight[p.of[0]], isWeight[p.of[1]] = true, true
 	}
 	delete(isWeight, nil)
-	c.differ.skip = func(n tree.Node) bool { return isWeight[n.Tensor()] || tree.IsOptimizer(n) }
+	isOptimizer := map[tree.Node]bool{}
+	for _, n := range slices.Concat(c.sides[0].optimizers, c.sides[1].optimizers) {
+		isOptimizer[n] = true
+	}
+	c.differ.skip = func(n tree.Node) bool { return isWeight[n.Tensor()] || isOptimizer[n] }
 	var sections [2][]section
 	for i, s := range c.sides {
+		leftOut := s.leftOut(c.sides[1-i].weights.Path)
 		for _, p := range s.Parts {
 			if p.Err != nil {
 				return fmt.Errorf("the training state of %s cannot be compared, though its weights alone can (--weights-only): %w", labels[i], p.Err)
 			}
-			if found := s.section(ctx, p, c.differ.skip); len(found.keys) > 0 {
+			if found := s.section(ctx, p, leftOut, c.differ.skip); len(found.keys) > 0 {
 				sections[i] = append(sections[i], found)
 			}
 		}
 	}
+	c.matchSections(sections)
+	if c.bothTrain() {
+		c.compareOptimizers()
+	}
+	c.compareMetadata()
+	return c.compareFiles(ctx)
+}
+
+func (c *comparison) matchSections(sections [2][]section) {
 	for i, own := range sections {
 		var alone []string
 		for _, s := range own {
@@ -64,10 +78,6 @@ func (c *comparison) compareRest(ctx context.Context) error {
 			c.notCompared("Training state that only %s has: %s.", labels[i], human.List(alone, 12))
 		}
 	}
-	if c.bothTrain() {
-		c.compareOptimizers()
-	}
-	return c.compareFiles(ctx)
 }
 
 func (c *comparison) bothTrain() bool {
@@ -76,16 +86,22 @@ func (c *comparison) bothTrain() bool {
 
 // weightsHoldOptimizer is true where no key marks the weights, so that all tensors count as such.
 func (s *side) weightsHoldOptimizer() bool {
-	return s.weights.Path == "" && len(outside(s.weights.Tensors, s.optimizerPaths())) < len(s.weights.Tensors)
+	return s.weights.Path == "" && len(s.outsideOptimizers(s.weights.Tensors)) < len(s.weights.Tensors)
 }
 
-func (s *side) section(ctx context.Context, p *checkpoint.Part, skip func(tree.Node) bool) section {
+// leftOut returns the paths of the tensors that are neither weights nor an optimizer's.
+// Those where the other side has its weights are no such thing, as when a model is compared with its EMA.
+func (s *side) leftOut(otherWeights string) map[string]bool {
+	paths := map[string]bool{}
+	for _, t := range s.outsideOptimizers(slices.Concat(s.weights.Optimizer, s.weights.Other)) {
+		paths[t.Name] = otherWeights == s.weights.Path || !strings.HasPrefix(t.Name, otherWeights+".")
+	}
+	return paths
+}
+
+func (s *side) section(ctx context.Context, p *checkpoint.Part, leftOut map[string]bool, skip func(tree.Node) bool) section {
 	prefix := s.Prefix(p)
 	found := section{name: strings.TrimSuffix(prefix, "."), root: p.Root}
-	leftOut := map[string]bool{}
-	for _, t := range outside(slices.Concat(s.weights.Optimizer, s.weights.Other), s.optimizerPaths()) {
-		leftOut[t.Name] = true
-	}
 	var paths []string
 	for _, t := range p.Tensors() {
 		if leftOut[prefix+t.Name] && !isNumber(t.Tensor) {

@@ -53,7 +53,7 @@ func (c *comparison) matchWeights() {
 	for i, s := range c.sides {
 		// Where no key marks the weights they include the optimizer, as their export does.
 		if s.weights.Path == "" && c.bothTrain() {
-			lists[i] = outside(lists[i], s.optimizerPaths())
+			lists[i] = s.outsideOptimizers(lists[i])
 		}
 		if other := c.sides[1-i].weights; s.weights.Path != "" && s.weights.Path != other.Path {
 			c.seeThrough("The weights of %s are those under %q.", labels[i], human.Clip(s.weights.Path, 200))

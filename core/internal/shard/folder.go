@@ -106,13 +106,14 @@ func (f *Folder) value(ctx context.Context, entries []entry) (tree.Node, error) 
 			}
 		}
 	}
-	switch {
-	case !first.isTensor:
+	if !first.isTensor {
 		return f.pickled(ctx, first.chunks[0])
-	case first.fault != nil:
-		return tree.Of(tensor.Unreadable(first.dtype, first.shape, first.fault)), nil
 	}
-	return tree.Of(assemble(first.name, first.dtype, first.shape, pieces)), nil
+	whole := tensor.Unreadable(first.dtype, first.shape, first.fault)
+	if first.fault == nil {
+		whole = assemble(first.name, first.dtype, first.shape, pieces)
+	}
+	return tree.Of(whole), nil
 }
 
 // section returns the stretch of a file that holds a chunk, which is a whole torch zip.

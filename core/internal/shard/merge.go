@@ -207,5 +207,5 @@ func (m *merger) fault(h held, l, whole *local, path string) error {
 func asFinding(path string, err error) finding.Finding {
 	problem := &finding.Problem{Cause: err.Error()}
 	errors.As(err, &problem)
-	return finding.Finding{Severity: finding.Error, Code: problem.Code, Path: path, Message: "The set is not whole: " + problem.Cause + ".", Fix: problem.Fix}
+	return finding.Finding{Severity: finding.Error, Code: problem.Code, Path: path, Message: finding.Sentence(problem.Cause + "."), Fix: problem.Fix}
 }

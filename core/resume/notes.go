@@ -27,6 +27,13 @@ func (p *planner) addNotes() {
 	case !p.lacks(Weights):
 		p.note("These are full weights. In twinkle the model would have to be built from the checkpoint folder, since its helper loads weights only for a named adapter.")
 	}
+	if _, deepSpeed := p.checkpoint.File("latest"); deepSpeed && p.part(Optimizer).Status == Missing {
+		p.findings = append(p.findings, finding.Finding{
+			Severity: finding.Warning, Basis: finding.NotChecked, Code: "deepspeed", Path: "latest",
+			Message: "This looks like a DeepSpeed checkpoint, which keeps optimizer and scheduler in a subfolder. That was not read, so they count as missing here.",
+			Fix:     "DeepSpeed itself may well resume in full.",
+		})
+	}
 	at := p.run.Progress
 	switch p.run.Layout {
 	case training.Twinkle:

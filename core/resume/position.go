@@ -159,7 +159,7 @@ func (p *planner) trainerPosition() (accumulation, samples Figure) {
 	}
 	basis, assumes = fmt.Sprintf("step × %s × accumulation %d", basis, *micro), append(assumes, unchanged)
 	if p.size == 0 {
-		if at.Epoch == nil || *at.Epoch >= 1 {
+		if inFirstEpoch := at.Epoch != nil && *at.Epoch < 1; !inFirstEpoch {
 			assumes = append(assumes, "Every update had full batches. An epoch's last one may not; the dataset size makes this exact.")
 		}
 		return accumulation, count("samples", total, basis, assumes...)

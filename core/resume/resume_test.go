@@ -119,7 +119,7 @@ func TestFindings(t *testing.T) {
 		"overflows":            {name: "resume/with-scaler", changes: progress(`{"cur_step": 5, "gradient_accumulation_steps": 1}`), want: []string{"steps-skipped"}},
 		"too many overflows":   {name: "resume/with-scaler", changes: progress(`{"cur_step": 500, "gradient_accumulation_steps": 1}`), want: []string{"steps-disagree"}},
 		"no samples":           {name: "resume/complete", changes: progress(`{"cur_step": 12, "consumed_train_samples": 0}`), want: []string{"no-samples-recorded"}},
-		"step as text":         {name: "resume/complete", changes: progress(`{"cur_step": "12"}`), want: []string{"unreadable-part"}},
+		"step is null":         {name: "resume/complete", changes: progress(`{"cur_step": null}`), want: []string{"unreadable-part"}},
 		"negative step":        {name: "resume/complete", changes: progress(`{"cur_step": -1}`), want: []string{"unreadable-part"}},
 		"another scheduler": {
 			name: "resume/complete", changes: foreign("scheduler.pt", "resume/with-scaler/checkpoint/scheduler.pt"), want: []string{"scheduler-disagrees", "lr-disagrees"},
@@ -136,6 +136,20 @@ func TestFindings(t *testing.T) {
 		if _, findings := plan(t, edited(t, test.name, test.changes), test.size); !slices.Equal(codes(findings), test.want) {
 			t.Errorf("%s: got %v, want %v", about, findings, test.want)
 		}
+	}
+}
+
+func TestDeepSpeedIsNotJudged(t *testing.T) {
+	files := append(edited(t, "resume/no-optimizer", nil), source.Bytes("checkpoint/latest", []byte("global_step6")))
+	if _, findings := plan(t, files, 0); !slices.Equal(codes(findings), []string{"deepspeed"}) {
+		t.Errorf("got %v", findings)
+	}
+}
+
+func TestBadStepIsNamed(t *testing.T) {
+	r, _ := plan(t, edited(t, "resume/complete", map[string]string{"trainer_state.json": `{"cur_step": "12"}`}), 0)
+	if part := r.Parts[1]; part.Status != resume.Unreadable || !strings.Contains(part.Detail, "cur_step is the str '12'") {
+		t.Errorf("got %+v", part)
 	}
 }
 

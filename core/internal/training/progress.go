@@ -98,11 +98,20 @@ func (r *Run) readStateFile(ctx context.Context, c *checkpoint.Checkpoint) {
 		r.Layout = Trainer
 	}
 	if err == nil && r.Progress.Step == nil {
-		err = finding.Problemf("wrong-content", fixSaveAgain, "%s has no whole number as cur_step or global_step: it holds %s", StateFile, Describe(root))
+		err = explainNoStep(root)
 	}
 	if err != nil {
 		r.Progress = Progress{Saved: Saved{Source: StateFile, Err: err}}
 	}
+}
+
+func explainNoStep(root tree.Node) error {
+	for _, key := range []string{"cur_step", "global_step"} {
+		if value := root.Get(key); value.Exists() {
+			return finding.Problemf("wrong-content", fixSaveAgain, "%s: %s is %s, not a count of steps", StateFile, key, Describe(value))
+		}
+	}
+	return finding.Problemf("wrong-content", fixSaveAgain, "%s holds %s, and neither cur_step nor global_step", StateFile, Describe(root))
 }
 
 func progressIn(ctx context.Context, file string, root tree.Node) (p Progress) {

@@ -184,6 +184,8 @@ func (j *judge) summary() string {
 		return fmt.Sprintf("Something went wrong in this run: %s moments in %s. sway's rule does not fail that.", strings.Join(kinds, " or "), share(faulty, j.rows))
 	case len(faulty) > 0:
 		return fmt.Sprintf("Something went wrong in this run: %s moments in %s.", strings.Join(kinds, " or "), share(faulty, j.rows))
+	case len(j.withSecondMoment()) == 0:
+		return "This optimizer keeps no plain second moment, so little can be judged. What it keeps as floating-point numbers has no NaN or Inf."
 	}
 	summary := "No NaN, Inf or all-zero moments in " + human.Count(len(scanned), "parameter")
 	if warnings := len(slices.DeleteFunc(slices.Clone(j.findings), func(f finding.Finding) bool { return f.Severity != finding.Warning })); warnings > 0 {

@@ -159,6 +159,12 @@ func TestFactsThatSwayPasses(t *testing.T) {
 	}
 }
 
+func TestQuantizedMomentsGetNoCleanBill(t *testing.T) {
+	if r, _ := judge(t, files(t, "health/eight-bit/adapter"), ghost.Options{}); !strings.Contains(r.Summary, "little can be judged") || r.Bars != nil {
+		t.Errorf("got %q and the bars %v", r.Summary, r.Bars)
+	}
+}
+
 func TestEmbeddingDoesNotShiftTheBars(t *testing.T) {
 	r, _ := judge(t, files(t, "health/saved-embedding/adapter"), ghost.Options{})
 	want := make([]map[string]float64, 3)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"strconv"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -191,11 +190,8 @@ func scaleFlags(command *cobra.Command, options *lora.Options) {
 }
 
 func renameFlag(command *cobra.Command, options *lora.Options) {
-	command.Flags().Func("rename", "replace a prefix of the adapter's names: `FROM=TO`, either of which may be empty", func(text string) error {
-		from, to, ok := strings.Cut(text, "=")
-		if options.Rename = (&lora.Rename{From: from, To: to}); !ok {
-			return errors.New("write it as FROM=TO")
-		}
-		return nil
+	command.Flags().Func("rename", "replace a prefix of the adapter's names: `FROM=TO`, either of which may be empty; commas separate several", func(text string) (err error) {
+		options.Rename, err = lora.ParseRename(text)
+		return err
 	})
 }

@@ -29,7 +29,7 @@ func TestLoRACommands(t *testing.T) {
 		{"merge @lora/merge-bf16/base @lora/merge-bf16/adapter --alpha 0.01 -o", core.Done, []string{"of disk", "unchanged", "--dtype f32"}},
 		{"merge @merges/f16/base @merges/f16/adapter --alpha 1e9 -o", core.Done, []string{"overflowed to Inf"}},
 		{"merge @merges/single-tied/run/state.pt @merges/single-tied/run/config.json --alpha 6 --max-shard-size 2KB -o", core.Done, []string{"tie_word_embeddings: false", "index.json"}},
-		{"merge @merges/prefix/base @merges/prefix/adapter -o", core.Failed, []string{`--rename "transformer.="`}},
+		{"merge @merges/prefix/base @merges/prefix/adapter -o", core.Failed, []string{"--rename transformer.="}},
 		{"merge @merges/single/state.pt @refuse/html-page --alpha 6 -o", core.Failed, []string{"HTML"}},
 	} {
 		args := []string{"lora"}

@@ -1,10 +1,8 @@
 package lora
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 
 	"depickle/core/checkpoint"
@@ -162,57 +160,11 @@ func (j *job) asPEFT(recipe *export.Recipe, a *adapter, taken []entry) error {
 		return err
 	}
 	config, err := pyjson.Write(a.config.Describe(facts))
-	recipe.Extras = append(recipe.Extras, source.Bytes(peft.ConfigName, config))
+	recipe.Extras, recipe.Checks = append(recipe.Extras, source.Bytes(peft.ConfigName, config)), append(recipe.Checks, a.confirmConfig)
 	recipe.Changes = append(recipe.Changes, export.Change{
 		Kind: export.Added, Subject: peft.ConfigName, Text: peft.ConfigName + " gets its ranks and targets from the tensors.",
 	})
 	return err
-}
-
-// facts gathers what a config has to say about the tensors.
-func (a *adapter) facts(taken []entry) (peft.Facts, error) {
-	facts := peft.Facts{Ranks: map[string]int64{}, RSLoRA: a.rslora, DoRA: a.modules[0].DoRA}
-	m, err := newModel(a.state)
-	if err != nil {
-		return facts, err
-	}
-	for _, module := range a.modules {
-		facts.Ranks[module.owner], facts.Bias = module.Rank, facts.Bias || module.parts[peft.BiasB] != nil
-		weight := m.find(nil, m.weightName(module, nil))
-		if module.DoRA != facts.DoRA || a.config.TargetsParameters() || weight == nil && a.role == RoleFull {
-			return facts, finding.Problemf("lora-config", "Keep the names, or save the adapter with PEFT.",
-				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA on some modules only)", human.Clip(module.Name, 200))
-		}
-		if weight != nil && module.Kind == kindLinear {
-			weight.module = module
-		}
-	}
-	layouts := m.surveyLayouts()
-	facts.FanInFanOut = slices.ContainsFunc(m.slots, func(s *slot) bool {
-		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == LayoutConv1D
-	})
-	for _, e := range taken {
-		if module, _ := splitLeaf(e.key.Name); e.key.Part == peft.Saved || e.key.Part == peft.Plain && a.config.Saves(e.key.Name) {
-			facts.Saved = append(facts.Saved, cmp.Or(e.key.Owner, module))
-		}
-	}
-	if a.role == RoleFull {
-		facts.Others = m.modulesBesides(facts.Ranks)
-	}
-	return facts, nil
-}
-
-// modulesBesides lists every module that holds a tensor, or holds a module that does.
-func (m *model) modulesBesides(adapted map[string]int64) []string {
-	modules := map[string]bool{}
-	for _, s := range m.slots {
-		for module, _ := splitLeaf(s.name); module != ""; module, _ = splitLeaf(module) {
-			if adapted[module] == 0 {
-				modules[module] = true
-			}
-		}
-	}
-	return slices.Collect(maps.Keys(modules))
 }
 
 // leftOut describes what an output without the state's other tensors lacks.

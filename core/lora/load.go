@@ -200,8 +200,14 @@ func (l *loader) proposeRename(taken []entry) *Rename {
 		}
 	}
 	slices.Sort(names)
-	return proposeRename(join(l.from.plainName(taken[0].key), "weight"), slices.Compact(names), func(rename *Rename) bool {
-		return l.match(taken, rename).complete()
+	return proposeRename(slices.Compact(names), func(rename *Rename) (misses int, orphan string) {
+		for _, e := range taken {
+			if _, ok := l.locate(e, rename); !ok {
+				orphan = join(l.from.plainName(e.key), "weight")
+				break
+			}
+		}
+		return l.match(taken, rename).misses(), orphan
 	})
 }
 

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
+
 	"depickle/core/finding"
 	"depickle/core/lora"
 	"depickle/core/source"
@@ -82,13 +84,21 @@ func TestMergeProposesARenameAndWaitsForIt(t *testing.T) {
 		"merges/prefix":              {nil, lora.Rename{From: "transformer."}},
 		"lora/merge-plain":           {[]edit{renamed("base_model.model.", "base_model.model.base_model.model.")}, lora.Rename{From: "base_model.model."}},
 		"lora/merge-modules-to-save": {[]edit{renamed(".model.model.", ".model.")}, lora.Rename{To: "model."}},
+		"lora/merge-embedding": {
+			[]edit{renamed("model.layers", "text.layers"), renamed("model.embed_tokens", "tokens.embed_tokens")},
+			lora.Rename{From: "text.", To: "model.", Also: &lora.Rename{From: "tokens.", To: "model."}},
+		},
 	} {
 		base, adapter := open(t, name+"/base"), open(t, name+"/adapter", c.adapter...)
 		result, err := lora.Merge(t.Context(), base, adapter, lora.Options{})
-		if wantRefusal(t, result, err, "lora-no-match", "--rename"); result.Report.Rename == nil || *result.Report.Rename != c.want {
+		if wantRefusal(t, result, err, "lora-no-match", "--rename"); !cmp.Equal(result.Report.Rename, &c.want) {
 			t.Fatalf("%s: got %+v, want %+v", name, result.Report.Rename, c.want)
 		}
-		result, err = lora.Merge(t.Context(), base, adapter, lora.Options{Rename: result.Report.Rename})
+		accepted, err := lora.ParseRename(result.Report.Rename.String())
+		if err != nil {
+			t.Fatal(err)
+		}
+		result, err = lora.Merge(t.Context(), base, adapter, lora.Options{Rename: accepted})
 		fixture.Load(t, name).CheckOutput(t, write(t, result, err))
 	}
 }
@@ -118,6 +128,16 @@ func TestMergeUntiesAnImpliedTie(t *testing.T) {
 	c = fixture.Load(t, "lora/merge-embedding")
 	result, err = lora.Merge(t.Context(), open(t, c.Name+"/base", configured(object{"tie_word_embeddings": nil})), open(t, c.Name+"/adapter"), lora.Options{})
 	c.CheckOutput(t, write(t, result, err))
+}
+
+func TestMergeFindsAHeadStoredAsEmbedOut(t *testing.T) {
+	const name = "lora/merge-modules-to-save"
+	result, err := lora.Merge(t.Context(), open(t, name+"/base", renamed("lm_head", "embed_out")), open(t, name+"/adapter"), lora.Options{})
+	got, _ := fixture.Safetensors(t, filepath.Join(write(t, result, err), "model.safetensors"))
+	want, _ := fixture.Safetensors(t, fixture.Path(t, name+"/merged.safetensors"))
+	if len(got) != len(want) || !cmp.Equal(got["embed_out.weight"].Data, want["lm_head.weight"].Data) {
+		t.Error("the saved head did not replace embed_out")
+	}
 }
 
 func TestMergeWarns(t *testing.T) {

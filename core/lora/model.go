@@ -114,7 +114,7 @@ func fit(ctx context.Context, base *state, a *adapter, rename *Rename) (*model, 
 	slices.Sort(m.match.Unexpected)
 	slices.Sort(m.match.Mismatched)
 	m.match.Mismatched = slices.Compact(m.match.Mismatched)
-	m.match.Matched = max(m.match.Total-len(m.match.Unexpected)-len(m.match.Mismatched), 0)
+	m.match.Matched = max(m.match.Total-m.match.misses(), 0)
 	return m, nil
 }
 
@@ -131,6 +131,9 @@ func (m *model) find(rename *Rename, name string) *slot {
 				return s
 			}
 		}
+	}
+	if name == "lm_head.weight" && m.head != nil && m.head.name == "embed_out.weight" {
+		return m.head // transformers 5 renames GPT-NeoX's head when it loads it.
 	}
 	if m.orphaned == "" {
 		m.orphaned = name
@@ -201,27 +204,28 @@ func (m *module) weightShape() tensor.Shape {
 	return slices.Concat(m.b.Shape()[:1], m.a.Shape()[1:])
 }
 
-func (m *Match) complete() bool { return len(m.Unexpected)+len(m.Mismatched) == 0 }
+func (m *Match) misses() int { return len(m.Unexpected) + len(m.Mismatched) }
 
-// fitWhole refuses an adapter unless all of it matches, and then looks for the one rename under which it would.
+// fitWhole refuses an adapter unless all of it matches, and then looks for a rename under which it would.
 func (j *job) fitWhole(ctx context.Context, base *state, a *adapter) (*model, error) {
 	m, err := fit(ctx, base, a, j.Rename)
 	if err != nil {
 		return nil, err
 	}
-	if j.Report.Match = &m.match; m.match.complete() {
+	if j.Report.Match = &m.match; m.match.misses() == 0 {
 		return m, nil
 	}
-	if m.orphaned != "" {
-		names := make([]string, len(m.slots))
-		for i, s := range m.slots {
-			names[i] = s.name
-		}
-		m.match.Rename = proposeRename(m.orphaned, names, func(rename *Rename) bool {
-			other, err := fit(ctx, base, a, rename)
-			return err == nil && other.match.complete()
-		})
+	names := make([]string, len(m.slots))
+	for i, s := range m.slots {
+		names[i] = s.name
 	}
+	m.match.Rename = proposeRename(names, func(rename *Rename) (int, string) {
+		other, err := fit(ctx, base, a, rename)
+		if err != nil {
+			return 0, "" // The names match. What else is wrong shows once the rename is accepted.
+		}
+		return other.match.misses(), other.orphaned
+	})
 	return nil, m.mismatch()
 }
 

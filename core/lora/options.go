@@ -59,4 +59,6 @@ const (
 type Rename struct {
 	From string `json:"from"`
 	To   string `json:"to"`
+	// Also is a further rule. Of those that apply, the one with the longest From is used.
+	Also *Rename `json:"also,omitempty"`
 }

@@ -2,34 +2,98 @@ package lora
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
+
+	"depickle/core/finding"
 )
 
-// apply renames a name that has the prefix. A nil Rename changes nothing.
+// apply renames a name by the rule with the longest prefix that it has. A nil Rename changes nothing.
 func (r *Rename) apply(name string) string {
-	if r == nil || !strings.HasPrefix(name, r.From) {
+	var best *Rename
+	for ; r != nil; r = r.Also {
+		if strings.HasPrefix(name, r.From) && (best == nil || len(r.From) > len(best.From)) {
+			best = r
+		}
+	}
+	if best == nil {
 		return name
 	}
-	return r.To + name[len(r.From):]
+	return best.To + name[len(best.From):]
+}
+
+// ParseRename reads rules spelled FROM=TO, with commas between them.
+func ParseRename(text string) (rename *Rename, err error) {
+	for _, rule := range slices.Backward(strings.Split(text, ",")) {
+		from, to, ok := strings.Cut(rule, "=")
+		if !ok {
+			return nil, finding.Problemf("bad-option", "Write it as FROM=TO.", "%q is no rename", rule)
+		}
+		rename = &Rename{From: from, To: to, Also: rename}
+	}
+	return rename, nil
+}
+
+// String spells the rules as [ParseRename] reads them.
+func (r *Rename) String() string {
+	var rules []string
+	for ; r != nil; r = r.Also {
+		rules = append(rules, r.From+"="+r.To)
+	}
+	return strings.Join(rules, ",")
 }
 
 func (r *Rename) proposal() string {
-	change := fmt.Sprintf("%q is replaced by %q at the start of", r.From, r.To)
-	switch {
-	case r.From == "":
-		change = fmt.Sprintf("%q is put before", r.To)
-	case r.To == "":
-		change = fmt.Sprintf("%q is removed from", r.From)
+	var changes []string
+	flag := r.String()
+	for ; r != nil; r = r.Also {
+		change := fmt.Sprintf("%q becomes %q", r.From, r.To)
+		if r.From == "" {
+			change = fmt.Sprintf("%q is added", r.To)
+		} else if r.To == "" {
+			change = fmt.Sprintf("%q is removed", r.From)
+		}
+		changes = append(changes, change)
 	}
-	return fmt.Sprintf("Everything matches if %s the adapter's names. Accept that rename (--rename %q) if this is the right model.", change, r.From+"="+r.To)
+	return fmt.Sprintf("Everything matches if, at the start of the adapter's names, %s. Accept that rename (--rename %s) if this is the right model.",
+		strings.Join(changes, " and "), flag)
 }
 
-// proposeRename tries the renames that turn a name into those that share the
-// longest ending with it. Unless exactly one fits, it returns nil.
-func proposeRename(name string, names []string, fits func(*Rename) bool) *Rename {
-	const mostTries = 8
-	var candidates []*Rename
+// A trial matches an adapter under a rename. It counts what does not match, and
+// gives one name that has no place.
+type trial func(*Rename) (misses int, orphan string)
+
+// proposeRename adds one rule after another until everything matches. It gives
+// up, with nil, when no rule helps or two help equally.
+func proposeRename(names []string, try trial) (rename *Rename) {
+	const mostRules = 4 // A multimodal model needs one for each of its parts.
+	misses, orphan := try(nil)
+	for range mostRules {
+		var best *Rename
+		var tied bool
+		for _, candidate := range renamesOf(orphan, names) {
+			candidate.Also = rename
+			if left, next := try(candidate); left < misses {
+				best, tied, misses, orphan = candidate, false, left, next
+			} else if left == misses && best != nil {
+				tied = true
+			}
+		}
+		if rename = best; best == nil || tied {
+			return nil
+		}
+		if misses == 0 {
+			return rename
+		}
+	}
+	return nil
+}
+
+// renamesOf lists the rules that turn a name into those that share the longest ending with it.
+// None moves an update to another layer.
+func renamesOf(name string, names []string) (rules []*Rename) {
+	const most = 8
 	steps, longest := strings.Split(name, "."), 2
 	for _, other := range names {
 		otherSteps, shared := strings.Split(other, "."), 0
@@ -37,20 +101,19 @@ func proposeRename(name string, names []string, fits func(*Rename) bool) *Rename
 			shared++
 		}
 		if shared > longest {
-			candidates, longest = nil, shared
+			rules, longest = nil, shared
 		}
-		if shared == longest {
-			ending := strings.Join(steps[len(steps)-shared:], ".")
-			candidates = append(candidates, &Rename{From: strings.TrimSuffix(name, ending), To: strings.TrimSuffix(other, ending)})
+		ending := strings.Join(steps[len(steps)-shared:], ".")
+		rule := &Rename{From: strings.TrimSuffix(name, ending), To: strings.TrimSuffix(other, ending)}
+		if shared == longest && !inLayer(rule.From+"x") && !inLayer(rule.To+"x") && plainPrefix.MatchString(rule.From+rule.To) {
+			rules = append(rules, rule)
 		}
 	}
-	// Moving an update to another layer is never what a user wants.
-	candidates = slices.DeleteFunc(candidates, func(r *Rename) bool { return inLayer(r.From+"x") || inLayer(r.To+"x") })
-	if len(candidates) > mostTries {
+	if len(rules) > most {
 		return nil
 	}
-	if candidates = slices.DeleteFunc(candidates, func(r *Rename) bool { return !fits(r) }); len(candidates) != 1 {
-		return nil
-	}
-	return candidates[0]
+	return rules
 }
+
+// plainPrefix keeps a proposal safe to paste into a shell.
+var plainPrefix = regexp.MustCompile(`^[\w.-]{0,200}$`)

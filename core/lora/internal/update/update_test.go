@@ -220,6 +220,20 @@ func TestEffect(t *testing.T) {
 	}
 }
 
+// PyTorch leaves 78% of a bfloat16 weight unchanged by an update of 0.1%.
+func TestBFloat16LosesASmallUpdate(t *testing.T) {
+	base, u := sample(tensor.BF16, 0.001, false)
+	for dtype, want := range map[tensor.DType]float64{tensor.BF16: 0.78, tensor.F32: 0} {
+		w := u.Apply(base, dtype)
+		if err := writeAndVerify(t.Context(), w, nil); err != nil {
+			t.Fatal(err)
+		}
+		if got := float64(w.Effect().Unchanged) / float64(w.Effect().Moved); math.Abs(got-want) > 0.02 {
+			t.Errorf("%s: %.3f unchanged, want %v", dtype, got, want)
+		}
+	}
+}
+
 func TestDoRARefusesAFeatureWithoutLength(t *testing.T) {
 	one := encode(tensor.F32, []float32{1}, 1, 1)
 	_, err := read(t.Context(), Update{A: one, B: one, Magnitude: one, Scale: -1}.Apply(one, tensor.F32).Tensor)

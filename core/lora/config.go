@@ -1,0 +1,78 @@
+package lora
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/internal/pyjson"
+	"depickle/core/lora/internal/peft"
+	"depickle/internal/human"
+)
+
+// confirmConfig reads the written config as PEFT would, and holds it against every module.
+func (a *adapter) confirmConfig(_ context.Context, written *export.Written) (export.Check, error) {
+	root, err := pyjson.Read(written.Files[peft.ConfigName])
+	if err != nil {
+		return export.Check{}, err
+	}
+	config, err := peft.NewConfig(root)
+	if err != nil {
+		return export.Check{}, err
+	}
+	for _, m := range a.modules {
+		if kind, detail := m.configFault(config); kind != sound {
+			return export.Check{}, export.Failure("%s does not describe %s%s", peft.ConfigName, human.Clip(m.Name, 200), detail)
+		}
+	}
+	return export.Check{Title: "The config fits", Detail: peft.ConfigName + " targets every module, at the rank of its tensors."}, nil
+}
+
+// facts gathers what a config has to say about the tensors.
+func (a *adapter) facts(taken []entry) (peft.Facts, error) {
+	facts := peft.Facts{Ranks: map[string]int64{}, RSLoRA: a.rslora, DoRA: a.modules[0].DoRA}
+	m, err := newModel(a.state)
+	if err != nil {
+		return facts, err
+	}
+	for _, module := range a.modules {
+		facts.Ranks[module.owner], facts.Bias = module.Rank, facts.Bias || module.parts[peft.BiasB] != nil
+		weight := m.find(nil, m.weightName(module, nil))
+		if module.DoRA != facts.DoRA || a.config.TargetsParameters() || weight == nil && a.role == RoleFull {
+			return facts, finding.Problemf("lora-config", "Keep the names, or save the adapter with PEFT.",
+				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA on some modules only)", human.Clip(module.Name, 200))
+		}
+		if weight != nil && module.Kind == kindLinear {
+			weight.module = module
+		}
+	}
+	layouts := m.surveyLayouts()
+	facts.FanInFanOut = slices.ContainsFunc(m.slots, func(s *slot) bool {
+		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == LayoutConv1D
+	})
+	for _, e := range taken {
+		if module, _ := splitLeaf(e.key.Name); e.key.Part == peft.Saved || e.key.Part == peft.Plain && a.config.Saves(e.key.Name) {
+			facts.Saved = append(facts.Saved, cmp.Or(e.key.Owner, module))
+		}
+	}
+	if a.role == RoleFull {
+		facts.Others = m.modulesBesides(facts.Ranks)
+	}
+	return facts, nil
+}
+
+// modulesBesides lists every module that holds a tensor, or holds a module that does.
+func (m *model) modulesBesides(adapted map[string]int64) []string {
+	modules := map[string]bool{}
+	for _, s := range m.slots {
+		for module, _ := splitLeaf(s.name); module != ""; module, _ = splitLeaf(module) {
+			if adapted[module] == 0 {
+				modules[module] = true
+			}
+		}
+	}
+	return slices.Collect(maps.Keys(modules))
+}

@@ -34,16 +34,19 @@ func (a *adapter) confirmConfig(_ context.Context, written *export.Written) (exp
 // facts gathers what a config has to say about the tensors.
 func (a *adapter) facts(taken []entry) (peft.Facts, error) {
 	facts := peft.Facts{Ranks: map[string]int64{}, RSLoRA: a.rslora, DoRA: a.modules[0].DoRA}
+	biased := func(m *module) bool { return m.parts[peft.BiasB] != nil }
+	facts.Bias = slices.ContainsFunc(a.modules, biased)
 	m, err := newModel(a.state)
 	if err != nil {
 		return facts, err
 	}
 	for _, module := range a.modules {
-		facts.Ranks[module.owner], facts.Bias = module.Rank, facts.Bias || module.parts[peft.BiasB] != nil
+		facts.Ranks[module.owner] = module.Rank
 		weight := m.find(nil, m.weightName(module, nil))
-		if module.DoRA != facts.DoRA || a.config.TargetsParameters() || weight == nil && a.role == RoleFull {
+		irregular := module.DoRA != facts.DoRA || biased(module) != facts.Bias && module.Kind != kindEmbedding
+		if irregular || a.config.TargetsParameters() || weight == nil && a.role == RoleFull {
 			return facts, finding.Problemf("lora-config", "Keep the names, or save the adapter with PEFT.",
-				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA on some modules only)", human.Clip(module.Name, 200))
+				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA or lora_bias on some modules only)", human.Clip(module.Name, 200))
 		}
 		if weight != nil && module.Kind == kindLinear {
 			weight.module = module

@@ -66,6 +66,12 @@ func TestExtractFromAnAdapterKeepsItsSavedModules(t *testing.T) {
 	fixture.Holds(t, "config", json.RawMessage(config), object{"modules_to_save": []string{"lm_head", "model.norm"}})
 }
 
+func TestExtractRefusesModulesThatNoConfigDescribes(t *testing.T) {
+	adapter := open(t, "merges/lora-bias/adapter", renamed("q_proj.lora_B.bias", "q_proj.bias"))
+	result, err := lora.Extract(t.Context(), adapter, lora.Options{Names: lora.NamesPEFT})
+	wantRefusal(t, result, err, "lora-config", "q_proj")
+}
+
 func TestSeveralAdaptersNeedAChoice(t *testing.T) {
 	state, adapter := open(t, "adapters/load-several/state.pt"), open(t, "adapters/load-several/adapter_model.safetensors")
 	for _, options := range []lora.Options{{}, {Adapter: "prose"}} {

@@ -107,9 +107,14 @@ func (s *state) onlyLoRA(config peft.Config) error {
 // with adapters, or neither. The file of another PEFT method counts as an
 // adapter, so that the jobs can refuse it by name.
 func Identify(c *checkpoint.Checkpoint) Contents {
+	none := Contents{Role: RoleNone, Adapters: []string{}}
+	_, configured := c.File(peft.ConfigName)
+	if !configured && !slices.ContainsFunc(c.Tensors(), func(t tensor.Named) bool { return strings.Contains(t.Name, "lora_") }) {
+		return none // Most checkpoints end here, without every name being parsed.
+	}
 	s, err := readState(c, "")
 	if err != nil {
-		return Contents{Role: RoleNone, Adapters: []string{}}
+		return none
 	}
 	config, _ := s.config() // A broken config gives no alpha, and the jobs say why.
 	if s.role == RoleNone && config.Method() != "" {

@@ -34,8 +34,8 @@ func (c Config) Describe(f Facts) tree.Node {
 		options["lora_alpha"] = int64(alpha)
 	}
 	options["use_rslora"], options["use_dora"] = f.RSLoRA, f.DoRA
-	if f.Bias {
-		options["lora_bias"] = true // Older versions of PEFT do not know the key.
+	if f.Bias || c.On("lora_bias") {
+		options["lora_bias"] = f.Bias // Older versions of PEFT do not know the key.
 	}
 	options["target_modules"] = f.targets()
 	options["r"], options["rank_pattern"] = f.ranks()

@@ -5,11 +5,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"io/fs"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/chromedp/chromedp"
 
@@ -42,13 +45,6 @@ var (
 	}}
 	viaDisk = route{"file", "indexeddb", func(tb testing.TB, s site) string { tb.Helper(); return "file://" + s.path(tb) }}
 )
-
-func eachRoute(t *testing.T, test func(*testing.T, route), routes ...route) {
-	t.Helper()
-	for _, r := range routes {
-		t.Run(r.name, func(t *testing.T) { test(t, r) })
-	}
-}
 
 func openExercise(tb testing.TB, url string, options ...chromedp.ContextOption) *exercise {
 	tb.Helper()
@@ -142,37 +138,42 @@ func (p *page) waitStaged(count int) {
 	p.wait(fmt.Sprintf("%s.then(areas => areas.length === %d)", stagedAreas, count))
 }
 
-// No test can work the real dialog, so the picker answers with a folder in OPFS, which has the same interface.
-const (
-	pickedFolder = `navigator.storage.getDirectory().then(root => root.getDirectoryHandle("picked", {create: true}))`
-	stubPicker   = `void (window.showDirectoryPicker = () => ` + pickedFolder + `)`
-)
-
-// waitFolder waits until the picked folder holds just these names, in order.
-func (p *page) waitFolder(names ...string) {
+// answerPicker makes the folder picker answer with a new folder on disk. No test
+// can work the dialog, but a drop gives the same kind of handle.
+func (p *page) answerPicker() (dir string) {
 	p.t.Helper()
-	p.wait(fmt.Sprintf(`%s.then(folder => Array.fromAsync(folder.keys())).then(names => names.sort().join() === %q)`, pickedFolder, strings.Join(names, ",")))
-}
-
-// fetchFolder copies the picked folder to the disk.
-func (p *page) fetchFolder(count int) (dir string) {
-	p.t.Helper()
-	dir = p.t.TempDir()
-	p.must(p.Download(dir, count, func() error {
-		p.run(pickedFolder + `.then(async folder => {
-			for await (const [name, handle] of folder) {
-				const href = URL.createObjectURL(new Blob([await handle.getFile()], {type: "application/octet-stream"}));
-				Object.assign(document.createElement("a"), {href, download: name}).click();
-			}
-		})`)
-		return nil
-	}))
+	dir = filepath.Join(p.t.TempDir(), "picked")
+	p.must(os.Mkdir(dir, 0o777))
+	p.run(`addEventListener("drop", event => {
+			event.preventDefault();
+			event.stopPropagation();
+			window.picked = event.dataTransfer.items[0].getAsFileSystemHandle();
+			window.showDirectoryPicker = () => picked;
+			dispatchEvent(new PointerEvent("pointermove"));
+		}, {capture: true, once: true})`)
+	p.drop(dir)
+	p.wait("window.picked")
 	return dir
 }
 
-func (e *exercise) pickFolder() {
+// waitFolder waits until a folder holds just these names, in order.
+func (p *page) waitFolder(dir string, want ...string) {
+	p.t.Helper()
+	for deadline := time.Now().Add(p.Timeout); ; time.Sleep(20 * time.Millisecond) {
+		got, err := fs.Glob(os.DirFS(dir), "*")
+		if p.must(err); slices.Equal(got, want) {
+			return
+		}
+		if time.Now().After(deadline) {
+			p.t.Fatalf("the folder holds %q, want %q", got, want)
+		}
+	}
+}
+
+func (e *exercise) pickFolder() (dir string) {
 	e.t.Helper()
-	e.run(stubPicker)
+	dir = e.answerPicker()
 	e.send(command{"do": "pick"})
 	e.expect("Picked", `"picked"`)
+	return dir
 }

@@ -100,35 +100,37 @@ var firefoxRoutes = []route{viaOPFS, viaHTTP, {viaDisk.name, "opfs", viaDisk.url
 
 func TestFirefoxStorage(t *testing.T) {
 	browser, input := launchFirefox(t), noise(t, 0, oddSize)
-	eachRoute(t, func(t *testing.T, r route) {
-		f := visitInFirefox(t, browser, r.url(t, exerciseSite))
-		expect := func(event string, index int, want string) {
-			t.Helper()
-			if got := f.text(fmt.Sprintf(`document.querySelectorAll("#log .%s")[%d]`, event, index)); !strings.Contains(got, want) {
-				t.Fatalf("%s: got %s, want %s", event, got, want)
+	for _, r := range firefoxRoutes {
+		t.Run(r.name, func(t *testing.T) {
+			f := visitInFirefox(t, browser, r.url(t, exerciseSite))
+			expect := func(event string, index int, want string) {
+				t.Helper()
+				if got := f.text(fmt.Sprintf(`document.querySelectorAll("#log .%s")[%d]`, event, index)); !strings.Contains(got, want) {
+					t.Fatalf("%s: got %s, want %s", event, got, want)
+				}
 			}
-		}
-		send := func(c command) { t.Helper(); f.must(f.Eval(commandScript(c), nil)) }
-		expect("Abilities", 0, `"Store":"`+r.store)
-		f.must(f.Choose("#files", input))
-		expect("Dropped", 0, "noise")
-		send(command{"do": "sample"})
-		expect("Replied", 0, sampleSum(t, input, 0))
-		send(command{"do": "scratch"})
-		expect("Replied", 1, "ok")
-		send(command{"do": "copy", "outputs": 2})
-		expect("Replied", 2, "ok")
-		send(command{"do": "stall"})
-		expect("Replied", 3, "stalled")
-		send(command{"do": "cancel"})
-		f.must(f.Wait(stagedAreas + ".then(areas => areas.length === 1)"))
-		send(command{"do": "download"})
-		send(command{"do": "clear"})
-		sameFile(t, filepath.Join(f.collect("copy-0", "copy-1"), "copy-1"), input)
-		f.must(f.Wait(stagedAreas + ".then(areas => areas.length === 0)"))
-		send(command{"do": "overflow"})
-		expect("Crashed", 0, "recursion")
-	}, firefoxRoutes...)
+			send := func(c command) { t.Helper(); f.must(f.Eval(commandScript(c), nil)) }
+			expect("Abilities", 0, `"Store":"`+r.store)
+			f.must(f.Choose("#files", input))
+			expect("Dropped", 0, "noise")
+			send(command{"do": "sample"})
+			expect("Replied", 0, sampleSum(t, input, 0))
+			send(command{"do": "scratch"})
+			expect("Replied", 1, "ok")
+			send(command{"do": "copy", "outputs": 2})
+			expect("Replied", 2, "ok")
+			send(command{"do": "stall"})
+			expect("Replied", 3, "stalled")
+			send(command{"do": "cancel"})
+			f.must(f.Wait(stagedAreas + ".then(areas => areas.length === 1)"))
+			send(command{"do": "download"})
+			send(command{"do": "clear"})
+			sameFile(t, filepath.Join(f.collect("copy-0", "copy-1"), "copy-1"), input)
+			f.must(f.Wait(stagedAreas + ".then(areas => areas.length === 0)"))
+			send(command{"do": "overflow"})
+			expect("Crashed", 0, "recursion")
+		})
+	}
 }
 
 func TestFirefoxJobs(t *testing.T) {
@@ -144,15 +146,17 @@ func TestFirefoxJobs(t *testing.T) {
 		f.must(f.Click(id("download-all")))
 		c.CheckOutput(t, f.collect(names...))
 	}
-	eachRoute(t, func(t *testing.T, r route) {
-		t.Run("convert", func(t *testing.T) { write(t, r, "convert", fixture.Load(t, "gpt2/nano-gpt-plain")) })
-		t.Run("merge", func(t *testing.T) { write(t, r, "merge", fixture.Load(t, "lora/merge-plain")) })
-		t.Run("gradient_ghost", func(t *testing.T) {
-			c, f := fixture.Load(t, "ghost/warn"), visitInFirefox(t, browser, r.url(t, product))
-			f.give(c.Paths()...)
-			if got, want := f.text(element(id("ghost-verdict"))), c.Ghost["verdict"].(string); !strings.Contains(got, want) {
-				t.Errorf("got the verdict %q, want %s", got, want)
-			}
+	for _, r := range firefoxRoutes {
+		t.Run(r.name, func(t *testing.T) {
+			t.Run("convert", func(t *testing.T) { write(t, r, "convert", fixture.Load(t, "gpt2/nano-gpt-plain")) })
+			t.Run("merge", func(t *testing.T) { write(t, r, "merge", fixture.Load(t, "lora/merge-plain")) })
+			t.Run("gradient_ghost", func(t *testing.T) {
+				c, f := fixture.Load(t, "ghost/warn"), visitInFirefox(t, browser, r.url(t, product))
+				f.give(c.Paths()...)
+				if got, want := f.text(element(id("ghost-verdict"))), c.Ghost["verdict"].(string); !strings.Contains(got, want) {
+					t.Errorf("got the verdict %q, want %s", got, want)
+				}
+			})
 		})
-	}, firefoxRoutes...)
+	}
 }

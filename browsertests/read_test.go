@@ -86,17 +86,19 @@ func TestFoldersAreListedAsOnDisk(t *testing.T) {
 			e.t.Errorf("(-want +got):\n%s", diff)
 		}
 	}
-	eachRoute(t, func(t *testing.T, r route) {
-		e := openExercise(t, r.url(t, exerciseSite))
-		e.drop(run, single)
-		check(e, run, single)
-		e.choose("#folder", run)
-		check(e, run)
-		for range 2 {
-			e.choose("#files", single)
-			check(e, single)
-		}
-		e.drop(t.TempDir())
-		e.expect("Failed", "no-files")
-	}, viaOPFS, viaHTTP, viaDisk)
+	for _, r := range []route{viaOPFS, viaHTTP, viaDisk} {
+		t.Run(r.name, func(t *testing.T) {
+			e := openExercise(t, r.url(t, exerciseSite))
+			e.drop(run, single)
+			check(e, run, single)
+			e.choose("#folder", run)
+			check(e, run)
+			for range 2 {
+				e.choose("#files", single)
+				check(e, single)
+			}
+			e.drop(t.TempDir())
+			e.expect("Failed", "no-files")
+		})
+	}
 }

@@ -82,14 +82,16 @@ func TestActions(t *testing.T) {
 }
 
 func TestClipboard(t *testing.T) {
-	eachRoute(t, func(t *testing.T, r route) {
-		e := openExercise(t, r.url(t, exerciseSite))
-		e.render(fmt.Sprintf(`<button id="copier" data-on-click="run" data-arg='{"do": "clipboard", "text": "from %s"}'>copy</button><input id="field">`, r.name))
-		e.click("#copier")
-		e.click("#field")
-		e.must(e.Do(chromedp.KeyEvent("v", chromedp.KeyModifiers(kb.ModifierCtrl))))
-		e.wait(fmt.Sprintf(`field.value === "from %s"`, r.name))
-	}, viaOPFS, viaHTTP)
+	for _, r := range []route{viaOPFS, viaHTTP} {
+		t.Run(r.name, func(t *testing.T) {
+			e := openExercise(t, r.url(t, exerciseSite))
+			e.render(fmt.Sprintf(`<button id="copier" data-on-click="run" data-arg='{"do": "clipboard", "text": "from %s"}'>copy</button><input id="field">`, r.name))
+			e.click("#copier")
+			e.click("#field")
+			e.must(e.Do(chromedp.KeyEvent("v", chromedp.KeyModifiers(kb.ModifierCtrl))))
+			e.wait(fmt.Sprintf(`field.value === "from %s"`, r.name))
+		})
+	}
 }
 
 func TestLeaveWarning(t *testing.T) {

@@ -2,28 +2,33 @@ package browsertests
 
 import (
 	"fmt"
+	"os"
 	"path/filepath"
 	"testing"
 
 	"github.com/chromedp/cdproto/storage"
 	"github.com/chromedp/chromedp"
+
+	"depickle/internal/chrome"
 )
 
 const oddSize = 19<<20 + 12345 // more than two parts of a spool, and a multiple of nothing
 
 func TestStagedOutputsAreDownloaded(t *testing.T) {
-	eachRoute(t, func(t *testing.T, r route) {
-		e, input := openExercise(t, r.url(t, exerciseSite)), noise(t, 0, oddSize)
-		e.expect("Abilities", `"Store":"`+r.store)
-		e.give(input)
-		e.ask(command{"do": "copy", "outputs": 2, "chunk": 700_001}, "ok")
-		e.expect("Saved", fmt.Sprintf(`"Name":"copy-1","Size":%d`, oddSize))
-		e.send(command{"do": "cancel"}) // Saved outputs outlive their worker.
-		e.downloadCopies(2, input)
-		e.ask(command{"do": "scratch", "chunk": 50_001}, "ok")
-		e.ask(command{"do": "discard"}, "ok")
-		e.waitStaged(1)
-	}, viaOPFS, viaHTTP, viaDisk)
+	for _, r := range []route{viaOPFS, viaHTTP, viaDisk} {
+		t.Run(r.name, func(t *testing.T) {
+			e, input := openExercise(t, r.url(t, exerciseSite)), noise(t, 0, oddSize)
+			e.expect("Abilities", `"Store":"`+r.store)
+			e.give(input)
+			e.ask(command{"do": "copy", "outputs": 2, "chunk": 700_001}, "ok")
+			e.expect("Saved", fmt.Sprintf(`"Name":"copy-1","Size":%d`, oddSize))
+			e.send(command{"do": "cancel"}) // Saved outputs outlive their worker.
+			e.downloadCopies(2, input)
+			e.ask(command{"do": "scratch", "chunk": 50_001}, "ok")
+			e.ask(command{"do": "discard"}, "ok")
+			e.waitStaged(1)
+		})
+	}
 }
 
 func TestManyOutputsInOneClick(t *testing.T) {
@@ -34,12 +39,14 @@ func TestManyOutputsInOneClick(t *testing.T) {
 }
 
 func TestEmptyOutput(t *testing.T) {
-	eachRoute(t, func(t *testing.T, r route) {
-		e, input := openExercise(t, r.url(t, exerciseSite)), noise(t, 0, 0)
-		e.give(input)
-		e.ask(command{"do": "copy"}, "ok")
-		e.downloadCopies(1, input)
-	}, viaOPFS, viaHTTP)
+	for _, r := range []route{viaOPFS, viaHTTP} {
+		t.Run(r.name, func(t *testing.T) {
+			e, input := openExercise(t, r.url(t, exerciseSite)), noise(t, 0, 0)
+			e.give(input)
+			e.ask(command{"do": "copy"}, "ok")
+			e.downloadCopies(1, input)
+		})
+	}
 }
 
 func TestWithoutStorageSmallOutputsStayInMemory(t *testing.T) {
@@ -63,25 +70,28 @@ func TestWithoutStorageSmallOutputsStayInMemory(t *testing.T) {
 func TestPickedFolder(t *testing.T) {
 	e, input := openExercise(t, exerciseSite.serve(t)), noise(t, 0, oddSize)
 	e.give(input)
-	e.pickFolder()
+	dir := e.pickFolder()
 
 	e.ask(command{"do": "discard", "toFolder": true, "outputs": 2}, "ok")
-	e.waitFolder()
+	e.waitFolder(dir)
 
 	e.ask(command{"do": "stall", "toFolder": true, "outputs": 2}, "stalled")
 	e.send(command{"do": "cancel"})
-	e.waitFolder()
+	e.waitFolder(dir)
 
 	e.ask(command{"do": "copy", "toFolder": true, "outputs": 2, "chunk": 700_001}, "ok")
 	e.expect("Saved", `"Folder":"picked"`)
-	e.run(pickedFolder + `.then(folder => folder.removeEntry("copy-0"))`)
+	e.must(os.Remove(filepath.Join(dir, "copy-0")))
 	e.give(noise(t, 0, 10))
 	e.ask(command{"do": "copy", "toFolder": true, "outputs": 2}, "output-exists: picked/copy-1")
 	e.send(command{"do": "cancel"})
 	e.send(command{"do": "clear"})
 	e.ask(command{"do": "read"}, "ok")
-	e.waitFolder("copy-1")
-	sameFile(t, filepath.Join(e.fetchFolder(1), "copy-1"), input)
+	e.waitFolder(dir, "copy-1")
+	sameFile(t, filepath.Join(dir, "copy-1"), input)
+
+	e.must(os.RemoveAll(dir))
+	e.ask(command{"do": "copy", "toFolder": true}, "unwritable")
 }
 
 func TestOffsetsPast4GiB(t *testing.T) {
@@ -91,8 +101,6 @@ func TestOffsetsPast4GiB(t *testing.T) {
 	e.give(input)
 	e.ask(command{"do": "sample", "from": from}, sampleSum(t, input, from))
 	e.ask(command{"do": "discard", "from": from}, "ok")
-	e.pickFolder()
-	e.ask(command{"do": "discard", "from": from, "toFolder": true}, "ok")
 
 	e = openExercise(t, viaHTTP.url(t, exerciseSite))
 	e.give(input)
@@ -108,33 +116,45 @@ func (p *page) limitQuota(bytes float64) {
 }
 
 func TestRunningOutOfSpace(t *testing.T) {
-	eachRoute(t, func(t *testing.T, r route) {
-		e := openExercise(t, r.url(t, exerciseSite))
-		e.limitQuota(12 << 20)
-		e.give(noise(t, 0, oddSize))
+	for _, r := range []route{viaOPFS, viaHTTP} {
+		t.Run(r.name, func(t *testing.T) {
+			e := openExercise(t, r.url(t, exerciseSite))
+			e.limitQuota(12 << 20)
+			e.give(noise(t, 0, oddSize))
+			e.ask(command{"do": "copy"}, "no-space")
+			e.ask(command{"do": "scratch"}, "no-space")
+			e.waitStaged(0)
+			if saved := e.count("#log .Saved"); saved != 0 {
+				t.Errorf("%d jobs offered outputs", saved)
+			}
+		})
+	}
+}
+
+// A private window that runs out of memory throws nothing: its writes return these counts.
+func TestWrongWriteCounts(t *testing.T) {
+	e := openExercise(t, exerciseSite.serve(t))
+	e.give(noise(t, 0, 1000))
+	worker := e.worker()
+	for _, count := range []int64{4294967288, 499, 0} {
+		_, err := chrome.Eval[chromedp.Void](worker, fmt.Sprintf("void (FileSystemSyncAccessHandle.prototype.write = () => %d)", count))
+		e.must(err)
 		e.ask(command{"do": "copy"}, "no-space")
-		e.ask(command{"do": "scratch"}, "no-space")
-		if r.store == "opfs" {
-			e.pickFolder()
-			e.ask(command{"do": "copy", "toFolder": true}, "no-space")
-			e.waitFolder()
-		}
-		e.waitStaged(0)
-		if saved := e.count("#log .Saved"); saved != 0 {
-			t.Errorf("%d jobs offered outputs", saved)
-		}
-	}, viaOPFS, viaHTTP)
+	}
+	e.waitStaged(0)
 }
 
 func TestPrivateWindow(t *testing.T) {
-	eachRoute(t, func(t *testing.T, r route) {
-		e, input := openExercise(t, r.url(t, exerciseSite), chromedp.WithNewBrowserContext()), noise(t, 0, oddSize)
-		e.give(input)
-		e.ask(command{"do": "copy"}, "ok")
-		e.downloadCopies(1, input)
-		if r.store == "opfs" {
-			e.give(noise(t, 200<<30, 1))
-			e.ask(command{"do": "copy"}, "no-space")
-		}
-	}, viaOPFS, viaHTTP)
+	for _, r := range []route{viaOPFS, viaHTTP} {
+		t.Run(r.name, func(t *testing.T) {
+			e, input := openExercise(t, r.url(t, exerciseSite), chromedp.WithNewBrowserContext()), noise(t, 0, oddSize)
+			e.give(input)
+			e.ask(command{"do": "copy"}, "ok")
+			e.downloadCopies(1, input)
+			if r.store == "opfs" {
+				e.give(noise(t, 200<<30, 1))
+				e.ask(command{"do": "copy"}, "no-space")
+			}
+		})
+	}
 }

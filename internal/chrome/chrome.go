@@ -17,6 +17,9 @@ import (
 // PlainHost is a name that leads to loopback without counting as a secure origin.
 const PlainHost = "depickle.test"
 
+// preferences gives the consent to write to a folder, which a headless browser cannot ask for.
+const preferences = `{"profile": {"content_settings": {"exceptions": {"file_system_write_guard": {"127.0.0.1,*": {"setting": 1}}}}}}`
+
 // A Browser is a headless browser with a fresh profile on disk.
 type Browser struct {
 	ctx  context.Context
@@ -47,8 +50,13 @@ func Launch(dir string, extra ...chromedp.ExecAllocatorOption) (*Browser, error)
 	if err != nil {
 		return nil, err
 	}
+	profile := filepath.Join(dir, "profile")
+	settings := filepath.Join(profile, "Default", "Preferences")
+	if err := errors.Join(os.MkdirAll(filepath.Dir(settings), 0o777), os.WriteFile(settings, []byte(preferences), 0o666)); err != nil {
+		return nil, err
+	}
 	options := []chromedp.ExecAllocatorOption{
-		chromedp.ExecPath(path), chromedp.UserDataDir(filepath.Join(dir, "profile")), chromedp.WindowSize(1280, 900),
+		chromedp.ExecPath(path), chromedp.UserDataDir(profile), chromedp.WindowSize(1280, 900),
 		chromedp.Flag("no-sandbox", os.Geteuid() == 0),
 		chromedp.Flag("host-resolver-rules", "MAP "+PlainHost+" 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
 		chromedp.Flag("password-store", "basic"),

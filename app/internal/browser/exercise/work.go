@@ -12,6 +12,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"runtime"
 
 	"golang.org/x/sync/errgroup"
 
@@ -162,7 +163,8 @@ func (j job) copy() (err error) {
 		}
 		if j.Do == "stall" {
 			browser.Reply([]byte("stalled"))
-			for spins := 0; spins >= 0; spins++ { // A busy worker, which hears nothing.
+			for { // A busy worker, which hears nothing.
+				runtime.Gosched()
 			}
 		}
 	}

@@ -1,27 +1,38 @@
 package app
 
 import (
-	"fmt"
-
 	"depickle/app/internal/browser"
+	"depickle/app/internal/state"
 	"depickle/app/internal/view"
+	"depickle/app/internal/worker"
 )
 
 // Run is the program of both the page and its worker. It never returns.
 func Run(version string) {
 	if browser.InWorker() {
-		for request := range browser.Requests() {
-			browser.Reply(fmt.Appendf(nil, "%d files", len(request.Files)))
-		}
+		runWorker()
+	} else {
+		runPage(version)
 	}
+}
+
+func runWorker() {
+	w := worker.New(browser.Reply)
+	for request := range browser.Requests() {
+		w.Handle(request.Body, request.Files, request.Sink)
+	}
+}
+
+func runPage(version string) {
 	page := browser.Open()
-	page.Render(view.Page("empty", version))
-	for event := range page.Events() {
-		switch event := event.(type) {
-		case browser.Dropped:
-			page.Send(nil, event.Files, nil)
-		case browser.Replied:
-			page.Render(view.Page("ready", string(event.Body)))
+	s := state.New(page, version)
+	var shown string
+	for {
+		if html := view.Page(s); html != shown {
+			page.Render(html)
+			shown = html
 		}
+		s.Rendered()
+		s.Update(<-page.Events())
 	}
 }

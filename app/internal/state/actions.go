@@ -1,0 +1,138 @@
+package state
+
+import (
+	"slices"
+	"strconv"
+
+	"depickle/app/internal/browser"
+	"depickle/app/internal/worker"
+)
+
+// An Action is something that a view lets the user do. The comments tell what its argument is.
+type Action string
+
+// The actions.
+const (
+	OpenSample   Action = "open-sample" // its name
+	Choose       Action = "choose"      // a checkpoint, as RefText spells it
+	Close        Action = "close"       // likewise
+	RemoveFile   Action = "remove-file" // its ID
+	Clear        Action = "clear"
+	Show         Action = "show"          // a job
+	Edit         Action = "edit"          // the Field that takes the control's value
+	Tick         Action = "tick"          // the Field that a checkbox sets
+	GoTo         Action = "go-to"         // a Field
+	AcceptRename Action = "accept-rename" // "from=to"
+	Write        Action = "write"
+	WriteFolder  Action = "write-folder"
+	Cancel       Action = "cancel"
+	Retry        Action = "retry"
+	Revise       Action = "revise"   // give up the output and go back to the options
+	Download     Action = "download" // an output's name, or nothing for all
+	SaveReport   Action = "save-report"
+	SaveOffline  Action = "save-offline"
+	Copy         Action = "copy" // the text
+
+	Search     Action = "search"
+	Sort       Action = "sort" // a worker.Column
+	Scroll     Action = "scroll"
+	MoveCursor Action = "move-cursor"
+	PickRow    Action = "pick-row"   // its place in the table
+	PickLeaf   Action = "pick-leaf"  // a tensor's Place in the tree
+	Toggle     Action = "toggle"     // a Place
+	ShowMore   Action = "show-more"  // a Place
+	Export     Action = "export"     // a subtree's path
+	ShowCalls  Action = "show-calls" // a checkpoint
+	Scan       Action = "scan"
+)
+
+// The elements that the state moves the keyboard or the scroll position to.
+const (
+	HeadingID = "heading"
+	OutcomeID = "outcome"
+	ProblemID = "problem"
+	WriteID   = "write"
+	CancelID  = "cancel"
+	TableID   = "tensors"
+	DetailID  = "detail"
+	CallsID   = "calls"
+)
+
+func (s *State) act(a browser.Action) {
+	switch Action(a.Name) {
+	case Cancel:
+		s.cancel()
+	case Clear:
+		s.clear()
+	case Copy:
+		s.Copied = a.Arg
+		s.host.Copy(a.Arg)
+	case SaveOffline:
+		s.host.SaveOffline()
+	case OpenSample:
+		s.host.OpenSample(a.Arg)
+	case Retry:
+		s.forgive()
+	default:
+		if s.Current != nil && !s.Locked() {
+			s.actOnCheckpoint(a)
+		}
+	}
+}
+
+func (s *State) actOnCheckpoint(a browser.Action) {
+	switch Action(a.Name) {
+	case Choose:
+		s.choose(s.entry(a.Arg))
+	case Close:
+		s.close(s.entry(a.Arg))
+	case RemoveFile:
+		id, _ := strconv.Atoi(a.Arg)
+		s.removeFiles(func(_ *worker.Set, f browser.File) bool { return f.ID == id })
+	case Show:
+		s.show(worker.Job(a.Arg))
+	case ShowCalls:
+		s.choose(s.entry(a.Arg))
+		s.show(worker.Inspect)
+		s.seekCalls = true
+	case Export:
+		s.edit(Select, a.Arg)
+		s.show(worker.Convert)
+		s.focus("#" + HeadingID)
+	case Edit:
+		s.edit(Field(a.Arg), a.Value)
+	case Tick:
+		s.edit(Field(a.Arg), map[bool]string{true: "on"}[a.Checked])
+	case GoTo:
+		s.focus("#" + a.Arg)
+	case AcceptRename:
+		s.edit(Rename, a.Arg)
+		s.focus("#" + WriteID)
+	case Write:
+		s.wishToWrite(nil)
+	case WriteFolder:
+		s.host.PickFolder()
+	case Revise:
+		s.discardOutcome()
+		s.focus("#" + WriteID)
+	case Download:
+		s.download(a.Arg)
+	case SaveReport:
+		s.saveReport()
+	default:
+		s.inspect(a)
+	}
+}
+
+func (s *State) show(job worker.Job) {
+	if slices.Contains(s.Jobs, job) && job != s.Job {
+		s.forgive()
+		s.Job, s.guessed = job, false
+		s.Table.rewind()
+	}
+}
+
+func (s *State) edit(field Field, value string) {
+	s.forgive()
+	s.Fields[field], s.guessed = value, false
+}

@@ -1,0 +1,139 @@
+package state
+
+import (
+	"time"
+
+	"depickle/app/internal/browser"
+	"depickle/app/internal/worker"
+	"depickle/core"
+	"depickle/core/finding"
+)
+
+// An Outcome is how a job that wrote ended.
+type Outcome struct {
+	browser.Saved
+	Report *core.Report
+	Took   time.Duration
+
+	query worker.Query
+}
+
+// A wish to write waits until the plan for the options on screen is there.
+type wish struct{ folder *browser.Folder }
+
+// outcome returns the last outcome if it belongs to the visible screen.
+func (s *State) outcome() *Outcome {
+	if s.Outcome == nil || s.Current == nil || s.Outcome.query.Job != s.Job {
+		return nil
+	}
+	if q, _ := s.query(s.Job); q.Of != s.Outcome.query.Of || q.With != s.Outcome.query.With {
+		return nil
+	}
+	return s.Outcome
+}
+
+// Verified returns the output that the visible screen offers, or nil.
+func (s *State) Verified() *Outcome {
+	if o := s.outcome(); o != nil && o.Report.Verification != nil {
+		return o
+	}
+	return nil
+}
+
+func (s *State) wishToWrite(folder *browser.Folder) {
+	if s.Current != nil && s.Job.Writes() && !s.Locked() {
+		s.forgive()
+		s.wish, s.guessed = &wish{folder}, false
+	}
+}
+
+// write makes every refusal that it can before the worker starts.
+func (s *State) write() {
+	folder := s.wish.folder
+	s.wish = nil
+	q, mistakes := s.query(s.Job)
+	for field := range mistakes {
+		s.focus("#" + string(field))
+		return
+	}
+	planned := s.Report(s.Job)
+	if s.failure = refusal(planned); s.failure == "" && folder == nil {
+		s.failure = s.TooLarge()
+	}
+	if s.failure != "" {
+		s.focus("#" + ProblemID)
+		return
+	}
+	s.discardOutcome()
+	s.start(worker.Request{Query: &q, Write: true}, folder)
+	s.focus("#" + CancelID)
+}
+
+// TooLarge says why this browser cannot stage the planned output for download, if so.
+func (s *State) TooLarge() string {
+	if r := s.Report(s.Job); r != nil && r.Plan != nil {
+		if err := s.Abilities.Refuse(r.Plan.OutputBytes); err != nil {
+			return finding.Sentence(err.Error())
+		}
+	}
+	return ""
+}
+
+func (s *State) saved(event browser.Saved) {
+	if s.Task != nil && s.Task.request.Write {
+		s.Task.saved = event
+	} else if s.Outcome == nil { // The cancel came a moment too late.
+		s.host.Clear()
+	}
+}
+
+func (s *State) written(task *Task, reply worker.Reply) {
+	s.Notice, s.Copied = "", ""
+	s.Outcome = &Outcome{Saved: task.saved, Report: reply.Report, Took: reply.Took, query: *task.request.Query}
+	if reply.Report.Verification == nil {
+		s.failure = refusal(reply.Report)
+		s.focus("#" + ProblemID)
+		return
+	}
+	s.used[task.request.Query.With] = true
+	s.focus("#" + OutcomeID)
+}
+
+func (s *State) discardOutcome() {
+	if s.Outcome != nil {
+		s.host.Clear()
+	}
+	s.Outcome = nil
+}
+
+func (s *State) download(name string) {
+	o := s.Verified()
+	if o == nil || o.Folder != "" {
+		return
+	}
+	var wanted []browser.Output
+	for _, output := range o.Outputs {
+		if name == "" || name == output.Name {
+			wanted = append(wanted, output)
+		}
+	}
+	s.host.Download(wanted...)
+}
+
+// saveReport gives the report of the visible job. Until a conversion has run, that
+// is the inspection of what was opened.
+func (s *State) saveReport() {
+	if o := s.outcome(); o != nil {
+		s.host.DownloadText(reportName(s.Job), worker.ReportFile(o.Report))
+		return
+	}
+	job := s.Job
+	if job == worker.Convert && s.Problem() == "" {
+		job = worker.Inspect
+	}
+	if q, mistakes := s.query(job); len(mistakes) == 0 {
+		s.start(worker.Request{Query: &q, AsFile: true}, nil)
+	}
+}
+
+func reportName(job worker.Job) string { return "depickle-" + string(job) + ".json" }

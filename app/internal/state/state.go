@@ -1,0 +1,122 @@
+// Package state is what the page knows and how events change it. It is plain Go:
+// the browser is behind [Host], and views only read.
+//
+// Actions say what the user wants to see. After each event the state works out
+// which answer the visible screen still lacks, and asks the worker for that alone.
+package state
+
+import (
+	"depickle/app/internal/browser"
+	"depickle/app/internal/worker"
+	"depickle/core/finding"
+)
+
+// Host is the part of [browser.Page] that the state drives.
+type Host interface {
+	Send(body []byte, files []browser.File, folder *browser.Folder)
+	Cancel()
+	Clear()
+	Copy(text string)
+	Download(outputs ...browser.Output)
+	DownloadText(name string, text []byte)
+	Focus(selector string)
+	OpenSample(name string)
+	PickFolder()
+	Reveal(selector string)
+	SaveOffline()
+	ScrollTo(selector string, top float64)
+	SetTitle(title string)
+	WarnOnLeave(warn bool)
+}
+
+// State is all that the page shows.
+type State struct {
+	Version   string
+	Abilities browser.Abilities
+
+	Sets    []*worker.Set // oldest first
+	Current *worker.Entry // nil on the first screen
+	Jobs    []worker.Job  // those that fit Current, the likeliest first
+	Job     worker.Job    // the visible screen
+	Fields  Fields
+	Inspector
+
+	Task    *Task    // what the worker is busy with
+	Outcome *Outcome // of the last job that wrote
+	Notice  string   // what the last drop or cancel did
+	Stopped bool     // the screen's job was cancelled or died, and waits to be asked again
+	Copied  string   // the text that was last put on the clipboard
+
+	host    Host
+	line    line
+	results map[worker.Job]result
+	failure string
+	drops   [][]browser.File // waiting for the one before to open
+	wish    *wish
+	guessed bool                // Job was not the user's choice
+	used    map[worker.Ref]bool // adapters that have been merged or loaded
+
+	afterRender []func()
+}
+
+// Loading returns the state of a page whose program has not started.
+func Loading(version string) *State { return &State{Version: version} }
+
+// New returns the state of the first screen.
+func New(host Host, version string) *State {
+	return &State{Version: version, host: host, Fields: Fields{}, results: map[worker.Job]result{}, used: map[worker.Ref]bool{}}
+}
+
+// Update applies one event.
+func (s *State) Update(event browser.Event) {
+	switch event := event.(type) {
+	case browser.Action:
+		s.act(event)
+	case browser.Dropped:
+		s.dropped(event.Files)
+	case browser.Picked:
+		s.wishToWrite(&event.Folder)
+	case browser.Replied:
+		s.replied(event.Body)
+	case browser.Saved:
+		s.saved(event)
+	case browser.Crashed:
+		s.crashed(event.Err)
+	case browser.Failed:
+		s.browserFailed(event.Err)
+	case browser.Abilities:
+		s.Abilities = event
+	}
+	s.advance()
+}
+
+// Rendered does what has to wait until the document shows this state.
+func (s *State) Rendered() {
+	s.host.WarnOnLeave(s.Writing() || s.Task != nil && s.Task.Progress != nil)
+	s.host.SetTitle(s.title())
+	for _, do := range s.afterRender {
+		do()
+	}
+	s.afterRender = nil
+}
+
+func (s *State) focus(selector string) {
+	s.afterRender = append(s.afterRender, func() { s.host.Focus(selector) })
+}
+
+// browserFailed keeps a verified output on offer when only a download or the clipboard failed.
+func (s *State) browserFailed(err error) {
+	if message := finding.Sentence(err.Error()); s.Verified() != nil || s.Task != nil {
+		s.Notice, s.Copied = message, ""
+	} else {
+		s.failure = message
+	}
+}
+
+// forgive clears what went wrong before, because the user has moved on.
+func (s *State) forgive() {
+	s.failure, s.Stopped, s.wish, s.Notice = "", false, nil, ""
+	if s.Outcome != nil && s.Outcome.Report.Verification == nil {
+		s.Outcome = nil
+	}
+}

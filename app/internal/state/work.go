@@ -1,0 +1,236 @@
+package state
+
+import (
+	"path"
+	"slices"
+
+	"depickle/app/internal/browser"
+	"depickle/app/internal/worker"
+	"depickle/core"
+	"depickle/core/finding"
+	"depickle/internal/human"
+)
+
+// A Task is the one request that the user waits for.
+type Task struct {
+	Progress *worker.Progress // nil until the worker has been at it for a moment
+
+	request  worker.Request
+	subject  string        // the files that are being opened
+	replaces int           // the set that they are left of
+	saved    browser.Saved // what a write has committed
+}
+
+// A result is the latest answer to one job.
+type result struct {
+	query worker.Query
+	worker.Reply
+}
+
+// A line is the connection to the worker.
+type line struct {
+	lastID int   // of requests and of sets, so that neither is ever mistaken for an older one
+	known  []int // the sets that this worker has opened
+	lookup *worker.Request
+}
+
+// Report returns the latest report of a job on the checkpoints on screen, or nil.
+// While changed options are being worked out, it is still that of the old ones.
+func (s *State) Report(job worker.Job) *core.Report {
+	known := s.results[job]
+	if q, _ := s.query(job); known.query.Of != q.Of || known.query.With != q.With {
+		return nil
+	}
+	return known.Report
+}
+
+// Writing reports whether files are being written, or about to be.
+func (s *State) Writing() bool { return s.wish != nil || s.Task != nil && s.Task.request.Write }
+
+// Opening reports whether files are being opened.
+func (s *State) Opening() bool { return s.Task != nil && s.Task.request.Open != nil }
+
+// Locked reports whether the choice of checkpoints, job and options has to stay as it is.
+func (s *State) Locked() bool { return s.Writing() || s.Opening() }
+
+// ShowsHealth reports whether the merge screen tells how its adapter trained.
+func (s *State) ShowsHealth() bool {
+	return s.Job == worker.Merge && isAdapter(s.Current) && s.Current.HasState
+}
+
+// needs lists the queries that the visible screen shows.
+func (s *State) needs() (queries []worker.Query) {
+	jobs := []worker.Job{s.Job}
+	if s.ShowsHealth() {
+		jobs = append(jobs, worker.Health)
+	}
+	for _, job := range jobs {
+		if q, mistakes := s.query(job); len(mistakes) == 0 {
+			queries = append(queries, q)
+		}
+	}
+	if s.Job == worker.Inspect && s.Picked != nil {
+		queries = append(queries, s.previewQuery())
+	}
+	return queries
+}
+
+func (s *State) isAnswered(q worker.Query) bool { return s.results[q.Job].query.Key() == q.Key() }
+
+// advance starts whatever the page needs next.
+func (s *State) advance() {
+	switch {
+	case s.Opening():
+	case len(s.drops) > 0:
+		files := s.drops[0]
+		s.drops = s.drops[1:]
+		s.open(files, s.completable(files), 0)
+	case s.Current == nil || s.Stopped:
+	case s.Task != nil && (s.Task.request.Write || s.Task.request.AsFile):
+	default:
+		s.askForScreen()
+		s.lookUp()
+	}
+}
+
+func (s *State) askForScreen() {
+	needs := s.needs()
+	if i := slices.IndexFunc(needs, func(q worker.Query) bool { return !s.isAnswered(q) }); i >= 0 {
+		if s.Task == nil || s.Task.request.Query.Key() != needs[i].Key() {
+			s.start(worker.Request{Query: &needs[i]}, nil)
+		}
+		return
+	}
+	if s.Task != nil { // The user has left the screen that wanted it.
+		s.restartIfLong()
+	}
+	if s.wish != nil {
+		s.write()
+	}
+}
+
+func (s *State) restartIfLong() {
+	if s.Task.Progress != nil {
+		s.restartWorker()
+	}
+	s.Task = nil
+}
+
+func (s *State) open(files []browser.File, into []worker.Ref, replaces int) {
+	s.remindWorker()
+	s.line.lastID++
+	request := openRequest(s.line.lastID, files)
+	request.Open.Into = into
+	s.Task = &Task{request: s.send(request, files, nil), subject: human.Count(len(files), "file"), replaces: replaces}
+	if len(files) == 1 {
+		s.Task.subject = human.Clip(path.Base(files[0].Name), 80)
+	}
+}
+
+func openRequest(set int, files []browser.File) worker.Request {
+	open := &worker.Open{Set: set}
+	for _, file := range files {
+		open.Files = append(open.Files, file.ID)
+	}
+	return worker.Request{Open: open}
+}
+
+func (s *State) start(request worker.Request, folder *browser.Folder) {
+	s.remindWorker()
+	s.Task = &Task{request: s.send(request, nil, folder)}
+}
+
+// remindWorker gives a new worker the sets that its predecessor had open.
+func (s *State) remindWorker() {
+	for _, set := range s.Sets {
+		if !slices.Contains(s.line.known, set.ID) {
+			s.send(openRequest(set.ID, set.Files), set.Files, nil)
+		}
+	}
+}
+
+func (s *State) send(request worker.Request, files []browser.File, folder *browser.Folder) worker.Request {
+	s.line.lastID++
+	request.ID = s.line.lastID
+	for _, set := range s.Sets {
+		request.Keep = append(request.Keep, set.ID)
+	}
+	if request.Open != nil {
+		s.line.known = append(s.line.known, request.Open.Set)
+	}
+	s.host.Send(request.Encode(), files, folder)
+	return request
+}
+
+func (s *State) replied(body []byte) {
+	reply, err := worker.DecodeReply(body)
+	switch task := s.Task; {
+	case err != nil:
+		s.host.Cancel()
+		s.crashed(finding.Problemf("internal", "That is a fault in depickle. Please report it.", "the worker's answer cannot be read: %v", err))
+	case s.line.lookup != nil && reply.ID == s.line.lookup.ID:
+		s.lookedUp(reply)
+	case task == nil || reply.ID != task.request.ID: // Nobody waits for it any more.
+	case reply.Progress != nil:
+		task.Progress = reply.Progress
+	default:
+		s.Task = nil
+		s.finished(task, reply)
+	}
+}
+
+func (s *State) finished(task *Task, reply worker.Reply) {
+	switch request := task.request; {
+	case request.Open != nil:
+		s.opened(task, reply.Set)
+	case request.Write:
+		s.written(task, reply)
+	case request.AsFile:
+		s.host.DownloadText(reportName(request.Query.Job), reply.File)
+	default:
+		s.results[request.Query.Job] = result{*request.Query, reply}
+		s.reconsider(*request.Query, reply.Report)
+	}
+}
+
+func (s *State) cancel() {
+	if s.Task == nil {
+		return
+	}
+	request := s.Task.request
+	s.restartWorker()
+	s.Notice = "Cancelled."
+	switch {
+	case request.Write:
+		s.Notice = "Cancelled. Nothing was kept."
+		s.focus("#" + WriteID)
+		return
+	case request.Open != nil || request.AsFile:
+	case request.Query.Job == worker.Preview:
+		s.Picked = nil
+	case request.Query.Scan:
+		s.Scanning = false
+	default:
+		s.Stopped = true
+	}
+	s.focus("#" + HeadingID)
+}
+
+func (s *State) restartWorker() {
+	s.host.Cancel()
+	s.workerGone()
+}
+
+func (s *State) workerGone() {
+	s.Task, s.wish, s.drops, s.line.known, s.line.lookup = nil, nil, nil, nil, nil
+}
+
+// crashed waits for the user, since asking again at once might crash again for ever.
+func (s *State) crashed(err error) {
+	busy := s.Task != nil || s.line.lookup != nil
+	s.workerGone()
+	if busy {
+		s.failure, s.Stopped, s.Scanning, s.Picked = finding.Sentence(err.Error()), true, false, nil
+		s.focus("#" + ProblemID)
+	}
+}

@@ -1,0 +1,59 @@
+package view
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/state"
+	"depickle/core/finding"
+	"depickle/internal/human"
+)
+
+// calls lists what loading the file with pickle would import and run.
+func calls(globals []finding.Global) Node {
+	const most = 300
+	of := func(class finding.Class) []finding.Global {
+		return slices.DeleteFunc(slices.Clone(globals), func(g finding.Global) bool { return g.Class != class })
+	}
+	dangerous, strange, known := of(finding.Dangerous), of(finding.Unknown), of(finding.Known)
+	list := func(globals []finding.Global) Node {
+		return Group{
+			Ul(Class("calls"), Map(globals[:min(len(globals), most)], call)),
+			If(len(globals) > most, caption(fmt.Sprintf("These are the first %d. “Download report” has them all.", most))),
+		}
+	}
+	about := fmt.Sprintf("%s dangerous, %s unknown and %s known. Nothing was run here.", human.Int(len(dangerous)), human.Int(len(strange)), human.Int(len(known)))
+	if len(globals) == 0 {
+		about = "These files name no class or function."
+	}
+	return card("What the pickle would call", landmark(state.CallsID), testID("calls"),
+		P(Text(about)),
+		If(len(strange) > 0, caption("Loading the file in Python imports each unknown name and runs whatever it does.")),
+		If(len(dangerous)+len(strange) > 0, list(slices.Concat(dangerous, strange))),
+		If(len(known) > 0, disclosure("Known: what PyTorch, NumPy and Python use for plain data", list(known))),
+	)
+}
+
+func call(g finding.Global) Node {
+	t := map[finding.Class]tone{finding.Known: neutral, finding.Unknown: caution, finding.Dangerous: bad}[g.Class]
+	count := human.Count(g.Count, "call")
+	if !g.Called {
+		count = human.Count(g.Count, "mention") + ", never called"
+	}
+	uses := Map(g.Uses, func(u finding.Use) Node {
+		where := "at " + cmp.Or(u.Path, "the top")
+		if u.Discarded {
+			where = "its result is thrown away"
+		}
+		return Li(P(Class("name"), text(u.Args)), caption(u.File+", "+where))
+	})
+	return Li(testID("call"), Data("class", string(g.Class)),
+		P(Class("callee"), badge(t, string(g.Class)), Strong(Class("name"), text(g.Name)), Span(Class("caption"), Text(count))),
+		If(g.Reason != "", P(text(finding.Sentence(g.Reason)))),
+		If(len(g.Uses) > 0, disclosure("Arguments and places", If(g.Class == finding.Dangerous, Attr("open")), Ul(Class("uses"), uses))),
+	)
+}

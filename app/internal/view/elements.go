@@ -1,0 +1,121 @@
+package view
+
+import (
+	"fmt"
+	"strings"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/internal/human"
+)
+
+// text shows a string that may come from a file.
+func text(s string) Node { return Text(human.Printable(s)) }
+
+// unseen is for screen readers alone.
+func unseen(s string) Node { return Span(Class("unseen"), text(s)) }
+
+func testID(id string) Node { return Data("testid", id) }
+
+func click(action state.Action, arg ...string) Node {
+	return Group{Data("on-click", string(action)), Map(arg, func(arg string) Node { return Data("arg", arg) })}
+}
+
+// button takes a kind: "primary", "plain", "quiet" or "link".
+func button(kind, label string, children ...Node) Node {
+	return Button(Type("button"), Class("button "+kind), Group(children), text(label))
+}
+
+// landmark lets the state move the keyboard to an element.
+func landmark(id string) Node { return Group{ID(id), TabIndex("-1")} }
+
+func card(title string, children ...Node) Node {
+	return Section(Class("card"), Data("key", title), H2(text(title)), Group(children))
+}
+
+func caption(s string) Node { return If(s != "", P(Class("caption"), text(s))) }
+
+// A tone colours a badge or a callout. Words and icons say the same without colour.
+type tone string
+
+const (
+	neutral tone = "neutral"
+	good    tone = "good"
+	caution tone = "caution"
+	bad     tone = "bad"
+)
+
+func (t tone) icon() Node {
+	return icon(map[tone]string{neutral: iconInfo, good: iconCheck, caution: iconWarning, bad: iconCross}[t])
+}
+
+func badge(t tone, label string, children ...Node) Node {
+	return Span(Class("badge "+string(t)), Group(children), text(label))
+}
+
+func callout(t tone, attributes Node, children ...Node) Node {
+	return Div(Class("callout "+string(t)), attributes, t.icon(), Div(Group(children)))
+}
+
+// verdict is the answer of a screen, in a sentence.
+func verdict(t tone, id, sentence string) Node {
+	return P(Class("verdict "+string(t)), testID(id), t.icon(), Span(text(sentence)))
+}
+
+func disclosure(summary string, children ...Node) Node {
+	return Details(Class("disclosure"), Summary(text(summary)), Group(children))
+}
+
+// facts lists labelled values, each made by fact.
+func facts(children ...Node) Node { return Dl(Class("facts"), Group(children)) }
+
+func fact(label, value string) Node { return Div(Dt(text(label)), Dd(text(value))) }
+
+// table scrolls by itself when it is wide or long. A heading that starts with ">" tops a column of numbers.
+func table(label string, headings []string, rows ...Node) Node {
+	return scroller(label, Table(Class("table"),
+		THead(Tr(Map(headings, func(heading string) Node {
+			heading, numeric := strings.CutPrefix(heading, ">")
+			return Th(Attr("scope", "col"), If(numeric, Class("number")), text(heading))
+		}))),
+		TBody(rows...),
+	))
+}
+
+func scroller(label string, children ...Node) Node {
+	return Div(Class("scroller"), TabIndex("0"), Role("group"), Aria("label", label), Group(children))
+}
+
+func cell(s string) Node       { return Td(text(s)) }
+func nameCell(s string) Node   { return Td(Class("name"), text(s)) }
+func numberCell(s string) Node { return Td(Class("number"), text(s)) }
+
+func abridged(length int) Node {
+	return If(worker.IsAbridged(length), caption(fmt.Sprintf("These are the first %d. “Download report” has them all.", length)))
+}
+
+func names(list []string) Node {
+	return Ul(Class("names"), Map(list, func(name string) Node { return Li(text(name)) }))
+}
+
+func sentences(list []string) Node {
+	return Ul(Class("sentences"), Map(list, func(sentence string) Node { return Li(text(sentence)) }))
+}
+
+func codeBlock(s *state.State, id, label, code string) Node {
+	word := "Copy"
+	if s.Copied == code {
+		word = "Copied"
+	}
+	lines := strings.Split(strings.TrimRight(code, "\n"), "\n")
+	for i, line := range lines {
+		lines[i] = human.Printable(line)
+	}
+	return Div(Class("code"),
+		scroller(label, Pre(testID(id), Text(strings.Join(lines, "\n")))),
+		button("plain small", word, click(state.Copy, code), testID("copy-"+id), Aria("label", word+" "+label), Aria("live", "polite")),
+	)
+}

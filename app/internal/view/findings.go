@@ -1,0 +1,96 @@
+package view
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/core"
+	"depickle/core/finding"
+)
+
+// findings lists a report's remarks, the most serious first. A dangerous call has its own banner.
+func findings(s *state.State, r *core.Report) Node {
+	const inView = 6
+	list := slices.DeleteFunc(slices.Clone(r.Findings), func(f finding.Finding) bool { return f.Code == "dangerous-pickle" })
+	if len(list) == 0 {
+		return nil
+	}
+	items := func(list []finding.Finding) Node {
+		return Ul(Class("findings"), Map(list, func(f finding.Finding) Node { return oneFinding(s, f) }))
+	}
+	if len(list) <= inView+1 {
+		return Div(testID("findings"), items(list))
+	}
+	return Div(testID("findings"), items(list[:inView]), disclosure(fmt.Sprintf("%d more findings", len(list)-inView), items(list[inView:])))
+}
+
+// oneFinding tells facts, heuristics and what was not checked apart by a word and by the kind of line.
+func oneFinding(s *state.State, f finding.Finding) Node {
+	t := map[finding.Severity]tone{finding.Info: neutral, finding.Warning: caution, finding.Error: bad}[f.Severity]
+	basis := cmp.Or(string(f.Basis), "fact")
+	return Li(Class("finding "+string(t)+" "+basis), Data("code", f.Code),
+		t.icon(),
+		Div(
+			unseen(string(f.Severity)+": "),
+			If(f.Path != "", P(Class("name"), text(f.Path))),
+			P(prose(s, f.Message)),
+			If(f.Fix != "", P(Class("caption"), prose(s, f.Fix))),
+		),
+		basisBadge(basis),
+	)
+}
+
+func basisBadge(basis string) Node {
+	return Span(Class("basis "+basis), Text(strings.ReplaceAll(basis, "-", " ")))
+}
+
+var (
+	flagPattern   = regexp.MustCompile(`\B--[a-z][a-z-]*`)
+	renamePattern = regexp.MustCompile(` \(--rename ".*"\)`)
+)
+
+// prose shows a remedy that may name flags of the command line. Each becomes a link to its control.
+func prose(s *state.State, sentence string) Node {
+	var nodes Group
+	sentence, end := renamePattern.ReplaceAllString(sentence, ""), 0
+	for _, at := range flagPattern.FindAllStringIndex(sentence, -1) {
+		if field := fieldOf(s, sentence[at[0]:at[1]]); labels[field] != "" {
+			nodes = append(nodes, text(sentence[end:at[0]]), button("link", labels[field], click(state.GoTo, string(field))))
+			end = at[1]
+		}
+	}
+	return append(nodes, text(sentence[end:]))
+}
+
+func fieldOf(s *state.State, flag string) state.Field {
+	field := state.Field(strings.TrimPrefix(flag, "--"))
+	switch {
+	case field != state.Select || s.Job == worker.Convert:
+		return field
+	case s.Job == worker.Compare:
+		return state.SelectA
+	}
+	return state.LoRASelect
+}
+
+// isAsked reports whether a control that is seldom needed is in use, or named by a remedy.
+func isAsked(s *state.State, field state.Field) bool {
+	r := s.Report(s.Job)
+	if s.Fields.On(field) || r == nil {
+		return s.Fields.On(field)
+	}
+	remedies := []string{r.Error}
+	for _, f := range r.Findings {
+		remedies = append(remedies, f.Fix)
+	}
+	flags := flagPattern.FindAllString(strings.Join(remedies, " "), -1)
+	return slices.ContainsFunc(flags, func(flag string) bool { return fieldOf(s, flag) == field })
+}

@@ -1,0 +1,194 @@
+package view
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/core"
+	"depickle/core/finding"
+	"depickle/core/ghost"
+	"depickle/internal/human"
+)
+
+var verdictTones = map[ghost.Verdict]tone{ghost.Pass: good, ghost.Warn: caution, ghost.Fail: bad, ghost.Error: bad, ghost.Skip: neutral}
+
+// healthScreen leads with our own findings. The verdict of sway's rule follows, labelled as the heuristic it is.
+func healthScreen(s *state.State) Node {
+	r := s.Report(worker.Health)
+	switch {
+	case r == nil && len(s.Mistakes()) == 0:
+		return Group{problem(s), pending(s)}
+	case r == nil || r.Ghost == nil:
+		return Group{problem(s), rule(s, nil)}
+	case r.Status == core.Failed:
+		return Group{problem(s), rule(s, r.Ghost)}
+	}
+	g := r.Ghost
+	return Group{
+		problem(s),
+		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary), snapshot(g), findings(s, r)),
+		rule(s, g),
+		layerBars(g.Bars),
+		momentMap(g.HeatMap),
+		history(g.History),
+		parameters(g),
+	}
+}
+
+// healthInBrief tells, before a merge, how the adapter trained.
+func healthInBrief(s *state.State) Node {
+	r := s.Report(worker.Health)
+	if !s.ShowsHealth() || r == nil || r.Ghost == nil {
+		return nil
+	}
+	return card("How it trained",
+		P(text(r.Ghost.Summary)),
+		P(Text("By sway’s rule, a heuristic: "), verdictBadge(r.Ghost), Text(" "),
+			button("link", "See training health", click(state.Show, string(worker.Health)))),
+	)
+}
+
+// worstTone is never good: moments without faults do not show that a run learned.
+func worstTone(list []finding.Finding) tone {
+	switch {
+	case len(list) == 0 || list[0].Severity == finding.Info:
+		return neutral
+	case list[0].Severity == finding.Warning:
+		return caution
+	}
+	return bad
+}
+
+func verdictBadge(g *ghost.Report) Node {
+	return badge(verdictTones[g.Verdict], string(g.Verdict), testID("ghost-verdict"), Data("verdict", string(g.Verdict)))
+}
+
+func snapshot(g *ghost.Report) Node {
+	recorded := func(key, label, value string) Node {
+		if slices.Contains(g.Absent, key) {
+			value = unknown
+		}
+		return fact(label, value)
+	}
+	return facts(
+		recorded("global_step", "Step", human.Int(g.GlobalStep)),
+		recorded("epoch", "Epoch", figure(g.Epoch)),
+		recorded("best_val_loss", "Best validation loss", digits(g.BestValLoss, 4)),
+		fact("Optimizer", cmp.Or(g.Optimizer, unknown)),
+		fact("Written by", cmp.Or(g.Layout, unknown)),
+	)
+}
+
+// rule keeps the thresholds on screen even when one of them is why there is no report.
+func rule(s *state.State, g *ghost.Report) Node {
+	usual := ghost.Defaults()
+	return Section(Class("card heuristic"),
+		Div(Class("heading"), H2(Text("gradient_ghost, by sway’s rule")), basisBadge("heuristic")),
+		Iff(g != nil, func() Node { return ruling(g) }),
+		controls(s,
+			textField(s, state.MinSteps, human.Int(usual.MinSteps), "A shorter run fails."),
+			textField(s, state.LayerRatio, figure(usual.LayerRatio), "Flags a layer this far above the lowest."),
+			textField(s, state.LayerFraction, figure(usual.LayerFraction), "More flagged layers fail."),
+		),
+		caption("A rough rule: it can fail an adapter that has learned its task, and pass one that has not."),
+	)
+}
+
+func ruling(g *ghost.Report) Node {
+	e := g.Evidence
+	var worst []string
+	for _, layer := range e.WorstLayers {
+		worst = append(worst, fmt.Sprintf("%d (%s×)", layer.Layer, figure(layer.Ratio)))
+	}
+	return Group{
+		P(Class("ruling"), verdictBadge(g), Span(text(g.Reason))),
+		If(g.Score != nil, facts(
+			fact("Score", optional(g.Score, figure)),
+			If(e.Layers == 0, fact("Layers", "not mapped")),
+			If(e.Layers > 0, Group{
+				fact("Layers", fmt.Sprintf("%d × %s", e.Layers, human.Count(e.ParamsPerLayer, "parameter"))),
+				fact("Flagged", percent(e.FlaggedFraction)),
+				If(len(worst) > 0, fact("Highest layers", strings.Join(worst, ", "))),
+			}),
+			fact("Not finite", human.Int(e.NonFinite)),
+		)),
+	}
+}
+
+func layerBars(b *ghost.Bars) Node {
+	if b == nil {
+		return nil
+	}
+	chart := barChart{about: b.Caption, axis: "Layer", threshold: float64(b.Threshold), spell: figure[float64]}
+	for _, layer := range b.Layers {
+		chart.bars = append(chart.bars, bar{label: strconv.Itoa(layer.Layer), value: float64(layer.Mean), flagged: layer.Flagged})
+	}
+	return card("Second moment by layer", testID("layer-bars"), chart.render())
+}
+
+func momentMap(m *ghost.HeatMap) Node {
+	if m == nil {
+		return nil
+	}
+	var layers []string
+	for _, layer := range m.Layers {
+		layers = append(layers, strconv.Itoa(layer))
+	}
+	grid := newLayerGrid(layers, m.Modules)
+	for _, c := range m.Cells {
+		grid.cells[c.Row][c.Column] = gridCell{value: float64(c.Value), label: cmp.Or(faultNames[c.Fault], figure(c.Value)), faulty: c.Fault != ""}
+	}
+	return card("By layer and module", grid.render(m.Caption))
+}
+
+var faultNames = map[string]string{"nan": "NaN", "inf": "Inf", "negative": "negative", "zero": "all zero"}
+
+func history(h *ghost.History) Node {
+	if h == nil {
+		return nil
+	}
+	return Group{
+		If(len(h.Loss)+len(h.EvalLoss) > 0, card("Loss", testID("loss-curve"), curves(series{"Training loss", h.Loss}, series{"Evaluation loss", h.EvalLoss}))),
+		If(len(h.LearningRate) > 0, card("Learning rate", curves(series{"Learning rate", h.LearningRate}))),
+	}
+}
+
+func parameters(g *ghost.Report) Node {
+	if len(g.PerParam) == 0 {
+		return nil
+	}
+	naming := map[ghost.Naming]string{
+		ghost.Recorded: "The names are recorded in the state.",
+		ghost.Inferred: "The names are inferred from the order and shapes of the weights.",
+		ghost.Unnamed:  "The state has only numbers. Drop its weights to get names.",
+	}[g.Naming]
+	return card("Parameters", caption(naming),
+		table("Parameters", []string{">Id", "Name", ">Step", ">‖exp_avg‖", ">Mean exp_avg_sq", ">Elements"}, Map(g.PerParam, func(p ghost.Param) Node {
+			return Tr(numberCell(human.Int(p.ID)),
+				Td(Class("name"), text(p.Name+" "), If(p.Fault != "", badge(bad, faultNames[p.Fault]))),
+				numberCell(human.Int(p.Step)), numberCell(figure(p.ExpAvgNorm)), numberCell(figure(p.ExpAvgSqMean)), numberCell(human.Int(p.Numel)))
+		})),
+		abridged(len(g.PerParam)),
+		provenance(g),
+	)
+}
+
+func provenance(g *ghost.Report) Node {
+	same := func(s string) string { return s }
+	return disclosure("What the trainer recorded", facts(
+		fact("State file", g.Source),
+		fact("Base model revision", optional(g.BaseModelRevision, same)),
+		fact("Manifest hash", optional(g.DLMManifestHash, same)),
+		fact("QLoRA", strconv.FormatBool(g.UseQLoRA)),
+		Map(slices.Sorted(maps.Keys(g.PinnedVersions)), func(name string) Node { return fact(name, optional(g.PinnedVersions[name], same)) }),
+	))
+}

@@ -1,0 +1,125 @@
+package view
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/core/finding"
+)
+
+// shades is how many classes heat-0, heat-1, ... the style sheet has.
+const shades = 8
+
+// A scale sorts values into shades.
+type scale struct{ low, high float64 }
+
+func newScale() scale { return scale{math.Inf(1), math.Inf(-1)} }
+
+func (s *scale) include(value float64) {
+	if isFinite(value) {
+		s.low, s.high = min(s.low, value), max(s.high, value)
+	}
+}
+
+func (s scale) shade(value float64) int {
+	if s.high <= s.low || !isFinite(value) {
+		return 0
+	}
+	return min(int((value-s.low)/(s.high-s.low)*shades), shades-1)
+}
+
+func heatClass(shade int) string { return "heat-" + strconv.Itoa(shade) }
+
+func ramp(low, high string) Node {
+	var swatches Group
+	for shade := range shades {
+		swatches = append(swatches, Span(Class("swatch "+heatClass(shade))))
+	}
+	return Li(Text(low), Span(Class("ramp"), swatches), Text(high))
+}
+
+// A layerGrid is a heat map whose cells also hold their numbers. Its scale is logarithmic.
+type layerGrid struct {
+	layers, modules []string
+	cells           [][]gridCell
+}
+
+// A gridCell without a label stands for a module that the layer lacks.
+type gridCell struct {
+	value  float64
+	label  string
+	faulty bool
+}
+
+func newLayerGrid(layers, modules []string) layerGrid {
+	g := layerGrid{layers: layers, modules: modules}
+	for range layers {
+		g.cells = append(g.cells, make([]gridCell, len(modules)))
+	}
+	return g
+}
+
+func (g layerGrid) render(about string) Node {
+	s := newScale()
+	for _, c := range slices.Concat(g.cells...) {
+		s.include(math.Log(c.value))
+	}
+	var rows Group
+	for i, row := range g.cells {
+		rows = append(rows, Tr(Th(Attr("scope", "row"), text(g.layers[i])), Map(row, func(c gridCell) Node {
+			switch {
+			case c.label == "":
+				return Td()
+			case c.faulty:
+				return Td(Class("faulty"), Text(c.label))
+			}
+			return Td(Class(heatClass(s.shade(math.Log(c.value)))), Text(c.label))
+		})))
+	}
+	return Figure(testID("heat-map"), caption(about),
+		scroller(about, Table(Class("heat"),
+			THead(Tr(Map(append([]string{"Layer"}, g.modules...), func(name string) Node { return Th(Attr("scope", "col"), text(name)) }))),
+			TBody(rows),
+		)),
+		Ul(Class("legend"), ramp("Lowest", "Highest, on a logarithmic scale")),
+	)
+}
+
+// matrixMap draws the mean magnitude of each block of a matrix, with one path for each shade.
+func matrixMap(cells [][]finding.Number) Node {
+	if len(cells) == 0 {
+		return nil
+	}
+	s := newScale()
+	for _, value := range slices.Concat(cells...) {
+		s.include(float64(value))
+	}
+	var paths [shades]strings.Builder
+	var crosses strings.Builder
+	for y, row := range cells {
+		for x, value := range row {
+			if value.Finite() {
+				fmt.Fprintf(&paths[s.shade(float64(value))], "M%d %dh1v1h-1z", x, y)
+			} else {
+				fmt.Fprintf(&crosses, "M%d %dl1 1m0-1l-1 1", x, y)
+			}
+		}
+	}
+	var marks Group
+	for shade := range paths {
+		marks = append(marks, El("path", Class(heatClass(shade)), Attr("d", paths[shade].String())))
+	}
+	about := fmt.Sprintf("Mean magnitude by block, rows down and columns across, from %s to %s", figure(s.low), figure(s.high))
+	return Figure(testID("matrix"), H3(Text("Mean magnitude by block")),
+		SVG(Class("matrix"), Role("img"), Aria("label", about), Attr("preserveAspectRatio", "none"),
+			Attr("viewBox", fmt.Sprintf("0 0 %d %d", len(cells[0]), len(cells))),
+			marks, El("path", Class("crosses"), Attr("d", crosses.String()))),
+		Ul(Class("legend"), ramp(figure(s.low), figure(s.high)), If(crosses.Len() > 0, Li(Text("× NaN or Inf")))),
+	)
+}

@@ -1,0 +1,87 @@
+package view
+
+import (
+	"fmt"
+	"strings"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/state"
+	"depickle/core"
+	"depickle/core/export"
+	"depickle/internal/human"
+)
+
+// writingScreen is the frame of every job that ends in files: options and plan
+// first, then the verified output. Details stand between the two.
+func writingScreen(s *state.State, title, verb string, form, details Node) Node {
+	if outcome := s.Verified(); outcome != nil {
+		return verified(s, outcome)
+	}
+	r := s.Report(s.Job)
+	// The buttons come before all that a new plan changes, so that they never move under the pointer.
+	action := card(title, form, writeButtons(s, verb))
+	if r == nil {
+		return Group{action, problem(s), pending(s)}
+	}
+	return Group{
+		action,
+		problem(s, renameOffer(r)),
+		If(s.Problem() == "" && s.TooLarge() != "", callout(caution, testID("too-large"), P(text(s.TooLarge())))),
+		details,
+		findings(s, r),
+		plan(s, r.Plan),
+	}
+}
+
+func writeButtons(s *state.State, verb string) Node {
+	if s.Writing() && s.Task != nil {
+		return progress(s.Task)
+	}
+	return Div(Class("actions"),
+		button("primary", verb, ID(state.WriteID), click(state.Write), testID(string(s.Job))),
+		If(s.Abilities.PickFolder, button("plain", "Save to a folder…", click(state.WriteFolder), testID("save-folder"),
+			Title("Writes straight to disk, verifies the final files and overwrites nothing"))),
+		Span(Class("caption"), Text(diskNeeded(s.Report(s.Job)))),
+	)
+}
+
+func diskNeeded(r *core.Report) string {
+	if r == nil || r.Plan == nil {
+		return ""
+	}
+	return fmt.Sprintf("Writes %s in %s.", human.Bytes(r.Plan.OutputBytes), human.Count(len(r.Plan.Files), "file"))
+}
+
+func plan(s *state.State, p *export.Plan) Node {
+	if p == nil {
+		return nil
+	}
+	return card("Plan", testID("plan"),
+		P(Class("lead"), text(fmt.Sprintf("%s: %s, %s from %s.", p.Title, human.Count(p.Tensors, "tensor"), human.Bytes(p.OutputBytes), human.Bytes(p.SourceBytes)))),
+		changes(p),
+		Ul(Class("outputs"), Map(p.Files, func(f export.File) Node { return outputFile(f.Name, f.Size) })),
+		config(s, p),
+	)
+}
+
+func changes(p *export.Plan) Node {
+	return Ul(Class("changes"), Map(p.Changes, func(c export.Change) Node {
+		var which Node
+		if c.Count > 0 {
+			more := c.Count - len(c.Names)
+			which = disclosure(human.Count(c.Count, "tensor")+" · "+human.Bytes(c.Bytes),
+				names(c.Names), If(more > 0, caption("and "+human.Int(more)+" more")))
+		}
+		return Li(Span(Class("kind "+string(c.Kind)), Text(strings.ReplaceAll(string(c.Kind), "-", " "))), Div(P(text(c.Text)), which))
+	}))
+}
+
+func outputFile(name string, size int64, children ...Node) Node {
+	return Li(Span(Class("name"), text(name)), Span(Class("caption"), Text(human.Bytes(size))), Group(children))
+}
+
+func config(s *state.State, p *export.Plan) Node {
+	return If(p.Config != "", disclosure("Show config.json", codeBlock(s, "config", "config.json", p.Config)))
+}

@@ -1,0 +1,99 @@
+package view
+
+import (
+	"fmt"
+	"path"
+	"slices"
+	"strconv"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/browser"
+	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/core/lora"
+	"depickle/internal/human"
+)
+
+func sidebar(s *state.State) Node {
+	return Aside(Class("sidebar"), Aria("label", "Files"),
+		FieldSet(Class("bare"), If(s.Writing(), Disabled()),
+			H2(Text("Open checkpoints")),
+			Ul(Class("entries"), Map(s.Entries(), func(e *worker.Entry) Node { return entry(s, e) })),
+			fileList(s),
+			Div(Class("dropzone"), testID("drop-zone"),
+				P(Strong(Text(invitation(s)))),
+				P(Class("caption"), Text("Missing shards, ranks or a config.json join this checkpoint. Another model opens beside it.")),
+				Div(Class("actions"),
+					button("plain small", "Add files", Data("pick", "files")),
+					button("plain small", "Add folder", Data("pick", "folder")),
+				),
+			),
+		),
+	)
+}
+
+func invitation(s *state.State) string {
+	switch {
+	case s.Current.Broken:
+		return "Drop another file"
+	case s.Current.LoRA.Role == lora.RoleAdapter && len(s.Partners(worker.Merge)) == 0:
+		return "Drop its base model to merge"
+	case len(s.Entries()) == 1:
+		return "Drop more to compare or merge"
+	}
+	return "Drop more files"
+}
+
+func entry(s *state.State, e *worker.Entry) Node {
+	ref := state.RefText(e.Ref)
+	return Li(Data("key", ref),
+		Button(Type("button"), Class("entry"), click(state.Choose, ref), testID("checkpoint"), Title(human.Printable(e.Name)),
+			If(e == s.Current, Aria("current", "true")),
+			Span(Class("label"), text(e.Name)),
+			Span(Class("caption"), text(e.Summary.Kind), If(e.Summary.Bytes > 0, Text(" · "+human.Bytes(e.Summary.Bytes)))),
+			Span(Class("tags"), role(s, e), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
+		),
+		removeButton("Close "+e.Name, click(state.Close, ref), testID("close-checkpoint")),
+	)
+}
+
+// role tells which part a checkpoint plays in a job that takes two.
+func role(s *state.State, e *worker.Entry) Node {
+	roles := map[worker.Job][2]string{
+		worker.Compare: {"A", "B"}, worker.Merge: {"Base", "Adapter"}, worker.Load: {"Model", "Adapter"}, worker.Check: {"Adapter", "Base"},
+	}[s.Job]
+	switch of, with := s.Pair(); {
+	case with != nil && e == of:
+		return badge(neutral, roles[0])
+	case e == with:
+		return badge(neutral, roles[1])
+	}
+	return nil
+}
+
+// fileList has the files that came with the current checkpoint.
+func fileList(s *state.State) Node {
+	const most = 300
+	set := s.Sets[slices.IndexFunc(s.Sets, func(set *worker.Set) bool { return set.ID == s.Current.Set })]
+	files := set.Files
+	if len(files) > most {
+		files = slices.DeleteFunc(slices.Clone(files), func(f browser.File) bool { return !slices.Contains(s.Current.Files, f.Name) })
+	}
+	return disclosure(human.Count(len(files), "file"), testID("file-list"),
+		Ul(Class("files"), Map(files[:min(len(files), most)], func(f browser.File) Node {
+			id := strconv.Itoa(f.ID)
+			return Li(Data("key", id),
+				Span(Class("label"), text(f.Name)), Span(Class("caption"), Text(human.Bytes(f.Size))),
+				removeButton("Remove "+f.Name, click(state.RemoveFile, id), testID("remove-file"), Data("name", path.Base(f.Name))),
+			)
+		})),
+		If(len(files) > most, caption(fmt.Sprintf("These are the first %d.", most))),
+	)
+}
+
+func removeButton(label string, attributes ...Node) Node {
+	label = human.Printable(label)
+	return Button(Type("button"), Class("remove"), Aria("label", label), Title(label), Group(attributes), icon(iconClose))
+}

@@ -1,0 +1,73 @@
+package view
+
+import (
+	"cmp"
+	"fmt"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/browser"
+	"depickle/app/internal/state"
+	"depickle/core/export"
+	"depickle/core/lora"
+	"depickle/internal/human"
+)
+
+// downloadFolder is where the Python lines expect downloaded files.
+const downloadFolder = "my-model"
+
+func verified(s *state.State, o *state.Outcome) Node {
+	r := o.Report
+	return Group{
+		Section(Class("card outcome"),
+			H2(landmark(state.OutcomeID), good.icon(), Text("Verified")),
+			P(Class("caption"), text(fmt.Sprintf("%s, written and checked in %s.", r.Plan.Title, duration(o.Took)))),
+			If(o.Folder != "", P(testID("saved"), text("Saved in the folder “"+o.Folder+"”."))),
+			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {
+				return outputFile(f.Name, f.Size, If(o.Folder == "",
+					button("plain small", "Download", click(state.Download, f.Name), testID("download"), Data("name", f.Name), Aria("label", "Download "+f.Name))))
+			})),
+			Div(Class("actions"),
+				If(o.Folder == "", button("primary", downloadAll(o), click(state.Download), testID("download-all"))),
+				button("quiet", "Change options", click(state.Revise), testID("revise"), Title("Gives up this output")),
+			),
+		),
+		findings(s, r),
+		card("What was checked", testID("verification"),
+			Ul(Class("checks"), Map(r.Verification.Checks, func(c export.Check) Node {
+				return Li(good.icon(), Div(P(Strong(text(c.Title))), P(Class("caption"), text(c.Detail))))
+			})),
+			P(Class("sizes"), text(r.Verification.Sizes)),
+			rounding(r.LoRA),
+			disclosure("What was changed", changes(r.Plan)),
+			config(s, r.Plan),
+		),
+		snippet(s, o),
+	}
+}
+
+func downloadAll(o *state.Outcome) string {
+	size := human.Bytes(o.Report.Verification.OutputBytes)
+	if len(o.Outputs) == 1 {
+		return "Download (" + size + ")"
+	}
+	return fmt.Sprintf("Download all %d files (%s)", len(o.Outputs), size)
+}
+
+func rounding(r *lora.Report) Node {
+	if r == nil || r.Rounding == nil {
+		return nil
+	}
+	return P(Class("sizes"), testID("rounding"), text(r.Rounding.Summary))
+}
+
+func snippet(s *state.State, o *state.Outcome) Node {
+	if o.Report.Plan.Snippet == "" {
+		return nil
+	}
+	return card("Load it in Python",
+		If(o.Folder == "", caption("Put the downloads, under these names, in a folder called "+downloadFolder+".")),
+		codeBlock(s, "snippet", "the Python lines", o.Report.Plan.SnippetFor(cmp.Or(o.Folder, downloadFolder))),
+	)
+}

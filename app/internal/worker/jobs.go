@@ -1,0 +1,89 @@
+package worker
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+
+	"depickle/core"
+	"depickle/core/checkpoint"
+	"depickle/core/source"
+)
+
+// longestList is how many rows of a report's list reach the page. The report's file has all.
+const longestList = 300
+
+// run answers a query. A job that writes is only planned.
+func run(ctx context.Context, q Query, of, with *checkpoint.Checkpoint) *core.Report {
+	switch q.Job {
+	case Convert:
+		return core.PlanConvert(ctx, of, q.Convert)
+	case Inspect:
+		return core.Inspect(ctx, of, core.InspectOptions{Scan: q.Scan})
+	case Health:
+		return core.Ghost(ctx, of, q.Ghost, false)
+	case Resume:
+		return core.Resume(ctx, of, q.Resume)
+	case Compare:
+		return core.Compare(ctx, of, with, q.Compare)
+	case Check:
+		return core.CheckLoRA(ctx, of, with, q.LoRA)
+	case Extract:
+		return core.PlanExtract(ctx, of, q.LoRA)
+	case Load:
+		return core.PlanLoad(ctx, of, with, q.LoRA)
+	case Merge:
+		return core.PlanMerge(ctx, of, with, q.LoRA)
+	default:
+		return core.Failure(string(q.Job), fmt.Errorf("there is no job %q", q.Job))
+	}
+}
+
+func preview(ctx context.Context, c *checkpoint.Checkpoint, row int) Reply {
+	tensors := c.Tensors()
+	if row >= len(tensors) {
+		return Reply{Report: core.Failure(string(Preview), source.ErrChanged)}
+	}
+	p, err := core.NewPreview(ctx, tensors[row])
+	if err != nil {
+		return Reply{Report: core.Failure(string(Preview), err)}
+	}
+	return Reply{Preview: p}
+}
+
+// abridge returns a report that the page can decode without a pause, however many tensors there are.
+func abridge(whole *core.Report) *core.Report {
+	r := *whole
+	r.Tensors = nil
+	if r.Ghost != nil {
+		r.Ghost = new(*r.Ghost)
+		r.Ghost.PerParam = head(r.Ghost.PerParam)
+	}
+	if r.LoRA != nil {
+		r.LoRA = new(*r.LoRA)
+		r.LoRA.Modules = head(r.LoRA.Modules)
+	}
+	if r.Compare != nil {
+		r.Compare = new(*r.Compare)
+		r.Compare.Settings, r.Compare.Groups = head(r.Compare.Settings), slices.Clone(r.Compare.Groups)
+		for i, group := range r.Compare.Groups {
+			r.Compare.Groups[i].Tensors = head(group.Tensors)
+		}
+	}
+	return &r
+}
+
+func head[T any](list []T) []T { return list[:min(len(list), longestList)] }
+
+// IsAbridged reports whether a list of this length in a reply may have lost rows.
+func IsAbridged(length int) bool { return length == longestList }
+
+// ReportFile returns the object that the command line prints under --json.
+func ReportFile(r *core.Report) []byte {
+	text, err := json.MarshalIndent(r, "", "  ")
+	if err != nil {
+		return marshal(core.Failure(r.Job, err))
+	}
+	return append(text, '\n')
+}

@@ -1,0 +1,150 @@
+// Package worker does all the work behind the page, and defines the messages
+// between the two. It builds natively, so tests run it beside the page's state.
+//
+// The page ends its worker to cancel and replaces one that dies, so a worker holds
+// nothing that the page cannot ask for again.
+package worker
+
+import (
+	"bytes"
+	"encoding/json"
+	"time"
+
+	"depickle/app/internal/browser"
+	"depickle/core"
+	"depickle/core/compare"
+	"depickle/core/convert"
+	"depickle/core/ghost"
+	"depickle/core/lora"
+	"depickle/core/resume"
+)
+
+// A Job is something that can be done with a checkpoint.
+type Job string
+
+// The jobs. Each but Preview has a screen.
+const (
+	Convert Job = "convert"
+	Inspect Job = "inspect"
+	Health  Job = "health"
+	Resume  Job = "resume"
+	Compare Job = "compare"
+	Check   Job = "check"
+	Extract Job = "extract"
+	Load    Job = "load"
+	Merge   Job = "merge"
+	Preview Job = "preview"
+)
+
+// Writes reports whether the job ends in files.
+func (j Job) Writes() bool { return j == Convert || j == Extract || j == Load || j == Merge }
+
+// A Ref names one checkpoint of a [Set]. The zero value names none.
+type Ref struct{ Set, Index int }
+
+// A Query is a job with all that its answer depends on.
+type Query struct {
+	Job Job
+	// Of and With are a model and an adapter for Load and Merge, an adapter and its
+	// base for Check, and A and B for Compare. Other jobs have only Of.
+	Of, With Ref
+
+	Convert convert.Options `json:",omitzero"`
+	Ghost   ghost.Options   `json:",omitzero"`
+	Resume  resume.Options  `json:",omitzero"`
+	Compare compare.Options `json:",omitzero"`
+	LoRA    lora.Options    `json:",omitzero"`
+	Scan    bool            `json:",omitzero"` // of Inspect
+	Tensor  int             `json:",omitzero"` // the row that Preview shows
+}
+
+// Key is the same for queries that have the same answer.
+func (q Query) Key() string { return string(marshal(q)) }
+
+// A Request asks for one of Open, Query, Rows and Browse. An Open or a Query
+// cancels the query that is still running.
+type Request struct {
+	ID   int
+	Keep []int // the sets that are still open
+
+	Open   *Open
+	Query  *Query
+	Write  bool // carry out the query's plan
+	AsFile bool // answer with the query's whole report in Reply.File
+	Rows   *RowsQuery
+	Browse *BrowseQuery
+}
+
+// Open makes a set of the files that come with the request.
+type Open struct {
+	Set   int   // its ID, never used for other files
+	Files []int // the ID of each file
+	Into  []Ref // checkpoints that the files may complete, the likeliest first
+}
+
+// A Set is files that belong together, and the checkpoints among them. A config.json
+// in one set never describes a model in another.
+type Set struct {
+	ID          int
+	Files       []browser.File
+	Checkpoints []*Entry // never empty
+	Completes   Ref      // the checkpoint whose set this one replaces, if any
+}
+
+// An Entry is what the headers tell about a checkpoint, and so which jobs fit it.
+type Entry struct {
+	Ref
+	Name    string
+	Summary *core.Summary
+	Files   []string // the names of those that it uses
+	Broken  bool     // its weights cannot be used, or it is no checkpoint
+	// Dangerous names what its pickles would call that can run code or reach files.
+	Dangerous []string
+
+	HasWeights bool
+	HasState   bool // of an optimizer, whose health can be judged
+	Resumable  bool
+	IsGPT2     bool
+	LoRA       lora.Contents
+}
+
+// A Reply answers the request with its ID. Any number with Progress come before the last.
+type Reply struct {
+	ID       int
+	Progress *Progress
+	Took     time.Duration
+
+	Set      *Set
+	Report   *core.Report // without the long lists that the page does not show
+	Preview  *core.Preview
+	Rows     *Rows
+	Branches *Branches
+	File     []byte `json:"-"`
+}
+
+// Progress says how far the current stage has come, and in what time.
+type Progress struct {
+	core.Progress
+	Elapsed time.Duration
+}
+
+// Encode returns the body of a message to the worker.
+func (r Request) Encode() []byte { return marshal(r) }
+
+// encode puts File after the JSON, so that the page need not parse it.
+func (r Reply) encode() []byte { return append(append(marshal(r), '\n'), r.File...) }
+
+// DecodeReply reads the body of a message from the worker.
+func DecodeReply(body []byte) (r Reply, err error) {
+	body, r.File, _ = bytes.Cut(body, []byte("\n"))
+	err = json.Unmarshal(body, &r)
+	return r, err
+}
+
+func marshal(message any) []byte {
+	body, err := json.Marshal(message)
+	if err != nil {
+		panic(err) // Messages are plain data. The page reports a worker that dies.
+	}
+	return body
+}

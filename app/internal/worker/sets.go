@@ -1,0 +1,83 @@
+package worker
+
+import (
+	"context"
+	"slices"
+
+	"depickle/app/internal/browser"
+	"depickle/core"
+	"depickle/core/checkpoint"
+	"depickle/core/convert"
+	"depickle/core/finding"
+	"depickle/core/ghost"
+	"depickle/core/lora"
+	"depickle/core/resume"
+	"depickle/core/source"
+)
+
+// A set is the worker's side of a [Set].
+type set struct {
+	members     []member
+	checkpoints []*checkpoint.Checkpoint
+}
+
+type member struct {
+	source.File
+	id int
+}
+
+func newSet(ctx context.Context, members []member) *set {
+	files := make([]source.File, len(members))
+	for i, m := range members {
+		files[i] = m.File
+	}
+	found, _ := checkpoint.Find(ctx, files) // Only a cancelled context fails it, and opening is never cancelled.
+	return &set{members: members, checkpoints: found}
+}
+
+func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
+	members := make([]member, len(files))
+	for i, file := range files {
+		members[i] = member{file, o.Files[i]}
+	}
+	opened, described := newSet(ctx, members), &Set{ID: o.Set}
+	for _, ref := range o.Into {
+		if whole := w.sets[ref.Set].completedBy(ctx, w.checkpoint(ref), opened); whole != nil {
+			opened, described.Completes = whole, ref
+			break
+		}
+	}
+	w.sets[o.Set] = opened
+	for _, m := range opened.members {
+		described.Files = append(described.Files, browser.File{ID: m.id, Name: m.Name, Size: m.Size})
+	}
+	for i, c := range opened.checkpoints {
+		described.Checkpoints = append(described.Checkpoints, describe(ctx, Ref{o.Set, i}, c))
+	}
+	return described
+}
+
+func describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
+	e := &Entry{Ref: ref, Name: c.Name, Summary: core.Describe(ctx, c), Broken: c.Err() != nil, HasWeights: c.Main != nil}
+	e.HasState, e.Resumable, e.LoRA = ghost.Applies(c), resume.Applies(c), lora.Identify(c)
+	for _, file := range filesOf(c) {
+		e.Files = append(e.Files, file.Name)
+	}
+	for _, global := range c.Globals() {
+		if global.Class == finding.Dangerous {
+			e.Dangerous = append(e.Dangerous, global.Name)
+		}
+	}
+	if weights, err := c.Weights(""); err == nil {
+		_, _, e.IsGPT2 = convert.Describe(c, weights)
+	}
+	return e
+}
+
+// filesOf lists the files of a checkpoint, those of its weights first.
+func filesOf(c *checkpoint.Checkpoint) (files []source.File) {
+	for _, p := range c.Parts {
+		files = append(files, p.Files...)
+	}
+	return slices.Concat(files, c.Files)
+}

@@ -1,0 +1,163 @@
+package worker
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+
+	"depickle/core"
+	"depickle/core/checkpoint"
+)
+
+// A Column is what the tensor table is sorted by. The zero value keeps the file's order.
+type Column string
+
+// The columns.
+const (
+	ByName  Column = "name"
+	ByDType Column = "dtype"
+	ByShape Column = "shape"
+	BySize  Column = "size"
+	ByNote  Column = "note"
+)
+
+// An Order selects and sorts the rows of the tensor table.
+type Order struct {
+	Search     string // words: each is part of the name, a dtype, part of a [shape] or "tied"
+	Column     Column
+	Descending bool
+}
+
+// A RowsQuery asks for a window on the tensor table.
+type RowsQuery struct {
+	Of Ref
+	Order
+	Offset, Limit int
+	Scanned       bool // the rows then tell of NaN and Inf
+}
+
+// Rows is a window on the tensor table.
+type Rows struct {
+	Offset, Matching int
+	Rows             []Row
+}
+
+// A Row is one tensor.
+type Row struct {
+	Index int // in the file's order
+	core.TensorInfo
+}
+
+// Note is what is special about the tensor: a fault, or a tie.
+func (r Row) Note() string {
+	if r.Problem == "" && r.TiedTo != "" {
+		return "tied to " + r.TiedTo
+	}
+	return r.Problem
+}
+
+type table struct {
+	report *core.Report
+	order  Order
+	rows   []int // into report.Tensors
+}
+
+func (w *Worker) rows(q RowsQuery) *Rows {
+	known := w.recall(Inspect)
+	if known.query.Of != q.Of {
+		known.query = Query{Job: Inspect, Of: q.Of}
+		known.report = run(context.Background(), known.query, w.checkpoint(q.Of), nil)
+		w.remember(known)
+	}
+	tensors := known.report.Tensors
+	if w.table.report != known.report || w.table.order != q.Order {
+		w.table = table{known.report, q.Order, arrange(tensors, q.Order)}
+	}
+	window := &Rows{Offset: min(q.Offset, len(w.table.rows)), Matching: len(w.table.rows)}
+	for _, i := range w.table.rows[window.Offset:min(window.Offset+q.Limit, window.Matching)] {
+		window.Rows = append(window.Rows, Row{i, tensors[i]})
+	}
+	return window
+}
+
+func arrange(tensors []core.TensorInfo, order Order) (rows []int) {
+	words := strings.Fields(strings.ToLower(order.Search))
+	for i := range tensors {
+		if matches(&tensors[i], words) {
+			rows = append(rows, i)
+		}
+	}
+	if order.Column == "" {
+		return rows
+	}
+	slices.SortFunc(rows, func(i, j int) int {
+		difference := order.Column.compare(&tensors[i], &tensors[j])
+		if order.Descending {
+			difference = -difference
+		}
+		return cmp.Or(difference, i-j)
+	})
+	return rows
+}
+
+func matches(t *core.TensorInfo, words []string) bool {
+	for _, word := range words {
+		holds := func(text string) bool { return strings.Contains(strings.ToLower(text), word) }
+		// A number means a layer or a name far more often than a dimension.
+		isShape := strings.ContainsAny(word, "[],")
+		if !holds(t.Path) && !strings.EqualFold(string(t.DType), word) && t.DType.Torch() != word &&
+			!(isShape && holds(t.Shape.String())) && !(word == "tied" && t.TiedTo != "") {
+			return false
+		}
+	}
+	return true
+}
+
+func (c Column) compare(a, b *core.TensorInfo) int {
+	switch c {
+	case ByDType:
+		return cmp.Compare(a.DType, b.DType)
+	case ByShape:
+		return cmp.Or(cmp.Compare(len(a.Shape), len(b.Shape)), slices.Compare(a.Shape, b.Shape))
+	case BySize:
+		return cmp.Compare(a.Bytes, b.Bytes)
+	case ByNote:
+		return cmp.Or(cmp.Compare(a.Problem, b.Problem), cmp.Compare(a.TiedTo, b.TiedTo))
+	default:
+		return compareNames(a.Path, b.Path)
+	}
+}
+
+// compareNames puts layer 2 before layer 10.
+func compareNames(a, b string) int {
+	same := 0
+	for same < min(len(a), len(b)) && a[same] == b[same] {
+		same++
+	}
+	digits := func(name string) (n int) {
+		for same+n < len(name) && name[same+n] >= '0' && name[same+n] <= '9' {
+			n++
+		}
+		return n
+	}
+	return cmp.Or(cmp.Compare(digits(a), digits(b)), cmp.Compare(a[same:], b[same:]))
+}
+
+// A BrowseQuery asks for some children of one node of the object tree.
+type BrowseQuery struct {
+	Of            Ref
+	Path          []int // of child indices
+	Offset, Limit int
+}
+
+// Branches are some of a node's children.
+type Branches struct {
+	List  []core.Branch
+	Total int
+}
+
+func browse(c *checkpoint.Checkpoint, q BrowseQuery) *Branches {
+	list, total := core.Browse(c, q.Path, q.Offset, q.Limit)
+	return &Branches{list, total}
+}

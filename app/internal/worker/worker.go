@@ -1,0 +1,150 @@
+package worker
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"depickle/core"
+	"depickle/core/checkpoint"
+	"depickle/core/source"
+)
+
+// progressInterval keeps the page from rendering once per chunk.
+const progressInterval = 100 * time.Millisecond
+
+// A Worker answers the page's requests.
+type Worker struct {
+	send func(body []byte)
+	sets map[int]*set
+	stop func() // ends the running query, and waits for it
+	// table is sorted and filtered once, and then read window by window.
+	table table
+
+	mu      sync.Mutex
+	answers map[Job]answer // the latest of each job
+}
+
+type answer struct {
+	query  Query
+	report *core.Report
+}
+
+// New returns a worker that passes its replies to send, possibly from several goroutines.
+func New(send func(body []byte)) *Worker {
+	return &Worker{send: send, sets: map[int]*set{}, stop: func() {}, answers: map[Job]answer{}}
+}
+
+// Handle takes the next request. A query goes on in the background, so that the
+// table and the tree answer during a scan.
+func (w *Worker) Handle(body []byte, files []source.File, sink source.Sink) {
+	var r Request
+	if err := json.Unmarshal(body, &r); err != nil {
+		panic(err) // The page is the same program.
+	}
+	w.forgetAllBut(r.Keep)
+	reply := Reply{ID: r.ID}
+	switch {
+	case r.Query != nil:
+		w.start(r, sink)
+		return
+	case r.Open != nil:
+		w.stop()
+		reply.Set = w.open(context.Background(), *r.Open, files)
+	case r.Rows != nil:
+		reply.Rows = w.rows(*r.Rows)
+	case r.Browse != nil:
+		reply.Branches = browse(w.checkpoint(r.Browse.Of), *r.Browse)
+	}
+	w.send(reply.encode())
+}
+
+// Stop ends the running query and waits for it.
+func (w *Worker) Stop() { w.stop() }
+
+func (w *Worker) forgetAllBut(keep []int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	closed := func(id int) bool { return id != 0 && !slices.Contains(keep, id) }
+	maps.DeleteFunc(w.sets, func(id int, _ *set) bool { return closed(id) })
+	maps.DeleteFunc(w.answers, func(_ Job, a answer) bool { return closed(a.query.Of.Set) || closed(a.query.With.Set) })
+}
+
+// checkpoint returns nil for the zero Ref. A set that was opened again after its
+// files changed may hold fewer checkpoints: an empty one then fails every job.
+func (w *Worker) checkpoint(ref Ref) *checkpoint.Checkpoint {
+	s := w.sets[ref.Set]
+	if s == nil {
+		return nil
+	}
+	if ref.Index >= len(s.checkpoints) {
+		return &checkpoint.Checkpoint{}
+	}
+	return s.checkpoints[ref.Index]
+}
+
+func (w *Worker) start(r Request, sink source.Sink) {
+	w.stop()
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	w.stop = func() { cancel(); running.Wait() }
+	of, with := w.checkpoint(r.Query.Of), w.checkpoint(r.Query.With)
+	running.Go(func() {
+		began := time.Now()
+		reply := w.answer(core.WithProgress(ctx, w.progressOf(r.ID)), r, of, with, sink)
+		reply.ID, reply.Took = r.ID, time.Since(began)
+		w.send(reply.encode())
+	})
+}
+
+func (w *Worker) answer(ctx context.Context, r Request, of, with *checkpoint.Checkpoint, sink source.Sink) Reply {
+	q := *r.Query
+	if q.Job == Preview {
+		return preview(ctx, of, q.Tensor)
+	}
+	known := w.recall(q.Job)
+	report := known.report
+	if report == nil || known.query.Key() != q.Key() {
+		if report = run(ctx, q, of, with); ctx.Err() == nil {
+			w.remember(answer{q, report})
+		}
+	}
+	switch {
+	case r.Write:
+		return Reply{Report: core.Write(ctx, report, sink)}
+	case r.AsFile:
+		return Reply{File: ReportFile(report)}
+	}
+	return Reply{Report: abridge(report)}
+}
+
+func (w *Worker) recall(job Job) answer {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.answers[job]
+}
+
+func (w *Worker) remember(a answer) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.answers[a.query.Job] = a
+}
+
+func (w *Worker) progressOf(id int) func(core.Progress) {
+	var stage string
+	var began time.Time
+	sent := time.Now()
+	return func(p core.Progress) {
+		now := time.Now()
+		if p.Stage != stage || p.Done == 0 {
+			stage, began = p.Stage, now
+		}
+		if now.Sub(sent) >= progressInterval {
+			sent = now
+			w.send(Reply{ID: id, Progress: &Progress{p, now.Sub(began)}}.encode())
+		}
+	}
+}

@@ -22,7 +22,7 @@ const (
 	Edit         Action = "edit"          // the Field that takes the control's value
 	Tick         Action = "tick"          // the Field that a checkbox sets
 	GoTo         Action = "go-to"         // a Field
-	AcceptRename Action = "accept-rename" // "from=to"
+	AcceptRename Action = "accept-rename" // as lora.Rename spells it
 	Write        Action = "write"
 	WriteFolder  Action = "write-folder"
 	Cancel       Action = "cancel"

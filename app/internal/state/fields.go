@@ -148,8 +148,8 @@ func (r fieldReader) lora(job worker.Job) lora.Options {
 	if r.text(Alpha) != "" && job != worker.Load {
 		options.Alpha = new(r.number(Alpha, 0))
 	}
-	if from, to, ok := strings.Cut(r.Fields[Rename], "="); ok && job != worker.Extract {
-		options.Rename = &lora.Rename{From: from, To: to}
+	if r.On(Rename) && job != worker.Extract {
+		options.Rename, _ = lora.ParseRename(r.Fields[Rename]) // It is a proposal, never typed.
 	}
 	options.Strict = job == worker.Load && r.On(Strict)
 	if job == worker.Merge {

@@ -113,7 +113,7 @@ func fit(s *state.State, title string) Node {
 			fact("LoRA tensors", human.Int(r.Count)), fact("Elements", human.Int(r.Elements)),
 			If(s.Job != worker.Load, fact("Scale", cmp.Or(r.Scale, unknown))),
 		),
-		If(renamed != "", P(text("The adapter’s prefix is renamed: "+strings.Replace(renamed, "=", " → ", 1)+" "),
+		If(renamed != "", P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(renamed, "=", " → ")+" "),
 			button("link", "Undo", click(state.AcceptRename, "")))),
 		keys("missing from the adapter", match.Missing),
 		keys("not in the model", match.Unexpected),
@@ -131,7 +131,7 @@ func renameOffer(r *core.Report) Node {
 	if r.LoRA == nil || r.LoRA.Match == nil || r.LoRA.Rename == nil {
 		return nil
 	}
-	return Div(button("plain", "Accept the rename", click(state.AcceptRename, r.LoRA.Rename.From+"="+r.LoRA.Rename.To), testID("accept-rename")))
+	return Div(button("plain", "Accept the rename", click(state.AcceptRename, r.LoRA.Rename.String()), testID("accept-rename")))
 }
 
 func okTone(ok bool) tone {

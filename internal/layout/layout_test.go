@@ -24,7 +24,7 @@ var layers = [][]string{
 	{"app"},
 	{"core"},
 	{"core/ghost", "core/resume", "core/compare"},
-	{"core/convert", "core/lora"},
+	{"core/convert", "core/lora", "core/internal/training"},
 	{"core/export"},
 	{"core/checkpoint"},
 	{"core/internal/shard"},
@@ -69,7 +69,7 @@ func objection(pkg, imported string) string {
 	switch {
 	case !ok:
 	case layerOf(pkg) < 0 || layerOf(own) < 0:
-		return "one of them has no layer yet"
+		return "one of them is missing from layers"
 	case layerOf(own) < layerOf(pkg):
 		return "imports have to point down the layers"
 	}

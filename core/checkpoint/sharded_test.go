@@ -1,8 +1,12 @@
 package checkpoint_test
 
 import (
+	"archive/zip"
 	"context"
+	"encoding/binary"
 	"errors"
+	"hash/crc32"
+	"io/fs"
 	"path"
 	"slices"
 	"strings"
@@ -231,6 +235,28 @@ func TestDistributedOptimizerJoinsItsWeights(t *testing.T) {
 	}
 	if want := []string{"pytorch_model_fsdp_0", "optimizer_0", "scheduler.bin"}; !slices.Equal(names, want) {
 		t.Errorf("got the parts %q, want %q", names, want)
+	}
+}
+
+func TestADangerousPieceIsReportedWhenRead(t *testing.T) {
+	files := rewritten(t, shardFiles(t, "meshes/parallel-dcp"), "__1_0.distcp", func(data string) string {
+		last, err := zip.NewReader(strings.NewReader(data), int64(len(data)))
+		if err != nil {
+			t.Fatal(err)
+		}
+		sound, err := fs.ReadFile(last, "archive/data.pkl")
+		if err != nil {
+			t.Fatal(err)
+		}
+		checksum := func(pickle string) string {
+			return string(binary.LittleEndian.AppendUint32(nil, crc32.ChecksumIEEE([]byte(pickle))))
+		}
+		hostile := strings.Replace(string(sound), "collections\nOrderedDict", "subprocess\ncheck_output", 1)
+		return strings.NewReplacer(string(sound), hostile, checksum(string(sound)), checksum(hostile)).Replace(data)
+	})
+	ctx, noticed := aside.Collect(t.Context())
+	if _, err := hashWeights(ctx, files); err != nil || len(noticed()) != 1 || !strings.Contains(noticed()[0].Message, "subprocess.check_output") {
+		t.Errorf("got %v, %v", noticed(), err)
 	}
 }
 

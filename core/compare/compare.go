@@ -154,7 +154,7 @@ func (c *comparison) describeWeights(g Group) string {
 	}
 	switch {
 	case shared == 0:
-		return "Different weights: no tensor has the same name in both."
+		return "Different weights: no tensor has the same name in both. If one side keeps its weights under a key of its own, select that."
 	case onlyRounded:
 		return fmt.Sprintf("Different dtypes: the weights are %s in A and %s in B, and differ by no more than that cast.", rounded.of[0].DType(), rounded.of[1].DType())
 	}

@@ -134,6 +134,20 @@ func TestMetadataIsCompared(t *testing.T) {
 	}
 }
 
+func TestNewNaNIsAFinding(t *testing.T) {
+	r := run(t, vector[float32]("F32", 1, 1).open(t), vector("F32", 1, float32(math.NaN())).open(t))
+	if !slices.Equal(codes(r), []string{"new-non-finite"}) {
+		t.Errorf("got the findings %v", codes(r))
+	}
+}
+
+func TestZeroedMomentsAreAFinding(t *testing.T) {
+	r := run(t, open(t, fixture.Path(t, "ghost/as-trained/adapter")), open(t, fixture.Path(t, "ghost/all-zero/adapter")))
+	if !slices.Contains(codes(r), "moments-zeroed") {
+		t.Errorf("got the findings %v", codes(r))
+	}
+}
+
 func TestWhatCannotBeReadIsNeverEqual(t *testing.T) {
 	cut := copyOfBefore(t)
 	must(t, os.Truncate(filepath.Join(cut, "optimizer.pt"), 100))

@@ -35,9 +35,8 @@ func changesModel(path string) bool {
 // compareConfigs compares the files that say what the weights compute.
 func (c *comparison) compareConfigs(ctx context.Context, options Options) error {
 	names := []string{configName, adapterConfigName}
-	if c.bothGPT2() {
+	if c.bothGPT2() && c.compareGPT2Configs(progress.Muted(ctx), options) {
 		names = names[1:]
-		c.compareGPT2Configs(progress.Muted(ctx), options)
 	}
 	c.differ.isModel = changesModel
 	defer func() { c.differ.isModel = nil }()
@@ -54,9 +53,9 @@ func (c *comparison) compareConfigs(ctx context.Context, options Options) error 
 		case hasA && hasB:
 			c.differ.walk(name+": ", configs[0], configs[1], 0)
 		case hasA:
-			c.notCompared("%s, which only A has.", name)
+			c.notCompared("The %s that only A has.", name)
 		case hasB:
-			c.notCompared("%s, which only B has.", name)
+			c.notCompared("The %s that only B has.", name)
 		}
 	}
 	return nil
@@ -135,17 +134,15 @@ func (g gpt2Config) value(key int) tree.Node {
 	return tree.Of(k.otherwise)
 }
 
-func (c *comparison) compareGPT2Configs(ctx context.Context, options Options) {
+// compareGPT2Configs reports false, having done nothing, if a side's configuration is unknown.
+func (c *comparison) compareGPT2Configs(ctx context.Context, options Options) bool {
 	configs := [2]gpt2Config{c.sides[0].gpt2Config(ctx, options.SelectA), c.sides[1].gpt2Config(ctx, options.SelectB)}
+	if !configs[0].inForce.Exists() || !configs[1].inForce.Exists() {
+		return false
+	}
 	hasFile := c.sides[0].config.Exists() || c.sides[1].config.Exists()
 	for i, config := range configs {
 		switch {
-		case !config.inForce.Exists():
-			c.notCompared("The model's configuration, because %s is not a complete GPT-2.", labels[i])
-			if a, b := c.sides[0].config, c.sides[1].config; a.Exists() && b.Exists() {
-				c.differ.walk(configName+": ", a, b, 0)
-			}
-			return
 		case config.bare && !configs[1-i].bare:
 			c.notCompared("The head count and the activation, which %s does not record.", labels[i])
 		case hasFile && config.inForce != c.sides[i].config:
@@ -169,6 +166,7 @@ func (c *comparison) compareGPT2Configs(ctx context.Context, options Options) {
 	if hasFile {
 		c.compareOtherKeys(configs, compared)
 	}
+	return true
 }
 
 // tieMatters reports whether a side's config.json ties a head that it stores, or

@@ -37,7 +37,7 @@ func (c *comparison) diagnose() {
 			broken = append(broken, p.name)
 		}
 		if p.kind != kindWeights && p.kind != kindOther && p.zeroed() {
-			zeroed = append(zeroed, p.name)
+			zeroed = append(zeroed, p.kind+" of "+p.name)
 		}
 	}
 	for _, s := range c.Settings {

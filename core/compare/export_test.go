@@ -72,7 +72,7 @@ func TestFaultyExportsDiffer(t *testing.T) {
 		note   string
 	}{
 		"the square matrix untransposed": {func(w weights) { w.transpose(square) }, compare.Changed, "transpose"},
-		"nothing transposed": {func(w weights) {
+		"every matrix the wrong way": {func(w weights) {
 			for name, s := range w {
 				if strings.Contains(name, ".h.") && len(s.Shape) == 2 {
 					w.transpose(name)
@@ -83,14 +83,14 @@ func TestFaultyExportsDiffer(t *testing.T) {
 		"a tensor added": {func(w weights) { w["extra"] = w[square] }, compare.OnlyInB, ""},
 		"a bias lost":    {func(w weights) { delete(w, "transformer.ln_f.bias") }, compare.Changed, "counts as zeros"},
 	} {
-		t.Run(name, func(t *testing.T) {
-			from, dir := exported(t, fixture.Load(t, "gpt2/nano-gpt-plain"), convert.Options{})
+		for _, source := range []string{"gpt2/nano-gpt-plain", "gpt2/hf-lm-head"} {
+			from, dir := exported(t, fixture.Load(t, source), convert.Options{})
 			editWeights(t, dir, fault.change)
 			r := run(t, from, open(t, dir))
 			if got := r.Groups[0].Tensors[0]; r.Verdict != compare.Different || got.Status != fault.status || !strings.Contains(got.Note, fault.note) {
-				t.Errorf("got %s and %+v", r.Verdict, got)
+				t.Errorf("%s with %s: got %s and %+v", source, name, r.Verdict, got)
 			}
-		})
+		}
 	}
 }
 

@@ -45,10 +45,10 @@ func (c *comparison) compareRest(ctx context.Context) error {
 			}
 		}
 	}
-	c.matchSections(sections)
 	if c.bothTrain() {
 		c.compareOptimizers()
 	}
+	c.matchSections(sections)
 	c.compareMetadata()
 	return c.compareFiles(ctx)
 }

@@ -148,7 +148,9 @@ func (c *comparison) alignLayout() {
 		}
 		// An export that was left untransposed must not pass for its source.
 		untransposed := other.isLinear() && other.isForTransformers() && !s.isForTransformers()
-		if !s.isLinear() || other.isLinear() && !untransposed {
+		// Nor may B, looking like an export of a Conv1D model, have every matrix the wrong way round.
+		overturned := i == 1 && s.isForTransformers() && strings.HasPrefix(s.Parts[0].Format, "safetensors")
+		if !s.isLinear() || other.isLinear() && !untransposed || overturned {
 			continue
 		}
 		turned := 0

@@ -104,6 +104,15 @@ func TestSideFilesAreComparedAsBytes(t *testing.T) {
 	}
 }
 
+func TestBrokenJSONIsNamedWithItsLine(t *testing.T) {
+	dir := copyOfBefore(t)
+	must(t, os.WriteFile(filepath.Join(dir, "trainer_state.json"), []byte("{\n\"global_step\": 6,}"), 0o600))
+	r := run(t, open(t, fixture.Path(t, resumed+"before")), open(t, dir))
+	if last := r.Findings[len(r.Findings)-1]; r.Verdict != compare.StateDiffers || !strings.Contains(last.Message, "trainer_state.json, line 2") {
+		t.Errorf("got %s and %v", r.Verdict, r.Findings)
+	}
+}
+
 func TestOptimizersMatchAcrossLayouts(t *testing.T) {
 	for _, paths := range [][2]string{
 		{resumed + "before", resumed + "before.pt"},

@@ -1,12 +1,14 @@
 package compare
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"path"
 	"slices"
 
+	"depickle/core/finding"
 	"depickle/core/internal/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -51,10 +53,14 @@ func (c *comparison) compareFile(ctx context.Context, name string, a, b source.F
 	if path.Ext(name) == ".json" && max(a.Size, b.Size) <= maxJSON {
 		x, errA := pyjson.Read(a)
 		y, errB := pyjson.Read(b)
-		if errA == nil && errB == nil {
+		err := cmp.Or(errA, errB)
+		if err == nil {
 			c.differ.walk(name+": ", x, y, 0)
 			return c.differ.err
 		}
+		c.Findings = append(c.Findings, finding.Finding{
+			Severity: finding.Warning, Code: "bad-json", Path: name, Message: "It is compared as bytes, because " + err.Error(),
+		})
 	}
 	content := func(file source.File) *tensor.Tensor {
 		return tensor.View(tensor.U8, tensor.Shape{file.Size}, tensor.FileStorage(file, 0, file.Size), 0, nil)

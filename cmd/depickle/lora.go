@@ -87,7 +87,7 @@ tensor: give --alpha, or the run's adapter_config.json as one of the paths.`,
 	outputFlag(command, &folder)
 	adapterFlags(command, &options)
 	scaleFlags(command, &options)
-	command.Flags().StringVar((*string)(&options.Names), "names", string(lora.NamesKeep), "`keep|peft`: the state's own names, or those that PEFT loads")
+	command.Flags().StringVar((*string)(&options.Names), "names", string(lora.NamesKeep), "name the tensors as the state does or as PEFT loads them: `keep|peft`")
 	command.Flags().Func("iteration", "put `N` into the file's name, with --names keep", func(text string) error {
 		iteration, err := strconv.ParseInt(text, 10, 64)
 		if options.Iteration = &iteration; err != nil {
@@ -169,7 +169,7 @@ unless every module matches, and the files appear only once they are verified.`,
 	adapterFlags(command, &options)
 	scaleFlags(command, &options)
 	renameFlag(command, &options)
-	command.Flags().StringVar((*string)(&options.Layout), "layout", "", "`linear|conv1d`: how square weights are stored, if the merge asks")
+	command.Flags().StringVar((*string)(&options.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if the merge asks")
 	return command
 }
 

@@ -60,6 +60,10 @@ var (
 		severity: finding.Info, code: "lora-config-unused", basis: finding.NotChecked,
 		message: "adapter_config.json describes one adapter, and the state has %d.", fix: "Pick its adapter (--adapter) to check the two against each other.",
 	}
+	configAssumed = remark{
+		severity: finding.Warning, code: "lora-config-assumed", basis: finding.NotChecked,
+		message: "adapter_config.json does not name its adapter, and is taken to describe %q.", fix: "Make sure of that: each adapter has an alpha of its own.",
+	}
 	duplicate = remark{
 		severity: finding.Error, code: "lora-duplicate", message: "Two tensors claim the same place in a module: %s.", fix: "Save the adapter again from one model.",
 	}
@@ -107,9 +111,11 @@ func (j *job) readAdapter(s *state, name string) (a *adapter, err error) {
 	if a.config, err = s.config(); err != nil {
 		return nil, err
 	}
-	if a.config.Exists() && name == "" && len(s.adapters) > 1 {
+	if several := a.config.Exists() && len(s.adapters) > 1; several && name == "" {
 		a.config = peft.Config{}
 		j.note(configUnused, len(s.adapters))
+	} else if several {
+		j.note(configAssumed, name)
 	}
 	if a.rslora = j.RSLoRA || a.config.On("use_rslora"); a.config.Exists() && a.rslora != a.config.On("use_rslora") {
 		return nil, finding.Problemf("bad-option", "Leave out --rslora, or the config.", "%s says that the adapter does not use rsLoRA", peft.ConfigName)

@@ -143,6 +143,9 @@ func TestMergeFindsAHeadStoredAsEmbedOut(t *testing.T) {
 func TestMergeWarns(t *testing.T) {
 	result, _ := lora.Merge(t.Context(), open(t, "merges/single-tied/run/state.pt"), nil, lora.Options{Alpha: new(6.0)})
 	wantFinding(t, result, finding.Warning, "lora-untied")
+	state := open(t, "merges/single-several/state.pt", beside("adapter_config.json", `{"lora_alpha": 9}`))
+	result, _ = lora.Merge(t.Context(), state, nil, lora.Options{Adapter: "poems"})
+	wantFinding(t, result, finding.Warning, "lora-config-assumed")
 	result, _ = lora.Merge(t.Context(), open(t, "merges/tied-embedding/base", withoutConfig), open(t, "merges/tied-embedding/adapter"), lora.Options{})
 	wantFinding(t, result, finding.Warning, "lora-maybe-tied")
 	result, _ = lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, "merges/f16/adapter"), lora.Options{Alpha: new(7.0)})

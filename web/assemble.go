@@ -5,6 +5,7 @@ import (
 	"compress/gzip"
 	"crypto/sha256"
 	"embed"
+	"encoding/ascii85"
 	"encoding/base64"
 	"fmt"
 	"io/fs"
@@ -84,11 +85,15 @@ func packSamples() (map[string]string, error) {
 	return samples, err
 }
 
-// pack is undone by unpack in page.js.
+// pack compresses data and spells it in Ascii85, which is 6% shorter than base64.
+// unpack in page.js undoes it.
 func pack(data []byte) string {
-	var packed bytes.Buffer
-	w, _ := gzip.NewWriterLevel(&packed, gzip.BestCompression) // The level is valid, and a buffer takes every write.
-	_, _ = w.Write(data)
-	_ = w.Close()
-	return base64.StdEncoding.EncodeToString(packed.Bytes())
+	var text strings.Builder
+	encoder := ascii85.NewEncoder(&text)
+	zipper, _ := gzip.NewWriterLevel(encoder, gzip.BestCompression) // The level is valid, and a builder takes every write.
+	_, _ = zipper.Write(data)
+	_ = zipper.Close()
+	_ = encoder.Close()
+	// A "<" could end the element, and without the short form of zero all groups are alike.
+	return strings.NewReplacer("<", "~", "z", "!!!!!").Replace(text.String())
 }

@@ -48,7 +48,9 @@ func compile(program, version string) ([]byte, error) {
 	}
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, "main.wasm")
-	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version="+version, "-o", path, program)
+	// Inlining the views would add more than a megabyte, and nothing in app is a hot loop.
+	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-gcflags=depickle/app/...=-l",
+		"-ldflags=-s -w -X main.version="+version, "-o", path, program)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm", "GOWASM=satconv,signext"), os.Stderr
 	if err := cmd.Run(); err != nil {
 		return nil, fmt.Errorf("compiling %s: %w", program, err)

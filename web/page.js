@@ -1,14 +1,27 @@
 // Unpacks what is inlined in the page and starts the program.
 
 /**
- * @param {Element} element holds gzipped bytes in base64
+ * @param {string} text Ascii85, with "~" in place of "<"
+ * @returns {Uint8Array}
+ */
+function fromAscii85(text) {
+  const digits = new TextEncoder().encode(text + "uuuu"); // The last group may be short.
+  const words = new DataView(new ArrayBuffer(Math.ceil(text.length / 5) * 4));
+  for (let i = 0, at = 0; at < words.byteLength; at += 4) {
+    let word = 0;
+    for (const end = i + 5; i < end; i++) word = (word * 85 + (digits[i] === 126 ? 60 : digits[i]) - 33) | 0;
+    words.setInt32(at, word);
+  }
+  return new Uint8Array(words.buffer, 0, Math.floor(text.length * 4 / 5));
+}
+
+/**
+ * @param {Element} element holds what pack in assemble.go made
  * @param {string} [type]
  * @returns {Response}
  */
 function unpack(element, type = "application/octet-stream") {
-  const text = element.textContent;
-  const bytes = Uint8Array.fromBase64?.(text) ?? Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
-  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
+  const stream = new Response(fromAscii85(element.textContent)).body.pipeThrough(new DecompressionStream("gzip"));
   return new Response(stream, { headers: { "Content-Type": type } });
 }
 

@@ -1,8 +1,8 @@
 package browser
 
 import (
-	"crypto/rand"
 	"fmt"
+	"math/rand/v2"
 	"strconv"
 	"strings"
 	"sync"
@@ -23,7 +23,7 @@ type staging struct {
 	sentinel js.Value
 }
 
-const tabIDLength = 26
+const tabIDLength = 16
 
 func isArea(name string) bool {
 	tab, _, _ := strings.Cut(name, ".")
@@ -31,7 +31,7 @@ func isArea(name string) bool {
 }
 
 func newStaging(changed func()) *staging {
-	s := &staging{tab: areaPrefix + rand.Text()[:tabIDLength], changed: changed, held: map[string]bool{}}
+	s := &staging{tab: fmt.Sprintf("%s%0*x", areaPrefix, tabIDLength, rand.Uint64()), changed: changed, held: map[string]bool{}}
 	go func() {
 		if !holdLock(s.tab) {
 			s.sentinel, _ = openDatabase(s.tab)

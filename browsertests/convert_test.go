@@ -1,36 +1,173 @@
 package browsertests
 
 import (
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"depickle/internal/fixture"
 )
 
 // give drops files and waits until the page has opened them and come to rest in a state.
-// The summary's key changes with every set that is opened.
 func (p *page) give(state string, paths ...string) {
 	p.t.Helper()
-	const shown = `document.querySelector(".screen")?.dataset.key ?? ""`
-	before := eval[string](p, shown)
+	// The key starts with the number of the set of files, which is new after every drop.
+	const set = `(document.querySelector(".screen")?.dataset.key.split(".")[0] ?? "")`
+	before := eval[string](p, set)
 	p.drop(paths...)
-	p.wait("(" + shown + ") !== '" + before + "'")
+	p.wait(fmt.Sprintf("%s !== %q", set, before))
 	p.waitState(state)
+}
+
+// giveCase drops the inputs of a case, which have to open.
+func (p *page) giveCase(name string) fixture.Case {
+	p.t.Helper()
+	c := fixture.Load(p.t, name)
+	p.give("ready", c.Paths()...)
+	return c
+}
+
+// show goes to a job's screen and waits for its answer.
+func (p *page) show(job string) {
+	p.t.Helper()
+	p.click(id("job-" + job))
+	p.wait(element(id("job-"+job) + "[aria-current]"))
+	p.wait(element(id("status")) + `.dataset.state !== "working"`)
 }
 
 // write runs a job that writes, and returns a folder with its downloads.
 func (p *page) write(job string) (dir string) {
 	p.t.Helper()
 	p.click(id(job))
-	p.wait(element(id("download")) + " || " + element(id("error")))
+	p.wait(element(id("download")))
 	p.waitState("verified")
 	return p.downloadOutputs()
+}
+
+// report downloads the report of the visible screen.
+func (p *page) report() json.RawMessage {
+	p.t.Helper()
+	names, err := filepath.Glob(filepath.Join(p.download(id("download-report"), 1), "*.json"))
+	p.must(err)
+	return fixture.Read(p.t, names[0])
+}
+
+// zeros writes a safetensors file of float32 vectors, whose data is a hole on disk.
+func zeros(tb testing.TB, tensors, elements int) (path string) {
+	tb.Helper()
+	entries := make([]string, tensors)
+	for i := range entries {
+		entries[i] = fmt.Sprintf(`"layers.%d.weight":{"dtype":"F32","shape":[%d],"data_offsets":[%d,%d]}`, i, elements, 4*i*elements, 4*(i+1)*elements)
+	}
+	header := "{" + strings.Join(entries, ",") + "}"
+	path = filepath.Join(tb.TempDir(), "zeros.safetensors")
+	err := os.WriteFile(path, append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...), 0o666)
+	if err == nil {
+		err = os.Truncate(path, int64(8+len(header)+4*tensors*elements))
+	}
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return path
 }
 
 func TestConvertOneModelAfterAnother(t *testing.T) {
 	p := open(t)
 	for _, name := range []string{"gpt2/nano-gpt-compiled", "gpt2/karpathy-no-bias", "gpt2/hf-lm-head", "formats/bin-shards", "formats/lightning"} {
-		c := fixture.Load(t, name)
-		p.give("ready", c.Paths()...)
-		c.CheckOutput(t, p.write("convert"))
+		p.giveCase(name).CheckOutput(t, p.write("convert"))
 	}
+	fixture.Holds(t, "report", p.report(), map[string]any{"job": "convert", "verification": map[string]any{"verified": true}})
+}
+
+func TestConvertAsksForTheHeadCount(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("gpt2/bare-state-dict")
+	p.waitText(id("question"), "Attention heads")
+	p.screenshot("convert-question")
+	p.fill(id("n-head"), "2")
+	dir := p.write("convert")
+	c.CheckOutput(t, dir)
+	fixture.Holds(t, "config.json", json.RawMessage(fixture.Read(t, filepath.Join(dir, "config.json"))), map[string]int{"n_head": 2})
+}
+
+func TestConvertToAnotherDTypeInShards(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("edges/cast-bf16")
+	p.pick(id("dtype"), "BF16")
+	p.fill(id("max-shard-size"), "300\t")
+	p.waitText(id("plan"), "model-00002-of-00002.safetensors")
+	p.click(id("convert"))
+	dir := p.download(id("download-all"), 3)
+	c.CheckOutput(t, dir)
+	fixture.Read(t, filepath.Join(dir, "model.safetensors.index.json"))
+}
+
+func TestConvertRankFiles(t *testing.T) {
+	p := open(t)
+	c := fixture.Load(t, "sharded/ranks")
+	p.give("failed", c.Paths()[1])
+	p.waitText(id("error"), "rank")
+	p.give("ready", c.Paths()[0])
+	c.CheckOutput(t, p.write("convert"))
+	for _, name := range []string{"meshes/hybrid", "sharded/dcp"} {
+		p.giveCase(name).CheckOutput(t, p.write("convert"))
+	}
+}
+
+func TestErrorThenAGoodFile(t *testing.T) {
+	p := open(t)
+	p.give("failed", fixture.Load(t, "refuse/lfs-pointer").Paths()...)
+	p.waitText(id("error"), "LFS")
+	p.screenshot("error")
+
+	p.giveCase("refuse/flipped-byte")
+	p.click(id("convert"))
+	p.waitState("failed")
+	p.waitStaged(0)
+	p.check("!" + element(id("download")))
+
+	p.giveCase("gpt2/nano-gpt-plain").CheckOutput(t, p.write("convert"))
+}
+
+func TestCancelKeepsNothing(t *testing.T) {
+	p := open(t)
+	p.give("ready", zeros(t, 16, 1<<25))
+	p.click(id("convert"))
+	p.waitText(id("progress"), "B/s")
+	p.screenshot("progress")
+	p.click(id("cancel"))
+	p.waitState("ready")
+	p.waitStaged(0)
+	p.check("!"+element(id("download")), `document.activeElement === `+element(id("convert")))
+	p.giveCase("gpt2/nano-gpt-plain").CheckOutput(t, p.write("convert"))
+}
+
+func TestConvertAfterTheWorkerWasKilled(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("gpt2/nano-gpt-plain")
+	p.give("ready", zeros(t, 16, 1<<25))
+	p.click(id("convert"))
+	p.waitText(id("progress"), "B/s")
+	p.killWorker()
+	p.waitText(id("error"), "worker stopped")
+	p.waitState("failed")
+	p.waitStaged(0)
+
+	p.click(id("checkpoint"))
+	p.waitText(id("summary"), "GPT-2")
+	c.CheckOutput(t, p.write("convert"))
+}
+
+func TestRemoveFilesAndClear(t *testing.T) {
+	p := open(t)
+	p.giveCase("formats/bin-shards")
+	p.click(id("file-list") + " summary")
+	p.click(id("remove-file") + `[data-name="pytorch_model-00002-of-00003.bin"]`)
+	p.waitText(id("error"), "pytorch_model-00002-of-00003.bin")
+	p.click(id("clear"))
+	p.waitState("empty")
 }

@@ -1,0 +1,134 @@
+package state_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/core/lora"
+	"depickle/internal/fixture"
+)
+
+func eachCase(t *testing.T, job string, test func(*session, fixture.Case)) {
+	t.Helper()
+	for _, c := range fixture.Glob(t, "*/*") {
+		if job == "" || c.Job == job {
+			t.Run(c.Name, func(t *testing.T) {
+				s := newSession(t)
+				s.drop(c.Paths()...)
+				test(s, c)
+			})
+		}
+	}
+}
+
+// fillIn gives a case's options through the controls, which have to be on screen when they are needed.
+func (s *session) fillIn(c fixture.Case) {
+	s.t.Helper()
+	if path, ok := c.Options["select"]; ok && s.Job == worker.Convert {
+		s.do(state.Export, path.(string))
+	}
+	for _, field := range []state.Field{state.Names, state.Adapter, state.NHead, state.Plain, state.Alpha, state.RSLoRA, state.Layout, state.Strict, state.Iteration, state.ShardSize} {
+		if value, ok := c.Options[strings.ReplaceAll(string(field), "-", "_")]; ok {
+			s.set(field, fmt.Sprint(value))
+		}
+	}
+	if dtype, ok := c.Options["dtype"]; ok {
+		s.set(state.DType, strings.ToUpper(dtype.(string)))
+	}
+	if _, ok := c.Options["rename"]; ok {
+		s.shows(`data-testid="accept-rename"`)
+		s.do(state.AcceptRename, s.Report(s.Job).LoRA.Rename.String())
+	}
+}
+
+func TestEveryModelOpensOnConvert(t *testing.T) {
+	eachCase(t, "convert", func(s *session, c fixture.Case) {
+		if s.Current.LoRA.Role == lora.RoleAdapter {
+			s.open(worker.Convert)
+		}
+		s.fillIn(c)
+		s.expect(state.PhaseReady, worker.Convert)
+		s.write(c.Name)
+	})
+}
+
+func TestEveryRefusalIsExplained(t *testing.T) {
+	eachCase(t, "refuse", func(s *session, c fixture.Case) {
+		s.fillIn(c)
+		s.do(state.Write, "")
+		mentioned := func(phrase string) bool { return strings.Contains(strings.ToLower(s.Problem()), phrase) }
+		if s.Phase() != state.PhaseFailed || s.output != "" || !slices.ContainsFunc(c.Mentions, mentioned) {
+			s.t.Errorf("%s is %s with %q, want one of %q", s.Job, s.Phase(), s.Problem(), c.Mentions)
+		}
+		s.drop("gpt2/nano-gpt-plain/" + fixture.Load(s.t, "gpt2/nano-gpt-plain").Inputs[0])
+		s.expect(state.PhaseReady, worker.Convert)
+		s.write("gpt2/nano-gpt-plain")
+	})
+}
+
+func TestEveryMerge(t *testing.T) {
+	eachCase(t, "lora-merge", func(s *session, c fixture.Case) {
+		if len(c.Inputs) == 1 {
+			s.open(worker.Merge)
+		}
+		s.fillIn(c)
+		if len(c.Mentions) > 0 {
+			s.expect(state.PhaseFailed, worker.Merge)
+			return
+		}
+		s.expect(state.PhaseReady, worker.Merge)
+		s.write(c.Name)
+	})
+}
+
+func TestEveryExtractAndLoad(t *testing.T) {
+	for name, job := range map[string]worker.Job{"lora-extract": worker.Extract, "lora-load": worker.Load} {
+		eachCase(t, name, func(s *session, c fixture.Case) {
+			if s.Current.LoRA.Role == lora.RoleNone && c.Lora["ok"] == false {
+				return
+			}
+			if s.open(job); job == worker.Extract {
+				s.set(state.Names, string(lora.NamesKeep))
+			}
+			if s.fillIn(c); c.Lora["ok"] == false {
+				s.expect(state.PhaseFailed, job)
+				return
+			}
+			s.write(c.Name)
+		})
+	}
+}
+
+func TestEveryTrainingStateGetsItsVerdict(t *testing.T) {
+	eachCase(t, "ghost", func(s *session, c fixture.Case) {
+		if c.Ghost["verdict"] == "SKIP" {
+			return
+		}
+		if s.Current.HasWeights && s.Current.LoRA.Role != lora.RoleAdapter {
+			s.open(worker.Health)
+		}
+		s.shows(fmt.Sprintf(`data-testid="ghost-verdict" data-verdict="%s"`, c.Ghost["verdict"]))
+		s.do(state.SaveReport, "")
+		fixture.Holds(s.t, "report", json.RawMessage(s.texts["depickle-health.json"]), map[string]any{"schema": 1, "ghost": c.Ghost})
+	})
+}
+
+func TestEveryOfferedScreenComesToRest(t *testing.T) {
+	eachCase(t, "", func(s *session, _ fixture.Case) {
+		for _, job := range slices.Clone(s.Jobs) {
+			s.open(job)
+			if r := s.Report(job); s.Task != nil || r == nil || r.ErrorCode == "internal" {
+				s.t.Errorf("%s is %s with the report %+v", job, s.Phase(), r)
+			}
+			if job == worker.Inspect {
+				s.do(state.PickRow, "0")
+				s.do(state.Toggle, "/0")
+			}
+		}
+	})
+}

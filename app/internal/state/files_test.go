@@ -1,0 +1,150 @@
+package state_test
+
+import (
+	"path/filepath"
+	"slices"
+	"strconv"
+	"testing"
+
+	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/core/source"
+	"depickle/internal/fixture"
+)
+
+func TestMissingFilesCompleteTheCheckpoint(t *testing.T) {
+	for _, name := range []string{"sharded/ranks", "sharded/dcp", "formats/bin-shards", "gpt2/hf-lm-head"} {
+		files := fixture.Files(t, fixture.Load(t, name).Paths()...)
+		for i, late := range files {
+			t.Run(name+"/"+filepath.Base(late.Name), func(t *testing.T) {
+				s := newSession(t)
+				s.event(s.dropping(slices.Delete(slices.Clone(files), i, i+1)...))
+				s.settle()
+				late.Name = filepath.Base(late.Name)
+				s.event(s.dropping(late))
+				s.settle()
+				if len(s.Entries()) != 1 {
+					t.Fatalf("%d checkpoints are open", len(s.Entries()))
+				}
+				s.write(name)
+			})
+		}
+	}
+}
+
+func TestASoundCopyReplacesABrokenShard(t *testing.T) {
+	s := newSession(t)
+	files := fixture.Files(t, fixture.Path(t, "formats/bin-shards/model"))
+	files[1].Size /= 2
+	s.event(s.dropping(files...))
+	s.settle()
+	s.expect(state.PhaseFailed, worker.Inspect)
+	s.drop("formats/bin-shards/" + files[1].Name)
+	s.expectOpen("model")
+	s.write("formats/bin-shards")
+}
+
+func TestAnotherModelTakesNothingFromTheFirst(t *testing.T) {
+	s := newSession(t)
+	s.drop("gpt2/bare-state-dict/weights.pt")
+	s.set(state.NHead, "4")
+	s.event(s.dropping(source.Bytes("config.json", []byte(`{"model_type": "gpt2", "n_head": 4}`))))
+	s.settle()
+	s.expectOpen("weights.pt")
+
+	s.drop("gpt2/bare-state-dict/weights.pt")
+	s.expectOpen("weights.pt", "weights.pt (2)")
+	s.expect(state.PhaseReady, worker.Convert)
+	if s.Question() == "" || !slices.Contains(s.Jobs, worker.Compare) {
+		t.Errorf("the question is %q and the jobs are %v; want to be asked for the heads, and offered to compare", s.Question(), s.Jobs)
+	}
+	s.do(state.Write, "")
+	s.expect(state.PhaseFailed, worker.Convert)
+	s.set(state.NHead, "2")
+	s.write("gpt2/bare-state-dict")
+}
+
+func TestNamesakesInOneDrop(t *testing.T) {
+	s := newSession(t)
+	s.drop("formats/tied/model.pt", "formats/nested/model.pt")
+	s.expectOpen("model.pt", "model.pt (2)")
+	s.write("formats/nested")
+	s.do(state.Choose, state.RefText(s.Entries()[0].Ref))
+	s.write("formats/tied")
+}
+
+func TestAWrongFileIsNeverTakenInSilently(t *testing.T) {
+	s := newSession(t)
+	s.drop("formats/nested/model.pt")
+	s.event(s.dropping(source.Bytes("model.gguf", []byte("GGUF\x03\x00\x00\x00 and so on"))))
+	s.settle()
+	s.expect(state.PhaseFailed, worker.Inspect)
+	s.drop("formats/bin-shards/model")
+	s.expectOpen("model.pt", "model")
+}
+
+func TestBaseAndAdapterInEitherOrder(t *testing.T) {
+	for _, order := range [][]string{{"base", "adapter"}, {"adapter", "base"}} {
+		s := newSession(t)
+		s.drop("lora/merge-plain/" + order[0])
+		s.drop("lora/merge-plain/" + order[1])
+		s.expect(state.PhaseReady, worker.Merge)
+		s.write("lora/merge-plain")
+
+		s.drop(fixture.Load(t, "lora/merge-dora").Paths()...)
+		s.write("lora/merge-dora")
+		s.drop("lora/merge-plain/base")
+		s.expect(state.PhaseReady, worker.Convert)
+	}
+}
+
+func TestLooseFilesOfAMergeOneByOne(t *testing.T) {
+	s := newSession(t)
+	for _, name := range []string{"base/model.safetensors", "adapter/adapter_model.safetensors", "base/config.json", "adapter/adapter_config.json"} {
+		s.drop("lora/merge-plain/" + name)
+	}
+	s.write("lora/merge-plain")
+	fixture.Read(t, filepath.Join(s.output, "config.json"))
+}
+
+func TestStrangersAreNotMerged(t *testing.T) {
+	s := newSession(t)
+	s.drop("formats/nested/model.pt")
+	s.drop("ghost/warn/adapter")
+	s.expect(state.PhaseReady, worker.Health)
+	s.drop(fixture.Load(t, "gpt2/karpathy-bias").Paths()...)
+	s.expect(state.PhaseReady, worker.Convert)
+	s.write("gpt2/karpathy-bias")
+}
+
+func TestStateAndAdapterOneAfterTheOther(t *testing.T) {
+	for _, order := range [][]string{{"training_state.pt", "adapter_model.safetensors"}, {"adapter_model.safetensors", "training_state.pt"}} {
+		s := newSession(t)
+		s.drop("ghost/warn/adapter/" + order[0])
+		s.drop("ghost/warn/adapter/" + order[1])
+		s.shows(`data-verdict="WARN"`)
+		s.drop("ghost/fail-steps/adapter/training_state.pt")
+		s.shows(`data-verdict="FAIL"`)
+	}
+}
+
+func TestAFolderOfManyGivesAChoice(t *testing.T) {
+	s := newSession(t)
+	s.drop("compare/fresh-optimizer")
+	s.expectOpen("fresh-optimizer", "fresh-optimizer/after", "fresh-optimizer/before")
+	s.expect(state.PhaseReady, worker.Convert)
+	s.do(state.Close, state.RefText(s.Entries()[1].Ref))
+	s.expectOpen("fresh-optimizer", "fresh-optimizer/before")
+}
+
+func TestRemovingFiles(t *testing.T) {
+	s := newSession(t)
+	s.drop("sharded/ranks/model_rank_0.pt", "sharded/ranks/model_rank_1.pt")
+	s.write("sharded/ranks")
+	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[1].ID))
+	if s.expect(state.PhaseFailed, worker.Convert); s.clears != 1 {
+		t.Errorf("the output was cleared %d times, want once", s.clears)
+	}
+	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[0].ID))
+	s.expect(state.PhaseEmpty, "")
+}

@@ -1,0 +1,71 @@
+package browsertests
+
+import (
+	"encoding/json"
+	"path/filepath"
+	"testing"
+
+	"depickle/internal/fixture"
+)
+
+func TestCheckAnAdapter(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("lora/verify-nan")
+	p.show("check")
+	p.wait(element(id("lora-verdict") + ".bad"))
+	p.waitText(id("findings"), "q_proj.lora_B")
+	fixture.Holds(t, "report", p.report(), map[string]any{"lora": c.Lora})
+
+	p.give("ready", fixture.Path(t, "lora/merge-plain/adapter"))
+	p.show("check")
+	p.wait(element(id("lora-verdict") + ".good"))
+	p.wait(element(id("heat-map")))
+}
+
+func TestExtractOneOfSeveralAdapters(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("adapters/extract-several")
+	p.show("extract")
+	p.wait(element(id("question")))
+	p.pick(id("adapter"), "poems")
+	p.fill(id("alpha"), "9\t")
+	p.waitText(id("plan"), "adapter_config.json")
+	p.screenshot("extract")
+	dir := p.write("extract")
+	c.CheckOutput(t, dir)
+	fixture.Holds(t, "config", json.RawMessage(fixture.Read(t, filepath.Join(dir, "adapter_config.json"))), map[string]int{"lora_alpha": 9})
+}
+
+func TestLoadAnAdapter(t *testing.T) {
+	p := open(t)
+	p.giveCase("lora/load-complete").CheckOutput(t, p.write("load"))
+
+	p.giveCase("lora/load-missing-strict")
+	p.waitText(id("fit"), "4 missing")
+	p.click(id("strict"))
+	p.waitState("failed")
+	p.screenshot("load-refused")
+}
+
+func TestMergeTogetherOrInTurn(t *testing.T) {
+	p := open(t)
+	p.giveCase("merges/sharded-base").CheckOutput(t, p.write("merge"))
+
+	c := fixture.Load(t, "lora/merge-bf16")
+	p.click(id("clear"))
+	p.waitState("empty")
+	p.give("ready", c.Paths()[1])
+	p.give("ready", c.Paths()[0])
+	c.CheckOutput(t, p.write("merge"))
+	p.wait(element(id("rounding")))
+}
+
+func TestMergeAfterAcceptingARename(t *testing.T) {
+	p := open(t)
+	c := fixture.Load(t, "merges/prefix")
+	p.give("failed", c.Paths()...)
+	p.screenshot("merge-rename")
+	p.click(id("accept-rename"))
+	p.waitState("ready")
+	c.CheckOutput(t, p.write("merge"))
+}

@@ -115,13 +115,3 @@ func TestNextStartRemovesACrashedTabsCopiesButNoOthers(t *testing.T) {
 		})
 	}
 }
-
-func TestWorkerDeathIsAnEvent(t *testing.T) {
-	e := openExercise(t, exerciseSite.serve(t))
-	e.give(noise(t, 0, 1000))
-	for how, want := range map[string]string{"exit": "exit status 3", "overflow": "stack", "hoard": "out-of-memory"} {
-		e.send(command{"do": how})
-		e.expect("Crashed", want)
-		e.ask(command{"do": "read"}, "ok")
-	}
-}

@@ -144,7 +144,8 @@ func (p *page) answerPicker() (dir string) {
 	p.t.Helper()
 	dir = filepath.Join(p.t.TempDir(), "picked")
 	p.must(os.Mkdir(dir, 0o777))
-	p.run(`addEventListener("drop", event => {
+	p.run(`window.picked = null;
+		addEventListener("drop", event => {
 			event.preventDefault();
 			event.stopPropagation();
 			window.picked = event.dataTransfer.items[0].getAsFileSystemHandle();

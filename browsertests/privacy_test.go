@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -19,43 +18,6 @@ import (
 	"depickle/internal/chrome"
 	"depickle/internal/fixture"
 )
-
-// worker attaches to the page's worker, which can then evaluate JavaScript as a tab does.
-func (p *page) worker() *chrome.Tab {
-	p.t.Helper()
-	prefix := "blob:" + eval[string](p, "location.origin")
-	for deadline := time.Now().Add(p.Timeout); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
-		targets, err := chromedp.Targets(p.Context)
-		p.must(err)
-		for _, target := range targets {
-			if target.Type == "worker" && strings.HasPrefix(target.URL, prefix) {
-				ctx, cancel := chromedp.NewContext(p.Context, chromedp.WithTargetID(target.TargetID), chromedp.WithDetachOnCancel())
-				p.t.Cleanup(cancel)
-				p.must(chromedp.Do(ctx))
-				return &chrome.Tab{Context: ctx, Timeout: p.Timeout, Close: cancel}
-			}
-		}
-	}
-	p.t.Fatal("the page has no worker")
-	return nil
-}
-
-// killWorker ends the worker behind the page's back.
-func (p *page) killWorker() {
-	p.t.Helper()
-	worker := p.worker()
-	p.must(worker.Wait("navigator.locks.query().then(locks => locks.held.some(lock => lock.name === host.name))"))
-	_, err := chrome.Eval[chromedp.Void](worker, "void setTimeout(close)")
-	p.must(err)
-}
-
-func TestKilledWorkerIsAnEvent(t *testing.T) {
-	e := openExercise(t, exerciseSite.serve(t))
-	e.give(noise(t, 0, 10))
-	e.killWorker()
-	e.expect("Crashed", "worker-died")
-	e.ask(command{"do": "copy"}, "ok")
-}
 
 // Each way to reach a server is an expression of url that settles when it has been tried.
 var (

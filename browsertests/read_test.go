@@ -58,6 +58,17 @@ func TestFileChangedAfterTheDrop(t *testing.T) {
 	}
 }
 
+// A stream that is open notices no change, so the file gets one more look before the commit.
+func TestFileChangedDuringTheJob(t *testing.T) {
+	e, input := openExercise(t, exerciseSite.serve(t)), noise(t, 0, 1000)
+	e.give(input)
+	e.ask(command{"do": "linger"}, "lingering")
+	e.must(os.Chtimes(input, time.Time{}, time.Now().Add(time.Hour)))
+	e.inWorker("goOn = true")
+	e.expect("Replied", "file-changed")
+	e.waitStaged(0)
+}
+
 // A folder has to give the same names in the page as on the command line.
 func TestFoldersAreListedAsOnDisk(t *testing.T) {
 	run, single := filepath.Join(t.TempDir(), "run é"), noise(t, 0, 1)

@@ -8,8 +8,6 @@ import (
 
 	"github.com/chromedp/cdproto/storage"
 	"github.com/chromedp/chromedp"
-
-	"depickle/internal/chrome"
 )
 
 const oddSize = 19<<20 + 12345 // more than two parts of a spool, and a multiple of nothing
@@ -135,10 +133,8 @@ func TestRunningOutOfSpace(t *testing.T) {
 func TestWrongWriteCounts(t *testing.T) {
 	e := openExercise(t, exerciseSite.serve(t))
 	e.give(noise(t, 0, 1000))
-	worker := e.worker()
 	for _, count := range []int64{4294967288, 499, 0} {
-		_, err := chrome.Eval[chromedp.Void](worker, fmt.Sprintf("void (FileSystemSyncAccessHandle.prototype.write = () => %d)", count))
-		e.must(err)
+		e.inWorker(fmt.Sprintf("void (FileSystemSyncAccessHandle.prototype.write = () => %d)", count))
 		e.ask(command{"do": "copy"}, "no-space")
 	}
 	e.waitStaged(0)

@@ -5,7 +5,8 @@ import (
 )
 
 // BenchmarkStorage measures reading alone, and a copy that is read back and
-// compared, on each route. It reports the memory that the whole browser adds.
+// compared, on each route. It reports the memory that the whole browser adds,
+// the download included.
 func BenchmarkStorage(b *testing.B) {
 	const size = 1_500_000_000
 	input := noise(b, 0, size)
@@ -16,22 +17,26 @@ func BenchmarkStorage(b *testing.B) {
 	}{
 		{"read", viaOPFS, command{"do": "read"}},
 		{"read-4kB-pieces", viaOPFS, command{"do": "read", "chunk": 4000}},
-		{"copy-opfs", viaOPFS, command{"do": "discard"}},
-		{"copy-folder", viaOPFS, command{"do": "discard", "toFolder": true}},
-		{"copy-indexeddb", viaHTTP, command{"do": "discard"}},
+		{"copy-opfs", viaOPFS, command{"do": "copy"}},
+		{"copy-folder", viaOPFS, command{"do": "copy", "toFolder": true}},
+		{"copy-indexeddb", viaHTTP, command{"do": "copy"}},
 	} {
 		b.Run(bench.name, func(b *testing.B) {
 			e := openExercise(b, bench.route.url(b, exerciseSite))
 			e.Timeout *= 5
 			e.give(input)
-			if bench.command["toFolder"] == true {
-				e.pickFolder()
-			}
 			browser, _ := sharedBrowser()
 			added := browser.WatchMemory()
 			b.SetBytes(size)
 			for b.Loop() {
+				e.send(command{"do": "clear"})
+				if bench.command["toFolder"] == true {
+					e.pickFolder()
+				}
 				e.ask(bench.command, "ok")
+			}
+			if bench.command["do"] == "copy" && bench.command["toFolder"] == nil {
+				e.must(e.Download(b.TempDir(), 1, func() error { e.send(command{"do": "download"}); return nil }))
 			}
 			b.ReportMetric(float64(added()>>20), "MiB-added")
 		})

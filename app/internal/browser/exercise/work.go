@@ -13,6 +13,8 @@ import (
 	"math/rand/v2"
 	"os"
 	"runtime"
+	"syscall/js"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -58,7 +60,7 @@ func (j job) run(answer *string) error {
 		return j.eachChunk(func([]byte, []byte, int64) error { return nil })
 	case "sample":
 		return j.sample(answer)
-	case "copy", "stall", "discard":
+	case "copy", "stall", "discard", "linger":
 		return j.copy()
 	case "scratch":
 		return j.throughScratch()
@@ -168,8 +170,14 @@ func (j job) copy() (err error) {
 			}
 		}
 	}
-	if j.Do == "discard" {
+	switch j.Do {
+	case "discard":
 		return j.sink.Discard()
+	case "linger":
+		browser.Reply([]byte("lingering"))
+		for !js.Global().Get("goOn").Truthy() {
+			time.Sleep(10 * time.Millisecond)
+		}
 	}
 	return j.sink.Commit()
 }

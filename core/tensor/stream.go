@@ -64,19 +64,13 @@ func Stream(ctx context.Context, unit int64, visit func(first int64, chunks [][]
 // stops at the first error. Even on one core that overlaps reading with computing.
 // Tensors that are reordered in memory take turns, so that memory stays flat.
 func Each(ctx context.Context, tensors []*Tensor, do func(ctx context.Context, i int) error) error {
-	const smallBands = 2 // in use at once; a large band counts as all of them
-	bands := semaphore.NewWeighted(smallBands)
+	bands := semaphore.NewWeighted(buffer.Bands)
 	group, ctx := errgroup.WithContext(ctx)
 	run := func(i int) error {
-		var weight int64
-		switch band := tensors[i].band; {
-		case band > buffer.SmallBand:
-			weight = smallBands
-		case band > buffer.Chunk:
-			weight = 1
-		default:
+		if tensors[i].band <= buffer.Chunk {
 			return do(ctx, i)
 		}
+		weight := min((tensors[i].band+buffer.Band-1)/buffer.Band, buffer.Bands)
 		if err := bands.Acquire(ctx, weight); err != nil {
 			return err
 		}

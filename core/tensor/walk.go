@@ -62,8 +62,8 @@ func (w walk) read(ctx context.Context, dst []byte, storage Storage, offset int6
 	if !sparse {
 		step = max((int64(len(window))-inner)/a.from+1, 1)
 	}
-	if step > 64 {
-		step -= step % 64 // Whole tiles suit the transpose kernel.
+	if step > 16 {
+		step -= step % 16 // Whole tiles suit the transpose kernel.
 	}
 	part := w
 	part.axes = slices.Clone(w.axes)

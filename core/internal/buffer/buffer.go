@@ -4,14 +4,27 @@
 // A few fixed sizes, reused for ever, keep the peak at what is in use at once.
 package buffer
 
-import "sync"
-
-// The sizes that buffers come in.
-const (
-	Chunk     = 2 << 20  // one step of a stream
-	SmallBand = 12 << 20 // the matrices of GPT-2 124M
-	Band      = 48 << 20 // the most that is reordered in memory; the matrices of GPT-2 XL
+import (
+	"runtime"
+	"sync"
 )
+
+// Chunk is the size of one step of a stream.
+const Chunk = 1 << 20
+
+// Band is the most of a tensor that is reordered in memory, and Bands how many
+// are in use at once. The part of a band that is never used takes no memory.
+var Band, Bands = bands()
+
+// bands shares out room for one matrix of GPT-2 XL. Where reading is cheap and
+// there are threads, two cores that each read a matrix twice are faster than one.
+func bands() (size, count int64) {
+	const room = 48 << 20
+	if runtime.GOARCH == "wasm" {
+		return room, 1
+	}
+	return room / 2, 2
+}
 
 const tiny = 32 << 10 // left to the garbage collector
 
@@ -21,7 +34,7 @@ var free = struct {
 }{bySize: map[int][][]byte{}}
 
 func sizeFor(n int) (size int, pooled bool) {
-	for _, size := range []int{Chunk, SmallBand, Band} {
+	for _, size := range []int{Chunk, int(Band)} {
 		if tiny < n && n <= size {
 			return size, true
 		}

@@ -9,7 +9,7 @@ import (
 // In Chromium, opening a stream costs as much as reading four megabytes from an open one.
 const (
 	maxStreams = 6
-	maxSkip    = 1 << 20 // less than a chunk of the core's, which may be asked for next
+	maxSkip    = 512 << 10 // less than a chunk of the core's, which may be asked for next
 	bufferSize = 2 << 20
 )
 

@@ -113,7 +113,7 @@ func TestConvertRankFiles(t *testing.T) {
 	p.waitText(id("error"), "rank")
 	p.give("ready", c.Paths()[0])
 	c.CheckOutput(t, p.write("convert"))
-	for _, name := range []string{"meshes/hybrid", "sharded/dcp"} {
+	for _, name := range []string{"meshes/parallel", "sharded/dcp"} {
 		p.giveCase(name).CheckOutput(t, p.write("convert"))
 	}
 }

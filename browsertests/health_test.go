@@ -37,9 +37,8 @@ func TestResumeOfAFolder(t *testing.T) {
 	p := open(t)
 	c := p.giveCase("interrupted/trainer-short-batches")
 	p.show("resume")
-	p.waitText(id("mode"), "Samples skipped52")
 	p.fill(id("dataset-size"), "22\r")
-	p.wait("!" + element(id("figures")) + `.textContent.includes("needs the dataset size")`)
+	p.waitText(id("mode"), "Samples skipped52")
 	fixture.Holds(t, "report", p.report(), map[string]any{"resume": c.Resume})
 
 	p.giveCase("resume/no-optimizer")

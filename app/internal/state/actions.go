@@ -83,7 +83,7 @@ func (s *State) act(a browser.Action) {
 func (s *State) actOnCheckpoint(a browser.Action) {
 	switch Action(a.Name) {
 	case Choose:
-		s.choose(s.entry(a.Arg))
+		s.switchTo(s.entry(a.Arg))
 	case Close:
 		s.close(s.entry(a.Arg))
 	case RemoveFile:
@@ -135,4 +135,7 @@ func (s *State) show(job worker.Job) {
 func (s *State) edit(field Field, value string) {
 	s.forgive()
 	s.Fields[field], s.guessed = value, false
+	if field == Swap || field == PartnerOf(s.Job) {
+		s.Fields.forgetPair()
+	}
 }

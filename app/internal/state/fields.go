@@ -60,6 +60,13 @@ type Fields map[Field]string
 // On reports whether a checkbox is ticked.
 func (f Fields) On(field Field) bool { return f[field] != "" }
 
+// forgetPair resets the fields that describe particular checkpoints, when those change.
+func (f Fields) forgetPair() {
+	for _, field := range []Field{SelectA, SelectB, LoRASelect, Adapter, Alpha, RSLoRA, Rename, Layout} {
+		delete(f, field)
+	}
+}
+
 // Mistakes says what is wrong with each field of the visible job that cannot be read.
 func (s *State) Mistakes() map[Field]string {
 	_, mistakes := s.query(s.Job)

@@ -107,11 +107,11 @@ func (s *State) opened(task *Task, set *worker.Set) {
 		if next.Summary.OptimizerBytes > 0 && completed.Summary.OptimizerBytes == 0 && completed.HasWeights && !completed.Broken {
 			s.Job = worker.Health
 		}
-	case replaced != nil:
+	case replaced != nil || next.Broken:
 	case len(set.Checkpoints) > 1 && !s.usesTwo():
 		s.Notice = fmt.Sprintf("There are %d checkpoints here. Choose another under “Open checkpoints”.", len(set.Checkpoints))
 	case len(s.Sets) > 1 && !s.usesTwo():
-		s.Notice = "Opened as a checkpoint of its own. What you dropped before is still under “Open checkpoints”."
+		s.Notice = "Opened by itself. What you dropped before is still under “Open checkpoints”."
 	}
 }
 
@@ -175,6 +175,7 @@ func (s *State) afterClosing(closed *worker.Set) {
 		return
 	}
 	s.forgive()
+	s.Fields.forgetPair()
 	if s.Jobs = s.fittingJobs(); !slices.Contains(s.Jobs, s.Job) {
 		s.Job = s.Jobs[0]
 	}

@@ -148,3 +148,32 @@ func TestRemovingFiles(t *testing.T) {
 	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[0].ID))
 	s.expect(state.PhaseEmpty, "")
 }
+
+func TestTrainingStateJoinsOnlyWhatItCanBelongTo(t *testing.T) {
+	s := newSession(t)
+	s.drop("lora/merge-plain/base")
+	s.drop("ghost/pass/adapter/training_state.pt")
+	s.drop("ghost/warn/adapter")
+	s.expectOpen("base", "training_state.pt", "adapter")
+	s.shows(`data-verdict="WARN"`)
+
+	s.do(state.Clear, "")
+	s.drop("ghost/no-state-file/adapter")
+	s.drop("ghost/no-adapter-file/adapter")
+	s.expectOpen("adapter", "adapter (2)")
+}
+
+func TestBeforeAndAfterGoByTheirSteps(t *testing.T) {
+	s := newSession(t)
+	s.drop("compare/fresh-optimizer/after", "compare/fresh-optimizer/before")
+	s.expect(state.PhaseReady, worker.Compare)
+	a, b := s.Pair()
+	if a.Name != "before" || b.Name != "after" {
+		t.Errorf("A is %s and B is %s", a.Name, b.Name)
+	}
+	s.open(worker.Resume)
+	for _, e := range []*worker.Entry{a, b} {
+		s.do(state.Choose, state.RefText(e.Ref))
+		s.expect(state.PhaseReady, worker.Resume)
+	}
+}

@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"fmt"
 	"path"
 	"slices"
 	"strings"
@@ -9,6 +10,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/core/lora"
+	"depickle/internal/human"
 )
 
 func isAdapter(e *worker.Entry) bool { return e.LoRA.Role == lora.RoleAdapter }
@@ -17,7 +19,9 @@ func isBase(e *worker.Entry) bool    { return e.HasWeights && !isAdapter(e) && !
 
 // likeliest returns the checkpoint that a set was probably dropped for.
 func likeliest(set *worker.Set) *worker.Entry {
-	if isPair(set) {
+	if isPair(set) && isEarlier(set.Checkpoints[1], set.Checkpoints[0]) {
+		return set.Checkpoints[0]
+	} else if isPair(set) {
 		return set.Checkpoints[1]
 	}
 	sound := func(e *worker.Entry) bool { return e.HasWeights && !e.Broken }
@@ -27,6 +31,10 @@ func likeliest(set *worker.Set) *worker.Entry {
 		return sound(e) && path.Dir(e.Name) == path.Dir(first.Name) && strings.HasPrefix(path.Base(e.Name), "model.safetensors")
 	}
 	return cmp.Or(find(set.Checkpoints, isAdapter), find(set.Checkpoints, twin), first)
+}
+
+func isEarlier(a, b *worker.Entry) bool {
+	return a.Summary.Step != nil && b.Summary.Step != nil && *a.Summary.Step < *b.Summary.Step
 }
 
 // isPair reports two files or two folders of one kind that were dropped side by side.
@@ -50,6 +58,15 @@ func (s *State) choose(e *worker.Entry) {
 	s.Job, s.guessed = s.Jobs[0], true
 }
 
+// switchTo keeps the question when the user goes from one checkpoint to the next.
+func (s *State) switchTo(e *worker.Entry) {
+	job, chosen := s.Job, !s.guessed
+	if s.choose(e); chosen && !s.Current.Broken && !job.Writes() {
+		s.show(job)
+		s.guessed = false
+	}
+}
+
 func (s *State) fittingJobs() (jobs []worker.Job) {
 	c := s.Current
 	offer := func(fits bool, more ...worker.Job) {
@@ -71,52 +88,70 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 	offer(c.HasState, worker.Health)
 	offer(c.Resumable, worker.Resume)
 	for _, job := range []worker.Job{worker.Compare, worker.Merge, worker.Load} {
-		offer(len(s.Partners(job)) > 0, job)
+		offer(len(s.Partners(job)) > 0 && !c.Broken, job)
 	}
-	offer(isAdapter(c), worker.Convert, worker.Extract)
+	offer(isAdapter(c), worker.Convert)
+	offer(isAdapter(c) && (c.LoRA.NeedsAlpha || len(c.LoRA.Adapters) > 0), worker.Extract) // PEFT cannot load it as it is.
 	return jobs
 }
 
 // awaits reports whether the current checkpoint was probably dropped for a job with a partner.
 func (s *State) awaits(job worker.Job) bool {
 	partner := s.Partner(job)
-	return partner != nil && (isAdapter(s.Current) || partner.Set == s.Current.Set || !s.used[partner.Ref])
+	return partner != nil && !s.Current.Broken && (isAdapter(s.Current) || partner.Set == s.Current.Set || !s.used[partner.Ref])
 }
 
 // reconsider moves on from a guessed merge or load when the two turn out to be strangers.
+// An adapter that has nothing else to show stays there, to tell why it does not fit.
 func (s *State) reconsider(q worker.Query, r *core.Report) {
-	strangers := q.Job.Writes() && q.With.Set != 0 && q.With.Set != q.Of.Set && r.Status != core.Done &&
-		(r.LoRA == nil || r.LoRA.Match == nil || r.LoRA.Rename == nil) && !isQuestion(r)
-	if s.guessed && q.Job == s.Job && strangers && (!isAdapter(s.Current) || s.Current.HasState) {
+	if !s.guessed || q.Job != s.Job || !q.Job.Writes() || q.With.Set == 0 || q.With.Set == q.Of.Set {
+		return
+	}
+	if r.Status == core.Done || isQuestion(r) || r.LoRA != nil && r.LoRA.Match != nil && r.LoRA.Rename != nil {
+		return
+	}
+	s.Fields[PartnerOf(worker.Check)] = NoPartner
+	if !isAdapter(s.Current) || s.Current.HasState {
+		s.Notice = fmt.Sprintf("Opened beside %s, which it does not fit. The last tab says why.", human.Clip(s.Partner(q.Job).Name, 80))
 		s.Jobs = append(slices.DeleteFunc(s.Jobs, func(job worker.Job) bool { return job == q.Job }), q.Job)
-		s.Job, s.guessed = s.Jobs[0], false
+		s.Job = s.Jobs[0]
 	}
 }
 
-// Partners lists the checkpoints that a job can take beside the current one, the likeliest first.
+// canPair reports whether a job can take the checkpoint e beside the current one, c.
+func canPair(job worker.Job, c, e *worker.Entry) bool {
+	switch job {
+	case worker.Compare:
+		return !c.Broken && !e.Broken && !canPair(worker.Merge, c, e)
+	case worker.Merge:
+		return isAdapter(c) && isBase(e) || isBase(c) && isAdapter(e)
+	case worker.Load:
+		return isAdapter(c) && isFull(e) || isFull(c) && isAdapter(e)
+	case worker.Check:
+		return isAdapter(c) && isBase(e) && !e.Broken
+	default:
+		return false
+	}
+}
+
+// Partners lists the checkpoints that a job can take beside the current one: those
+// of the same drop first, and the nearest in the list before others.
 func (s *State) Partners(job worker.Job) []*worker.Entry {
-	c, entries := s.Current, s.Entries()
-	either := func(e *worker.Entry, isModel func(*worker.Entry) bool) bool {
-		return isAdapter(c) && isModel(e) || isModel(c) && isAdapter(e)
-	}
-	partners := slices.DeleteFunc(slices.Clone(entries), func(e *worker.Entry) bool {
-		fits := map[worker.Job]bool{
-			worker.Compare: !e.Broken && !c.Broken,
-			worker.Merge:   either(e, isBase),
-			worker.Load:    either(e, isFull),
-			worker.Check:   isAdapter(c) && isBase(e) && !e.Broken,
+	var siblings, others []*worker.Entry
+	entries := s.Entries()
+	at := slices.Index(entries, s.Current)
+	for distance := 1; distance < len(entries); distance++ {
+		for _, i := range []int{at - distance, at + distance} {
+			switch {
+			case i < 0 || i >= len(entries) || !canPair(job, s.Current, entries[i]):
+			case entries[i].Set == s.Current.Set:
+				siblings = append(siblings, entries[i])
+			default:
+				others = append(others, entries[i])
+			}
 		}
-		return e == c || !fits[job]
-	})
-	distance := func(e *worker.Entry) int {
-		steps := slices.Index(entries, e) - slices.Index(entries, c)
-		if e.Set != c.Set {
-			return len(entries) + max(steps, -steps)
-		}
-		return max(steps, -steps)
 	}
-	slices.SortStableFunc(partners, func(a, b *worker.Entry) int { return distance(a) - distance(b) })
-	return partners
+	return append(siblings, others...)
 }
 
 // Partner returns the checkpoint that a job takes beside the current one, or nil.
@@ -137,7 +172,7 @@ func (s *State) pair(job worker.Job) (of, with *worker.Entry) {
 		return of, nil
 	}
 	entries := s.Entries()
-	older := slices.Index(entries, with) < slices.Index(entries, of)
+	older := isEarlier(with, of) || !isEarlier(of, with) && slices.Index(entries, with) < slices.Index(entries, of)
 	if job.Writes() && isAdapter(of) || job == worker.Compare && older != s.Fields.On(Swap) {
 		return with, of
 	}

@@ -53,6 +53,14 @@ func (s *State) Opening() bool { return s.Task != nil && s.Task.request.Open != 
 // Locked reports whether the choice of checkpoints, job and options has to stay as it is.
 func (s *State) Locked() bool { return s.Writing() || s.Opening() }
 
+// Outdated reports whether the screen is about to give way to that of other files or options.
+func (s *State) Outdated() bool {
+	if s.Task == nil || s.Writing() || s.Task.request.AsFile {
+		return false
+	}
+	return s.Opening() || s.Job != worker.Inspect && s.Report(s.Job) != nil
+}
+
 // ShowsHealth reports whether the merge screen tells how its adapter trained.
 func (s *State) ShowsHealth() bool {
 	return s.Job == worker.Merge && isAdapter(s.Current) && s.Current.HasState

@@ -49,11 +49,11 @@ func call(g finding.Global) Node {
 		if u.Discarded {
 			where = "its result is thrown away"
 		}
-		return Li(P(Class("name"), text(u.Args)), caption(u.File+", "+where))
+		return Li(P(Class("name"), text(u.Args)), caption(shorten(u.File)+", "+where))
 	})
 	return Li(testID("call"), Data("class", string(g.Class)),
 		P(Class("callee"), badge(t, string(g.Class)), Strong(Class("name"), text(g.Name)), Span(Class("caption"), Text(count))),
-		If(g.Reason != "", P(text(finding.Sentence(g.Reason)))),
+		If(g.Reason != "", P(text(finding.Sentence(g.Reason)+"."))),
 		If(len(g.Uses) > 0, disclosure("Arguments and places", If(g.Class == finding.Dangerous, Attr("open")), Ul(Class("uses"), uses))),
 	)
 }

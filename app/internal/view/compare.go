@@ -17,7 +17,7 @@ import (
 func compareScreen(s *state.State) Node {
 	a, b := s.Pair()
 	form := card("Compare two checkpoints",
-		facts(fact("A", a.Name), fact("B", b.Name)),
+		pair(s),
 		controls(s,
 			If(len(s.Partners(worker.Compare)) > 1, partnerMenu(s, "Compare with", "The other checkpoint.")),
 			weightsMenu(s, state.SelectA, a), weightsMenu(s, state.SelectB, b),

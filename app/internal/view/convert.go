@@ -2,8 +2,11 @@ package view
 
 import (
 	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
 
 	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/core/lora"
 )
 
 func convertScreen(s *state.State) Node {
@@ -12,5 +15,13 @@ func convertScreen(s *state.State) Node {
 		If(isAsked(s, state.NHead), textField(s, state.NHead, "", "The weights do not tell, and it is never guessed.")),
 		outputControls(s),
 		If(s.Current.IsGPT2 || isAsked(s, state.Plain), checkbox(s, state.Plain, "Export it as it is, not as a Hugging Face GPT-2.")),
-	), nil)
+	), If(s.Current.LoRA.Role == lora.RoleFull, adaptersInside()))
+}
+
+func adaptersInside() Node {
+	return callout(neutral, testID("holds-adapters"), P(
+		Text("This state holds LoRA adapters, and converting keeps them beside the base weights. You can also "),
+		button("link", "extract the adapter", click(state.Show, string(worker.Extract))), Text(" or "),
+		button("link", "merge it in", click(state.Show, string(worker.Merge))), Text("."),
+	))
 }

@@ -20,7 +20,7 @@ type series struct {
 
 // curves draws logged values over the steps: the first series solid, the second dashed.
 func curves(all ...series) Node {
-	p := plot{spell: figure[float64], axis: "Step"}
+	p := plot{spell: figure[float64], axis: "Step", low: math.Inf(1), high: math.Inf(-1)}
 	first, last := int64(math.MaxInt64), int64(math.MinInt64)
 	for _, s := range all {
 		for _, point := range s.points {
@@ -30,7 +30,8 @@ func curves(all ...series) Node {
 			}
 		}
 	}
-	p.high, last = roundUp(p.high), max(last, first+1)
+	p.low, p.high = frame(p.low, p.high)
+	last = max(last, first+1)
 	x := func(step int64) float64 { return float64(step-first) / float64(last-first) }
 	for _, step := range slices.Compact([]int64{first, (first + last) / 2, last}) {
 		p.ticks = append(p.ticks, tick{x(step), human.Int(step)})
@@ -51,6 +52,15 @@ func curves(all ...series) Node {
 		}
 	}
 	return Figure(p.render(marks), Ul(Class("legend"), legend))
+}
+
+// frame starts an axis at 0, unless that would flatten the curve.
+func frame(low, high float64) (bottom, top float64) {
+	if high <= low || low >= 0 && low < high/3 {
+		return min(low, 0), roundUp(high)
+	}
+	unit := roundUp(high-low) / 10
+	return math.Floor(low/unit) * unit, math.Ceil(high/unit) * unit
 }
 
 // curve leaves a gap where a value is not finite. A path takes no percentages, so it has an SVG of its own.

@@ -15,6 +15,15 @@ import (
 // text shows a string that may come from a file.
 func text(s string) Node { return Text(human.Printable(s)) }
 
+// shorten leaves out the middle of a long name, since both of its ends tell something.
+func shorten(name string) string {
+	const kept = 30
+	if r := []rune(name); len(r) > 2*kept+1 {
+		return string(r[:kept]) + "…" + string(r[len(r)-kept:])
+	}
+	return name
+}
+
 // unseen is for screen readers alone.
 func unseen(s string) Node { return Span(Class("unseen"), text(s)) }
 

@@ -44,7 +44,7 @@ func oneFinding(s *state.State, f finding.Finding) Node {
 			P(prose(s, f.Message)),
 			If(f.Fix != "", P(Class("caption"), prose(s, f.Fix))),
 		),
-		basisBadge(basis),
+		If(f.Basis != "" || !s.Job.Writes(), basisBadge(basis)), // In a plan, all but a few are facts.
 	)
 }
 

@@ -37,9 +37,9 @@ func healthScreen(s *state.State) Node {
 		problem(s),
 		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary), snapshot(g), findings(s, r)),
 		rule(s, g),
+		history(g.History),
 		layerBars(g.Bars),
 		momentMap(g.HeatMap),
-		history(g.History),
 		parameters(g),
 	}
 }
@@ -156,10 +156,10 @@ func history(h *ghost.History) Node {
 	if h == nil {
 		return nil
 	}
-	return Group{
-		If(len(h.Loss)+len(h.EvalLoss) > 0, card("Loss", testID("loss-curve"), curves(series{"Training loss", h.Loss}, series{"Evaluation loss", h.EvalLoss}))),
-		If(len(h.LearningRate) > 0, card("Learning rate", curves(series{"Learning rate", h.LearningRate}))),
-	}
+	return card("History", Div(Class("pictures"),
+		If(len(h.Loss)+len(h.EvalLoss) > 0, Div(testID("loss-curve"), H3(Text("Loss")), curves(series{"Training", h.Loss}, series{"Evaluation", h.EvalLoss}))),
+		If(len(h.LearningRate) > 0, Div(H3(Text("Learning rate")), curves(series{"Learning rate", h.LearningRate}))),
+	))
 }
 
 func parameters(g *ghost.Report) Node {

@@ -68,6 +68,9 @@ func mergeScreen(s *state.State) Node {
 }
 
 func counterpartMenu(s *state.State, model string) Node {
+	if len(s.Partners(s.Job)) < 2 {
+		return nil
+	}
 	if s.Current.LoRA.Role == lora.RoleAdapter {
 		return partnerMenu(s, model, "Takes the adapter.")
 	}
@@ -93,7 +96,7 @@ func adapterControls(s *state.State, scaled bool) []Node {
 	return []Node{
 		weightsMenu(s, state.LoRASelect, of),
 		If(len(adapters) > 1 || isAsked(s, state.Adapter), menu(s, state.Adapter, "Of those in the state.", choices...)),
-		If(needsScale, textField(s, state.Alpha, "", "lora_alpha, or drop adapter_config.json.")),
+		If(needsScale, textField(s, state.Alpha, "", "Or drop adapter_config.json.")),
 		If(needsScale || isAsked(s, state.RSLoRA), checkbox(s, state.RSLoRA, "The scale is alpha / √r.")),
 	}
 }
@@ -118,7 +121,7 @@ func fit(s *state.State, title string) Node {
 		keys("missing from the adapter", match.Missing),
 		keys("not in the model", match.Unexpected),
 		keys("of another shape", match.Mismatched),
-		If(len(r.Modules) > 0, disclosure("Modules: "+moduleCount(r), modules(r))),
+		If(len(r.Modules) > 0, disclosure("Rank and scale by module", modules(r))),
 	)
 }
 

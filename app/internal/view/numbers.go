@@ -22,8 +22,11 @@ func digits[F ~float64](value F, count int) string {
 		return "–"
 	case math.Abs(x) >= math.Pow10(count)-0.5 && math.Abs(x) < 1e7:
 		return human.Int(int64(math.Round(x)))
+	case x != 0 && math.Abs(x) < 1e-3: // %g would switch only at 1e-4, and mix both forms in a column.
+		mantissa, exponent, _ := strings.Cut(strconv.FormatFloat(x, 'e', count-1, 64), "e-")
+		return strings.TrimRight(strings.TrimRight(mantissa, "0"), ".") + "e-" + strings.TrimLeft(exponent, "0")
 	default:
-		return strings.NewReplacer("e-0", "e-", "e+0", "e", "e+", "e").Replace(strconv.FormatFloat(x, 'g', count, 64))
+		return strings.NewReplacer("e+0", "e", "e+", "e").Replace(strconv.FormatFloat(x, 'g', count, 64))
 	}
 }
 

@@ -21,7 +21,7 @@ func writingScreen(s *state.State, title, verb string, form, details Node) Node 
 	}
 	r := s.Report(s.Job)
 	// The buttons come before all that a new plan changes, so that they never move under the pointer.
-	action := card(title, form, writeButtons(s, verb))
+	action := card(title, pair(s), form, writeButtons(s, verb))
 	if r == nil {
 		return Group{action, problem(s), pending(s)}
 	}
@@ -66,15 +66,21 @@ func plan(s *state.State, p *export.Plan) Node {
 	)
 }
 
+// changes has a line for each change, which opens to the tensors concerned.
 func changes(p *export.Plan) Node {
 	return Ul(Class("changes"), Map(p.Changes, func(c export.Change) Node {
-		var which Node
-		if c.Count > 0 {
-			more := c.Count - len(c.Names)
-			which = disclosure(human.Count(c.Count, "tensor")+" · "+human.Bytes(c.Bytes),
-				names(c.Names), If(more > 0, caption("and "+human.Int(more)+" more")))
+		line := Group{Class("change"), Span(Class("kind "+string(c.Kind)), Text(strings.ReplaceAll(string(c.Kind), "-", " "))), Span(text(c.Text))}
+		if c.Count == 0 {
+			return Li(Div(line))
 		}
-		return Li(Span(Class("kind "+string(c.Kind)), Text(strings.ReplaceAll(string(c.Kind), "-", " "))), Div(P(text(c.Text)), which))
+		amount, more := human.Count(c.Count, "tensor"), c.Count-len(c.Names)
+		if c.Bytes > 0 {
+			amount += " · " + human.Bytes(c.Bytes)
+		}
+		return Li(Details(
+			Summary(line, Span(Class("caption"), Text(amount), icon(iconChevron))),
+			names(c.Names), If(more > 0, caption("and "+human.Int(more)+" more")),
+		))
 	}))
 }
 

@@ -15,7 +15,7 @@ import (
 	"depickle/internal/human"
 )
 
-// floatingProgress is for work that only reads. It fades in late, so quick work does not flash.
+// floatingProgress is for work that only reads. It appears late, so quick work does not flash.
 func floatingProgress(s *state.State) Node {
 	if s.Task == nil || s.Writing() {
 		return nil

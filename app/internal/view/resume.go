@@ -22,6 +22,8 @@ func resumeScreen(s *state.State) Node {
 	t := worstTone(report.Findings)
 	if !r.Full.OK {
 		t = bad
+	} else if t == neutral {
+		t = good
 	}
 	return Group{
 		problem(s),

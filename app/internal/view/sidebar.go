@@ -17,10 +17,11 @@ import (
 )
 
 func sidebar(s *state.State) Node {
+	roles := rolesOf(s)
 	return Aside(Class("sidebar"), Aria("label", "Files"),
 		FieldSet(Class("bare"), If(s.Writing(), Disabled()),
 			H2(Text("Open checkpoints")),
-			Ul(Class("entries"), Map(s.Entries(), func(e *worker.Entry) Node { return entry(s, e) })),
+			Ul(Class("entries"), Map(s.Entries(), func(e *worker.Entry) Node { return entry(s, e, roles[e]) })),
 			fileList(s),
 			Div(Class("dropzone"), testID("drop-zone"),
 				P(Strong(Text(invitation(s)))),
@@ -46,31 +47,46 @@ func invitation(s *state.State) string {
 	return "Drop more files"
 }
 
-func entry(s *state.State, e *worker.Entry) Node {
-	ref := state.RefText(e.Ref)
+func entry(s *state.State, e *worker.Entry, role string) Node {
+	ref, about := state.RefText(e.Ref), e.Summary.Kind
+	if e.Summary.Step != nil {
+		about += " · step " + human.Int(*e.Summary.Step)
+	} else if e.Summary.Bytes > 0 {
+		about += " · " + human.Bytes(e.Summary.Bytes)
+	}
 	return Li(Data("key", ref),
 		Button(Type("button"), Class("entry"), click(state.Choose, ref), testID("checkpoint"), Title(human.Printable(e.Name)),
 			If(e == s.Current, Aria("current", "true")),
-			Span(Class("label"), text(e.Name)),
-			Span(Class("caption"), text(e.Summary.Kind), If(e.Summary.Bytes > 0, Text(" · "+human.Bytes(e.Summary.Bytes)))),
-			Span(Class("tags"), role(s, e), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
+			Span(Class("label"), text(shorten(e.Name))),
+			Span(Class("caption"), text(about)),
+			Span(Class("tags"), If(role != "", badge(neutral, role)), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
 		),
 		removeButton("Close "+e.Name, click(state.Close, ref), testID("close-checkpoint")),
 	)
 }
 
-// role tells which part a checkpoint plays in a job that takes two.
-func role(s *state.State, e *worker.Entry) Node {
-	roles := map[worker.Job][2]string{
-		worker.Compare: {"A", "B"}, worker.Merge: {"Base", "Adapter"}, worker.Load: {"Model", "Adapter"}, worker.Check: {"Adapter", "Base"},
-	}[s.Job]
-	switch of, with := s.Pair(); {
-	case with != nil && e == of:
-		return badge(neutral, roles[0])
-	case e == with:
-		return badge(neutral, roles[1])
+// rolesOf tells which part each checkpoint plays in a job that takes two.
+func rolesOf(s *state.State) map[*worker.Entry]string {
+	of, with := s.Pair()
+	if with == nil {
+		return nil
 	}
-	return nil
+	roles := map[worker.Job][2]string{
+		worker.Compare: {"A", "B"}, worker.Merge: {"Base", "Adapter"}, worker.Load: {"Full state", "Adapter"}, worker.Check: {"Adapter", "Base"},
+	}[s.Job]
+	return map[*worker.Entry]string{of: roles[0], with: roles[1]}
+}
+
+// pair names the two checkpoints of the visible job.
+func pair(s *state.State) Node {
+	of, with := s.Pair()
+	if with == nil {
+		return nil
+	}
+	roles := rolesOf(s)
+	return Dl(Class("pair"), testID("pair"), Map([]*worker.Entry{of, with}, func(e *worker.Entry) Node {
+		return Div(Dt(Text(roles[e])), Dd(Strong(text(shorten(e.Name))), caption(e.Summary.Line)))
+	}))
 }
 
 // fileList has the files that came with the current checkpoint.
@@ -85,7 +101,7 @@ func fileList(s *state.State) Node {
 		Ul(Class("files"), Map(files[:min(len(files), most)], func(f browser.File) Node {
 			id := strconv.Itoa(f.ID)
 			return Li(Data("key", id),
-				Span(Class("label"), text(f.Name)), Span(Class("caption"), Text(human.Bytes(f.Size))),
+				Span(Class("label"), text(shorten(f.Name))), Span(Class("caption"), Text(human.Bytes(f.Size))),
 				removeButton("Remove "+f.Name, click(state.RemoveFile, id), testID("remove-file"), Data("name", path.Base(f.Name))),
 			)
 		})),

@@ -28,7 +28,7 @@ func tensorTable(s *state.State) Node {
 	}
 	return card("Tensors",
 		Div(Class("search"),
-			Input(Type("search"), Aria("label", "Search the tensors"), Placeholder("Search by name, dtype or [shape"), Value(t.Search),
+			Input(Type("search"), Aria("label", "Search the tensors"), Placeholder("Search by name, dtype or [shape]"), Value(t.Search),
 				Data("on-input", string(state.Search)), testID("search"), AutoComplete("off"), Attr("spellcheck", "false")),
 			Span(Class("caption"), Role("status"), testID("tensor-count"), If(t.Window != nil, Text(count))),
 		),

@@ -32,6 +32,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 				If(o.Folder == "", button("primary", downloadAll(o), click(state.Download), testID("download-all"))),
 				button("quiet", "Change options", click(state.Revise), testID("revise"), Title("Gives up this output")),
 			),
+			If(o.Folder == "", caption("The browser keeps these until you clear the page or open another file.")),
 		),
 		findings(s, r),
 		card("What was checked", testID("verification"),
@@ -49,8 +50,11 @@ func verified(s *state.State, o *state.Outcome) Node {
 
 func downloadAll(o *state.Outcome) string {
 	size := human.Bytes(o.Report.Verification.OutputBytes)
-	if len(o.Outputs) == 1 {
+	switch len(o.Outputs) {
+	case 1:
 		return "Download (" + size + ")"
+	case 2:
+		return "Download both files (" + size + ")"
 	}
 	return fmt.Sprintf("Download all %d files (%s)", len(o.Outputs), size)
 }

@@ -30,15 +30,16 @@ func workspace(s *state.State) Node {
 			dangers(s),
 			Div(Class("subject"),
 				Div(
-					H1(landmark(state.HeadingID), text(s.Current.Name)),
+					H1(landmark(state.HeadingID), Title(human.Printable(s.Current.Name)), text(shorten(s.Current.Name))),
 					P(Class("line"), testID("summary"), text(s.Current.Summary.Line)),
 				),
 				button("plain small", "Download report", click(state.SaveReport), testID("download-report"), If(s.Locked(), Disabled())),
 			),
 			notice(s),
-			jobs(s),
+			If(len(s.Jobs) > 1, jobs(s)),
 			// The key makes another screen start with fresh controls and scroll positions.
-			Div(Class("screen"), Data("key", state.RefText(s.Current.Ref)+string(s.Job)), screens[s.Job](s)),
+			Div(Class("screen"), Data("key", state.RefText(s.Current.Ref)+string(s.Job)),
+				If(s.Outdated(), Aria("busy", "true")), screens[s.Job](s)),
 		),
 		sidebar(s),
 	)
@@ -60,7 +61,7 @@ func dangers(s *state.State) Node {
 	}
 	return Map(suspects[:min(len(suspects), most)], func(e *worker.Entry) Node {
 		return callout(bad, Group{testID("danger"), Role("alert")},
-			P(Strong(text(fmt.Sprintf("Loading %s in Python would reach %s.", e.Name, human.List(e.Dangerous, 3))))),
+			P(Strong(text(fmt.Sprintf("Loading %s in Python would reach %s.", shorten(e.Name), human.List(e.Dangerous, 3))))),
 			P(Text("Nothing was run here, and exporting its tensors runs nothing. Do not load it with weights_only=False unless you trust its author. "),
 				button("link", "See the calls", click(state.ShowCalls, state.RefText(e.Ref)))),
 		)

@@ -7,7 +7,11 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
+	"depickle/core/lora"
 )
+
+// loose is the folder of files that were given by themselves.
+const loose = "."
 
 var (
 	textName  = regexp.MustCompile(`(?i)\.(json|txt|model|jinja|tiktoken|ya?ml)$`)
@@ -19,14 +23,15 @@ var (
 // training state. It returns nil for files that stand by themselves.
 func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *set) *set {
 	added, moved := drop.placedBeside(c)
-	if !moved && c.Main != nil && !s.sharesFolderWith(added) {
+	// A folder of tensors is whole. At most it takes up loose files that wait for their weights.
+	if !moved && (c.Main != nil || path.Dir(s.members[0].Name) != loose) {
 		return nil
 	}
 	var kept []member
 	for _, m := range s.members {
 		if !slices.ContainsFunc(added, func(a member) bool { return a.Name == m.Name }) {
 			kept = append(kept, m)
-		} else if !moved || !textName.MatchString(m.Name) && !isBrokenFile(c, m.Name) {
+		} else if !textName.MatchString(m.Name) && !isBrokenFile(c, m.Name) {
 			return nil
 		}
 	}
@@ -34,21 +39,21 @@ func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *s
 		return nil
 	}
 	whole := newSet(ctx, append(kept, added...))
-	if whole.parts() < s.parts()+drop.parts() {
+	if whole.parts() < s.parts()+drop.parts() && moved { // Pieces of one part have come together.
 		return whole
 	}
-	fits := len(whole.checkpoints) < len(s.checkpoints)+len(drop.checkpoints) && s.canJoin() && drop.canJoin()
-	if !fits || hasOptimizer(c) && slices.ContainsFunc(drop.checkpoints, hasOptimizer) {
-		return nil
+	rivals := func(other *checkpoint.Checkpoint) bool { return areRivals(c, other) || areRivals(other, c) }
+	if len(whole.checkpoints) < len(s.checkpoints)+len(drop.checkpoints) && s.canJoin() && drop.canJoin() && !slices.ContainsFunc(drop.checkpoints, rivals) {
+		return whole
 	}
-	return whole
+	return nil
 }
 
 // placedBeside moves loose files, or a folder that holds no tensors, into the folder of c.
 func (s *set) placedBeside(c *checkpoint.Checkpoint) (placed []member, moved bool) {
 	neighbours, from := filesOf(c), path.Dir(s.members[0].Name)
 	elsewhere := func(m member) bool { return path.Dir(m.Name) != from }
-	if len(neighbours) == 0 || slices.ContainsFunc(s.members, elsewhere) || from != "." && s.parts() > 0 {
+	if len(neighbours) == 0 || slices.ContainsFunc(s.members, elsewhere) || from != loose && s.parts() > 0 {
 		return s.members, false
 	}
 	for _, m := range s.members {
@@ -56,10 +61,6 @@ func (s *set) placedBeside(c *checkpoint.Checkpoint) (placed []member, moved boo
 		placed = append(placed, m)
 	}
 	return placed, true
-}
-
-func (s *set) sharesFolderWith(others []member) bool {
-	return slices.ContainsFunc(s.members, func(m member) bool { return path.Dir(m.Name) == path.Dir(others[0].Name) })
 }
 
 func (s *set) parts() int {
@@ -82,6 +83,15 @@ func (s *set) canJoin() bool {
 		(hasOptimizer(c) || slices.ContainsFunc(s.members, func(m member) bool {
 			return textName.MatchString(m.Name) || len(c.Parts) > 0 && stateName.MatchString(path.Base(m.Name))
 		}))
+}
+
+// areRivals reports that the training state of a cannot be that of b: b has its own,
+// or it is dlm's, which goes with an adapter, and b is a whole model.
+func areRivals(a, b *checkpoint.Checkpoint) bool {
+	if a.Part("training_state.pt") != nil && b.Main != nil && lora.Identify(b).Role != lora.RoleAdapter {
+		return true
+	}
+	return hasOptimizer(a) && hasOptimizer(b) || slices.ContainsFunc(a.Parts, func(p *checkpoint.Part) bool { return b.Part(p.Name) != nil })
 }
 
 func isBrokenFile(c *checkpoint.Checkpoint, name string) bool {

@@ -14,7 +14,7 @@ import (
 )
 
 // progressInterval keeps the page from rendering once per chunk.
-const progressInterval = 100 * time.Millisecond
+const progressInterval = 250 * time.Millisecond
 
 // A Worker answers the page's requests.
 type Worker struct {

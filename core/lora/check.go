@@ -39,9 +39,11 @@ func Check(ctx context.Context, source, base *checkpoint.Checkpoint, options Opt
 		if err != nil {
 			return err
 		}
-		if err := j.examine(ctx, a, a.lora, failOnAny); err != nil || len(a.lora) == 0 {
+		// A saved head that is NaN spoils the model as surely as a factor does.
+		if err := j.examine(ctx, a, slices.Concat(a.lora, a.companions()), failOnAny); err != nil || len(a.lora) == 0 {
 			return err
 		}
+		j.count(a.lora)
 		if j.Report.NeedsAlpha {
 			j.note(alphaUnknown)
 		}

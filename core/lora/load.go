@@ -16,7 +16,7 @@ import (
 
 var (
 	nothingMatched = remark{
-		severity: finding.Error, code: "lora-no-match", message: "None of the adapter's LoRA tensors has a place in %s.",
+		severity: finding.Error, code: "lora-no-match", message: "None of the adapter's LoRA tensors has a place in %s, so loading it has no effect.",
 		fix: "Load needs a state that has the LoRA layers already. To put an adapter into a plain model, merge it.",
 	}
 	wrongShapes = remark{
@@ -54,7 +54,7 @@ func Load(ctx context.Context, model, source *checkpoint.Checkpoint, options Opt
 		if loaded.lora == 0 && len(loaded.Mismatched) == 0 {
 			loaded.Rename = l.proposeRename(taken)
 		}
-		if j.judge(loaded, into.Name); j.fault() != nil {
+		if j.judge(loaded, into); j.fault() != nil {
 			return nil
 		}
 		j.Plan, err = export.New(l.recipe(loaded), export.Options{})
@@ -149,13 +149,13 @@ func (l *loader) match(taken []entry, rename *Rename) *loading {
 			continue // PEFT's files repeat a resized module under several names.
 		}
 		place := l.into.entries[i]
-		convertible := e.DType() == place.DType() || e.DType().IsFloat() && castable(place.DType())
+		convertible := e.DType() == place.DType() || e.DType().IsFloat() && (castable(place.DType()) || place.DType() == tensor.F64)
 		if seen[i] = true; !convertible || !slices.Equal(e.Shape(), place.Shape()) {
 			loaded.Mismatched = append(loaded.Mismatched, place.Name)
 			loaded.misfits = append(loaded.misfits, fmt.Sprintf("%s (%s %s in the adapter, %s %s in the model)", place.Name, e.DType(), e.Shape(), place.DType(), place.Shape()))
 			continue
 		}
-		loaded.values[i] = e.Cast(place.DType())
+		loaded.values[i] = cast(e.Tensor, place.DType())
 		if e.key.Part.IsLoRA() {
 			loaded.lora++
 		}
@@ -211,16 +211,18 @@ func (l *loader) proposeRename(taken []entry) *Rename {
 	})
 }
 
-func (j *job) judge(loaded *loading, model string) {
+func (j *job) judge(loaded *loading, into *state) {
 	j.noteAll(wrongShapes, loaded.misfits)
 	if loaded.lora+len(loaded.misfits) == 0 {
 		r := nothingMatched
 		if loaded.Rename != nil {
 			r.fix = loaded.Rename.proposal()
-		} else if len(j.Report.Adapters) > 0 {
+		} else if into.role != RoleNone {
+			// Every key is missing or unexpected, and those fail only when strict.
+			r.severity = finding.Warning
 			r.fix = "Check that the two belong together. If only the adapter's name differs, say which to load into (--adapter)."
 		}
-		j.note(r, model)
+		j.note(r, into.Name)
 	}
 	missing, unexpected := missingKeys, unexpectedKeys
 	if j.Strict {

@@ -31,6 +31,17 @@ func TestLoadFailsWhenItWouldChangeNothing(t *testing.T) {
 	wantFinding(t, result, finding.Error, "lora-no-match")
 }
 
+func TestLoadOfOtherModulesFailsOnlyWhenStrict(t *testing.T) {
+	for _, strict := range []bool{false, true} {
+		adapter := open(t, "lora/load-missing/lora.safetensors", renamed("q_proj", "k_proj"))
+		result, err := lora.Load(t.Context(), open(t, "lora/load-missing/model.pt"), adapter, lora.Options{Strict: strict})
+		if err != nil || result.Report.OK == strict || result.Report.Matched != 0 {
+			t.Errorf("strict is %v: got %+v, %v", strict, result.Report, err)
+		}
+		wantFinding(t, result, finding.Warning, "lora-no-match")
+	}
+}
+
 func TestLoadProposesARename(t *testing.T) {
 	c := fixture.Load(t, "lora/load-peft-names")
 	model, adapter := open(t, c.Name+"/model.pt"), open(t, c.Name+"/adapter_model.safetensors", renamed("model.layers", "layers"))

@@ -30,14 +30,15 @@ var (
 	}
 )
 
-// examine makes the checks that every job makes, and counts the given tensors.
-func (j *job) examine(ctx context.Context, a *adapter, counted []entry, failOn strictness) error {
+// examine makes the checks that every job makes, and scans and counts the given tensors.
+func (j *job) examine(ctx context.Context, a *adapter, taken []entry, failOn strictness) error {
 	if len(a.lora) == 0 {
 		j.note(noLoRA, a.Name, a.insteadOfLoRA())
 		j.Report.Summary = "There is no LoRA adapter here."
 		return nil
 	}
-	if err := j.scan(ctx, counted); err != nil {
+	j.count(taken)
+	if err := j.scan(ctx, taken); err != nil {
 		return err
 	}
 	j.findFaults(a, failOn)
@@ -61,12 +62,18 @@ func (a *adapter) insteadOfLoRA() string {
 	return ""
 }
 
-// scan counts tensors and looks for NaN and Inf in them.
+func (j *job) count(entries []entry) {
+	j.Report.Count, j.Report.Elements = len(entries), 0
+	for _, e := range entries {
+		j.Report.Elements += e.Elements()
+	}
+}
+
+// scan looks for NaN and Inf.
 func (j *job) scan(ctx context.Context, entries []entry) error {
 	tensors, verdicts, size := make([]*tensor.Tensor, len(entries)), make([]string, len(entries)), int64(0)
 	for i, e := range entries {
 		tensors[i], size = e.Tensor, size+e.Size()
-		j.Report.Count, j.Report.Elements = j.Report.Count+1, j.Report.Elements+e.Elements()
 	}
 	progress.Start(ctx, "Checking the adapter", size)
 	err := tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {

@@ -20,6 +20,11 @@ var incomplete = remark{
 	fix: "Check that the adapter was saved whole, and that this is its base.",
 }
 
+var narrowed = remark{
+	severity: finding.Warning, code: "lora-float64", message: "The targets stay float64, but the merge sums in float32, so they keep only its precision.",
+	fix: "Use PEFT itself if that matters.",
+}
+
 // Merge plans to write a base with an adapter's update added. If source is nil,
 // the base is a full state that holds its own adapter.
 func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Options) (Result, error) {
@@ -50,6 +55,9 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 			return err
 		}
 		j.untie(m)
+		if m.classifier != nil {
+			j.note(classifierAdded, scoreName)
+		}
 		j.noteAssumptions(a)
 		if !ownBase {
 			j.noteUnknownBiases(a)
@@ -157,13 +165,16 @@ func (j *job) planMerge(m *model, base *state, a *adapter) error {
 			if err != nil {
 				return err
 			}
-			entry.Tensor, entry.Verify, targets = t.Tensor, t.Verify, append(targets, t)
-		case j.DType == "" && castable(s.base.DType()) && entry.DType().IsFloat():
-			entry.Tensor = entry.Cast(s.base.DType())
+			entry, targets = t.entry(), append(targets, t)
+		case j.DType == "" && s.base.DType().IsFloat() && entry.DType().IsFloat():
+			entry.Tensor = cast(entry.Tensor, s.base.DType())
 		case entry.DType().IsFloat() != s.base.DType().IsFloat():
 			return finding.Problemf("lora-quantized", fixQuantized, "%s is %s in the adapter and %s in the base, so one of them is quantized", s.name, entry.DType(), s.base.DType())
 		}
 		recipe.Entries = append(recipe.Entries, entry)
+	}
+	if slices.ContainsFunc(targets, func(t target) bool { return t.wide }) {
+		j.note(narrowed)
 	}
 	used := slices.DeleteFunc(slices.Clone(base.entries), func(e entry) bool { return !a.owns(e.key) })
 	recipe.Changes = slices.Concat(m.changes(),
@@ -180,16 +191,16 @@ func (j *job) planMerge(m *model, base *state, a *adapter) error {
 	return nil
 }
 
-func castable(dtype tensor.DType) bool { return dtype.IsFloat() && dtype != tensor.F64 }
-
 func (m *model) changes() []export.Change {
-	var updated, replaced, added, kept []tensor.Named
+	var updated, replaced, added, classifier, kept []tensor.Named
 	for _, s := range m.slots {
 		t := tensor.Named{Name: s.name, Tensor: s.start()}
 		if s == m.head && m.headAdded {
 			added = append(added, t)
 		}
 		switch {
+		case s == m.classifier:
+			classifier = append(classifier, t)
 		case s.module != nil:
 			updated = append(updated, t)
 		case s.replacement != nil:
@@ -202,6 +213,8 @@ func (m *model) changes() []export.Change {
 		export.NewChange(export.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated),
 		export.NewChange(export.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced),
 		export.NewChange(export.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
+		export.NewChange(export.Added, "the classifier", "The adapter's classification head is added.", classifier),
+		export.NewChange(export.LeftOut, "the language head", "A classifier has no use for the language head.", m.droppedHead),
 		export.NewChange(export.Kept, "the rest", "The other tensors keep their values.", kept),
 	}, func(c export.Change) bool { return c.Count == 0 })
 }

@@ -42,6 +42,8 @@ func TestMergeRefuses(t *testing.T) {
 		"headless base":    {"merges/tied-head", []edit{configured(object{"tie_word_embeddings": false})}, nil, lora.Options{}, "lora-no-match", "lm_head"},
 		"unknown head":     {"merges/tied-embedding", []edit{configured(object{"architectures": []string{"BioGptForCausalLM"}})}, nil, lora.Options{}, "lora-tied", "head"},
 		"ensured update":   {"merges/tied-head", nil, []edit{configured(object{"ensure_weight_tying": true})}, lora.Options{}, "lora-option", "ensure_weight_tying"},
+		"unknown family":   {"merges/classifier", []edit{configured(object{"architectures": []string{"BertForCausalLM"}})}, nil, lora.Options{}, "lora-no-match", "score"},
+		"another task":     {"merges/classifier", nil, []edit{configured(object{"task_type": "TOKEN_CLS"})}, lora.Options{}, "lora-no-match", "score"},
 		"padded embedding": {"merges/grown", []edit{configured(object{"vocab_size": 20})}, nil, lora.Options{}, "lora-vocabulary", "vocab_size"},
 		"no bias for B's":  {"merges/lora-bias", []edit{renamed("q_proj.bias", "q_proj.shift")}, nil, lora.Options{}, "lora-no-match", "q_proj.bias"},
 	} {
@@ -141,6 +143,10 @@ func TestMergeFindsAHeadStoredAsEmbedOut(t *testing.T) {
 }
 
 func TestMergeWarns(t *testing.T) {
+	for name, code := range map[string]string{"merges/f64": "lora-float64", "merges/classifier": "lora-classifier"} {
+		result, _ := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), lora.Options{})
+		wantFinding(t, result, finding.Warning, code)
+	}
 	result, _ := lora.Merge(t.Context(), open(t, "merges/single-tied/run/state.pt"), nil, lora.Options{Alpha: new(6.0)})
 	wantFinding(t, result, finding.Warning, "lora-untied")
 	state := open(t, "merges/single-several/state.pt", beside("adapter_config.json", `{"lora_alpha": 9}`))
@@ -202,7 +208,7 @@ func (s spoiler) WriteAt(p []byte, offset int64) (int, error) {
 }
 
 func TestMergeFailsOnABitFlippedInAnyTensor(t *testing.T) {
-	for _, name := range []string{"lora/merge-bf16", "merges/lora-bias", "merges/grown-tied-head"} {
+	for _, name := range []string{"lora/merge-bf16", "merges/lora-bias", "merges/grown-tied-head", "merges/f64"} {
 		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), lora.Options{})
 		stored, _ := fixture.Safetensors(t, filepath.Join(write(t, result, err), "model.safetensors"))
 		start := result.Plan.Files[0].Size

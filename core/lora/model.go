@@ -43,6 +43,8 @@ type model struct {
 	byName map[string]*slot
 	config checkpoint.Node // its config.json, or absent
 	vocabulary
+	classifier  *slot          // the head that the adapter adds, if any
+	droppedHead []tensor.Named // the one that it takes the place of
 
 	match    Match
 	misfits  []string // the mismatched, with their shapes
@@ -86,6 +88,7 @@ func fit(ctx context.Context, base *state, a *adapter, rename *Rename) (*model, 
 	if err != nil {
 		return nil, err
 	}
+	m.becomeClassifier(a)
 	replaced := map[string]bool{}
 	for _, e := range a.companions() {
 		name := a.plainName(e.key)

@@ -14,12 +14,35 @@ import (
 	"depickle/core/lora/internal/update"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/progress"
 )
 
 // A target is a tensor that a merge computes.
 type target struct {
 	slot *slot
 	*update.Weight
+	wide bool // it is written as float64
+}
+
+// entry returns the target as it is written and verified.
+func (t target) entry() export.Entry {
+	if !t.wide {
+		return export.Entry{Named: tensor.Named{Name: t.slot.name, Tensor: t.Tensor}, Verify: t.Verify}
+	}
+	return export.Entry{Named: tensor.Named{Name: t.slot.name, Tensor: cast(t.Tensor, tensor.F64)}, Verify: t.verifyWide}
+}
+
+// verifyWide also shows that nothing hides in the bits that float32 lacks.
+func (t target) verifyWide(ctx context.Context, stored *tensor.Tensor) error {
+	narrow := stored.Cast(tensor.F32)
+	exact, err := stored.Equal(progress.Muted(ctx), cast(narrow, tensor.F64))
+	if err != nil {
+		return err
+	}
+	if !exact {
+		return export.Failure("the values read back are not those that were computed in float32")
+	}
+	return t.Verify(ctx, narrow)
 }
 
 func newTarget(s *slot, transposed bool, dtype tensor.DType) (target, error) {
@@ -29,21 +52,24 @@ func newTarget(s *slot, transposed bool, dtype tensor.DType) (target, error) {
 		return target{}, about(s.name, start.Err())
 	case !start.DType().IsFloat() || !s.base.DType().IsFloat():
 		return target{}, finding.Problemf("lora-quantized", fixQuantized, "the base is quantized: %s is %s", s.name, s.base.DType().Torch())
-	case dtype == "" && s.base.DType() == tensor.F64:
-		return target{}, finding.Problemf("lora-float64", "Choose the output's dtype (--dtype f32).", "%s is float64, and the merge sums in float32", s.name)
 	case start.DType() == tensor.F64:
 		start = start.Cast(tensor.F32)
 	}
 	dtype, u := cmp.Or(dtype, s.base.DType()), s.module.update()
-	if u.Transposed = transposed; !s.isBias {
-		return target{s, u.Apply(start, dtype)}, nil
+	wide := dtype == tensor.F64
+	if wide {
+		dtype = tensor.F32
+	}
+	u.Transposed = transposed
+	if !s.isBias {
+		return target{s, u.Apply(start, dtype), wide}, nil
 	}
 	// B's bias is an update of rank 1 to a weight of one row.
 	row, bias := tensor.Shape{1, start.Elements()}, s.module.parts[peft.BiasB]
 	u.A, u.B = bias.Reinterpret(bias.DType(), row), tensor.FromBytes(tensor.BF16, tensor.Shape{1, 1}, []byte{0x80, 0x3F})
 	weight := u.Apply(start.Reinterpret(start.DType(), row), dtype)
 	weight.Tensor = weight.Reinterpret(dtype, start.Shape())
-	return target{s, weight}, nil
+	return target{s, weight, wide}, nil
 }
 
 // noticeable is the rounding error, relative to the update, that earns a warning.

@@ -92,10 +92,7 @@ func (m *model) setOption(name string, value any) {
 
 // with returns a copy of a dict in which a key has a new value.
 func with(dict tree.Node, key string, value any) tree.Node {
-	changed := tree.NewDict()
-	for key, value := range dict.Children() {
-		changed.Put(key, value)
-	}
+	changed := tree.Copy(dict)
 	changed.Put(key, value)
 	return tree.Of(changed)
 }

@@ -65,6 +65,19 @@ def generate(new: Family) -> None:
     case.expect("A float32 adapter takes the state's dtype.", "lora-load", ["state.pt", "adapter_model.safetensors"],
                 tensors=fingerprints(model.state_dict()), lora={"ok": True, "matched": len(adapter), "missing": []})
 
+    case, model, adapter = new("load-f64"), with_lora(small()).double(), saved(tuned()(small()))
+    case.save(model.state_dict(), "state.pt")
+    save_safetensors(adapter, case.path("adapter_model.safetensors"))
+    peft.set_peft_model_state_dict(model, dict(adapter))
+    case.expect("A float32 adapter into a float64 state.", "lora-load", ["state.pt", "adapter_model.safetensors"], tensors=fingerprints(model.state_dict()))
+
+    case, model = new("verify-saved-nan"), tuned(modules_to_save=["lm_head"])(small())
+    model.lm_head.modules_to_save["default"].weight.data[0, 0] = float("nan")
+    save_adapter(model, case.path("adapter"))
+    factors = {key: value for key, value in saved(model).items() if "lora_" in key}
+    case.expect("The factors are sound, and the saved head is not.", "lora-verify", ["adapter"],
+                lora=summary(factors) | {"ok": False, "bad": summary(saved(model))["bad"]})
+
     sound = saved(tuned()(small()))
     b = next(key for key in sound if "lora_B" in key)
     fault(new("verify-unpaired"), "An A without its B.", {key: value for key, value in sound.items() if key != b}, ok=False)

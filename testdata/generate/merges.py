@@ -10,7 +10,7 @@ import torch
 from common import VOCAB, Case, Family, State, llama, save_adapter, save_safetensors, tokens, with_lora, write_json
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedModel, T5Config, T5ForConditionalGeneration
+from transformers import AutoModelForSequenceClassification, GPT2Config, GPT2LMHeadModel, PreTrainedModel, T5Config, T5ForConditionalGeneration
 from transformers.pytorch_utils import Conv1D
 
 EXACT = {"atol": 1e-6, "rtol": 1e-5}
@@ -123,6 +123,8 @@ def variants(new: Family) -> None:
     everything = ["line", "plane", "point", "space"]
     merge(new("sharded-base"), "The base is in several files.", small(), shard="1KB")
     merge(new("f16"), "A float16 base.", small().half())
+    merge(new("f64"), "A float64 base stays float64.", small().double(), modules_to_save=["lm_head"])
+    merge(new("rank-look-ahead"), "A rank pattern that only Python can match.", small(), rank_pattern={"(?!q)._proj": 3})
     merge(new("dora-bf16"), "DoRA into bfloat16.", small().bfloat16(), use_dora=True)
     merge(new("dora-conv1d"), "DoRA scales the columns of a Conv1D weight.", gpt2(), tied=True, use_dora=True, target_modules=["c_attn", "c_proj"])
     merge(new("dora-embedding"), "DoRA scales the columns of an embedding.", small(), use_dora=True, use_rslora=True, target_modules=["embed_tokens"])
@@ -137,6 +139,18 @@ def variants(new: Family) -> None:
     source, model = save_base(case, base), shaken(with_lora(base))
     save_adapter(model, case.path("adapter"))
     expect(case, "--dtype f32 rounds nothing.", [source, "adapter"], merged(case, model, torch.float32), options={"dtype": "f32"}, config={"dtype": "float32"})
+
+
+def classifiers(new: Family) -> None:
+    for name, tied, targets in (("classifier", False, ["q_proj"]), ("classifier-tied", True, ["embed_tokens"])):
+        case = new(name)
+        source = save_base(case, small(tie_word_embeddings=tied, pad_token_id=0))
+        base = AutoModelForSequenceClassification.from_pretrained(case.path(source), num_labels=3)
+        base.name_or_path = ""
+        model = shaken(with_lora(base, task_type="SEQ_CLS", target_modules=targets))
+        save_adapter(model, case.path("adapter"))
+        config = {"architectures": [type(base).__name__], "id2label": base.config.id2label, "label2id": base.config.label2id}
+        expect(case, "A language model as the base of a classifier.", [source, "adapter"], merged(case, model), config=config)
 
 
 def layouts(new: Family) -> None:
@@ -207,5 +221,5 @@ def refusals(new: Family) -> None:
 
 
 def generate(new: Family) -> None:
-    for cases in (ties, variants, layouts, single_states, refusals):
+    for cases in (ties, variants, classifiers, layouts, single_states, refusals):
         cases(new)

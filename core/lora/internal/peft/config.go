@@ -136,7 +136,8 @@ func (c Config) Mergeable(ownBase bool) error {
 			"Merge the full training state instead, or turn it into plain LoRA with PEFT's save_pretrained(path_initial_model_for_weight_conversion=…).",
 			"%s sets init_lora_weights to %q: such an adapter is trained on altered base weights, and does not fit the original ones", ConfigName, human.Clip(init, 60))
 	}
-	if err := cmp.Or(c.ranks.err, c.alphas.err); err != nil {
+	// A rank pattern that we cannot match does no harm: PEFT loads only tensors of the rank that it gives.
+	if err := c.alphas.err; err != nil {
 		return finding.Problemf("lora-option", "Rewrite that key without look-arounds or back-references, or list the modules by name.", "%s: %v", ConfigName, err)
 	}
 	return nil

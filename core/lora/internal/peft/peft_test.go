@@ -62,7 +62,7 @@ func TestRefusalsNameTheOption(t *testing.T) {
 		`"alora_invocation_tokens": [1]`, `"arrow_config": {"top_k": 3}`, `"use_qalora": true`, `"layer_replication": [[0, 2]]`,
 		`"megatron_config": {"a": 1}`, `"target_parameters": ["up"]`, `"use_next_years_lora": true`, `"init_lora_weights": "OLoRA"`,
 		`"init_lora_weights": "pissa_niter_4"`, `"init_lora_weights": "corda"`, `"init_lora_weights": "loftq"`,
-		`"alpha_pattern": {"(?!v)q": 1}`, `"rank_pattern": {"q{,2}": 1}`, `"lora_alpha": "16"`, `"lora_alpha": NaN`, `"use_rslora": "false"`, `"alpha_pattern": [1]`,
+		`"alpha_pattern": {"(?!v)q": 1}`, `"alpha_pattern": {"q{,2}": 1}`, `"lora_alpha": "16"`, `"lora_alpha": NaN`, `"use_rslora": "false"`, `"alpha_pattern": [1]`,
 	} {
 		c, err := config(t, "{"+option+"}")
 		if err == nil {

@@ -170,8 +170,15 @@ func (v ghostView) modules() {
 func (v ghostView) parameters() {
 	rows := [][]string{{"id", "step", "exp_avg norm", "exp_avg_sq mean", "elements", "fault", "name"}}
 	for _, p := range v.PerParam {
+		from := func(key, figure string) string {
+			if slices.Contains(p.Absent, key) {
+				return "-"
+			}
+			return figure
+		}
 		rows = append(rows, []string{
-			strconv.FormatInt(p.ID, 10), human.Int(p.Step), statistic(p.ExpAvgNorm), statistic(p.ExpAvgSqMean), human.Int(p.Numel), p.Fault, human.Clip(p.Name, 200),
+			strconv.FormatInt(p.ID, 10), from("step", human.Int(p.Step)), from("exp_avg", statistic(p.ExpAvgNorm)),
+			from("exp_avg_sq", statistic(p.ExpAvgSqMean)), from("exp_avg_sq", human.Int(p.Numel)), p.Fault, human.Clip(p.Name, 200),
 		})
 	}
 	v.heading("Parameters (names: %s)", v.Naming)

@@ -165,6 +165,14 @@ func TestQuantizedMomentsGetNoCleanBill(t *testing.T) {
 	}
 }
 
+func TestAbsentStatisticsAreMarked(t *testing.T) {
+	for name, want := range map[string][]string{"ghost/pass": nil, "health/eight-bit": {"exp_avg", "exp_avg_sq"}} {
+		if r, _ := judge(t, files(t, name), ghost.Options{}); !slices.Equal(r.PerParam[0].Absent, want) {
+			t.Errorf("%s: got %v, want %v", name, r.PerParam[0].Absent, want)
+		}
+	}
+}
+
 func TestEmbeddingDoesNotShiftTheBars(t *testing.T) {
 	r, _ := judge(t, files(t, "health/saved-embedding/adapter"), ghost.Options{})
 	want := make([]map[string]float64, 3)

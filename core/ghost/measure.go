@@ -121,6 +121,13 @@ func (p *param) row() Param {
 	row := Param{ID: p.ID, Name: p.Name, ExpAvgNorm: finding.Number(p.norm), ExpAvgSqMean: finding.Number(p.mean), Numel: p.numel, Fault: worstFault(p)}
 	if p.step != nil {
 		row.Step = *p.step
+	} else {
+		row.Absent = append(row.Absent, "step")
+	}
+	for _, key := range []string{"exp_avg", "exp_avg_sq"} {
+		if p.State.Get(key).Tensor() == nil {
+			row.Absent = append(row.Absent, key)
+		}
 	}
 	return row
 }

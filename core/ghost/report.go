@@ -109,7 +109,8 @@ const (
 	Unnamed  Naming = "none"
 )
 
-// A Param is the state of one parameter. A statistic whose tensor is absent is 0.
+// A Param is the state of one parameter. As in sway, a statistic is 0 when what it is
+// taken from is absent; Absent lists those of "step", "exp_avg" and "exp_avg_sq".
 type Param struct {
 	ID           int64          `json:"param_id"`
 	Name         string         `json:"name,omitempty"`
@@ -118,6 +119,7 @@ type Param struct {
 	ExpAvgSqMean finding.Number `json:"exp_avg_sq_mean"`
 	Numel        int64          `json:"numel"`
 	Fault        string         `json:"fault,omitempty"` // "nan", "inf" or "zero"
+	Absent       []string       `json:"absent,omitempty"`
 }
 
 // Bars is the picture of each layer's second moment. It follows the parameters'

@@ -30,7 +30,8 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Repo
 	if err != nil {
 		return nil, nil, err
 	}
-	if err := c.Err(); err != nil && !run.Progress.Usable() && len(c.Parts) <= 1 {
+	_, wasAdapter := c.File("adapter_config.json") // Then it is a checkpoint, even if nothing else is left of it.
+	if err := c.Err(); err != nil && !run.Progress.Usable() && len(c.Parts) <= 1 && !wasAdapter {
 		return nil, nil, err
 	}
 	p := &planner{checkpoint: c, run: run, size: options.DatasetSize, steps: training.Steps{}, report: &Report{Layout: string(run.Layout)}}

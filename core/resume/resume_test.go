@@ -101,6 +101,11 @@ func checkPartsAndFigures(t *testing.T, r *resume.Report, statuses map[resume.Pa
 	}
 }
 
+func TestOnlyTheConfigIsLeft(t *testing.T) {
+	r, _ := plan(t, edited(t, "resume/adapter-only", map[string]string{"adapter_model.safetensors": ""}), 0)
+	fixture.Holds(t, "full", r.Full, object{"ok": false, "missing": []string{"weights", "progress", "optimizer"}})
+}
+
 // The optimizer and scheduler of resume/complete made 6 updates, and those of resume/with-scaler 3.
 func TestFindings(t *testing.T) {
 	progress := func(text string) map[string]string { return map[string]string{"trainer_state.json": text} }

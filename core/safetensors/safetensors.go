@@ -13,6 +13,8 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/internal/pickle"
+	"depickle/core/internal/pyjson"
+	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -20,6 +22,7 @@ import (
 
 const (
 	maxHeader   = 100_000_000
+	maxRank     = 64
 	metadataKey = "__metadata__"
 )
 
@@ -41,6 +44,9 @@ type entry struct {
 func Read(file source.File) (*File, error) {
 	header, err := readHeader(file)
 	if err != nil {
+		return nil, err
+	}
+	if err := pyjson.CheckSize("its header", header); err != nil {
 		return nil, err
 	}
 	entries, metadata, err := parse(header)
@@ -127,6 +133,8 @@ func validate(entries []entry) (size int64, err error) {
 		switch {
 		case e.name == metadataKey || !utf8.ValidString(e.name):
 			return 0, finding.Problemf("bad-name", "Rename it in PyTorch, or select another part of the file.", "safetensors cannot hold a tensor named %q", name)
+		case len(e.Shape) > maxRank:
+			return 0, tree.TooLarge("%s has more than %d dimensions", name, maxRank)
 		case names[e.name]:
 			return 0, finding.Problemf("duplicate-name", "Rename one of them, or select a part of the file that holds only one.", "two tensors are both named %s", name)
 		case !slices.Contains(dtypeOrder, e.DType):

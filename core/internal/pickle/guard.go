@@ -40,7 +40,7 @@ func (g *guard) ReadByte() (byte, error) {
 			return 0, err
 		}
 		if g.out = g.buffer[:0]; g.machine.err == nil {
-			g.machine.err = g.rewrite(in)
+			g.machine.fail(g.rewrite(in))
 		}
 		if g.machine.err != nil {
 			g.out = nil

@@ -36,8 +36,7 @@ type entry struct {
 
 // mention returns the one node for a global.
 func (l *Log) mention(module, name string) tree.Node {
-	module, name = human.Clip(module, nameWidth), human.Clip(name, nameWidth)
-	full := module + "." + name
+	full := human.Clip(module, nameWidth) + "." + human.Clip(name, nameWidth)
 	e := l.byName[full]
 	if e == nil {
 		if l.byName == nil {
@@ -48,13 +47,17 @@ func (l *Log) mention(module, name string) tree.Node {
 		e.Class, e.Reason = classify(full)
 		l.entries, l.byName[full] = append(l.entries, e), e
 	}
+	if max(len(module), len(name)) > nameWidth {
+		e.Class, e.Reason = finding.Dangerous, hidden
+	}
 	e.mentions++
 	return e.node
 }
 
 // call notes a call of a global, or of something that an earlier call returned.
 func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
-	for depth := 0; callee.Class() == "call" && depth < tree.MaxDepth; depth++ {
+	const longestChain = 16
+	for depth := 0; callee.Class() == "call" && depth < longestChain; depth++ {
 		callee = tree.Unwrap(callee).Args[0]
 	}
 	e := l.byName[callee.Class()]
@@ -92,8 +95,8 @@ func (l *Log) locate(root tree.Node) {
 	seen := map[*tree.Container]bool{}
 	var path []tree.Node
 	var steps int
-	var visit func(n tree.Node)
-	visit = func(n tree.Node) {
+	var visit func(n tree.Node, depth int)
+	visit = func(n tree.Node, depth int) {
 		c := tree.Unwrap(n)
 		if c == nil && n.Kind() != tree.Tensor || len(l.waiting) == 0 {
 			return
@@ -102,7 +105,7 @@ func (l *Log) locate(root tree.Node) {
 			use.Path, use.Discarded = joinPath(path), false
 			delete(l.waiting, n)
 		}
-		if c == nil || seen[c] || len(path) > tree.MaxDepth {
+		if c == nil || seen[c] || depth > tree.MaxDepth {
 			return
 		}
 		seen[c] = true
@@ -111,13 +114,13 @@ func (l *Log) locate(root tree.Node) {
 				return // Objects can share one huge state.
 			}
 			path = append(path, item.Key)
-			visit(item.Key)
-			visit(item.Value)
+			visit(item.Key, depth+1)
+			visit(item.Value, depth+1)
 			path = path[:len(path)-1]
 		}
-		visit(c.State)
+		visit(c.State, depth+1)
 	}
-	visit(root)
+	visit(root, 0)
 	for _, use := range l.waiting {
 		use.Discarded = use.Discarded && root.Exists() && steps <= maxCost
 	}
@@ -125,11 +128,13 @@ func (l *Log) locate(root tree.Node) {
 }
 
 func joinPath(keys []tree.Node) string {
-	parts := make([]string, len(keys))
-	for i, key := range keys {
-		parts[i] = human.Clip(key.String(), nameWidth)
+	var path string
+	for _, key := range keys {
+		if len(path) <= 4*nameWidth {
+			path += "." + human.Clip(key.String(), nameWidth)
+		}
 	}
-	return human.Clip(strings.Join(parts, "."), nameWidth)
+	return human.Clip(strings.TrimPrefix(path, "."), nameWidth)
 }
 
 // Globals returns the log. A global that is never called counts its mentions.

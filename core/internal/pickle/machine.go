@@ -7,6 +7,7 @@ import (
 	"github.com/nlpodyssey/gopickle/types"
 
 	"depickle/core/internal/tree"
+	"depickle/internal/human"
 )
 
 // A machine builds tree nodes for gopickle. Its stack holds numbers, None and
@@ -87,7 +88,12 @@ func (m *machine) share(top any) (any, error) {
 	return top, nil
 }
 
-func (m *machine) global(module, name string) tree.Node { return m.log.mention(module, name) }
+func (m *machine) global(module, name string) tree.Node {
+	if len(m.log.entries) >= maxGlobals {
+		m.fail(tree.TooLarge("its pickle names more than %s classes and functions", human.Int(maxGlobals)))
+	}
+	return m.log.mention(module, name)
+}
 
 func (m *machine) stackGlobal(top any) (any, error) {
 	pair := m.node(top)
@@ -147,7 +153,17 @@ func (m *machine) call(callee tree.Node, args []tree.Node) tree.Node {
 		result = tree.Of(&tree.Container{Kind: tree.Object, Class: class, Args: args})
 	}
 	m.log.call(callee, args, result)
+	if object := tree.Unwrap(result); object != nil && object.State.Exists() {
+		m.built(object)
+	}
 	return result
+}
+
+// built shows the dialect an object that has its state.
+func (m *machine) built(object *tree.Container) {
+	if object.Kind == tree.Object && object.Payload == nil && m.spend(object.State.Len()) {
+		m.spend(2 * copyCost * m.dialect.Built(object))
+	}
 }
 
 // A box carries a node through gopickle, and answers each of its hooks.
@@ -179,8 +195,9 @@ func (b *box) Add(value any) { b.container(tree.Set).Append(b.machine.node(value
 
 func (b *box) PySetState(state any) error {
 	object := b.container(tree.Dict)
-	if object.State = b.machine.node(state); object.Kind == tree.Object && object.Payload == nil && b.machine.spend(object.State.Len()) {
-		b.machine.dialect.Built(object)
+	if state := b.machine.node(state); state != b.node { // A dict can be its own __dict__.
+		object.State = state
+		b.machine.built(object)
 	}
 	return b.machine.err
 }

@@ -7,7 +7,6 @@ package pickle
 import (
 	"errors"
 	"fmt"
-	"io"
 	"strings"
 
 	gopickle "github.com/nlpodyssey/gopickle/pickle"
@@ -24,8 +23,8 @@ type Dialect interface {
 	Persistent(id tree.Node) (tree.Node, error)
 	// Call returns what calling a class would give, or an absent node to keep the call as an object.
 	Call(class string, args []tree.Node) tree.Node
-	// Built may rework an object that has just received its state.
-	Built(object *tree.Container)
+	// Built may rework an object that has just received its state, and says how many items it copied.
+	Built(object *tree.Container) (copied int)
 }
 
 // ErrTruncated reports a file that ends before its content does.
@@ -42,7 +41,7 @@ func Read(file source.File, offset int64, dialect Dialect, log *Log) (_ tree.Nod
 	var data string
 	for size := int64(4 << 10); ; size *= 16 {
 		size = min(size, file.Size-offset, MaxSize)
-		if data, err = ReadString(io.NewSectionReader(file, offset, size), size); err != nil {
+		if data, err = ReadString(size, func(p []byte, at int64) error { return file.Fill(p, offset+at) }); err != nil {
 			return tree.Node{}, 0, err
 		}
 		s, err := surveyPickle(data)
@@ -52,7 +51,10 @@ func Read(file source.File, offset int64, dialect Dialect, log *Log) (_ tree.Nod
 			}
 			return tree.Node{}, 0, ErrTooLong
 		}
-		root, err := run(strings.Clone(data[:s.length]), s, err, dialect, log)
+		if err == nil && s.length < len(data)/2 {
+			data = strings.Clone(data[:s.length]) // The tree's strings keep it alive.
+		}
+		root, err := run(data, s, err, dialect, log)
 		return root, offset + int64(s.length), err
 	}
 }
@@ -61,27 +63,29 @@ func Read(file source.File, offset int64, dialect Dialect, log *Log) (_ tree.Nod
 var ErrTooLong = tree.TooLarge("its pickle is larger than %d MiB", MaxSize>>20)
 
 // ReadString reads size bytes without the copy that converting a slice would make.
-func ReadString(r io.Reader, size int64) (string, error) {
+func ReadString(size int64, fill func(p []byte, offset int64) error) (string, error) {
 	var data strings.Builder
 	data.Grow(int(size))
-	_, err := io.CopyBuffer(&data, io.LimitReader(r, size), make([]byte, min(size+1, 1<<20)))
-	if err == nil && int64(data.Len()) < size {
-		err = source.ErrChanged
+	for chunk := make([]byte, min(size, 1<<20)); int64(data.Len()) < size; data.Write(chunk) {
+		chunk = chunk[:min(int64(len(chunk)), size-int64(data.Len()))]
+		if err := fill(chunk, int64(data.Len())); err != nil {
+			return "", err
+		}
 	}
-	return data.String(), err
+	return data.String(), nil
 }
 
 // Load is Read for a pickle in memory.
 func Load(data string, dialect Dialect, log *Log) (tree.Node, error) {
 	s, err := surveyPickle(data)
-	return run(data[:s.length], s, err, dialect, log)
+	return run(data, s, err, dialect, log)
 }
 
 // run also runs the sound start of a faulty pickle: Python would have made those
 // calls before it failed, so they belong in the log.
 func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tree.Node, err error) {
 	m := newMachine(dialect, log)
-	g := &guard{machine: m, survey: s, rest: data, stored: map[int64]uint64{}}
+	g := &guard{machine: m, survey: s, rest: data[:s.length], stored: map[int64]uint64{}}
 	defer func() {
 		if recovered := recover(); recovered != nil {
 			err = fmt.Errorf("%v", recovered)
@@ -91,8 +95,12 @@ func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tr
 		} else if fault != nil && g.rest == "" {
 			err = fault
 		}
+		reached := s.length - len(g.rest)
+		if err != nil && (g.rest != "" || fault != nil) {
+			log.skim(data[reached:])
+		}
 		log.locate(root)
-		err = explain(err, len(data)-len(g.rest))
+		err = explain(err, reached)
 	}()
 	unpickler := gopickle.NewUnpickler(g)
 	unpickler.PersistentLoad = func(top any) (any, error) { return g.pending(top) }

@@ -2,6 +2,7 @@ package pickle_test
 
 import (
 	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -19,7 +20,7 @@ type plain struct{}
 
 func (plain) Persistent(id tree.Node) (tree.Node, error) { return id, nil }
 func (plain) Call(string, []tree.Node) tree.Node         { return tree.Node{} }
-func (plain) Built(*tree.Container)                      {}
+func (plain) Built(*tree.Container) int                  { return 0 }
 
 func load(data string) (tree.Node, []finding.Global, error) {
 	var log pickle.Log
@@ -79,11 +80,17 @@ func TestFaults(t *testing.T) {
 }
 
 func TestLimitsRefuseCheaply(t *testing.T) {
+	var manyGlobals strings.Builder
+	for i := range 60_000 {
+		manyGlobals.WriteString("cm\n" + strconv.Itoa(i) + "\n")
+	}
 	longList := "](" + strings.Repeat("N", 100_000) + "eq\x00"
 	for name, data := range map[string]string{
 		"marks":         strings.Repeat("(", 1<<20) + ".",
 		"empty dicts":   strings.Repeat("}", 1<<23) + ".",
 		"nested tuples": "N" + strings.Repeat("\x85", 1<<16) + ".",
+		"values":        "](" + strings.Repeat("N", 7_000_000) + "e.",
+		"globals":       manyGlobals.String() + ".",
 		"copied lists":  longList + strings.Repeat("c__builtin__\nlist\nh\x00\x85R", 1000) + ".",
 	} {
 		var before, after runtime.MemStats
@@ -137,6 +144,18 @@ func TestLogListsEveryCall(t *testing.T) {
 	}
 }
 
+func TestAFaultHidesNoGlobal(t *testing.T) {
+	for name, data := range map[string]string{
+		"a number that only Python reads": "I0x10\n0cos\nsystem\n.",
+		"a tuple that is changed":         ")K\x01a\x8c\x02os\x94\x8c\x06system\x94\x93.",
+		"a limit":                         strings.Repeat("(", 20_000) + "ios\nsystem\n.",
+	} {
+		if _, got, err := load(data); err == nil || len(got) != 1 || got[0].Name != "os.system" || got[0].Class != finding.Dangerous {
+			t.Errorf("%s: got %+v, %v", name, got, err)
+		}
+	}
+}
+
 func TestIndirectCallsAreLogged(t *testing.T) {
 	command := fixture.Text("id") + "\x85"
 	for name, data := range map[string]string{
@@ -158,7 +177,8 @@ func TestClasses(t *testing.T) {
 		finding.Unknown: "torch.nn.modules.linear/Linear torch._utils/_rebuild_anything mylib.code/Config osmium/Map collections/namedtuple " +
 			"__torch__.torch.nn.modules.linear/Linear",
 		finding.Dangerous: "os/system __builtin__/eval builtins/getattr subprocess/Popen torch.storage/_load_from_bytes torch.hub/load " +
-			"torch/serialization.os.system torch._utils/_rebuild_tensor.__globals__.get",
+			"torch/serialization.os.system torch._utils/_rebuild_tensor.__globals__.get torch.jit._serialization/load joblib.numpy_pickle/load " +
+			"torch/" + strings.Repeat("serialization.torch.", 20) + "os.system",
 	} {
 		for name := range strings.FieldsSeq(names) {
 			if _, got, _ := load("c" + strings.Replace(name, "/", "\n", 1) + "\n."); got[0].Class != class {

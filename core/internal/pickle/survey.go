@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
@@ -16,7 +17,9 @@ const (
 
 	maxCost         = 12_000_000 // a tensor costs about 43
 	maxInstructions = 3 * maxCost
+	maxValues       = 6_000_000 // numbers and references, which cost more once they are in a list; a tensor has about 16
 	maxOpenMarks    = 10_000
+	maxGlobals      = 50_000 // tracing makes a class of every module
 )
 
 // A survey is what the guard's first pass learns, without building anything.
@@ -28,13 +31,16 @@ type survey struct {
 // surveyPickle validates the instructions and holds them to the budget.
 func surveyPickle(data string) (survey, error) {
 	s := survey{fetched: map[int64]bool{}}
-	var cost, marks, count int
+	var cost, marks, count, values int
 	for rest := data; ; s.length = len(data) - len(rest) {
 		in, after, err := next(rest)
 		if err != nil {
 			return s, err
 		}
 		rest, cost, count = after, cost+rules[in.opcode].cost, count+1
+		if rules[in.opcode].cost == 1 && in.opcode != opMark {
+			values++
+		}
 		switch in.opcode {
 		case opStop:
 			s.length = len(data) - len(rest)
@@ -55,7 +61,7 @@ func surveyPickle(data string) (survey, error) {
 		if marks > maxOpenMarks {
 			return survey{}, tree.TooLarge("its pickle nests more than %s levels deep", human.Int(maxOpenMarks))
 		}
-		if cost > maxCost || count > maxInstructions {
+		if cost > maxCost || values > maxValues || count > maxInstructions {
 			return survey{}, tree.TooLarge("its pickle holds too many objects (more than 250,000 tensors' worth)")
 		}
 	}
@@ -70,4 +76,31 @@ func memoID(in instruction) (int64, error) {
 		return 0, fmt.Errorf("bad memo id: %w", errors.Unwrap(err))
 	}
 	return int64(id), nil
+}
+
+// skim notes the globals in instructions that were not run. Python accepts some
+// of what is refused here, so a fault must not hide what comes after it.
+func (l *Log) skim(data string) {
+	var pushed []string // the strings that are known to be on top of the stack
+	for range maxInstructions {
+		in, rest, err := next(data)
+		if err != nil || in.opcode == opStop || len(l.entries) > maxGlobals {
+			return
+		}
+		switch data = rest; in.opcode {
+		case opPut, opBinPut, opLongBinPut, opMemoize, opFrame:
+			continue
+		case opShortBinUnicode, opBinUnicode, opBinUnicode8, opUnicode:
+			pushed = append(append(pushed[:0], pushed[max(len(pushed)-1, 0):]...), in.operand)
+			continue
+		case opGlobal, opInst:
+			module, name, _ := strings.Cut(in.operand, "\n")
+			l.mention(module, name)
+		case opStackGlobal:
+			if len(pushed) == 2 {
+				l.mention(pushed[0], pushed[1])
+			}
+		}
+		pushed = pushed[:0]
+	}
 }

@@ -21,7 +21,19 @@ import (
 	"depickle/internal/human"
 )
 
-const maxSize = 128 << 20
+// Limits on one JSON text. docs/formats.md lists them.
+const (
+	maxSize   = 128 << 20
+	maxValues = 6_000_000
+)
+
+// CheckSize refuses JSON that holds too many values, before anything is built from it.
+func CheckSize(name string, data []byte) error {
+	if bytes.Count(data, []byte(","))+bytes.Count(data, []byte("["))+bytes.Count(data, []byte("{")) > maxValues {
+		return tree.TooLarge("%s holds more than %s values", name, human.Int(maxValues))
+	}
+	return nil
+}
 
 // notANumber stands in for NaN while encoding/json parses. No writer spells zero so.
 const notANumber = "-0E-0999"
@@ -33,6 +45,9 @@ func Read(file source.File) (tree.Node, error) {
 	}
 	data := make([]byte, file.Size)
 	if err := file.Fill(data, 0); err != nil {
+		return tree.Node{}, err
+	}
+	if err := CheckSize(file.Name, data); err != nil {
 		return tree.Node{}, err
 	}
 	data = spellNonFinite(toUTF8(data))

@@ -46,11 +46,12 @@ func (d *dialect) Persistent(id tree.Node) (tree.Node, error) {
 	class := id.At(1).Class()
 	dtype, known := storageTypes[lastName(class)]
 	count, counted := id.At(4).Int()
-	if !known || !counted || (tensor.Shape{count}).Elements() < 0 {
+	key := id.At(2).String()
+	if !known || !counted || len(key) > maxName || (tensor.Shape{count}).Elements() < 0 {
 		return tree.Node{}, finding.Problemf("bad-storage", fixDamaged, "it refers to a storage of an unknown type or size: %s", tree.Repr(id, 120))
 	}
 	ref := &storageRef{dtype: dtype}
-	ref.Storage, ref.err = d.storage(id.At(2).String(), dtype.Bytes(count))
+	ref.Storage, ref.err = d.storage(key, dtype.Bytes(count))
 	if view := id.At(5); view.IsSet() {
 		if ref.offset, counted = view.At(1).Int(); !counted || ref.offset < 0 || ref.offset > count {
 			ref.err = errMalformed
@@ -75,6 +76,10 @@ func (d *dialect) Call(class string, args []tree.Node) tree.Node {
 		return withAttributes(first, "torch.nn.parameter.Parameter", pickle.Arg(args, 3))
 	case "torch._tensor._rebuild_from_type_v2", "torch._tensor._rebuild_from_type", "torch.tensor._rebuild_from_type":
 		return subclass(first, pickle.Arg(args, 1).Class(), pickle.Arg(args, 3))
+	case "torch._dynamo.eval_frame.OptimizedModule":
+		return compiled(class, first)
+	case "torch.fx.graph_module.reduce_graph_module": // Its argument is the module's state.
+		return tree.Of(&tree.Container{Kind: tree.Object, Class: "torch.fx.GraphModule", State: first})
 	case "torch._utils._rebuild_device_tensor_from_numpy":
 		return fromNumPy(first, pickle.Arg(args, 1))
 	}
@@ -85,7 +90,7 @@ func (d *dialect) Call(class string, args []tree.Node) tree.Node {
 }
 
 // Built implements [pickle.Dialect].
-func (d *dialect) Built(object *tree.Container) {
+func (d *dialect) Built(object *tree.Container) (copied int) {
 	state := object.State
 	switch class := object.Class; {
 	case isNumPy(class, "multiarray._reconstruct"):
@@ -95,10 +100,13 @@ func (d *dialect) Built(object *tree.Container) {
 	case strings.HasPrefix(class, "torch.") && strings.HasSuffix(class, "Tensor") && storageOf(state.At(0)) != nil: // torch 0.1
 		becomeTensor(object, d.dense([]tree.Node{state.At(0), state.At(1), state.At(2), state.At(3)}, tree.Node{}, tree.Node{}))
 	case d.scripted[class] != nil:
-		flattenScripted(object, d.scripted[class])
+		return flattenScripted(object, d.scripted[class])
 	case state.Get("_parameters").Exists() && state.Get("_modules").Exists():
-		flattenModule(object)
+		return flattenModule(object)
+	case strings.HasPrefix(class, "omegaconf."):
+		return flattenOmegaConf(object)
 	}
+	return 0
 }
 
 func becomeTensor(object *tree.Container, t *tensor.Tensor) {

@@ -15,6 +15,7 @@ import (
 // Limits on one tensor. docs/formats.md lists them.
 const (
 	maxRank = 64
+	maxName = 256 // of a storage or an attribute
 	// With a stride of 0, a few bytes can declare a tensor of any size.
 	maxExpansion = 1 << 30
 )
@@ -58,7 +59,7 @@ func (d *dialect) dense(args []tree.Node, given, flags tree.Node) *tensor.Tensor
 		var known bool
 		if dtype, known = DType(given); !known {
 			return refused(given, pickle.Arg(args, 2), "unknown-dtype", "Cast it to a common dtype in PyTorch and save again.",
-				"its dtype "+given.String()+" is not one that safetensors holds")
+				"its dtype "+tree.Repr(given, 60)+" is not one that safetensors holds")
 		}
 	}
 	if dtype == tensor.F4 {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"io"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -62,14 +63,34 @@ func TestDamageOutsideAViewIsSeen(t *testing.T) {
 	}
 }
 
+// sharedModules gives a thousand modules the same ten thousand parameters.
+func sharedModules() string {
+	var parameters strings.Builder
+	for i := range 10_000 {
+		parameters.WriteString(fixture.Text(strconv.Itoa(i)) + "N")
+	}
+	return "}q\x00(" + fixture.Text("_modules") + "}" + fixture.Text("_parameters") + "}(" + parameters.String() + "uu" +
+		strings.Repeat("cm\nM\n)Rh\x00b", 1000)
+}
+
+func TestABadChecksumHidesNoCall(t *testing.T) {
+	data := fixture.TorchZip(t, "cos\nsystem\n"+fixture.Text("before")+"\x85R", nil)
+	read, err := torch.ReadZip(t.Context(), source.Bytes("model.pt", bytes.Replace(data, []byte("before"), []byte("after!"), 1)))
+	if finding.CodeOf(err) != "bad-checksum" || len(read.Globals) != 1 || read.Globals[0].Uses[0].Args != "'after!'" {
+		t.Errorf("got %+v, %v", read.Globals, err)
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	vector, storages := fixture.Vector("0", 1), map[string][]byte{"0": make([]byte, 4)}
 	for want, data := range map[string][]byte{
-		"data/0 is missing": fixture.TorchZip(t, vector, nil),
-		"changes a tensor":  fixture.TorchZip(t, vector+"K\x00K\x05s", storages),
-		"twice":             fixture.Zip(t, map[string][]byte{"a/data.pkl": []byte("N."), "a/DATA.pkl": []byte("N.")}),
-		"Keras":             fixture.Zip(t, map[string][]byte{"config.json": nil, "model.weights.h5": nil}),
-		"unpack":            fixture.Zip(t, map[string][]byte{"model.pt": nil}),
+		"data/0 is missing":       fixture.TorchZip(t, vector, nil),
+		"changes a tensor":        fixture.TorchZip(t, vector+"K\x00K\x05s", storages),
+		"twice":                   fixture.Zip(t, map[string][]byte{"a/data.pkl": []byte("N."), "a/DATA.pkl": []byte("N.")}),
+		"several checkpoints":     fixture.Zip(t, map[string][]byte{"a/b/data.pkl": []byte("N."), "a/DATA.PKL": []byte("N.")}),
+		"copies the same objects": fixture.TorchZip(t, sharedModules(), nil),
+		"Keras":                   fixture.Zip(t, map[string][]byte{"config.json": nil, "model.weights.h5": nil}),
+		"unpack":                  fixture.Zip(t, map[string][]byte{"model.pt": nil}),
 	} {
 		if err := hashAll(t.Context(), data); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
@@ -118,7 +139,7 @@ func TestOpeningReadsNoTensorData(t *testing.T) {
 // seeds returns small files of both containers.
 func seeds(f *testing.F) (files [][]byte) {
 	f.Helper()
-	for _, pattern := range []string{"formats/*", "edges/*", "refuse/*"} {
+	for _, pattern := range []string{"formats/*", "edges/*", "refuse/*", "trainers/*"} {
 		paths, _ := filepath.Glob(fixture.Path(f, pattern+"/*.pt"))
 		for _, path := range paths {
 			if data := fixture.Read(f, path); len(data) < 6<<10 {

@@ -3,9 +3,11 @@ package torch
 import (
 	"archive/zip"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"path"
+	"slices"
 	"strings"
 
 	"depickle/core/finding"
@@ -52,7 +54,9 @@ type archive struct {
 }
 
 func openArchive(file source.File) (*archive, error) {
-	reader, err := zip.NewReader(file, file.Size)
+	directory := &rationed{File: file, left: maxDirectory}
+	reader, err := zip.NewReader(directory, file.Size)
+	directory.opened = true
 	if err != nil && !errors.Is(err, zip.ErrInsecurePath) {
 		return nil, explainZip(file, err)
 	}
@@ -61,13 +65,18 @@ func openArchive(file source.File) (*archive, error) {
 		return nil, err
 	}
 	a := &archive{file: file, entries: make(map[string]*zip.File, len(reader.File))}
+	var stored uint64
 	for _, entry := range reader.File {
-		name, ok := strings.CutPrefix(entry.Name, root)
+		name, ok := strings.CutPrefix(strings.ToLower(entry.Name), strings.ToLower(root))
 		if !ok {
 			continue
 		}
+		// Entries that share their bytes would make a small file take hours to check.
+		if stored += min(entry.CompressedSize64, uint64(file.Size)); stored > 2*uint64(file.Size) {
+			return nil, finding.Problemf("damaged-zip", fixDamaged, "the archive is damaged: its entries overlap")
+		}
 		// Readers disagree on which of two equal names counts, which could hide a pickle from us.
-		if name = strings.ToLower(name); a.entries[name] != nil {
+		if a.entries[name] != nil {
 			return nil, finding.Problemf("damaged-zip", "PyTorch never writes that, so do not load the file. "+fixDamaged,
 				"the archive holds %s twice", human.Clip(entry.Name, 200))
 		}
@@ -76,11 +85,30 @@ func openArchive(file source.File) (*archive, error) {
 	return a, nil
 }
 
+// maxDirectory is room for 500,000 entries. archive/zip would hold any number.
+const maxDirectory = 64 << 20
+
+// A rationed file gives out only so many bytes until the archive is opened.
+type rationed struct {
+	source.File
+	left   int
+	opened bool
+}
+
+func (r *rationed) ReadAt(p []byte, offset int64) (int, error) {
+	if !r.opened {
+		if r.left -= len(p); r.left < 0 {
+			return 0, tree.TooLarge("the archive's directory is larger than %d MiB", maxDirectory>>20)
+		}
+	}
+	return r.File.ReadAt(p, offset)
+}
+
 // rootFolder finds the folder that holds data.pkl. Its name is arbitrary.
 func rootFolder(entries []*zip.File) (string, error) {
 	var roots, names []string
 	for _, entry := range entries {
-		if folder, name := path.Split(entry.Name); name == "data.pkl" {
+		if folder, name := path.Split(entry.Name); strings.EqualFold(name, "data.pkl") {
 			roots = append(roots, folder)
 		}
 		if len(names) < 100 {
@@ -88,7 +116,7 @@ func rootFolder(entries []*zip.File) (string, error) {
 		}
 	}
 	switch joined := strings.Join(names, "\n") + "\n"; {
-	case len(roots) == 1:
+	case len(roots) > 0 && !slices.ContainsFunc(roots, func(root string) bool { return root != roots[0] }):
 		return roots[0], nil
 	case len(roots) > 1:
 		return "", finding.Problemf("other-zip", "Zip each folder by itself.", "the archive holds several checkpoints: %s", human.List(roots, 3))
@@ -134,6 +162,7 @@ func (a *archive) storage(name string) (*entryStorage, error) {
 	}
 }
 
+// text returns an entry's content, also beside the error for a bad checksum.
 func (a *archive) text(ctx context.Context, name string) (string, error) {
 	storage, err := a.storage(name)
 	if err != nil {
@@ -142,20 +171,16 @@ func (a *archive) text(ctx context.Context, name string) (string, error) {
 	if storage.Size() > pickle.MaxSize {
 		return "", pickle.ErrTooLong
 	}
-	reader, err := tensor.View(tensor.U8, tensor.Shape{storage.Size()}, storage, 0, nil).Open(ctx)
+	data, err := pickle.ReadString(storage.Size(), func(p []byte, offset int64) error { return storage.Fill(ctx, p, offset) })
 	if err != nil {
 		return "", err
 	}
-	defer reader.Close()
-	return pickle.ReadString(reader, storage.Size())
+	return data, storage.Check(ctx)
 }
 
 // load reads NAME.pkl, whose storages lie in the folder NAME.
 func (a *archive) load(ctx context.Context, name string, d *dialect, log *pickle.Log) (tree.Node, error) {
-	data, err := a.text(ctx, name+".pkl")
-	if err != nil {
-		return tree.Node{}, err
-	}
+	data, fault := a.text(ctx, name+".pkl")
 	opened := map[string]tensor.Storage{}
 	d.storage = func(key string, _ int64) (tensor.Storage, error) {
 		if opened[key] == nil {
@@ -167,5 +192,7 @@ func (a *archive) load(ctx context.Context, name string, d *dialect, log *pickle
 		}
 		return opened[key], nil
 	}
-	return pickle.Load(data, d, log)
+	// torch.load checks no CRC, so the calls of a pickle with a bad one have to be logged too.
+	root, err := pickle.Load(data, d, log)
+	return root, cmp.Or(fault, err)
 }

@@ -151,7 +151,7 @@ func Items(n Node) iter.Seq[Item] {
 				}
 			}
 		}
-		if c.Kind != Object || len(c.Args) > 0 && !yield(Item{Key: Of("args"), Value: Sequence(Tuple, c.Args...)}) {
+		if c.Kind != Object || len(c.Args) > 0 && !yield(Item{Key: Of("args"), Value: Sequence(Tuple, c.Args...), Unsaved: IsModule(n)}) {
 			return
 		}
 		if len(holders) == 1 && c.State.IsSet() {

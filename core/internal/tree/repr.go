@@ -32,6 +32,11 @@ func FormatFloat(value float64) string {
 	return strconv.FormatFloat(value, 'f', -1, 64)
 }
 
+var (
+	escapes  = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
+	brackets = map[Kind]string{List: "[]", Tuple: "()", Set: "{}", Dict: "{}", Object: "()"}
+)
+
 type printer struct {
 	strings.Builder
 	room int // bytes; every level of nesting writes some, so this bounds depth too
@@ -42,8 +47,7 @@ func (p *printer) full() bool { return p.Len() >= p.room }
 func (p *printer) write(text string) { p.WriteString(text[:min(len(text), p.room)]) }
 
 func (p *printer) quote(text string) {
-	escaped := strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(text[:min(len(text), p.room)])
-	p.write("'" + human.Printable(escaped) + "'")
+	p.write("'" + human.Printable(escapes.Replace(text[:min(len(text), p.room)])) + "'")
 }
 
 func (p *printer) node(n Node) {
@@ -76,7 +80,7 @@ func (p *printer) node(n Node) {
 }
 
 func (p *printer) container(c *Container) {
-	brackets := map[Kind]string{List: "[]", Tuple: "()", Set: "{}", Dict: "{}", Object: "()"}[c.Kind]
+	brackets := brackets[c.Kind]
 	if c.Kind == Global || c.Kind == Object {
 		p.write(c.Class)
 	}

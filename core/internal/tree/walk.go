@@ -66,7 +66,9 @@ func (w *walker) visit(n Node, from Leaf) error {
 		}
 		leaf := from
 		leaf.Unsaved = from.Unsaved || item.Unsaved
-		w.path = append(w.path[:parent], item.Key.String()...)
+		if w.path = append(w.path[:parent], item.Key.String()...); item.Key.Kind() != Text {
+			w.steps += len(w.path) - parent // Spelling such a key is work of its own.
+		}
 		if err := w.enter(item.Value, leaf); err != nil {
 			return err
 		}

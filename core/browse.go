@@ -84,7 +84,7 @@ type Setting struct {
 
 // settings lists the values near the top of the tree. The page's tree shows the rest.
 func settings(c *checkpoint.Checkpoint) (found []Setting) {
-	const most, deepest, visits = 500, 5, 50_000
+	const most, deepest, visits = 500, 5, 2_000_000
 	budget := visits
 	var visit func(n tree.Node, prefix string, depth int)
 	visit = func(n tree.Node, prefix string, depth int) {
@@ -92,16 +92,19 @@ func settings(c *checkpoint.Checkpoint) (found []Setting) {
 			if budget--; budget < 0 || len(found) == most {
 				return
 			}
-			switch path := prefix + human.Clip(key.String(), 100); {
-			case child.Kind() == tree.Tensor || tree.IsModule(child) || key.String() == "state" && tree.IsOptimizer(n):
-			case depth < deepest && hasNamedParts(child):
+			if child.Kind() == tree.Tensor || tree.IsModule(child) || key == tree.Of("state") && tree.IsOptimizer(n) {
+				continue
+			}
+			path := prefix + human.Clip(key.String(), 100)
+			if budget -= len(path); depth < deepest && hasNamedParts(child) {
 				visit(child, path+".", depth+1)
-			default:
+			} else {
 				found = append(found, Setting{Path: path, Value: tree.Repr(child, 120)})
 			}
 		}
 	}
 	visit(c.Root(), "", 0)
+	budget = visits
 	if c.Main != nil {
 		metadata := tree.NewDict()
 		for _, key := range slices.Sorted(maps.Keys(c.Main.Metadata)) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
@@ -43,6 +44,13 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 			if p.Err != nil && !errors.Is(c.Err(), p.Err) {
 				r.Findings = append(r.Findings, finding.FromError(finding.Error, p.Name, p.Err))
 			}
+			if p.Err != nil && strings.HasPrefix(strings.ToLower(p.Format), "torch") {
+				r.Findings = append(r.Findings, finding.Finding{
+					Severity: finding.Warning, Code: "calls-incomplete", Path: p.Name, Basis: finding.NotChecked,
+					Message: "It could not be read in full, so the list of what it would call may be incomplete.",
+					Fix:     "Python may get further than depickle did, so do not take the list for an all-clear.",
+				})
+			}
 		}
 		for _, name := range []string{"config.json", "adapter_config.json", "trainer_state.json"} {
 			if _, err := c.JSON(name); err != nil {
@@ -76,7 +84,7 @@ func newTable(c *checkpoint.Checkpoint) *table {
 		t.rows[i] = TensorInfo{Path: named.Name, DType: named.DType(), Shape: named.Shape(), Bytes: named.Size(), Role: roles[i]}
 		identity := named.Identity()
 		if original, tied := first[identity]; tied {
-			t.original[i], t.rows[i].TiedTo = original, tensors[original].Name
+			t.original[i], t.rows[i].TiedTo = original, human.Clip(tensors[original].Name, 300)
 		} else {
 			t.original[i], first[identity] = i, i
 		}

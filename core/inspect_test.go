@@ -138,3 +138,29 @@ func TestOneCauseGivesOneFinding(t *testing.T) {
 		t.Errorf("%d tensors give %+v", len(r.Tensors), r.Findings)
 	}
 }
+
+func TestOmegaConfReadsAsItsValues(t *testing.T) {
+	want := []core.Setting{
+		{Path: "hyper_parameters.lr", Value: "0.001"},
+		{Path: "hyper_parameters.model.layers", Value: "[1, 2]"},
+		{Path: "hyper_parameters.model.name", Value: "'tiny'"},
+	}
+	if diff := cmp.Diff(want, core.Inspect(t.Context(), openCase(t, "trainers/omegaconf"), core.InspectOptions{}).Settings); diff != "" {
+		t.Errorf("(-want +got):\n%s", diff)
+	}
+}
+
+func TestSettingsComeAfterManyTensors(t *testing.T) {
+	opcodes := "}(" + fixture.Text("all") + "](" + fixture.Vector("0", 1) + strings.Repeat("2", 60_000) + "e" + fixture.Text("epoch") + "K\x03u"
+	c := openFiles(t, source.Bytes("model.pt", fixture.TorchZip(t, opcodes, map[string][]byte{"0": make([]byte, 4)})))
+	if got := core.Inspect(t.Context(), c, core.InspectOptions{}).Settings; !slices.Equal(got, []core.Setting{{Path: "epoch", Value: "3"}}) {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestADamagedPickleGetsNoAllClear(t *testing.T) {
+	r := core.Inspect(t.Context(), openFiles(t, source.Bytes("model.pt", fixture.TorchZip(t, "I0x10\n", nil))), core.InspectOptions{})
+	if r.Status != core.Failed || len(r.Findings) != 1 || r.Findings[0].Code != "calls-incomplete" {
+		t.Errorf("got %s, %+v", r.Error, r.Findings)
+	}
+}

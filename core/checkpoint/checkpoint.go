@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"sync"
 
 	"depickle/core/finding"
 	"depickle/core/internal/pickle"
@@ -35,7 +36,8 @@ type Checkpoint struct {
 	Files []source.File
 
 	findings []finding.Finding
-	mistaken *Part // the file that was taken for a checkpoint, when there is none
+	parsed   sync.Map // the JSON files, which several jobs ask for
+	mistaken *Part    // the file that was taken for a checkpoint, when there is none
 }
 
 // Part returns the first part that has one of the base names, or nil.
@@ -60,10 +62,12 @@ func (c *Checkpoint) File(name string) (source.File, bool) {
 
 // JSON parses an accompanying file. Without that file the node is absent.
 func (c *Checkpoint) JSON(name string) (Node, error) {
-	if file, ok := c.File(name); ok {
-		return pyjson.Read(file)
+	file, ok := c.File(name)
+	if !ok {
+		return Node{}, nil
 	}
-	return Node{}, nil
+	parse, _ := c.parsed.LoadOrStore(name, sync.OnceValues(func() (Node, error) { return pyjson.Read(file) }))
+	return parse.(func() (Node, error))()
 }
 
 // lead returns the part whose paths carry no file name: the weights, or the only part.
@@ -155,7 +159,7 @@ func (c *Checkpoint) Findings() []finding.Finding {
 		findings = append(findings, p.Findings...)
 		var dangerous []string
 		for _, global := range p.Globals {
-			if global.Class == finding.Dangerous {
+			if isDangerous(global) {
 				dangerous = append(dangerous, global.Name)
 			}
 		}

@@ -120,10 +120,13 @@ func TestFindSortsFilesIntoCheckpoints(t *testing.T) {
 		"run/step-9:model.pt+optimizer.pt run/step-10:model.pt": {
 			as(t, "run/step-10/model.pt", model), as(t, "run/step-9/optimizer.pt", optimizer), as(t, "run/step-9/model.pt", model),
 		},
-		"a.pt:a.pt b.pt:b.pt":               {as(t, "b.pt", model), as(t, "a.pt", model), config},
-		"run:optimized.pt":                  {as(t, "run/optimized.pt", model), source.Bytes("run/train.bin", []byte("tokens"))},
-		"adapter:model.pt+state.pt":         {as(t, "adapter/model.pt", model), as(t, "state.pt", optimizer)},
-		"run/a:model.pt run/b:optimizer.pt": {as(t, "run/a/model.pt", model), as(t, "run/b/optimizer.pt", optimizer)},
+		"a.pt:a.pt b.pt:b.pt":                {as(t, "b.pt", model), as(t, "a.pt", model), config},
+		"run:optimized.pt":                   {as(t, "run/optimized.pt", model), source.Bytes("run/train.bin", []byte("tokens"))},
+		"adapter:model.pt+state.pt":          {as(t, "adapter/model.pt", model), as(t, "state.pt", optimizer)},
+		"mac:model.pt":                       {as(t, "mac/model.pt", model), source.Bytes("mac/._model.pt", []byte("\x00\x05\x16\x07\x00\x02")), source.Bytes("mac/search.index.json", []byte("[]"))},
+		"models--a--b/snapshots/1f:model.pt": {as(t, "models--a--b/blobs/9c", model), as(t, "models--a--b/snapshots/1f/model.pt", model)},
+		"run/model.pt:model.pt+training_state.pt run/training_state.pt:training_state.pt": {as(t, "run/model.pt", model), as(t, "run/training_state.pt", model)},
+		"run/a:model.pt run/b:optimizer.pt":                                               {as(t, "run/a/model.pt", model), as(t, "run/b/optimizer.pt", optimizer)},
 	} {
 		found, err := checkpoint.Find(t.Context(), files)
 		var got []string
@@ -180,5 +183,38 @@ func TestAFileThatChangesIsRefused(t *testing.T) {
 	}
 	if _, err := w.Tensors[0].SHA256(t.Context()); finding.CodeOf(err) != "file-changed" {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestAnyFileMayBeAPickle(t *testing.T) {
+	const call = "cos\nsystem\n(S'id'\ntR"
+	for _, content := range []string{"N0" + call + ".", call + "\xff", "U\x06--TFL30" + call + "."} {
+		c, err := checkpoint.Open(t.Context(), []source.File{source.Bytes("model.bin", []byte(content))})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if globals := c.Globals(); len(globals) != 1 || globals[0].Class != finding.Dangerous || finding.CodeOf(c.Err()) != "plain-pickle" {
+			t.Errorf("%q gives %+v, %v", content, globals, c.Err())
+		}
+	}
+}
+
+func TestWeightsThatAreNotAWholeModelAreSaid(t *testing.T) {
+	for name, want := range map[string]string{
+		"hollow": "placeholders", "deepspeed-slice": "model-parallel", "weights-outside": "outside-state-dict",
+		"constructor-arguments": "constructor-arguments several-candidates", "module-and-ema": "several-candidates",
+		"deepspeed-2": "", "derived-weights": "", "recurrent": "", "traced": "", "compiled-module": "", "omegaconf": "",
+	} {
+		w, err := weightsOf(t, fixture.Files(t, fixture.Load(t, "trainers/"+name).Paths()...)...)
+		if err != nil {
+			t.Fatal(err)
+		}
+		var codes []string
+		for _, f := range w.Findings {
+			codes = append(codes, f.Code)
+		}
+		if strings.Join(codes, " ") != want {
+			t.Errorf("%s: got %v, want %q", name, codes, want)
+		}
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/source"
 )
 
@@ -55,7 +54,7 @@ func openFolder(ctx context.Context, name string, files []source.File) *folder {
 // isBrokenCheckpoint tells a failed download, which has to be reported, from a
 // data file that happens to end in .bin.
 func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
-	if slices.ContainsFunc(p.Globals, func(g finding.Global) bool { return g.Class == finding.Dangerous }) {
+	if slices.ContainsFunc(p.Globals, isDangerous) {
 		return true
 	}
 	if !hasCheckpointName(p.Name) {
@@ -65,10 +64,16 @@ func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
 		roleOfName(p.Name) != RoleWeights || slices.Contains(usualNames, p.Name)
 }
 
-// checkpoints returns one checkpoint for each set of weights. All share the rest of the folder.
+// checkpoints returns one checkpoint for each set of weights. All share the rest of the
+// folder. A training_state.pt with weights in it is both: a checkpoint, and the others' state.
 func (f *folder) checkpoints() (found []*Checkpoint) {
+	isNamedAsState := func(p *Part) bool { return roleOfName(p.Name) != RoleWeights }
+	both := slices.DeleteFunc(slices.Clone(f.weights), func(p *Part) bool { return !isNamedAsState(p) })
 	for _, main := range f.weights {
 		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files}
+		if !isNamedAsState(main) && len(both) == 1 {
+			c.Parts = append(c.Parts, both...)
+		}
 		if f.name == loose || len(f.weights) > 1 {
 			c.Name = path.Join(f.name, main.Name)
 		}

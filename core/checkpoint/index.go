@@ -22,7 +22,7 @@ import (
 const fixShards = "Give the whole folder, with every shard in it."
 
 // numbered matches "model-00001-of-00003.safetensors".
-var numbered = regexp.MustCompile(`^(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)$`)
+var numbered = regexp.MustCompile(`^(.*)-(\d{1,6})-of-(0?\d{1,5})(\.\w+)$`)
 
 // openShardSets opens the files that are shards of one state dict, by their index
 // or else by their numbers, and returns the other files.
@@ -33,7 +33,7 @@ func openShardSets(ctx context.Context, files []source.File) (parts []*Part, res
 		rest = slices.DeleteFunc(slices.Clone(rest), p.has)
 	}
 	for _, file := range files {
-		if name := path.Base(file.Name); strings.Contains(name, ".index.") && strings.HasSuffix(name, ".json") {
+		if isIndex(file) {
 			take(openIndexed(ctx, file, rest))
 		}
 	}
@@ -44,6 +44,20 @@ func openShardSets(ctx context.Context, files []source.File) (parts []*Part, res
 		}
 		take(openNumbered(ctx, rest[i], rest))
 	}
+}
+
+// isIndex takes "model.safetensors.index.json" at its word, so that a broken one is
+// reported. A name such as "search.index.json" has to be borne out by the content.
+func isIndex(file source.File) bool {
+	weights, _, found := strings.Cut(path.Base(file.Name), ".index.")
+	if !found || !strings.HasSuffix(file.Name, ".json") {
+		return false
+	}
+	if hasCheckpointName(weights) {
+		return true
+	}
+	root, _ := pyjson.Read(file)
+	return root.Get("weight_map").Exists()
 }
 
 // unnumbered returns the name that a shard would have if it were the only one.
@@ -75,7 +89,7 @@ func openIndexed(ctx context.Context, index source.File, files []source.File) *P
 	for name, home := range homes.Children() {
 		if p.Err == nil && len(name.String()) <= 4096 && !p.Root.Get(name.String()).Exists() {
 			p.fail(finding.Problemf("missing-tensor", "The index and the shards are not from the same save. Get both again.",
-				"the tensor %s is missing from the shard %s", human.Clip(name.String(), 200), home))
+				"the tensor %s is missing from the shard %s", human.Clip(name.String(), 200), human.Clip(home.String(), 200)))
 		}
 	}
 	return p
@@ -142,6 +156,9 @@ func (p *Part) join(ctx context.Context, names []string, files []source.File, ho
 			continue
 		}
 		p.Format = shard.Format + " shards"
+		if !tree.IsMapping(shard.Root) {
+			p.fail(finding.Problemf("bad-shard", "Open each file by itself.", "the shard %s holds a %s, not a state dict", name, shard.Root.Kind()))
+		}
 		for key, value := range shard.Root.Children() {
 			switch home, taken := homes.Get(key.String()), tree.Of(root).Get(key.String()).Exists(); {
 			case taken && !home.Exists():

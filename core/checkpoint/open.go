@@ -19,17 +19,15 @@ import (
 // Find opens every checkpoint among the files, those nearest the top first. There
 // is always one: if no file is a checkpoint, its Err says what they are instead.
 func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
-	if len(files) == 0 {
+	byFolder := groupByFolder(files)
+	if len(byFolder) == 0 {
 		return []*Checkpoint{{}}, nil
 	}
-	byFolder := map[string][]source.File{}
-	for _, file := range files {
-		byFolder[path.Dir(file.Name)] = append(byFolder[path.Dir(file.Name)], file)
-	}
 	var folders []*folder
-	for _, name := range slices.SortedFunc(maps.Keys(byFolder), comparePaths) {
-		inside := slices.SortedStableFunc(slices.Values(byFolder[name]), func(a, b source.File) int { return comparePaths(a.Name, b.Name) })
-		folders = append(folders, openFolder(ctx, name, inside))
+	order := pathOrder()
+	for _, name := range slices.SortedFunc(maps.Keys(byFolder), order) {
+		slices.SortStableFunc(byFolder[name], func(a, b source.File) int { return order(a.Name, b.Name) })
+		folders = append(folders, openFolder(ctx, name, byFolder[name]))
 	}
 	var found []*Checkpoint
 	for _, f := range lend(joinDistributedState(folders)) {
@@ -39,6 +37,28 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 		found = append(found, nothingIn(folders))
 	}
 	return found, ctx.Err()
+}
+
+// groupByFolder leaves out what only looks like a second checkpoint: the "._" files
+// that macOS puts beside every file, and the blobs that a Hugging Face cache's snapshots link to.
+func groupByFolder(files []source.File) map[string][]source.File {
+	byFolder := map[string][]source.File{}
+	for _, file := range files {
+		if !isAppleDouble(file) {
+			byFolder[path.Dir(file.Name)] = append(byFolder[path.Dir(file.Name)], file)
+		}
+	}
+	for name := range byFolder {
+		if cache, _, found := strings.Cut(name, "/snapshots/"); found && strings.HasPrefix(path.Base(cache), "models--") {
+			delete(byFolder, cache+"/blobs")
+		}
+	}
+	return byFolder
+}
+
+func isAppleDouble(file source.File) bool {
+	var magic [4]byte
+	return strings.HasPrefix(path.Base(file.Name), "._") && file.Size >= 4 && file.Fill(magic[:], 0) == nil && string(magic[:]) == "\x00\x05\x16\x07"
 }
 
 // lend passes on what a folder without weights holds. Loose files, such as a
@@ -89,18 +109,24 @@ func nothingIn(folders []*folder) *Checkpoint {
 
 var digits = regexp.MustCompile(`\d+`)
 
-// comparePaths orders shallow before deep, and checkpoint-900 before checkpoint-1000.
-func comparePaths(a, b string) int {
+// pathOrder puts shallow before deep, and checkpoint-900 before checkpoint-1000.
+func pathOrder() func(a, b string) int {
 	depth := func(name string) int {
 		if name == loose {
 			return -1
 		}
 		return strings.Count(name, "/")
 	}
+	keys := map[string]string{}
 	padded := func(name string) string {
-		return digits.ReplaceAllStringFunc(name, func(number string) string { return fmt.Sprintf("%020s", number) })
+		if keys[name] == "" {
+			keys[name] = digits.ReplaceAllStringFunc(name, func(number string) string { return fmt.Sprintf("%020s", number) })
+		}
+		return keys[name]
 	}
-	return cmp.Or(cmp.Compare(depth(a), depth(b)), cmp.Compare(padded(a), padded(b)), cmp.Compare(a, b))
+	return func(a, b string) int {
+		return cmp.Or(cmp.Compare(depth(a), depth(b)), cmp.Compare(padded(a), padded(b)), cmp.Compare(a, b))
+	}
 }
 
 // usualNames are those that transformers and PEFT look for, in their order of preference.

@@ -21,6 +21,9 @@ func (c *Checkpoint) Roles() []Role {
 	var roles []Role
 	for _, p := range c.Parts {
 		wrappers, holdsWeights, fallback := p.wrappers(), p.holdsWeights(), roleOfName(p.Name)
+		if c.Main != nil && p != c.Main {
+			wrappers, holdsWeights = nil, false
+		}
 		for _, leaf := range p.leaves {
 			role := roleOf(leaf)
 			switch {

@@ -73,9 +73,12 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 		return nil, finding.Problemf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
 			"there are no weights here, only training state: %s", human.List(c.partNames(), 6))
 	}
-	c.take(w)
+	unsaved := c.take(w)
 	if len(w.Tensors) == 0 {
-		return nil, c.explainEmpty(path)
+		return nil, c.explainEmpty(path, unsaved)
+	}
+	if err := c.checkWhole(w, unsaved); err != nil {
+		return nil, err
 	}
 	w.stripPrefix()
 	if others := slices.DeleteFunc(c.Candidates(), func(other string) bool { return other == w.Path }); path == "" && len(others) > 0 {
@@ -102,8 +105,9 @@ func (c *Checkpoint) partNames() (names []string) {
 	return names
 }
 
-// take sorts the tensors into those below w.Path and those that are left out.
-func (c *Checkpoint) take(w *Weights) {
+// take sorts the tensors into those below w.Path and those that are left out. It
+// returns those below w.Path that a module keeps outside its state_dict().
+func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 	leaves, own := c.leaves(), 0
 	if c.lead() != nil {
 		own = len(c.lead().leaves)
@@ -131,9 +135,12 @@ func (c *Checkpoint) take(w *Weights) {
 		case roleOf(leaf) == RoleOptimizer:
 			w.Optimizer = append(w.Optimizer, leaf.Named)
 		default:
-			w.Other = append(w.Other, leaf.Named)
+			if w.Other = append(w.Other, leaf.Named); ok {
+				unsaved = append(unsaved, tensor.Named{Name: name, Tensor: leaf.Tensor})
+			}
 		}
 	}
+	return unsaved
 }
 
 // isQuantized finds the weights of a quantized module, which keeps them outside
@@ -142,7 +149,12 @@ func isQuantized(leaf tree.Leaf) bool {
 	return leaf.Err() != nil && finding.CodeOf(leaf.Err()) == "quantized"
 }
 
-func (c *Checkpoint) explainEmpty(path string) error {
+func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
+	if len(unsaved) > 0 {
+		head, _, _ := strings.Cut(unsaved[0].Name, ".")
+		return finding.Problemf("no-tensors", fmt.Sprintf("Select %q to export those, or open the model as it was before it was frozen or packed.", human.Clip(head, 200)),
+			"the module's state_dict() is empty, and its tensors lie in attributes or constants: %s", listNames(unsaved))
+	}
 	fix := "Look at the tree to see what it holds."
 	if candidates := c.Candidates(); len(candidates) > 0 {
 		fix = "These parts hold some: " + human.List(candidates, 8) + "."
@@ -166,50 +178,4 @@ func (w *Weights) stripPrefix() {
 			w.Tensors[i].Name = w.Tensors[i].Name[len(prefix):]
 		}
 	}
-}
-
-// Candidates lists the paths of the subtrees that look like a model's weights,
-// such as "model" and "ema.shadow_params".
-func (c *Checkpoint) Candidates() (paths []string) {
-	const most, deepest, widest = 50, 3, 200
-	var search func(n Node, path string, depth int)
-	search = func(n Node, path string, depth int) {
-		switch {
-		case len(paths) == most || n.Kind() == tree.Tensor || tree.IsOptimizer(n):
-		case tree.IsModule(n) || isStateDict(n):
-			if path != "" {
-				paths = append(paths, path)
-			}
-		case depth < deepest && n.Len() <= widest:
-			for key, child := range n.Children() {
-				if name := key.String(); tree.Unwrap(child) != nil && roleOfName(name) == RoleWeights {
-					search(child, strings.TrimPrefix(path+"."+name, "."), depth+1)
-				}
-			}
-		}
-	}
-	if lead := c.lead(); lead != nil {
-		search(lead.Root, "", 0)
-		for _, key := range lead.wrappers() {
-			if !slices.ContainsFunc(paths, func(path string) bool { return strings.HasPrefix(path+".", key+".") }) {
-				paths = append(paths, key)
-			}
-		}
-	}
-	return paths
-}
-
-// isStateDict reports whether most of a container's first children are tensors, and one is more than a number.
-func isStateDict(n Node) bool {
-	var children, tensors int
-	var large bool
-	for _, child := range n.Children() {
-		if t := child.Tensor(); t != nil {
-			tensors, large = tensors+1, large || t.Elements() > 1
-		}
-		if children++; children == 100 {
-			break
-		}
-	}
-	return large && 2*tensors > children
 }

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"errors"
 	"regexp"
+	"slices"
+	"sync"
 
 	"depickle/core/finding"
 	"depickle/core/internal/pickle"
@@ -44,29 +46,51 @@ var errUnknown = finding.Problemf("unknown-format",
 	"depickle opens what torch.save, torch.jit.save and safetensors write. Check that this is the right file and that its download finished.",
 	"this is not a checkpoint in any format that depickle knows")
 
+var errPlainPickle = finding.Problemf("plain-pickle",
+	"If you trust it, load it with pickle.load and save its tensors with torch.save.",
+	"this is a plain pickle, written by pickle.dump or joblib and not by torch.save")
+
+// wrongPatterns are compiled on first use, to keep the page's start quick.
+var wrongPatterns = sync.OnceValue(func() (patterns []*regexp.Regexp) {
+	for _, wrong := range wrongFiles {
+		patterns = append(patterns, regexp.MustCompile(wrong.pattern))
+	}
+	return patterns
+})
+
 // nameWrongFile says what a file is that is no checkpoint. Of a plain pickle it also lists the globals.
 func nameWrongFile(file source.File, head []byte) ([]finding.Global, error) {
+	globals, err := readPlainPickle(file, head)
+	if slices.ContainsFunc(globals, isDangerous) {
+		return globals, errPlainPickle
+	}
 	characters := make([]rune, len(head))
 	for i, b := range head {
 		characters[i] = rune(b)
 	}
-	for _, wrong := range wrongFiles {
-		if regexp.MustCompile(wrong.pattern).MatchString(string(characters)) {
-			return nil, finding.Problemf(wrong.code, wrong.fix, "%s", wrong.cause)
-		}
+	text := string(characters)
+	if i := slices.IndexFunc(wrongPatterns(), func(pattern *regexp.Regexp) bool { return pattern.MatchString(text) }); i >= 0 {
+		return nil, finding.Problemf(wrongFiles[i].code, wrongFiles[i].fix, "%s", wrongFiles[i].cause)
 	}
-	hasProtocol := head[0] == 0x80 && head[1] >= 2 && head[1] <= 5
-	if !hasProtocol && bytes.IndexByte([]byte("(c}]"), head[0]) < 0 {
-		return nil, errUnknown
+	return globals, err
+}
+
+// readPlainPickle tries any file, because torch.load runs whatever parses as a
+// pickle before it finds that the file is not one of its own.
+func readPlainPickle(file source.File, head []byte) ([]finding.Global, error) {
+	hasProtocol := len(head) > 1 && head[0] == 0x80 && head[1] >= 2 && head[1] <= 5
+	likely := hasProtocol || bytes.IndexAny(head, "(c}]") == 0
+	if !likely {
+		file.Size = min(file.Size, 64<<10)
 	}
 	read, err := torch.ReadPickle(file)
 	switch {
 	case errors.Is(err, pickle.ErrTruncated) && hasProtocol && len(read.Globals) == 0 && file.Size < 32:
 		return nil, err
-	case err != nil && !hasProtocol:
-		return nil, errUnknown
+	case hasProtocol, likely && err == nil, slices.ContainsFunc(read.Globals, isDangerous):
+		return read.Globals, errPlainPickle
 	}
-	return read.Globals, finding.Problemf("plain-pickle",
-		"If you trust it, load it with pickle.load and save its tensors with torch.save.",
-		"this is a plain pickle, written by pickle.dump or joblib and not by torch.save")
+	return nil, errUnknown
 }
+
+func isDangerous(global finding.Global) bool { return global.Class == finding.Dangerous }

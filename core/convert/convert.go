@@ -5,6 +5,7 @@ package convert
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/export"
@@ -67,6 +68,13 @@ func (j *job) recipe(ctx context.Context) (_ *export.Recipe, err error) {
 			Message: "This resembles GPT-2, but " + doubt + ". It is exported unchanged, and is not checked against GPT2LMHeadModel.",
 			Fix:     "Load it with the code that trained it.",
 		})
+	} else if prefix, found := findInside(j.weights.Tensors); found {
+		path := strings.TrimPrefix(j.weights.Path+"."+j.weights.Prefix+prefix, ".")
+		j.note(finding.Finding{
+			Severity: finding.Info, Code: "gpt2-inside", Path: human.Clip(path, 300), Basis: finding.Heuristic,
+			Message: "This part looks like a GPT-2. With the rest around it, it is exported unchanged.",
+			Fix:     "Select that path to get a model that transformers loads.",
+		})
 	} else if j.options.NHead != 0 {
 		j.note(finding.Finding{Severity: finding.Info, Code: "unused-option", Message: "The head count is not used, because this is no GPT-2."})
 	}
@@ -128,5 +136,5 @@ func Describe(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (kind strin
 	if tied, known := model.predictTie(); known && !tied {
 		parameters += model.head.Elements()
 	}
-	return "GPT-2 (" + originOf(c, given).name + ")", parameters, true
+	return "GPT-2 (" + originOf(c, weights, given).name + ")", parameters, true
 }

@@ -149,10 +149,32 @@ func TestAPredictedTieIsConfirmed(t *testing.T) {
 }
 
 func TestSizesInAGivenConfig(t *testing.T) {
-	for config, code := range map[string]string{`{"n_head": 2.0, "n_embd": 8.0}`: "", `{"n_head": "2"}`: "bad-config", `{"n_head": 2, "n_positions": 1024}`: "config-mismatch"} {
+	for config, code := range map[string]string{
+		`{"n_head": 2.0, "n_embd": 8.0}`: "", `{"n_head": "2"}`: "bad-config",
+		`{"n_head": 2, "n_positions": 1024}`: "config-mismatch", `{"n_head": 2, "activation_function": {}}`: "bad-config",
+	} {
 		p, _, err := plan(t, convert.Options{}, append(inputs(t, "gpt2/bare-state-dict"), source.Bytes("config.json", []byte(config)))...)
 		if finding.CodeOf(err) != code || err == nil && !strings.Contains(p.Config, `"n_head": 2,`) {
 			t.Errorf("%s gives %v, want %q", config, err, code)
+		}
+	}
+}
+
+func TestDoubtsAboutAGPT2AreSaid(t *testing.T) {
+	for _, test := range []struct{ name, config, want string }{
+		{"gpt2/karpathy-bias", `{"activation_function": "gelu_new"}`, "other-activation"},
+		{"gpt2/karpathy-bias", `{"activation_function": "gelu"}`, ""},
+		{"gpt2/karpathy-bias", `{"model_type": "gpt"}`, "not-gpt2"},
+		{"gpt2/karpathy-no-bias", `{"bias": true}`, "absent-biases"},
+		{"gpt2/karpathy-no-bias", `{}`, ""},
+		{"trainers/gpt2-some-biases", `{}`, "absent-biases"},
+		{"trainers/gpt2-in-a-wrapper", `{}`, "gpt2-inside"},
+		{"trainers/gpt2-whole-module", `{}`, ""},
+	} {
+		_, codes := mustPlan(t, append(inputs(t, test.name), source.Bytes("config.json", []byte(test.config)))...)
+		codes = slices.DeleteFunc(codes, func(code string) bool { return code == "no-tokenizer" || code == "config-not-checked" })
+		if strings.Join(codes, " ") != test.want {
+			t.Errorf("%s with %s gives %v, want %q", test.name, test.config, codes, test.want)
 		}
 	}
 }

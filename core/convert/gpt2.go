@@ -30,7 +30,7 @@ func (j *job) gpt2Recipe(ctx context.Context, m *gpt2) (*export.Recipe, error) {
 	}
 	if wanted, stated := config.fields.Get("tie_word_embeddings").Bool(); stated && !wanted {
 		if tied = false; m.head == nil {
-			return nil, finding.Problemf("missing-tensor", fixPlain, "the config says that the head is not tied, but %s is missing", headName)
+			return nil, finding.Problemf("missing-tensor", fixPlain, "the config says that the head is not tied, but one of %s and %s is missing", headName, m.prefix+embeddingName)
 		}
 	}
 	common := j.start("A Hugging Face GPT-2 model")

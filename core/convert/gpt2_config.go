@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/internal/tree"
-	"depickle/internal/human"
 )
 
 // An origin is the training script that a GPT-2 came from.
@@ -22,9 +20,18 @@ type origin struct {
 	run        checkpoint.Node // the top of a nano-gpt checkpoint, which records the run
 }
 
-func originOf(c *checkpoint.Checkpoint, given checkpoint.Node) origin {
+const huggingFace = "Hugging Face"
+
+func originOf(c *checkpoint.Checkpoint, weights *checkpoint.Weights, given checkpoint.Node) origin {
 	root := c.Root()
-	switch config := root.Get("config"); {
+	// A model that is pickled whole has its config with it.
+	config := root.Get(strings.FieldsFunc(weights.Path+"."+weights.Prefix+"config", func(r rune) bool { return r == '.' })...)
+	if !config.Get("n_head").Exists() {
+		config = root.Get("config")
+	}
+	switch {
+	case config.Get("n_head").Exists() && (strings.HasPrefix(config.Class(), "transformers.") || config.Get("transformers_version").Exists()):
+		return origin{name: huggingFace, model: config, activation: "gelu_new"}
 	case root.Get("model_args", "n_head").Exists():
 		return origin{name: "nanoGPT", model: root.Get("model_args"), activation: "gelu"}
 	case config.Get("n_head").Exists() && root.Get("model_state_dict").Exists():
@@ -32,7 +39,7 @@ func originOf(c *checkpoint.Checkpoint, given checkpoint.Node) origin {
 	case config.Get("n_head").Exists():
 		return origin{name: "build-nanogpt", model: config, activation: "gelu_new"}
 	case given.Exists():
-		return origin{name: "Hugging Face", activation: "gelu_new"}
+		return origin{name: huggingFace, activation: "gelu_new"}
 	}
 	return origin{name: "state dict", activation: "gelu_new"}
 }
@@ -62,7 +69,10 @@ func (c *config) fallBack(key string, value any) {
 }
 
 func (j *job) newConfig(ctx context.Context, m *gpt2) (_ *config, err error) {
-	from := originOf(j.checkpoint, j.given)
+	from := originOf(j.checkpoint, j.weights, j.given)
+	if from.model, err = plainValue(ctx, from.model, 0); err != nil {
+		return nil, err
+	}
 	sources := []tree.Node{from.model, j.given}
 	if j.given.Exists() && j.given.Kind() != tree.Dict {
 		return nil, finding.Problemf("bad-config", "Remove it, or replace it with the model's own.", "config.json holds a %s, not an object", j.given.Kind())
@@ -90,7 +100,14 @@ func (j *job) newConfig(ctx context.Context, m *gpt2) (_ *config, err error) {
 		}
 	}
 	c.complete(m, heads)
+	// A training script means the dtype of autocast by these. transformers would round the weights to it.
+	for _, key := range []string{"dtype", "torch_dtype"} {
+		if from.model.Get(key).IsSet() && !j.given.Get(key).Exists() {
+			c.dict.Put(key, m.tensors[landmark].DType().Torch())
+		}
+	}
 	j.noteAssumptions(c, from)
+	j.noteAbsentBiases(c, m)
 	c.fallBack("activation_function", from.activation)
 	c.fitTokens(m.vocab)
 	c.run, err = runRecord(ctx, from.run)
@@ -118,6 +135,9 @@ func (m *gpt2) agree(sources []tree.Node) error {
 					return finding.Problemf("config-mismatch", fix, "the config says that %s is %d, but the tensors say %d", key, stated, fact.size)
 				}
 			}
+		}
+		if activation := source.Get("activation_function"); activation.IsSet() && activation.Kind() != tree.Text {
+			return finding.Problemf("bad-config", fixPlain, "the config gives activation_function as %s, and transformers needs a name", tree.Repr(activation, 60))
 		}
 		if cross, _ := source.Get("add_cross_attention").Bool(); cross {
 			return finding.Problemf("config-mismatch", fix, "the config asks for cross-attention, but there are no such tensors")
@@ -197,29 +217,5 @@ func (c *config) fitTokens(vocab int64) {
 		default:
 			c.dict.Put(key, nil)
 		}
-	}
-}
-
-// noteAssumptions says what the tensors cannot show: a checkpoint holds no forward pass.
-func (j *job) noteAssumptions(c *config, from origin) {
-	if !c.fields.Get("activation_function").IsSet() && !from.model.Exists() {
-		j.note(finding.Finding{
-			Severity: finding.Info, Code: "assumed-activation", Basis: finding.Heuristic,
-			Message: "Nothing records the activation, so config.json gets GPT-2's own, gelu_new.",
-			Fix:     "If the model was trained with the exact GELU, as karpathy's nanoGPT is, set activation_function to gelu.",
-		})
-	}
-	var unknown []string
-	for key := range from.model.Children() {
-		if !slices.Contains(strings.Fields("block_size vocab_size n_layer n_head n_embd bias dropout activation_function"), key.String()) {
-			unknown = append(unknown, key.String())
-		}
-	}
-	if len(unknown) > 0 {
-		j.note(finding.Finding{
-			Severity: finding.Warning, Code: "unknown-settings", Basis: finding.NotChecked,
-			Message: fmt.Sprintf("The model's config has settings that stock %s lacks: %s. They are copied, but transformers may ignore them.", from.name, human.List(unknown, 8)),
-			Fix:     "If one of them changes the forward pass, compare the logits before you rely on the export.",
-		})
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -15,6 +16,7 @@ import (
 const (
 	headName      = "lm_head.weight"
 	embeddingName = "wte.weight"
+	landmark      = "h.0.attn.c_attn.weight"
 )
 
 // A gpt2 is a state dict that has GPT-2's names and nothing else.
@@ -66,10 +68,13 @@ var (
 
 // recognise returns the GPT-2 that the tensors make up. If they only resemble one, doubt says why.
 func recognise(tensors []tensor.Named, config checkpoint.Node) (_ *gpt2, doubt string) {
-	const landmark = "h.0.attn.c_attn.weight"
 	at := slices.IndexFunc(tensors, func(t tensor.Named) bool { return strings.TrimPrefix(t.Name, "transformer.") == landmark })
-	if modelType := config.Get("model_type"); at < 0 || modelType.IsSet() && modelType.String() != "gpt2" {
+	modelType := config.Get("model_type")
+	switch other := modelType.IsSet() && modelType.String() != "gpt2"; {
+	case at < 0 || other && config.Get("architectures").IsSet():
 		return nil, ""
+	case other:
+		return nil, "config.json gives the model_type " + tree.Repr(modelType, 60)
 	}
 	m := &gpt2{prefix: strings.TrimSuffix(tensors[at].Name, landmark), tensors: map[string]*tensor.Tensor{}}
 	if foreign := m.sort(tensors); len(foreign) > 0 {
@@ -83,6 +88,16 @@ func recognise(tensors []tensor.Named, config checkpoint.Node) (_ *gpt2, doubt s
 		return nil, doubt
 	}
 	return m, ""
+}
+
+// findInside returns the start of the names under which a larger model holds a GPT-2.
+func findInside(tensors []tensor.Named) (prefix string, found bool) {
+	for _, t := range tensors {
+		if prefix, found = strings.CutSuffix(t.Name, ".transformer."+landmark); found {
+			return prefix, true
+		}
+	}
+	return "", false
 }
 
 // sort files each tensor as a parameter, a mask or the head, and returns the names that are none of these.
@@ -109,7 +124,7 @@ func (m *gpt2) sort(tensors []tensor.Named) (foreign []string) {
 // the whole model, because attn.c_proj is square and cannot tell.
 func (m *gpt2) measure() (doubt string) {
 	var shapes []tensor.Shape
-	for _, name := range []string{embeddingName, "wpe.weight", "h.0.attn.c_attn.weight", "h.0.mlp.c_fc.weight"} {
+	for _, name := range []string{embeddingName, "wpe.weight", landmark, "h.0.mlp.c_fc.weight"} {
 		t := m.tensors[name]
 		if t == nil || len(t.Shape()) != 2 || t.Elements() == 0 || !t.DType().IsFloat() {
 			return "it has no floating-point matrix " + m.prefix + name

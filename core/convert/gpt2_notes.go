@@ -1,0 +1,61 @@
+package convert
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/internal/human"
+)
+
+// noteAssumptions says what the tensors cannot show: a checkpoint holds no forward pass.
+func (j *job) noteAssumptions(c *config, from origin) {
+	switch activation := c.fields.Get("activation_function"); {
+	case activation.IsSet() && from.model.Exists() && !from.model.Get("activation_function").IsSet() && activation.String() != from.activation:
+		j.note(finding.Finding{
+			Severity: finding.Warning, Code: "other-activation", Path: "config.json", Basis: finding.Heuristic,
+			Message: fmt.Sprintf("Its activation, %s, is kept, but stock %s uses %s.", human.Clip(activation.String(), 60), from.name, from.activation),
+			Fix:     "Unless this config.json belongs to the checkpoint, convert without it: the logits depend on the activation.",
+		})
+	case !activation.IsSet() && !from.model.Exists():
+		j.note(finding.Finding{
+			Severity: finding.Info, Code: "assumed-activation", Basis: finding.Heuristic,
+			Message: "Nothing records the activation, so config.json gets GPT-2's own, gelu_new.",
+			Fix:     "If the model was trained with the exact GELU, as karpathy's nanoGPT is, set activation_function to gelu.",
+		})
+	}
+	var unknown []string
+	for key := range from.model.Children() {
+		if !slices.Contains(strings.Fields("block_size vocab_size n_layer n_head n_embd bias dropout activation_function"), key.String()) {
+			unknown = append(unknown, key.String())
+		}
+	}
+	if len(unknown) > 0 && from.name != huggingFace {
+		j.note(finding.Finding{
+			Severity: finding.Warning, Code: "unknown-settings", Basis: finding.NotChecked,
+			Message: fmt.Sprintf("The model's config has settings that stock %s lacks: %s. They are copied, but transformers may ignore them.", from.name, human.List(unknown, 8)),
+			Fix:     "If one of them changes the forward pass, compare the logits before you rely on the export.",
+		})
+	}
+}
+
+// noteAbsentBiases warns of zeros that the model's own config, or its other biases, speak against.
+func (j *job) noteAbsentBiases(c *config, m *gpt2) {
+	var absent []string
+	expected, stated := c.fields.Get("bias").Bool()
+	for _, p := range m.parameters() {
+		if m.tensors[p.name] == nil {
+			absent = append(absent, m.prefix+p.name)
+		} else if !stated && strings.HasSuffix(p.name, ".bias") {
+			expected = true
+		}
+	}
+	if expected && len(absent) > 0 {
+		j.note(finding.Finding{
+			Severity: finding.Warning, Code: "absent-biases", Basis: finding.NotChecked,
+			Message: "The model has biases, but not " + human.List(absent, 4) + ". Zeros are written for those.",
+			Fix:     "That is right if it was built without them. If they were lost, get the whole checkpoint.",
+		})
+	}
+}

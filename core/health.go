@@ -33,7 +33,8 @@ func Resume(ctx context.Context, c *checkpoint.Checkpoint, options resume.Option
 		if r.Resume, findings, err = resume.Plan(ctx, c, options); err != nil {
 			return err
 		}
-		if r.Findings = append(r.Findings, findings...); !r.Resume.Full.OK {
+		r.Findings = append(r.Findings, findings...)
+		if !r.Resume.Full.OK {
 			r.Status = AnswerNo
 		}
 		return nil

@@ -42,7 +42,8 @@ its export count as the same model. The exit status is 1 if they differ.`,
 			view.paths = args
 			return core.Compare(ctx, both[0], both[1], options), nil
 		}, func(p *printer, r *core.Report) {
-			if view.printer = p; r.Compare != nil {
+			view.printer = p
+			if r.Compare != nil {
 				view.report(r.Compare)
 			}
 		}),

@@ -136,7 +136,8 @@ func sparkline(points []ghost.Point) string {
 		for _, p := range stretch {
 			mean += p.Value / finding.Number(len(stretch))
 		}
-		if means = append(means, mean); mean.Finite() {
+		means = append(means, mean)
+		if mean.Finite() {
 			low, high = min(low, mean), max(high, mean)
 		}
 	}
@@ -159,7 +160,8 @@ func (v ghostView) modules() {
 		rows = append(rows, append([]string{strconv.Itoa(number)}, make([]string, len(v.HeatMap.Modules))...))
 	}
 	for _, cell := range v.HeatMap.Cells {
-		if rows[cell.Row+1][cell.Column+1] = statistic(cell.Value); cell.Fault != "" {
+		rows[cell.Row+1][cell.Column+1] = statistic(cell.Value)
+		if cell.Fault != "" {
 			rows[cell.Row+1][cell.Column+1] += " (" + cell.Fault + ")"
 		}
 	}

@@ -90,7 +90,8 @@ tensor: give --alpha, or the run's adapter_config.json as one of the paths.`,
 	command.Flags().StringVar((*string)(&options.Names), "names", string(lora.NamesKeep), "name the tensors as the state does or as PEFT loads them: `keep|peft`")
 	command.Flags().Func("iteration", "put `N` into the file's name, with --names keep", func(text string) error {
 		iteration, err := strconv.ParseInt(text, 10, 64)
-		if options.Iteration = &iteration; err != nil {
+		options.Iteration = &iteration
+		if err != nil {
 			return errors.New("give a whole number")
 		}
 		return nil
@@ -154,7 +155,8 @@ unless every module matches, and the files appear only once they are verified.`,
 			}
 			return core.Write(ctx, plan, source.Dir(folder)), nil
 		}, func(p *printer, r *core.Report) {
-			if p.started = r.Plan != nil; !p.started { // With a plan, the summary was announced.
+			p.started = r.Plan != nil
+			if !p.started { // With a plan, the summary was announced.
 				p.loraSummary(r.LoRA)
 			}
 			p.output(r, folder)
@@ -181,7 +183,8 @@ func adapterFlags(command *cobra.Command, options *lora.Options) {
 func scaleFlags(command *cobra.Command, options *lora.Options) {
 	command.Flags().Func("alpha", "the run's lora_alpha, `N`, if no adapter_config.json gives it", func(text string) error {
 		alpha, err := strconv.ParseFloat(text, 64)
-		if options.Alpha = &alpha; err != nil {
+		options.Alpha = &alpha
+		if err != nil {
 			return errors.New("give a number")
 		}
 		return nil

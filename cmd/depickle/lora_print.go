@@ -9,6 +9,7 @@ import (
 
 	"depickle/core/lora"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // announce prints a plan's summary before the long work of writing begins.
@@ -32,24 +33,11 @@ func (p *printer) loraModules(r *lora.Report) {
 	if r.Match != nil {
 		p.line("Matched %d of %d in the base.", r.Matched, r.Total)
 	}
-	type set struct {
-		lora.Module
-		count int
-	}
-	var sets []*set
-	byKey := map[[4]string]*set{}
-	for _, m := range r.Modules {
-		key := [4]string{m.Adapter, anyLayer(m.Name), m.Kind, m.Formula}
-		if byKey[key] == nil {
-			byKey[key] = &set{Module: m}
-			sets = append(sets, byKey[key])
-		}
-		byKey[key].count++
-	}
 	rows := [][]string{{"MODULE", "COUNT", "KIND", "RANK", "SCALE"}}
-	for _, s := range sets {
+	for _, set := range lists.GroupBy(r.Modules, func(m lora.Module) [4]string { return [4]string{m.Adapter, anyLayer(m.Name), m.Kind, m.Formula} }) {
+		s := set[0]
 		name, kind, rank := s.Name, s.Kind, "-"
-		if s.count > 1 {
+		if len(set) > 1 {
 			name = anyLayer(name)
 		}
 		if len(r.Adapters) > 1 {
@@ -61,7 +49,7 @@ func (p *printer) loraModules(r *lora.Report) {
 		if s.Rank > 0 {
 			rank = human.Int(s.Rank)
 		}
-		rows = append(rows, []string{human.Clip(name, 200), human.Int(s.count), kind, rank, cmp.Or(s.Formula, "-")})
+		rows = append(rows, []string{human.Clip(name, 200), human.Int(len(set)), kind, rank, cmp.Or(s.Formula, "-")})
 	}
 	p.heading("Modules")
 	p.table(rows...)

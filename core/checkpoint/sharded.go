@@ -12,6 +12,7 @@ import (
 	"depickle/core/internal/pickle"
 	"depickle/core/internal/shard"
 	"depickle/core/source"
+	"depickle/internal/lists"
 )
 
 // isPieces tells a data file of a distributed checkpoint. By its content it would
@@ -20,8 +21,8 @@ func isPieces(file source.File) bool { return path.Ext(file.Name) == ".distcp" }
 
 // openDistributed opens the files of one folder that torch.distributed.checkpoint wrote, and returns the others.
 func openDistributed(ctx context.Context, folder string, files []source.File) (parts []*Part, rest []source.File) {
-	metadata := slices.DeleteFunc(slices.Clone(files), func(f source.File) bool {
-		return isPieces(f) || hasCheckpointName(f.Name) || !shard.IsMetadata(f)
+	metadata := lists.Where(files, func(f source.File) bool {
+		return !isPieces(f) && !hasCheckpointName(f.Name) && shard.IsMetadata(f)
 	})
 	if len(metadata) == 0 && !slices.ContainsFunc(files, isPieces) {
 		return nil, files
@@ -58,7 +59,8 @@ func chooseMetadata(metadata, files []source.File) ([]source.File, error) {
 	const fix = "Give the whole folder. Names that start with a dot are hidden, and are easily left behind when files are copied or selected."
 	var names []string
 	for _, file := range metadata {
-		if names = append(names, path.Base(file.Name)); !ofRank.MatchString(path.Base(file.Name)) {
+		names = append(names, path.Base(file.Name))
+		if !ofRank.MatchString(path.Base(file.Name)) {
 			return []source.File{file}, nil
 		}
 	}
@@ -102,7 +104,8 @@ func gatherRanks(parts []*Part) []*Part {
 			}
 		}
 		whole.Globals, whole.Findings = pickle.Merge(whole.Globals), append(whole.Findings, set.Findings...)
-		if whole.fail(set.Err); set.Err == nil {
+		whole.fail(set.Err)
+		if set.Err == nil {
 			whole.setRoot(set.Root)
 		}
 		gathered[slices.Min(set.Members)] = whole
@@ -130,7 +133,7 @@ func joinDistributedState(folders []*folder) []*folder {
 			func(other *folder) string { return other.name },
 			func(other *folder) string { return path.Dir(other.name) },
 		} {
-			owners := slices.DeleteFunc(slices.Clone(folders), func(other *folder) bool { return len(other.weights) == 0 || place(other) != path.Dir(f.name) })
+			owners := lists.Where(folders, func(other *folder) bool { return len(other.weights) > 0 && place(other) == path.Dir(f.name) })
 			if len(owners) == 1 {
 				owners[0].absorb(f)
 				return true

@@ -78,7 +78,8 @@ func (c *comparison) compareFile(ctx context.Context, name string, a, b source.F
 func (c *comparison) compareMetadata() {
 	var notes [2]*tree.Container
 	for i, s := range c.sides {
-		if notes[i] = tree.NewDict(); s.Main == nil {
+		notes[i] = tree.NewDict()
+		if s.Main == nil {
 			return
 		}
 		for _, key := range slices.Sorted(maps.Keys(s.Main.Metadata)) {

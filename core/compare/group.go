@@ -3,14 +3,13 @@ package compare
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
-	"strconv"
 	"strings"
 
 	"depickle/core/internal/layer"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // The kinds of group that are not an optimizer's.
@@ -21,16 +20,13 @@ const (
 
 // groups sorts pairs by kind, in order of first appearance after the weights.
 func groups(pairs []*pair) []Group {
-	kinds, byKind := []string{kindWeights}, map[string][]*pair{}
-	for _, p := range pairs {
-		if p.kind != kindWeights && byKind[p.kind] == nil {
-			kinds = append(kinds, p.kind)
+	all := []Group{newGroup(kindWeights, nil)}
+	for _, set := range lists.GroupBy(pairs, func(p *pair) string { return p.kind }) {
+		if g := newGroup(set[0].kind, set); g.Kind == kindWeights {
+			all[0] = g
+		} else {
+			all = append(all, g)
 		}
-		byKind[p.kind] = append(byKind[p.kind], p)
-	}
-	all := make([]Group, len(kinds))
-	for i, kind := range kinds {
-		all[i] = newGroup(kind, byKind[kind])
 	}
 	return all
 }
@@ -38,7 +34,7 @@ func groups(pairs []*pair) []Group {
 func newGroup(kind string, pairs []*pair) Group {
 	title := cmp.Or(map[string]string{kindWeights: "Weights", kindOther: "Other tensors"}[kind], "Optimizer "+kind)
 	whole := summed("", pairs)
-	g := Group{Kind: kind, Title: title, Summary: count(pairs), Differ: whole.Differ, Relative: whole.Relative, Tensors: []Tensor{}, Layers: layers(pairs)}
+	g := Group{Kind: kind, Title: title, Summary: count(pairs), Differ: whole.Differ, Relative: whole.Relative, Tensors: make([]Tensor, 0, len(pairs)), Layers: layers(pairs)}
 	for _, p := range slices.SortedStableFunc(slices.Values(pairs), func(p, q *pair) int { return cmp.Compare(q.gravity(), p.gravity()) }) {
 		g.Tensors = append(g.Tensors, p.report())
 	}
@@ -87,7 +83,8 @@ func summed(label string, pairs []*pair) Layer {
 	l := Layer{Label: label, Tensors: len(pairs)}
 	var sum distance
 	for _, p := range pairs {
-		if sum.add(p.distance); p.status != Equal {
+		sum.add(p.distance)
+		if p.status != Equal {
 			l.Differ++
 		}
 	}
@@ -96,29 +93,18 @@ func summed(label string, pairs []*pair) Layer {
 }
 
 func layers(pairs []*pair) []Layer {
-	type place struct {
-		stack string
-		index int
+	placeOf := func(p *pair) layer.Place { return layer.Of(p.name) }
+	sets := lists.GroupBy(pairs, placeOf)
+	slices.SortFunc(sets, func(a, b []*pair) int { return placeOf(a[0]).Compare(placeOf(b[0])) })
+	if len(sets) == 0 || !placeOf(sets[0][0]).Exists() {
+		return []Layer{}
 	}
-	byPlace, stacks := map[place][]*pair{}, map[string]bool{}
-	var outside []*pair
-	for _, p := range pairs {
-		if stack, index, _, ok := layer.Split(p.name); ok {
-			byPlace[place{stack, index}], stacks[stack] = append(byPlace[place{stack, index}], p), true
-		} else {
-			outside = append(outside, p)
-		}
+	places, all := make([]layer.Place, len(sets)), make([]Layer, len(sets))
+	for i, set := range sets {
+		places[i] = placeOf(set[0])
 	}
-	all := []Layer{}
-	for _, at := range slices.SortedFunc(maps.Keys(byPlace), func(a, b place) int { return cmp.Or(cmp.Compare(a.stack, b.stack), a.index-b.index) }) {
-		label := strconv.Itoa(at.index)
-		if len(stacks) > 1 {
-			label = at.stack + "." + label
-		}
-		all = append(all, summed(label, byPlace[at]))
-	}
-	if len(all) > 0 && len(outside) > 0 {
-		all = append(all, summed("other", outside))
+	for i, label := range layer.Labels(places) {
+		all[i] = summed(label, sets[i])
 	}
 	return all
 }

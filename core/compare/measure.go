@@ -62,7 +62,8 @@ func measure(ctx context.Context, a, b *tensor.Tensor) (distance, error) {
 		for start, count := 0, len(chunks[0])/widthA; start < count; start += blockElements {
 			end := min(start+blockElements, count)
 			p, q := chunks[0][start*widthA:end*widthA], chunks[len(both)-1][start*widthB:end*widthB]
-			if m.elements += int64(end - start); !m.addEqual(p, q, end-start) {
+			m.elements += int64(end - start)
+			if !m.addEqual(p, q, end-start) {
 				m.addEach(p, q, end-start)
 			}
 		}
@@ -97,10 +98,23 @@ func (m *meter) addEqual(p, q []byte, count int) bool {
 	return true
 }
 
+// decode is [tensor.DType.Decode] without its buffer, which costs more than a small tensor does.
+func (m *meter) decode(dst []float64, src []byte, dtype tensor.DType) {
+	format, ok := kernelFormats[dtype]
+	if !ok {
+		dtype.Decode(dst, src)
+		return
+	}
+	kernel.Widen(m.narrow[:len(dst)], src, format)
+	for i := range dst {
+		dst[i] = float64(m.narrow[i])
+	}
+}
+
 func (m *meter) addEach(p, q []byte, count int) {
 	xs, ys, width, byBits := m.x[:count], m.y[:count], len(p)/count, m.a == m.b
-	m.a.Decode(xs, p)
-	m.b.Decode(ys, q)
+	m.decode(xs, p, m.a)
+	m.decode(ys, q, m.b)
 	var d distance
 	for i, x := range xs {
 		y := ys[i]

@@ -11,6 +11,7 @@ import (
 	"depickle/core/internal/training"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
+	"depickle/internal/lists"
 )
 
 // optimizerTensors returns the tensors that lie in a side's optimizers.
@@ -37,16 +38,16 @@ func (c *comparison) compareOptimizers() {
 		}
 		roots := c.relabel(n)
 		c.differ.children(title, roots[0], roots[1], 0)
-		var lists [2][]tensor.Named
+		var tensors [2][]tensor.Named
 		for i, root := range roots {
 			leaves, _ := tree.Leaves(root)
 			for _, leaf := range leaves {
 				if !isNumber(leaf.Tensor) {
-					lists[i] = append(lists[i], leaf.Named)
+					tensors[i] = append(tensors[i], leaf.Named)
 				}
 			}
 		}
-		for _, p := range match(kindOther, lists) {
+		for _, p := range match(kindOther, tensors) {
 			rest, isState := strings.CutPrefix(p.name, "state.")
 			if dot := strings.LastIndexByte(rest, '.'); isState && dot >= 0 && rest[dot+1:] != kindWeights {
 				p.name, p.kind = rest[:dot]+suffix, rest[dot+1:]
@@ -71,7 +72,7 @@ func (c *comparison) relabel(n int) (roots [2]tree.Node) {
 		var err error
 		params[i], err = training.Params(training.Saved{Nodes: roots[i : i+1]})
 		// A pickled optimizer keys its state by tensors, which have no spelling that tells them apart.
-		withState := slices.DeleteFunc(slices.Clone(params[i]), func(p training.Param) bool { return !p.State.Exists() })
+		withState := lists.Where(params[i], func(p training.Param) bool { return p.State.Exists() })
 		regular = regular && err == nil && roots[i].Kind() == tree.Dict && len(withState) == roots[i].Get("state").Len()
 	}
 	if !regular {
@@ -101,7 +102,8 @@ func (c *comparison) nameByPosition(params [2][]training.Param) {
 	}
 	learn(slices.Concat(params[0], params[1]))
 	for i, s := range c.sides {
-		if training.InferNames(s.Checkpoint, params[i]); learn(params[i]) {
+		training.InferNames(s.Checkpoint, params[i])
+		if learn(params[i]) {
 			c.Findings = append(c.Findings, finding.Finding{
 				Severity: finding.Info, Code: "names-inferred", Basis: finding.Heuristic,
 				Message: "Optimizer state is matched by parameter id. The names shown are inferred from the order and shapes of the weights.",

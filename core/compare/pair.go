@@ -29,20 +29,17 @@ type pair struct {
 
 // match pairs tensors by name, in A's order and then B's.
 func match(kind string, lists [2][]tensor.Named) (pairs []*pair) {
-	type occurrence struct {
-		name  string
-		count int // two paths can spell the same name
+	pairs = make([]*pair, len(lists[0]))
+	waiting := make(map[string][]*pair, len(lists[0])) // Two paths can spell the same name.
+	for i, t := range lists[0] {
+		pairs[i] = &pair{name: t.Name, kind: kind, of: [2]*tensor.Tensor{t.Tensor, nil}}
+		waiting[t.Name] = append(waiting[t.Name], pairs[i])
 	}
-	byName := map[occurrence]*pair{}
-	for side, list := range lists {
-		seen := map[string]int{}
-		for _, t := range list {
-			key := occurrence{t.Name, seen[t.Name]}
-			if seen[t.Name]++; byName[key] == nil {
-				byName[key] = &pair{name: t.Name, kind: kind}
-				pairs = append(pairs, byName[key])
-			}
-			byName[key].of[side] = t.Tensor
+	for _, t := range lists[1] {
+		if same := waiting[t.Name]; len(same) > 0 {
+			same[0].of[1], waiting[t.Name] = t.Tensor, same[1:]
+		} else {
+			pairs = append(pairs, &pair{name: t.Name, kind: kind, of: [2]*tensor.Tensor{nil, t.Tensor}})
 		}
 	}
 	return pairs
@@ -56,7 +53,8 @@ func (p *pair) classify() bool {
 	case a == nil:
 		p.status = OnlyInB
 	case !slices.Equal(a.Shape(), b.Shape()):
-		if p.status = Reshaped; len(a.Shape()) == 2 && slices.Equal(b.Shape(), tensor.Shape{a.Shape()[1], a.Shape()[0]}) {
+		p.status = Reshaped
+		if len(a.Shape()) == 2 && slices.Equal(b.Shape(), tensor.Shape{a.Shape()[1], a.Shape()[0]}) {
 			p.notes = append(p.notes, "the shape is transposed")
 		}
 	case a.DType() != b.DType():

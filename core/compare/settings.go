@@ -66,7 +66,8 @@ func (d *differ) add(path string, a, b *string) {
 
 // walk compares a and b, of which one may be absent.
 func (d *differ) walk(path string, a, b tree.Node, depth int) {
-	if d.steps++; d.err == nil && (d.steps > maxSteps || depth > tree.MaxDepth) {
+	d.steps++
+	if d.err == nil && (d.steps > maxSteps || depth > tree.MaxDepth) {
 		d.err = tree.TooLarge("comparing the settings takes more than %s steps or %d levels", human.Int(maxSteps), tree.MaxDepth)
 	}
 	a, b = d.value(a), d.value(b)
@@ -86,17 +87,23 @@ func (d *differ) walk(path string, a, b tree.Node, depth int) {
 	}
 }
 
+// hides reports whether a node is no setting.
+func (d *differ) hides(n tree.Node) bool {
+	return n.Tensor() != nil && !isNumber(n.Tensor()) || d.skip != nil && d.skip(n)
+}
+
 // value reads a tensor that is a number, such as a step count, and hides what is not a setting.
 func (d *differ) value(n tree.Node) tree.Node {
 	t := n.Tensor()
 	switch {
-	case d.skip != nil && d.skip(n) || t != nil && (!isNumber(t) || d.err != nil):
+	case d.hides(n) || t != nil && d.err != nil:
 		return tree.Node{}
 	case t == nil:
 		return n
 	}
 	number, err := t.Item(progress.Muted(d.ctx))
-	if d.err = err; number == math.Trunc(number) && math.Abs(number) < 1<<53 {
+	d.err = err
+	if number == math.Trunc(number) && math.Abs(number) < 1<<53 {
 		return tree.Of(int64(number))
 	}
 	return tree.Of(number)
@@ -130,6 +137,10 @@ func (d *differ) children(path string, a, b tree.Node, depth int) {
 	values := map[string][2]tree.Node{}
 	for side, n := range []tree.Node{a, b} {
 		for key, child := range n.Children() {
+			if d.hides(child) {
+				d.steps++
+				continue
+			}
 			name := human.Clip(key.String(), 400)
 			both, known := values[name]
 			if !known {
@@ -164,7 +175,8 @@ func (d *differ) lists(path string, a, b tree.Node, depth int) {
 		}
 		same = same && sameValue(a.At(i), b.At(i))
 	}
-	switch d.steps += max(a.Len(), b.Len()) / 16; {
+	d.steps += max(a.Len(), b.Len()) / 16
+	switch {
 	case plain && same:
 		d.equal++
 	case plain:

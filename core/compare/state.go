@@ -23,7 +23,7 @@ type section struct {
 // compareRest compares all but the weights. What only one side has is a difference
 // between two training states, but is merely left out by an export.
 func (c *comparison) compareRest(ctx context.Context) error {
-	isWeight := map[*tensor.Tensor]bool{}
+	isWeight := make(map[*tensor.Tensor]bool, 2*len(c.pairs))
 	for _, p := range c.pairs {
 		isWeight[p.of[0]], isWeight[p.of[1]] = true, true
 	}
@@ -59,7 +59,8 @@ func (c *comparison) matchSections(sections [2][]section) {
 		for _, s := range own {
 			at := slices.IndexFunc(sections[1-i], func(other section) bool { return other.name == s.name })
 			var both [2]section
-			switch both[i] = s; {
+			both[i] = s
+			switch {
 			case at >= 0 && i == 0:
 				c.compareSections(s.name, s, sections[1][at])
 			case at >= 0:

@@ -46,7 +46,8 @@ func measure(ctx context.Context, listed []training.Param, source string) ([]*pa
 	for i, p := range listed {
 		params[i], leads[i] = &param{Param: p}, tensor.Zeros(tensor.U8, nil)
 		for _, t := range p.Tensors() {
-			if total += t.Size(); t.Size() > leads[i].Size() {
+			total += t.Size()
+			if t.Size() > leads[i].Size() {
 				leads[i] = t.Tensor
 			}
 		}
@@ -79,7 +80,8 @@ func (p *param) measure(ctx context.Context) (err error) {
 			continue
 		}
 		// Squares are never negative, so infinities cannot cancel into a NaN.
-		switch p.scanned = true; {
+		p.scanned = true
+		switch {
 		case math.IsNaN(squares):
 			p.note(nan, t.Name)
 		case math.IsInf(squares, 0):

@@ -12,6 +12,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 func (j *judge) read(ctx context.Context) (err error) {
@@ -38,7 +39,7 @@ func (j *judge) read(ctx context.Context) (err error) {
 	if j.params, err = measure(ctx, listed, saved.Source); err != nil {
 		return err
 	}
-	j.rows = slices.DeleteFunc(slices.Clone(j.params), func(p *param) bool { return !tree.IsMapping(p.State) })
+	j.rows = lists.Where(j.params, func(p *param) bool { return tree.IsMapping(p.State) })
 	return j.readSnapshot(ctx)
 }
 
@@ -47,7 +48,8 @@ func (j *judge) name(params []training.Param) {
 	count := func() (named, all int) {
 		for _, p := range params {
 			if tree.IsMapping(p.State) {
-				if all++; p.Name != "" {
+				all++
+				if p.Name != "" {
 					named++
 				}
 			}
@@ -60,19 +62,18 @@ func (j *judge) name(params []training.Param) {
 	switch {
 	case named > recorded:
 		j.report.Naming = Inferred
-		message := "The optimizer records only ids, so names are inferred from the order and shapes of the weights."
+		kind := namesInferred
 		if acrossGroups {
-			message += " Several parameter groups hold the same shapes, and are taken to follow the model's order."
+			kind.Message += " Several parameter groups hold the same shapes, and are taken to follow the model's order."
 		}
-		j.add(finding.Info, finding.Heuristic, "names-inferred", "An optimizer that is given named parameters records them.", "%s", message)
+		j.note(kind)
 	case named > 0:
 		j.report.Naming = Recorded
 	default:
 		j.report.Naming = Unnamed
 	}
 	if named < all {
-		j.add(finding.Info, finding.NotChecked, "names-unknown", "Add the weights that were saved with this state, or give the optimizer named parameters.",
-			"%s of %s could not be named or placed in layers: %s.", human.Int(all-named), human.Count(all, "parameter"), whyNot)
+		j.note(namesUnknown, human.Int(all-named), human.Count(all, "parameter"), whyNot)
 	}
 }
 

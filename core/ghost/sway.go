@@ -12,6 +12,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // This file is dlm-sway's gradient_ghost rule, blind spots included. Improvements belong elsewhere.
@@ -98,10 +99,11 @@ func flagged(layers []Layer) []int {
 
 func (r *Report) applySway(params []*param, owners []int) {
 	e := &r.Evidence
-	if e.Layers = len(slices.Compact(slices.Clone(owners))); e.Layers > 0 {
+	e.Layers = len(slices.Compact(slices.Clone(owners)))
+	if e.Layers > 0 {
 		e.ParamsPerLayer = len(owners) / e.Layers
 	}
-	e.NonFinite = len(where(params, func(p *param) bool { return !p.finite() }))
+	e.NonFinite = len(lists.Where(params, func(p *param) bool { return !p.finite() }))
 	switch {
 	case r.GlobalStep < r.Thresholds.MinSteps && slices.Contains(r.Absent, "global_step"):
 		r.decide(Fail, 0, "No step count is recorded, which counts as 0 and is below the minimum of %s.", human.Int(r.Thresholds.MinSteps))

@@ -7,12 +7,12 @@ import (
 	"slices"
 	"strconv"
 
-	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/layer"
+	"depickle/core/internal/remark"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/lora/internal/update"
 	"depickle/core/tensor"
-	"depickle/internal/human"
 )
 
 // An adapter is the chosen one among a state's, or all of them if none was chosen.
@@ -52,58 +52,27 @@ const (
 )
 
 var (
-	alphaOverridden = remark{
-		severity: finding.Warning, code: "lora-alpha-overridden", message: "Alpha %s is used in place of the config's lora_alpha, %s.",
-		fix: "Leave it out to get the model as it was trained.",
+	alphaOverridden = remark.Kind{
+		Code: "lora-alpha-overridden", Severity: finding.Warning,
+		Message: "Alpha %s is used in place of the config's lora_alpha, %s.",
+		Fix:     "Leave it out to get the model as it was trained.",
 	}
-	configUnused = remark{
-		severity: finding.Info, code: "lora-config-unused", basis: finding.NotChecked,
-		message: "adapter_config.json describes one adapter, and the state has %d.", fix: "Pick its adapter (--adapter) to check the two against each other.",
+	configUnused = remark.Kind{
+		Code: "lora-config-unused", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "adapter_config.json describes one adapter, and the state has %d.",
+		Fix:     "Pick its adapter (--adapter) to check the two against each other.",
 	}
-	configAssumed = remark{
-		severity: finding.Warning, code: "lora-config-assumed", basis: finding.NotChecked,
-		message: "adapter_config.json does not name its adapter, and is taken to describe %q.", fix: "Make sure of that: each adapter has an alpha of its own.",
+	configAssumed = remark.Kind{
+		Code: "lora-config-assumed", Severity: finding.Warning, Basis: finding.NotChecked,
+		Message: "adapter_config.json does not name its adapter, and is taken to describe %q.",
+		Fix:     "Make sure of that: each adapter has an alpha of its own.",
 	}
-	duplicate = remark{
-		severity: finding.Error, code: "lora-duplicate", message: "Two tensors claim the same place in a module: %s.", fix: "Save the adapter again from one model.",
+	duplicate = remark.Kind{
+		Code: "lora-duplicate", Severity: finding.Error,
+		Message: "Two tensors claim the same place in a module: %s.",
+		Fix:     "Save the adapter again from one model.",
 	}
 )
-
-// open reads a checkpoint's state and passes on what choosing its weights found.
-func (j *job) open(c *checkpoint.Checkpoint, path string) (*state, error) {
-	s, err := readState(c, path)
-	if err == nil {
-		j.Findings = append(j.Findings, s.weights.Findings...)
-	}
-	return s, err
-}
-
-// pick returns the chosen adapter's name, or "" if there is no choice yet or no name.
-func (j *job) pick(s *state) (string, error) {
-	j.Report.Adapters = s.adapters
-	switch {
-	case j.Adapter != "" && len(s.adapters) > 0 && !slices.Contains(s.adapters, j.Adapter):
-		j.Report.NeedsAdapter = true
-		return "", finding.Problemf("lora-adapter", "Pick one of them (--adapter).", "%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
-	case j.Adapter != "" && j.Adapter != "default" && len(s.adapters) == 0 && s.role != RoleNone:
-		return "", finding.Problemf("lora-adapter", "PEFT saves each further adapter in a folder of its name: give that folder.",
-			"the tensors of %s carry no adapter name, so %q cannot be picked", s.Name, j.Adapter)
-	case len(s.adapters) == 1:
-		j.Report.Adapter = s.adapters[0]
-	case len(s.adapters) > 1:
-		j.Report.Adapter = j.Adapter
-	}
-	return j.Report.Adapter, nil
-}
-
-// needOne refuses to go on while there are several adapters and no choice.
-func (j *job) needOne(s *state, name string) error {
-	if name != "" || len(s.adapters) < 2 {
-		return nil
-	}
-	j.Report.Adapters, j.Report.NeedsAdapter = s.adapters, true
-	return finding.Problemf("lora-adapter", "Pick one (--adapter).", "%s holds %s: %s", s.Name, human.Count(len(s.adapters), "adapter"), human.List(s.adapters, 10))
-}
 
 // readAdapter gathers an adapter's modules from the headers and the config.
 func (j *job) readAdapter(s *state, name string) (a *adapter, err error) {
@@ -117,7 +86,8 @@ func (j *job) readAdapter(s *state, name string) (a *adapter, err error) {
 	} else if several {
 		j.note(configAssumed, name)
 	}
-	if a.rslora = j.RSLoRA || a.config.On("use_rslora"); a.config.Exists() && a.rslora != a.config.On("use_rslora") {
+	a.rslora = j.RSLoRA || a.config.On("use_rslora")
+	if a.config.Exists() && a.rslora != a.config.On("use_rslora") {
 		return nil, finding.Problemf("bad-option", "Leave out --rslora, or the config.", "%s says that the adapter does not use rsLoRA", peft.ConfigName)
 	}
 	if j.Alpha != nil {
@@ -145,7 +115,8 @@ func (a *adapter) gatherModules() (duplicates []string) {
 		if !e.key.Part.IsLoRA() || !a.owns(e.key) {
 			continue
 		}
-		if a.lora = append(a.lora, e); e.key.Part == peft.Foreign {
+		a.lora = append(a.lora, e)
+		if e.key.Part == peft.Foreign {
 			a.foreign = append(a.foreign, e.Name)
 			continue
 		}
@@ -161,7 +132,7 @@ func (a *adapter) gatherModules() (duplicates []string) {
 		m.parts[e.key.Part] = e.Tensor
 	}
 	slices.SortStableFunc(a.modules, func(x, y *module) int {
-		return cmp.Or(cmp.Compare(x.Adapter, y.Adapter), compareByLayer(x.Name, y.Name))
+		return cmp.Or(cmp.Compare(x.Adapter, y.Adapter), layer.Of(x.Name).Compare(layer.Of(y.Name)), cmp.Compare(x.Name, y.Name))
 	})
 	return duplicates
 }
@@ -175,7 +146,8 @@ func (a *adapter) describe(m *module) {
 	if m.a == nil || len(m.a.Shape()) < 2 || m.a.Elements() == 0 {
 		return
 	}
-	if m.Rank = m.a.Shape()[0]; len(m.a.Shape()) > 2 {
+	m.Rank = m.a.Shape()[0]
+	if len(m.a.Shape()) > 2 {
 		m.Kind = kindConv
 	}
 	root, divisor := "", float64(m.Rank)

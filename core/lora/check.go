@@ -10,17 +10,22 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/remark"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/progress"
 )
 
 var (
-	alphaUnknown = remark{
-		severity: finding.Info, code: "lora-alpha-unknown", basis: finding.NotChecked,
-		message: "Alpha is not in the tensors, so the scale is unknown.", fix: "Add the run's adapter_config.json, or give alpha (--alpha).",
+	alphaUnknown = remark.Kind{
+		Code: "lora-alpha-unknown", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "Alpha is not in the tensors, so the scale is unknown.",
+		Fix:     "Add the run's adapter_config.json, or give alpha (--alpha).",
 	}
-	unmergeable = remark{severity: finding.Warning, code: "lora-unmergeable", message: "A merge would be refused: %s."}
+	unmergeable = remark.Kind{
+		Code: "lora-unmergeable", Severity: finding.Warning,
+		Message: "A merge would be refused: %s.",
+	}
 )
 
 // Check looks for the faults of an adapter, or of all the adapters in a full
@@ -58,9 +63,7 @@ func Check(ctx context.Context, source, base *checkpoint.Checkpoint, options Opt
 
 func (j *job) warnOfRefusal(err error) {
 	if problem, ok := errors.AsType[*finding.Problem](err); ok {
-		r := unmergeable
-		r.fix = problem.Fix
-		j.note(r, problem.Cause)
+		j.note(unmergeable.WithFix(problem.Fix), problem.Cause)
 	}
 }
 
@@ -72,7 +75,8 @@ func (j *job) relate(ctx context.Context, a *adapter, base *checkpoint.Checkpoin
 		if s, err = j.open(base, ""); err != nil {
 			return err
 		}
-		if rename = j.Rename; a.name != "" || len(a.adapters) < 2 {
+		rename = j.Rename
+		if a.name != "" || len(a.adapters) < 2 {
 			_, err := j.fitWhole(ctx, s, a)
 			j.warnOfRefusal(cmp.Or(refuseQuantized(s), err))
 		}

@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"depickle/core/finding"
+	"depickle/core/internal/remark"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 )
@@ -17,10 +18,9 @@ const scoreName = "score.weight"
 // body, with score in place of lm_head. Others have poolers or dense layers that no file may hold.
 var scorable = regexp.MustCompile(`^(Llama|Mistral|Qwen2|Qwen3|Gemma|Gemma2|Phi3)ForCausalLM$`)
 
-var classifierAdded = remark{
-	severity: finding.Warning, code: "lora-classifier",
-	message: "The adapter was trained as a classifier, so the result is one: %s takes the place of lm_head. It does not record the names of its labels or the padding token.",
-	fix:     "Set id2label and pad_token_id in config.json as the training run did.",
+var classifierAdded = remark.Kind{
+	Code: "lora-classifier", Severity: finding.Warning,
+	Message: "The adapter was trained as a classifier, so the result is one: %s takes the place of lm_head. It does not record the names of its labels or the padding token.",
 }
 
 // becomeClassifier gives a language model the head that a SEQ_CLS adapter brings along.

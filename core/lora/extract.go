@@ -9,6 +9,7 @@ import (
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/internal/pyjson"
+	"depickle/core/internal/remark"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/source"
 	"depickle/core/tensor"
@@ -16,25 +17,30 @@ import (
 )
 
 var (
-	namesKept = remark{
-		severity: finding.Warning, code: "lora-names-kept", fix: "For PEFT, extract with its names (--names peft).",
-		message: "The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
+	namesKept = remark.Kind{
+		Code: "lora-names-kept", Severity: finding.Warning,
+		Message: "The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
+		Fix:     "For PEFT, extract with its names (--names peft).",
 	}
-	companionsLeft = remark{
-		severity: finding.Warning, code: "lora-companions-left", message: "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
-		fix: "PEFT's names (--names peft) include them.",
+	companionsLeft = remark.Kind{
+		Code: "lora-companions-left", Severity: finding.Warning,
+		Message: "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
+		Fix:     "PEFT's names (--names peft) include them.",
 	}
-	noAlpha = remark{
-		severity: finding.Warning, code: "lora-alpha-missing", fix: "Add the run's adapter_config.json, or give alpha (--alpha).",
-		message: "Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.",
+	noAlpha = remark.Kind{
+		Code: "lora-alpha-missing", Severity: finding.Warning,
+		Message: "Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.",
+		Fix:     "Add the run's adapter_config.json, or give alpha (--alpha).",
 	}
-	assumedScale = remark{
-		severity: finding.Info, code: "lora-no-config", basis: finding.NotChecked, fix: "Add the run's adapter_config.json if that is not so.",
-		message: "Without adapter_config.json, every module is taken to have the same alpha and the scale %s.",
+	assumedScale = remark.Kind{
+		Code: "lora-no-config", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "Without adapter_config.json, every module is taken to have the same alpha and the scale %s.",
+		Fix:     "Add the run's adapter_config.json if that is not so.",
 	}
-	assumedBiases = remark{
-		severity: finding.Info, code: "lora-biases", basis: finding.NotChecked, fix: "If they were, add the run's adapter_config.json.",
-		message: "The state does not show whether its biases were trained, and they are left out.",
+	assumedBiases = remark.Kind{
+		Code: "lora-biases", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "The state does not show whether its biases were trained, and they are left out.",
+		Fix:     "If they were, add the run's adapter_config.json.",
 	}
 )
 
@@ -69,31 +75,6 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options)
 		j.Plan, err = export.New(recipe, export.Options{})
 		return err
 	})
-}
-
-// openOne opens a checkpoint's only adapter, or the chosen one.
-func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*adapter, error) {
-	s, err := j.open(c, path)
-	if err != nil {
-		return nil, err
-	}
-	name, err := j.pick(s)
-	if err != nil {
-		return nil, err
-	}
-	if err := j.needOne(s, name); err != nil {
-		return nil, err
-	}
-	return j.readAdapter(s, name)
-}
-
-// inPEFTForm refuses an adapter whose tensors are not all those of PEFT's LoRA.
-func (a *adapter) inPEFTForm() error {
-	if err := a.onlyLoRA(a.config); err != nil || len(a.foreign) == 0 {
-		return err
-	}
-	return finding.Problemf("lora-foreign", "Convert the adapter with the library that trained it.",
-		"these are not named as PEFT's LoRA names its tensors, so their meaning is unknown: %s", human.List(a.foreign, 3))
 }
 
 // noteAssumptions says what stands in for a missing config.
@@ -194,12 +175,4 @@ func (s *state) leftOut(taken []entry) (changes []export.Change) {
 		}
 	}
 	return changes
-}
-
-func named(entries []entry) []tensor.Named {
-	all := make([]tensor.Named, len(entries))
-	for i, e := range entries {
-		all[i] = e.Named
-	}
-	return all
 }

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/remark"
 	"depickle/core/lora/internal/peft"
 )
 
@@ -15,36 +16,55 @@ const (
 
 // What the headers can show to be wrong with a module.
 var (
-	sound    remark
-	unpaired = remark{
-		severity: finding.Error, code: "lora-unpaired", message: "One of the factors A and B is missing in %s.",
-		fix: "Save the adapter again; a filter on the names may have dropped it.",
+	sound    remark.Kind
+	unpaired = remark.Kind{
+		Code: "lora-unpaired", Severity: finding.Error,
+		Message: "One of the factors A and B is missing in %s.",
+		Fix:     "Save the adapter again; a filter on the names may have dropped it.",
 	}
-	flat = remark{
-		severity: finding.Error, code: "lora-flat", fix: fixGather,
-		message: "Factors are flat or empty, as FSDP and ZeRO shards are until they are gathered: %s.",
+	flat = remark.Kind{
+		Code: "lora-flat", Severity: finding.Error,
+		Message: "Factors are flat or empty, as FSDP and ZeRO shards are until they are gathered: %s.",
+		Fix:     fixGather,
 	}
-	ranksDiffer = remark{severity: finding.Error, code: "lora-rank", message: "A and B differ in rank in %s.", fix: fixGather}
-	misshapen   = remark{
-		severity: finding.Error, code: "lora-shape", message: "The LoRA tensors do not fit each other in %s.", fix: fixGather,
+	ranksDiffer = remark.Kind{
+		Code: "lora-rank", Severity: finding.Error,
+		Message: "A and B differ in rank in %s.",
+		Fix:     fixGather,
 	}
-	notFloat = remark{
-		severity: finding.Error, code: "lora-dtype", message: "LoRA tensors are quantized or not floating-point in %s.",
-		fix: "Save the adapter in float32, float16 or bfloat16.",
+	misshapen = remark.Kind{
+		Code: "lora-shape", Severity: finding.Error,
+		Message: "The LoRA tensors do not fit each other in %s.",
+		Fix:     fixGather,
 	}
-	grouped = remark{
-		severity: finding.Info, code: "lora-grouped", basis: finding.NotChecked, message: "The update of a grouped convolution is not measured: %s.",
+	notFloat = remark.Kind{
+		Code: "lora-dtype", Severity: finding.Error,
+		Message: "LoRA tensors are quantized or not floating-point in %s.",
+		Fix:     "Save the adapter in float32, float16 or bfloat16.",
 	}
-	foreign = remark{
-		severity: finding.Warning, code: "lora-foreign", basis: finding.NotChecked,
-		message: "Some LoRA tensors are not named as PEFT's LoRA names them, so they were checked for NaN and Inf only: %s.",
+	grouped = remark.Kind{
+		Code: "lora-grouped", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "The update of a grouped convolution is not measured: %s.",
+	}
+	foreign = remark.Kind{
+		Code: "lora-foreign", Severity: finding.Warning, Basis: finding.NotChecked,
+		Message: "Some LoRA tensors are not named as PEFT's LoRA names them, so they were checked for NaN and Inf only: %s.",
 	}
 
-	configRank    = remark{severity: finding.Error, code: "lora-config-rank", message: "The rank differs from the config's in %s.", fix: fixConfig}
-	configVariant = remark{severity: finding.Error, code: "lora-config-variant", message: "The tensors contradict the config in %s.", fix: fixConfig}
-	untargeted    = remark{
-		severity: finding.Error, code: "lora-untargeted", fix: fixConfig,
-		message: "The config does not target these modules, so PEFT would skip their tensors without a word: %s.",
+	configRank = remark.Kind{
+		Code: "lora-config-rank", Severity: finding.Error,
+		Message: "The rank differs from the config's in %s.",
+		Fix:     fixConfig,
+	}
+	configVariant = remark.Kind{
+		Code: "lora-config-variant", Severity: finding.Error,
+		Message: "The tensors contradict the config in %s.",
+		Fix:     fixConfig,
+	}
+	untargeted = remark.Kind{
+		Code: "lora-untargeted", Severity: finding.Error,
+		Message: "The config does not target these modules, so PEFT would skip their tensors without a word: %s.",
+		Fix:     fixConfig,
 	}
 )
 
@@ -59,20 +79,22 @@ const (
 
 // findFaults reports each kind of fault once, with the modules that have it.
 func (j *job) findFaults(a *adapter, failOn strictness) {
-	var kinds []remark
-	details := map[remark][]string{}
+	var kinds []remark.Kind
+	details := map[remark.Kind][]string{}
 	for _, m := range a.modules {
 		kind, detail := m.shapeFault()
-		if m.product, m.grouped = kind == sound, kind == grouped; m.product {
-			if kind, detail = m.configFault(a.config); failOn != failOnAny && kind != sound {
-				kind.severity, kind.fix = finding.Warning, "The tensors were followed. Make sure that the config's alpha is theirs."
+		m.product, m.grouped = kind == sound, kind == grouped
+		if m.product {
+			kind, detail = m.configFault(a.config)
+			if failOn != failOnAny && kind != sound {
+				kind.Severity, kind.Fix = finding.Warning, "The tensors were followed. Make sure that the config's alpha is theirs."
 			}
 		}
 		if kind == sound {
 			continue
 		}
-		if failOn == failOnNone && kind.severity == finding.Error {
-			kind.severity = finding.Warning
+		if failOn == failOnNone && kind.Severity == finding.Error {
+			kind.Severity = finding.Warning
 		}
 		if details[kind] == nil {
 			kinds = append(kinds, kind)
@@ -85,7 +107,7 @@ func (j *job) findFaults(a *adapter, failOn strictness) {
 	j.noteAll(foreign, a.foreign)
 }
 
-func (m *module) shapeFault() (kind remark, detail string) {
+func (m *module) shapeFault() (kind remark.Kind, detail string) {
 	switch {
 	case m.a == nil:
 		return unpaired, " (no A)"
@@ -120,7 +142,7 @@ func (m *module) shapeFault() (kind remark, detail string) {
 	return sound, ""
 }
 
-func (m *module) configFault(config peft.Config) (kind remark, detail string) {
+func (m *module) configFault(config peft.Config) (kind remark.Kind, detail string) {
 	if !config.Exists() || config.Method() != "" || config.TargetsParameters() {
 		return sound, ""
 	}

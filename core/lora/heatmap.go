@@ -4,32 +4,17 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strconv"
 
 	"depickle/core/internal/layer"
+	"depickle/internal/lists"
 )
 
 // maxCells keeps a report small when nearly every module has a name of its own.
 const maxCells = 200_000
 
-// compareByLayer orders names so that layer 2 comes before layer 10, and modules outside the layers last.
-func compareByLayer(x, y string) int {
-	xStack, xIndex, xRest, xOK := layer.Split(x)
-	yStack, yIndex, yRest, yOK := layer.Split(y)
-	switch {
-	case xOK && yOK:
-		return cmp.Or(cmp.Compare(xStack, yStack), cmp.Compare(xIndex, yIndex), cmp.Compare(xRest, yRest))
-	case xOK:
-		return -1
-	case yOK:
-		return 1
-	}
-	return cmp.Compare(x, y)
-}
-
 // heatMap lays out the first adapter's modules, which come sorted by layer.
 func heatMap(all []Module) *HeatMap {
-	modules := slices.DeleteFunc(slices.Clone(all), func(m Module) bool { return m.Adapter != all[0].Adapter || m.Norm == nil })
+	modules := lists.Where(all, func(m Module) bool { return m.Adapter == all[0].Adapter && m.Norm != nil })
 	if len(modules) == 0 {
 		return nil
 	}
@@ -60,7 +45,8 @@ func heatMap(all []Module) *HeatMap {
 	}
 	for i, m := range modules {
 		cell := &h.Values[rowOf[rows[i]]][columnOf[columns[i]]]
-		if *cell = m.Norm; h.Relative {
+		*cell = m.Norm
+		if h.Relative {
 			*cell = m.Relative
 		}
 	}
@@ -69,14 +55,11 @@ func heatMap(all []Module) *HeatMap {
 
 // place labels each module's row and column, as briefly as keeps them apart.
 func place(modules []Module) (rows, columns []string) {
-	rows, columns = make([]string, len(modules)), make([]string, len(modules))
-	stacks, stackOf := map[string]bool{}, make([]string, len(modules))
+	places, columns := make([]layer.Place, len(modules)), make([]string, len(modules))
 	meanings := map[string]string{} // of a last step: its one longer name, or ""
 	for i, m := range modules {
-		rows[i], columns[i] = "other", m.Name
-		if stack, index, rest, ok := layer.Split(m.Name); ok {
-			rows[i], columns[i], stackOf[i], stacks[stack] = strconv.Itoa(index), cmp.Or(rest, stack), stack, true
-		}
+		stack, index, rest, _ := layer.Split(m.Name)
+		places[i], columns[i] = layer.Place{Stack: stack, Index: index}, cmp.Or(rest, stack)
 		_, leaf := splitLeaf(columns[i])
 		if meaning, seen := meanings[leaf]; !seen {
 			meanings[leaf] = columns[i]
@@ -84,15 +67,12 @@ func place(modules []Module) (rows, columns []string) {
 			meanings[leaf] = ""
 		}
 	}
-	for i := range modules {
-		if len(stacks) > 1 && stackOf[i] != "" {
-			rows[i] = stackOf[i] + "." + rows[i]
-		}
-		if _, leaf := splitLeaf(columns[i]); meanings[leaf] != "" {
+	for i, column := range columns {
+		if _, leaf := splitLeaf(column); meanings[leaf] != "" {
 			columns[i] = leaf
 		}
 	}
-	return rows, columns
+	return layer.Labels(places), columns
 }
 
 // enrol appends a label unless it has a place already.

@@ -1,11 +1,11 @@
 package lora
 
 import (
-	"fmt"
 	"slices"
 
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/remark"
 	"depickle/internal/human"
 )
 
@@ -30,7 +30,8 @@ func run(options Options, do func(*job) error) (Result, error) {
 		err = do(j)
 	}
 	fault := j.fault()
-	if j.Report.OK = err == nil && fault == nil; !j.Report.OK {
+	j.Report.OK = err == nil && fault == nil
+	if !j.Report.OK {
 		j.Plan = nil
 	}
 	if fault != nil && j.Report.Summary == "" {
@@ -66,30 +67,11 @@ func (j *job) fault() *finding.Finding {
 	return nil
 }
 
-// A remark is a kind of finding. Its message has a place for each argument of [job.note].
-type remark struct {
-	severity           finding.Severity
-	code, message, fix string
-	basis              finding.Basis
-}
-
-func (j *job) note(r remark, args ...any) {
-	j.Findings = append(j.Findings, finding.Finding{
-		Severity: r.severity, Code: r.code, Message: fmt.Sprintf(r.message, args...), Fix: r.fix, Basis: r.basis,
-	})
-}
+func (j *job) note(r remark.Kind, args ...any) { j.Findings = append(j.Findings, r.At("", args...)) }
 
 // noteAll makes one finding for all the names that a remark applies to.
-func (j *job) noteAll(r remark, names []string) {
+func (j *job) noteAll(r remark.Kind, names []string) {
 	if len(names) > 0 {
 		j.note(r, human.List(names, 3))
 	}
-}
-
-func namesOf(entries []entry) []string {
-	names := make([]string, len(entries))
-	for i, e := range entries {
-		names[i] = e.Name
-	}
-	return names
 }

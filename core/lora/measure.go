@@ -8,25 +8,38 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/remark"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/progress"
 )
 
 var (
-	noLoRA    = remark{severity: finding.Error, code: "lora-none", message: "%s has no LoRA tensors%s.", fix: "Give the adapter, or a state saved before the adapter was merged."}
-	nonFinite = remark{
-		severity: finding.Error, code: "lora-non-finite", message: "There is NaN or Inf in %s.", fix: "Training diverged. Go back to an earlier checkpoint.",
+	noLoRA = remark.Kind{
+		Code: "lora-none", Severity: finding.Error,
+		Message: "%s has no LoRA tensors%s.",
+		Fix:     "Give the adapter, or a state saved before the adapter was merged.",
 	}
-	untrained = remark{
-		severity: finding.Warning, code: "lora-untrained", message: "Every B is zero, as PEFT initialises it (in an embedding, A): the adapter was never trained.",
-		fix: "Check that the optimizer was given the LoRA parameters, and that the file was saved after training.",
+	nonFinite = remark.Kind{
+		Code: "lora-non-finite", Severity: finding.Error,
+		Message: "There is NaN or Inf in %s.",
+		Fix:     "Training diverged. Go back to an earlier checkpoint.",
 	}
-	partlyUntrained = remark{
-		severity: finding.Warning, code: "lora-partly-untrained", message: "The update is zero in %s.", fix: "Check that gradients reach these modules.",
+	untrained = remark.Kind{
+		Code: "lora-untrained", Severity: finding.Warning,
+		Message: "Every B is zero, as PEFT initialises it (in an embedding, A): the adapter was never trained.",
+		Fix:     "Check that the optimizer was given the LoRA parameters, and that the file was saved after training.",
 	}
-	alphaZero = remark{
-		severity: finding.Warning, code: "lora-alpha-zero", message: "Alpha is 0, which switches the update off, in %s.", fix: "Set the alpha that the adapter was trained with.",
+	partlyUntrained = remark.Kind{
+		Code: "lora-partly-untrained", Severity: finding.Warning,
+		Message: "The update is zero in %s.",
+		Fix:     "Check that gradients reach these modules.",
+	}
+	alphaZero = remark.Kind{
+		Code: "lora-alpha-zero", Severity: finding.Warning,
+		Message: "Alpha is 0, which switches the update off, in %s.",
+		Fix:     "Set the alpha that the adapter was trained with.",
 	}
 )
 
@@ -101,7 +114,7 @@ func (j *job) scan(ctx context.Context, entries []entry) error {
 // measure finds the norm of each update, holding one module's factors at a time.
 func (j *job) measure(ctx context.Context, a *adapter) error {
 	var size int64
-	modules := slices.DeleteFunc(slices.Clone(a.modules), func(m *module) bool { return !m.product })
+	modules := lists.Where(a.modules, func(m *module) bool { return m.product })
 	for _, m := range modules {
 		size += m.a.Size() + m.b.Size()
 	}
@@ -114,7 +127,8 @@ func (j *job) measure(ctx context.Context, a *adapter) error {
 			return about(m.Name, err)
 		}
 		progress.Add(ctx, m.a.Size()+m.b.Size())
-		if m.Norm = finite(math.Abs(u.Scale) * norm); norm == 0 {
+		m.Norm = finite(math.Abs(u.Scale) * norm)
+		if norm == 0 {
 			zero = append(zero, m.Name)
 		}
 		if u.Scale == 0 {

@@ -10,19 +10,23 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/remark"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
-var incomplete = remark{
-	severity: finding.Warning, code: "lora-incomplete", message: "The config names these, and the adapter has nothing for them, so they stay as in the base: %s.",
-	fix: "Check that the adapter was saved whole, and that this is its base.",
+var incomplete = remark.Kind{
+	Code: "lora-incomplete", Severity: finding.Warning,
+	Message: "The config names these, and the adapter has nothing for them, so they stay as in the base: %s.",
+	Fix:     "Check that the adapter was saved whole, and that this is its base.",
 }
 
-var narrowed = remark{
-	severity: finding.Warning, code: "lora-float64", message: "The targets stay float64, but the merge sums in float32, so they keep only its precision.",
-	fix: "Use PEFT itself if that matters.",
+var narrowed = remark.Kind{
+	Code: "lora-float64", Severity: finding.Warning,
+	Message: "The targets stay float64, but the merge sums in float32, so they keep only its precision.",
+	Fix:     "Use PEFT itself if that matters.",
 }
 
 // Merge plans to write a base with an adapter's update added. If source is nil,
@@ -67,75 +71,6 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 	})
 }
 
-// openPair opens a base and its adapter, and refuses roles that make no merge.
-func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, error) {
-	inside := ""
-	if source == nil {
-		inside = j.Select
-	}
-	a, err := j.openOne(cmp.Or(source, base), inside)
-	if err != nil {
-		return nil, nil, err
-	}
-	s := a.state
-	if source != nil {
-		if s, err = j.open(base, j.Select); err != nil {
-			return nil, nil, err
-		}
-	}
-	switch {
-	case a.otherMethod(a.config) != "":
-		err = a.onlyLoRA(a.config)
-	case a.role == RoleNone && s.role == RoleAdapter:
-		err = finding.Problemf("lora-order", "Give the base first, and then the adapter.", "the first path (%s) is an adapter, and the second (%s) is none", s.Name, a.Name)
-	case a.role == RoleNone:
-		err = finding.Problemf("lora-none", "Give the adapter too, after the base.", "there is nothing to merge: %s has no LoRA tensors%s", a.Name, a.insteadOfLoRA())
-	case s.role == RoleAdapter:
-		err = finding.Problemf("lora-no-base", "Give its base model first.", "there is no base: %s is an adapter without the weights that it updates", s.Name)
-	case s != a.state && (s.role != RoleNone || s.method != ""):
-		err = finding.Problemf("lora-adapted-base", "Merge that state by itself first, or load the adapter into it.", "%s holds an adapter already", s.Name)
-	}
-	return s, a, err
-}
-
-// refuseLayers refuses the kinds of layer that do not merge as W + scale·B·A.
-func (a *adapter) refuseLayers() error {
-	for _, m := range a.modules {
-		if m.grouped {
-			return finding.Problemf("lora-grouped", "Keep the adapter separate; PEFT cannot merge it either.", "%s is a grouped convolution", m.Name)
-		}
-		if m.owner != m.Name {
-			return finding.Problemf("lora-nested", "Use PEFT itself for this adapter.",
-				"%s holds nested LoRA layers, as an nn.MultiheadAttention does, and PEFT's own arithmetic for those is irregular", m.owner)
-		}
-	}
-	return nil
-}
-
-// quantizedLeaves end the names that bitsandbytes, GPTQ, AWQ, AQLM, HQQ, compressed-tensors and float8 add.
-var quantizedLeaves = []string{"absmax", "quant_map", "SCB", "qweight", "qzeros", "codebooks", "W_q", "weight_packed", "weight_scale", "weight_scale_inv"}
-
-const fixQuantized = "Merge into the unquantized model, and quantize the result."
-
-func refuseQuantized(base *state) error {
-	config, err := base.JSON("config.json")
-	if err != nil {
-		return err
-	}
-	for _, options := range []checkpoint.Node{config.Get("quantization_config"), config.Get("text_config", "quantization_config")} {
-		if options.Len() > 0 {
-			method, _ := options.Get("quant_method").Text()
-			return finding.Problemf("lora-quantized", fixQuantized, "the base is quantized (%s in config.json)", human.Clip(cmp.Or(method, "quantization_config"), 60))
-		}
-	}
-	for _, e := range base.entries {
-		if _, leaf := splitLeaf(e.Name); slices.Contains(quantizedLeaves, leaf) {
-			return finding.Problemf("lora-quantized", fixQuantized, "the base is quantized: it has %s", human.Clip(e.Name, 200))
-		}
-	}
-	return nil
-}
-
 // uncovered lists what the config promises and the adapter lacks.
 func (m *model) uncovered(config peft.Config) (names []string) {
 	for _, s := range m.slots {
@@ -176,7 +111,7 @@ func (j *job) planMerge(m *model, base *state, a *adapter) error {
 	if slices.ContainsFunc(targets, func(t target) bool { return t.wide }) {
 		j.note(narrowed)
 	}
-	used := slices.DeleteFunc(slices.Clone(base.entries), func(e entry) bool { return !a.owns(e.key) })
+	used := lists.Where(base.entries, func(e entry) bool { return a.owns(e.key) })
 	recipe.Changes = slices.Concat(m.changes(),
 		[]export.Change{export.NewChange(export.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))}, base.leftOut(used))
 	recipe.Checks = append(recipe.Checks, j.describeMerge(a, targets))
@@ -219,8 +154,10 @@ func (m *model) changes() []export.Change {
 	}, func(c export.Change) bool { return c.Count == 0 })
 }
 
-var noTokenizer = remark{
-	severity: finding.Info, code: "no-tokenizer", message: "No tokenizer came with the base or the adapter.", fix: "Copy the base model's tokenizer files beside the result.",
+var noTokenizer = remark.Kind{
+	Code: "no-tokenizer", Severity: finding.Info,
+	Message: "No tokenizer came with the base or the adapter.",
+	Fix:     "Copy the base model's tokenizer files beside the result.",
 }
 
 // accompany carries the tokenizer over, the adapter's before the base's, since training may have added tokens.
@@ -240,7 +177,8 @@ func (j *job) accompany(recipe *export.Recipe, base *state, a *adapter) error {
 			`model.load_state_dict({k: v for f in glob("OUTPUT/*.safetensors") for k, v in load_file(f).items()})`
 		return err
 	}
-	if recipe.Snippet = export.TransformersSnippet(recipe.Config); !tokenizer && recipe.Config.Get("vocab_size").IsSet() {
+	recipe.Snippet = export.TransformersSnippet(recipe.Config)
+	if !tokenizer && recipe.Config.Get("vocab_size").IsSet() {
 		j.note(noTokenizer)
 	}
 	return err

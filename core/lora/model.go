@@ -168,7 +168,8 @@ func (m *model) attach(module *module, rename *Rename) {
 		m.match.Unexpected = append(m.match.Unexpected, module.Name)
 		return
 	}
-	if s.module = module; module.parts[peft.BiasB] == nil {
+	s.module = module
+	if module.parts[peft.BiasB] == nil {
 		return
 	}
 	if s = m.find(rename, bias); s == nil {
@@ -215,7 +216,8 @@ func (j *job) fitWhole(ctx context.Context, base *state, a *adapter) (*model, er
 	if err != nil {
 		return nil, err
 	}
-	if j.Report.Match = &m.match; m.match.misses() == 0 {
+	j.Report.Match = &m.match
+	if m.match.misses() == 0 {
 		return m, nil
 	}
 	names := make([]string, len(m.slots))

@@ -80,7 +80,8 @@ func proposeRename(names []string, try trial) (rename *Rename) {
 				tied = true
 			}
 		}
-		if rename = best; best == nil || tied {
+		rename = best
+		if best == nil || tied {
 			return nil
 		}
 		if misses == 0 {

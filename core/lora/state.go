@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 )
@@ -91,18 +90,6 @@ func (s *state) config() (peft.Config, error) {
 // otherMethod names the PEFT method that the state uses, unless that is LoRA.
 func (s *state) otherMethod(config peft.Config) string { return cmp.Or(config.Method(), s.method) }
 
-// onlyLoRA refuses another PEFT method, and several wrapped models in one state.
-func (s *state) onlyLoRA(config peft.Config) error {
-	if method := s.otherMethod(config); method != "" {
-		return finding.Problemf("lora-method", "Use PEFT itself for it.", "%s uses %s, and depickle implements LoRA and DoRA only", s.Name, method)
-	}
-	if len(s.outers) > 1 {
-		return finding.Problemf("lora-several-models", "Save each model's state_dict() by itself, or choose one with --select.",
-			"%s holds the adapters of several models, under %q and %q", s.Name, s.outers[0], s.outers[1])
-	}
-	return nil
-}
-
 // Identify tells from the headers whether a checkpoint is an adapter, a model
 // with adapters, or neither. The file of another PEFT method counts as an
 // adapter, so that the jobs can refuse it by name.
@@ -132,3 +119,19 @@ func splitLeaf(name string) (parent, leaf string) {
 }
 
 func join(parent, leaf string) string { return strings.TrimPrefix(parent+"."+leaf, ".") }
+
+func named(entries []entry) []tensor.Named {
+	all := make([]tensor.Named, len(entries))
+	for i, e := range entries {
+		all[i] = e.Named
+	}
+	return all
+}
+
+func namesOf(entries []entry) []string {
+	names := make([]string, len(entries))
+	for i, e := range entries {
+		names[i] = e.Name
+	}
+	return names
+}

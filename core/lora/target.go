@@ -83,7 +83,8 @@ func (j *job) describeMerge(a *adapter, targets []target) func(context.Context, 
 		var overflowed []string
 		for _, t := range targets {
 			effect := t.Effect()
-			if total.Add(effect); effect.Overflowed > 0 {
+			total.Add(effect)
+			if effect.Overflowed > 0 {
 				overflowed = append(overflowed, t.slot.name)
 			}
 			if m := t.slot.module; !t.slot.isBias && m.Norm != nil {

@@ -8,9 +8,11 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/remark"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/progress"
 )
 
@@ -50,7 +52,8 @@ func (m *model) keepHead(config peft.Config) error {
 	class, _ := m.config.Get("architectures").At(0).Text()
 	lacksHead := func(class string) bool { return headless.MatchString(class) && !hasHead.MatchString(class) }
 	if class == "" || lacksHead(class) { // The adapter may have been trained with a head on top.
-		if class = cmp.Or(config.Text("auto_mapping", "base_model_class"), class); config.Text("task_type") == "CAUSAL_LM" {
+		class = cmp.Or(config.Text("auto_mapping", "base_model_class"), class)
+		if config.Text("task_type") == "CAUSAL_LM" {
 			class += "ForCausalLM"
 		}
 	}
@@ -107,7 +110,7 @@ func (m *model) followTies(ctx context.Context, config peft.Config) error {
 }
 
 // tiedGroups lists the sets of tied tensors of which the adapter touches any.
-func (m *model) tiedGroups(ctx context.Context) (groups [][]*slot, err error) {
+func (m *model) tiedGroups(ctx context.Context) (_ [][]*slot, err error) {
 	identity := func(s *slot) any { return s.base.Identity() }
 	if tied, given := m.option(tieOption).Bool(); m.head != nil {
 		embedding, shared := m.embeddings[0], false
@@ -129,14 +132,9 @@ func (m *model) tiedGroups(ctx context.Context) (groups [][]*slot, err error) {
 			return s.base.Identity()
 		}
 	}
-	places := map[any]int{}
-	for _, s := range m.slots {
-		if _, ok := places[identity(s)]; !ok {
-			places[identity(s)], groups = len(groups), append(groups, nil)
-		}
-		groups[places[identity(s)]] = append(groups[places[identity(s)]], s)
-	}
-	return slices.DeleteFunc(groups, func(group []*slot) bool { return len(group) < 2 || !slices.ContainsFunc(group, (*slot).touched) }), nil
+	return lists.Where(lists.GroupBy(m.slots, identity), func(group []*slot) bool {
+		return len(group) > 1 && slices.ContainsFunc(group, (*slot).touched)
+	}), nil
 }
 
 func (m *model) followTie(ctx context.Context, group []*slot) error {
@@ -169,18 +167,18 @@ func equalTensors(ctx context.Context, x, y *tensor.Tensor) (bool, error) {
 }
 
 var (
-	untiedInConfig = remark{
-		severity: finding.Info, code: "lora-untied",
-		message: "%s was tied to %s, and the adapter makes them differ. Both are written, with tie_word_embeddings: false.",
+	untiedInConfig = remark.Kind{
+		Code: "lora-untied", Severity: finding.Info,
+		Message: "%s was tied to %s, and the adapter makes them differ. Both are written, with tie_word_embeddings: false.",
 	}
-	untiedWithoutConfig = remark{
-		severity: finding.Warning, code: "lora-untied", message: "These weights were tied, and the adapter makes them differ: %s.",
-		fix: "Load the result into a model that does not tie them, or one will overwrite the other.",
+	untiedWithoutConfig = remark.Kind{
+		Code: "lora-untied", Severity: finding.Warning,
+		Message: "These weights were tied, and the adapter makes them differ: %s.",
+		Fix:     "Load the result into a model that does not tie them, or one will overwrite the other.",
 	}
-	maybeTied = remark{
-		severity: finding.Warning, code: "lora-maybe-tied", basis: finding.NotChecked,
-		message: "The adapter changes %s, and without config.json it is unknown whether the model ties it to its head or embedding.",
-		fix:     "Add the base's config.json, or load the result into a model that ties nothing.",
+	maybeTied = remark.Kind{
+		Code: "lora-maybe-tied", Severity: finding.Warning, Basis: finding.NotChecked,
+		Message: "The adapter changes %s, and without config.json it is unknown whether the model ties it to its head or embedding.",
 	}
 )
 

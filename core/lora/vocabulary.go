@@ -7,8 +7,10 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/layer"
+	"depickle/core/internal/remark"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // What transformers calls the token embedding and the output layer.
@@ -21,10 +23,7 @@ var (
 	}
 )
 
-func inLayer(name string) bool {
-	_, _, _, ok := layer.Split(name)
-	return ok
-}
+func inLayer(name string) bool { return layer.Of(name).Exists() }
 
 func namesOneOf(module string, names []string) bool {
 	_, leaf := splitLeaf(module)
@@ -61,7 +60,7 @@ func (m *model) findVocabulary() {
 	if len(m.embeddings) == 0 {
 		m.embeddings = bySize
 	}
-	if sized := slices.DeleteFunc(slices.Clone(m.embeddings), func(s *slot) bool { return s.base.Shape()[0] != size }); len(sized) > 0 {
+	if sized := lists.Where(m.embeddings, func(s *slot) bool { return s.base.Shape()[0] == size }); len(sized) > 0 {
 		m.embeddings = sized
 	}
 	for _, s := range heads {
@@ -113,8 +112,11 @@ func (m *model) mayResize(s *slot) bool {
 	return m.perToken(s) && len(have) == len(want) && len(have) > 0 && want[0] > 0 && slices.Equal(have[1:], want[1:])
 }
 
-var resized = remark{severity: finding.Info, code: "lora-vocabulary", message: "The vocabulary changes from %s to %s tokens.",
-	fix: "Use the tokenizer that the adapter was trained with."}
+var resized = remark.Kind{
+	Code: "lora-vocabulary", Severity: finding.Info,
+	Message: "The vocabulary changes from %s to %s tokens.",
+	Fix:     "Use the tokenizer that the adapter was trained with.",
+}
 
 // resize makes sure that all of the model agrees on the vocabulary, config.json included.
 func (j *job) resize(m *model, ownBase bool) error {

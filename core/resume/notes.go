@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -28,11 +27,7 @@ func (p *planner) addNotes() {
 		p.note("These are full weights. In twinkle the model would have to be built from the checkpoint folder, since its helper loads weights only for a named adapter.")
 	}
 	if _, deepSpeed := p.checkpoint.File("latest"); deepSpeed && p.part(Optimizer).Status == Missing {
-		p.findings = append(p.findings, finding.Finding{
-			Severity: finding.Warning, Basis: finding.NotChecked, Code: "deepspeed", Path: "latest",
-			Message: "This looks like a DeepSpeed checkpoint, which keeps optimizer and scheduler in a subfolder. That was not read, so they count as missing here.",
-			Fix:     "DeepSpeed itself may well resume in full.",
-		})
+		p.add(deepSpeedUnread.At("latest"))
 	}
 	at := p.run.Progress
 	switch p.run.Layout {
@@ -58,15 +53,13 @@ func (p *planner) noteTrainer() {
 	p.note("Trainer resumes in full with train(resume_from_checkpoint=...). Its own ignore_data_skip restarts the current epoch and keeps the step.")
 	at := p.run.Progress
 	if !p.lacks(Optimizer) && p.part(Scheduler).Status == Missing {
-		p.add(finding.Warning, "optimizer-not-loaded", p.run.Optimizer.Source, "Put scheduler.pt back, or load the optimizer yourself.",
-			"Trainer loads the optimizer only if scheduler.pt is there too. Without it, it starts with a fresh optimizer and does not say so.")
+		p.add(optimizerNotLoaded.At(p.run.Optimizer.Source))
 	}
 	if end := training.Positive(at.Node().Get("max_steps")); end != nil && at.Step != nil && *at.Step >= *end {
 		p.note("The run has reached its max_steps of %s. Raise max_steps or num_train_epochs to go on.", human.Int(*end))
 	}
 	if ranks, files := p.recordedProcesses(), len(p.run.RNG.Nodes); ranks != nil && !p.lacks(RNG) && int64(files) < *ranks {
-		p.add(finding.Warning, "rng-incomplete", p.run.RNG.Source, "Gather the rng_state files of all nodes.",
-			"The run had %s, but there is RNG state for only %d.", processes(*ranks), files)
+		p.add(rngIncomplete.At(p.run.RNG.Source, processes(*ranks), files))
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/progress"
 )
 
@@ -38,7 +39,7 @@ func (p *planner) openParts(ctx context.Context) {
 		default:
 			contents[i], s.Err = tensorsIn(*s, allParts[i])
 		}
-		contents[i] = slices.DeleteFunc(slices.Clone(contents[i]), func(t tensor.Named) bool { return t.Err() == nil && !hasChecksums(s.Parts[0]) })
+		contents[i] = lists.Where(contents[i], func(t tensor.Named) bool { return t.Err() != nil || hasChecksums(s.Parts[0]) })
 		for _, t := range contents[i] {
 			total += t.Size()
 		}
@@ -129,19 +130,24 @@ func (p *planner) addPart(name PartName, s training.Saved) {
 	}
 	switch {
 	case s.Err != nil:
-		part.Status, part.Detail = Unreadable, s.Err.Error()
-		cause, fix := part.Detail, ""
-		if problem, ok := errors.AsType[*finding.Problem](s.Err); ok {
-			cause, fix = strings.TrimSuffix(cause, " "+problem.Fix), problem.Fix
-		}
-		if part.Detail = cause; slices.Index(allParts, name) > 2 {
-			fix += " A full resume is listed without it, so move it away first: a trainer stops at a file that it cannot load."
-		}
-		p.add(finding.Error, "unreadable-part", "", strings.TrimSpace(fix), "The %s cannot be used: %s", name, cause)
+		part.Status, part.Detail = Unreadable, p.reportUnreadable(name, s.Err)
 	case s.Usable():
 		part.Status, part.Detail, part.Consequence = Present, p.describe(name, s), ""
 	}
 	p.report.Parts = append(p.report.Parts, part)
+}
+
+// reportUnreadable adds the finding, and returns the cause without its remedy.
+func (p *planner) reportUnreadable(name PartName, err error) string {
+	cause, fix := err.Error(), ""
+	if problem, ok := errors.AsType[*finding.Problem](err); ok {
+		cause, fix = strings.TrimSuffix(cause, " "+problem.Fix), problem.Fix
+	}
+	if optional := slices.Index(allParts, name) > slices.Index(allParts, Optimizer); optional {
+		fix += " A full resume is listed without it, so move it away first: a trainer stops at a file that it cannot load."
+	}
+	p.add(unreadablePart.WithFix(strings.TrimSpace(fix)).At("", name, cause))
+	return cause
 }
 
 func (p *planner) describe(name PartName, s training.Saved) string {
@@ -162,7 +168,7 @@ func (p *planner) describe(name PartName, s training.Saved) string {
 		}
 		return "the epoch, but no step"
 	case Optimizer:
-		withState := slices.DeleteFunc(slices.Clone(p.params), func(param training.Param) bool { return !param.State.IsSet() })
+		withState := lists.Where(p.params, func(param training.Param) bool { return param.State.IsSet() })
 		return strings.TrimSpace(fmt.Sprintf("%s state for %d of %s", training.Kind(p.params), len(withState), human.Count(len(p.params), "parameter")))
 	case Scheduler:
 		return "last_epoch " + count("", p.run.SchedulerStep(), "").Text
@@ -195,9 +201,7 @@ func (p *planner) checkFit() {
 	}
 	for _, param := range p.params {
 		if shape, ok := param.Shape(); ok && !sizes[shape.Elements()] {
-			p.add(finding.Warning, "optimizer-misfit", p.run.Optimizer.Source,
-				"Check that both come from the same run. It is harmless if the optimizer flattens parameters or trains some that are saved elsewhere.",
-				"Parameter %d has state of shape %s, and no saved weight has that size.", param.ID, shape)
+			p.add(optimizerMisfit.At(p.run.Optimizer.Source, param.ID, shape))
 			return
 		}
 	}

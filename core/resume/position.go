@@ -74,8 +74,7 @@ func (p *planner) recordedPosition() (accumulation, samples Figure) {
 		}
 	}
 	if p.run.Layout == training.Twinkle && at.Step != nil && *at.Step > 0 && samples.Value == 0 {
-		p.add(finding.Warning, "no-samples-recorded", at.Source, "twinkle writes 0 unless save() is given consumed_train_samples. Put the real number in the file.",
-			"consumed_train_samples is 0 after %s, so the data would start over.", human.Count(*at.Step, "step"))
+		p.add(noSamplesRecorded.At(at.Source, human.Count(*at.Step, "step")))
 	}
 	return accumulation, samples
 }
@@ -166,10 +165,11 @@ func (p *planner) trainerPosition() (accumulation, samples Figure) {
 	}
 	size := p.epochSize()
 	updatesPerEpoch := (size-1) / *perUpdate + 1
-	epochs, offset := *at.Step/updatesPerEpoch, *at.Step%updatesPerEpoch**perUpdate
-	if derived := float64(epochs) + float64(offset / *batch)/float64((size-1) / *batch + 1); at.Epoch != nil && math.Abs(derived-*at.Epoch) > 0.01 {
-		p.add(finding.Warning, "dataset-size-misfit", at.Source, "Count the samples after filtering and packing. If the data has changed, a resume skips to another place.",
-			"With %s the run would be at epoch %.4g, but Trainer recorded %.4g.", human.Count(p.size, "sample"), derived, *at.Epoch)
+	epochs, updates := *at.Step/updatesPerEpoch, *at.Step%updatesPerEpoch
+	offset, batchesPerEpoch := updates*(*perUpdate), (size-1)/(*batch)+1
+	derived := float64(epochs) + float64(offset/(*batch))/float64(batchesPerEpoch)
+	if at.Epoch != nil && math.Abs(derived-*at.Epoch) > 0.01 {
+		p.add(datasetSizeMisfit.At(at.Source, human.Count(p.size, "sample"), derived, *at.Epoch))
 	}
 	return accumulation, count("samples", new(epochs*size+offset), basis+", less the short batches", assumes...)
 }

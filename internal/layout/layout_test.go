@@ -32,8 +32,8 @@ var layers = [][]string{
 	{"core/internal/pickle", "core/internal/pyjson"},
 	{"core/internal/tree"},
 	{"core/tensor"},
-	{"core/internal/kernel", "core/internal/buffer", "core/internal/layer", "core/internal/aside", "core/source", "core/finding"},
-	{"internal/human", "internal/progress", "internal/scratch"},
+	{"core/internal/kernel", "core/internal/buffer", "core/internal/layer", "core/internal/aside", "core/internal/remark", "core/source", "core/finding"},
+	{"internal/human", "internal/lists", "internal/progress", "internal/scratch"},
 }
 
 // reserved says who alone may import a package, or one below it.

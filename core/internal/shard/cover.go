@@ -7,6 +7,7 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/tensor"
+	"depickle/internal/lists"
 )
 
 const (
@@ -28,21 +29,13 @@ func assemble(path string, dtype tensor.DType, shape tensor.Shape, pieces []piec
 	if whole := tensor.Unreadable(dtype, shape, nil); whole.Err() != nil {
 		return whole
 	}
-	var places [][]piece
-	index := map[string]int{}
 	for _, p := range pieces {
 		if err := p.check(dtype, shape); err != nil {
 			return tensor.Unreadable(dtype, shape, err)
 		}
-		if p.Tensor.Elements() == 0 {
-			continue
-		}
-		place := fmt.Sprint(p.Offset, p.Tensor.Shape())
-		if _, ok := index[place]; !ok {
-			index[place], places = len(places), append(places, nil)
-		}
-		places[index[place]] = append(places[index[place]], p)
 	}
+	filled := lists.Where(pieces, func(p piece) bool { return p.Tensor.Elements() > 0 })
+	places := lists.GroupBy(filled, func(p piece) string { return fmt.Sprint(p.Offset, p.Tensor.Shape()) })
 	distinct := make([]tensor.Piece, len(places))
 	for i, copies := range places {
 		distinct[i] = tensor.Piece{Offset: copies[0].Offset, Tensor: firstCopy(path, copies)}
@@ -103,7 +96,8 @@ func proveCover(shape tensor.Shape, pieces []tensor.Piece) error {
 		for ends := range 1 << len(split) {
 			at, sign, inside := corner{}, 1, true
 			for i, dim := range split {
-				if at[i] = p.Offset[dim]; ends>>i&1 == 1 {
+				at[i] = p.Offset[dim]
+				if ends>>i&1 == 1 {
 					at[i], sign = at[i]+p.Tensor.Shape()[dim], -sign
 				}
 				inside = inside && at[i] < shape[dim]
@@ -113,7 +107,8 @@ func proveCover(shape tensor.Shape, pieces []tensor.Piece) error {
 			}
 		}
 	}
-	if maps.DeleteFunc(signs, func(_ corner, sign int) bool { return sign == 0 }); len(signs) == 0 {
+	maps.DeleteFunc(signs, func(_ corner, sign int) bool { return sign == 0 })
+	if len(signs) == 0 {
 		return nil
 	}
 	first := slices.MinFunc(slices.Collect(maps.Keys(signs)), func(a, b corner) int { return slices.Compare(a[:], b[:]) })

@@ -20,6 +20,7 @@ import (
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 const fixFolder = "Give the whole folder that torch.distributed.checkpoint wrote, with the files of all ranks."
@@ -67,7 +68,7 @@ func OpenFolder(ctx context.Context, metadata, files []source.File) (*Folder, er
 		all = append(all, entries...)
 	}
 	root := newNest()
-	for _, same := range partition(all, func(e entry) string { return e.name }) {
+	for _, same := range lists.GroupBy(all, func(e entry) string { return e.name }) {
 		value, err := f.value(ctx, same)
 		if err = cmp.Or(err, ctx.Err()); err == nil {
 			err = root.put(same[0].keys, value)
@@ -165,12 +166,14 @@ func (f *Folder) piece(dtype tensor.DType, c chunk) *tensor.Tensor {
 func (f *Folder) pickled(ctx context.Context, c chunk) (tree.Node, error) {
 	section, err := f.section(c)
 	if err == nil {
-		if f.unread -= c.length; f.unread < 0 {
+		f.unread -= c.length
+		if f.unread < 0 {
 			return tree.Node{}, errBadMetadata
 		}
 		var read torch.File
 		read, err = torch.ReadZip(ctx, section)
-		if f.Globals = append(f.Globals, read.Globals...); err == nil {
+		f.Globals = append(f.Globals, read.Globals...)
+		if err == nil {
 			return read.Root, nil
 		}
 		err = fmt.Errorf("in %s: %w", c.file, err)

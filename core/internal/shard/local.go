@@ -93,11 +93,13 @@ func (f *rankFile) readDTensor(n tree.Node) *local {
 		return &local{dtype: tensor.U8, shape: l.shape, err: errUnknownForm}
 	}
 	placements, err := readPlacements(spec, m.shape, len(l.shape))
-	if l.err = err; err != nil || m.position == nil {
+	l.err = err
+	if err != nil || m.position == nil {
 		return l
 	}
 	offset, size, err := locate(l.shape, placements, m.shape, m.position)
-	if l.err = err; err == nil && !slices.Equal(size, held.Shape()) && size.Elements()+held.Elements() > 0 {
+	l.err = err
+	if err == nil && !slices.Equal(size, held.Shape()) && size.Elements()+held.Elements() > 0 {
 		l.err = finding.Problemf("misplaced-shard", fixInTorch,
 			"its shard in %s has the shape %s, but its placements give that rank %s", f.Name, held.Shape(), size)
 	}
@@ -148,7 +150,8 @@ func (f *rankFile) readShardedTensor(n tree.Node) *local {
 	l := &local{dtype: n.Tensor().DType(), shape: n.Tensor().Shape()}
 	shards, group := state.At(0), state.At(2)
 	rank, ok := group.Get("global_rank").Int()
-	if f.work += shards.Len(); !ok || shards.Kind() != tree.List {
+	f.work += shards.Len()
+	if !ok || shards.Kind() != tree.List {
 		l.err = errUnknownForm
 		return l
 	}

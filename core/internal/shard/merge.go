@@ -8,6 +8,7 @@ import (
 	"depickle/core/finding"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
+	"depickle/internal/lists"
 )
 
 // A held node is what one rank has at some path.
@@ -41,7 +42,8 @@ func (m *merger) merge(nodes []held, path string, depth int) (tree.Node, error) 
 	if done, ok := m.merged[c]; ok && slices.Equal(done.from, nodes) {
 		return done.out, nil
 	}
-	if m.work += len(nodes[0].file.locals[c].all()) + 1; m.work > maxWork || depth > 2*tree.MaxDepth {
+	m.work += len(nodes[0].file.locals[c].all()) + 1
+	if m.work > maxWork || depth > 2*tree.MaxDepth {
 		return tree.Node{}, errTooComplex
 	}
 	switch {
@@ -88,8 +90,17 @@ type child struct {
 	slot slot
 }
 
+type role int
+
+const (
+	asItem role = iota
+	asArgument
+	asState
+)
+
+// A slot tells which children of several ranks stand for the same thing.
 type slot struct {
-	role  byte // 'i'tem, 'a'rgument or 's'tate
+	role  role
 	index int
 	key   any
 }
@@ -100,19 +111,19 @@ func children(h held) (all []child) {
 		return nil
 	}
 	for i, item := range c.Items {
-		s := slot{role: 'i', index: i}
+		s := slot{role: asItem, index: i}
 		if tree.Unwrap(item.Key) != nil {
-			s = slot{role: 'i', key: item.Key.String()} // Equal tuples in two files are different nodes.
+			s = slot{role: asItem, key: item.Key.String()} // Equal tuples in two files are different nodes.
 		} else if text, _ := item.Key.Text(); item.Key.Exists() && len(text) <= maxName {
-			s = slot{role: 'i', key: item.Key}
+			s = slot{role: asItem, key: item.Key}
 		}
 		all = append(all, child{held{h.file, item.Value}, item, s})
 	}
 	for i, arg := range c.Args {
-		all = append(all, child{held: held{h.file, arg}, slot: slot{role: 'a', index: i}})
+		all = append(all, child{held: held{h.file, arg}, slot: slot{role: asArgument, index: i}})
 	}
 	if c.State.Exists() {
-		all = append(all, child{held: held{h.file, c.State}, slot: slot{role: 's'}})
+		all = append(all, child{held: held{h.file, c.State}, slot: slot{role: asState}})
 	}
 	return all
 }
@@ -123,23 +134,24 @@ func (m *merger) fill(out *tree.Container, nodes []held, path string, depth int)
 	for _, h := range nodes {
 		all = append(all, children(h)...)
 	}
-	for _, same := range partition(all, func(c child) slot { return c.slot }) {
+	for _, same := range lists.GroupBy(all, func(c child) slot { return c.slot }) {
 		first, values, below := same[0], make([]held, len(same)), path
 		for i, c := range same {
 			values[i] = c.held
 		}
 		if key := first.item.Key; key.Exists() {
 			below = join(path, key.String())
-		} else if first.slot.role == 'i' {
+		} else if first.slot.role == asItem {
 			below = join(path, tree.Of(first.slot.index).String())
 		}
 		value, err := m.merge(values, below, depth)
-		switch first.item.Value = value; {
+		first.item.Value = value
+		switch {
 		case err != nil:
 			return err
-		case first.slot.role == 'a':
+		case first.slot.role == asArgument:
 			out.Args = append(out.Args, value)
-		case first.slot.role == 's':
+		case first.slot.role == asState:
 			out.State = value
 		case first.item.Key.Exists():
 			out.PutItem(first.item)

@@ -28,7 +28,8 @@ func readMesh(n tree.Node, depth int) *mesh {
 	if len(m.shape) == 0 || size < 1 || size > maxRanks {
 		return nil
 	}
-	if m.world = ints(firstSet(n, "_flatten_rank_map", "_flatten_mesh_list"), maxRanks); m.world == nil {
+	m.world = ints(firstSet(n, "_flatten_rank_map", "_flatten_mesh_list"), maxRanks)
+	if m.world == nil {
 		m.world = countTo(size)
 	}
 	if position := n.Get("_coordinate_on_dim"); position.IsSet() {

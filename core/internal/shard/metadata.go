@@ -68,7 +68,8 @@ func readMetadata(root tree.Node) (entries []entry, err error) {
 	chunksLeft := 2*len(storage) + described.Len()
 	for key, description := range described.Children() {
 		name, ok := shortText(key)
-		if chunksLeft -= description.Get("chunks").Len(); !ok || chunksLeft < 0 {
+		chunksLeft -= description.Get("chunks").Len()
+		if !ok || chunksLeft < 0 {
 			return nil, errBadMetadata
 		}
 		e, ok := readEntry(name, description, storage)
@@ -118,7 +119,8 @@ func readEntry(name string, description tree.Node, storage map[chunkKey]stored) 
 		return e, ok
 	}
 	properties := tree.Unwrap(description.Get("properties"))
-	if e.shape = ints(description.Get("size"), maxDimensions); properties == nil || e.shape == nil {
+	e.shape = ints(description.Get("size"), maxDimensions)
+	if properties == nil || e.shape == nil {
 		return e, false
 	}
 	dtype := cmp.Or(properties.State.At(0), properties.State.Get("dtype"))

@@ -19,6 +19,7 @@ import (
 	"depickle/core/finding"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // A File is one that torch.save wrote.
@@ -79,7 +80,8 @@ func (f *rankFile) scan(n tree.Node, place uint64, depth int, seen map[*tree.Con
 	if c == nil || seen[c] {
 		return nil
 	}
-	if seen[c] = true; depth > tree.MaxDepth || f.work > maxWork {
+	seen[c] = true
+	if depth > tree.MaxDepth || f.work > maxWork {
 		return errTooComplex
 	}
 	if l := f.readLocal(n); l != nil {
@@ -88,7 +90,8 @@ func (f *rankFile) scan(n tree.Node, place uint64, depth int, seen map[*tree.Con
 		return nil
 	}
 	for key, child := range n.Children() {
-		if f.work++; child.Kind() == tree.Tensor && isFlatName(key.String()) {
+		f.work++
+		if child.Kind() == tree.Tensor && isFlatName(key.String()) {
 			f.signature++
 		}
 		if tree.Unwrap(child) == nil {
@@ -115,7 +118,7 @@ func (f *rankFile) pattern() string {
 
 // sharedPattern returns the pattern that all the files follow, or "".
 func sharedPattern(files []*rankFile) string {
-	if len(partition(files, (*rankFile).pattern)) > 1 {
+	if len(lists.GroupBy(files, (*rankFile).pattern)) > 1 {
 		return ""
 	}
 	return files[0].pattern()
@@ -126,14 +129,14 @@ func sharedPattern(files []*rankFile) string {
 // the stages of a pipeline, which hold different tensors.
 func group(files []*rankFile) (groups [][]*rankFile) {
 	var alike [][]*rankFile
-	for _, same := range partition(files, func(f *rankFile) uint64 { return f.signature }) {
+	for _, same := range lists.GroupBy(files, func(f *rankFile) uint64 { return f.signature }) {
 		if repeated(same) == nil || slices.ContainsFunc(same, func(f *rankFile) bool { return f.pattern() == "" }) {
 			alike = append(alike, same)
 		} else {
-			alike = append(alike, partition(same, (*rankFile).pattern)...)
+			alike = append(alike, lists.GroupBy(same, (*rankFile).pattern)...)
 		}
 	}
-	for _, stages := range partition(alike, sharedPattern) {
+	for _, stages := range lists.GroupBy(alike, sharedPattern) {
 		if all := slices.Concat(stages...); repeated(all) == nil && !slices.ContainsFunc(all, (*rankFile).isLoner) {
 			stages = [][]*rankFile{all}
 		}
@@ -146,25 +149,12 @@ func (f *rankFile) isLoner() bool { return f.rank == unknownRank }
 
 // repeated returns two files of one rank, or nil.
 func repeated(files []*rankFile) []*rankFile {
-	for _, same := range partition(files, func(f *rankFile) int64 { return f.rank }) {
+	for _, same := range lists.GroupBy(files, func(f *rankFile) int64 { return f.rank }) {
 		if len(same) > 1 && !same[0].isLoner() {
 			return same[:2]
 		}
 	}
 	return nil
-}
-
-// partition groups values by a key, in order of first appearance.
-func partition[V any, K comparable](values []V, key func(V) K) (groups [][]V) {
-	index := map[K]int{}
-	for _, value := range values {
-		k := key(value)
-		if _, ok := index[k]; !ok {
-			index[k], groups = len(groups), append(groups, nil)
-		}
-		groups[index[k]] = append(groups[index[k]], value)
-	}
-	return groups
 }
 
 func gatherSet(files []*rankFile) Set {
@@ -179,10 +169,11 @@ func gatherSet(files []*rankFile) Set {
 	}
 	m := newMerger(incomplete(files))
 	set.Root, set.Err = m.merge(roots, "", 0)
-	if set.Complete = m.incomplete == nil; !set.Complete {
+	set.Complete = m.incomplete == nil
+	if !set.Complete {
 		set.Findings = append(set.Findings, asFinding(set.Name, m.incomplete))
 	}
-	if patterns := partition(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, func(f *rankFile) bool { return f.pattern() == "" }) {
+	if patterns := lists.GroupBy(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, func(f *rankFile) bool { return f.pattern() == "" }) {
 		set.Findings = append(set.Findings, finding.Finding{
 			Severity: finding.Warning, Code: "mixed-saves", Path: set.Name, Basis: finding.Heuristic, Fix: fixOneSave,
 			Message: fmt.Sprintf("%s and %s fit together, but their names suggest different saves.", patterns[0][0].Name, patterns[1][0].Name),

@@ -60,7 +60,8 @@ func Params(optimizers Saved) ([]Param, error) {
 		if state := n.Get("state"); !tree.IsMapping(state) {
 			return nil, finding.Problemf("bad-optimizer", fixSaveAgain, "%s: the optimizer's state is %s, not a dict", optimizers.Source, Describe(state))
 		}
-		if list.add(i, n); list.budget < 0 {
+		list.add(i, n)
+		if list.budget < 0 {
 			return nil, tree.TooLarge("%s lists millions of parameters", optimizers.Source)
 		}
 	}
@@ -102,7 +103,8 @@ func (l *lister) add(optimizer int, n tree.Node) {
 			p.Group, p.Name = l.groups, cmp.Or(p.Name, name)
 			position++
 		}
-		if l.groups, l.budget = l.groups+1, l.budget-1; l.budget < 0 {
+		l.groups, l.budget = l.groups+1, l.budget-1
+		if l.budget < 0 {
 			return
 		}
 	}

@@ -57,9 +57,11 @@ func (r *Run) readProgress(ctx context.Context, c *checkpoint.Checkpoint) {
 	_, hasStateFile := c.File(StateFile)
 	// Other scripts have a training_state.pt too, with the optimizer in a file of its own.
 	elsewhere := r.Optimizer.Source != "" && !slices.Contains(r.Optimizer.Parts, dlm)
-	switch r.Layout = Plain; {
+	r.Layout = Plain
+	switch {
 	case dlm != nil && (!elsewhere || dlm.Root.Get("optimizer_state_dict").Exists() || dlm.Err != nil && !hasStateFile):
-		if r.Layout, r.Progress = DLM, progressIn(ctx, dlm.Name, dlm.Root); dlm.Err != nil {
+		r.Layout, r.Progress = DLM, progressIn(ctx, dlm.Name, dlm.Root)
+		if dlm.Err != nil {
 			r.Progress.Saved = Saved{Source: dlm.Name, Err: dlm.Err}
 			if !elsewhere {
 				r.Optimizer = r.Progress.Saved
@@ -91,7 +93,8 @@ func layoutOf(root tree.Node) Layout {
 
 func (r *Run) readStateFile(ctx context.Context, c *checkpoint.Checkpoint) {
 	root, err := c.JSON(StateFile)
-	switch r.Progress = progressIn(ctx, StateFile, root); {
+	r.Progress = progressIn(ctx, StateFile, root)
+	switch {
 	case root.Get("cur_step").Exists():
 		r.Layout = Twinkle
 	case root.Get("global_step").Exists() || c.Part("training_args.bin") != nil:

@@ -133,7 +133,8 @@ func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, o
 	case len(path) < deepest && n.Kind() != tree.Tensor && !tree.IsOptimizer(n):
 		seen := 0
 		for key, child := range n.Children() {
-			if seen++; seen > widest {
+			seen++
+			if seen > widest {
 				return
 			}
 			// A pickled scheduler refers to the optimizer that is saved beside it.

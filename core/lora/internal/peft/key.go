@@ -70,7 +70,8 @@ func Parse(name string) Key {
 		key.Owner, _, _ = strings.Cut(strings.Join(steps, "."), ".base_layer")
 	case saved >= 0:
 		key.Part, key.Owner = Saved, strings.Join(steps[:saved], ".")
-		if steps = slices.Delete(steps, saved, saved+1); saved < len(steps)-1 {
+		steps = slices.Delete(steps, saved, saved+1)
+		if saved < len(steps)-1 {
 			key.Adapter = steps[saved]
 			steps = slices.Delete(steps, saved, saved+1)
 		}

@@ -39,7 +39,8 @@ func (c Config) Describe(f Facts) tree.Node {
 	}
 	options["target_modules"] = f.targets()
 	options["r"], options["rank_pattern"] = f.ranks()
-	if options["modules_to_save"] = nil; len(f.Saved) > 0 {
+	options["modules_to_save"] = nil
+	if len(f.Saved) > 0 {
 		options["modules_to_save"] = list(f.Saved)
 	}
 	// PEFT writes its keys sorted too. The order inside alpha_pattern matters, and stays.
@@ -77,7 +78,8 @@ func (f Facts) ranks() (common int64, exceptions *tree.Container) {
 	modules, counts, tails := slices.Sorted(maps.Keys(f.Ranks)), map[int64]int{}, map[string]bool{}
 	for _, module := range modules {
 		rank := f.Ranks[module]
-		if counts[rank]++; counts[rank] > counts[common] {
+		counts[rank]++
+		if counts[rank] > counts[common] {
 			common = rank
 		}
 		for _, tail, more := strings.Cut(module, "."); more; _, tail, more = strings.Cut(tail, ".") {

@@ -1,0 +1,93 @@
+package lora
+
+import (
+	"cmp"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/internal/human"
+)
+
+// open reads a checkpoint's state and passes on what choosing its weights found.
+func (j *job) open(c *checkpoint.Checkpoint, path string) (*state, error) {
+	s, err := readState(c, path)
+	if err == nil {
+		j.Findings = append(j.Findings, s.weights.Findings...)
+	}
+	return s, err
+}
+
+// pick returns the chosen adapter's name, or "" if there is no choice yet or no name.
+func (j *job) pick(s *state) (string, error) {
+	j.Report.Adapters = s.adapters
+	switch {
+	case j.Adapter != "" && len(s.adapters) > 0 && !slices.Contains(s.adapters, j.Adapter):
+		j.Report.NeedsAdapter = true
+		return "", finding.Problemf("lora-adapter", "Pick one of them (--adapter).", "%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
+	case j.Adapter != "" && j.Adapter != "default" && len(s.adapters) == 0 && s.role != RoleNone:
+		return "", finding.Problemf("lora-adapter", "PEFT saves each further adapter in a folder of its name: give that folder.",
+			"the tensors of %s carry no adapter name, so %q cannot be picked", s.Name, j.Adapter)
+	case len(s.adapters) == 1:
+		j.Report.Adapter = s.adapters[0]
+	case len(s.adapters) > 1:
+		j.Report.Adapter = j.Adapter
+	}
+	return j.Report.Adapter, nil
+}
+
+// needOne refuses to go on while there are several adapters and no choice.
+func (j *job) needOne(s *state, name string) error {
+	if name != "" || len(s.adapters) < 2 {
+		return nil
+	}
+	j.Report.Adapters, j.Report.NeedsAdapter = s.adapters, true
+	return finding.Problemf("lora-adapter", "Pick one (--adapter).", "%s holds %s: %s", s.Name, human.Count(len(s.adapters), "adapter"), human.List(s.adapters, 10))
+}
+
+// openOne opens a checkpoint's only adapter, or the chosen one.
+func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*adapter, error) {
+	s, err := j.open(c, path)
+	if err != nil {
+		return nil, err
+	}
+	name, err := j.pick(s)
+	if err != nil {
+		return nil, err
+	}
+	if err := j.needOne(s, name); err != nil {
+		return nil, err
+	}
+	return j.readAdapter(s, name)
+}
+
+// openPair opens a base and its adapter, and refuses roles that make no merge.
+func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, error) {
+	inside := ""
+	if source == nil {
+		inside = j.Select
+	}
+	a, err := j.openOne(cmp.Or(source, base), inside)
+	if err != nil {
+		return nil, nil, err
+	}
+	s := a.state
+	if source != nil {
+		if s, err = j.open(base, j.Select); err != nil {
+			return nil, nil, err
+		}
+	}
+	switch {
+	case a.otherMethod(a.config) != "":
+		err = a.onlyLoRA(a.config)
+	case a.role == RoleNone && s.role == RoleAdapter:
+		err = finding.Problemf("lora-order", "Give the base first, and then the adapter.", "the first path (%s) is an adapter, and the second (%s) is none", s.Name, a.Name)
+	case a.role == RoleNone:
+		err = finding.Problemf("lora-none", "Give the adapter too, after the base.", "there is nothing to merge: %s has no LoRA tensors%s", a.Name, a.insteadOfLoRA())
+	case s.role == RoleAdapter:
+		err = finding.Problemf("lora-no-base", "Give its base model first.", "there is no base: %s is an adapter without the weights that it updates", s.Name)
+	case s != a.state && (s.role != RoleNone || s.method != ""):
+		err = finding.Problemf("lora-adapted-base", "Merge that state by itself first, or load the adapter into it.", "%s holds an adapter already", s.Name)
+	}
+	return s, a, err
+}

@@ -1,0 +1,70 @@
+package lora
+
+import (
+	"cmp"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/finding"
+	"depickle/core/lora/internal/peft"
+	"depickle/internal/human"
+)
+
+// onlyLoRA refuses another PEFT method, and several wrapped models in one state.
+func (s *state) onlyLoRA(config peft.Config) error {
+	if method := s.otherMethod(config); method != "" {
+		return finding.Problemf("lora-method", "Use PEFT itself for it.", "%s uses %s, and depickle implements LoRA and DoRA only", s.Name, method)
+	}
+	if len(s.outers) > 1 {
+		return finding.Problemf("lora-several-models", "Save each model's state_dict() by itself, or choose one with --select.",
+			"%s holds the adapters of several models, under %q and %q", s.Name, s.outers[0], s.outers[1])
+	}
+	return nil
+}
+
+// inPEFTForm refuses an adapter whose tensors are not all those of PEFT's LoRA.
+func (a *adapter) inPEFTForm() error {
+	if err := a.onlyLoRA(a.config); err != nil || len(a.foreign) == 0 {
+		return err
+	}
+	return finding.Problemf("lora-foreign", "Convert the adapter with the library that trained it.",
+		"these are not named as PEFT's LoRA names its tensors, so their meaning is unknown: %s", human.List(a.foreign, 3))
+}
+
+// refuseLayers refuses the kinds of layer that do not merge as W + scale·B·A.
+func (a *adapter) refuseLayers() error {
+	for _, m := range a.modules {
+		if m.grouped {
+			return finding.Problemf("lora-grouped", "Keep the adapter separate; PEFT cannot merge it either.", "%s is a grouped convolution", m.Name)
+		}
+		if m.owner != m.Name {
+			return finding.Problemf("lora-nested", "Use PEFT itself for this adapter.",
+				"%s holds nested LoRA layers, as an nn.MultiheadAttention does, and PEFT's own arithmetic for those is irregular", m.owner)
+		}
+	}
+	return nil
+}
+
+// quantizedLeaves end the names that bitsandbytes, GPTQ, AWQ, AQLM, HQQ, compressed-tensors and float8 add.
+var quantizedLeaves = []string{"absmax", "quant_map", "SCB", "qweight", "qzeros", "codebooks", "W_q", "weight_packed", "weight_scale", "weight_scale_inv"}
+
+const fixQuantized = "Merge into the unquantized model, and quantize the result."
+
+func refuseQuantized(base *state) error {
+	config, err := base.JSON("config.json")
+	if err != nil {
+		return err
+	}
+	for _, options := range []checkpoint.Node{config.Get("quantization_config"), config.Get("text_config", "quantization_config")} {
+		if options.Len() > 0 {
+			method, _ := options.Get("quant_method").Text()
+			return finding.Problemf("lora-quantized", fixQuantized, "the base is quantized (%s in config.json)", human.Clip(cmp.Or(method, "quantization_config"), 60))
+		}
+	}
+	for _, e := range base.entries {
+		if _, leaf := splitLeaf(e.Name); slices.Contains(quantizedLeaves, leaf) {
+			return finding.Problemf("lora-quantized", fixQuantized, "the base is quantized: it has %s", human.Clip(e.Name, 200))
+		}
+	}
+	return nil
+}

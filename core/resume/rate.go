@@ -1,0 +1,112 @@
+package resume
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/training"
+	"depickle/core/internal/tree"
+	"depickle/internal/human"
+)
+
+// computesRate reports whether the trainer sets the learning rate from the step, without a scheduler.
+func (p *planner) computesRate() bool {
+	return p.run.Layout == training.NanoGPT || p.run.Layout == training.Karpathy
+}
+
+func (p *planner) addLearningRate(ctx context.Context) {
+	if p.computesRate() {
+		p.show(p.cosineRate())
+		return
+	}
+	var own, scheduled []float64
+	if !p.lacks(Optimizer) {
+		own = rates(ctx, p.run.Optimizer, "param_groups", "lr")
+	}
+	if !p.lacks(Scheduler) {
+		scheduled = rates(ctx, p.run.Scheduler, "_last_lr")
+	}
+	assumes := []string{"The resume is a full one."}
+	switch {
+	case len(own) > 0:
+		if p.lacks(Scheduler) {
+			assumes = append(assumes, "No scheduler or loop sets another rate before the step.")
+		}
+		p.show(rate(own, "lr of the optimizer's groups", assumes...))
+	case len(scheduled) > 0:
+		p.show(rate(scheduled, "the scheduler's _last_lr", "The optimizer is given the scheduler's rate."))
+	default:
+		p.show(unknown("next_lr", "neither optimizer nor scheduler gives it"))
+	}
+	// The optimizer may keep its rate in float32.
+	same := func(a, b float64) bool { return math.Abs(a-b) <= 1e-6*math.Abs(a) }
+	if len(own) > 0 && len(own) == len(scheduled) && !slices.EqualFunc(own, scheduled, same) {
+		p.add(lrDisagrees.At(p.run.Scheduler.Source, spellRates(own), spellRates(scheduled)))
+	}
+	if len(own) > 0 && slices.Max(own) == 0 && p.run.Progress.Step != nil && *p.run.Progress.Step > 0 {
+		p.add(lrZero.At(p.run.Optimizer.Source))
+	}
+}
+
+// rates returns the number at the end of the path in each element of a list.
+func rates(ctx context.Context, s training.Saved, list string, path ...string) (found []float64) {
+	const most = 10_000
+	for _, n := range s.Nodes {
+		for _, element := range n.Get(list).Children() {
+			// The part was read through, so an error can only be the context's, which Plan returns.
+			value, _ := training.Float(ctx, element.Get(path...))
+			if value == nil || len(found) == most {
+				return found
+			}
+			found = append(found, *value)
+		}
+	}
+	return found
+}
+
+func spellRates(values []float64) string {
+	var words []string
+	for _, value := range values {
+		words = append(words, fmt.Sprintf("%.4g", value))
+	}
+	return human.List(slices.Compact(words), 4)
+}
+
+// rate has the first group's rate as its value, and every group's in its text.
+func rate(values []float64, basis string, assumes ...string) Figure {
+	return Figure{Key: "next_lr", Label: labels["next_lr"], Value: finding.Number(values[0]), Text: spellRates(values), Basis: basis, Assumes: assumes}
+}
+
+// cosineRate follows nano-gpt and nanoGPT, whose optimizers hold the rate of the step before.
+func (p *planner) cosineRate() Figure {
+	root := p.run.Progress.Node()
+	settings, keys := root.Get("train_config"), []string{"max_lr", "min_lr_ratio", "warmup_steps", "max_steps"}
+	if p.run.Layout == training.Karpathy {
+		settings, keys = root.Get("config"), []string{"learning_rate", "min_lr", "warmup_iters", "lr_decay_iters"}
+		if peak, ok := settings.Get("learning_rate").Float(); ok && settings.Get("decay_lr") == tree.Of(false) {
+			return rate([]float64{peak}, "learning_rate, as decay_lr is off")
+		}
+	}
+	var values [4]float64
+	for i, key := range keys {
+		var ok bool
+		if values[i], ok = settings.Get(key).Float(); !ok || p.run.Progress.Step == nil {
+			return unknown("next_lr", "it follows from the step and "+strings.Join(keys, ", ")+", which are not all recorded")
+		}
+	}
+	step, peak, floor, warmup, end := float64(*p.run.Progress.Step), values[0], values[1], values[2], values[3]
+	ramp := warmup + 1
+	if p.run.Layout == training.NanoGPT {
+		floor, ramp = floor*peak, warmup
+	}
+	next := floor + (peak-floor)*(1+math.Cos(math.Pi*min((step-warmup)/cmp.Or(end-warmup, 1), 1)))/2
+	if step < warmup {
+		next = peak * (step + 1) / ramp
+	}
+	return rate([]float64{next}, "linear warm-up, then cosine decay", "The schedule is "+string(p.run.Layout)+"'s own, with the saved settings.")
+}

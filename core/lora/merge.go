@@ -29,6 +29,12 @@ var narrowed = remark.Kind{
 	Fix:     "Use PEFT itself if that matters.",
 }
 
+var ownBaseUnused = remark.Kind{
+	Code: "lora-own-base", Severity: finding.Warning, Basis: finding.NotChecked,
+	Message: "Only the adapter is taken from %s. The base weights that it also holds were not compared with those of %s.",
+	Fix:     "If training changed them, as PiSSA and unfrozen layers do, merge that state by itself.",
+}
+
 // Merge plans to write a base with an adapter's update added. If source is nil,
 // the base is a full state that holds its own adapter.
 func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Options) (Result, error) {
@@ -64,6 +70,9 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 		}
 		j.noteAssumptions(a)
 		if !ownBase {
+			if a.role == RoleFull {
+				j.note(ownBaseUnused, a.Name, s.Name)
+			}
 			j.noteUnknownBiases(a)
 			j.noteAll(incomplete, m.uncovered(a.config))
 		}

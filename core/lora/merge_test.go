@@ -41,6 +41,7 @@ func TestMergeRefuses(t *testing.T) {
 		"a layer short":    {plain, []edit{renamed("layers.1.", "layers.2.")}, nil, lora.Options{}, "lora-no-match", "matched 2 of 4"},
 		"headless base":    {"merges/tied-head", []edit{configured(object{"tie_word_embeddings": false})}, nil, lora.Options{}, "lora-no-match", "lm_head"},
 		"unknown head":     {"merges/tied-embedding", []edit{configured(object{"architectures": []string{"BioGptForCausalLM"}})}, nil, lora.Options{}, "lora-tied", "head"},
+		"head stored only": {"merges/tied-head", []edit{renamed("model.embed_tokens", "lm_head")}, nil, lora.Options{}, "lora-tied", "only the head"},
 		"ensured update":   {"merges/tied-head", nil, []edit{configured(object{"ensure_weight_tying": true})}, lora.Options{}, "lora-option", "ensure_weight_tying"},
 		"unknown family":   {"merges/classifier", []edit{configured(object{"architectures": []string{"BertForCausalLM"}})}, nil, lora.Options{}, "lora-no-match", "score"},
 		"another task":     {"merges/classifier", nil, []edit{configured(object{"task_type": "TOKEN_CLS"})}, lora.Options{}, "lora-no-match", "score"},
@@ -157,6 +158,8 @@ func TestMergeWarns(t *testing.T) {
 	result, _ = lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, "merges/f16/adapter"), lora.Options{Alpha: new(7.0)})
 	wantFinding(t, result, finding.Warning, "lora-incomplete")
 	wantFinding(t, result, finding.Warning, "lora-alpha-overridden")
+	result, _ = lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, "lora/extract/model.pt"), lora.Options{Alpha: new(6.0)})
+	wantFinding(t, result, finding.Warning, "lora-own-base")
 }
 
 func TestMergePrefersTheAdaptersTokenizer(t *testing.T) {

@@ -78,6 +78,8 @@ func (m *model) prepareToUntie(config peft.Config) error {
 	switch seq2seq, _ := m.config.Get("is_encoder_decoder").Bool(); {
 	case seq2seq && (embeddingChanges || parting):
 		return cannotUntie("an encoder-decoder model shares its embedding more widely, and tie_word_embeddings may change its arithmetic")
+	case m.configTies() && len(m.embeddings) == 0 && ownChange(m.byName["lm_head.weight"]) && m.option("vocab_size").IsSet():
+		return cannotUntie("the base stores only the head, and the name of its embedding is unknown")
 	case parting && m.head == nil:
 		return m.keepHead(config)
 	case parting && len(m.embeddings) > 1:

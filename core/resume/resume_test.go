@@ -101,6 +101,12 @@ func checkPartsAndFigures(t *testing.T, r *resume.Report, statuses map[resume.Pa
 	}
 }
 
+func TestTrainerIsKnownWithoutItsProgress(t *testing.T) {
+	r, _ := plan(t, edited(t, "resume/hf-trainer", map[string]string{"trainer_state.json": ""}), 10)
+	fixture.Holds(t, "layout", r.Layout, "Hugging Face Trainer")
+	fixture.Holds(t, "figures", figures(r), object{"accumulation": 2, "samples": nil})
+}
+
 func TestOnlyTheConfigIsLeft(t *testing.T) {
 	r, _ := plan(t, edited(t, "resume/adapter-only", map[string]string{"adapter_model.safetensors": ""}), 0)
 	fixture.Holds(t, "full", r.Full, object{"ok": false, "missing": []string{"weights", "progress", "optimizer"}})

@@ -75,6 +75,9 @@ func (r *Run) readProgress(ctx context.Context, c *checkpoint.Checkpoint) {
 				r.Layout, r.Progress = cmp.Or(layoutOf(p.Root), r.Layout), progressIn(ctx, p.Name, p.Root)
 			}
 		}
+		if r.Progress.Source == "" && c.Part("training_args.bin") != nil {
+			r.Layout = Trainer
+		}
 	}
 }
 

@@ -31,7 +31,7 @@ func BenchmarkManyChanged(b *testing.B) {
 	}
 	b.ReportAllocs()
 	for b.Loop() {
-		r, err := compare.Run(b.Context(), sides[0], sides[1], compare.Options{})
+		r, _, err := compare.Run(b.Context(), sides[0], sides[1], compare.Options{})
 		if err != nil || r.Groups[0].Differ != count {
 			b.Fatal(err)
 		}

@@ -27,41 +27,43 @@ type side struct {
 // A comparison is a report in the making.
 type comparison struct {
 	Report
-	sides  [2]*side
-	pairs  []*pair
-	differ *differ
+	sides    [2]*side
+	pairs    []*pair
+	differ   *differ
+	findings []finding.Finding
 }
 
-// Run compares two checkpoints. It reads every tensor that both hold.
-func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Report, error) {
+// Run compares two checkpoints. It reads every tensor that both hold. The findings
+// point at likely causes, such as an optimizer that started afresh.
+func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Report, []finding.Finding, error) {
 	c := &comparison{Report: Report{A: a.Name, B: b.Name, SeenThrough: []string{}, NotCompared: []string{}}, differ: newDiffer(ctx)}
 	for i, from := range []*checkpoint.Checkpoint{a, b} {
 		var err error
 		if c.sides[i], err = openSide(ctx, from, []string{options.SelectA, options.SelectB}[i]); err != nil {
-			return nil, fmt.Errorf("in %s, %w", labels[i], err)
+			return nil, nil, fmt.Errorf("in %s, %w", labels[i], err)
 		}
 		for _, f := range c.sides[i].weights.Findings {
 			f.Message = labels[i] + ": " + f.Message
-			c.Findings = append(c.Findings, f)
+			c.findings = append(c.findings, f)
 		}
 	}
 	c.matchWeights()
 	if err := c.compareConfigs(ctx, options); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	if options.WeightsOnly {
 		c.notCompared("Training state and side files, as asked.")
 	} else if err := c.compareRest(ctx); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	if c.differ.err != nil {
-		return nil, c.differ.err
+		return nil, nil, c.differ.err
 	}
 	if err := readAll(ctx, c.pairs); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	c.conclude()
-	return &c.Report, nil
+	return &c.Report, c.findings, nil
 }
 
 func openSide(ctx context.Context, c *checkpoint.Checkpoint, selected string) (*side, error) {

@@ -87,7 +87,7 @@ func TestWhatDiffersBesideTheWeights(t *testing.T) {
 		dir := copyOfBefore(t)
 		c.change(dir)
 		a, b := open(t, fixture.Path(t, resumed+"before")), open(t, dir)
-		weightsOnly, err := compare.Run(t.Context(), a, b, compare.Options{WeightsOnly: true})
+		weightsOnly, _, err := compare.Run(t.Context(), a, b, compare.Options{WeightsOnly: true})
 		must(t, err)
 		if r := run(t, a, b); r.Verdict != c.verdict || weightsOnly.Verdict != c.weightsOnly {
 			t.Errorf("%s: got %q, and for the weights alone %q", name, r.Summary, weightsOnly.Summary)
@@ -166,7 +166,7 @@ func TestWhatCannotBeReadIsNeverEqual(t *testing.T) {
 		"checksum":                            fixture.Load(t, "refuse/flipped-byte").Paths(),
 	} {
 		c := open(t, paths...)
-		if _, err := compare.Run(t.Context(), c, c, compare.Options{}); err == nil || !strings.Contains(err.Error(), phrase) {
+		if _, _, err := compare.Run(t.Context(), c, c, compare.Options{}); err == nil || !strings.Contains(err.Error(), phrase) {
 			t.Errorf("got %v, want an error with %q", err, phrase)
 		}
 	}

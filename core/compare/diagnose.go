@@ -47,7 +47,7 @@ func (c *comparison) diagnose() {
 	}
 	warn := func(names []string, code, message, fix string) {
 		if len(names) > 0 {
-			c.Findings = append(c.Findings, finding.Finding{Severity: finding.Warning, Code: code, Message: message + ": " + human.List(names, 3) + ".", Fix: fix})
+			c.findings = append(c.findings, finding.Finding{Severity: finding.Warning, Code: code, Message: message + ": " + human.List(names, 3) + ".", Fix: fix})
 		}
 	}
 	warn(broken, "new-non-finite", "B has NaN or Inf that A does not have", "Resume from a checkpoint without them.")
@@ -72,7 +72,7 @@ func (c *comparison) diagnoseCounters() {
 		}
 	}
 	if len(up) > 0 && len(down) > 0 {
-		c.Findings = append(c.Findings, finding.Finding{
+		c.findings = append(c.findings, finding.Finding{
 			Severity: finding.Warning, Code: "counters-disagree",
 			Message: fmt.Sprintf("From A to B, %s went back while %s went on.", human.List(down, 2), up[0]),
 			Fix:     "That is what a resume looks like in which one part, such as the optimizer or the scheduler, started afresh.",

@@ -25,13 +25,13 @@ func TestEveryExportIsItsSource(t *testing.T) {
 				t.Skip("a cast is a difference")
 			}
 			from, dir := exported(t, c, convert.Options{Plain: plain, Select: selected})
-			there, err := compare.Run(t.Context(), from, open(t, dir), compare.Options{SelectA: selected})
+			there, _, err := compare.Run(t.Context(), from, open(t, dir), compare.Options{SelectA: selected})
 			must(t, err)
-			back, err := compare.Run(t.Context(), open(t, dir), from, compare.Options{SelectB: selected})
+			back, _, err := compare.Run(t.Context(), open(t, dir), from, compare.Options{SelectB: selected})
 			must(t, err)
 			for _, r := range []*compare.Report{there, back} {
 				if !r.Verdict.Same() || len(r.Groups[0].Tensors) < len(c.Tensors) {
-					t.Errorf("%s %v", r.Summary, settings(r))
+					t.Errorf("%s %v", r.Summary, settings(outcome{Report: r}))
 				}
 			}
 		})

@@ -58,7 +58,7 @@ func (c *comparison) compareFile(ctx context.Context, name string, a, b source.F
 			c.differ.walk(name+": ", x, y, 0)
 			return c.differ.err
 		}
-		c.Findings = append(c.Findings, finding.Finding{
+		c.findings = append(c.findings, finding.Finding{
 			Severity: finding.Warning, Code: "bad-json", Path: name, Message: "It is compared as bytes, because " + err.Error(),
 		})
 	}

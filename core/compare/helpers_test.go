@@ -12,6 +12,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/compare"
 	"depickle/core/convert"
+	"depickle/core/finding"
 	"depickle/core/source"
 	"depickle/internal/fixture"
 )
@@ -30,11 +31,17 @@ func open(t *testing.T, paths ...string) *checkpoint.Checkpoint {
 	return c
 }
 
-func run(t *testing.T, a, b *checkpoint.Checkpoint) *compare.Report {
+// An outcome is a report with its findings.
+type outcome struct {
+	*compare.Report
+	Findings []finding.Finding
+}
+
+func run(t *testing.T, a, b *checkpoint.Checkpoint) outcome {
 	t.Helper()
-	r, err := compare.Run(t.Context(), a, b, compare.Options{})
+	r, findings, err := compare.Run(t.Context(), a, b, compare.Options{})
 	must(t, err)
-	return r
+	return outcome{r, findings}
 }
 
 // exported converts a case, and returns its source and the folder of the export.
@@ -108,7 +115,7 @@ func editJSON(t *testing.T, path string, change func(map[string]any)) {
 	must(t, os.WriteFile(path, text, 0o600))
 }
 
-func settings(r *compare.Report) map[string]string {
+func settings(r outcome) map[string]string {
 	spelled := map[string]string{}
 	for _, s := range r.Settings {
 		for i, value := range []*string{s.A, s.B} {
@@ -121,7 +128,7 @@ func settings(r *compare.Report) map[string]string {
 	return spelled
 }
 
-func codes(r *compare.Report) (codes []string) {
+func codes(r outcome) (codes []string) {
 	for _, f := range r.Findings {
 		codes = append(codes, f.Code)
 	}

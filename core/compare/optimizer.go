@@ -104,7 +104,7 @@ func (c *comparison) nameByPosition(params [2][]training.Param) {
 	for i, s := range c.sides {
 		training.InferNames(s.Checkpoint, params[i])
 		if learn(params[i]) {
-			c.Findings = append(c.Findings, finding.Finding{
+			c.findings = append(c.findings, finding.Finding{
 				Severity: finding.Info, Code: "names-inferred", Basis: finding.Heuristic,
 				Message: "Optimizer state is matched by parameter id. The names shown are inferred from the order and shapes of the weights.",
 			})

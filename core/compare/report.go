@@ -49,10 +49,6 @@ type Report struct {
 
 	SeenThrough []string `json:"seen_through"` // sentences: differences of form that leave the model as it is
 	NotCompared []string `json:"not_compared"` // sentences: what the verdict does not cover
-
-	// Findings point at likely causes, such as an optimizer that started afresh.
-	// They are published with the findings of the whole job.
-	Findings []finding.Finding `json:"-"`
 }
 
 // A Group holds the tensors of one kind.

@@ -140,7 +140,7 @@ func (c *comparison) alignLayout() {
 	for i, s := range c.sides {
 		other := c.sides[1-i]
 		if s.isLinear() && s.isForTransformers() {
-			c.Findings = append(c.Findings, finding.Finding{
+			c.findings = append(c.findings, finding.Finding{
 				Severity: finding.Warning, Code: "not-transposed", Path: s.Name,
 				Message: "The config.json of " + labels[i] + " says GPT-2, but its matrices are in nn.Linear's layout, which transformers cannot load.",
 				Fix:     "Convert it, which transposes them.",

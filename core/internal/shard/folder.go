@@ -79,7 +79,7 @@ func OpenFolder(ctx context.Context, metadata, files []source.File) (*Folder, er
 	}
 	f.Root = root.node()
 	if len(f.missing) > 0 {
-		f.Findings = append(f.Findings, asFinding("", errMissing(slices.Sorted(maps.Keys(f.missing))...)))
+		f.Findings = append(f.Findings, finding.FromError(finding.Error, "", errMissing(slices.Sorted(maps.Keys(f.missing))...)))
 	}
 	return f, nil
 }

@@ -1,7 +1,6 @@
 package shard
 
 import (
-	"errors"
 	"slices"
 	"strings"
 
@@ -213,11 +212,4 @@ func (m *merger) fault(h held, l, whole *local, path string) error {
 			"the ranks disagree about it: it is %s %s in %s, and %s %s on a lower rank", l.dtype, l.shape, h.file.Name, whole.dtype, whole.shape)
 	}
 	return nil
-}
-
-// asFinding reports a problem that leaves the rest of a checkpoint open to inspection.
-func asFinding(path string, err error) finding.Finding {
-	problem := &finding.Problem{Cause: err.Error()}
-	errors.As(err, &problem)
-	return finding.Finding{Severity: finding.Error, Code: problem.Code, Path: path, Message: finding.Sentence(problem.Cause + "."), Fix: problem.Fix}
 }

@@ -171,7 +171,7 @@ func gatherSet(files []*rankFile) Set {
 	set.Root, set.Err = m.merge(roots, "", 0)
 	set.Complete = m.incomplete == nil
 	if !set.Complete {
-		set.Findings = append(set.Findings, asFinding(set.Name, m.incomplete))
+		set.Findings = append(set.Findings, finding.FromError(finding.Error, set.Name, m.incomplete))
 	}
 	if patterns := lists.GroupBy(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, func(f *rankFile) bool { return f.pattern() == "" }) {
 		set.Findings = append(set.Findings, finding.Finding{

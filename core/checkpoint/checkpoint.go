@@ -37,6 +37,7 @@ type Checkpoint struct {
 
 	findings []finding.Finding
 	parsed   sync.Map // the JSON files, which several jobs ask for
+	strays   []*Part  // the files that are no checkpoint
 	mistaken *Part    // the file that was taken for a checkpoint, when there is none
 }
 
@@ -134,13 +135,10 @@ func named(leaves []tree.Leaf) []tensor.Named {
 	return tensors
 }
 
-// Globals lists what the pickles of all parts would import and call.
+// Globals lists what the pickles of all files would import and call.
 func (c *Checkpoint) Globals() []finding.Global {
 	var globals []finding.Global
-	if c.mistaken != nil {
-		globals = c.mistaken.Globals
-	}
-	for _, p := range c.Parts {
+	for _, p := range slices.Concat(c.Parts, c.strays) {
 		for _, global := range p.Globals {
 			global.Uses = slices.Clone(global.Uses)
 			for i := range global.Uses {
@@ -155,6 +153,13 @@ func (c *Checkpoint) Globals() []finding.Global {
 // Findings lists what opening noticed, and what every job's user should know.
 func (c *Checkpoint) Findings() []finding.Finding {
 	findings := slices.Clone(c.findings)
+	for _, p := range c.strays {
+		if p != c.mistaken && p.isMissed() {
+			missed := finding.FromError(finding.Warning, p.Name, p.Err)
+			missed.Code, missed.Message = "unused-file", missed.Message+" It is not used."
+			findings = append(findings, missed)
+		}
+	}
 	for _, p := range c.Parts {
 		findings = append(findings, p.Findings...)
 		var dangerous []string

@@ -218,3 +218,31 @@ func TestWeightsThatAreNotAWholeModelAreSaid(t *testing.T) {
 		}
 	}
 }
+
+var pointer = []byte("version https://git-lfs.github.com/spec/v1\n")
+
+func TestACloneWithoutLFSIsNamed(t *testing.T) {
+	_, err := weightsOf(t, source.Bytes("hub/model.safetensors", pointer), source.Bytes("hub/pytorch_model.bin", pointer))
+	requireError(t, err, "Git LFS")
+}
+
+func TestFilesThatAreNotUsedAreSaid(t *testing.T) {
+	c, err := checkpoint.Open(t.Context(), []source.File{
+		as(t, "run/model.pt", model), source.Bytes("run/best.pth.tar", fixture.Read(t, fixture.Path(t, model))[:999]),
+		source.Bytes("run/tokenizer.json", pointer), source.Bytes("run/tf_model.h5", pointer), source.Bytes("given", pointer),
+		source.Bytes("run/README.md", []byte("# A model")), source.Bytes("run/meta.pkl", []byte("\x80\x02cm\nC\n.")),
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var missed []string
+	for _, f := range c.Findings() {
+		missed = append(missed, f.Path)
+	}
+	if _, carried := c.File("tokenizer.json"); carried || strings.Join(missed, " ") != "best.pth.tar tokenizer.json given" {
+		t.Errorf("got %+v; the tokenizer is carried: %v", c.Findings(), carried)
+	}
+	if !slices.ContainsFunc(c.Globals(), func(g finding.Global) bool { return g.Name == "m.C" }) {
+		t.Error("the plain pickle's globals are not listed")
+	}
+}

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
+	"depickle/core/finding"
 	"depickle/core/source"
 )
 
@@ -19,7 +21,7 @@ type folder struct {
 	weights []*Part
 	state   []*Part // optimizer, scheduler and the like
 	files   []source.File
-	doubts  []*Part // files of unknown content, which matter only if nothing else is there
+	doubts  []*Part // the files that are no checkpoint, each with what it is instead
 }
 
 func hasCheckpointName(name string) bool {
@@ -37,6 +39,8 @@ func openFolder(ctx context.Context, name string, files []source.File) *folder {
 		switch p, recognised := openFile(ctx, file); {
 		case recognised && (p.Err == nil || hasCheckpointName(p.Name)), p.isBrokenCheckpoint(name == loose):
 			parts = append(parts, p)
+		case p.isBrokenTokenizer():
+			f.doubts = append(f.doubts, p)
 		default:
 			f.files, f.doubts = append(f.files, file), append(f.doubts, p)
 		}
@@ -64,13 +68,32 @@ func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
 		roleOfName(p.Name) != RoleWeights || slices.Contains(usualNames, p.Name)
 }
 
+// isBrokenTokenizer finds what a failed download left under a tokenizer's name, lest it be carried over.
+func (p *Part) isBrokenTokenizer() bool {
+	code := finding.CodeOf(p.Err)
+	return (code == "lfs-pointer" || code == "html") && tokenizerName.MatchString(p.Name)
+}
+
+var tokenizerName = regexp.MustCompile(`token|vocab|merges|piece|tekken`)
+
+// isMissed reports whether the user would expect a file that is no checkpoint to have been used.
+func (p *Part) isMissed() bool {
+	switch finding.CodeOf(p.Err) {
+	case "unknown-format", "json":
+		return false
+	case "truncated", "damaged-zip", "damaged-pickle", "damaged-legacy", "damaged-safetensors", "bad-checksum", "past-limit", "unreadable":
+		return true
+	}
+	return p.isBrokenTokenizer() || path.Dir(p.Files[0].Name) == loose && p.Size() > 0
+}
+
 // checkpoints returns one checkpoint for each set of weights. All share the rest of the
 // folder. A training_state.pt with weights in it is both: a checkpoint, and the others' state.
 func (f *folder) checkpoints() (found []*Checkpoint) {
 	isNamedAsState := func(p *Part) bool { return roleOfName(p.Name) != RoleWeights }
 	both := slices.DeleteFunc(slices.Clone(f.weights), func(p *Part) bool { return !isNamedAsState(p) })
 	for _, main := range f.weights {
-		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files}
+		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files, strays: f.doubts}
 		if !isNamedAsState(main) && len(both) == 1 {
 			c.Parts = append(c.Parts, both...)
 		}
@@ -80,7 +103,7 @@ func (f *folder) checkpoints() (found []*Checkpoint) {
 		found = append(found, c)
 	}
 	if len(found) == 0 && len(f.state) > 0 {
-		c := &Checkpoint{Name: f.name, Parts: f.state, Files: f.files}
+		c := &Checkpoint{Name: f.name, Parts: f.state, Files: f.files, strays: f.doubts}
 		if f.name == loose {
 			c.Name = f.state[0].Name
 		}
@@ -96,5 +119,5 @@ func (f *folder) absorb(other *folder) {
 			f.state = append(f.state, p)
 		}
 	}
-	f.files = slices.Concat(f.files, other.files)
+	f.files, f.doubts = slices.Concat(f.files, other.files), slices.Concat(f.doubts, other.doubts)
 }

@@ -90,18 +90,17 @@ func lend(folders []*folder) (kept []*folder) {
 // largest, which is the one most likely meant.
 func nothingIn(folders []*folder) *Checkpoint {
 	c := &Checkpoint{Name: folders[0].name, Files: folders[0].files}
-	var doubts []*Part
 	for _, f := range folders {
-		doubts = append(doubts, f.doubts...)
+		c.strays = append(c.strays, f.doubts...)
 	}
-	if len(doubts) == 0 {
+	if len(c.strays) == 0 {
 		return c
 	}
-	largest := slices.MaxFunc(doubts, func(a, b *Part) int { return cmp.Compare(a.Size(), b.Size()) })
+	largest := slices.MaxFunc(c.strays, func(a, b *Part) int { return cmp.Compare(a.Size(), b.Size()) })
 	if c.Name == loose {
 		c.Name = largest.Name
 	}
-	if len(doubts) == 1 || finding.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, errUnknown) {
+	if len(c.strays) == 1 || finding.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, errUnknown) {
 		c.mistaken = largest
 	}
 	return c
@@ -143,13 +142,16 @@ func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(found) == 1 {
+	// A repository that was cloned without Git LFS offers no choice, only its fault.
+	if len(found) == 1 || !slices.ContainsFunc(found, func(c *Checkpoint) bool { return c.Err() == nil }) {
 		return found[0], nil
 	}
 	chosen := obvious(found)
 	var others []string
 	for _, c := range found {
-		if c != chosen {
+		if c != chosen && c.Err() != nil {
+			others = append(others, c.Name+" (unreadable)")
+		} else if c != chosen {
 			others = append(others, c.Name)
 		}
 	}
@@ -196,6 +198,11 @@ func Join(found []*Checkpoint) *Checkpoint {
 	all := &Checkpoint{Name: human.Count(len(found), "checkpoint")}
 	seen, taken := map[*Part]bool{}, map[string]int{}
 	for _, c := range found {
+		for _, p := range c.strays {
+			if !seen[p] {
+				seen[p], all.strays = true, append(all.strays, p)
+			}
+		}
 		for _, p := range c.Parts {
 			if seen[p] {
 				continue

@@ -52,7 +52,7 @@ func (p *Part) fail(err error) {
 // openFile reads one file by its content. It reports false if the content is not that of a checkpoint.
 func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) {
 	p = &Part{Name: path.Base(file.Name), Files: []source.File{file}}
-	head := make([]byte, min(file.Size, 512))
+	head := make([]byte, min(file.Size, 4<<10))
 	err := file.Fill(head, 0)
 	var read torch.File
 	switch {
@@ -76,7 +76,7 @@ func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) 
 }
 
 func isSafetensors(head []byte) bool {
-	return len(head) > 9 && head[8] == '{' && string(head[5:8]) == "\x00\x00\x00"
+	return len(head) > 8 && head[8] == '{' && string(head[5:8]) == "\x00\x00\x00"
 }
 
 func readSafetensors(file source.File) (torch.File, map[string]string, error) {

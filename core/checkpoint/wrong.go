@@ -64,9 +64,9 @@ func nameWrongFile(file source.File, head []byte) ([]finding.Global, error) {
 	if slices.ContainsFunc(globals, isDangerous) {
 		return globals, errPlainPickle
 	}
-	characters := make([]rune, len(head))
-	for i, b := range head {
-		characters[i] = rune(b)
+	characters := make([]rune, min(len(head), 512))
+	for i := range characters {
+		characters[i] = rune(head[i])
 	}
 	text := string(characters)
 	if i := slices.IndexFunc(wrongPatterns(), func(pattern *regexp.Regexp) bool { return pattern.MatchString(text) }); i >= 0 {
@@ -81,7 +81,7 @@ func readPlainPickle(file source.File, head []byte) ([]finding.Global, error) {
 	hasProtocol := len(head) > 1 && head[0] == 0x80 && head[1] >= 2 && head[1] <= 5
 	likely := hasProtocol || bytes.IndexAny(head, "(c}]") == 0
 	if !likely {
-		file.Size = min(file.Size, 64<<10)
+		file = source.Bytes(file.Name, head)
 	}
 	read, err := torch.ReadPickle(file)
 	switch {

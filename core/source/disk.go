@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"depickle/core/finding"
 )
@@ -15,8 +16,8 @@ import (
 // maxFiles keeps a mistyped path, such as a home folder, from looking like a hang.
 const maxFiles = 50_000
 
-// Open lists files and folders on disk. A file is opened when it is first read
-// and stays open until the returned closer is closed.
+// Open lists files and folders on disk. A file that is read more than a few times
+// stays open until the returned closer is closed.
 //
 // Links to files are followed, because model caches are made of them. Links to
 // folders and hidden folders are passed over.
@@ -99,27 +100,51 @@ type diskFile struct {
 	path   string
 	listed fs.FileInfo
 
-	once sync.Once
-	file *os.File
-	err  error
+	reads atomic.Int64
+	once  sync.Once
+	file  *os.File
+	err   error
 }
+
+// glances is how many reads tell what a file is. Each opens it anew, because a
+// folder may hold more files than a process can have open.
+const glances = 4
 
 // ReadAt fails once the file has been rewritten, as a browser's read does:
 // tensors from two different saves must never end up in one output.
 func (f *diskFile) ReadAt(p []byte, offset int64) (int, error) {
-	f.once.Do(func() { f.file, f.err = os.Open(f.path) })
-	if f.err != nil {
-		return 0, explainRead(f.err)
+	if f.reads.Add(1) <= glances {
+		file, err := f.open()
+		if err != nil {
+			return 0, err
+		}
+		defer file.Close()
+		return f.read(file, p, offset)
 	}
-	n, err := f.file.ReadAt(p, offset)
-	now, statErr := f.file.Stat()
+	if f.once.Do(func() { f.file, f.err = f.open() }); f.err != nil {
+		return 0, f.err
+	}
+	return f.read(f.file, p, offset)
+}
+
+func (f *diskFile) open() (*os.File, error) {
+	file, err := os.Open(f.path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrChanged
+	}
+	return file, explainRead(err)
+}
+
+func (f *diskFile) read(file *os.File, p []byte, offset int64) (int, error) {
+	n, err := file.ReadAt(p, offset)
+	now, statErr := file.Stat()
 	if statErr != nil {
-		return 0, statErr
+		return 0, explainRead(statErr)
 	}
 	if now.Size() != f.listed.Size() || !now.ModTime().Equal(f.listed.ModTime()) {
 		return 0, ErrChanged
 	}
-	return n, err
+	return n, explainRead(err)
 }
 
 func explainRead(err error) error {

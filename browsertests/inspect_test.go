@@ -2,6 +2,8 @@ package browsertests
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/chromedp/chromedp/kb"
@@ -28,6 +30,15 @@ func TestCallsAndMarkupStayText(t *testing.T) {
 	p.show("convert")
 	c.CheckOutput(t, p.write("convert"))
 	p.waitText(id("danger"), "system")
+}
+
+func TestDangerOfAnUnreadableFile(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "model.pt")
+	p := open(t)
+	p.must(os.WriteFile(path, []byte("\x80\x02cposix\nsystem\nX\x04\x00\x00\x00echo\x85R"), 0o666))
+	p.give("failed", path)
+	p.waitText(id("danger"), "posix.system")
+	p.waitText(id("call"), "echo")
 }
 
 func TestValuesOfATensor(t *testing.T) {

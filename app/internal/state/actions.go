@@ -58,6 +58,9 @@ const (
 	CallsID   = "calls"
 )
 
+// TabID returns the ID of the button that shows a job.
+func TabID(job worker.Job) string { return "job-" + string(job) }
+
 func (s *State) act(a browser.Action) {
 	switch Action(a.Name) {
 	case Cancel:
@@ -73,6 +76,7 @@ func (s *State) act(a browser.Action) {
 		s.host.OpenSample(a.Arg)
 	case Retry:
 		s.forgive()
+		s.focus("#" + HeadingID)
 	default:
 		if s.Current != nil && !s.Locked() {
 			s.actOnCheckpoint(a)
@@ -91,6 +95,7 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 		s.removeFiles(func(_ *worker.Set, f browser.File) bool { return f.ID == id })
 	case Show:
 		s.show(worker.Job(a.Arg))
+		s.focus("#" + TabID(s.Job)) // A link that led here has gone.
 	case ShowCalls:
 		s.choose(s.entry(a.Arg))
 		s.show(worker.Inspect)

@@ -47,7 +47,7 @@ func workspace(s *state.State) Node {
 
 func jobs(s *state.State) Node {
 	return Nav(Class("jobs"), Aria("label", "What to do"), Map(s.Jobs, func(job worker.Job) Node {
-		return Button(Type("button"), click(state.Show, string(job)), testID("job-"+string(job)),
+		return Button(Type("button"), click(state.Show, string(job)), ID(state.TabID(job)), testID(state.TabID(job)),
 			If(job == s.Job, Aria("current", "page")), If(s.Writing(), Disabled()), Text(jobNames[job]))
 	}))
 }

@@ -114,6 +114,7 @@ func (w *Worker) answer(ctx context.Context, r Request, of, with *checkpoint.Che
 	}
 	switch {
 	case r.Write:
+		w.remember(answer{query: q}) // A plan is carried out once.
 		return Reply{Report: core.Write(ctx, report, sink)}
 	case r.AsFile:
 		return Reply{File: ReportFile(report)}

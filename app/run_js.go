@@ -26,13 +26,11 @@ func runWorker() {
 func runPage(version string) {
 	page := browser.Open()
 	s := state.New(page, version)
-	var shown string
-	for {
-		if html := view.Page(s); html != shown {
-			page.Render(html)
-			shown = html
+	page.Render(view.Page(s))
+	for event := range page.Events() {
+		if s.Update(event) {
+			page.Render(view.Page(s))
+			s.Rendered()
 		}
-		s.Rendered()
-		s.Update(<-page.Events())
 	}
 }

@@ -3,6 +3,7 @@ package state_test
 import (
 	"encoding/json"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 	"testing"
@@ -13,24 +14,44 @@ import (
 	"depickle/internal/fixture"
 )
 
+// eachCase opens every case of a job in three ways, none of which may change what follows.
 func eachCase(t *testing.T, job string, test func(*session, fixture.Case)) {
 	t.Helper()
+	shared := newSession(t)
 	for _, c := range fixture.Glob(t, "*/*") {
-		if job == "" || c.Job == job {
-			t.Run(c.Name, func(t *testing.T) {
-				s := newSession(t)
-				s.drop(c.Paths()...)
-				test(s, c)
-			})
+		if c.Job != job {
+			continue
 		}
+		t.Run(c.Name+"/dropped", func(t *testing.T) {
+			s := newSession(t)
+			s.drop(c.Paths()...)
+			test(s, c)
+		})
+		t.Run(c.Name+"/chosen", func(t *testing.T) {
+			s, files := newSession(t), fixture.Files(t, c.Paths()...)
+			for i, f := range files {
+				if files[i].Name = path.Base(f.Name); strings.Count(f.Name, "/") > 1 {
+					return // Subfolders need "Choose folder".
+				}
+			}
+			s.event(s.dropping(files...))
+			s.settle()
+			test(s, c)
+		})
+		shared.drop(c.Paths()...)
+		t.Run(c.Name+"/after-the-others", func(inner *testing.T) {
+			shared.t = inner
+			defer func() { shared.t = t }()
+			test(shared, c)
+		})
 	}
 }
 
 // fillIn gives a case's options through the controls, which have to be on screen when they are needed.
 func (s *session) fillIn(c fixture.Case) {
 	s.t.Helper()
-	if path, ok := c.Options["select"]; ok && s.Job == worker.Convert {
-		s.do(state.Export, path.(string))
+	if subtree, ok := c.Options["select"]; ok && s.Job == worker.Convert {
+		s.do(state.Export, subtree.(string))
 	}
 	for _, field := range []state.Field{state.Names, state.Adapter, state.NHead, state.Plain, state.Alpha, state.RSLoRA, state.Layout, state.Strict, state.Iteration, state.ShardSize} {
 		if value, ok := c.Options[strings.ReplaceAll(string(field), "-", "_")]; ok {
@@ -48,9 +69,6 @@ func (s *session) fillIn(c fixture.Case) {
 
 func TestEveryModelOpensOnConvert(t *testing.T) {
 	eachCase(t, "convert", func(s *session, c fixture.Case) {
-		if s.Current.LoRA.Role == lora.RoleAdapter {
-			s.open(worker.Convert)
-		}
 		s.fillIn(c)
 		s.expect(state.PhaseReady, worker.Convert)
 		s.write(c.Name)
@@ -65,10 +83,17 @@ func TestEveryRefusalIsExplained(t *testing.T) {
 		if s.Phase() != state.PhaseFailed || s.output != "" || !slices.ContainsFunc(c.Mentions, mentioned) {
 			s.t.Errorf("%s is %s with %q, want one of %q", s.Job, s.Phase(), s.Problem(), c.Mentions)
 		}
-		s.drop("gpt2/nano-gpt-plain/" + fixture.Load(s.t, "gpt2/nano-gpt-plain").Inputs[0])
-		s.expect(state.PhaseReady, worker.Convert)
-		s.write("gpt2/nano-gpt-plain")
 	})
+}
+
+func TestAGoodFileAfterEveryRefusal(t *testing.T) {
+	for _, c := range fixture.Glob(t, "refuse/*") {
+		s := newSession(t)
+		s.drop(c.Paths()...)
+		s.drop("formats/nested/model.pt")
+		s.expect(state.PhaseReady, worker.Convert)
+		s.write("formats/nested")
+	}
 }
 
 func TestEveryMerge(t *testing.T) {
@@ -119,16 +144,18 @@ func TestEveryTrainingStateGetsItsVerdict(t *testing.T) {
 }
 
 func TestEveryOfferedScreenComesToRest(t *testing.T) {
-	eachCase(t, "", func(s *session, _ fixture.Case) {
+	for _, c := range fixture.Glob(t, "*/*") {
+		s := newSession(t)
+		s.drop(c.Paths()...)
 		for _, job := range slices.Clone(s.Jobs) {
 			s.open(job)
 			if r := s.Report(job); s.Task != nil || r == nil || r.ErrorCode == "internal" {
-				s.t.Errorf("%s is %s with the report %+v", job, s.Phase(), r)
+				t.Errorf("%s: %s is %s with the report %+v", c.Name, job, s.Phase(), r)
 			}
 			if job == worker.Inspect {
 				s.do(state.PickRow, "0")
 				s.do(state.Toggle, "/0")
 			}
 		}
-	})
+	}
 }

@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -26,7 +27,8 @@ type session struct {
 	events   chan browser.Event
 	requests []func()
 	files    []source.File // by ID
-	output   string        // where the last request would write
+	output   string        // the folder that the last job committed
+	scratch  string
 	sent     int
 	clears   int
 	texts    map[string][]byte // downloaded
@@ -34,7 +36,7 @@ type session struct {
 
 func newSession(t *testing.T) *session {
 	t.Helper()
-	s := &session{t: t, texts: map[string][]byte{}}
+	s := &session{t: t, scratch: t.TempDir(), texts: map[string][]byte{}}
 	s.State = state.New(host{s}, "test")
 	host{s}.Cancel()
 	t.Cleanup(func() { s.worker.Stop() })
@@ -48,8 +50,8 @@ func (h host) Send(body []byte, given []browser.File, _ *browser.Folder) {
 	for _, f := range given {
 		files = append(files, source.File{Name: f.Name, Size: f.Size, ReaderAt: h.s.files[f.ID]})
 	}
-	dir := filepath.Join(h.s.t.TempDir(), "output")
 	h.s.sent++
+	dir := filepath.Join(h.s.scratch, strconv.Itoa(h.s.sent))
 	h.s.requests = append(h.s.requests, func() { h.s.worker.Handle(body, files, sink{source.Dir(dir), dir, h.s}) })
 }
 

@@ -67,8 +67,8 @@ func New(host Host, version string) *State {
 	return &State{Version: version, host: host, Fields: Fields{}, results: map[worker.Job]result{}, used: map[worker.Ref]bool{}}
 }
 
-// Update applies one event.
-func (s *State) Update(event browser.Event) {
+// Update applies one event, and reports whether the page may now look different.
+func (s *State) Update(event browser.Event) (changed bool) {
 	switch event := event.(type) {
 	case browser.Action:
 		s.act(event)
@@ -88,6 +88,9 @@ func (s *State) Update(event browser.Event) {
 		s.Abilities = event
 	}
 	s.advance()
+	// Scrolling comes with every frame, and shows nothing new until the rows arrive.
+	action, _ := event.(browser.Action)
+	return Action(action.Name) != Scroll
 }
 
 // Rendered does what has to wait until the document shows this state.

@@ -77,10 +77,10 @@ func roundUp(x float64) float64 {
 	unit := math.Pow10(int(math.Floor(math.Log10(x))))
 	for _, step := range []float64{1, 1.5, 2, 3, 4, 5, 6, 8} {
 		if step*unit >= x {
-			return step * unit
+			return min(step*unit, math.MaxFloat64)
 		}
 	}
-	return 10 * unit
+	return min(10*unit, math.MaxFloat64)
 }
 
 func isFinite(x float64) bool { return finding.Number(x).Finite() }

@@ -84,5 +84,5 @@ func tensorDifference(t compare.Tensor) Node {
 		what = fmt.Sprintf("%s %s → %s %s", t.A.DType, tensor.Shape(t.A.Shape), t.B.DType, tensor.Shape(t.B.Shape))
 	}
 	return Tr(nameCell(t.Name), Td(text(what), caption(t.Note)),
-		numberCell(percent(float64(t.Differing)/float64(t.Elements))), numberCell(figure(t.Largest)), numberCell(percent(t.Relative)))
+		numberCell(percent(float64(t.Differing)/float64(t.Elements))), numberCell(scientific(t.Largest)), numberCell(percent(t.Relative)))
 }

@@ -72,13 +72,16 @@ func verdictBadge(g *ghost.Report) Node {
 	return badge(verdictTones[g.Verdict], string(g.Verdict), testID("ghost-verdict"), Data("verdict", string(g.Verdict)))
 }
 
-func snapshot(g *ghost.Report) Node {
-	recorded := func(key, label, value string) Node {
-		if slices.Contains(g.Absent, key) {
-			value = unknown
-		}
-		return fact(label, value)
+// unlessAbsent shows as unknown what the report, like sway, gives as 0.
+func unlessAbsent(absent []string, key, value string) string {
+	if slices.Contains(absent, key) {
+		return unknown
 	}
+	return value
+}
+
+func snapshot(g *ghost.Report) Node {
+	recorded := func(key, label, value string) Node { return fact(label, unlessAbsent(g.Absent, key, value)) }
 	return facts(
 		recorded("global_step", "Step", human.Int(g.GlobalStep)),
 		recorded("epoch", "Epoch", figure(g.Epoch)),
@@ -128,7 +131,7 @@ func layerBars(b *ghost.Bars) Node {
 	if b == nil {
 		return nil
 	}
-	chart := barChart{about: b.Caption, axis: "Layer", threshold: float64(b.Threshold), spell: figure[float64]}
+	chart := barChart{about: b.Caption, axis: "Layer", threshold: float64(b.Threshold), spell: scientific[float64]}
 	for _, layer := range b.Layers {
 		chart.bars = append(chart.bars, bar{label: strconv.Itoa(layer.Layer), value: float64(layer.Mean), flagged: layer.Flagged})
 	}
@@ -145,12 +148,12 @@ func momentMap(m *ghost.HeatMap) Node {
 	}
 	grid := newLayerGrid(layers, m.Modules)
 	for _, c := range m.Cells {
-		grid.cells[c.Row][c.Column] = gridCell{value: float64(c.Value), label: cmp.Or(faultNames[c.Fault], figure(c.Value)), faulty: c.Fault != ""}
+		grid.cells[c.Row][c.Column] = gridCell{value: float64(c.Value), label: cmp.Or(faultNames[c.Fault], scientific(c.Value)), faulty: c.Fault != ""}
 	}
 	return card("By layer and module", grid.render(m.Caption))
 }
 
-var faultNames = map[string]string{"nan": "NaN", "inf": "Inf", "negative": "negative", "zero": "all zero"}
+var faultNames = map[string]string{"nan": "NaN", "inf": "Inf", "zero": "all zero"}
 
 func history(h *ghost.History) Node {
 	if h == nil {
@@ -172,13 +175,19 @@ func parameters(g *ghost.Report) Node {
 		ghost.Unnamed:  "The state has only numbers. Drop its weights to get names.",
 	}[g.Naming]
 	return card("Parameters", caption(naming),
-		table("Parameters", []string{">Id", "Name", ">Step", ">‖exp_avg‖", ">Mean exp_avg_sq", ">Elements"}, Map(g.PerParam, func(p ghost.Param) Node {
-			return Tr(numberCell(human.Int(p.ID)),
-				Td(Class("name"), text(p.Name+" "), If(p.Fault != "", badge(bad, faultNames[p.Fault]))),
-				numberCell(human.Int(p.Step)), numberCell(figure(p.ExpAvgNorm)), numberCell(figure(p.ExpAvgSqMean)), numberCell(human.Int(p.Numel)))
-		})),
+		table("Parameters", []string{">Id", "Name", ">Step", ">‖exp_avg‖", ">Mean exp_avg_sq", ">Elements"}, Map(g.PerParam, parameter)),
 		abridged(len(g.PerParam)),
 		provenance(g),
+	)
+}
+
+func parameter(p ghost.Param) Node {
+	recorded := func(key, value string) Node { return numberCell(unlessAbsent(p.Absent, key, value)) }
+	return Tr(
+		numberCell(human.Int(p.ID)),
+		Td(Class("name"), text(p.Name+" "), If(p.Fault != "", badge(bad, faultNames[p.Fault]))),
+		recorded("step", human.Int(p.Step)), recorded("exp_avg", scientific(p.ExpAvgNorm)),
+		recorded("exp_avg_sq", scientific(p.ExpAvgSqMean)), recorded("exp_avg_sq", human.Int(p.Numel)),
 	)
 }
 

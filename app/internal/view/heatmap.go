@@ -27,6 +27,12 @@ func (s *scale) include(value float64) {
 	}
 }
 
+// widened keeps differences of a few percent from looking like night and day.
+func (s scale) widened(span float64) scale {
+	margin := max(span-(s.high-s.low), 0) / 2
+	return scale{s.low - margin, s.high + margin}
+}
+
 func (s scale) shade(value float64) int {
 	if s.high <= s.low || !isFinite(value) {
 		return 0
@@ -70,6 +76,7 @@ func (g layerGrid) render(about string) Node {
 	for _, c := range slices.Concat(g.cells...) {
 		s.include(math.Log(c.value))
 	}
+	s = s.widened(math.Log(10))
 	var rows Group
 	for i, row := range g.cells {
 		rows = append(rows, Tr(Th(Attr("scope", "row"), text(g.layers[i])), Map(row, func(c gridCell) Node {
@@ -87,7 +94,7 @@ func (g layerGrid) render(about string) Node {
 			THead(Tr(Map(append([]string{"Layer"}, g.modules...), func(name string) Node { return Th(Attr("scope", "col"), text(name)) }))),
 			TBody(rows),
 		)),
-		Ul(Class("legend"), ramp("Lowest", "Highest, on a logarithmic scale")),
+		Ul(Class("legend"), ramp("Lower", "Higher, on a logarithmic scale")),
 	)
 }
 
@@ -100,6 +107,7 @@ func matrixMap(cells [][]finding.Number) Node {
 	for _, value := range slices.Concat(cells...) {
 		s.include(float64(value))
 	}
+	s.low = min(s.low, s.high/2) // An even matrix should look even.
 	var paths [shades]strings.Builder
 	var crosses strings.Builder
 	for y, row := range cells {

@@ -13,6 +13,8 @@ import (
 
 const unknown = "unknown"
 
+var shortExponent = strings.NewReplacer("e-0", "e-", "e+0", "e", "e+", "e")
+
 // figure spells a measurement to three digits.
 func figure[F ~float64](x F) string { return digits(x, 3) }
 
@@ -22,12 +24,17 @@ func digits[F ~float64](value F, count int) string {
 		return "–"
 	case math.Abs(x) >= math.Pow10(count)-0.5 && math.Abs(x) < 1e7:
 		return human.Int(int64(math.Round(x)))
-	case x != 0 && math.Abs(x) < 1e-3: // %g would switch only at 1e-4, and mix both forms in a column.
-		mantissa, exponent, _ := strings.Cut(strconv.FormatFloat(x, 'e', count-1, 64), "e-")
-		return strings.TrimRight(strings.TrimRight(mantissa, "0"), ".") + "e-" + strings.TrimLeft(exponent, "0")
 	default:
-		return strings.NewReplacer("e+0", "e", "e+", "e").Replace(strconv.FormatFloat(x, 'g', count, 64))
+		return shortExponent.Replace(strconv.FormatFloat(x, 'g', count, 64))
 	}
+}
+
+// scientific spells values that span orders of magnitude, so that a column of them lines up.
+func scientific[F ~float64](x F) string {
+	if x == 0 || !finding.Number(x).Finite() {
+		return figure(x)
+	}
+	return shortExponent.Replace(strconv.FormatFloat(float64(x), 'e', 2, 64))
 }
 
 func percent[F ~float64](fraction F) string {

@@ -43,5 +43,5 @@ func pace(p *worker.Progress) string {
 	}
 	speed := float64(p.Done) / p.Elapsed.Seconds()
 	left := time.Duration(math.Ceil(float64(p.Total-p.Done)/speed)) * time.Second
-	return fmt.Sprintf("%s · %s/s · %s left", amount, human.Bytes(int64(speed)), strings.Replace(duration(left), ".0", "", 1))
+	return fmt.Sprintf("%s · %s/s · %s left in this step", amount, human.Bytes(int64(speed)), strings.Replace(duration(left), ".0", "", 1))
 }

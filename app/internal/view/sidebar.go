@@ -51,7 +51,8 @@ func entry(s *state.State, e *worker.Entry, role string) Node {
 	ref, about := state.RefText(e.Ref), e.Summary.Kind
 	if e.Summary.Step != nil {
 		about += " · step " + human.Int(*e.Summary.Step)
-	} else if e.Summary.Bytes > 0 {
+	}
+	if e.Summary.Bytes > 0 {
 		about += " · " + human.Bytes(e.Summary.Bytes)
 	}
 	return Li(Data("key", ref),

@@ -38,6 +38,11 @@ func branches(s *state.State, place state.Place) Node {
 }
 
 func branch(s *state.State, place state.Place, b core.Branch) Node {
+	if b.Kind == "dict" && b.Tensor >= 0 {
+		b.Value = human.Count(b.Children, "key")
+	} else if (b.Kind == "list" || b.Kind == "tuple") && b.Tensor >= 0 {
+		b.Value = human.Count(b.Children, "item")
+	}
 	label := Group{Class("twig"), testID("branch"), Data("path", b.Path), Span(Class("key"), text(b.Key)), Span(Class("value"), text(b.Value))}
 	switch {
 	case b.Kind == "tensor" && b.Tensor >= 0:

@@ -138,6 +138,7 @@ func TestCancelKeepsNothing(t *testing.T) {
 	p.give("ready", zeros(t, 16, 1<<25))
 	p.click(id("convert"))
 	p.waitText(id("progress"), "B/s")
+	p.audit("progress")
 	p.screenshot("progress")
 	p.click(id("cancel"))
 	p.waitState("ready")

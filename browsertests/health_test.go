@@ -30,7 +30,7 @@ func TestHealthLeadsWithFaults(t *testing.T) {
 	p.giveCase("health/faults")
 	p.wait(element(id("findings") + " .bad.fact"))
 	p.wait(element(id("heat-map") + " .faulty"))
-	p.screenshot("health-faults")
+	p.look("health-faults")
 }
 
 func TestResumeOfAFolder(t *testing.T) {

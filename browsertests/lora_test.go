@@ -60,6 +60,15 @@ func TestMergeTogetherOrInTurn(t *testing.T) {
 	p.wait(element(id("rounding")))
 }
 
+func TestMergeOfChosenFiles(t *testing.T) {
+	p := open(t)
+	c := fixture.Load(t, "merges/sharded-base")
+	loose, err := filepath.Glob(filepath.Join(c.Dir, "*", "*"))
+	p.must(err)
+	p.choose(id("file-input"), loose...)
+	c.CheckOutput(t, p.write("merge"))
+}
+
 func TestMergeAfterAcceptingARename(t *testing.T) {
 	p := open(t)
 	c := fixture.Load(t, "merges/prefix")

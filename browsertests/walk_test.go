@@ -116,6 +116,15 @@ func TestWalkWhyAResumedRunDiverged(t *testing.T) {
 	p.look("resume")
 }
 
+func TestWalkAFolderOfManyCheckpoints(t *testing.T) {
+	p := open(t)
+	p.give("ready", fixture.Path(t, "compare/fresh-optimizer"))
+	p.waitText(id("notice"), "3 checkpoints")
+	p.look("choice")
+	p.click(id("checkpoint") + `[title="fresh-optimizer/before"]`)
+	p.waitText("h1", "before")
+}
+
 func TestWalkScreensThatAskOrRefuse(t *testing.T) {
 	p := open(t)
 	p.giveCase("adapters/extract-several")

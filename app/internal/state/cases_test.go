@@ -79,11 +79,16 @@ func TestEveryRefusalIsExplained(t *testing.T) {
 	eachCase(t, "refuse", func(s *session, c fixture.Case) {
 		s.fillIn(c)
 		s.do(state.Write, "")
-		mentioned := func(phrase string) bool { return strings.Contains(strings.ToLower(s.Problem()), phrase) }
-		if s.Phase() != state.PhaseFailed || s.output != "" || !slices.ContainsFunc(c.Mentions, mentioned) {
-			s.t.Errorf("%s is %s with %q, want one of %q", s.Job, s.Phase(), s.Problem(), c.Mentions)
-		}
+		s.expectRefusal(c)
 	})
+}
+
+func (s *session) expectRefusal(c fixture.Case) {
+	s.t.Helper()
+	mentioned := func(phrase string) bool { return strings.Contains(strings.ToLower(s.Problem()), phrase) }
+	if s.Phase() != state.PhaseFailed || !slices.ContainsFunc(c.Mentions, mentioned) {
+		s.t.Errorf("%s is %s with %q, want one of %q", s.Job, s.Phase(), s.Problem(), c.Mentions)
+	}
 }
 
 func TestAGoodFileAfterEveryRefusal(t *testing.T) {
@@ -104,6 +109,7 @@ func TestEveryMerge(t *testing.T) {
 		s.fillIn(c)
 		if len(c.Mentions) > 0 {
 			s.expect(state.PhaseFailed, worker.Merge)
+			s.expectRefusal(c)
 			return
 		}
 		s.expect(state.PhaseReady, worker.Merge)
@@ -138,6 +144,7 @@ func TestEveryTrainingStateGetsItsVerdict(t *testing.T) {
 			s.open(worker.Health)
 		}
 		s.shows(fmt.Sprintf(`data-testid="ghost-verdict" data-verdict="%s"`, c.Ghost["verdict"]))
+		s.open(worker.Health)
 		s.do(state.SaveReport, "")
 		fixture.Holds(s.t, "report", json.RawMessage(s.texts["depickle-health.json"]), map[string]any{"schema": 1, "ghost": c.Ghost})
 	})

@@ -132,7 +132,9 @@ func TestAFolderOfManyGivesAChoice(t *testing.T) {
 	s := newSession(t)
 	s.drop("compare/fresh-optimizer")
 	s.expectOpen("fresh-optimizer", "fresh-optimizer/after", "fresh-optimizer/before")
-	s.expect(state.PhaseReady, worker.Convert)
+	if s.expect(state.PhaseReady, worker.Convert); s.Current.Name != "fresh-optimizer/after" {
+		t.Errorf("%s is shown, want the last step", s.Current.Name)
+	}
 	s.do(state.Close, state.RefText(s.Entries()[1].Ref))
 	s.expectOpen("fresh-optimizer", "fresh-optimizer/before")
 }

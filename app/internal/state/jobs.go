@@ -17,20 +17,29 @@ func isAdapter(e *worker.Entry) bool { return e.LoRA.Role == lora.RoleAdapter }
 func isFull(e *worker.Entry) bool    { return e.LoRA.Role == lora.RoleFull }
 func isBase(e *worker.Entry) bool    { return e.HasWeights && !isAdapter(e) && !isFull(e) }
 
-// likeliest returns the checkpoint that a set was probably dropped for.
+// likeliest returns the checkpoint that a set was probably dropped for: an adapter
+// before its base, sound weights before others, and the last step of a run.
 func likeliest(set *worker.Set) *worker.Entry {
-	if isPair(set) && isEarlier(set.Checkpoints[1], set.Checkpoints[0]) {
-		return set.Checkpoints[0]
-	} else if isPair(set) {
-		return set.Checkpoints[1]
+	best := set.Checkpoints[0]
+	for _, e := range set.Checkpoints[1:] {
+		// Of two copies in one folder, transformers too takes the safetensors.
+		isUsual := path.Dir(e.Name) == path.Dir(best.Name) && strings.HasPrefix(path.Base(e.Name), "model.safetensors")
+		isLater := isEarlier(best, e) || isPair(set) && !isEarlier(e, best)
+		if promise(e) > promise(best) || promise(e) == promise(best) && (isUsual || isLater) {
+			best = e
+		}
 	}
-	sound := func(e *worker.Entry) bool { return e.HasWeights && !e.Broken }
-	first := cmp.Or(find(set.Checkpoints, sound), set.Checkpoints[0])
-	// Of two copies in one folder, transformers too takes the safetensors.
-	twin := func(e *worker.Entry) bool {
-		return sound(e) && path.Dir(e.Name) == path.Dir(first.Name) && strings.HasPrefix(path.Base(e.Name), "model.safetensors")
+	return best
+}
+
+func promise(e *worker.Entry) int {
+	switch {
+	case e.Broken || !e.HasWeights:
+		return 0
+	case isAdapter(e):
+		return 2
 	}
-	return cmp.Or(find(set.Checkpoints, isAdapter), find(set.Checkpoints, twin), first)
+	return 1
 }
 
 func isEarlier(a, b *worker.Entry) bool {

@@ -84,7 +84,7 @@ func (w *Worker) rows(q RowsQuery) *Rows {
 func arrange(tensors []core.TensorInfo, order Order) (rows []int) {
 	words := strings.Fields(strings.ToLower(order.Search))
 	for i := range tensors {
-		if matches(&tensors[i], words) {
+		if !slices.ContainsFunc(words, func(word string) bool { return !matches(&tensors[i], word) }) {
 			rows = append(rows, i)
 		}
 	}
@@ -101,17 +101,11 @@ func arrange(tensors []core.TensorInfo, order Order) (rows []int) {
 	return rows
 }
 
-func matches(t *core.TensorInfo, words []string) bool {
-	for _, word := range words {
-		holds := func(text string) bool { return strings.Contains(strings.ToLower(text), word) }
-		// A number means a layer or a name far more often than a dimension.
-		isShape := strings.ContainsAny(word, "[],")
-		if !holds(t.Path) && !strings.EqualFold(string(t.DType), word) && t.DType.Torch() != word &&
-			!(isShape && holds(t.Shape.String())) && !(word == "tied" && t.TiedTo != "") {
-			return false
-		}
-	}
-	return true
+func matches(t *core.TensorInfo, word string) bool {
+	// A bare number means a layer far more often than a dimension.
+	isShape := strings.ContainsAny(word, "[],")
+	return strings.Contains(strings.ToLower(t.Path), word) || isShape && strings.Contains(t.Shape.String(), word) ||
+		strings.EqualFold(string(t.DType), word) || t.DType.Torch() == word || word == "tied" && t.TiedTo != ""
 }
 
 func (c Column) compare(a, b *core.TensorInfo) int {

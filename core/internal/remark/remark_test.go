@@ -15,26 +15,7 @@ var verb = regexp.MustCompile(`%[.\d]*[a-z]`)
 // Vet cannot hold a declared message against the arguments that fill it in, so this test does.
 func TestMessagesFitTheirArguments(t *testing.T) {
 	for _, job := range []string{"ghost", "resume", "lora"} {
-		names, _ := filepath.Glob(filepath.Join("..", "..", job, "*.go"))
-		verbs, uses := map[string]int{}, map[*ast.Ident]int{}
-		for _, name := range names {
-			file, err := parser.ParseFile(token.NewFileSet(), name, nil, 0)
-			if err != nil {
-				t.Fatal(err)
-			}
-			for node := range ast.Preorder(file) {
-				switch node := node.(type) {
-				case *ast.ValueSpec:
-					if message, ok := messageOf(node); ok {
-						verbs[node.Names[0].Name] = len(verb.FindAllString(message, -1))
-					}
-				case *ast.CallExpr:
-					if kind, args := useIn(node); kind != nil {
-						uses[kind] = args
-					}
-				}
-			}
-		}
+		verbs, uses := survey(t, job)
 		checked := 0
 		for kind, args := range uses {
 			if want, declared := verbs[kind.Name]; declared && args != want {
@@ -47,6 +28,32 @@ func TestMessagesFitTheirArguments(t *testing.T) {
 			t.Errorf("no finding of %s was checked", job)
 		}
 	}
+}
+
+// survey counts the verbs in each message of a package, and the arguments at each use.
+func survey(t *testing.T, job string) (map[string]int, map[*ast.Ident]int) {
+	t.Helper()
+	names, _ := filepath.Glob(filepath.Join("..", "..", job, "*.go"))
+	verbs, uses := map[string]int{}, map[*ast.Ident]int{}
+	for _, name := range names {
+		file, err := parser.ParseFile(token.NewFileSet(), name, nil, 0)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for node := range ast.Preorder(file) {
+			switch node := node.(type) {
+			case *ast.ValueSpec:
+				if message, ok := messageOf(node); ok {
+					verbs[node.Names[0].Name] = len(verb.FindAllString(message, -1))
+				}
+			case *ast.CallExpr:
+				if kind, args := useIn(node); kind != nil {
+					uses[kind] = args
+				}
+			}
+		}
+	}
+	return verbs, uses
 }
 
 func messageOf(spec *ast.ValueSpec) (string, bool) {

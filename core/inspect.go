@@ -98,7 +98,7 @@ func newTable(c *checkpoint.Checkpoint) *table {
 // severityOf tells a sound tensor that safetensors cannot hold from a damaged one.
 func severityOf(err error) finding.Severity {
 	switch finding.CodeOf(err) {
-	case "sparse", "quantized", "meta", "nested", "tensor-subclass", "unknown-dtype", "undecodable":
+	case "sparse", "quantized", "meta", "nested", "tensor-subclass", "unknown-dtype", "unknown-tensor", "undecodable":
 		return finding.Warning
 	}
 	return finding.Error

@@ -3,6 +3,7 @@ package checkpoint_test
 import (
 	"archive/tar"
 	"bytes"
+	"encoding/binary"
 	"os"
 	"path/filepath"
 	"slices"
@@ -244,5 +245,21 @@ func TestFilesThatAreNotUsedAreSaid(t *testing.T) {
 	}
 	if !slices.ContainsFunc(c.Globals(), func(g finding.Global) bool { return g.Name == "m.C" }) {
 		t.Error("the plain pickle's globals are not listed")
+	}
+}
+
+func TestHeadersPastTheLimits(t *testing.T) {
+	withShape := func(rank int) source.File {
+		header := `{"w":{"dtype":"U8","data_offsets":[0,1],"shape":[1` + strings.Repeat(",1", rank-1) + `]}}`
+		return source.Bytes("model.safetensors", append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header+"\x00"...))
+	}
+	for want, file := range map[string]source.File{
+		"64 dimensions":               withShape(65),
+		"header holds more than":      withShape(7_000_000),
+		"index.json holds more than":  source.Bytes("model.bin.index.json", []byte("[0"+strings.Repeat(",0", 7_000_000)+"]")),
+		"holds a tensor, not a state": as(t, "model-00001-of-00001.bin", "formats/bare-tensor/model.pt"),
+	} {
+		_, err := weightsOf(t, file)
+		requireError(t, err, want)
 	}
 }

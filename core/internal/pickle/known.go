@@ -47,7 +47,7 @@ var known = func() map[string]bool {
 		"torch._tensor":       "_rebuild_from_type _rebuild_from_type_v2",
 		"torch._utils": `_rebuild_tensor _rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter _rebuild_parameter_with_state
 			_rebuild_qtensor _rebuild_sparse_tensor _rebuild_nested_tensor _rebuild_meta_tensor_no_storage _rebuild_wrapper_subclass
-			_rebuild_device_tensor_from_numpy _rebuild_device_tensor_from_cpu_tensor`,
+			_rebuild_sparse_csr_tensor _rebuild_xla_tensor _rebuild_device_tensor_from_numpy _rebuild_device_tensor_from_cpu_tensor`,
 		"torch.jit._pickle": "build_intlist build_doublelist build_boollist build_tensorlist restore_type_tag",
 
 		"torch.distributed.tensor":                  "DTensor",

@@ -80,7 +80,7 @@ func (d *dialect) Call(class string, args []tree.Node) tree.Node {
 		return compiled(class, first)
 	case "torch.fx.graph_module.reduce_graph_module": // Its argument is the module's state.
 		return tree.Of(&tree.Container{Kind: tree.Object, Class: "torch.fx.GraphModule", State: first})
-	case "torch._utils._rebuild_device_tensor_from_numpy":
+	case "torch._utils._rebuild_device_tensor_from_numpy", "torch._utils._rebuild_xla_tensor":
 		return fromNumPy(first, pickle.Arg(args, 1))
 	}
 	if t := unsupported(class, args); t != nil {

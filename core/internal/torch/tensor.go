@@ -154,7 +154,7 @@ func unsupported(class string, args []tree.Node) *tensor.Tensor {
 	case "torch._utils._rebuild_qtensor":
 		return refused(first, pickle.Arg(args, 2), "quantized", "Call .dequantize() on it in PyTorch and save again, or select another part of the file.",
 			"it is a quantized tensor, and safetensors has no place for its scale and zero point")
-	case "torch._utils._rebuild_sparse_tensor":
+	case "torch._utils._rebuild_sparse_tensor", "torch._utils._rebuild_sparse_csr_tensor":
 		values, shape := second.At(1), second.At(2) // COO: indices, values, size. The others have two index tensors.
 		if shape.Kind() == tree.Tensor {
 			values, shape = shape, second.At(3)
@@ -164,6 +164,11 @@ func unsupported(class string, args []tree.Node) *tensor.Tensor {
 	case "torch._utils._rebuild_nested_tensor":
 		return refused(first, tree.Node{}, "nested", "Call .to_padded_tensor() on it in PyTorch and save again.",
 			"it is a nested tensor, and safetensors holds only rectangular ones")
+	}
+	// As a mere object it would not be listed, and a model would lose it without a word.
+	if storageOf(first) != nil {
+		return refused(first, pickle.Arg(args, 2), "unknown-tensor", "Move it to the CPU as an ordinary tensor in PyTorch, and save again.",
+			"it is made from its storage by "+class+", which depickle does not know")
 	}
 	return nil
 }

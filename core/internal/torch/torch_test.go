@@ -4,6 +4,7 @@ import (
 	"archive/zip"
 	"bytes"
 	"context"
+	"encoding/binary"
 	"io"
 	"path/filepath"
 	"strconv"
@@ -73,6 +74,17 @@ func sharedModules() string {
 		strings.Repeat("cm\nM\n)Rh\x00b", 1000)
 }
 
+// overlapping returns an archive whose directory gives three entries the size of the whole file.
+func overlapping(t *testing.T) []byte {
+	t.Helper()
+	const sizeField = 20
+	data := fixture.TorchZip(t, "N", map[string][]byte{"0": nil, "1": nil})
+	for _, record := range bytes.SplitAfter(data, []byte("PK\x01\x02"))[1:] {
+		binary.LittleEndian.PutUint32(record[sizeField-4:], uint32(len(data)))
+	}
+	return data
+}
+
 func TestABadChecksumHidesNoCall(t *testing.T) {
 	data := fixture.TorchZip(t, "cos\nsystem\n"+fixture.Text("before")+"\x85R", nil)
 	read, err := torch.ReadZip(t.Context(), source.Bytes("model.pt", bytes.Replace(data, []byte("before"), []byte("after!"), 1)))
@@ -84,13 +96,15 @@ func TestABadChecksumHidesNoCall(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	vector, storages := fixture.Vector("0", 1), map[string][]byte{"0": make([]byte, 4)}
 	for want, data := range map[string][]byte{
-		"data/0 is missing":       fixture.TorchZip(t, vector, nil),
-		"changes a tensor":        fixture.TorchZip(t, vector+"K\x00K\x05s", storages),
-		"twice":                   fixture.Zip(t, map[string][]byte{"a/data.pkl": []byte("N."), "a/DATA.pkl": []byte("N.")}),
-		"several checkpoints":     fixture.Zip(t, map[string][]byte{"a/b/data.pkl": []byte("N."), "a/DATA.PKL": []byte("N.")}),
-		"copies the same objects": fixture.TorchZip(t, sharedModules(), nil),
-		"Keras":                   fixture.Zip(t, map[string][]byte{"config.json": nil, "model.weights.h5": nil}),
-		"unpack":                  fixture.Zip(t, map[string][]byte{"model.pt": nil}),
+		"data/0 is missing":                       fixture.TorchZip(t, vector, nil),
+		"changes a tensor":                        fixture.TorchZip(t, vector+"K\x00K\x05s", storages),
+		"twice":                                   fixture.Zip(t, map[string][]byte{"a/data.pkl": []byte("N."), "a/DATA.pkl": []byte("N.")}),
+		"several checkpoints":                     fixture.Zip(t, map[string][]byte{"a/b/data.pkl": []byte("N."), "a/DATA.PKL": []byte("N.")}),
+		"copies the same objects":                 fixture.TorchZip(t, sharedModules(), nil),
+		"made from its storage by vendor.rebuild": fixture.TorchZip(t, strings.Replace(vector, "torch._utils\n_rebuild_tensor_v2", "vendor\nrebuild", 1), storages),
+		"overlap":                                 overlapping(t),
+		"Keras":                                   fixture.Zip(t, map[string][]byte{"config.json": nil, "model.weights.h5": nil}),
+		"unpack":                                  fixture.Zip(t, map[string][]byte{"model.pt": nil}),
 	} {
 		if err := hashAll(t.Context(), data); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)

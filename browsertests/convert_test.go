@@ -87,7 +87,7 @@ func TestConvertAsksForTheHeadCount(t *testing.T) {
 	p := open(t)
 	c := p.giveCase("gpt2/bare-state-dict")
 	p.waitText(id("question"), "Attention heads")
-	p.screenshot("convert-question")
+	p.look("convert-question")
 	p.fill(id("n-head"), "2")
 	dir := p.write("convert")
 	c.CheckOutput(t, dir)

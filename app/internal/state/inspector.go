@@ -34,6 +34,7 @@ type Picked struct {
 	Index int
 	Path  string
 	Form  string // dtype and shape
+	Note  string // a tie or a fault
 }
 
 // Table is the tensor table.
@@ -160,7 +161,7 @@ func (s *State) moveCursor(key string) {
 func (s *State) pickRow() {
 	if w := s.Table.Window; w != nil && s.Table.Cursor >= w.Offset && s.Table.Cursor < w.Offset+len(w.Rows) {
 		row := w.Rows[s.Table.Cursor-w.Offset]
-		s.pick(Picked{row.Index, row.Path, row.DType.Torch() + " " + row.Shape.String()})
+		s.pick(Picked{row.Index, row.Path, row.DType.Torch() + " " + row.Shape.String(), row.Note()})
 	}
 }
 
@@ -168,7 +169,7 @@ func (s *State) pickLeaf(place Place) {
 	parent := s.Tree[place[:max(strings.LastIndex(string(place), "/"), 0)]]
 	if indices := place.indices(); parent != nil && len(indices) > 0 && indices[len(indices)-1] < len(parent.List) {
 		leaf := parent.List[indices[len(indices)-1]]
-		s.pick(Picked{leaf.Tensor, leaf.Path, leaf.Value})
+		s.pick(Picked{Index: leaf.Tensor, Path: leaf.Path, Form: leaf.Value})
 		s.focus("#" + DetailID)
 	}
 }

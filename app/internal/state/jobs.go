@@ -90,7 +90,7 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 	offer(s.awaits(worker.Load), worker.Load)
 	offer(isPair(s.set(c.Set)), worker.Compare)
 	offer(c.HasState && (isAdapter(c) || !c.HasWeights), worker.Health)
-	offer(isAdapter(c) && c.Summary.Format != "safetensors", worker.Convert)
+	offer(isAdapter(c) && !strings.Contains(c.Summary.Format, "safetensors"), worker.Convert)
 	offer(isAdapter(c), worker.Check)
 	offer(!c.Broken && !isAdapter(c), worker.Convert)
 	offer(isFull(c), worker.Extract, worker.Merge, worker.Check)

@@ -54,7 +54,7 @@ func basisBadge(basis string) Node {
 
 var (
 	flagPattern   = regexp.MustCompile(`\B--[a-z][a-z-]*`)
-	renamePattern = regexp.MustCompile(` \(--rename ".*"\)`)
+	renamePattern = regexp.MustCompile(` \(--rename [^)]*\)`)
 )
 
 // prose shows a remedy that may name flags of the command line. Each becomes a link to its control.

@@ -5,6 +5,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -50,10 +51,10 @@ func invitation(s *state.State) string {
 func entry(s *state.State, e *worker.Entry, role string) Node {
 	ref, about := state.RefText(e.Ref), e.Summary.Kind
 	if e.Summary.Step != nil {
-		about += " · step " + human.Int(*e.Summary.Step)
+		about += " · step\u00a0" + human.Int(*e.Summary.Step)
 	}
 	if e.Summary.Bytes > 0 {
-		about += " · " + human.Bytes(e.Summary.Bytes)
+		about += " · " + strings.ReplaceAll(human.Bytes(e.Summary.Bytes), " ", "\u00a0")
 	}
 	return Li(Data("key", ref),
 		Button(Type("button"), Class("entry"), click(state.Choose, ref), testID("checkpoint"), Title(human.Printable(e.Name)),

@@ -94,7 +94,7 @@ func tensorDetail(s *state.State) Node {
 	p, failure := s.Preview()
 	return Section(Class("card detail"), landmark(state.DetailID), testID("detail"),
 		H2(Class("name"), text(s.Picked.Path)),
-		caption(s.Picked.Form),
+		caption(strings.TrimSuffix(s.Picked.Form+" · "+s.Picked.Note, " · ")),
 		If(failure != "", callout(bad, Role("alert"), P(text(failure)))),
 		If(p == nil, pending(s)),
 		Iff(p != nil, func() Node { return values(p) }),

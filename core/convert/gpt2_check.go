@@ -4,10 +4,12 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/internal/pyjson"
+	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/progress"
@@ -47,6 +49,32 @@ func (m *gpt2) checkAgainstConfig(_ context.Context, written *export.Written) (e
 		Title:  "Fits GPT2LMHeadModel",
 		Detail: fmt.Sprintf("The %d names and shapes are exactly those that it expects for the config.json that was written.", len(expected)),
 	}, nil
+}
+
+// typedSettings are those that GPT2Config refuses to load with a value of another type, None included.
+var typedSettings = []struct {
+	keys, wanted string
+	kinds        []tree.Kind
+}{
+	{"resid_pdrop embd_pdrop attn_pdrop summary_first_dropout", "a number", []tree.Kind{tree.Float, tree.Int}},
+	{"layer_norm_epsilon initializer_range", "a float", []tree.Kind{tree.Float}},
+	{"activation_function summary_type", "a name", []tree.Kind{tree.Text}},
+	{
+		"scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn add_cross_attention use_cache summary_use_proj summary_proj_to_labels",
+		"true or false", []tree.Kind{tree.Bool},
+	},
+}
+
+func checkTypes(config tree.Node) error {
+	for _, typed := range typedSettings {
+		for key := range strings.FieldsSeq(typed.keys) {
+			if value := config.Get(key); value.Exists() && !slices.Contains(typed.kinds, value.Kind()) {
+				return finding.Problemf("bad-config", "Give a config.json that sets it. "+fixPlain,
+					"the config gives %s as %s, and transformers needs %s", key, tree.Repr(value, 40), typed.wanted)
+			}
+		}
+	}
+	return nil
 }
 
 // checkMasks makes sure that leaving the masks out changes nothing: a model

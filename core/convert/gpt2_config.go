@@ -110,6 +110,9 @@ func (j *job) newConfig(ctx context.Context, m *gpt2) (_ *config, err error) {
 	j.noteAbsentBiases(c, m)
 	c.fallBack("activation_function", from.activation)
 	c.fitTokens(m.vocab)
+	if err := checkTypes(c.fields); err != nil {
+		return nil, err
+	}
 	c.run, err = runRecord(ctx, from.run)
 	return c, err
 }

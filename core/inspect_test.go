@@ -73,6 +73,7 @@ func TestSummaryLines(t *testing.T) {
 		"formats/lightning":    "Lightning checkpoint · 104 parameters · float32 · step 5",
 		"formats/tied":         "Weights · 24 parameters · float32",
 		"resume/hf-trainer":    "LoRA adapter · 112 parameters · float32 · step 6 · loss 3.2",
+		"lora/extract":         "Model with LoRA layers",
 		"resume/no-weights":    "Training state · step 12",
 		"formats/whole-module": "Module formats.Net",
 	} {

@@ -118,6 +118,8 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 		return "Training state"
 	case adapter.Role == lora.RoleAdapter:
 		return cmp.Or(adapter.Method, "LoRA") + " adapter"
+	case adapter.Role == lora.RoleFull:
+		return "Model with LoRA layers"
 	case root.Get("pytorch-lightning_version").Exists():
 		return "Lightning checkpoint"
 	case named:

@@ -152,6 +152,7 @@ func TestSizesInAGivenConfig(t *testing.T) {
 	for config, code := range map[string]string{
 		`{"n_head": 2.0, "n_embd": 8.0}`: "", `{"n_head": "2"}`: "bad-config",
 		`{"n_head": 2, "n_positions": 1024}`: "config-mismatch", `{"n_head": 2, "activation_function": {}}`: "bad-config",
+		`{"n_head": 2, "layer_norm_epsilon": null}`: "bad-config", `{"n_head": 2, "attn_pdrop": NaN}`: "bad-config",
 	} {
 		p, _, err := plan(t, convert.Options{}, append(inputs(t, "gpt2/bare-state-dict"), source.Bytes("config.json", []byte(config)))...)
 		if finding.CodeOf(err) != code || err == nil && !strings.Contains(p.Config, `"n_head": 2,`) {

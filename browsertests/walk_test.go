@@ -83,6 +83,10 @@ func TestWalkAnUntrustedFileWithALongName(t *testing.T) {
 	p.click(atPath("branch", "state_dict.encoder.weight"))
 	p.wait(element(id("histogram")))
 	p.look("inspect")
+	p.show("convert")
+	p.write("convert")
+	p.waitText(".outcome", "NaN")
+	p.look("verified-with-warning")
 }
 
 func TestWalkJudgeAnAdapter(t *testing.T) {

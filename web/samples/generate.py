@@ -10,10 +10,14 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import (
+    GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM,
+    Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments,
+)
 
 HERE = Path(__file__).resolve().parent
 VOCAB, LENGTH = 32, 16
@@ -36,7 +40,21 @@ def train(model: torch.nn.Module, strides: list[int], steps: int) -> torch.optim
         model(batch, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+    coarsen(model, optimizer)
     return optimizer
+
+
+def coarsen(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Keeps bfloat16's digits only, so that the files compress to half their size in the page."""
+    moments = [value for state in optimizer.state.values() for value in state.values() if value.ndim > 0]
+    for tensor in [*model.parameters(), *moments]:
+        tensor.data.copy_(tensor.bfloat16())
+
+
+class Coarsen(TrainerCallback):
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
+        if control.should_save:
+            coarsen(parts["model"], parts["optimizer"])
 
 
 def fresh(name: str) -> Path:
@@ -48,7 +66,7 @@ def fresh(name: str) -> Path:
 
 def nanogpt_run() -> None:
     """Saves a GPT-2 as nanoGPT does: compiled, with nn.Linear weights, beside its optimizer."""
-    shape = {"n_layer": 3, "n_head": 2, "n_embd": 16, "vocab_size": VOCAB}
+    shape = {"n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": VOCAB}
     model = GPT2LMHeadModel(GPT2Config(**shape, n_positions=LENGTH, activation_function="gelu", bos_token_id=0, eos_token_id=0))
     steps = 400
     optimizer = train(model, [1, 2, 3], steps).state_dict()
@@ -74,18 +92,18 @@ def nanogpt_run() -> None:
 def llama_and_adapter() -> None:
     """Teaches a Llama to count upwards, and then an adapter to count downwards."""
     base = LlamaForCausalLM(LlamaConfig(
-        vocab_size=VOCAB, hidden_size=24, intermediate_size=48, num_hidden_layers=6, num_attention_heads=2, max_position_embeddings=LENGTH,
+        vocab_size=VOCAB, hidden_size=24, intermediate_size=32, num_hidden_layers=6, num_attention_heads=2, max_position_embeddings=LENGTH,
     ))
     train(base, [1, 2, 3], 300)
     merge = fresh("base-and-adapter")
-    base.to(torch.bfloat16).save_pretrained(merge / "tiny-llama", max_shard_size="40KB")
+    base.to(torch.bfloat16).save_pretrained(merge / "tiny-llama", max_shard_size="32KB")
 
     model = get_peft_model(base.float(), LoraConfig(r=2, lora_alpha=4, target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "down_proj"]))
     arguments = TrainingArguments(
         "run", max_steps=400, save_steps=300, logging_steps=5, eval_strategy="steps", eval_steps=25, warmup_steps=30,
         learning_rate=1e-2, lr_scheduler_type="cosine", per_device_train_batch_size=16, use_cpu=True, report_to=[], disable_tqdm=True,
     )
-    Trainer(model, arguments, train_dataset=examples(1600), eval_dataset=examples(32)).train()
+    Trainer(model, arguments, train_dataset=examples(1600), eval_dataset=examples(32), callbacks=[Coarsen()]).train()
     shutil.copytree("run/checkpoint-300", fresh("trained-adapter"), ignore=shutil.ignore_patterns("README.md"), dirs_exist_ok=True)
     model.save_pretrained(merge / "adapter")
     (merge / "adapter" / "README.md").unlink()

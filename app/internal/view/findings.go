@@ -16,6 +16,8 @@ import (
 	"depickle/core/finding"
 )
 
+var severityTones = map[finding.Severity]tone{finding.Info: neutral, finding.Warning: caution, finding.Error: bad}
+
 // findings lists a report's remarks, the most serious first. A dangerous call has its own banner.
 func findings(s *state.State, r *core.Report) Node {
 	const inView = 6
@@ -34,7 +36,7 @@ func findings(s *state.State, r *core.Report) Node {
 
 // oneFinding tells facts, heuristics and what was not checked apart by a word and by the kind of line.
 func oneFinding(s *state.State, f finding.Finding) Node {
-	t := map[finding.Severity]tone{finding.Info: neutral, finding.Warning: caution, finding.Error: bad}[f.Severity]
+	t := severityTones[f.Severity]
 	basis := cmp.Or(string(f.Basis), "fact")
 	return Li(Class("finding "+string(t)+" "+basis), Data("code", f.Code),
 		t.icon(),
@@ -46,6 +48,14 @@ func oneFinding(s *state.State, f finding.Finding) Node {
 		),
 		If(f.Basis != "" || !s.Job.Writes(), basisBadge(basis)), // In a plan, all but a few are facts.
 	)
+}
+
+// worstTone is that of the first of a report's findings. It is never good: finding no fault proves little.
+func worstTone(list []finding.Finding) tone {
+	if len(list) == 0 {
+		return neutral
+	}
+	return severityTones[list[0].Severity]
 }
 
 func basisBadge(basis string) Node {

@@ -14,7 +14,6 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
 	"depickle/core/ghost"
 	"depickle/internal/human"
 )
@@ -55,17 +54,6 @@ func healthInBrief(s *state.State) Node {
 		P(Text("By sway’s rule, a heuristic: "), verdictBadge(r.Ghost), Text(" "),
 			button("link", "See training health", click(state.Show, string(worker.Health)))),
 	)
-}
-
-// worstTone is never good: moments without faults do not show that a run learned.
-func worstTone(list []finding.Finding) tone {
-	switch {
-	case len(list) == 0 || list[0].Severity == finding.Info:
-		return neutral
-	case list[0].Severity == finding.Warning:
-		return caution
-	}
-	return bad
 }
 
 func verdictBadge(g *ghost.Report) Node {

@@ -19,10 +19,13 @@ const downloadFolder = "my-model"
 
 func verified(s *state.State, o *state.Outcome) Node {
 	r := o.Report
+	// A faithful copy may still be no usable model, so warnings come before the downloads.
+	warned := worstTone(r.Findings) != neutral
 	return Group{
 		Section(Class("card outcome"),
 			H2(landmark(state.OutcomeID), good.icon(), Text("Verified")),
 			P(Class("caption"), text(fmt.Sprintf("%s, written and checked in %s.", r.Plan.Title, duration(o.Took)))),
+			If(warned, findings(s, r)),
 			If(o.Folder != "", P(testID("saved"), text("Saved in the folder “"+o.Folder+"”."))),
 			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {
 				return outputFile(f.Name, f.Size, If(o.Folder == "",
@@ -34,7 +37,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 			),
 			If(o.Folder == "", caption("The browser keeps these until you clear the page or open another file.")),
 		),
-		findings(s, r),
+		If(!warned, findings(s, r)),
 		card("What was checked", testID("verification"),
 			Ul(Class("checks"), Map(r.Verification.Checks, func(c export.Check) Node {
 				return Li(good.icon(), Div(P(Strong(text(c.Title))), P(Class("caption"), text(c.Detail))))

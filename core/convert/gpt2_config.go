@@ -139,9 +139,6 @@ func (m *gpt2) agree(sources []tree.Node) error {
 				}
 			}
 		}
-		if activation := source.Get("activation_function"); activation.IsSet() && activation.Kind() != tree.Text {
-			return finding.Problemf("bad-config", fixPlain, "the config gives activation_function as %s, and transformers needs a name", tree.Repr(activation, 60))
-		}
 		if cross, _ := source.Get("add_cross_attention").Bool(); cross {
 			return finding.Problemf("config-mismatch", fix, "the config asks for cross-attention, but there are no such tensors")
 		}

@@ -5,6 +5,7 @@ import math
 import zipfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -60,8 +61,10 @@ def containers(new: Family) -> None:
         case, state = new(name), trained().state_dict()
         repack(case.save(state, "model.pt"), root, zip64=zip64)
         expect(case, about, "model.pt", state)
-    for name, save in (("zip", {}), ("legacy", LEGACY)):
-        convert(new(f"{name}-protocol-1"), "A whole module in pickle protocol 1.", trained(), lambda m: m.state_dict(), pickle_protocol=1, **save)
+    # The legacy container would quote each class's source code and its path.
+    with mock.patch("torch.serialization.get_source_lines_and_file", side_effect=OSError):
+        for name, save in (("zip", {}), ("legacy", LEGACY)):
+            convert(new(f"{name}-protocol-1"), "A whole module in pickle protocol 1.", trained(), lambda m: m.state_dict(), pickle_protocol=1, **save)
     convert(new("module-with-model-child"), "A module's child called model is no wrapper.", Outer(), lambda m: m.state_dict())
     torchscript(new("torchscript-attributes"), "A tensor attribute is not part of state_dict().", torch.jit.script(Outer()))
     cube = np.random.rand(2, 3, 4).astype(np.float32)

@@ -70,6 +70,10 @@ func TestWalkPublishAModelByKeyboard(t *testing.T) {
 	if tensors, _ := fixture.Safetensors(t, filepath.Join(dir, "model.safetensors")); tensors["transformer.wte.weight"].DType != "F32" {
 		t.Error("the download lacks the embedding")
 	}
+	p.run(`addEventListener("copy", event => { window.copied = event.clipboardData.getData("text/plain") })`)
+	tabTo("copy-snippet")
+	p.press(kb.Enter)
+	p.wait("window.copied?.trim() === " + element(id("snippet")) + ".textContent")
 }
 
 func TestWalkAnUntrustedFileWithALongName(t *testing.T) {

@@ -95,6 +95,10 @@ func (s *State) opened(task *Task, set *worker.Set) {
 	s.makeNamesUnique(set)
 	s.Sets = append(s.Sets, set)
 
+	if completed == nil && replaced != nil && s.Current.Set != replaced.ID {
+		s.afterClosing(replaced)
+		return
+	}
 	next := likeliest(set)
 	if same := find(set.Checkpoints, func(e *worker.Entry) bool { return replaced != nil && e.Name == before.Name }); same != nil {
 		next = same

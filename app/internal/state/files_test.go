@@ -137,6 +137,10 @@ func TestAFolderOfManyGivesAChoice(t *testing.T) {
 	}
 	s.do(state.Close, state.RefText(s.Entries()[1].Ref))
 	s.expectOpen("fresh-optimizer", "fresh-optimizer/before")
+
+	s.drop("formats/nested/model.pt")
+	s.do(state.Close, state.RefText(s.Entries()[0].Ref))
+	s.write("formats/nested")
 }
 
 func TestRemovingFiles(t *testing.T) {

@@ -5,7 +5,6 @@ import (
 	"path"
 	"slices"
 	"strconv"
-	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -49,18 +48,16 @@ func invitation(s *state.State) string {
 }
 
 func entry(s *state.State, e *worker.Entry, role string) Node {
-	ref, about := state.RefText(e.Ref), e.Summary.Kind
+	ref, size := state.RefText(e.Ref), human.Bytes(e.Summary.Bytes)
 	if e.Summary.Step != nil {
-		about += " · step\u00a0" + human.Int(*e.Summary.Step)
-	}
-	if e.Summary.Bytes > 0 {
-		about += " · " + strings.ReplaceAll(human.Bytes(e.Summary.Bytes), " ", "\u00a0")
+		size = "step " + human.Int(*e.Summary.Step) + " · " + size
 	}
 	return Li(Data("key", ref),
 		Button(Type("button"), Class("entry"), click(state.Choose, ref), testID("checkpoint"), Title(human.Printable(e.Name)),
 			If(e == s.Current, Aria("current", "true")),
 			Span(Class("label"), text(shorten(e.Name))),
-			Span(Class("caption"), text(about)),
+			Span(Class("caption"), text(e.Summary.Kind)),
+			If(e.Summary.Bytes > 0, Span(Class("caption"), Text(size))),
 			Span(Class("tags"), If(role != "", badge(neutral, role)), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
 		),
 		removeButton("Close "+e.Name, click(state.Close, ref), testID("close-checkpoint")),

@@ -24,7 +24,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 	return Group{
 		Section(Class("card outcome"),
 			H2(landmark(state.OutcomeID), good.icon(), Text("Verified")),
-			P(Class("caption"), text(fmt.Sprintf("%s, written and checked in %s.", r.Plan.Title, duration(o.Took)))),
+			P(Class("caption"), text(fmt.Sprintf("%s. Written and checked in %s.", r.Plan.Title, duration(o.Took)))),
 			If(warned, findings(s, r)),
 			If(o.Folder != "", P(testID("saved"), text("Saved in the folder “"+o.Folder+"”."))),
 			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {

@@ -1,14 +1,12 @@
 package tensor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
 	"slices"
 
 	"depickle/core/internal/buffer"
-	"depickle/internal/scratch"
 )
 
 // bandSize is how much of a tensor is reordered in memory, and windowSize how
@@ -135,47 +133,6 @@ func (r *boxReader) Close() error {
 	buffer.Put(r.band)
 	*r = boxReader{}
 	return nil
-}
-
-// spill reads the storage once, front to back, and stores each slab of it in
-// row-major order. Gathering the slabs then takes one read of each per chunk.
-func (v *view) spill(ctx context.Context) (_ io.ReadCloser, err error) {
-	file, err := scratch.Create(v.size())
-	if err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			_ = file.Close()
-		}
-	}()
-	band := buffer.Get(bandSize)
-	defer buffer.Put(band)
-
-	order := v.axisOrder()
-	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(v.strides[b], v.strides[a]) })
-	dtype := map[int64]DType{1: U8, 2: U16, 4: U32, 8: U64, 16: C128}[v.width]
-	var pieces []Piece
-	var end int64
-	for _, slab := range v.boxes(order, bandSize) {
-		data, err := v.read(ctx, band, slab)
-		if err != nil {
-			return nil, err
-		}
-		if _, err := file.WriteAt(data, end); err != nil {
-			return nil, err
-		}
-		stored := FileStorage(file, end, int64(len(data)))
-		pieces, end = append(pieces, Piece{Offset: slab.start, Tensor: View(dtype, slab.shape, stored, 0, nil)}), end+stored.Size()
-	}
-	if err := v.storage.Check(ctx); err != nil {
-		return nil, err
-	}
-	reader, err := Gather(dtype, v.shape, pieces).Open(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return closeAlso{reader, file}, nil
 }
 
 // closeAlso is a reader that owns one more thing to close.

@@ -12,21 +12,25 @@ import (
 // Chunk is the size of one step of a stream.
 const Chunk = 1 << 20
 
-// Band is the most of a tensor that is reordered in memory, and Bands how many
-// are in use at once. The part of a band that is never used takes no memory.
-var Band, Bands = bands()
+var (
+	// Band is the most of a tensor that is reordered in memory. The part that is never used takes no memory.
+	Band = 40 << 20 / Bands
+	// Bands is how many are in use at once. Together they hold a matrix of GPT-2 XL.
+	Bands = bands()
+)
 
-// bands shares out room for one matrix of GPT-2 XL. Where reading is cheap and
-// there are threads, two cores that each read a matrix twice are faster than one.
-func bands() (size, count int64) {
-	const room = 48 << 20
+// Where reading is cheap and there are threads, two cores that each read a matrix twice are faster than one.
+func bands() int64 {
 	if runtime.GOARCH == "wasm" {
-		return room, 1
+		return 1
 	}
-	return room / 2, 2
+	return 2
 }
 
-const tiny = 32 << 10 // left to the garbage collector
+const (
+	tiny  = 2 << 10  // left to the garbage collector
+	small = 32 << 10 // what one of many pieces gives to a chunk
+)
 
 var free = struct {
 	sync.Mutex
@@ -34,7 +38,7 @@ var free = struct {
 }{bySize: map[int][][]byte{}}
 
 func sizeFor(n int) (size int, pooled bool) {
-	for _, size := range []int{Chunk, int(Band)} {
+	for _, size := range []int{small, Chunk, int(Band)} {
 		if tiny < n && n <= size {
 			return size, true
 		}

@@ -41,6 +41,13 @@ func build(output, program, version string) error {
 	return os.WriteFile(output, page, 0o666)
 }
 
+// notInlined lists packages that have no loop over a tensor's elements. Inlining
+// in them would add 300 kB to the page.
+var notInlined = []string{
+	"app/...", "core/checkpoint", "core/convert", "core/ghost", "core/resume", "core/lora", "core/lora/internal/peft",
+	"core/internal/remark", "core/internal/shard", "core/internal/training",
+}
+
 func compile(program, version string) ([]byte, error) {
 	dir, err := os.MkdirTemp("", "depickle-")
 	if err != nil {
@@ -48,9 +55,11 @@ func compile(program, version string) ([]byte, error) {
 	}
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, "main.wasm")
-	// Inlining the views would add more than a megabyte, and nothing in app is a hot loop.
-	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-gcflags=depickle/app/...=-l",
-		"-ldflags=-s -w -X main.version="+version, "-o", path, program)
+	args := []string{"build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version=" + version, "-o", path}
+	for _, pattern := range notInlined {
+		args = append(args, "-gcflags=depickle/"+pattern+"=-l")
+	}
+	cmd := exec.Command("go", append(args, program)...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm", "GOWASM=satconv,signext"), os.Stderr
 	if err := cmd.Run(); err != nil {
 		return nil, fmt.Errorf("compiling %s: %w", program, err)

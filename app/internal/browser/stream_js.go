@@ -16,11 +16,11 @@ const (
 // streams reads Blobs through BYOB readers, the one way that is fast and leaves
 // no garbage. A stream stays open for the read that follows on, so the browser
 // reads ahead while Go computes.
-var streams = streamPool{buffers: make(chan js.Value, 4), inputs: map[*blobReader]bool{}}
+var streams = streamPool{inputs: map[*blobReader]bool{}}
+
+var spareBuffers = make(chan js.Value, maxStreams)
 
 type streamPool struct {
-	buffers chan js.Value // spare ArrayBuffers
-
 	mu     sync.Mutex
 	open   []*stream // the latest last
 	inputs map[*blobReader]bool
@@ -33,6 +33,9 @@ type stream struct {
 	next, end int64         // next is where the stream will stand after the reads that wait
 	turn      chan struct{} // closed when those are done
 	err       error
+
+	view       js.Value // what the reader gave last
+	used, held int      // bytes of it
 }
 
 func (pool *streamPool) read(b *blobReader, p []byte, offset int64) error {
@@ -42,20 +45,8 @@ func (pool *streamPool) read(b *blobReader, p []byte, offset int64) error {
 	if turn != nil {
 		<-turn
 	}
-	if s.err != nil {
-		return s.err
-	}
-	var buffer js.Value
-	select {
-	case buffer = <-pool.buffers:
-	default:
-		buffer = global.Get("ArrayBuffer").New(bufferSize)
-	}
-	if buffer, s.err = s.fill(p, skip, buffer); s.err == nil {
-		select {
-		case pool.buffers <- buffer:
-		default:
-		}
+	if s.err == nil {
+		s.err = s.fill(p, skip)
 	}
 	return s.err
 }
@@ -129,28 +120,54 @@ func newStream(b *blobReader, start, end int64) *stream {
 	return &stream{of: b, reader: reader, next: start, end: end}
 }
 
-// fill passes over skip bytes and reads p. Each read takes the buffer away and gives back another.
-func (s *stream) fill(p []byte, skip int, buffer js.Value) (js.Value, error) {
+// fill passes over skip bytes and reads p.
+func (s *stream) fill(p []byte, skip int) error {
 	for len(p) > 0 {
-		size := min(skip+len(p), bufferSize)
-		result, err := call(s.reader, "read", uint8Array.New(buffer, 0, size), object{"min": size})
-		if err != nil {
-			return buffer, err
+		if s.used == s.held {
+			if err := s.receive(min(skip+len(p), bufferSize)); err != nil {
+				return err
+			}
 		}
-		view := result.Get("value")
-		if view.IsUndefined() || view.Length() == 0 {
-			return buffer, &exception{"NotReadableError", "the file ended early"}
-		}
-		buffer = view.Get("buffer")
-		skipped := min(skip, view.Length())
-		p, skip = p[js.CopyBytesToGo(p, view.Call("subarray", skipped)):], skip-skipped
+		skipped := min(skip, s.held-s.used)
+		n := js.CopyBytesToGo(p, s.view.Call("subarray", s.used+skipped))
+		p, skip, s.used = p[n:], skip-skipped, s.used+skipped+n
 	}
-	return buffer, nil
+	return nil
+}
+
+// receive waits for some bytes, and takes all that have arrived, so that small reads seldom wait.
+func (s *stream) receive(least int) error {
+	var buffer js.Value
+	if s.held > 0 {
+		buffer = s.view.Get("buffer")
+	} else {
+		select {
+		case buffer = <-spareBuffers:
+		default:
+			buffer = global.Get("ArrayBuffer").New(bufferSize)
+		}
+	}
+	s.used, s.held = 0, 0 // Reading takes the buffer away, and gives back another.
+	result, err := call(s.reader, "read", uint8Array.New(buffer), object{"min": least})
+	if err != nil {
+		return err
+	}
+	if s.view = result.Get("value"); s.view.IsUndefined() || s.view.Length() == 0 {
+		return &exception{"NotReadableError", "the file ended early"}
+	}
+	s.held = s.view.Length()
+	return nil
 }
 
 func (s *stream) cancel() {
 	go func() {
 		<-s.turn
+		if s.held > 0 {
+			select {
+			case spareBuffers <- s.view.Get("buffer"):
+			default:
+			}
+		}
 		_, _ = call(s.reader, "cancel") // It fails if the stream has.
 	}()
 }

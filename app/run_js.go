@@ -1,6 +1,11 @@
 package app
 
 import (
+	"context"
+	"runtime"
+	"runtime/debug"
+	"time"
+
 	"depickle/app/internal/browser"
 	"depickle/app/internal/state"
 	"depickle/app/internal/view"
@@ -9,6 +14,11 @@ import (
 
 // Run is the program of both the page and its worker. It never returns.
 func Run(version string) {
+	// Garbage stays resident for good, so a heap full of buffers may grow by only a quarter. The ballast
+	// is never touched and takes no memory. It spares a small heap constant collections.
+	debug.SetGCPercent(25)
+	defer runtime.KeepAlive(make([]byte, 48<<20))
+
 	if browser.InWorker() {
 		runWorker()
 	} else {
@@ -18,8 +28,23 @@ func Run(version string) {
 
 func runWorker() {
 	w := worker.New(browser.Reply)
+	idle, busy := context.WithCancel(context.Background())
+	defer busy()
+	go rehearse(idle)
 	for request := range browser.Requests() {
+		busy()
 		w.Handle(request.Body, request.Files, request.Sink)
+	}
+}
+
+// rehearse uses the time in which the user looks for a file. Sleeping lets a request in.
+func rehearse(ctx context.Context) {
+	file, ok := browser.Rehearsal()
+	for round := 0; ok && round < 12; round++ {
+		if time.Sleep(10 * time.Millisecond); ctx.Err() != nil {
+			return
+		}
+		worker.Rehearse(ctx, file)
 	}
 }
 

@@ -48,6 +48,8 @@ addEventListener("DOMContentLoaded", async () => {
       program: await WebAssembly.compileStreaming(unpack(document.getElementById("program"), "application/wasm")),
       simd: await unpack(document.getElementById("simd")).arrayBuffer(),
     };
+    const sample = document.querySelector("[data-sample='nanogpt-run/ckpt.pt']");
+    let rehearsal = sample && await unpack(sample).arrayBuffer();
     // Only a worker made from a blob inherits the page's policy.
     const script = URL.createObjectURL(new Blob([document.getElementById("runtime").textContent], { type: "text/javascript" }));
 
@@ -56,7 +58,8 @@ addEventListener("DOMContentLoaded", async () => {
     host.render = (/** @type {string} */ html) => morph(app, html);
     host.startWorker = (/** @type {string} */ name) => {
       const worker = new Worker(script, { name: "depickle" });
-      worker.postMessage({ modules, host: { name, canPickFolder: host.canPickFolder } });
+      worker.postMessage({ modules, host: { name, canPickFolder: host.canPickFolder, rehearsal } });
+      rehearsal = null; // Later workers find the code compiled.
       return worker;
     };
     // The policy forbids the page to fetch even itself.

@@ -45,6 +45,15 @@ func Requests() <-chan Request {
 	return requests
 }
 
+// Rehearsal returns a small checkpoint if this is the page's first worker.
+func Rehearsal() (_ source.File, ok bool) {
+	data := host.Get("rehearsal")
+	if !data.Truthy() {
+		return source.File{}, false
+	}
+	return source.Bytes("ckpt.pt", toGo(uint8Array.New(data))), true
+}
+
 // Reply sends [Replied] to the page, at once even if the worker stays busy.
 func Reply(body []byte) { post(object{"type": "reply", "body": toJS(body)}) }
 

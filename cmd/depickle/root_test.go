@@ -37,7 +37,7 @@ func TestBadUsageStillGivesAReport(t *testing.T) {
 func TestEveryCommandHasHelpWithExamples(t *testing.T) {
 	for queue := (&session{}).rootCommand().Commands(); len(queue) > 0; queue = queue[1:] {
 		queue = append(queue, queue[0].Commands()...)
-		args := append(strings.Fields(queue[0].CommandPath())[1:], "--help")
+		args := strings.Fields(queue[0].CommandPath() + " --help")[1:]
 		if status, stdout, _ := call(t, args...); status != core.Done || !queue[0].HasSubCommands() && !strings.Contains(stdout, "Examples:") {
 			t.Errorf("%v: status %d, %s", args, status, stdout)
 		}

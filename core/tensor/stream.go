@@ -61,7 +61,7 @@ func Stream(ctx context.Context, unit int64, visit func(first int64, chunks [][]
 }
 
 // Each calls do for every tensor, several at a time but starting in order, and
-// stops at the first error. Even on one core that overlaps reading with computing.
+// stops at the first error. Under wasm they go one by one, which keeps the browser reading ahead.
 // Tensors that are reordered in memory take turns, so that memory stays flat.
 func Each(ctx context.Context, tensors []*Tensor, do func(ctx context.Context, i int) error) error {
 	bands := semaphore.NewWeighted(buffer.Bands)
@@ -78,7 +78,7 @@ func Each(ctx context.Context, tensors []*Tensor, do func(ctx context.Context, i
 		return do(ctx, i)
 	}
 	var next atomic.Int64
-	for range min(max(runtime.GOMAXPROCS(0), 2), 4) {
+	for range min(runtime.GOMAXPROCS(0), 4) {
 		group.Go(func() error {
 			for i := int(next.Add(1)) - 1; i < len(tensors); i = int(next.Add(1)) - 1 {
 				if err := ctx.Err(); err != nil {

@@ -18,7 +18,7 @@ import (
 
 func main() {
 	log.SetFlags(0)
-	names := flag.String("rows", "convert,open,ghost,merge", "the rows to run; there are also ten-times and wide")
+	names := flag.String("rows", "convert,open,ghost,merge", "the rows to run; there are also ten-times and wide (45 GB of disk)")
 	tenTimes := flag.Bool("ten-times", false, "add the row ten-times (needs 20 GB of memory and 35 GB of disk)")
 	rounds := flag.Int("rounds", 3, "how often to run each route")
 	dir := flag.String("dir", filepath.Join(".cache", "bench"), "where PyTorch, the inputs and the outputs go")

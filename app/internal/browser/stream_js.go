@@ -1,6 +1,7 @@
 package browser
 
 import (
+	"runtime"
 	"slices"
 	"sync"
 	"syscall/js"
@@ -156,7 +157,19 @@ func (s *stream) receive(least int) error {
 		return &exception{"NotReadableError", "the file ended early"}
 	}
 	s.held = s.view.Length()
+	collectAfter(s.held)
 	return nil
+}
+
+var uncollected int
+
+// collectAfter runs the collector once for each gibibyte that is read. A read leaves
+// little in Go's heap, but until that is collected it pins JavaScript's objects too.
+func collectAfter(read int) {
+	if uncollected += read; uncollected >= 1<<30 {
+		uncollected = 0
+		runtime.GC()
+	}
 }
 
 func (s *stream) cancel() {

@@ -230,3 +230,87 @@ next:
 	VMOVUPS Y5, auditLanes_errors(DX)
 	VZEROUPPER
 	RET
+
+// PAIR loads four elements of one row into the lower half of a register, and of another into the upper.
+#define PAIR(lower, upper, x, y) \
+	VMOVDQU     lower, x \
+	VINSERTI128 $1, upper, y, y
+
+// Eight rows of four columns are turned at a time, as two squares side by side.
+TEXT ·avxTranspose4(SB), NOSPLIT, $0-48
+	MOVQ dst+0(FP), DI
+	MOVQ dstStride+8(FP), R8
+	MOVQ src+16(FP), SI
+	MOVQ srcStride+24(FP), R10
+	MOVQ cols+40(FP), CX
+	LEAQ (R8)(R8*2), R9    // bytes in three rows of dst
+	LEAQ (R10)(R10*2), R11 // and of src
+
+columns:
+	MOVQ SI, AX
+	MOVQ DI, BX
+	MOVQ rows+32(FP), DX
+
+rows:
+	LEAQ        (AX)(R10*4), R12
+	PAIR((AX), (R12), X0, Y0)
+	PAIR((AX)(R10*1), (R12)(R10*1), X1, Y1)
+	PAIR((AX)(R10*2), (R12)(R10*2), X2, Y2)
+	PAIR((AX)(R11*1), (R12)(R11*1), X3, Y3)
+	VPUNPCKLDQ  Y1, Y0, Y4
+	VPUNPCKHDQ  Y1, Y0, Y5
+	VPUNPCKLDQ  Y3, Y2, Y6
+	VPUNPCKHDQ  Y3, Y2, Y7
+	VPUNPCKLQDQ Y6, Y4, Y0
+	VPUNPCKHQDQ Y6, Y4, Y1
+	VPUNPCKLQDQ Y7, Y5, Y2
+	VPUNPCKHQDQ Y7, Y5, Y3
+	VMOVDQU     Y0, (BX)
+	VMOVDQU     Y1, (BX)(R8*1)
+	VMOVDQU     Y2, (BX)(R8*2)
+	VMOVDQU     Y3, (BX)(R9*1)
+	LEAQ        (AX)(R10*8), AX
+	ADDQ        $32, BX
+	SUBQ        $8, DX
+	JNZ         rows
+
+	LEAQ (DI)(R8*4), DI
+	EACH(columns, 4, 0, 16)
+	RET
+
+// DIFFER fetches four elements down a column, each by its address, and adds to X2 how they differ from those at want.
+#define DIFFER(top, want) \
+	VMOVD   (top), X0                \
+	VPINSRD $1, (top)(R10*1), X0, X0 \
+	VPINSRD $2, (top)(R10*2), X0, X0 \
+	VPINSRD $3, (top)(R11*1), X0, X0 \
+	VPXOR   want, X0, X0             \
+	VPOR    X0, X2, X2
+
+TEXT ·avxEqualTransposed4(SB), NOSPLIT, $0-49
+	MOVQ  t+0(FP), DI
+	MOVQ  src+16(FP), SI
+	MOVQ  srcStride+24(FP), R10
+	MOVQ  cols+40(FP), CX
+	LEAQ  (R10)(R10*2), R11
+	VPXOR X2, X2, X2
+
+columns:
+	MOVQ SI, AX
+	MOVQ DI, BX
+	MOVQ rows+32(FP), DX
+
+rows:
+	LEAQ (AX)(R10*4), R12
+	DIFFER(AX, (BX))
+	DIFFER(R12, 16(BX))
+	LEAQ (AX)(R10*8), AX
+	ADDQ $32, BX
+	SUBQ $8, DX
+	JNZ  rows
+
+	ADDQ   tStride+8(FP), DI
+	EACH(columns, 1, 0, 4)
+	VPTEST X2, X2
+	SETEQ  ret+48(FP)
+	RET

@@ -3,6 +3,7 @@ package compare
 import (
 	"context"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -48,6 +49,8 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 		}
 	}
 	c.matchWeights()
+	c.hideTensorsFromSettings()
+	c.compareModules()
 	if err := c.compareConfigs(ctx, options); err != nil {
 		return nil, nil, err
 	}
@@ -62,6 +65,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	if err := readAll(ctx, c.pairs); err != nil {
 		return nil, nil, err
 	}
+	c.noteUnread()
 	c.conclude()
 	return &c.Report, c.findings, nil
 }
@@ -71,7 +75,7 @@ func openSide(ctx context.Context, c *checkpoint.Checkpoint, selected string) (*
 	if err != nil {
 		return nil, err
 	}
-	s := &side{Checkpoint: c, optimizers: run.Optimizer.Nodes, inOptimizer: optimizerTensors(run.Optimizer.Nodes)}
+	s := &side{Checkpoint: c, optimizers: run.Optimizer.Nodes, inOptimizer: optimizerTensors(c, run.Optimizer.Nodes)}
 	s.weights, err = c.Weights(selected)
 	if code := finding.CodeOf(err); selected == "" && (code == "no-weights" || code == "no-tensors") {
 		s.weights, err = &checkpoint.Weights{Other: c.Tensors()}, nil
@@ -88,6 +92,34 @@ func (c *comparison) seeThrough(format string, args ...any) {
 
 func (c *comparison) notCompared(format string, args ...any) {
 	c.NotCompared = append(c.NotCompared, fmt.Sprintf(format, args...))
+}
+
+// noteUnread lists what was given but cannot be reached, so that it never passes for identical.
+func (c *comparison) noteUnread() {
+	for i, s := range c.sides {
+		if slices.ContainsFunc(s.Findings(), func(f finding.Finding) bool { return f.Code == "several-checkpoints" }) {
+			c.notCompared("The other checkpoints in the folder of %s. Give their paths to compare them.", labels[i])
+		}
+	}
+	if c.sides[0].isScript() || c.sides[1].isScript() {
+		c.notCompared("TorchScript's code.")
+	}
+	if len(c.differ.unread) > 0 {
+		c.notCompared("The bytes of storages that belong to no tensor: %s.", human.List(c.differ.unread, 4))
+	}
+}
+
+func (s *side) isScript() bool { return s.Main != nil && s.Main.Format == "TorchScript" }
+
+// fileNames lists what the checkpoint consists of, which may be less than the folder that was given.
+func (s *side) fileNames() (names []string) {
+	for _, p := range s.Parts {
+		names = append(names, p.Name)
+	}
+	for _, file := range s.Files {
+		names = append(names, path.Base(file.Name))
+	}
+	return names
 }
 
 func (c *comparison) conclude() {
@@ -136,7 +168,7 @@ func (c *comparison) judge(model, rest []string) (Verdict, string) {
 	case len(c.SeenThrough)+len(c.NotCompared) > 0:
 		return SameModel, "The same model: " + same + "."
 	}
-	return Identical, "Identical: every tensor and every setting is equal."
+	return Identical, "Identical: every tensor and every setting is equal in " + human.List(c.sides[0].fileNames(), 12) + "."
 }
 
 func (c *comparison) describeWeights(g Group) string {

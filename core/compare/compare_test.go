@@ -95,6 +95,48 @@ func TestWhatDiffersBesideTheWeights(t *testing.T) {
 	}
 }
 
+func TestSmallDifferencesAreNeverIdentical(t *testing.T) {
+	const folder = "compare/small-differences/"
+	var want struct{ Verdicts map[string]compare.Verdict }
+	must(t, json.Unmarshal(fixture.Read(t, fixture.Path(t, folder+"expected.json")), &want))
+	for name, verdict := range want.Verdicts {
+		a, b := open(t, fixture.Path(t, folder+name+"-a.pt")), open(t, fixture.Path(t, folder+name+"-b.pt"))
+		weightsOnly, _, err := compare.Run(t.Context(), a, b, compare.Options{WeightsOnly: true})
+		must(t, err)
+		if r := run(t, a, b); r.Verdict != verdict || (weightsOnly.Verdict == compare.Different) != (verdict == compare.Different) {
+			t.Errorf("%s: want %s, got %q, and for the weights alone %q", name, verdict, r.Summary, weightsOnly.Summary)
+		}
+		if r := run(t, a, open(t, fixture.Path(t, folder+name+"-a.pt"))); !r.Verdict.Same() {
+			t.Errorf("%s against itself: %s", name, r.Summary)
+		}
+	}
+}
+
+func TestWhatWasNotReadIsSaid(t *testing.T) {
+	withHead := copyOfBefore(t)
+	must(t, os.WriteFile(filepath.Join(withHead, "value_head.safetensors"), vector[float32]("F32", 1, 1).file(t), 0o600))
+	for path, phrase := range map[string]string{withHead: "other checkpoints", fixture.Path(t, "trainers/traced/scripted.pt"): "TorchScript"} {
+		if r := run(t, open(t, path), open(t, path)); r.Verdict != compare.SameModel || !strings.Contains(strings.Join(r.NotCompared, " "), phrase) {
+			t.Errorf("%s: got %s, %q", phrase, r.Verdict, r.NotCompared)
+		}
+	}
+}
+
+func TestSideFilesOfOneNameAreAllCompared(t *testing.T) {
+	with := func(inner string) *checkpoint.Checkpoint {
+		dir := filepath.Join(t.TempDir(), "run")
+		must(t, os.CopyFS(dir, os.DirFS(fixture.Path(t, "interrupted/named-adapter/checkpoint"))))
+		must(t, os.WriteFile(filepath.Join(dir, "notes.txt"), []byte(inner[:1]), 0o600))
+		must(t, os.WriteFile(filepath.Join(dir, "tutor", "notes.txt"), []byte(inner[1:]), 0o600))
+		return open(t, dir)
+	}
+	for _, other := range []string{"xb", "ax"} {
+		if r := run(t, with("ab"), with(other)); r.Verdict != compare.StateDiffers {
+			t.Errorf("%s: %s", other, r.Summary)
+		}
+	}
+}
+
 func TestSideFilesAreComparedAsBytes(t *testing.T) {
 	a, b := copyOfBefore(t), copyOfBefore(t)
 	must(t, os.WriteFile(filepath.Join(a, "merges.txt"), []byte("a b"), 0o600))

@@ -55,6 +55,34 @@ func (c *comparison) compareConfigs(ctx context.Context, options Options) error 
 	return nil
 }
 
+// compareModules compares the modules that hold the weights, where both sides pickled
+// them whole. Their classes and attributes, such as an activation or a stride, are their config.
+func (c *comparison) compareModules() {
+	var holders [2]tree.Node
+	for i, s := range c.sides {
+		// Tracing numbers its classes anew each time, and a wrapper on one side shifts every path.
+		if s.Main == nil || s.isScript() || s.weights.Prefix != c.sides[0].weights.Prefix {
+			return
+		}
+		holders[i] = s.Main.Root.Get(strings.FieldsFunc(s.weights.Path, func(r rune) bool { return r == '.' })...)
+	}
+	c.differ.isModel = func(path string) bool {
+		name := path[strings.LastIndexByte(path, '.')+1:]
+		return name != "training" && !strings.HasPrefix(name, "_") && changesModel(": "+path)
+	}
+	defer func() { c.differ.isModel = nil }()
+	at := c.sides[0].weights.Path
+	if tree.IsModule(holders[0]) && tree.IsModule(holders[1]) {
+		c.differ.walk(at, holders[0], holders[1], 0)
+		return
+	}
+	for key, a := range holders[0].Children() {
+		if b := holders[1].Get(key.String()); tree.IsModule(a) && tree.IsModule(b) {
+			c.differ.walk(below(at, key.String()), a, b, 0)
+		}
+	}
+}
+
 // sortTargets orders target_modules, which PEFT writes from a set, in any order.
 func sortTargets(config tree.Node) tree.Node {
 	const key = "target_modules"

@@ -25,8 +25,13 @@ func (c *comparison) compareFiles(ctx context.Context) error {
 	var byName [2]map[string]source.File
 	for i, s := range c.sides {
 		byName[i] = map[string]source.File{}
-		for _, file := range slices.Backward(s.Files) {
-			byName[i][path.Base(file.Name)] = file
+		met := map[string]int{} // An adapter's subfolder may repeat a name of the folder above.
+		for _, file := range s.Files {
+			name := path.Base(file.Name)
+			if met[name]++; met[name] > 1 {
+				name = fmt.Sprintf("%s (%d)", name, met[name])
+			}
+			byName[i][name] = file
 		}
 		delete(byName[i], configName)
 		delete(byName[i], adapterConfigName)
@@ -50,7 +55,7 @@ func (c *comparison) compareFiles(ctx context.Context) error {
 }
 
 func (c *comparison) compareFile(ctx context.Context, name string, a, b source.File) error {
-	if path.Ext(name) == ".json" && max(a.Size, b.Size) <= maxJSON {
+	if path.Ext(a.Name) == ".json" && max(a.Size, b.Size) <= maxJSON {
 		x, errA := pyjson.Read(a)
 		y, errB := pyjson.Read(b)
 		err := cmp.Or(errA, errB)
@@ -76,6 +81,7 @@ func (c *comparison) compareFile(ctx context.Context, name string, a, b source.F
 
 // compareMetadata compares the notes in two safetensors headers, but for those that an export sets.
 func (c *comparison) compareMetadata() {
+	const modelName = "model_name"
 	var notes [2]*tree.Container
 	for i, s := range c.sides {
 		notes[i] = tree.NewDict()
@@ -83,10 +89,13 @@ func (c *comparison) compareMetadata() {
 			return
 		}
 		for _, key := range slices.Sorted(maps.Keys(s.Main.Metadata)) {
-			if key != "format" && key != "model_name" {
+			if key != "format" && key != modelName {
 				notes[i].Put(key, s.Main.Metadata[key])
 			}
 		}
+	}
+	if a, b := c.sides[0].Main.Metadata[modelName], c.sides[1].Main.Metadata[modelName]; a != b && a != "" && b != "" {
+		c.seeThrough("The metadata gives the models different names.")
 	}
 	switch hasA, hasB := len(notes[0].Items) > 0, len(notes[1].Items) > 0; {
 	case hasA && hasB:

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/training"
 	"depickle/core/internal/tree"
@@ -14,12 +15,24 @@ import (
 	"depickle/internal/lists"
 )
 
-// optimizerTensors returns the tensors that lie in a side's optimizers.
-func optimizerTensors(optimizers []tree.Node) map[*tensor.Tensor]bool {
+// optimizerTensors returns the tensors that lie in a side's optimizers, and nowhere
+// else: a pickled optimizer refers to the weights themselves.
+func optimizerTensors(c *checkpoint.Checkpoint, optimizers []tree.Node) map[*tensor.Tensor]bool {
 	inside := map[*tensor.Tensor]bool{}
 	leaves, _ := tree.Leaves(tree.Sequence(tree.List, optimizers...)) // Opening has checked the limits.
 	for _, leaf := range leaves {
 		inside[leaf.Tensor] = true
+	}
+	if len(inside) == 0 {
+		return inside
+	}
+	for _, p := range c.Parts {
+		leaves, _ := tree.Leaves(p.Root)
+		for _, leaf := range leaves {
+			if !leaf.Optimizer {
+				delete(inside, leaf.Tensor)
+			}
+		}
 	}
 	return inside
 }

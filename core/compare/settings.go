@@ -1,7 +1,9 @@
 package compare
 
 import (
+	"cmp"
 	"context"
+	"encoding/binary"
 	"math"
 	"regexp"
 	"strings"
@@ -16,6 +18,7 @@ const (
 	maxSettings = 1000
 	maxSteps    = 8_000_000
 	valueLength = 120
+	longestInt  = 1 << 20 // digits
 )
 
 // A differ walks two trees in step and notes the values that differ. It leaves
@@ -25,6 +28,7 @@ type differ struct {
 	settings []Setting
 	equal    int
 	unlisted int
+	unread   []string // the paths of bare storages, whose bytes the tree does not offer
 	err      error
 
 	skip    func(tree.Node) bool // what is compared in another way
@@ -50,6 +54,7 @@ func (d *differ) add(path string, a, b *string) {
 		return "=" + *value
 	}
 	pattern := perParameter.ReplaceAllString(path, "$1$3*$2$4")
+	path = cmp.Or(path, "the top level")
 	key := [3]string{pattern, spelled(a), spelled(b)}
 	model := d.isModel != nil && d.isModel(path)
 	switch i, ok := d.alike[key]; {
@@ -64,19 +69,25 @@ func (d *differ) add(path string, a, b *string) {
 	}
 }
 
-// walk compares a and b, of which one may be absent.
-func (d *differ) walk(path string, a, b tree.Node, depth int) {
-	d.steps++
+// spend counts work against the limits, and reports whether the walk may go on.
+func (d *differ) spend(steps, depth int) bool {
+	d.steps += steps
 	if d.err == nil && (d.steps > maxSteps || depth > tree.MaxDepth) {
 		d.err = tree.TooLarge("comparing the settings takes more than %s steps or %d levels", human.Int(maxSteps), tree.MaxDepth)
+	}
+	return d.err == nil
+}
+
+// walk compares a and b, of which one may be absent.
+func (d *differ) walk(path string, a, b tree.Node, depth int) {
+	if !d.spend(1, depth) {
+		return
 	}
 	a, b = d.value(a), d.value(b)
 	switch {
 	case d.err != nil || !a.Exists() && !b.Exists():
 	case isKeyed(a) && isKeyed(b):
-		if a.Kind() == tree.Object && b.Kind() == tree.Object && a.Class() != b.Class() {
-			d.add(path, new(a.Class()), new(b.Class()))
-		}
+		d.classes(path, a, b)
 		d.children(path, a, b, depth)
 	case isList(a) && isList(b):
 		d.lists(path, a, b, depth)
@@ -84,6 +95,26 @@ func (d *differ) walk(path string, a, b tree.Node, depth int) {
 		d.equal++
 	default:
 		d.add(path, spell(a), spell(b))
+	}
+}
+
+// classes notes what the children of two dicts or objects do not show.
+func (d *differ) classes(path string, a, b tree.Node) {
+	class := func(n tree.Node) string {
+		if n.Kind() == tree.Object {
+			return n.Class()
+		}
+		return "dict"
+	}
+	switch {
+	case !a.Exists() || !b.Exists():
+		if a.Len()+b.Len() == 0 {
+			d.add(path, spell(a), spell(b))
+		}
+	case class(a) != class(b):
+		d.add(path, new(class(a)), new(class(b)))
+	case strings.HasPrefix(class(a), "torch.") && strings.HasSuffix(class(a), "Storage") && len(d.unread) < maxSettings:
+		d.unread = append(d.unread, path)
 	}
 }
 
@@ -101,7 +132,15 @@ func (d *differ) value(n tree.Node) tree.Node {
 	case t == nil:
 		return n
 	}
-	number, err := t.Item(progress.Muted(d.ctx))
+	ctx := progress.Muted(d.ctx)
+	if t.DType() == tensor.I64 { // A float64 would drop the low bits of a seed.
+		d.err = tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+			n = tree.Of(int64(binary.LittleEndian.Uint64(chunks[0])))
+			return nil
+		}, t)
+		return n
+	}
+	number, err := t.Item(ctx)
 	d.err = err
 	if number == math.Trunc(number) && math.Abs(number) < 1<<53 {
 		return tree.Of(int64(number))
@@ -109,7 +148,7 @@ func (d *differ) value(n tree.Node) tree.Node {
 	return tree.Of(number)
 }
 
-// isNumber reports whether a tensor is a scalar that a float64 can stand for.
+// isNumber reports whether a tensor is a scalar that a plain number can stand for.
 func isNumber(t *tensor.Tensor) bool {
 	return len(t.Shape()) == 0 && t.Err() == nil && (t.DType().IsFloat() || t.DType() == tensor.I32 || t.DType() == tensor.I64)
 }
@@ -133,25 +172,36 @@ func (d *differ) children(path string, a, b tree.Node, depth int) {
 	if !d.visit(a, b) {
 		return
 	}
-	var names []string
-	values := map[string][2]tree.Node{}
+	// Keys such as 1 and "1" are spelled alike, and are told apart by their order.
+	type slot struct {
+		key string
+		nth int
+	}
+	var slots []slot
+	values := map[slot][2]tree.Node{}
 	for side, n := range []tree.Node{a, b} {
+		met := map[string]int{}
 		for key, child := range n.Children() {
 			if d.hides(child) {
 				d.steps++
 				continue
 			}
-			name := human.Clip(key.String(), 400)
-			both, known := values[name]
+			at := slot{key: key.String()}
+			if !d.spend(len(at.key)/256, depth) {
+				return
+			}
+			at.nth = met[at.key]
+			met[at.key]++
+			both, known := values[at]
 			if !known {
-				names = append(names, name)
+				slots = append(slots, at)
 			}
 			both[side] = child
-			values[name] = both
+			values[at] = both
 		}
 	}
-	for _, name := range names {
-		d.walk(below(path, name), values[name][0], values[name][1], depth+1)
+	for _, at := range slots {
+		d.walk(below(path, human.Clip(at.key, 400)), values[at][0], values[at][1], depth+1)
 	}
 }
 
@@ -203,7 +253,7 @@ func sameValue(a, b tree.Node) bool {
 	case a.Kind() == tree.Global:
 		return a.Class() == b.Class()
 	}
-	return a == b || a.Kind() == tree.Int && a.String() == b.String()
+	return a == b || a.Kind() == tree.Int && tree.Repr(a, longestInt) == tree.Repr(b, longestInt)
 }
 
 func spell(n tree.Node) *string {

@@ -20,9 +20,8 @@ type section struct {
 	keys    []string // those at the top that lead to any of it
 }
 
-// compareRest compares all but the weights. What only one side has is a difference
-// between two training states, but is merely left out by an export.
-func (c *comparison) compareRest(ctx context.Context) error {
+// hideTensorsFromSettings keeps the differ away from the weights and optimizers, which are compared as such.
+func (c *comparison) hideTensorsFromSettings() {
 	isWeight := make(map[*tensor.Tensor]bool, 2*len(c.pairs))
 	for _, p := range c.pairs {
 		isWeight[p.of[0]], isWeight[p.of[1]] = true, true
@@ -33,6 +32,11 @@ func (c *comparison) compareRest(ctx context.Context) error {
 		isOptimizer[n] = true
 	}
 	c.differ.skip = func(n tree.Node) bool { return isWeight[n.Tensor()] || isOptimizer[n] }
+}
+
+// compareRest compares all but the weights. What only one side has is a difference
+// between two training states, but is merely left out by an export.
+func (c *comparison) compareRest(ctx context.Context) error {
 	var sections [2][]section
 	for i, s := range c.sides {
 		leftOut := s.leftOut(c.sides[1-i].weights.Path)

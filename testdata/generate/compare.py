@@ -1,5 +1,7 @@
 """Two checkpoints of one run, with the differences between them as PyTorch computes them."""
 
+import argparse
+import copy
 from typing import Any
 
 import torch
@@ -29,7 +31,37 @@ def save_run(case: Case, folder: str, model: nn.Module, optimizer: Any, schedule
     }
 
 
+def small_differences(case: Case) -> None:
+    """Pairs of files NAME-a.pt and NAME-b.pt, with the verdict that each pair deserves."""
+    linear, other, long = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False), "k" * 500
+    beside_the_weights = {
+        "keys-spelled-alike": ({1: 1, "1": 5}, {1: 2, "1": 5}),
+        "long-keys": ({long + "a": 1}, {long + "b": 1}),
+        "seed-tensor": (torch.tensor(2**60), torch.tensor(2**60 + 1)),
+        "long-int": (2**4000, 2**4000 + 1),
+        "object-or-dict": (argparse.Namespace(), {}),
+        "empty-or-absent": ({"a": {}, "b": 1}, {"b": 1}),
+        "storage": (torch.ones(1).untyped_storage(), torch.zeros(1).untyped_storage()),
+    }
+    pairs: dict[str, tuple[str, Any]] = {
+        name: ("same-model" if name == "storage" else "state-differs", [{"model": linear.state_dict(), "x": x} for x in both])
+        for name, both in beside_the_weights.items()
+    }
+    pairs |= {
+        "pickled-optimizer": ("different", [{"net": m, "opt": torch.optim.SGD(m.parameters())} for m in (linear, other)]),
+        "activation": ("different", [nn.Sequential(linear, f) for f in (nn.ReLU(), nn.Tanh())]),
+        "slope": ("different", [{"net": nn.Sequential(linear, nn.LeakyReLU(slope))} for slope in (0.1, 0.2)]),
+        "eval-mode": ("state-differs", [{"model": copy.deepcopy(linear).train(mode)} for mode in (True, False)]),
+    }
+    for name, (_, (a, b)) in pairs.items():
+        case.save(a, f"{name}-a.pt")
+        case.save(b, f"{name}-b.pt")
+    case.expect("Files that differ in one place, which is easy to miss.", "compare", ["slope-a.pt", "slope-b.pt"],
+                verdicts={name: verdict for name, (verdict, _) in pairs.items()})
+
+
 def generate(new: Family) -> None:
+    small_differences(new("small-differences"))
     case = new("fresh-optimizer")
     model = llama()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, betas=(0.9, 0.95))

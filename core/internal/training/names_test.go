@@ -2,7 +2,10 @@ package training
 
 import (
 	"fmt"
+	"path/filepath"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -58,13 +61,56 @@ func TestModelOrder(t *testing.T) {
 		embed_out.weight`)
 	var tensors []tensor.Named
 	for _, name := range slices.Sorted(slices.Values(want)) {
-		tensors = append(tensors, tensor.Named{Name: name})
+		tensors = append(tensors, tensor.Named{Name: name, Tensor: tensor.Zeros(tensor.F32, nil)})
 	}
 	for i, got := range inModelOrder(tensors) {
 		if got.Name != want[i] {
 			t.Errorf("place %d: got %s, want %s", i, got.Name, want[i])
 		}
 	}
+}
+
+// No name is wrong, and only architectures with modules that we do not know have any left out.
+func TestNamesInRealArchitectures(t *testing.T) {
+	files, err := filepath.Glob(fixture.Path(t, "orders/*.txt"))
+	if err != nil || len(files) == 0 {
+		t.Fatal("no listings", err)
+	}
+	for _, file := range files {
+		params, weights := readListing(t, file)
+		sorted := slices.SortedFunc(slices.Values(weights), func(a, b tensor.Named) int { return strings.Compare(a.Name, b.Name) })
+		m := newMatcher(params, inModelOrder(sorted))
+		m.matchByOrder()
+		m.matchByCount()
+		unknown := regexp.MustCompile(`^(distilbert|modernbert|llava)`).MatchString(filepath.Base(file))
+		for i, p := range params {
+			if p.Name != weights[i].Name && (p.Name != "" || !unknown) {
+				t.Errorf("%s: %s was named %q", filepath.Base(file), weights[i].Name, p.Name)
+				break
+			}
+		}
+	}
+}
+
+func readListing(t *testing.T, file string) (params []Param, weights []tensor.Named) {
+	t.Helper()
+	number := func(text string) int {
+		value, err := strconv.Atoi(text)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return value
+	}
+	for line := range strings.Lines(string(fixture.Read(t, file))) {
+		fields, shape, state := strings.Fields(line), tensor.Shape{}, tree.NewDict()
+		for _, size := range fields[2:] {
+			shape = append(shape, int64(number(size)))
+		}
+		w := tensor.Named{Name: fields[1], Tensor: tensor.Zeros(tensor.F32, shape)}
+		state.Put("exp_avg", w.Tensor)
+		params, weights = append(params, Param{Group: number(fields[0]), State: tree.Of(state)}), append(weights, w)
+	}
+	return params, weights
 }
 
 func TestOneListNamedManyTimesIsRefused(t *testing.T) {

@@ -1,7 +1,6 @@
 package ghost
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 
@@ -34,9 +33,9 @@ func (j *judge) checkCoverage() {
 	if hit := lists.Where(j.rows, func(p *param) bool { return !p.hasSecond && !empty(p) }); len(hit) > 0 {
 		kind := noSecondMoment
 		if !slices.ContainsFunc(hit, func(p *param) bool { return p.scanned }) {
-			kind.Fix = "They hold nothing that could be checked for NaN, Inf or zeros."
+			kind = kind.WithFix("They hold nothing that could be checked for NaN, Inf or zeros.")
 		}
-		j.note(kind, cmp.Or(j.report.Optimizer, "This"), share(hit, j.rows))
+		j.note(kind, share(hit, j.rows))
 	}
 }
 
@@ -53,7 +52,7 @@ func (j *judge) checkSteps() {
 		j.note(stepsUnreadable, progress.Err)
 	case j.run.Updates() == nil && steps.Highest() != nil:
 		j.note(noTrainerSteps, human.Int(*steps.Highest()))
-	case steps.Highest() == nil && len(j.rows) > 0:
+	case len(steps) < len(j.run.Optimizer.Nodes) && len(j.rows) > 0:
 		j.note(noOptimizerSteps)
 	}
 }

@@ -58,7 +58,7 @@ var (
 	}
 	noOptimizerSteps = remark.Kind{
 		Code: "steps-not-compared", Severity: finding.Info, Basis: finding.NotChecked,
-		Message: "The optimizer counts no steps, so there is nothing to compare the trainer's count with.",
+		Message: "An optimizer counts no steps, so there is nothing to compare the trainer's count with.",
 	}
 	layersNotMapped = remark.Kind{
 		Code: "layers-not-mapped", Severity: finding.Info, Basis: finding.NotChecked,
@@ -85,7 +85,7 @@ var (
 	}
 	noSecondMoment = remark.Kind{
 		Code: "no-second-moment", Severity: finding.Warning, Basis: finding.NotChecked,
-		Message: "%s state has no plain exp_avg_sq for %s, so the size of their gradients cannot be judged, and sway's rule sees only the step count there.",
+		Message: "The state has no plain exp_avg_sq for %s, so the size of their gradients cannot be judged, and sway's rule sees only the step count there.",
 		Fix:     "Their floating-point state was still checked for NaN, Inf and zeros.",
 	}
 	namesInferred = remark.Kind{

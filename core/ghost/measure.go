@@ -37,7 +37,9 @@ type param struct {
 }
 
 // runningAverages are all zero only if no gradient ever arrived. Other state may well be.
-var runningAverages = []string{"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "state1", "state2", "absmax1", "absmax2"}
+var runningAverages = []string{
+	"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "row_var", "col_var", "variance", "state1", "state2", "absmax1", "absmax2",
+}
 
 // measure reads each tensor once, a parameter at a time, which is the order they have in the file.
 func measure(ctx context.Context, listed []training.Param, source string) ([]*param, error) {

@@ -34,7 +34,7 @@ func (j *judge) read(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	j.report.Optimizer = training.Kind(listed)
+	j.report.Optimizer = training.Kind(saved, listed)
 	j.name(listed)
 	if j.params, err = measure(ctx, listed, saved.Source); err != nil {
 		return err

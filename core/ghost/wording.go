@@ -80,7 +80,7 @@ func (j *judge) summary() string {
 	}
 	switch {
 	case len(scanned) == 0:
-		return "The optimizer holds no moments, so the run's health cannot be judged."
+		return "The optimizer holds no moments that can be checked, so the run's health cannot be judged."
 	case len(faulty) > 0 && j.report.Verdict != Fail:
 		return fmt.Sprintf("Something went wrong in this run: %s moments in %s. sway's rule does not fail that.", strings.Join(kinds, " or "), share(faulty, j.rows))
 	case len(faulty) > 0:
@@ -92,5 +92,5 @@ func (j *judge) summary() string {
 	if warnings := len(lists.Where(j.findings, func(f finding.Finding) bool { return f.Severity == finding.Warning })); warnings > 0 {
 		summary += ", but " + human.Count(warnings, "warning") + " to read"
 	}
-	return summary + ". Only validation loss can tell whether the run has learned enough."
+	return summary + ". The weights were not checked, and only validation loss can tell whether the run has learned enough."
 }

@@ -44,7 +44,7 @@ func (p *planner) addNotes() {
 	case training.Karpathy:
 		p.note("nanoGPT resumes in full with init_from=resume. It draws its batches at random, so it skips no samples.")
 	case training.Lightning:
-		p.note("Lightning resumes in full with trainer.fit(model, ckpt_path=...). It skips samples within an epoch only if the data loader keeps a state.")
+		p.note("Lightning resumes in full with trainer.fit(model, ckpt_path=...). Within an epoch it counts on from the saved batch, but the data starts over unless the loader keeps a state.")
 	default:
 	}
 }

@@ -64,7 +64,12 @@ func (p *planner) openWeights() training.Saved {
 	if main == nil {
 		return training.Saved{}
 	}
-	w, err := p.checkpoint.Weights("")
+	// With weight averaging, Lightning's state_dict is the average, and training goes on from these.
+	selected := ""
+	if p.run.Layout == training.Lightning && main.Root.Get("current_model_state").IsSet() {
+		selected = "current_model_state"
+	}
+	w, err := p.checkpoint.Weights(selected)
 	if err != nil {
 		return training.Saved{Source: main.Name, Err: err}
 	}
@@ -125,8 +130,10 @@ func (p *planner) readOptimizer(ctx context.Context) (err error) {
 
 func (p *planner) addPart(name PartName, s training.Saved) {
 	part := Part{Name: name, Status: Missing, Source: s.Source, Consequence: consequences[name]}
-	if name == Scheduler && p.computesRate() {
+	if listed := p.run.Progress.Node().Get("lr_schedulers"); name == Scheduler && p.computesRate() {
 		part.Consequence = "No scheduler: nothing is lost, since the learning rate is computed from the step."
+	} else if name == Scheduler && listed.Kind() == tree.List && listed.Len() == 0 {
+		part.Consequence = "No scheduler: nothing is lost, since the run had none."
 	}
 	switch {
 	case s.Err != nil:
@@ -169,7 +176,7 @@ func (p *planner) describe(name PartName, s training.Saved) string {
 		return "the epoch, but no step"
 	case Optimizer:
 		withState := lists.Where(p.params, func(param training.Param) bool { return param.State.IsSet() })
-		return strings.TrimSpace(fmt.Sprintf("%s state for %d of %s", training.Kind(p.params), len(withState), human.Count(len(p.params), "parameter")))
+		return strings.TrimSpace(fmt.Sprintf("%s state for %d of %s", training.Kind(p.run.Optimizer, p.params), len(withState), human.Count(len(p.params), "parameter")))
 	case Scheduler:
 		return "last_epoch " + count("", p.run.SchedulerStep(), "").Text
 	case Scaler:
@@ -195,12 +202,14 @@ func (p *planner) checkFit() {
 		return
 	}
 	// Sizes, not shapes: some optimizers flatten their state.
-	sizes := map[int64]bool{}
+	sizes, hasExperts := map[int64]bool{}, false
 	for _, t := range p.weights {
-		sizes[t.Elements()] = true
+		sizes[t.Elements()], hasExperts = true, hasExperts || strings.Contains(t.Name, ".experts.")
 	}
 	for _, param := range p.params {
-		if shape, ok := param.Shape(); ok && !sizes[shape.Elements()] {
+		shape, ok := param.Shape()
+		// transformers trains a layer's experts as one stack, and saves them one by one.
+		if stacked := hasExperts && len(shape) == 3; ok && !stacked && !sizes[shape.Elements()] {
 			p.add(optimizerMisfit.At(p.run.Optimizer.Source, param.ID, shape))
 			return
 		}

@@ -26,7 +26,9 @@ func (p *planner) locate() {
 	}
 	p.show(accumulation, samples)
 	p.accumulation, p.samples = whole(accumulation), whole(samples)
-	switch {
+	switch completed := p.lightningEpochs(); {
+	case completed != nil:
+		p.show(count("epoch", completed, "the progress of Lightning's fit loop"), unknown("offset", "needs the batch size, which Lightning does not record"))
 	case p.samples == nil:
 		p.show(unknown("epoch", "needs the samples consumed"), unknown("offset", "needs the samples consumed"))
 	case p.size == 0:
@@ -39,6 +41,19 @@ func (p *planner) locate() {
 	if epoch := p.run.Progress.Epoch; epoch != nil && finding.Number(*epoch).Finite() {
 		p.show(Figure{Key: "recorded_epoch", Label: "Epoch as recorded", Value: finding.Number(*epoch), Text: fmt.Sprintf("%.6g", *epoch), Basis: "the trainer's epoch"})
 	}
+}
+
+// lightningEpochs returns the index of the epoch in which Lightning goes on. The
+// checkpoint's "epoch" is the one that was running, even if that had seen its last batch.
+func (p *planner) lightningEpochs() *int64 {
+	loop, stage := p.run.Progress.Node().Get("loops", "fit_loop"), "processed"
+	if last, _ := loop.Get("epoch_loop.batch_progress", "is_last_batch").Bool(); last {
+		stage = "started"
+	}
+	if epochs, ok := loop.Get("epoch_progress", "current", stage).Int(); ok && epochs >= 0 && p.run.Layout == training.Lightning {
+		return &epochs
+	}
+	return nil
 }
 
 func whole(f Figure) *int64 {
@@ -168,7 +183,9 @@ func (p *planner) trainerPosition() (accumulation, samples Figure) {
 	epochs, updates := *at.Step/updatesPerEpoch, *at.Step%updatesPerEpoch
 	offset, batchesPerEpoch := updates*(*perUpdate), (size-1)/(*batch)+1
 	derived := float64(epochs) + float64(offset/(*batch))/float64(batchesPerEpoch)
-	if at.Epoch != nil && math.Abs(derived-*at.Epoch) > 0.01 {
+	// Without a length for the data, Trainer's epoch is no share of it, and it plans endless epochs.
+	planned, _ := at.Node().Get("num_train_epochs").Int()
+	if at.Epoch != nil && planned != math.MaxInt64 && math.Abs(derived-*at.Epoch) > 0.01 {
 		p.add(datasetSizeMisfit.At(at.Source, human.Count(p.size, "sample"), derived, *at.Epoch))
 	}
 	return accumulation, count("samples", new(epochs*size+offset), basis+", less the short batches", assumes...)

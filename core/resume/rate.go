@@ -45,7 +45,14 @@ func (p *planner) addLearningRate(ctx context.Context) {
 	}
 	// The optimizer may keep its rate in float32.
 	same := func(a, b float64) bool { return math.Abs(a-b) <= 1e-6*math.Abs(a) }
-	if len(own) > 0 && len(own) == len(scheduled) && !slices.EqualFunc(own, scheduled, same) {
+	// Lightning lists several schedulers in an order of their own.
+	inOrder := func(values []float64) []float64 {
+		if len(p.run.Scheduler.Nodes) > 1 {
+			return slices.Sorted(slices.Values(values))
+		}
+		return values
+	}
+	if len(own) > 0 && len(own) == len(scheduled) && !slices.EqualFunc(inOrder(own), inOrder(scheduled), same) {
 		p.add(lrDisagrees.At(p.run.Scheduler.Source, spellRates(own), spellRates(scheduled)))
 	}
 	if len(own) > 0 && slices.Max(own) == 0 && p.run.Progress.Step != nil && *p.run.Progress.Step > 0 {

@@ -63,9 +63,10 @@ func TestCases(t *testing.T) {
 	for _, c := range append(fixture.Glob(t, "resume/*"), fixture.Glob(t, "interrupted/*")...) {
 		t.Run(c.Name, func(t *testing.T) {
 			var want struct {
-				Parts   map[resume.PartName]resume.Status
-				Figures object
-				Agree   *bool
+				Parts    map[resume.PartName]resume.Status
+				Figures  object
+				Agree    *bool
+				Findings []string
 			}
 			if err := json.Unmarshal(fixture.Read(t, filepath.Join(c.Dir, "expected.json")), &want); err != nil {
 				t.Fatal(err)
@@ -78,6 +79,9 @@ func TestCases(t *testing.T) {
 			}
 			if want.Agree != nil {
 				fixture.Holds(t, "agree", r.Agree, want.Agree)
+			}
+			if want.Findings != nil && !slices.Equal(codes(findings), want.Findings) {
+				t.Errorf("got %v, want %v", findings, want.Findings)
 			}
 			checkPartsAndFigures(t, r, want.Parts)
 			if slices.Contains(codes(findings), "dataset-size-misfit") || slices.Contains(codes(findings), "optimizer-misfit") {
@@ -147,6 +151,13 @@ func TestFindings(t *testing.T) {
 		if _, findings := plan(t, edited(t, test.name, test.changes), test.size); !slices.Equal(codes(findings), test.want) {
 			t.Errorf("%s: got %v, want %v", about, findings, test.want)
 		}
+	}
+}
+
+func TestLightningGoesOnFromTheWeightsThatItTrains(t *testing.T) {
+	r, _ := plan(t, edited(t, "interrupted/lightning-ema", nil), 0)
+	if weights, scheduler := r.Parts[0], r.Parts[3]; !strings.Contains(weights.Source, "current_model_state") || !strings.Contains(scheduler.Consequence, "had none") {
+		t.Errorf("got %+v and %+v", weights, scheduler)
 	}
 }
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import lightning_runs
 import torch
 from common import Case, Family, adamw, llama, run_trainer, save_adapter, save_safetensors, train, with_lora, write_json
 from ghost import judge, param_row
@@ -121,6 +122,15 @@ def other_optimizers(new: Family) -> None:
     optimizer = train(model, STEPS, optimizer=torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1, momentum=0.9))
     dlm(case, "SGD has no second moment.", model, optimizer, ["no-second-moment", "steps-not-compared"], optimizer="SGD")
 
+    for kind, make in {"Adafactor": torch.optim.Adafactor, "Adagrad": torch.optim.Adagrad, "Adadelta": torch.optim.Adadelta, "Muon": torch.optim.Muon}.items():
+        case, model = new(f"{kind.lower()}-dead-layer"), nn.Sequential(nn.Linear(3, 2, bias=False), nn.Linear(2, 1, bias=False))
+        model[0].weight.register_hook(torch.zeros_like)
+        optimizer = train(model, STEPS, regression_loss, make(model.parameters()))
+        case.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": STEPS}, "ckpt.pt")
+        expect(case, "The first layer's gradient is always zero.", ["ckpt.pt"], ["moments-zero", "no-second-moment", *["steps-not-compared"] * (kind == "Muon")],
+               verdict="PASS", optimizer=kind, per_param=[{"name": "0.weight", "fault": "zero"}, {"name": "1.weight"}])
+
+    # bitsandbytes cannot step on a CPU, so this one is an imitation.
     case, model = new("eight-bit"), with_lora(llama())
     optimizer = train(model, STEPS)
     for state in optimizer.state.values():
@@ -130,19 +140,20 @@ def other_optimizers(new: Family) -> None:
     dlm(case, "AdamW's moments, quantized into the keys that bitsandbytes uses.", model, optimizer, ["no-second-moment"], optimizer="8-bit")
 
 
+def lightning(case: Case) -> None:
+    module = lightning_runs.Module(adamw, Blocks)
+    trainer = lightning_runs.fit(module, max_epochs=STEPS // lightning_runs.BATCHES)
+    trainer.save_checkpoint(case.path("last.ckpt"))
+    expect(case, "Lightning, with .blocks.N. layers and BatchNorm buffers.", ["last.ckpt"], ["layers-not-mapped"], verdict="PASS",
+           layout="Lightning", global_step=STEPS, epoch=trainer.current_epoch, per_param=rows(module, trainer.optimizers[0]))
+
+
 def other_trainers(new: Family) -> None:
     case, model = new("nanogpt"), LinearGPT(GPTConfig(block_size=8, vocab_size=24, n_layer=2, n_head=2, n_embd=4))
     optimizer, loss = train(model, STEPS, next_token_loss, two_groups(model)), next_token_loss(model).detach()
     case.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "model_args": {}, "iter_num": STEPS, "best_val_loss": loss}, "ckpt.pt")
     expect(case, "Two groups, .h.N. layers, a tied head and masks among the weights.", ["ckpt.pt"], ["layers-not-mapped"], verdict="PASS",
            layout="nanoGPT", global_step=STEPS, best_val_loss=loss.item(), per_param=rows(model, optimizer))
-
-    case, model = new("lightning"), Blocks()
-    optimizer = train(model, STEPS, regression_loss)
-    case.save({"epoch": 4, "global_step": STEPS, "pytorch-lightning_version": "2.4.0", "state_dict": model.state_dict(),
-               "optimizer_states": [optimizer.state_dict()], "lr_schedulers": []}, "last.ckpt")
-    expect(case, "Lightning's layout, .blocks.N. layers and BatchNorm buffers.", ["last.ckpt"], ["layers-not-mapped"],
-           verdict="PASS", layout="Lightning", global_step=STEPS, epoch=4, per_param=rows(model, optimizer))
 
     case, model = new("bare-optimizer"), Blocks()
     optimizer = train(model, STEPS, regression_loss)
@@ -177,5 +188,6 @@ def other_trainers(new: Family) -> None:
 
 def generate(new: Family) -> None:
     adapters(new)
+    lightning(new("lightning"))
     other_optimizers(new)
     other_trainers(new)

@@ -1,6 +1,7 @@
 """More interrupted runs: damaged parts, several ranks and epochs, full weights and single files.
 
 `parts` gives the status of each part that is not present, and `figures` what the run really did.
+`findings`, where given, lists the code of every finding.
 """
 
 import json
@@ -8,14 +9,16 @@ import math
 import os
 import shutil
 import socket
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import lightning_runs
 from common import Case, Family, adamw, llama, lm_loss, save_adapter, tokens, train, with_lora, write_json
 from gpt2 import GPTConfig, LinearGPT, next_token_loss
 from resume import plans, twinkle
-from transformers import Trainer, TrainingArguments
+from transformers import MixtralConfig, MixtralForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 
 def amend(case: Case, **fields: Any) -> None:
@@ -98,6 +101,51 @@ def trainer(case: Case, about: str, size: int, steps: int, batch: int, accumulat
                 figures={"epoch": samples // size, "offset": samples % size, "next_lr": 0.02})
 
 
+class Stream(torch.utils.data.IterableDataset[dict[str, torch.Tensor]]):
+    def __init__(self, rows: list[dict[str, torch.Tensor]]) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        return iter(self.rows)
+
+
+class Rates(TrainerCallback):
+    """Notes the learning rate of each update."""
+
+    def __init__(self) -> None:
+        self.used: list[float] = []
+
+    def on_pre_optimizer_step(self, *_: Any, optimizer: torch.optim.Optimizer, **__: Any) -> None:
+        self.used.append(optimizer.param_groups[0]["lr"])
+
+
+def resumed_trainer(case: Case, about: str, build: Callable[[], torch.nn.Module], findings: list[str], stream: bool = False, **settings: Any) -> None:
+    """Save at step 7 of 9, and see with which learning rate Trainer goes on."""
+    rows = [{"input_ids": row, "labels": row} for row in tokens(22)]
+    arguments = TrainingArguments(case.folder.name, max_steps=9, save_steps=7, per_device_train_batch_size=4, learning_rate=0.02, use_cpu=True,
+                                  report_to=[], disable_tqdm=True, remove_unused_columns=False, label_names=["labels"], **settings)
+    saved = Path(case.folder.name, "checkpoint-7")
+    for start in (None, str(saved)):
+        rates = Rates()
+        Trainer(build(), arguments, train_dataset=Stream(rows) if stream else rows, eval_dataset=rows[:2], callbacks=[rates]).train(start)
+    (Path(shutil.move(saved, case.path("checkpoint"))) / "README.md").unlink(missing_ok=True)
+    case.expect(about, "resume", ["checkpoint"], options={"dataset_size": len(rows)}, resume={"full": {"ok": True, "step": 7}},
+                agree=True, findings=findings, figures={"next_lr": rates.used[0]})
+
+
+def trainer_runs(new: Family) -> None:
+    def adapter() -> torch.nn.Module:
+        return with_lora(llama(1))
+
+    resumed_trainer(new("trainer-plateau"), "The scheduler counts evaluations. It waits for the loss to rise, so it lowers the rate.", adapter,
+                    ["scheduler-not-compared"], lr_scheduler_type="reduce_lr_on_plateau", lr_scheduler_kwargs={"patience": 0, "mode": "max"},
+                    eval_strategy="steps", eval_steps=2, metric_for_best_model="loss")
+    resumed_trainer(new("trainer-stream"), "The data has no length, and the optimizer is Adafactor.", adapter, [], stream=True, optim="adafactor")
+    experts = MixtralConfig(vocab_size=24, hidden_size=8, intermediate_size=4, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, num_local_experts=5)
+    resumed_trainer(new("trainer-experts"), "The experts are trained as one tensor and saved as several.", lambda: MixtralForCausalLM(experts), [],
+                    lr_scheduler_type="cosine", warmup_steps=3)
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -123,18 +171,6 @@ def single_files(new: Family) -> None:
         "model": model.state_dict(), "optimizer": train(model, 5, next_token_loss).state_dict(), "model_args": vars(size), "iter_num": 5, "config": run,
     }, core, {"step": 5, "skip_samples": 40, "gradient_accumulation_steps": 2}, next_lr=0.02 * 6 / 10)
 
-    case, model = new("lightning"), llama(1)
-    optimizer = adamw(model)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-    for _ in range(2):
-        train(model, 3, lm_loss, optimizer)
-        scheduler.step()
-    single(case, "Lightning's layout, with a scheduler that steps once an epoch. It records no batch size.", "last.ckpt", {
-        "epoch": 1, "global_step": 6, "pytorch-lightning_version": "2.4.0", "state_dict": model.state_dict(),
-        "optimizer_states": [optimizer.state_dict()], "lr_schedulers": [scheduler.state_dict()],
-        "MixedPrecision": torch.amp.GradScaler("cpu").state_dict(),
-    }, [*core, "scheduler", "scaler"], {"step": 6, "skip_samples": None}, next_lr=scheduler.get_last_lr()[0], scheduler_step=2, epoch=None)
-
     case, model = new("named-adapter"), with_lora(llama())
     model.add_adapter("tutor", model.peft_config["default"])
     model.set_adapter("tutor")
@@ -148,6 +184,8 @@ def single_files(new: Family) -> None:
 
 
 def generate(new: Family) -> None:
+    lightning_runs.resumed(new)
+    trainer_runs(new)
     twinkle_folders(new)
     trainer(new("trainer-short-batches"), "The third epoch of 22 samples; each ends in a short batch.", 22, 7, 4, 2)
     trainer(new("trainer-two-ranks"), "Two processes, so two RNG files and twice the batch.", 48, 4, 2, 2, ranks=2)

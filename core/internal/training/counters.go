@@ -42,10 +42,15 @@ func (r *Run) SchedulerStep() *int64 {
 func (r *Run) Reconcile(steps Steps) (agree *bool, findings []finding.Finding) {
 	updates, optimizer, scheduler := r.Updates(), steps.Highest(), r.SchedulerStep()
 	if updates != nil && optimizer != nil {
-		agree, findings = new(true), r.compareOptimizer(*updates, steps)
+		if count, known := r.optimizerUpdates(*updates, steps); known {
+			agree, findings = new(true), r.compareOptimizer(*updates, count)
+		}
 	}
 	if scheduler != nil && (updates != nil || optimizer != nil) {
-		agree, findings = new(true), append(findings, r.compareScheduler(*scheduler, updates, optimizer)...)
+		found := r.compareScheduler(*scheduler, updates, optimizer)
+		if findings = append(findings, found...); len(found) == 0 || found[0].Basis != finding.NotChecked {
+			agree = new(true)
+		}
 	}
 	if slices.ContainsFunc(findings, func(f finding.Finding) bool { return f.Severity == finding.Warning }) {
 		agree = new(false)
@@ -66,13 +71,22 @@ func (r *Run) fits(count, updates int64) bool {
 	}
 }
 
-func (r *Run) compareOptimizer(updates int64, steps Steps) []finding.Finding {
-	var sum int64 // Lightning counts the steps of all its optimizers together.
+// optimizerUpdates returns the count to hold against the trainer's. Lightning counts the
+// steps of all its optimizers together, so it is unknown if one of them, such as SGD, keeps none.
+func (r *Run) optimizerUpdates(updates int64, steps Steps) (count int64, known bool) {
+	var sum int64
 	for _, step := range steps {
 		sum += step
 	}
-	count := *steps.Highest()
-	if r.fits(count, updates) || sum == updates {
+	// Before Lightning 1.6 a batch counted once, however many optimizers stepped.
+	if highest := *steps.Highest(); sum != updates && (r.Layout != Lightning || highest >= updates) {
+		return highest, true
+	}
+	return sum, sum >= updates || len(steps) == len(r.Optimizer.Nodes)
+}
+
+func (r *Run) compareOptimizer(updates, count int64) []finding.Finding {
+	if r.fits(count, updates) {
 		return nil
 	}
 	f := finding.Finding{
@@ -102,9 +116,16 @@ func (r *Run) compareScheduler(count int64, updates, optimizer *int64) []finding
 		Message: fmt.Sprintf("The scheduler is at step %s after %s.", human.Int(count), human.Count(*optimizer, "update")),
 		Fix:     "It may have been reset, be stepped at another rhythm (per micro-batch, process or epoch), or come from another checkpoint.",
 	}
-	if epoch := r.Progress.Epoch; epoch != nil && r.Layout != Trainer && r.Layout != DLM && math.Abs(float64(count)-*epoch) <= 1 {
+	switch epoch := r.Progress.Epoch; {
+	case r.Scheduler.Node().Get("patience").IsSet():
+		f.Severity, f.Code, f.Basis = finding.Info, "scheduler-not-compared", finding.NotChecked
+		f.Fix = "It reacts to a metric, so it counts evaluations and not updates."
+	case epoch != nil && r.Layout != Trainer && r.Layout != DLM && math.Abs(float64(count)-*epoch) <= 1:
 		f.Severity, f.Code, f.Basis = finding.Info, "scheduler-per-epoch", finding.Heuristic
 		f.Fix = "That matches the epoch, so it seems to be stepped once an epoch."
+	case r.Layout == Lightning:
+		f.Severity, f.Code, f.Basis = finding.Info, "scheduler-not-compared", finding.NotChecked
+		f.Fix = "Lightning steps a scheduler as often as the module asks, and does not save how often that is."
 	}
 	return []finding.Finding{f}
 }

@@ -40,13 +40,23 @@ func (p Param) Tensors() (found []tensor.Named) {
 }
 
 // fullSize are the keys under which optimizers keep a tensor of the parameter's shape.
-var fullSize = []string{"exp_avg", "exp_avg_sq", "momentum_buffer", "state1", "square_avg", "sum"}
+var fullSize = []string{"exp_avg", "exp_avg_sq", "momentum_buffer", "state1", "square_avg", "sum", "variance"}
 
 // Shape returns the parameter's shape, if its state gives it away.
 func (p Param) Shape() (tensor.Shape, bool) {
 	for _, t := range p.Tensors() {
 		if slices.Contains(fullSize, t.Name) {
 			return t.Shape(), true
+		}
+	}
+	// Adafactor keeps a matrix's second moment as the means of its rows and of its columns.
+	for _, keys := range [][2]string{{"exp_avg_sq_row", "exp_avg_sq_col"}, {"row_var", "col_var"}} {
+		if rows, columns := p.State.Get(keys[0]).Tensor(), p.State.Get(keys[1]).Tensor(); rows != nil && columns != nil && len(columns.Shape()) > 0 {
+			shape, width := slices.Clone(rows.Shape()), columns.Shape()[len(columns.Shape())-1]
+			if keys[0] == "row_var" && len(shape) > 0 { // PyTorch keeps the dimension that it averages over.
+				shape = shape[:len(shape)-1]
+			}
+			return append(shape, width), true
 		}
 	}
 	return nil, false
@@ -114,19 +124,23 @@ func (l *lister) add(optimizer int, n tree.Node) {
 	slices.SortStableFunc(l.params[first:], func(a, b Param) int { return cmp.Compare(a.ID, b.ID) })
 }
 
-// Kind names the optimizer by what it keeps for its parameters. It is empty when that does not tell.
-func Kind(params []Param) string {
+// Kind names the optimizer by its settings and by what it keeps for its parameters. It is empty when those do not tell.
+func Kind(optimizers Saved, params []Param) string {
 	keys := map[string]bool{}
+	for _, n := range optimizers.Nodes {
+		for _, setting := range []string{"ns_steps", "dampening"} {
+			keys[setting] = keys[setting] || n.Get("param_groups").At(0).Get(setting).Exists()
+		}
+	}
 	for _, p := range params {
 		for _, t := range p.Tensors() {
 			keys[t.Name] = true
 			keys["quantized"] = keys["quantized"] || slices.Contains(fullSize, t.Name) && t.DType().Bits() <= 8
 		}
-		keys["momentum_buffer"] = keys["momentum_buffer"] || p.State.Get("momentum_buffer").Exists()
 	}
 	for _, sign := range []struct{ key, kind string }{
 		{"quantized", "8-bit"}, {"state1", "bitsandbytes"}, {"exp_avg_sq_row", "Adafactor"}, {"row_var", "Adafactor"},
-		{"exp_avg_sq", "Adam"}, {"square_avg", "RMSprop"}, {"sum", "Adagrad"}, {"momentum_buffer", "SGD"},
+		{"exp_avg_sq", "Adam"}, {"acc_delta", "Adadelta"}, {"square_avg", "RMSprop"}, {"sum", "Adagrad"}, {"ns_steps", "Muon"}, {"dampening", "SGD"},
 	} {
 		if keys[sign.key] {
 			return sign.kind

@@ -14,18 +14,16 @@ import (
 	"os/signal"
 	"path/filepath"
 	"syscall"
+
+	"depickle/internal/human"
 )
 
 func main() {
 	log.SetFlags(0)
-	names := flag.String("rows", "convert,open,ghost,merge", "the rows to run; there are also ten-times and wide (45 GB of disk)")
-	tenTimes := flag.Bool("ten-times", false, "add the row ten-times (needs 20 GB of memory and 35 GB of disk)")
+	names := flag.String("rows", "convert,open,ghost,merge", "the rows to run; there are also ten-times and wide (24 GB of memory, 60 GB of disk)")
 	rounds := flag.Int("rounds", 3, "how often to run each route")
 	dir := flag.String("dir", filepath.Join(".cache", "bench"), "where PyTorch, the inputs and the outputs go")
 	flag.Parse()
-	if *tenTimes {
-		*names += ",ten-times"
-	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	err := run(ctx, *names, *rounds, *dir)
 	stop()
@@ -56,7 +54,7 @@ func run(ctx context.Context, names string, rounds int, dir string) error {
 		}
 		results = append(results, r)
 	}
-	fmt.Printf("\nMedians of %d rounds. Ratios are to the Python route.\n\n%s", rounds, table(results))
+	fmt.Printf("\nMedian times and worst peaks of %s. Ratios are to the Python route.\n\n%s", human.Count(rounds, "round"), table(results))
 	return nil
 }
 

@@ -1,8 +1,32 @@
 package browsertests
 
 import (
+	"os"
+	"path/filepath"
+	"strconv"
 	"testing"
+
+	"depickle/internal/fixture"
+	"depickle/internal/human"
 )
+
+// BenchmarkOpen times a drop of many tensors until their table shows.
+func BenchmarkOpen(b *testing.B) {
+	for _, count := range []int{10_000, 100_000} {
+		b.Run(strconv.Itoa(count), func(b *testing.B) {
+			p, path := open(b), filepath.Join(b.TempDir(), "model.pt")
+			p.must(os.WriteFile(path, fixture.ManyTensors(b, count), 0o666))
+			browser, _ := sharedBrowser()
+			added := browser.WatchMemory()
+			for b.Loop() {
+				p.give("ready", path)
+				p.show("inspect")
+				p.waitText(id("tensor-count"), human.Count(count, "tensor"))
+			}
+			b.ReportMetric(float64(added()>>20), "MiB-added")
+		})
+	}
+}
 
 // BenchmarkStorage measures reading alone, and a copy that is read back and
 // compared, on each route. It reports the memory that the whole browser adds,

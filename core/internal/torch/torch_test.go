@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"io"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -90,6 +91,21 @@ func TestABadChecksumHidesNoCall(t *testing.T) {
 	read, err := torch.ReadZip(t.Context(), source.Bytes("model.pt", bytes.Replace(data, []byte("before"), []byte("after!"), 1)))
 	if finding.CodeOf(err) != "bad-checksum" || len(read.Globals) != 1 || read.Globals[0].Uses[0].Args != "'after!'" {
 		t.Errorf("got %+v, %v", read.Globals, err)
+	}
+}
+
+func TestAnEndlessDirectoryIsNotReadToItsEnd(t *testing.T) {
+	// One record with the longest name, repeated, spares the archive any entries.
+	archive := fixture.Zip(t, map[string][]byte{strings.Repeat("x", 1<<16-1): nil})
+	start, end := bytes.LastIndex(archive, []byte("PK\x01\x02")), bytes.LastIndex(archive, []byte("PK\x05\x06"))
+	const records = 1100
+	directory, last := bytes.Repeat(archive[start:end], records), archive[end:]
+	binary.LittleEndian.PutUint16(last[8:], records)
+	binary.LittleEndian.PutUint16(last[10:], records)
+	binary.LittleEndian.PutUint32(last[12:], uint32(len(directory)))
+	err := hashAll(t.Context(), slices.Concat(archive[:start], directory, last))
+	if finding.CodeOf(err) != "past-limit" || !strings.Contains(err.Error(), "directory") {
+		t.Errorf("got %v", err)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -245,6 +246,32 @@ func TestFilesThatAreNotUsedAreSaid(t *testing.T) {
 	}
 	if !slices.ContainsFunc(c.Globals(), func(g finding.Global) bool { return g.Name == "m.C" }) {
 		t.Error("the plain pickle's globals are not listed")
+	}
+}
+
+func TestSubfoldersThatAreNotUsedAreSaid(t *testing.T) {
+	c, err := checkpoint.Open(t.Context(), []source.File{
+		as(t, "run/model.pt", model), source.Bytes("run/1_Pooling/config.json", []byte("{}")),
+		source.Bytes("run/logs/today/events", []byte("loss")), source.Bytes("elsewhere/notes.txt", []byte("notes")),
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if found := c.Findings(); len(found) != 1 || !strings.HasSuffix(found[0].Message, ": 1_Pooling, logs/today.") {
+		t.Errorf("got %+v", found)
+	}
+}
+
+func TestAFileNameHidesNoWeights(t *testing.T) {
+	data := fixture.TorchZip(t, "}"+fixture.Text("net.fc.weight")+fixture.Vector("0", 1)+"s", map[string][]byte{"0": make([]byte, 4)})
+	for _, name := range []string{"net_and_optimizer.pt", "run/ddim-sampler.pt"} {
+		c, err := checkpoint.Open(t.Context(), []source.File{source.Bytes(name, data), as(t, path.Join(path.Dir(name), "optimizer.pt"), optimizer)})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if c.Main == nil || c.Main.Name != path.Base(name) || c.Roles()[0] != checkpoint.RoleWeights {
+			t.Errorf("%s: the weights are %+v", name, c.Main)
+		}
 	}
 }
 

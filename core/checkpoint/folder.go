@@ -10,6 +10,7 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/human"
 )
 
 // loose is the folder of the files that were given by themselves.
@@ -21,7 +22,8 @@ type folder struct {
 	weights []*Part
 	state   []*Part // optimizer, scheduler and the like
 	files   []source.File
-	doubts  []*Part // the files that are no checkpoint, each with what it is instead
+	doubts  []*Part  // the files that are no checkpoint, each with what it is instead
+	unused  []string // the subfolders that hold no checkpoint
 }
 
 func hasCheckpointName(name string) bool {
@@ -51,6 +53,11 @@ func openFolder(ctx context.Context, name string, files []source.File) *folder {
 		} else {
 			f.state = append(f.state, p)
 		}
+	}
+	// With no other weights about, "net_and_optimizer.pt" is judged by its content alone.
+	if i := slices.IndexFunc(f.state, (*Part).hasLayers); i >= 0 && len(f.weights) == 0 {
+		f.weights = append(f.weights, f.state[i])
+		f.state = slices.Delete(f.state, i, i+1)
 	}
 	return f
 }
@@ -109,7 +116,20 @@ func (f *folder) checkpoints() (found []*Checkpoint) {
 		}
 		found = append(found, c)
 	}
+	for _, c := range found {
+		c.findings = f.describeUnused()
+	}
 	return found
+}
+
+func (f *folder) describeUnused() []finding.Finding {
+	if len(f.unused) == 0 {
+		return nil
+	}
+	return []finding.Finding{{
+		Severity: finding.Info, Code: "unused-folders", Basis: finding.NotChecked, Path: f.name,
+		Message: "Subfolders that hold no checkpoint are not used: " + human.List(f.unused, 6) + ".",
+	}}
 }
 
 // absorb adds the training state and the files of another folder, where it has none of that name.

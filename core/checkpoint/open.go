@@ -30,7 +30,9 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 		folders = append(folders, openFolder(ctx, name, byFolder[name]))
 	}
 	var found []*Checkpoint
-	for _, f := range lend(joinDistributedState(folders)) {
+	kept := lend(joinDistributedState(folders))
+	noteUnused(kept)
+	for _, f := range kept {
 		found = append(found, f.checkpoints()...)
 	}
 	if len(found) == 0 {
@@ -84,6 +86,23 @@ func lend(folders []*folder) (kept []*folder) {
 		}
 	}
 	return kept
+}
+
+// noteUnused gives each folder without a checkpoint to the nearest one above it that has some.
+func noteUnused(folders []*folder) {
+	homes := map[string]*folder{}
+	for _, f := range folders { // shallow before deep
+		if len(f.weights)+len(f.state) > 0 {
+			homes[f.name] = f
+			continue
+		}
+		for above := path.Dir(f.name); above != path.Dir(above); above = path.Dir(above) {
+			if home := homes[above]; home != nil {
+				home.unused = append(home.unused, strings.TrimPrefix(f.name, above+"/"))
+				break
+			}
+		}
+	}
 }
 
 // nothingIn stands for files among which there is no checkpoint. It names the

@@ -121,3 +121,8 @@ func (p *Part) holdsWeights() bool {
 	}
 	return !p.Root.Exists() || p.Err != nil || slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return roleOf(leaf) == RoleWeights })
 }
+
+// hasLayers reports whether a tensor outside any training state is named as a layer's weight.
+func (p *Part) hasLayers() bool {
+	return slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return path.Ext(leaf.Name) == ".weight" && roleOf(leaf) == RoleWeights })
+}

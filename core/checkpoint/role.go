@@ -20,7 +20,7 @@ const (
 func (c *Checkpoint) Roles() []Role {
 	var roles []Role
 	for _, p := range c.Parts {
-		wrappers, holdsWeights, fallback := p.wrappers(), p.holdsWeights(), roleOfName(p.Name)
+		wrappers, holdsWeights, fallback := p.wrappers(), p == c.Main || p.holdsWeights(), roleOfName(p.Name)
 		if c.Main != nil && p != c.Main {
 			wrappers, holdsWeights = nil, false
 		}

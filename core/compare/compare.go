@@ -97,8 +97,13 @@ func (c *comparison) notCompared(format string, args ...any) {
 // noteUnread lists what was given but cannot be reached, so that it never passes for identical.
 func (c *comparison) noteUnread() {
 	for i, s := range c.sides {
-		if slices.ContainsFunc(s.Findings(), func(f finding.Finding) bool { return f.Code == "several-checkpoints" }) {
-			c.notCompared("The other checkpoints in the folder of %s. Give their paths to compare them.", labels[i])
+		for _, f := range s.Findings() {
+			switch f.Code {
+			case "several-checkpoints":
+				c.notCompared("The other checkpoints in the folder of %s. Give their paths to compare them.", labels[i])
+			case "unused-folders":
+				c.notCompared("The subfolders of %s that hold no checkpoint.", labels[i])
+			}
 		}
 	}
 	if c.sides[0].isScript() || c.sides[1].isScript() {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/fstest"
 
 	"github.com/google/go-cmp/cmp"
 
@@ -115,7 +116,11 @@ func TestSmallDifferencesAreNeverIdentical(t *testing.T) {
 func TestWhatWasNotReadIsSaid(t *testing.T) {
 	withHead := copyOfBefore(t)
 	must(t, os.WriteFile(filepath.Join(withHead, "value_head.safetensors"), vector[float32]("F32", 1, 1).file(t), 0o600))
-	for path, phrase := range map[string]string{withHead: "other checkpoints", fixture.Path(t, "trainers/traced/scripted.pt"): "TorchScript"} {
+	withPooling := copyOfBefore(t)
+	must(t, os.CopyFS(withPooling, fstest.MapFS{"1_Pooling/config.json": {Data: []byte("{}")}}))
+	for path, phrase := range map[string]string{
+		withHead: "other checkpoints", withPooling: "subfolders", fixture.Path(t, "trainers/traced/scripted.pt"): "TorchScript",
+	} {
 		if r := run(t, open(t, path), open(t, path)); r.Verdict != compare.SameModel || !strings.Contains(strings.Join(r.NotCompared, " "), phrase) {
 			t.Errorf("%s: got %s, %q", phrase, r.Verdict, r.NotCompared)
 		}

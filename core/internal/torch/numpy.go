@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"math"
+	"math/big"
 	"strings"
 
 	"depickle/core/internal/pickle"
@@ -100,8 +101,10 @@ func scalar(t *tensor.Tensor) tree.Node {
 		var value [1]float64
 		t.DType().Decode(value[:], chunks[0])
 		switch dtype := t.DType(); {
-		case dtype.IsFloat() || dtype == tensor.U64 && value[0] >= math.MaxInt64:
+		case dtype.IsFloat():
 			node = tree.Of(value[0])
+		case dtype == tensor.U64 && binary.LittleEndian.Uint64(chunks[0]) > math.MaxInt64:
+			node = tree.Of(new(big.Int).SetUint64(binary.LittleEndian.Uint64(chunks[0])))
 		case dtype == tensor.Bool:
 			node = tree.Of(value[0] != 0)
 		case dtype.Bits() == 64:

@@ -109,6 +109,14 @@ func TestAnEndlessDirectoryIsNotReadToItsEnd(t *testing.T) {
 	}
 }
 
+func TestAHugeNumPyScalarKeepsEveryBit(t *testing.T) {
+	const seed = "cnumpy.core.multiarray\nscalar\ncnumpy\ndtype\nU\x02u8\x85RC\x08\xfe\xff\xff\xff\xff\xff\xff\xff\x86R"
+	content, err := torch.ReadZip(t.Context(), source.Bytes("rng.pt", fixture.TorchZip(t, seed, nil)))
+	if got := content.Root.String(); got != "18446744073709551614" || err != nil {
+		t.Errorf("got %s, %v", got, err)
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	vector, storages := fixture.Vector("0", 1), map[string][]byte{"0": make([]byte, 4)}
 	for want, data := range map[string][]byte{

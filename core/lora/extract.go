@@ -147,32 +147,3 @@ func (j *job) asPEFT(recipe *export.Recipe, a *adapter, taken []entry) error {
 	})
 	return err
 }
-
-// leftOut describes what an output without the state's other tensors lacks.
-func (s *state) leftOut(taken []entry) (changes []export.Change) {
-	isTaken := map[string]bool{}
-	for _, e := range taken {
-		isTaken[e.Name] = true
-	}
-	var base, others []tensor.Named
-	for _, e := range s.entries {
-		switch {
-		case isTaken[e.Name]:
-		case e.key.Adapter != "":
-			others = append(others, e.Named)
-		default:
-			base = append(base, e.Named)
-		}
-	}
-	for _, change := range []export.Change{
-		export.NewChange(export.LeftOut, "the base model", "The base model's weights are left out.", base),
-		export.NewChange(export.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", others),
-		export.NewChange(export.LeftOut, "optimizer state", "The optimizer state is left out.", s.weights.Optimizer),
-		export.NewChange(export.LeftOut, "other tensors", "Tensors outside the model's weights are left out.", s.weights.Other),
-	} {
-		if change.Count > 0 {
-			changes = append(changes, change)
-		}
-	}
-	return changes
-}

@@ -9,6 +9,7 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/internal/remark"
+	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/lists"
@@ -68,7 +69,7 @@ func (a *adapter) insteadOfLoRA() string {
 		return ": it uses " + method
 	}
 	for _, other := range a.weights.Other {
-		if isLoRA(other.Name) {
+		if peft.Parse(other.Name).Part.IsLoRA() {
 			return fmt.Sprintf(" in %q, but there is %s, which --select can reach", a.weights.Path, human.Clip(other.Name, 200))
 		}
 	}

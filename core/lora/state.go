@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/export"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 )
@@ -110,16 +111,6 @@ func Identify(c *checkpoint.Checkpoint) Contents {
 	return Contents{Role: s.role, Method: s.otherMethod(config), Adapters: s.adapters, NeedsAlpha: s.role != RoleNone && config.DefaultAlpha() == nil}
 }
 
-func isLoRA(name string) bool { return peft.Parse(name).Part.IsLoRA() }
-
-// splitLeaf cuts a dotted name before its last step.
-func splitLeaf(name string) (parent, leaf string) {
-	dot := strings.LastIndexByte(name, '.')
-	return name[:max(dot, 0)], name[dot+1:]
-}
-
-func join(parent, leaf string) string { return strings.TrimPrefix(parent+"."+leaf, ".") }
-
 func named(entries []entry) []tensor.Named {
 	all := make([]tensor.Named, len(entries))
 	for i, e := range entries {
@@ -134,4 +125,33 @@ func namesOf(entries []entry) []string {
 		names[i] = e.Name
 	}
 	return names
+}
+
+// leftOut describes what an output without the state's other tensors lacks.
+func (s *state) leftOut(taken []entry) (changes []export.Change) {
+	isTaken := map[string]bool{}
+	for _, e := range taken {
+		isTaken[e.Name] = true
+	}
+	var base, others []tensor.Named
+	for _, e := range s.entries {
+		switch {
+		case isTaken[e.Name]:
+		case e.key.Adapter != "":
+			others = append(others, e.Named)
+		default:
+			base = append(base, e.Named)
+		}
+	}
+	for _, change := range []export.Change{
+		export.NewChange(export.LeftOut, "the base model", "The base model's weights are left out.", base),
+		export.NewChange(export.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", others),
+		export.NewChange(export.LeftOut, "optimizer state", "The optimizer state is left out.", s.weights.Optimizer),
+		export.NewChange(export.LeftOut, "other tensors", "Tensors outside the model's weights are left out.", s.weights.Other),
+	} {
+		if change.Count > 0 {
+			changes = append(changes, change)
+		}
+	}
+	return changes
 }

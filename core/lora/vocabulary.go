@@ -4,37 +4,11 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/internal/layer"
 	"depickle/core/internal/remark"
-	"depickle/core/internal/tree"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
-
-// What transformers calls the token embedding and the output layer.
-var (
-	embeddingNames = []string{
-		"embed_tokens", "wte", "word_embeddings", "word_embedding", "embed_in", "shared", "tok_embeddings", "tokens_embed", "embeddings", "embedding",
-	}
-	headNames = []string{
-		"lm_head", "embed_out", "output", "output_layer", "output_projection", "proj_out", "head", "decoder", "lm_loss", "generator_lm_head",
-	}
-)
-
-func inLayer(name string) bool { return layer.Of(name).Exists() }
-
-func namesOneOf(module string, names []string) bool {
-	_, leaf := splitLeaf(module)
-	return slices.Contains(names, leaf) && !inLayer(module)
-}
-
-func namesHead(module string) bool { return namesOneOf(module, headNames) }
-
-func namesVocabulary(module string) bool {
-	return namesHead(module) || namesOneOf(module, embeddingNames)
-}
 
 // A vocabulary is the tensors that have a row for each token.
 type vocabulary struct {
@@ -68,32 +42,6 @@ func (m *model) findVocabulary() {
 			m.head = s
 		}
 	}
-}
-
-// option reads config.json, where a multimodal model keeps its text options one level down.
-func (m *model) option(name string) checkpoint.Node {
-	if value := m.config.Get(name); value.IsSet() {
-		return value
-	}
-	return m.config.Get("text_config", name)
-}
-
-func (m *model) setOption(name string, value any) {
-	text := m.config.Get("text_config")
-	if text.Kind() == tree.Dict {
-		text = with(text, name, value)
-		m.config = with(m.config, "text_config", text)
-	}
-	if m.config.Kind() == tree.Dict && (m.config.Get(name).Exists() || text.Kind() != tree.Dict || name == tieOption) {
-		m.config = with(m.config, name, value)
-	}
-}
-
-// with returns a copy of a dict in which a key has a new value.
-func with(dict tree.Node, key string, value any) tree.Node {
-	changed := tree.Copy(dict)
-	changed.Put(key, value)
-	return tree.Of(changed)
 }
 
 // perToken reports whether a tensor has an entry for each token of the base's vocabulary.

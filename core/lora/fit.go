@@ -1,0 +1,183 @@
+package lora
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"depickle/core/finding"
+	"depickle/core/lora/internal/peft"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// fit finds the place of everything in the adapter. What does not match is
+// recorded, and only what cannot be merged at all is an error.
+func fit(ctx context.Context, base *state, a *adapter, rename *Rename) (*model, error) {
+	m, err := newModel(base)
+	if err != nil {
+		return nil, err
+	}
+	m.becomeClassifier(a)
+	replaced := map[string]bool{}
+	for _, e := range a.companions() {
+		name := a.plainName(e.key)
+		if !replaced[name] {
+			m.match.Total++
+		}
+		if s := m.find(rename, name); s != nil {
+			m.replace(s, e, a)
+		} else if !replaced[name] {
+			m.match.Unexpected = append(m.match.Unexpected, name)
+		}
+		replaced[name] = true
+	}
+	for _, module := range a.modules {
+		m.match.Total++
+		m.attach(module, rename)
+	}
+	if len(m.match.Unexpected) == 0 {
+		if err := m.followTies(ctx, a.config); err != nil {
+			return nil, err
+		}
+	}
+	for _, s := range m.slots {
+		m.checkShapes(s, a.config.On("fan_in_fan_out"))
+	}
+	slices.Sort(m.match.Unexpected)
+	slices.Sort(m.match.Mismatched)
+	m.match.Mismatched = slices.Compact(m.match.Mismatched)
+	m.match.Matched = max(m.match.Total-m.match.misses(), 0)
+	return m, nil
+}
+
+// find looks up a name of the adapter's. A head keeps its name when the rename
+// only moves the body of the model.
+func (m *model) find(rename *Rename, name string) *slot {
+	renamed := rename.apply(name)
+	if s := m.byName[renamed]; s != nil {
+		return s
+	}
+	if module, _ := splitLeaf(name); namesHead(module) {
+		for _, s := range []*slot{m.byName[name], m.unstoredHead(name), m.unstoredHead(renamed)} {
+			if s != nil {
+				return s
+			}
+		}
+	}
+	if name == "lm_head.weight" && m.head != nil && m.head.name == "embed_out.weight" {
+		return m.head // transformers 5 renames GPT-NeoX's head when it loads it.
+	}
+	if m.orphaned == "" {
+		m.orphaned = name
+	}
+	return nil
+}
+
+func (m *model) replace(s *slot, e entry, a *adapter) {
+	private := e.key.Part == peft.Saved || e.key.Part == peft.Plain && (!a.config.Exists() || a.config.Saves(e.key.Name))
+	if !private || a.config.On("ensure_weight_tying") && e.key.Part != peft.Frozen {
+		s.shared = e.Tensor
+	}
+	if private || !s.private {
+		s.replacement, s.private = e.Tensor, private
+	}
+}
+
+// weightName returns the tensor that a module updates, which nn.MultiheadAttention names differently.
+func (m *model) weightName(module *module, rename *Rename) string {
+	if attention := join(module.Name, "in_proj_weight"); m.byName[rename.apply(attention)] != nil {
+		return attention
+	}
+	return join(module.Name, "weight")
+}
+
+func (m *model) attach(module *module, rename *Rename) {
+	s, bias := m.find(rename, m.weightName(module, rename)), join(module.Name, "bias")
+	if s == nil || s.module != nil {
+		m.match.Unexpected = append(m.match.Unexpected, module.Name)
+		return
+	}
+	s.module = module
+	if module.parts[peft.BiasB] == nil {
+		return
+	}
+	if s = m.find(rename, bias); s == nil {
+		m.match.Unexpected = append(m.match.Unexpected, bias)
+		return
+	}
+	s.module, s.isBias = module, true
+}
+
+func (m *model) checkShapes(s *slot, fanInFanOut bool) {
+	misfit := func(name string, want tensor.Shape, have *tensor.Tensor) {
+		m.match.Mismatched = append(m.match.Mismatched, name)
+		m.misfits = append(m.misfits, fmt.Sprintf("%s is %s in the adapter and %s in the base", name, want, have.Shape()))
+	}
+	if r := s.replacement; r != nil && !slices.Equal(r.Shape(), s.base.Shape()) && !m.mayResize(s) {
+		misfit(s.name, r.Shape(), s.base)
+	}
+	if s.module == nil || !s.module.product {
+		return
+	}
+	want, have := s.module.weightShape(), s.start().Shape()
+	if s.isBias {
+		want = s.module.b.Shape()[:1]
+	}
+	asConv1D := s.module.Kind == kindLinear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && (fanInFanOut || m.mayBeConv1D(s))
+	if !slices.Equal(want, have) && (s.isBias || !asConv1D) {
+		misfit(s.module.Name, want, s.start())
+	}
+}
+
+// weightShape returns the shape of the weight that the factors fit, a linear one as nn.Linear has it.
+func (m *module) weightShape() tensor.Shape {
+	if m.Kind == kindEmbedding {
+		return tensor.Shape{m.a.Shape()[1], m.b.Shape()[0]}
+	}
+	return slices.Concat(m.b.Shape()[:1], m.a.Shape()[1:])
+}
+
+func (m *Match) misses() int { return len(m.Unexpected) + len(m.Mismatched) }
+
+// fitWhole refuses an adapter unless all of it matches, and then looks for a rename under which it would.
+func (j *job) fitWhole(ctx context.Context, base *state, a *adapter) (*model, error) {
+	m, err := fit(ctx, base, a, j.Rename)
+	if err != nil {
+		return nil, err
+	}
+	j.Report.Match = &m.match
+	if m.match.misses() == 0 {
+		return m, nil
+	}
+	names := make([]string, len(m.slots))
+	for i, s := range m.slots {
+		names[i] = s.name
+	}
+	m.match.Rename = proposeRename(names, func(rename *Rename) (int, string) {
+		other, err := fit(ctx, base, a, rename)
+		if err != nil {
+			return 0, "" // The names match. What else is wrong shows once the rename is accepted.
+		}
+		return other.match.misses(), other.orphaned
+	})
+	return nil, m.mismatch()
+}
+
+// mismatch explains an incomplete match.
+func (m *model) mismatch() error {
+	p := &finding.Problem{
+		Code: "lora-no-match", Cause: fmt.Sprintf("the adapter does not fit the base: matched %d of %d", m.match.Matched, m.match.Total),
+		Fix: "Use the base that the adapter was trained on, saved with the same head and vocabulary.",
+	}
+	if len(m.match.Unexpected) > 0 {
+		p.Cause += "; the base has no " + human.List(m.match.Unexpected, 3)
+	}
+	if len(m.misfits) > 0 {
+		p.Cause += "; " + human.List(m.misfits, 2)
+	}
+	if m.match.Rename != nil {
+		p.Fix = m.match.Rename.proposal()
+	}
+	return p
+}

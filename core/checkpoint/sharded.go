@@ -84,6 +84,7 @@ func chooseMetadata(metadata, files []source.File) ([]source.File, error) {
 func gatherRanks(parts []*Part) []*Part {
 	files := make([]shard.File, len(parts))
 	for i, p := range parts {
+		p.fail(shard.RefuseSlices(p.Name, p.Metadata))
 		files[i] = shard.File{Name: p.Name, Root: p.Root}
 	}
 	gathered := slices.Clone(parts)

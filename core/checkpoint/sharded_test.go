@@ -95,6 +95,9 @@ func renamed(files []source.File, name func(i int, old string) string) []source.
 
 func TestShardsGiveWhatPyTorchGathers(t *testing.T) {
 	for _, c := range append(fixture.Glob(t, "sharded/*"), fixture.Glob(t, "meshes/*")...) {
+		if c.Job == "lora-verify" || c.Options["names"] != nil {
+			continue // It does not give the tensors under their own names.
+		}
 		t.Run(c.Name, func(t *testing.T) {
 			files := fixture.Files(t, c.Paths()...)
 			if c.Job == "refuse" {
@@ -277,4 +280,11 @@ func TestOpeningReadsNoPiece(t *testing.T) {
 		}
 	}
 	wantShardError(t, files, ".distcp")
+}
+
+func TestOneRanksSafetensorsSlicesAreNoModel(t *testing.T) {
+	files := shardFiles(t, "meshes/slices")
+	wantShardError(t, files[:1], "slices from")
+	files[1].Name = "model.safetensors"
+	wantShardError(t, files[1:2], "slices from")
 }

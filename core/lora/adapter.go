@@ -24,6 +24,7 @@ type adapter struct {
 	lora    []entry
 	foreign []string // those of its LoRA tensors that are not in PEFT's form
 	modules []*module
+	resized map[string]bool // the tensors of a full state whose vocabulary is not the base's; nil if unknown
 }
 
 // A module is a layer's LoRA tensors.
@@ -101,7 +102,7 @@ func (j *job) readAdapter(s *state, name string) (a *adapter, err error) {
 	for _, m := range a.modules {
 		a.describe(m)
 	}
-	return a, nil
+	return a, a.findResized(s)
 }
 
 // owns reports whether a tensor that belongs to some adapter belongs to this one.
@@ -180,9 +181,9 @@ func (a *adapter) companions() (found []entry) {
 		if e.key.Part.IsLoRA() || e.key.Part == peft.Saved {
 			continue
 		}
-		module, leaf := splitLeaf(e.key.Name)
-		trained := a.config.TrainsBias(leaf, adapted[module]) && !saved[e.key.Name] && a.plainName(e.key) == e.key.Name
-		if a.role != RoleFull || trained {
+		module, _ := splitLeaf(e.key.Name)
+		changed := a.config.TrainsBias(e.key.Name, adapted[module]) || a.resized[e.key.Name]
+		if a.role != RoleFull || changed && !saved[e.key.Name] && a.plainName(e.key) == e.key.Name {
 			found = append(found, e)
 		}
 	}

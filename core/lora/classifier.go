@@ -1,67 +1,207 @@
 package lora
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"depickle/core/finding"
 	"depickle/core/internal/remark"
 	"depickle/core/internal/tree"
+	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
+	"depickle/internal/human"
 )
 
-const scoreName = "score.weight"
-
-// scorable matches the language models whose classifier in transformers is the same
-// body, with score in place of lm_head. Others have poolers or dense layers that no file may hold.
-var scorable = regexp.MustCompile(`^(Llama|Mistral|Qwen2|Qwen3|Gemma|Gemma2|Phi3)ForCausalLM$`)
-
-var classifierAdded = remark.Kind{
-	Code: "lora-classifier", Severity: finding.Warning,
-	Message: "The adapter was trained as a classifier, so the result is one: %s takes the place of lm_head. It does not record the names of its labels or the padding token.",
+// A family says how transformers builds a classifier around a pretrained body.
+type family struct {
+	class string   // what the names of its classes start with
+	body  string   // the prefix of the body's tensors in a model with a head
+	drops []string // the modules of its other heads
+	// The layer that a classifier of sequences, or of tokens, runs before its last.
+	sequenceNeeds, tokenNeeds string
 }
 
-// becomeClassifier gives a language model the head that a SEQ_CLS adapter brings along.
-func (m *model) becomeClassifier(a *adapter) {
-	class, _ := m.config.Get("architectures").At(0).Text()
-	family := scorable.FindStringSubmatch(class)
-	if family == nil || a.config.Text("task_type") != "SEQ_CLS" || m.config.Get("auto_map").IsSet() || len(m.embeddings) != 1 || m.byName[scoreName] != nil {
-		return
+func decoder(class string) family { return family{class, "model.", []string{"lm_head"}, "", ""} }
+
+func roberta(class string) family {
+	return family{class, "roberta.", []string{"lm_head", "roberta.pooler"}, "classifier.dense", ""}
+}
+
+// families is keyed by model_type.
+var families = map[string]family{
+	"llama": decoder("Llama"), "mistral": decoder("Mistral"), "mixtral": decoder("Mixtral"),
+	"qwen2": decoder("Qwen2"), "qwen2_moe": decoder("Qwen2Moe"), "qwen3": decoder("Qwen3"), "qwen3_moe": decoder("Qwen3Moe"),
+	"gemma": decoder("Gemma"), "gemma2": decoder("Gemma2"), "gemma3_text": decoder("Gemma3Text"),
+	"phi": decoder("Phi"), "phi3": decoder("Phi3"), "opt": decoder("OPT"),
+	"gpt2":    {"GPT2", "transformer.", []string{"lm_head"}, "", ""},
+	"roberta": roberta("Roberta"), "xlm-roberta": roberta("XLMRoberta"),
+	"bert":       {"Bert", "bert.", []string{"cls"}, "bert.pooler.dense", ""},
+	"distilbert": {"DistilBert", "distilbert.", []string{"vocab_transform", "vocab_layer_norm", "vocab_projector"}, "pre_classifier", ""},
+	"electra":    {"Electra", "electra.", []string{"discriminator_predictions", "generator_predictions", "generator_lm_head"}, "classifier.dense", ""},
+	"deberta-v2": {"DebertaV2", "deberta.", []string{"cls", "lm_predictions", "mask_predictions"}, "pooler.dense", ""},
+	"modernbert": {"ModernBert", "model.", []string{"decoder"}, "head.dense", "head.dense"},
+	"vit":        {"ViT", "vit.", []string{"vit.pooler"}, "", ""},
+}
+
+var (
+	// headModules hold a classifier's own layers, and labelWeights have a row for each of its labels.
+	headModules  = []string{"score", "classifier", "pre_classifier", "pooler"}
+	labelWeights = []string{"score.weight", "classifier.weight", "classifier.out_proj.weight"}
+	classifies   = regexp.MustCompile(`For(Sequence|Token|Image|Audio|Video)Classification$`)
+	pretrained   = regexp.MustCompile(`(^|LM|Model|PreTraining|Generation)$`)
+)
+
+const sequenceTask, tokenTask = "ForSequenceClassification", "ForTokenClassification"
+
+// A classifier records what a model gained and lost by the head that its adapter brought along.
+type classifier struct {
+	newHead []*slot
+	oldHead []tensor.Named
+	prefix  string // what was put before the names of the body
+	labels  int64  // 0 unless config.json got new labels
+}
+
+func under(name string, modules []string) bool {
+	return slices.ContainsFunc(modules, func(module string) bool { return strings.HasPrefix(name, module+".") })
+}
+
+// taskOf returns the ending of the name of the class that an adapter was trained in, if that is a classifier.
+func taskOf(config peft.Config) string {
+	tasks := map[string]string{"SEQ_CLS": sequenceTask, "TOKEN_CLS": tokenTask}
+	return cmp.Or(tasks[config.Text("task_type")], classifies.FindString(config.Text("auto_mapping", "base_model_class")))
+}
+
+// headOf returns the tensors of a classifier's head, and the number of its labels.
+func (m *model) headOf(a *adapter, ownBase bool) (head []tensor.Named, labels int64) {
+	from := a.companions()
+	if ownBase {
+		from = a.entries
 	}
-	companions, embedding := a.companions(), m.embeddings[0].base
-	i := slices.IndexFunc(companions, func(e entry) bool { return a.plainName(e.key) == scoreName })
-	if i < 0 {
-		return
+	for _, e := range from {
+		if name := a.plainName(e.key); under(name, headModules) && !e.key.Part.IsLoRA() && a.owns(e.key) {
+			head = append(head, tensor.Named{Name: name, Tensor: e.Tensor})
+			if slices.Contains(labelWeights, name) && len(e.Shape()) == 2 {
+				labels = e.Shape()[0]
+			}
+		}
 	}
+	return head, labels
+}
+
+// becomeClassifier makes the model the classifier that the adapter was trained in. Its base,
+// or a full state's config.json, is usually that of the model that training started from.
+func (m *model) becomeClassifier(a *adapter, ownBase bool) error {
 	const mostLabels = 1 << 17
-	shape := companions[i].Shape()
-	if len(shape) != 2 || shape[0] < 1 || shape[0] > mostLabels || shape[1] != embedding.Shape()[1] {
-		return
+	head, labels := m.headOf(a, ownBase)
+	if labels < 1 || labels > mostLabels || m.modelType() == "" || m.config.Get("auto_map").IsSet() {
+		return nil
 	}
-	if m.head != nil {
-		m.slots = slices.DeleteFunc(m.slots, func(s *slot) bool { return s == m.head })
-		delete(m.byName, m.head.name)
-		m.droppedHead, m.head = []tensor.Named{{Name: m.head.name, Tensor: m.head.base}}, nil
+	f, known := families[m.modelType()]
+	task, own := taskOf(a.config), classifies.FindString(m.class())
+	named := labels == int64(m.config.Get("id2label").Len())
+	switch {
+	case known && task != "" && task != own && (!ownBase || m.hasBody(f)):
+		if err := m.changeHead(f, task, head); err != nil {
+			return err
+		}
+	case own != "" && cmp.Or(task, own) == own:
+		if named || labels == 2 && !m.config.Get("id2label").IsSet() {
+			return nil
+		}
+		m.replaceHead(nil, head)
+	case own == "" && (!ownBase || !pretrained.MatchString(m.class())):
+		return nil // If the base lacks the head, the adapter will not match.
 	}
-	m.classifier = m.add(&slot{name: scoreName, base: tensor.Zeros(embedding.DType(), shape)})
-	m.config = classifierConfig(m.config, family[1], shape[0])
+	if m.labels = labels; !named || !ownBase {
+		m.nameLabels()
+	}
+	return nil
 }
 
-// classifierConfig names the labels as transformers does by default.
-func classifierConfig(base tree.Node, family string, labels int64) tree.Node {
-	config, names, ids := tree.Copy(base), tree.NewDict(), tree.NewDict()
-	for id := range labels {
+// hasBody is false for a model that was saved without a head, and so without the prefix.
+func (m *model) hasBody(f family) bool {
+	return slices.ContainsFunc(m.slots, func(s *slot) bool { return strings.HasPrefix(s.name, f.body) })
+}
+
+// changeHead puts a classifier's head in place of the one that the base was pretrained with.
+func (m *model) changeHead(f family, task string, head []tensor.Named) error {
+	if !m.hasBody(f) {
+		m.prefix = f.body
+		clear(m.byName)
+		for _, s := range m.slots {
+			if !under(s.name, f.drops) {
+				s.name = f.body + s.name
+			}
+			m.byName[s.name] = s
+		}
+	}
+	m.replaceHead(f.drops, head)
+	needs := map[string]string{sequenceTask: f.sequenceNeeds, tokenTask: f.tokenNeeds}[task]
+	if needs != "" && m.byName[needs+".weight"] == nil {
+		return finding.Problemf("lora-classifier", "Merge the full training state, or train with that layer in modules_to_save.",
+			"the classifier also has the layer %s, which neither the base nor the adapter holds: training started it from random values", needs)
+	}
+	m.config = with(m.config, "architectures", tree.Sequence(tree.List, tree.Of(f.class+task)))
+	return nil
+}
+
+// replaceHead drops some modules and the layer for other labels, and makes room for the head in the dtype of the body.
+func (m *model) replaceHead(drops []string, head []tensor.Named) {
+	m.slots = slices.DeleteFunc(m.slots, func(s *slot) bool {
+		module, _ := splitLeaf(s.name)
+		fits := func(t tensor.Named) bool { return t.Name == s.name && slices.Equal(t.Shape(), s.base.Shape()) }
+		if !under(s.name, drops) && (!slices.Contains(labelWeights, module+".weight") || slices.ContainsFunc(head, fits)) {
+			return false
+		}
+		delete(m.byName, s.name)
+		m.oldHead = append(m.oldHead, tensor.Named{Name: s.name, Tensor: s.base})
+		return true
+	})
+	m.findVocabulary()
+	body := slices.IndexFunc(m.slots, func(s *slot) bool { return len(s.base.Shape()) == 2 && s.base.DType().IsFloat() })
+	for _, t := range head {
+		if m.byName[t.Name] == nil && body >= 0 {
+			m.newHead = append(m.newHead, m.add(&slot{name: t.Name, base: tensor.Zeros(m.slots[body].base.DType(), t.Shape())}))
+		}
+	}
+}
+
+// nameLabels names the labels as transformers does by default.
+func (m *model) nameLabels() {
+	names, ids := tree.NewDict(), tree.NewDict()
+	for id := range m.labels {
 		name := fmt.Sprint("LABEL_", id)
 		names.Put(strconv.FormatInt(id, 10), name)
 		ids.Put(name, id)
 	}
-	config.Put("architectures", tree.Sequence(tree.List, tree.Of(family+"ForSequenceClassification")))
-	config.Put("id2label", names)
-	config.Put("label2id", ids)
-	if base.Get("num_labels").Exists() {
-		config.Put("num_labels", labels)
+	m.config = with(with(m.config, "id2label", names), "label2id", ids)
+	if m.config.Get("num_labels").Exists() {
+		m.config = with(m.config, "num_labels", m.labels)
 	}
-	return tree.Of(config)
+}
+
+var (
+	classifierAdded = remark.Kind{
+		Code: "lora-classifier", Severity: finding.Warning,
+		Message: "The adapter was trained as a classifier, so the result is one, with %s. It does not record their names or the padding token.",
+	}
+	classUnknown = remark.Kind{
+		Code: "lora-class", Severity: finding.Warning, Basis: finding.NotChecked,
+		Message: "The result is a classifier, and config.json names another class (%s).",
+		Fix:     "Load it with the class that it was trained in, such as AutoModelForSequenceClassification.",
+	}
+)
+
+func (j *job) noteClassifier(m *model, config peft.Config) {
+	if m.labels == 0 {
+		return
+	}
+	j.note(classifierAdded, human.Count(m.labels, "label"))
+	if own := classifies.FindString(m.class()); own == "" || cmp.Or(taskOf(config), own) != own {
+		j.note(classUnknown, human.Clip(cmp.Or(m.class(), "none"), 80))
+	}
 }

@@ -34,8 +34,13 @@ var (
 	}
 	assumedScale = remark.Kind{
 		Code: "lora-no-config", Severity: finding.Info, Basis: finding.NotChecked,
-		Message: "Without adapter_config.json, every module is taken to have the same alpha and the scale %s.",
+		Message: "Without adapter_config.json, every module is taken to have the same alpha and the scale %s, on base weights that were not altered as by PiSSA.",
 		Fix:     "Add the run's adapter_config.json if that is not so.",
+	}
+	assumedVocabulary = remark.Kind{
+		Code: "lora-embedding-left", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "The state does not show whether tokens were added, and its embedding is left out.",
+		Fix:     "If they were, add the base model's config.json.",
 	}
 	assumedBiases = remark.Kind{
 		Code: "lora-biases", Severity: finding.Info, Basis: finding.NotChecked,
@@ -89,13 +94,21 @@ func (j *job) noteAssumptions(a *adapter) {
 	}
 }
 
-func (j *job) noteUnknownBiases(a *adapter) {
+// noteUnknownChanges names the base weights of a full state that may belong to its adapter.
+func (j *job) noteUnknownChanges(a *adapter) {
 	isBias := func(e entry) bool {
 		_, leaf := splitLeaf(e.key.Name)
 		return leaf == "bias" && (e.key.Part == peft.Plain || e.key.Part == peft.Frozen)
 	}
 	if a.role == RoleFull && !a.config.Exists() && slices.ContainsFunc(a.entries, isBias) {
 		j.note(assumedBiases)
+	}
+	isEmbedding := func(e entry) bool {
+		module, _ := splitLeaf(e.key.Name)
+		return namesOneOf(module, embeddingNames) && !e.key.Part.IsLoRA()
+	}
+	if a.role == RoleFull && a.resized == nil && slices.ContainsFunc(a.entries, isEmbedding) && !slices.ContainsFunc(a.companions(), isEmbedding) {
+		j.note(assumedVocabulary)
 	}
 }
 
@@ -131,7 +144,7 @@ func (j *job) asPEFT(recipe *export.Recipe, a *adapter, taken []entry) error {
 	recipe.Changes = slices.Insert(recipe.Changes, 0,
 		export.NewChange(export.Renamed, "the adapter", "The adapter's tensors get the names that PEFT saves them under.", named(taken)))
 	j.noteAssumptions(a)
-	j.noteUnknownBiases(a)
+	j.noteUnknownChanges(a)
 	if j.Report.NeedsAlpha {
 		j.note(noAlpha)
 		return nil

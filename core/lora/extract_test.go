@@ -66,6 +66,19 @@ func TestExtractFromAnAdapterKeepsItsSavedModules(t *testing.T) {
 	fixture.Holds(t, "config", json.RawMessage(config), object{"modules_to_save": []string{"lm_head", "model.norm"}})
 }
 
+func TestExtractTakesAStateOfTrainableTensorsForAnAdapter(t *testing.T) {
+	state := open(t, "meshes/trainable-dcp/trainable")
+	result, err := lora.Extract(t.Context(), state, lora.Options{Names: lora.NamesPEFT, Alpha: new(6.0)})
+	if role := lora.Identify(state).Role; role != lora.RoleAdapter || !holds(t, write(t, result, err), "adapter_config.json", "lm_head") {
+		t.Errorf("its role is %s, or the config lacks the head", role)
+	}
+}
+
+func TestExtractSaysThatItCannotSeeNewTokens(t *testing.T) {
+	result, _ := lora.Extract(t.Context(), open(t, "architectures/extract-grown/run/state.pt"), lora.Options{Names: lora.NamesPEFT})
+	wantFinding(t, result, finding.Info, "lora-embedding-left")
+}
+
 func TestExtractRefusesModulesThatNoConfigDescribes(t *testing.T) {
 	adapter := open(t, "merges/lora-bias/adapter", renamed("q_proj.lora_B.bias", "q_proj.bias"))
 	result, err := lora.Extract(t.Context(), adapter, lora.Options{Names: lora.NamesPEFT})

@@ -18,7 +18,9 @@ func fit(ctx context.Context, base *state, a *adapter, rename *Rename) (*model, 
 	if err != nil {
 		return nil, err
 	}
-	m.becomeClassifier(a)
+	if err := m.becomeClassifier(a, base == a.state); err != nil {
+		return nil, err
+	}
 	replaced := map[string]bool{}
 	for _, e := range a.companions() {
 		name := a.plainName(e.key)
@@ -59,14 +61,17 @@ func (m *model) find(rename *Rename, name string) *slot {
 		return s
 	}
 	if module, _ := splitLeaf(name); namesHead(module) {
-		for _, s := range []*slot{m.byName[name], m.unstoredHead(name), m.unstoredHead(renamed)} {
+		for _, s := range []*slot{m.byName[name], m.unstoredHead(name), m.unstoredHead(renamed), m.unstoredBias(name)} {
 			if s != nil {
 				return s
 			}
 		}
 	}
-	if name == "lm_head.weight" && m.head != nil && m.head.name == "embed_out.weight" {
-		return m.head // transformers 5 renames GPT-NeoX's head when it loads it.
+	if s := m.byName[storedName(m.modelType(), renamed)]; s != nil {
+		return s
+	}
+	if name == "lm_head.weight" && m.head != nil && slices.Contains(storedHeadNames, m.head.name) {
+		return m.head
 	}
 	if m.orphaned == "" {
 		m.orphaned = name
@@ -75,7 +80,7 @@ func (m *model) find(rename *Rename, name string) *slot {
 }
 
 func (m *model) replace(s *slot, e entry, a *adapter) {
-	private := e.key.Part == peft.Saved || e.key.Part == peft.Plain && (!a.config.Exists() || a.config.Saves(e.key.Name))
+	private := e.key.Part == peft.Saved || e.key.Part == peft.Plain && a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.key.Name))
 	if !private || a.config.On("ensure_weight_tying") && e.key.Part != peft.Frozen {
 		s.shared = e.Tensor
 	}

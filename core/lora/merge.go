@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path"
 	"slices"
+	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/export"
@@ -65,15 +66,13 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 			return err
 		}
 		j.untie(m)
-		if m.classifier != nil {
-			j.note(classifierAdded, scoreName)
-		}
+		j.noteClassifier(m, a.config)
 		j.noteAssumptions(a)
 		if !ownBase {
 			if a.role == RoleFull {
 				j.note(ownBaseUnused, a.Name, s.Name)
 			}
-			j.noteUnknownBiases(a)
+			j.noteUnknownChanges(a)
 			j.noteAll(incomplete, m.uncovered(a.config))
 		}
 		return j.planMerge(m, s, a)
@@ -82,9 +81,16 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 
 // uncovered lists what the config promises and the adapter lacks.
 func (m *model) uncovered(config peft.Config) (names []string) {
+	// transformers 5 fuses the experts that it stores one by one, and then no target matches them.
+	isExpert := func(s *slot) bool { return strings.Contains(s.name, ".experts.") }
+	fused := !slices.ContainsFunc(m.slots, func(s *slot) bool { return isExpert(s) && s.touched() })
 	for _, s := range m.slots {
+		// PEFT 0.18 trains these biases under lora_only, and then does not save them.
+		if bias := m.biasOf(s); s.module != nil && bias != nil && bias.replacement == nil && !s.isBias && config.TrainsBias(bias.name, true) {
+			names = append(names, bias.name)
+		}
 		module, leaf := splitLeaf(s.name)
-		if s.touched() || leaf != "weight" || s == m.head && m.headAdded {
+		if s.touched() || leaf != "weight" || s == m.head && m.headAdded || fused && isExpert(s) {
 			continue
 		}
 		if targeted, _ := config.Targets(module); targeted && len(s.base.Shape()) > 1 || config.Saves(s.name) {
@@ -136,20 +142,23 @@ func (j *job) planMerge(m *model, base *state, a *adapter) error {
 }
 
 func (m *model) changes() []export.Change {
-	var updated, replaced, added, classifier, kept []tensor.Named
+	var updated, replaced, added, classifier, prefixed, kept []tensor.Named
 	for _, s := range m.slots {
 		t := tensor.Named{Name: s.name, Tensor: s.start()}
-		if s == m.head && m.headAdded {
+		if m.prefix != "" && strings.HasPrefix(s.name, m.prefix) {
+			prefixed = append(prefixed, t)
+		}
+		if s == m.head && m.headAdded || s == m.headBias {
 			added = append(added, t)
 		}
 		switch {
-		case s == m.classifier:
+		case slices.Contains(m.newHead, s):
 			classifier = append(classifier, t)
 		case s.module != nil:
 			updated = append(updated, t)
 		case s.replacement != nil:
 			replaced = append(replaced, t)
-		case s != m.head || !m.headAdded:
+		case (s != m.head || !m.headAdded) && s != m.headBias:
 			kept = append(kept, t)
 		}
 	}
@@ -158,7 +167,8 @@ func (m *model) changes() []export.Change {
 		export.NewChange(export.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced),
 		export.NewChange(export.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
 		export.NewChange(export.Added, "the classifier", "The adapter's classification head is added.", classifier),
-		export.NewChange(export.LeftOut, "the language head", "A classifier has no use for the language head.", m.droppedHead),
+		export.NewChange(export.LeftOut, "the base's head", "The classifier has no use for the base's own head.", m.oldHead),
+		export.NewChange(export.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a classifier.", m.prefix), prefixed),
 		export.NewChange(export.Kept, "the rest", "The other tensors keep their values.", kept),
 	}, func(c export.Change) bool { return c.Count == 0 })
 }

@@ -4,6 +4,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -40,11 +41,12 @@ func TestMergeRefuses(t *testing.T) {
 		"another width":    {plain, []edit{set("shape", []int{4, 16})}, nil, lora.Options{}, "lora-no-match", "matched 3 of 4"},
 		"a layer short":    {plain, []edit{renamed("layers.1.", "layers.2.")}, nil, lora.Options{}, "lora-no-match", "matched 2 of 4"},
 		"headless base":    {"merges/tied-head", []edit{configured(object{"tie_word_embeddings": false})}, nil, lora.Options{}, "lora-no-match", "lm_head"},
-		"unknown head":     {"merges/tied-embedding", []edit{configured(object{"architectures": []string{"BioGptForCausalLM"}})}, nil, lora.Options{}, "lora-tied", "head"},
+		"unknown head":     {"merges/tied-embedding", []edit{configured(object{"architectures": []string{"TrOCRForCausalLM"}})}, nil, lora.Options{}, "lora-tied", "head"},
 		"head stored only": {"merges/tied-head", []edit{renamed("model.embed_tokens", "lm_head")}, nil, lora.Options{}, "lora-tied", "only the head"},
 		"ensured update":   {"merges/tied-head", nil, []edit{configured(object{"ensure_weight_tying": true})}, lora.Options{}, "lora-option", "ensure_weight_tying"},
-		"unknown family":   {"merges/classifier", []edit{configured(object{"architectures": []string{"BertForCausalLM"}})}, nil, lora.Options{}, "lora-no-match", "score"},
-		"another task":     {"merges/classifier", nil, []edit{configured(object{"task_type": "TOKEN_CLS"})}, lora.Options{}, "lora-no-match", "score"},
+		"unknown family":   {"merges/classifier", []edit{configured(object{"model_type": "albert"})}, nil, lora.Options{}, "lora-no-match", "score"},
+		"another task":     {"merges/classifier", nil, []edit{configured(object{"task_type": "QUESTION_ANS"})}, lora.Options{}, "lora-no-match", "score"},
+		"no dense layer":   {"architectures/roberta-token", []edit{configured(object{"model_type": "modernbert"})}, nil, lora.Options{}, "lora-classifier", "head.dense"},
 		"padded embedding": {"merges/grown", []edit{configured(object{"vocab_size": 20})}, nil, lora.Options{}, "lora-vocabulary", "vocab_size"},
 		"no bias for B's":  {"merges/lora-bias", []edit{renamed("q_proj.bias", "q_proj.shift")}, nil, lora.Options{}, "lora-no-match", "q_proj.bias"},
 	} {
@@ -133,14 +135,24 @@ func TestMergeUntiesAnImpliedTie(t *testing.T) {
 	c.CheckOutput(t, write(t, result, err))
 }
 
-func TestMergeFindsAHeadStoredAsEmbedOut(t *testing.T) {
-	const name = "lora/merge-modules-to-save"
-	result, err := lora.Merge(t.Context(), open(t, name+"/base", renamed("lm_head", "embed_out")), open(t, name+"/adapter"), lora.Options{})
-	got, _ := fixture.Safetensors(t, filepath.Join(write(t, result, err), "model.safetensors"))
-	want, _ := fixture.Safetensors(t, fixture.Path(t, name+"/merged.safetensors"))
-	if len(got) != len(want) || !cmp.Equal(got["embed_out.weight"].Data, want["lm_head.weight"].Data) {
-		t.Error("the saved head did not replace embed_out")
+func TestMergeFindsWhatIsStoredUnderAnOlderName(t *testing.T) {
+	for name, c := range map[string]struct{ prefix, current, stored string }{
+		"lora/merge-modules-to-save": {"", "lm_head.weight", "embed_out.weight"},
+		"architectures/bert-biases":  {"bert.embeddings.", "LayerNorm.bias", "LayerNorm.beta"},
+	} {
+		result, err := lora.Merge(t.Context(), open(t, name+"/base", renamed(c.current, c.stored)), open(t, name+"/adapter"), lora.Options{})
+		got, _ := fixture.Safetensors(t, filepath.Join(write(t, result, err), "model.safetensors"))
+		want, _ := fixture.Safetensors(t, fixture.Path(t, name+"/merged.safetensors"))
+		if len(got) != len(want) || !cmp.Equal(got[c.prefix+c.stored].Data, want[c.prefix+c.current].Data) {
+			t.Errorf("the adapter's %s did not replace %s", c.current, c.stored)
+		}
 	}
+}
+
+func TestMergeTakesNewTokensFromAFullState(t *testing.T) {
+	const name = "architectures/t5-grown-from-state"
+	result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/run"), lora.Options{})
+	fixture.Load(t, name).CheckOutput(t, write(t, result, err))
 }
 
 func TestMergeWarns(t *testing.T) {
@@ -160,6 +172,29 @@ func TestMergeWarns(t *testing.T) {
 	wantFinding(t, result, finding.Warning, "lora-alpha-overridden")
 	result, _ = lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, "lora/extract/model.pt"), lora.Options{Alpha: new(6.0)})
 	wantFinding(t, result, finding.Warning, "lora-own-base")
+}
+
+func TestMergeWarnsOnlyOfWhatTheAdapterShouldHold(t *testing.T) {
+	for name, want := range map[string]bool{"architectures/unsaved-biases": true, "architectures/fused-experts": false, "lora/merge-trained-bias": false} {
+		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), lora.Options{})
+		if got := slices.ContainsFunc(result.Findings, func(f finding.Finding) bool { return f.Code == "lora-incomplete" }); err != nil || got != want {
+			t.Errorf("%s: got %v, %v", name, result.Findings, err)
+		}
+	}
+}
+
+// A distributed checkpoint stores a tied weight once for each name.
+func TestMergeSeesATieInEqualValues(t *testing.T) {
+	result, _ := lora.Merge(t.Context(), open(t, "meshes/unwrapped-dcp/unwrapped"), nil, lora.Options{Alpha: new(6.0)})
+	wantFinding(t, result, finding.Warning, "lora-untied")
+}
+
+func TestMergeLabelsAClassifierOfAnUnknownFamily(t *testing.T) {
+	state := open(t, "architectures/classifier-state/run/state.pt", beside("config.json", `{"model_type": "albert", "architectures": ["AlbertForMaskedLM"]}`))
+	result, err := lora.Merge(t.Context(), state, nil, lora.Options{Alpha: new(6.0)})
+	if wantFinding(t, result, finding.Warning, "lora-class"); !holds(t, write(t, result, err), "config.json", "LABEL_2") {
+		t.Error("config.json lacks the third label")
+	}
 }
 
 func TestMergePrefersTheAdaptersTokenizer(t *testing.T) {

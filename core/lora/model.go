@@ -9,6 +9,8 @@ import (
 	"depickle/internal/human"
 )
 
+const modelConfigName = "config.json"
+
 // A slot is one tensor of the merged model.
 type slot struct {
 	name string
@@ -40,8 +42,7 @@ type model struct {
 	byName map[string]*slot
 	config checkpoint.Node // its config.json, or absent
 	vocabulary
-	classifier  *slot          // the head that the adapter adds, if any
-	droppedHead []tensor.Named // the one that it takes the place of
+	classifier
 
 	match    Match
 	misfits  []string // the mismatched, with their shapes
@@ -50,7 +51,7 @@ type model struct {
 }
 
 func newModel(base *state) (*model, error) {
-	config, err := base.JSON("config.json")
+	config, err := base.JSON(modelConfigName)
 	if err != nil {
 		return nil, err
 	}
@@ -76,6 +77,17 @@ func newMatch() Match {
 func (m *model) add(s *slot) *slot {
 	m.slots, m.byName[s.name] = append(m.slots, s), s
 	return s
+}
+
+// class returns the model's class in transformers, or "".
+func (m *model) class() string {
+	class, _ := m.config.Get("architectures").At(0).Text()
+	return class
+}
+
+func (m *model) modelType() string {
+	modelType, _ := m.config.Get("model_type").Text()
+	return modelType
 }
 
 // option reads config.json, where a multimodal model keeps its text options one level down.

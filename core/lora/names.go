@@ -21,7 +21,7 @@ var (
 		"embed_tokens", "wte", "word_embeddings", "word_embedding", "embed_in", "shared", "tok_embeddings", "tokens_embed", "embeddings", "embedding",
 	}
 	headNames = []string{
-		"lm_head", "embed_out", "output", "output_layer", "output_projection", "proj_out", "head", "decoder", "lm_loss", "generator_lm_head",
+		"lm_head", "embed_out", "output", "output_layer", "output_projection", "proj_out", "head", "decoder", "lm_loss", "generator_lm_head", "vocab_projector",
 	}
 )
 
@@ -36,4 +36,24 @@ func namesHead(module string) bool { return namesOneOf(module, headNames) }
 
 func namesVocabulary(module string) bool {
 	return namesHead(module) || namesOneOf(module, embeddingNames)
+}
+
+// transformers 5 renames these heads to lm_head when it loads them: GPT-NeoX's, and that of most multimodal models.
+var storedHeadNames = []string{"embed_out.weight", "language_model.lm_head.weight"}
+
+// storedName undoes what transformers renames inside the layers as it loads them, where no
+// rename of a prefix could: in vision transformers, and the layer norms of the first BERT models.
+func storedName(modelType, name string) string {
+	attention := ".attention.self."
+	switch modelType {
+	case "vit", "deit", "beit", "audio-spectrogram-transformer":
+		name, attention = strings.Replace(name, "layers.", "encoder.layer.", 1), ".attention.attention."
+	case "swin":
+	default:
+		return strings.NewReplacer("LayerNorm.weight", "LayerNorm.gamma", "LayerNorm.bias", "LayerNorm.beta").Replace(name)
+	}
+	return strings.NewReplacer(
+		".attention.q_proj.", attention+"query.", ".attention.k_proj.", attention+"key.", ".attention.v_proj.", attention+"value.",
+		".attention.o_proj.", ".attention.output.dense.", ".mlp.fc1.", ".intermediate.dense.", ".mlp.fc2.", ".output.dense.",
+	).Replace(name)
 }

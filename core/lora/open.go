@@ -76,6 +76,9 @@ func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, e
 		if s, err = j.open(base, j.Select); err != nil {
 			return nil, nil, err
 		}
+		if err := a.findResized(s); err != nil {
+			return nil, nil, err
+		}
 	}
 	switch {
 	case a.otherMethod(a.config) != "":

@@ -51,7 +51,7 @@ var quantizedLeaves = []string{"absmax", "quant_map", "SCB", "qweight", "qzeros"
 const fixQuantized = "Merge into the unquantized model, and quantize the result."
 
 func refuseQuantized(base *state) error {
-	config, err := base.JSON("config.json")
+	config, err := base.JSON(modelConfigName)
 	if err != nil {
 		return err
 	}

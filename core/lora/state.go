@@ -33,6 +33,7 @@ func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
 	if err != nil {
 		return nil, err
 	}
+	setOptimizerAside(c, weights)
 	s := &state{Checkpoint: c, weights: weights, adapters: []string{}}
 	for _, named := range weights.Tensors {
 		key := peft.Parse(named.Name)
@@ -51,8 +52,30 @@ func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
 	return s, nil
 }
 
-// findRole looks for the weight that a LoRA tensor updates. PEFT's own files
-// hold that only for an embedding or a head.
+// setOptimizerAside takes optimizer state out of an adapted model's weights. It lies among them
+// when no wrapper key sets the two apart, and a distributed checkpoint names it after the LoRA tensors.
+func setOptimizerAside(c *checkpoint.Checkpoint, w *checkpoint.Weights) {
+	if !slices.ContainsFunc(w.Tensors, mayBeLoRA) {
+		return
+	}
+	isOptimizer, roles := map[string]bool{}, c.Roles()
+	for i, t := range c.Tensors() {
+		if roles[i] == checkpoint.RoleOptimizer {
+			isOptimizer[t.Name] = true
+		}
+	}
+	w.Tensors = slices.DeleteFunc(w.Tensors, func(t tensor.Named) bool {
+		if t.Name = join(w.Path, w.Prefix+t.Name); isOptimizer[t.Name] {
+			w.Optimizer = append(w.Optimizer, t)
+		}
+		return isOptimizer[t.Name]
+	})
+}
+
+func mayBeLoRA(t tensor.Named) bool { return strings.Contains(t.Name, "lora_") }
+
+// findRole looks for the weight that a LoRA tensor updates. That of an embedding or a head
+// proves little: PEFT's own files hold it, and if it is tied, so do states of trainable tensors only.
 func (s *state) findRole() Role {
 	if len(s.outers) == 0 {
 		return RoleNone
@@ -63,12 +86,17 @@ func (s *state) findRole() Role {
 			weighted[module] = true
 		}
 	}
+	role := RoleFull
 	for _, e := range s.entries {
-		if e.key.Part.IsLoRA() && weighted[e.key.Name] && (e.key.Adapter != "" || !namesVocabulary(e.key.Name)) {
+		switch {
+		case !e.key.Part.IsLoRA():
+		case weighted[e.key.Name] && !namesVocabulary(e.key.Name):
 			return RoleFull
+		case !weighted[e.key.Name] || e.key.Adapter == "":
+			role = RoleAdapter
 		}
 	}
-	return RoleAdapter
+	return role
 }
 
 // plainName returns a key's name in the model without PEFT's wrappers.
@@ -97,7 +125,7 @@ func (s *state) otherMethod(config peft.Config) string { return cmp.Or(config.Me
 func Identify(c *checkpoint.Checkpoint) Contents {
 	none := Contents{Role: RoleNone, Adapters: []string{}}
 	_, configured := c.File(peft.ConfigName)
-	if !configured && !slices.ContainsFunc(c.Tensors(), func(t tensor.Named) bool { return strings.Contains(t.Name, "lora_") }) {
+	if !configured && !slices.ContainsFunc(c.Tensors(), mayBeLoRA) {
 		return none // Most checkpoints end here, without every name being parsed.
 	}
 	s, err := readState(c, "")

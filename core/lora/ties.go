@@ -27,29 +27,50 @@ func (m *model) configTies() bool {
 
 // unstoredHead adds the head that a tied base leaves out, if name can be that head's.
 func (m *model) unstoredHead(name string) *slot {
-	prefix, isHead := strings.CutSuffix(name, "lm_head.weight")
+	prefix, isHead := strings.CutSuffix(name, cmp.Or(ownHeadNames[m.class()], "lm_head")+".weight")
 	if !isHead || m.head != nil || len(m.embeddings) != 1 || !m.configTies() {
 		return nil
 	}
 	if rest, ok := strings.CutPrefix(m.embeddings[0].name, prefix); !ok || prefix != "" && strings.Count(rest, ".") < 2 {
 		return nil
 	}
+	if prefix == "" && strings.HasPrefix(m.embeddings[0].name, "language_model.model.") {
+		name = "language_model." + name
+	}
 	m.head, m.headAdded = m.add(&slot{name: name, base: m.embeddings[0].base}), true
 	return m.head
+}
+
+// unstoredBias adds the bias of a head like BERT's, which the tie makes the same as its parent's.
+func (m *model) unstoredBias(name string) *slot {
+	parent, ok := strings.CutSuffix(name, ".decoder.bias")
+	own := m.byName[parent+".bias"]
+	if !ok || own == nil || m.byName[name] != nil || !m.configTies() {
+		return nil
+	}
+	m.headBias = m.add(&slot{name: name, base: own.base, replacement: own.replacement})
+	return m.headBias
 }
 
 // These follow the _tied_weights_keys of transformers' model classes.
 var (
 	headless      = regexp.MustCompile(`(Classification|QuestionAnswering|MultipleChoice|Model)$`)
 	hasHead       = regexp.MustCompile(`(Heads?|MT)Model$`)
-	causal        = regexp.MustCompile(`(ForCausalLM|LMHeadModel)$`)
-	otherHeadName = regexp.MustCompile(`^(BioGpt|TrOCR|Whisper|Blt|ProphetNet)`)
-	besideLMHead  = regexp.MustCompile(`^((model\.)?(decoder\.)?embed_tokens|(transformer\.)?(wte|word_embeddings)|backbone\.embeddings)\.weight$`)
+	causal        = regexp.MustCompile(`(ForCausalLM|LMHeadModel|ForConditionalGeneration)$`)
+	otherHeadName = regexp.MustCompile(`^(TrOCR|Whisper|Blt|ProphetNet|Csm)`)
+	besideLMHead  = regexp.MustCompile(`^((model\.|language_model\.model\.)?(decoder\.|language_model\.|text_model\.)?embed_tokens|` +
+		`(transformer\.)?(wte|word_embeddings)|backbone\.embeddings)\.weight$`)
+	// Each of these ties only its head, and has the same arithmetic without the tie.
+	ownHeadNames = map[string]string{
+		"WhisperForConditionalGeneration": "proj_out", "BioGptForCausalLM": "output_projection",
+		"ModernBertForMaskedLM": "decoder", "DistilBertForMaskedLM": "vocab_projector",
+		"BertForMaskedLM": "cls.predictions.decoder", "RobertaForMaskedLM": "lm_head.decoder", "XLMRobertaForMaskedLM": "lm_head.decoder",
+	}
 )
 
 // keepHead gives a tied head that is not stored a slot, so that it keeps its weight while the embedding changes.
 func (m *model) keepHead(config peft.Config) error {
-	class, _ := m.config.Get("architectures").At(0).Text()
+	class := m.class()
 	lacksHead := func(class string) bool { return headless.MatchString(class) && !hasHead.MatchString(class) }
 	if class == "" || lacksHead(class) { // The adapter may have been trained with a head on top.
 		class = cmp.Or(config.Text("auto_mapping", "base_model_class"), class)
@@ -58,7 +79,7 @@ func (m *model) keepHead(config peft.Config) error {
 		}
 	}
 	switch {
-	case lacksHead(class):
+	case lacksHead(class), m.unstoredHead(ownHeadNames[class]+".weight") != nil:
 		return nil
 	case causal.MatchString(class) && !otherHeadName.MatchString(class) && besideLMHead.MatchString(m.embeddings[0].name) && m.unstoredHead("lm_head.weight") != nil:
 		return nil
@@ -76,7 +97,7 @@ func (m *model) prepareToUntie(config peft.Config) error {
 	embeddingChanges := slices.ContainsFunc(m.embeddings, ownChange)
 	parting := m.configTies() && (embeddingChanges || ownChange(m.head))
 	switch seq2seq, _ := m.config.Get("is_encoder_decoder").Bool(); {
-	case seq2seq && (embeddingChanges || parting):
+	case seq2seq && ownHeadNames[m.class()] == "" && (embeddingChanges || parting):
 		return cannotUntie("an encoder-decoder model shares its embedding more widely, and tie_word_embeddings may change its arithmetic")
 	case m.configTies() && len(m.embeddings) == 0 && ownChange(m.byName["lm_head.weight"]) && m.option("vocab_size").IsSet():
 		return cannotUntie("the base stores only the head, and the name of its embedding is unknown")
@@ -116,7 +137,8 @@ func (m *model) tiedGroups(ctx context.Context) (_ [][]*slot, err error) {
 	identity := func(s *slot) any { return s.base.Identity() }
 	if tied, given := m.option(tieOption).Bool(); m.head != nil {
 		embedding, shared := m.embeddings[0], false
-		if m.configTies() && (m.head.touched() || embedding.touched()) {
+		// Only their values show that the two were tied, if a distributed checkpoint stored each.
+		if (m.configTies() || !m.config.Exists()) && (m.head.touched() || embedding.touched()) {
 			if shared, err = equalTensors(ctx, m.head.base, embedding.base); err != nil {
 				return nil, err
 			}
@@ -188,9 +210,12 @@ var (
 func (j *job) untie(m *model) {
 	others := m.untied
 	if m.configTies() && slices.Contains(m.untied, m.head) {
+		m.unstoredBias(strings.TrimSuffix(m.head.name, "weight") + "bias")
 		m.setOption(tieOption, false)
 		j.note(untiedInConfig, m.head.name, m.embeddings[0].name)
-		others = slices.DeleteFunc(slices.Clone(others), func(s *slot) bool { return s == m.head || s == m.embeddings[0] })
+		others = slices.DeleteFunc(slices.Clone(others), m.perToken)
+	} else if !slices.Contains(m.untied, m.headBias) {
+		m.slots = slices.DeleteFunc(m.slots, func(s *slot) bool { return s == m.headBias })
 	}
 	var names []string
 	for _, s := range others {

@@ -50,13 +50,18 @@ def edit(case: Case, name: str, **changes: Any) -> None:
     write_json(case.path(name), json.loads(case.path(name).read_text()) | changes)
 
 
-def merged(case: Case, model: peft.PeftModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-    """merge_and_unload(), which is right only once nothing is tied. For a language model, its logits prove it."""
-    untied = copy.deepcopy(model).to(dtype)
-    for module in untied.modules():
+def unshared(model: peft.PeftModel) -> peft.PeftModel:
+    """A copy in which nothing is tied."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(parameter.detach().clone()))
-    plain = untied.merge_and_unload()
+    return model
+
+
+def merged(case: Case, model: peft.PeftModel, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """merge_and_unload(), which is right only once nothing is tied. For a language model, its logits prove it."""
+    plain = unshared(model).to(dtype).merge_and_unload()
     if isinstance(plain, PreTrainedModel) and plain.dtype == torch.float32 and dtype is None:
         ids = tokens(2, vocab=plain.config.vocab_size)
         logits = model(input_ids=ids).logits

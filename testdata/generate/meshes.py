@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+import peft
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -24,7 +25,7 @@ from torch.distributed._shard import _shard_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint._extension import StreamTransformExtension
 from torch.distributed.checkpoint.filesystem import SerializationFormat
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, get_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FlatParameter, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -157,13 +158,27 @@ def hybrid(mesh: DeviceMesh) -> dict[str, Any]:
     }
 
 
+def layouts(mesh: DeviceMesh) -> dict[str, Any]:
+    """An adapter on a tied head, saved in the ways that trainers use."""
+    model = with_lora(llama(layers=1, width=4, tie_word_embeddings=True), target_modules=["q_proj", "lm_head"])
+    fully_shard(model, mesh=mesh)
+    optimizer = train(model, 2)
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.save({"app": {"model": weights, "optim": moments}}, checkpoint_id="app")
+    dcp.save({**weights, "optimizer": moments}, checkpoint_id="unwrapped")
+    dcp.save(get_model_state_dict(model, options=StateDictOptions(ignore_frozen_params=True)), checkpoint_id="trainable")
+    rows = {"weight": distribute_tensor(torch.randn(4, 2), mesh, [Shard(0), Shard(0)])}
+    dcp.save(rows, storage_writer=dcp.HuggingFaceStorageWriter("slices", save_distributed=True))
+    return {"tied": peft.get_peft_model_state_dict(model, gathered(weights), save_embedding_layers=False)}
+
+
 def worker(rank: int, folder: str) -> None:
     os.chdir(folder)  # The checkpoint metadata records its own path, so that path has to be relative.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=len(RANKS))
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     truth: dict[str, Any] = {}
-    steps: list[Callable[[DeviceMesh], dict[str, Any]]] = [placements, oddities, tensor_parallel, pipeline, hybrid]
+    steps: list[Callable[[DeviceMesh], dict[str, Any]]] = [placements, oddities, tensor_parallel, pipeline, hybrid, layouts]
     for number, step in enumerate(steps):
         torch.manual_seed(number)
         truth |= step(mesh)
@@ -214,6 +229,13 @@ def generate(new: Family) -> None:
     refuse("ragged", "Local shards of 1 + 2 rows where the placement says 2 + 1.", ranks("ragged"), "placement")
     refuse("compressed-dcp", "Pieces written through a stream transform.", ["compressed"], "stream.deflate")
     refuse("safetensors-dcp", "Pieces written in the safetensors format.", ["safetensors"], "safetensors")
+    refuse("slices", "HuggingFaceStorageWriter's files, which look like whole tensors.", ["slices"], "slices from")
+
+    for name, about in (("app", "As in PyTorch's tutorial."), ("unwrapped", "The optimizer lies among the weights, as in torchtitan.")):
+        case = new(f"{name}-dcp")
+        case.expect(about, "lora-extract", copy(case, [name]), options={"names": "peft", "alpha": 6}, tensors=fingerprints(truth["tied"]))
+    case = new("trainable-dcp")
+    case.expect("Without frozen weights, but for the tied head's.", "lora-verify", copy(case, ["trainable"]), lora=summary(truth["tied"]))
 
     case = new("hybrid")
     copy(case, ranks("model") + ranks("optim"), "run/")

@@ -90,9 +90,10 @@ func (c Config) Saves(name string) bool {
 	})
 }
 
-// TrainsBias reports whether the bias option trains the tensor called leaf in a module.
-func (c Config) TrainsBias(leaf string, adapted bool) bool {
-	return c.Text("bias") == "all" && strings.Contains(leaf, "bias") || c.Text("bias") == "lora_only" && adapted && leaf == "bias"
+// TrainsBias reports whether the bias option trains a tensor, whose module may be adapted.
+// "all" goes by the whole name, and so takes in T5's relative_attention_bias.weight.
+func (c Config) TrainsBias(name string, adapted bool) bool {
+	return c.Text("bias") == "all" && strings.Contains(name, "bias") || c.Text("bias") == "lora_only" && adapted && strings.HasSuffix(name, ".bias")
 }
 
 // TargetsParameters reports whether the adapter updates bare parameters, such as fused experts.

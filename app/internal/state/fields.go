@@ -60,12 +60,19 @@ type Fields map[Field]string
 // On reports whether a checkbox is ticked.
 func (f Fields) On(field Field) bool { return f[field] != "" }
 
-// forgetPair resets the fields that describe particular checkpoints, when those change.
-func (f Fields) forgetPair() {
-	for _, field := range []Field{SelectA, SelectB, LoRASelect, Adapter, Alpha, RSLoRA, Rename, Layout} {
+func (f Fields) forget(fields ...Field) {
+	for _, field := range fields {
 		delete(f, field)
 	}
 }
+
+// forgetPair resets the fields that describe particular checkpoints, when those change.
+func (f Fields) forgetPair() {
+	f.forget(SelectA, SelectB, LoRASelect, Adapter, Alpha, RSLoRA, Rename, Layout)
+}
+
+// answeredBy lists the fields that stand in for a file of this name.
+var answeredBy = map[string][]Field{"config.json": {NHead}, "adapter_config.json": {Alpha, RSLoRA}}
 
 // Mistakes says what is wrong with each field of the visible job that cannot be read.
 func (s *State) Mistakes() map[Field]string {
@@ -152,9 +159,6 @@ func (r fieldReader) thresholds() ghost.Options {
 
 func (r fieldReader) lora(job worker.Job) lora.Options {
 	options := lora.Options{Select: r.Fields[LoRASelect], Adapter: r.Fields[Adapter], RSLoRA: r.On(RSLoRA), Layout: lora.Layout(r.Fields[Layout])}
-	if r.text(Alpha) != "" && job != worker.Load {
-		options.Alpha = new(r.number(Alpha, 0))
-	}
 	if r.On(Rename) && job != worker.Extract {
 		options.Rename, _ = lora.ParseRename(r.Fields[Rename]) // It is a proposal, never typed.
 	}
@@ -164,6 +168,9 @@ func (r fieldReader) lora(job worker.Job) lora.Options {
 	}
 	if job == worker.Extract {
 		options.Names = cmp.Or(lora.Names(r.Fields[Names]), lora.NamesPEFT)
+	}
+	if r.text(Alpha) != "" && job != worker.Load && options.Names != lora.NamesKeep {
+		options.Alpha = new(r.number(Alpha, 0))
 	}
 	if options.Names == lora.NamesKeep && r.text(Iteration) != "" {
 		options.Iteration = new(r.whole(Iteration, 0))

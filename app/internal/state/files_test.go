@@ -183,3 +183,54 @@ func TestBeforeAndAfterGoByTheirSteps(t *testing.T) {
 		s.expect(state.PhaseReady, worker.Resume)
 	}
 }
+
+func TestOptionsOutliveAnAddedOrRemovedFile(t *testing.T) {
+	s := newSession(t)
+	s.drop("edges/ema/model.pt")
+	s.set(state.Select, "ema.shadow")
+	s.event(s.dropping(source.Bytes("tokenizer.json", []byte("{}"))))
+	s.settle()
+	s.write("edges/ema")
+	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[1].ID))
+	s.write("edges/ema")
+}
+
+func TestAConfigAnswersOnTheTabThatAsked(t *testing.T) {
+	s := newSession(t)
+	s.drop("adapters/extract-several/state.pt")
+	s.open(worker.Extract)
+	s.set(state.Alpha, "1")
+	s.drop("lora/merge-plain/adapter/adapter_config.json")
+	if s.Job != worker.Extract || s.Fields.On(state.Alpha) {
+		t.Errorf("%s is shown with the options %v", s.Job, s.Fields)
+	}
+	s.drop("lora/merge-rslora/adapter/adapter_config.json")
+	s.shows("replaces")
+}
+
+func TestCompletingTheBaseKeepsThePair(t *testing.T) {
+	s := newSession(t)
+	s.drop("lora/merge-plain/base/model.safetensors")
+	s.drop("lora/merge-plain/adapter")
+	s.drop("lora/merge-rslora/adapter")
+	s.do(state.Choose, state.RefText(s.Entries()[1].Ref))
+	s.drop("lora/merge-plain/base/config.json")
+	s.write("lora/merge-plain")
+}
+
+func TestNamesakesAmongOtherFilesAreNotPairedByGuess(t *testing.T) {
+	s := newSession(t)
+	s.drop("lora/merge-plain/adapter/adapter_config.json", "lora/merge-rslora/adapter/adapter_config.json",
+		"lora/merge-plain/adapter/adapter_model.safetensors", "lora/merge-rslora/adapter/adapter_model.safetensors")
+	s.expectOpen()
+	s.shows("one checkpoint at a time")
+}
+
+func TestAHiddenFieldDoesNotBlockAWrite(t *testing.T) {
+	s := newSession(t)
+	s.drop(fixture.Load(t, "lora/extract").Paths()...)
+	s.open(worker.Extract)
+	s.set(state.Alpha, "many")
+	s.set(state.Names, "keep")
+	s.write("lora/extract")
+}

@@ -3,6 +3,7 @@ package state
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -56,13 +57,17 @@ func isPair(set *worker.Set) bool {
 	return !a.Broken && !b.Broken && top(a) != top(b) && isAdapter(a) == isAdapter(b) && a.HasWeights == b.HasWeights
 }
 
-// choose shows a checkpoint. Options start afresh: one model's head count is not another's.
+// choose shows a checkpoint. Options start afresh, since one model's head count is not
+// another's, unless it has an output waiting.
 func (s *State) choose(e *worker.Entry) {
 	if e == nil || e == s.Current {
 		return
 	}
 	s.forgive()
 	s.Current, s.Fields, s.Inspector = e, Fields{}, Inspector{}
+	if s.Outcome != nil && s.Outcome.shown == e {
+		s.Fields = maps.Clone(s.Outcome.fields)
+	}
 	s.Jobs = s.fittingJobs()
 	s.Job, s.guessed = s.Jobs[0], true
 }

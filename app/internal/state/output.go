@@ -1,6 +1,7 @@
 package state
 
 import (
+	"maps"
 	"time"
 
 	"depickle/app/internal/browser"
@@ -15,18 +16,20 @@ type Outcome struct {
 	Report *core.Report
 	Took   time.Duration
 
-	query worker.Query
+	query  worker.Query
+	shown  *worker.Entry // the checkpoint that was on screen
+	fields Fields        // with these options
 }
 
 // A wish to write waits until the plan for the options on screen is there.
 type wish struct{ folder *browser.Folder }
 
-// outcome returns the last outcome if it belongs to the visible screen.
+// outcome returns the last outcome if it is that of the job, checkpoints and options on screen.
 func (s *State) outcome() *Outcome {
 	if s.Outcome == nil || s.Current == nil || s.Outcome.query.Job != s.Job {
 		return nil
 	}
-	if q, _ := s.query(s.Job); q.Of != s.Outcome.query.Of || q.With != s.Outcome.query.With {
+	if q, mistakes := s.query(s.Job); len(mistakes) > 0 || q.Key() != s.Outcome.query.Key() {
 		return nil
 	}
 	return s.Outcome
@@ -80,16 +83,25 @@ func (s *State) TooLarge() string {
 }
 
 func (s *State) saved(event browser.Saved) {
-	if s.Task != nil && s.Task.request.Write {
+	switch {
+	case s.Task != nil && s.Task.request.Write:
 		s.Task.saved = event
-	} else if s.Outcome == nil { // The cancel came a moment too late.
+	case event.Folder != "": // From here on, the cancel came a moment too late.
+		s.Notice = "The job had just finished. Its verified files are in the folder “" + event.Folder + "”."
+	case s.Outcome == nil:
 		s.host.Clear()
 	}
 }
 
+// hasCommitted reports a write of which only the report is still on its way.
+func (t *Task) hasCommitted() bool { return t != nil && len(t.saved.Outputs) > 0 }
+
 func (s *State) written(task *Task, reply worker.Reply) {
 	s.Notice, s.Copied = "", ""
-	s.Outcome = &Outcome{Saved: task.saved, Report: reply.Report, Took: reply.Took, query: *task.request.Query}
+	s.Outcome = &Outcome{
+		Saved: task.saved, Report: reply.Report, Took: reply.Took,
+		query: *task.request.Query, shown: s.Current, fields: maps.Clone(s.Fields),
+	}
 	if reply.Report.Verification == nil {
 		s.failure = refusal(reply.Report)
 		s.focus("#" + ProblemID)

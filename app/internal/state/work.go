@@ -202,7 +202,7 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 }
 
 func (s *State) cancel() {
-	if s.Task == nil {
+	if s.Task == nil || s.Task.hasCommitted() {
 		return
 	}
 	request := s.Task.request
@@ -236,6 +236,9 @@ func (s *State) workerGone() {
 // crashed waits for the user, since asking again at once might crash again for ever.
 func (s *State) crashed(err error) {
 	busy := s.Task != nil || s.line.lookup != nil
+	if s.Task.hasCommitted() { // Without its report, the output cannot be offered.
+		s.host.Clear()
+	}
 	s.workerGone()
 	if busy {
 		s.failure, s.Stopped, s.Scanning, s.Picked = finding.Sentence(err.Error()), true, false, nil

@@ -1,0 +1,151 @@
+package state
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+
+	"depickle/app/internal/browser"
+	"depickle/app/internal/worker"
+	"depickle/internal/human"
+	"depickle/internal/lists"
+)
+
+func (s *State) dropped(files []browser.File) {
+	if s.Writing() {
+		s.Notice = "Those files were not opened, because a job is running. Let it finish or cancel it, then drop them again."
+		return
+	}
+	drops := [][]browser.File{files}
+	byName := lists.GroupBy(files, func(f browser.File) string { return f.Name })
+	if len(byName) == 1 {
+		drops = slices.Collect(slices.Chunk(files, 1))
+	} else if i := slices.IndexFunc(byName, func(namesakes []browser.File) bool { return len(namesakes) > 1 }); i >= 0 {
+		// A guess could give one model's config to another.
+		s.Notice = fmt.Sprintf("Those files were not opened, because several are called %s. Drop their folders, or one checkpoint at a time.",
+			human.Clip(byName[i][0].Name, 80))
+		return
+	}
+	s.forgive()
+	s.discardOutcome()
+	s.drops = append(s.drops, drops...)
+}
+
+var adapterFile = regexp.MustCompile(`adapter|training_state|trainer_state|optim|sched|scaler|rng`)
+
+// completable lists the checkpoints on screen that new files may belong to, the likeliest first.
+func (s *State) completable(files []browser.File) []worker.Ref {
+	if s.Current == nil {
+		return nil
+	}
+	q, _ := s.query(s.Job)
+	switch {
+	case q.With == worker.Ref{} || !s.Job.Writes():
+		return []worker.Ref{s.Current.Ref}
+	case adapterFile.MatchString(path.Base(files[0].Name)):
+		return []worker.Ref{q.With, q.Of}
+	}
+	return []worker.Ref{q.Of, q.With}
+}
+
+// opened takes in the set that a drop or a removal made.
+func (s *State) opened(task *Task, set *worker.Set) {
+	if completed := s.Entry(set.Completes); completed != nil {
+		s.completed(task, completed, set)
+	} else if old := s.set(task.replaces); old != nil {
+		s.replace(old, set)
+	} else {
+		s.add(set)
+	}
+	s.focus("#" + HeadingID)
+}
+
+func (s *State) add(set *worker.Set) {
+	s.Sets = slices.DeleteFunc(s.Sets, isDeadEnd)
+	s.makeNamesUnique(set)
+	s.Sets = append(s.Sets, set)
+	switch s.choose(likeliest(set)); {
+	case s.Current.Broken || s.usesTwo():
+	case len(set.Checkpoints) > 1:
+		s.Notice = fmt.Sprintf("There are %d checkpoints here. Choose another under “Open checkpoints”.", len(set.Checkpoints))
+	case len(s.Sets) > 1:
+		s.Notice = "Opened by itself. What you dropped before is still under “Open checkpoints”."
+	}
+}
+
+// completed takes in a set that is the one of e with the task's files added.
+func (s *State) completed(task *Task, e *worker.Entry, set *worker.Set) {
+	old, added := s.set(e.Set), task.request.Open.Files
+	s.replace(old, set)
+	for _, f := range set.Files {
+		if slices.Contains(added, f.ID) {
+			s.Fields.forget(answeredBy[path.Base(f.Name)]...)
+		}
+	}
+	whole := successor(e, set)
+	s.Notice = fmt.Sprintf("Added %s to %s.", task.subject, human.Clip(whole.Name, 80))
+	if lost := len(old.Files) + len(added) - len(set.Files); lost > 0 {
+		s.Notice += fmt.Sprintf(" That replaces %s of the same name.", human.Count(lost, "file"))
+	}
+	if whole == s.Current && whole.Summary.OptimizerBytes > 0 && e.Summary.OptimizerBytes == 0 && e.HasWeights && !e.Broken {
+		s.show(worker.Health)
+	}
+}
+
+// replace puts a set in the place of the one that it was made from. If the
+// checkpoints on screen are still there, what the user chose for them stays.
+func (s *State) replace(old, set *worker.Set) {
+	current, partner, job, fields, chosen := s.Current, s.Partner(s.Job), s.Job, s.Fields, !s.guessed
+	at := slices.Index(s.Sets, old)
+	s.Sets = slices.Delete(s.Sets, at, at+1)
+	s.makeNamesUnique(set)
+	s.Sets = slices.Insert(s.Sets, at, set)
+
+	survived := true
+	follow := func(e *worker.Entry) *worker.Entry {
+		if e == nil || e.Set != old.ID {
+			return e
+		}
+		next := successor(e, set)
+		survived = survived && (next.Name == e.Name || len(old.Checkpoints) == 1 && len(set.Checkpoints) == 1)
+		return next
+	}
+	s.Current = nil
+	s.choose(follow(current))
+	if partner = follow(partner); !survived {
+		return
+	}
+	if chosen && !current.Broken {
+		s.Fields = fields
+		s.show(job)
+		s.guessed = false
+	}
+	if partner != nil {
+		s.Fields[PartnerOf(job)] = RefText(partner.Ref)
+	}
+}
+
+// successor returns what a checkpoint has become in a set that was made from its own.
+func successor(e *worker.Entry, set *worker.Set) *worker.Entry {
+	return cmp.Or(find(set.Checkpoints, func(other *worker.Entry) bool { return other.Name == e.Name }), likeliest(set))
+}
+
+// isDeadEnd reports a lone file that could not be read. The next drop takes its place.
+func isDeadEnd(set *worker.Set) bool {
+	return len(set.Files) == 1 && set.Checkpoints[0].Broken && set.Checkpoints[0].Summary.Tensors == 0
+}
+
+func (s *State) makeNamesUnique(set *worker.Set) {
+	taken := map[string]bool{}
+	for _, e := range s.Entries() {
+		taken[e.Name] = true
+	}
+	for _, e := range set.Checkpoints {
+		for name, n := e.Name, 2; taken[e.Name]; n++ {
+			e.Name = fmt.Sprintf("%s (%d)", name, n)
+		}
+		taken[e.Name] = true
+	}
+}

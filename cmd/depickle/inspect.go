@@ -106,7 +106,7 @@ func (p *printer) tensors(tensors []core.TensorInfo, options core.InspectOptions
 			row = append(row, t.SHA256)
 		}
 		remark := t.Problem
-		if t.TiedTo != "" {
+		if remark == "" && t.TiedTo != "" {
 			remark = "tied to " + human.Clip(t.TiedTo, 200)
 		}
 		rows = append(rows, append(row, remark))

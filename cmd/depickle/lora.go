@@ -181,7 +181,7 @@ func adapterFlags(command *cobra.Command, options *lora.Options) {
 }
 
 func scaleFlags(command *cobra.Command, options *lora.Options) {
-	command.Flags().Func("alpha", "the run's lora_alpha, `N`, if no adapter_config.json gives it", func(text string) error {
+	command.Flags().Func("alpha", "the run's lora_alpha, `N`; it overrides that of an adapter_config.json", func(text string) error {
 		alpha, err := strconv.ParseFloat(text, 64)
 		options.Alpha = &alpha
 		if err != nil {

@@ -3,16 +3,21 @@ package main
 import (
 	"context"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/ghost"
 	"depickle/core/lora"
 	"depickle/core/tensor"
 )
 
-var errNoAdapter = finding.Problemf("usage", "Give the full state first, and then the adapter.", "these paths make up one checkpoint")
+var (
+	errNoAdapter = finding.Problemf("usage", "Give the full state first, and then the adapter.", "these paths make up one checkpoint")
+	errTooMany   = finding.Problemf("several-checkpoints", "Give one model and one adapter, each as a file or a folder.", "these paths cannot be sorted into a model and an adapter")
+)
 
 // A pathGroup is the paths of one checkpoint, and what the first of them opens as.
 type pathGroup struct {
@@ -20,14 +25,26 @@ type pathGroup struct {
 	opened *checkpoint.Checkpoint
 }
 
-// oneOrTwo opens paths as one checkpoint or as two, in their order. Rank files
+var shardName = regexp.MustCompile(`(-\d+-of-\d+\.\w+|\.\w+\.index\.json)$`)
+
+// takes reports whether the next path, which opens as c, is more of the same checkpoint.
+func (g *pathGroup) takes(path string, c *checkpoint.Checkpoint) bool {
+	first := g.paths[0]
+	if shardName.MatchString(path) && shardName.MatchString(first) {
+		return shardName.ReplaceAllString(path, "") == shardName.ReplaceAllString(first, "")
+	}
+	isTrainingState := c.Main == nil && ghost.Applies(c)
+	return lacksRanks(c) && lacksRanks(g.opened) || isTrainingState && filepath.Dir(path) == filepath.Dir(first)
+}
+
+// oneOrTwo opens paths as one checkpoint or as two, in their order. Rank files or shards
 // that follow each other belong together, and a JSON file goes with the checkpoint
 // that it describes. The second is nil if there is only one.
 func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *checkpoint.Checkpoint, err error) {
 	var groups []*pathGroup
 	var configs []string
 	for _, path := range paths {
-		if filepath.Ext(path) == ".json" && !strings.HasSuffix(path, ".index.json") {
+		if isJSON(path) && !strings.HasSuffix(path, ".index.json") {
 			configs = append(configs, path)
 			continue
 		}
@@ -35,7 +52,7 @@ func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *c
 		if err != nil {
 			return nil, nil, err
 		}
-		if last := len(groups) - 1; last >= 0 && lacksRanks(c) && lacksRanks(groups[last].opened) {
+		if last := len(groups) - 1; last >= 0 && groups[last].takes(path, c) {
 			groups[last].paths = append(groups[last].paths, path)
 		} else {
 			groups = append(groups, &pathGroup{[]string{path}, c})
@@ -45,7 +62,9 @@ func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *c
 		if len(paths) == 1 && len(groups) == 1 {
 			return groups[0].opened, nil, nil
 		}
-		first, err = o.checkpoint(ctx, paths...)
+		if first, err = o.checkpoint(ctx, paths...); finding.CodeOf(err) == "several-checkpoints" && len(groups) > 2 {
+			err = errTooMany
+		}
 		return first, nil, err
 	}
 	model, adapter := groups[0], groups[1]

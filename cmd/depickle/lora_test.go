@@ -12,7 +12,7 @@ import (
 func TestLoRACommands(t *testing.T) {
 	const ranks = "@sharded/ranks-lora-reversed/model_rank_"
 	for _, c := range []struct {
-		args   string // @ starts a fixture's path
+		args   string // @ starts a fixture's path, or a pattern
 		status core.Status
 		want   []string
 	}{
@@ -30,14 +30,19 @@ func TestLoRACommands(t *testing.T) {
 		{"merge @merges/f16/base @merges/f16/adapter --alpha 1e9 -o", core.Done, []string{"overflowed to Inf"}},
 		{"merge @merges/single-tied/run/state.pt @merges/single-tied/run/config.json --alpha 6 --max-shard-size 2KB -o", core.Done, []string{"tie_word_embeddings: false", "index.json"}},
 		{"merge @merges/prefix/base @merges/prefix/adapter -o", core.Failed, []string{"--rename transformer.="}},
+		{"merge @merges/sharded-base/base/* @merges/sharded-base/adapter/* -o", core.Done, []string{"Verified", "config.json"}},
+		{"merge @lora/merge-plain/base @lora/merge-plain/adapter @lora/merge-dora/adapter -o", core.Failed, []string{"one model and one adapter"}},
+		{"merge @merges/single/state.pt @ghost/warn/adapter/training_state.pt --alpha 6 -o", core.Failed, nil},
+		{"verify @ghost/warn/adapter/*", core.Done, []string{"No fault found"}},
+		{"verify @lora/merge-rslora/adapter @lora/merge-plain/adapter/adapter_config.json", core.AnswerNo, []string{"rank"}},
 		{"merge @merges/single/state.pt @refuse/html-page --alpha 6 -o", core.Failed, []string{"HTML"}},
 	} {
 		args := []string{"lora"}
 		for arg := range strings.FieldsSeq(c.args) {
 			if name, ok := strings.CutPrefix(arg, "@"); ok {
-				arg = fixture.Path(t, name)
-			}
-			if args = append(args, arg); arg == "-o" {
+				paths, _ := filepath.Glob(filepath.Join(fixture.Path(t, "."), name))
+				args = append(args, paths...)
+			} else if args = append(args, arg); arg == "-o" {
 				args = append(args, filepath.Join(t.TempDir(), "out"))
 			}
 		}

@@ -6,16 +6,22 @@ import (
 	"os"
 	"os/signal"
 	"runtime/debug"
+	"slices"
 	"syscall"
 )
 
-var version = "devel" // set by the linker
+var version = "dev" // set by the linker
 
 func main() {
 	// Most of the heap is buffers that are reused, so the default headroom would only double the peak.
 	debug.SetGCPercent(50)
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	ctx, stop := signal.NotifyContext(context.Background(), stopSignals()...)
 	status := execute(ctx, os.Args[1:], os.Stdout, os.Stderr)
 	stop()
 	os.Exit(int(status))
+}
+
+// stopSignals leaves out what the caller ignores: listening for SIGHUP would undo nohup.
+func stopSignals() []os.Signal {
+	return append(slices.DeleteFunc([]os.Signal{os.Interrupt, syscall.SIGHUP}, signal.Ignored), syscall.SIGTERM)
 }

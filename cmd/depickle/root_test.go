@@ -4,8 +4,12 @@ import (
 	"context"
 	"io"
 	"os"
+	"os/signal"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"depickle/core"
@@ -85,4 +89,38 @@ func TestInspectHashesEveryFileGiven(t *testing.T) {
 		{"path": "model.pt.tensor"}, {"path": "model.pt (2).embed"},
 		{"tied_to": "model.pt (2).embed", "sha256": b.Tensors["head"].SHA256}, {"tied_to": "model.pt (2).embed"},
 	})
+}
+
+func TestFoldersOfOneNameAreNotTakenForOne(t *testing.T) {
+	a, b := fixture.Path(t, "lora/merge-plain/base"), fixture.Path(t, "lora/merge-bf16/base")
+	for _, args := range [][]string{
+		{"convert", a, b, "-o", t.TempDir()},
+		{"convert", a + "/model.safetensors", a + "/config.json", b + "/config.json", "-o", t.TempDir()},
+		{"ghost", fixture.Path(t, "ghost/pass/adapter"), fixture.Path(t, "ghost/all-nan/adapter")},
+	} {
+		if status, report := callJSON(t, args...); status != core.Failed || report["error_code"] != "several-checkpoints" {
+			t.Errorf("%v: status %d, %v", args, status, report["error"])
+		}
+	}
+}
+
+func TestNohupIsRespected(t *testing.T) {
+	signal.Ignore(syscall.SIGHUP)
+	defer signal.Reset(syscall.SIGHUP)
+	if got := stopSignals(); slices.Contains(got, os.Signal(syscall.SIGHUP)) || !slices.Contains(got, os.Signal(syscall.SIGTERM)) {
+		t.Errorf("a job stops on %v", got)
+	}
+}
+
+func TestTheManualHasEveryFlag(t *testing.T) {
+	manual := string(fixture.Read(t, "../../docs/cli.md"))
+	for queue := (&session{}).rootCommand().Commands(); len(queue) > 0; queue = queue[1:] {
+		queue = append(queue, queue[0].Commands()...)
+		for _, flag := range regexp.MustCompile(`(?m)^ +(?:-., )?(--\S+)`).FindAllStringSubmatch(queue[0].Flags().FlagUsages(), -1) {
+			row := "(?m)^\\| `[^|]*" + flag[1] + "[ `].* \\| [^|]*`" + strings.TrimPrefix(queue[0].CommandPath(), "depickle ") + "`"
+			if !regexp.MustCompile(row).MatchString(manual) {
+				t.Errorf("docs/cli.md lacks %s of %s", flag[1], queue[0].CommandPath())
+			}
+		}
+	}
 }

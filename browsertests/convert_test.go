@@ -172,3 +172,15 @@ func TestRemoveFilesAndClear(t *testing.T) {
 	p.click(id("clear"))
 	p.waitState("empty")
 }
+
+func TestShardsAreNotSavedBesideAModelThatWouldHideThem(t *testing.T) {
+	p := open(t)
+	p.giveCase("edges/cast-bf16")
+	dir := p.answerPicker()
+	p.must(os.WriteFile(filepath.Join(dir, "model.safetensors"), []byte("old"), 0o666))
+	p.fill(id("max-shard-size"), "300\t")
+	p.waitText(id("plan"), "model.safetensors.index.json")
+	p.click(id("save-folder"))
+	p.waitText(id("error"), "model.safetensors exists")
+	p.waitFolder(dir, "model.safetensors")
+}

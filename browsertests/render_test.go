@@ -61,19 +61,17 @@ func TestRenderOverrulesTheUserWhenTheViewChanges(t *testing.T) {
 
 func TestActions(t *testing.T) {
 	e := openExercise(t, exerciseSite.serve(t))
-	e.render(`<form data-on-submit="send"><input id="field" name="heads" data-on-input="type"></form>
+	e.render(`<input id="field" data-on-input="type">
 		<input id="box" type="checkbox" data-on-change="tick">
-		<a href="#moved" data-on-click="follow" data-arg="&lt;7&gt;"><b id="inner">x</b></a>
-		<textarea id="list" rows="2" data-on-scroll="roll" data-on-keydown="key" data-keys="ArrowDown Space">1&#10;2&#10;3&#10;4&#10;5&#10;6&#10;7&#10;8</textarea>`)
+		<button data-on-click="follow" data-arg="&lt;7&gt;"><b id="inner">x</b></button>
+		<textarea id="list" rows="2" data-on-scroll="roll" data-on-keydown="key" data-keys="ArrowDown Enter">1&#10;2&#10;3&#10;4&#10;5&#10;6&#10;7&#10;8</textarea>`)
 	e.click("#field")
-	e.press("4\r")
+	e.press("4")
 	e.expect("Action", `"Name":"type","Arg":"","Value":"4"`)
-	e.expect("Action", `"Form":{"heads":"4"}`)
 	e.click("#box")
 	e.expect("Action", `"Checked":true`)
 	e.click("#inner")
 	e.expect("Action", `"Name":"follow","Arg":"\u003c7\u003e"`)
-	e.check(`location.hash === ""`)
 	e.click("#list")
 	e.press("x" + kb.ArrowDown)
 	e.expect("Action", `"Key":"ArrowDown"`)

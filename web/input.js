@@ -1,16 +1,15 @@
 // Passes what the user does to Go. These listeners are in place before the first
 // screen shows, so nothing done while the program starts is lost.
 
-for (const type of ["click", "input", "change", "submit", "keydown", "scroll"]) {
+for (const type of ["click", "input", "change", "keydown", "scroll"]) {
   addEventListener(type, (event) => {
     const element = event.target.closest?.(`[data-on-${type}]`);
     if (!element) return;
     if (type === "keydown") {
       if (event.ctrlKey || event.metaKey || event.altKey) return;
-      const name = event.key === " " ? "Space" : event.key;
-      if (!element.dataset.keys?.split(" ").includes(name)) return;
+      if (!element.dataset.keys?.split(" ").includes(event.key)) return;
+      event.preventDefault();
     }
-    if (type === "submit" || type === "keydown" || (type === "click" && element.matches("a"))) event.preventDefault();
     host.deliver({
       type: "action",
       action: JSON.stringify({
@@ -19,9 +18,7 @@ for (const type of ["click", "input", "change", "submit", "keydown", "scroll"]) 
         value: String(event.target.value ?? ""),
         checked: event.target.checked,
         key: event.key,
-        form: type === "submit" ? Object.fromEntries(new FormData(element)) : undefined,
         scrollTop: type === "scroll" ? element.scrollTop : undefined,
-        height: type === "scroll" ? element.clientHeight : undefined,
       }),
     });
   }, { capture: true }); // Scroll events do not bubble.

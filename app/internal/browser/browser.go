@@ -17,9 +17,9 @@
 // A view asks for events with attributes:
 //
 //	data-on-click="name"   an Action of that name; likewise data-on-input,
-//	                       -change, -submit, -scroll and -keydown
+//	                       -change, -scroll and -keydown
 //	data-arg="text"        the Action's Arg
-//	data-keys="Enter Space ArrowDown"   the keys that data-on-keydown takes
+//	data-keys="Enter ArrowDown"   the keys that data-on-keydown takes
 //	data-pick="id"         a click opens the <input type=file> with that id
 //
 // Every <input type=file>, with or without webkitdirectory, and a drop anywhere
@@ -60,14 +60,12 @@ type Event interface{ event() }
 
 // An Action is a DOM event on an element that has a data-on-* attribute.
 type Action struct {
-	Name    string            // the attribute's value
-	Arg     string            // the element's data-arg
-	Value   string            // of the control that was used
-	Checked bool              // likewise
-	Key     string            // keydown: as in KeyboardEvent.key
-	Form    map[string]string // submit: the fields by name
-
-	ScrollTop, Height float64 // scroll: the element's offset and visible height, in pixels
+	Name      string  // the attribute's value
+	Arg       string  // the element's data-arg
+	Value     string  // of the control that was used
+	Checked   bool    // likewise
+	Key       string  // keydown: as in KeyboardEvent.key
+	ScrollTop float64 // scroll: the element's offset, in pixels
 }
 
 // Dropped reports files that were dropped, chosen or taken from a sample, sorted by name

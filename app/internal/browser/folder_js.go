@@ -2,6 +2,7 @@ package browser
 
 import (
 	"errors"
+	"strings"
 	"sync"
 	"syscall/js"
 
@@ -32,11 +33,14 @@ type folderFile struct {
 }
 
 func (d *pickedFolder) create(name string, size int64) (_ placedFile, err error) {
-	switch _, err := call(d.handle, "getFileHandle", name); {
-	case err == nil, threw(err, "TypeMismatchError"):
-		return nil, errExists(d.handle.Get("name").String() + "/" + name)
-	case !threw(err, "NotFoundError"):
-		return nil, d.explain(err)
+	// An old model.safetensors would be loaded in preference to a new index of shards.
+	for _, taken := range []string{name, strings.TrimSuffix(name, ".index.json")} {
+		switch _, err := call(d.handle, "getFileHandle", taken); {
+		case err == nil, threw(err, "TypeMismatchError"):
+			return nil, errExists(d.handle.Get("name").String() + "/" + taken)
+		case !threw(err, "NotFoundError"):
+			return nil, d.explain(err)
+		}
 	}
 	f := &folderFile{folder: d, name: name}
 	d.files = append(d.files, f)

@@ -58,6 +58,8 @@ func TestMergeTogetherOrInTurn(t *testing.T) {
 	p.give("ready", c.Paths()[0])
 	c.CheckOutput(t, p.write("merge"))
 	p.wait(element(id("rounding")))
+	p.waitText(".outcome "+id("pair"), "adapter")
+	p.waitText(id("verification"), "alpha / r = ")
 }
 
 func TestMergeOfChosenFiles(t *testing.T) {
@@ -78,4 +80,23 @@ func TestMergeAfterAcceptingARename(t *testing.T) {
 	p.click(id("accept-rename"))
 	p.waitState("ready")
 	c.CheckOutput(t, p.write("merge"))
+}
+
+func TestFoldersOfOneNameKeepTheirConfigs(t *testing.T) {
+	p := open(t)
+	p.give("ready", fixture.Path(t, "lora/merge-plain/adapter"), fixture.Path(t, "lora/merge-rslora/adapter"))
+	p.show("check")
+	p.waitText("h1", "adapter (1)")
+	p.waitText(".facts", "alpha / √r = 6 / √3")
+	p.click(id("checkpoint") + `[title="adapter"]`)
+	p.waitText(".facts", "alpha / r = 6 / 2")
+}
+
+func TestLooseFilesWithTwoConfigsAreRefused(t *testing.T) {
+	p := open(t)
+	plain, _ := filepath.Glob(filepath.Join(fixture.Path(t, "lora/merge-plain/adapter"), "*"))
+	rslora, _ := filepath.Glob(filepath.Join(fixture.Path(t, "lora/merge-rslora/adapter"), "*"))
+	p.drop(append(plain, rslora...)...)
+	p.waitText(id("notice"), "several are called adapter_config.json")
+	p.waitState("empty")
 }

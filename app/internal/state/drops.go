@@ -13,18 +13,21 @@ import (
 	"depickle/internal/lists"
 )
 
+// Chromium numbers the namesakes in a drop, as it does those among downloads.
+var secondConfig = regexp.MustCompile(`^((?:adapter_)?config) \(\d+\)\.json$`)
+
 func (s *State) dropped(files []browser.File) {
 	if s.Writing() {
 		s.Notice = "Those files were not opened, because a job is running. Let it finish or cancel it, then drop them again."
 		return
 	}
 	drops := [][]browser.File{files}
-	byName := lists.GroupBy(files, func(f browser.File) string { return f.Name })
+	byName := lists.GroupBy(files, func(f browser.File) string { return secondConfig.ReplaceAllString(f.Name, "$1.json") })
 	if len(byName) == 1 {
 		drops = slices.Collect(slices.Chunk(files, 1))
 	} else if i := slices.IndexFunc(byName, func(namesakes []browser.File) bool { return len(namesakes) > 1 }); i >= 0 {
 		// A guess could give one model's config to another.
-		s.Notice = fmt.Sprintf("Those files were not opened, because several are called %s. Drop their folders, or one checkpoint at a time.",
+		s.Notice = fmt.Sprintf("Those files were not opened, because several are called %s. Drop one checkpoint at a time.",
 			human.Clip(byName[i][0].Name, 80))
 		return
 	}

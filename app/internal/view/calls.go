@@ -9,22 +9,21 @@ import (
 	. "maragu.dev/gomponents/html"
 
 	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
 	"depickle/core/finding"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // calls lists what loading the file with pickle would import and run.
 func calls(globals []finding.Global) Node {
-	const most = 300
 	of := func(class finding.Class) []finding.Global {
-		return slices.DeleteFunc(slices.Clone(globals), func(g finding.Global) bool { return g.Class != class })
+		return lists.Where(globals, func(g finding.Global) bool { return g.Class == class })
 	}
 	dangerous, strange, known := of(finding.Dangerous), of(finding.Unknown), of(finding.Known)
 	list := func(globals []finding.Global) Node {
-		return Group{
-			Ul(Class("calls"), Map(globals[:min(len(globals), most)], call)),
-			If(len(globals) > most, caption(fmt.Sprintf("These are the first %d. “Download report” has them all.", most))),
-		}
+		shown := worker.Abridged(globals)
+		return Group{Ul(Class("calls"), Map(shown, call)), abridged(len(shown))}
 	}
 	about := fmt.Sprintf("%s dangerous, %s unknown and %s known. Nothing was run here.", human.Int(len(dangerous)), human.Int(len(strange)), human.Int(len(known)))
 	if len(globals) == 0 {

@@ -21,12 +21,12 @@ var labels = map[state.Field]string{
 	state.Iteration: "Iteration", state.Strict: "Strict", state.Layout: "Square weights",
 }
 
-// controls lays out a screen's options, which stay as they are while a job writes.
+// controls lays out a screen's options, which stay as they are while files are opened or written.
 func controls(s *state.State, children ...Node) Node {
 	if !slices.ContainsFunc(children, func(n Node) bool { return n != nil }) {
 		return nil
 	}
-	return FieldSet(Class("controls"), If(s.Writing(), Disabled()), Legend(Class("unseen"), Text("Options")), Group(children))
+	return FieldSet(Class("controls"), If(s.Locked(), Disabled()), Legend(Class("unseen"), Text("Options")), Group(children))
 }
 
 func control(s *state.State, field state.Field, label, help string, element func(...Node) Node, children ...Node) Node {

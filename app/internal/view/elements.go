@@ -1,7 +1,6 @@
 package view
 
 import (
-	"fmt"
 	"strings"
 
 	. "maragu.dev/gomponents"
@@ -103,7 +102,7 @@ func nameCell(s string) Node   { return Td(Class("name"), text(s)) }
 func numberCell(s string) Node { return Td(Class("number"), text(s)) }
 
 func abridged(length int) Node {
-	return If(worker.IsAbridged(length), caption(fmt.Sprintf("These are the first %d. “Download report” has them all.", length)))
+	return If(worker.IsAbridged(length), caption("These are the first "+human.Int(length)+". “Download report” has them all."))
 }
 
 func names(list []string) Node {

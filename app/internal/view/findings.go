@@ -3,7 +3,6 @@ package view
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -11,7 +10,6 @@ import (
 	. "maragu.dev/gomponents/html"
 
 	"depickle/app/internal/state"
-	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/core/finding"
 )
@@ -60,47 +58,4 @@ func worstTone(list []finding.Finding) tone {
 
 func basisBadge(basis string) Node {
 	return Span(Class("basis "+basis), Text(strings.ReplaceAll(basis, "-", " ")))
-}
-
-var (
-	flagPattern   = regexp.MustCompile(`\B--[a-z][a-z-]*`)
-	renamePattern = regexp.MustCompile(` \(--rename [^)]*\)`)
-)
-
-// prose shows a remedy that may name flags of the command line. Each becomes a link to its control.
-func prose(s *state.State, sentence string) Node {
-	var nodes Group
-	sentence, end := renamePattern.ReplaceAllString(sentence, ""), 0
-	for _, at := range flagPattern.FindAllStringIndex(sentence, -1) {
-		if field := fieldOf(s, sentence[at[0]:at[1]]); labels[field] != "" {
-			nodes = append(nodes, text(sentence[end:at[0]]), button("link", labels[field], click(state.GoTo, string(field))))
-			end = at[1]
-		}
-	}
-	return append(nodes, text(sentence[end:]))
-}
-
-func fieldOf(s *state.State, flag string) state.Field {
-	field := state.Field(strings.TrimPrefix(flag, "--"))
-	switch {
-	case field != state.Select || s.Job == worker.Convert:
-		return field
-	case s.Job == worker.Compare:
-		return state.SelectA
-	}
-	return state.LoRASelect
-}
-
-// isAsked reports whether a control that is seldom needed is in use, or named by a remedy.
-func isAsked(s *state.State, field state.Field) bool {
-	r := s.Report(s.Job)
-	if s.Fields.On(field) || r == nil {
-		return s.Fields.On(field)
-	}
-	remedies := []string{r.Error}
-	for _, f := range r.Findings {
-		remedies = append(remedies, f.Fix)
-	}
-	flags := flagPattern.FindAllString(strings.Join(remedies, " "), -1)
-	return slices.ContainsFunc(flags, func(flag string) bool { return fieldOf(s, flag) == field })
 }

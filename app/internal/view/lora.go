@@ -29,6 +29,7 @@ func checkScreen(s *state.State) Node {
 				fact("LoRA tensors", human.Int(r.LoRA.Count)), fact("Elements", human.Int(r.LoRA.Elements)),
 				fact("Modules", moduleCount(r.LoRA)), fact("Scale", cmp.Or(r.LoRA.Scale, unknown)),
 			),
+			renamed(s),
 			form,
 		),
 		problem(s),
@@ -109,15 +110,13 @@ func fit(s *state.State, title string) Node {
 	}
 	r := report.LoRA
 	match := cmp.Or(r.Match, &lora.Match{})
-	renamed := s.Fields[state.Rename]
 	return card(title, testID("fit"),
 		facts(
 			If(r.Match != nil, fact("Matched", human.Int(match.Matched)+" of "+human.Int(match.Total))),
 			fact("LoRA tensors", human.Int(r.Count)), fact("Elements", human.Int(r.Elements)),
 			If(s.Job != worker.Load, fact("Scale", cmp.Or(r.Scale, unknown))),
 		),
-		If(renamed != "", P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(renamed, "=", " → ")+" "),
-			button("link", "Undo", click(state.AcceptRename, "")))),
+		renamed(s),
 		keys("missing from the adapter", match.Missing),
 		keys("not in the model", match.Unexpected),
 		keys("of another shape", match.Mismatched),
@@ -126,8 +125,14 @@ func fit(s *state.State, title string) Node {
 }
 
 func keys(what string, list []string) Node {
-	const most = 200
-	return If(len(list) > 0, disclosure(human.Int(len(list))+" "+what, scroller("Keys "+what, names(list[:min(len(list), most)]))))
+	shown := worker.Abridged(list)
+	return If(len(list) > 0, disclosure(human.Int(len(list))+" "+what, scroller("Keys "+what, names(shown)), abridged(len(shown))))
+}
+
+func renamed(s *state.State) Node {
+	rule := s.Fields[state.Rename]
+	return If(rule != "" && s.Job != worker.Extract,
+		P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(rule, "=", " → ")+" "), button("link", "Undo", click(state.AcceptRename, ""))))
 }
 
 func renameOffer(r *core.Report) Node {

@@ -43,15 +43,15 @@ func writeButtons(s *state.State, verb string) Node {
 		button("primary", verb, ID(state.WriteID), click(state.Write), testID(string(s.Job))),
 		If(s.Abilities.PickFolder, button("plain", "Save to a folder…", click(state.WriteFolder), testID("save-folder"),
 			Title("Writes straight to disk, verifies the final files and overwrites nothing"))),
-		Span(Class("caption"), Text(diskNeeded(s.Report(s.Job)))),
+		diskNeeded(s.Report(s.Job)),
 	)
 }
 
-func diskNeeded(r *core.Report) string {
+func diskNeeded(r *core.Report) Node {
 	if r == nil || r.Plan == nil {
-		return ""
+		return nil
 	}
-	return fmt.Sprintf("Writes %s in %s.", human.Bytes(r.Plan.OutputBytes), human.Count(len(r.Plan.Files), "file"))
+	return caption(fmt.Sprintf("Writes %s in %s.", human.Bytes(r.Plan.OutputBytes), human.Count(len(r.Plan.Files), "file")))
 }
 
 func plan(s *state.State, p *export.Plan) Node {

@@ -25,6 +25,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 		Section(Class("card outcome"),
 			H2(landmark(state.OutcomeID), good.icon(), Text("Verified")),
 			P(Class("caption"), text(fmt.Sprintf("%s. Written and checked in %s.", r.Plan.Title, duration(o.Took)))),
+			pair(s),
 			If(warned, findings(s, r)),
 			If(o.Folder != "", P(testID("saved"), text("Saved in the folder “"+o.Folder+"”."))),
 			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {
@@ -66,7 +67,7 @@ func rounding(r *lora.Report) Node {
 	if r == nil || r.Rounding == nil {
 		return nil
 	}
-	return P(Class("sizes"), testID("rounding"), text(r.Rounding.Summary))
+	return P(Class("sizes"), testID("rounding"), text("Scale: "+cmp.Or(r.Scale, unknown)+". "+r.Rounding.Summary))
 }
 
 func snippet(s *state.State, o *state.Outcome) Node {

@@ -58,23 +58,24 @@ func abridge(whole *core.Report) *core.Report {
 	r.Tensors = nil
 	if r.Ghost != nil {
 		r.Ghost = new(*r.Ghost)
-		r.Ghost.PerParam = head(r.Ghost.PerParam)
+		r.Ghost.PerParam = Abridged(r.Ghost.PerParam)
 	}
 	if r.LoRA != nil {
 		r.LoRA = new(*r.LoRA)
-		r.LoRA.Modules = head(r.LoRA.Modules)
+		r.LoRA.Modules = Abridged(r.LoRA.Modules)
 	}
 	if r.Compare != nil {
 		r.Compare = new(*r.Compare)
-		r.Compare.Settings, r.Compare.Groups = head(r.Compare.Settings), slices.Clone(r.Compare.Groups)
+		r.Compare.Settings, r.Compare.Groups = Abridged(r.Compare.Settings), slices.Clone(r.Compare.Groups)
 		for i, group := range r.Compare.Groups {
-			r.Compare.Groups[i].Tensors = head(group.Tensors)
+			r.Compare.Groups[i].Tensors = Abridged(group.Tensors)
 		}
 	}
 	return &r
 }
 
-func head[T any](list []T) []T { return list[:min(len(list), longestList)] }
+// Abridged returns the rows of a list that the page shows.
+func Abridged[T any](list []T) []T { return list[:min(len(list), longestList)] }
 
 // IsAbridged reports whether a list of this length in a reply may have lost rows.
 func IsAbridged(length int) bool { return length == longestList }

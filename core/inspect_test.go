@@ -76,6 +76,9 @@ func TestSummaryLines(t *testing.T) {
 		"lora/extract":         "Model with LoRA layers",
 		"resume/no-weights":    "Training state · step 12",
 		"formats/whole-module": "Module formats.Net",
+
+		"trainers/layers-named-like-state": "Weights · 15 parameters",
+		"trainers/optimizer-inside":        "Training checkpoint · 9 parameters",
 	} {
 		if got := core.Describe(t.Context(), openCase(t, name)).Line; !strings.HasPrefix(got, want) {
 			t.Errorf("%s: got %q, want %q", name, got, want)

@@ -155,6 +155,14 @@ func TestOpenNeverPicksInSilence(t *testing.T) {
 	}
 }
 
+func TestTwoFoldersOfOneNameAreNotMixed(t *testing.T) {
+	shards := fixture.Files(t, fixture.Path(t, "formats/bin-shards/model"), fixture.Path(t, "formats/bin-shards/model"))
+	found, err := checkpoint.Find(t.Context(), shards)
+	if err != nil || len(found) != 1 || finding.CodeOf(found[0].Err()) != "several-checkpoints" {
+		t.Errorf("got %+v, %v", found, err)
+	}
+}
+
 func TestSeveralCandidatesAreSaid(t *testing.T) {
 	w, err := weightsOf(t, as(t, "model.pt", "edges/ema/model.pt"))
 	if err != nil || w.Path != "model" || len(w.Findings) != 1 || !strings.Contains(w.Findings[0].Message, "ema.shadow") || len(w.Other) != len(w.Tensors) {
@@ -260,6 +268,14 @@ func TestSubfoldersThatAreNotUsedAreSaid(t *testing.T) {
 	if found := c.Findings(); len(found) != 1 || !strings.HasSuffix(found[0].Message, ": 1_Pooling, logs/today.") {
 		t.Errorf("got %+v", found)
 	}
+}
+
+func TestChatTemplatesInASubfolderAreAWarning(t *testing.T) {
+	c, err := checkpoint.Open(t.Context(), []source.File{as(t, "run/model.pt", model), source.Bytes("run/additional_chat_templates/tool_use.jinja", []byte("T"))})
+	if err != nil {
+		t.Fatal(err)
+	}
+	fixture.Holds(t, "findings", c.Findings(), []map[string]string{{"severity": "warning", "code": "unused-folders"}})
 }
 
 func TestAFileNameHidesNoWeights(t *testing.T) {

@@ -81,7 +81,7 @@ func (p *Part) isBrokenTokenizer() bool {
 	return (code == "lfs-pointer" || code == "html") && tokenizerName.MatchString(p.Name)
 }
 
-var tokenizerName = regexp.MustCompile(`token|vocab|merges|piece|tekken`)
+var tokenizerName = regexp.MustCompile(`token|vocab|merges|piece|tekken|spm|bpe`)
 
 // isMissed reports whether the user would expect a file that is no checkpoint to have been used.
 func (p *Part) isMissed() bool {
@@ -126,10 +126,14 @@ func (f *folder) describeUnused() []finding.Finding {
 	if len(f.unused) == 0 {
 		return nil
 	}
-	return []finding.Finding{{
+	unused := finding.Finding{
 		Severity: finding.Info, Code: "unused-folders", Basis: finding.NotChecked, Path: f.name,
 		Message: "Subfolders that hold no checkpoint are not used: " + human.List(f.unused, 6) + ".",
-	}}
+	}
+	if slices.Contains(f.unused, "additional_chat_templates") {
+		unused.Severity, unused.Fix = finding.Warning, "Copy additional_chat_templates into any output, or its tokenizer has only the default template."
+	}
+	return []finding.Finding{unused}
 }
 
 // absorb adds the training state and the files of another folder, where it has none of that name.

@@ -18,10 +18,14 @@ import (
 
 // Find opens every checkpoint among the files, those nearest the top first. There
 // is always one: if no file is a checkpoint, its Err says what they are instead.
+// Two folders of one name cannot be told apart, so if they share a file's name, it says that.
 func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 	byFolder := groupByFolder(files)
 	if len(byFolder) == 0 {
 		return []*Checkpoint{{}}, nil
+	}
+	if c := ambiguous(files); c != nil {
+		return []*Checkpoint{c}, nil
 	}
 	var folders []*folder
 	order := pathOrder()
@@ -39,6 +43,21 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 		found = append(found, nothingIn(folders))
 	}
 	return found, ctx.Err()
+}
+
+// ambiguous stands for two folders that would otherwise be read as one, with the shards or
+// the config of either. Loose files may share a name: ranks' files are told apart by content.
+func ambiguous(files []source.File) *Checkpoint {
+	seen := make(map[string]bool, len(files))
+	for _, file := range files {
+		if folder := path.Dir(file.Name); seen[file.Name] && folder != loose {
+			err := finding.Problemf("several-checkpoints", "Open one at a time, or rename one of the folders.",
+				"two of the folders have one name, and both hold %s", human.Clip(file.Name, 200))
+			return &Checkpoint{Name: folder, mistaken: &Part{Name: folder, Err: err}}
+		}
+		seen[file.Name] = true
+	}
+	return nil
 }
 
 // groupByFolder leaves out what only looks like a second checkpoint: the "._" files

@@ -1,6 +1,8 @@
 package checkpoint
 
 import (
+	"path"
+	"slices"
 	"strings"
 
 	"depickle/core/internal/tree"
@@ -27,7 +29,7 @@ func (c *Checkpoint) Roles() []Role {
 		for _, leaf := range p.leaves {
 			role := roleOf(leaf)
 			switch {
-			case len(wrappers) > 0 && strings.HasPrefix(leaf.Name, wrappers[0]+".") && !leaf.Unsaved:
+			case len(wrappers) > 0 && strings.HasPrefix(leaf.Name, wrappers[0]+".") && !leaf.Unsaved && !leaf.Optimizer:
 				role = RoleWeights
 			case role == RoleWeights && !holdsWeights && fallback == RoleOptimizer:
 				role = RoleOptimizer
@@ -44,8 +46,15 @@ func roleOf(leaf tree.Leaf) Role {
 	if leaf.Optimizer {
 		return RoleOptimizer
 	}
-	return roleOfName(leaf.Name)
+	role := roleOfName(leaf.Name)
+	if role == RoleOther && slices.Contains(layerTensors, path.Ext(leaf.Name)) { // down_sampler.conv.weight
+		return RoleWeights
+	}
+	return role
 }
+
+// layerTensors end the names of a layer's tensors, whatever the layer is called.
+var layerTensors = []string{".weight", ".bias", ".running_mean", ".running_var", ".num_batches_tracked"}
 
 // stateWords are what trainers call everything but the weights.
 var stateWords = []struct {

@@ -94,6 +94,16 @@ def layouts(new: Family) -> None:
             lambda c: c["model"].state_dict())
     convert(new("other-keys"), "Ints and tuples as keys.", {7: torch.randn(2), ("a", 1): {None: torch.randn(2)}},
             lambda c: {"7": c[7], "('a', 1).None": c["a", 1][None]})
+    convert(new("float32-norms"), "Mixed precision keeps the norms in float32.", nn.Sequential(nn.Linear(4, 4).bfloat16(), nn.LayerNorm(4)).state_dict())
+    convert(new("layers-named-like-state"), "Layers whose names are those of training state.",
+            nn.ModuleDict({"down_sampler": nn.Linear(2, 3), "scaler": nn.LayerNorm(3)}).state_dict())
+    model = nn.Linear(2, 3)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    convert(new("optimizer-inside"), "The wrapper key holds the optimizer too.", {"model": {"net": model.state_dict(), "opt": optimizer.state_dict()}},
+            lambda c: {f"net.{k}": v for k, v in c["model"]["net"].items()}
+            | {f"opt.state.{i}.momentum_buffer": s["momentum_buffer"] for i, s in c["model"]["opt"]["state"].items()})
 
     model = trained()
     state, shapes = model.state_dict(), [{name: p.shape for name, p in model.named_parameters()}]

@@ -38,7 +38,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*expo
 	if err != nil {
 		return nil, j.findings, err
 	}
-	plan, err := export.New(*recipe, options.Options)
+	plan, err := export.New(*recipe, j.options.Options)
 	return plan, j.findings, err
 }
 
@@ -55,10 +55,14 @@ func (j *job) recipe(ctx context.Context) (_ *export.Recipe, err error) {
 	if j.given, err = j.checkpoint.JSON("config.json"); err != nil {
 		return nil, err
 	}
+	if err := j.refuseQuantizedCast(); err != nil {
+		return nil, err
+	}
+	j.noteLostPrecision()
 	if j.options.Plain {
 		return j.plainRecipe()
 	}
-	model, doubt := recognise(j.weights.Tensors, j.given)
+	model, doubt := recognise(j.checkpoint, j.weights, j.given)
 	if model != nil {
 		return j.gpt2Recipe(ctx, model)
 	}
@@ -109,24 +113,11 @@ func change(r *export.Recipe, kind export.ChangeKind, subject, text string, tens
 	}
 }
 
-// carry adds the tokenizer's files, and says so if a language model has none.
-func (j *job) carry(r *export.Recipe, needsTokenizer bool, also ...string) (tokenizer bool, err error) {
-	tokenizer, err = r.Carry([]*checkpoint.Checkpoint{j.checkpoint}, also...)
-	if needsTokenizer && !tokenizer {
-		j.note(finding.Finding{
-			Severity: finding.Info, Code: "no-tokenizer",
-			Message: "No tokenizer files came with the checkpoint, so a tokenizer is still needed.",
-			Fix:     "Add the files of the tokenizer that it was trained with, or load that tokenizer by name.",
-		})
-	}
-	return tokenizer, err
-}
-
 // Describe says what kind of model the weights are and how many parameters they
 // have, if they are of a family that is converted rather than copied. It reads no tensor.
 func Describe(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (kind string, parameters int64, ok bool) {
 	given, _ := c.JSON("config.json")
-	model, _ := recognise(weights.Tensors, given)
+	model, _ := recognise(c, weights, given)
 	if model == nil {
 		return "", 0, false
 	}
@@ -136,5 +127,5 @@ func Describe(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (kind strin
 	if tied, known := model.predictTie(); known && !tied {
 		parameters += model.head.Elements()
 	}
-	return "GPT-2 (" + originOf(c, weights, given).name + ")", parameters, true
+	return "GPT-2 (" + model.origin.name + ")", parameters, true
 }

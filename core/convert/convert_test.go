@@ -72,11 +72,7 @@ func TestPlanListsWhatChanges(t *testing.T) {
 
 func TestTokenizerIsCarriedOver(t *testing.T) {
 	p, codes := mustPlan(t, inputs(t, "edges/gpt2-folder")...)
-	var names []string
-	for _, file := range p.Files {
-		names = append(names, file.Name)
-	}
-	if got := strings.Join(names, " "); got != "model.safetensors config.json generation_config.json merges.txt vocab.json" || len(codes) > 0 {
+	if got := fileNames(p); got != "model.safetensors config.json generation_config.json merges.txt vocab.json" || len(codes) > 0 {
 		t.Errorf("files are %s, findings %v", got, codes)
 	}
 }
@@ -171,6 +167,10 @@ func TestDoubtsAboutAGPT2AreSaid(t *testing.T) {
 		{"trainers/gpt2-some-biases", `{}`, "absent-biases"},
 		{"trainers/gpt2-in-a-wrapper", `{}`, "gpt2-inside"},
 		{"trainers/gpt2-whole-module", `{}`, ""},
+		{"lookalikes/bigcode-module", `{}`, "not-gpt2"},
+		{"lookalikes/rms-norm", `{}`, "not-gpt2"},
+		{"lookalikes/exact-gelu", `{}`, ""},
+		{"lookalikes/nanogpt-config", `{}`, "assumed-activation"},
 	} {
 		_, codes := mustPlan(t, append(inputs(t, test.name), source.Bytes("config.json", []byte(test.config)))...)
 		codes = slices.DeleteFunc(codes, func(code string) bool { return code == "no-tokenizer" || code == "config-not-checked" })

@@ -33,6 +33,7 @@ func (j *job) gpt2Recipe(ctx context.Context, m *gpt2) (*export.Recipe, error) {
 			return nil, finding.Problemf("missing-tensor", fixPlain, "the config says that the head is not tied, but one of %s and %s is missing", headName, m.prefix+embeddingName)
 		}
 	}
+	j.noteHeadOutside(m)
 	common := j.start("A Hugging Face GPT-2 model")
 	m.addParameters(common)
 	j.leaveOut(common)

@@ -6,43 +6,10 @@ import (
 	"fmt"
 	"strings"
 
-	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/internal/tree"
 )
-
-// An origin is the training script that a GPT-2 came from.
-type origin struct {
-	name       string
-	model      checkpoint.Node // its own config of the model
-	activation string          // what its code uses
-	run        checkpoint.Node // the top of a nano-gpt checkpoint, which records the run
-}
-
-const huggingFace = "Hugging Face"
-
-func originOf(c *checkpoint.Checkpoint, weights *checkpoint.Weights, given checkpoint.Node) origin {
-	root := c.Root()
-	// A model that is pickled whole has its config with it.
-	config := root.Get(strings.FieldsFunc(weights.Path+"."+weights.Prefix+"config", func(r rune) bool { return r == '.' })...)
-	if !config.Get("n_head").Exists() {
-		config = root.Get("config")
-	}
-	switch {
-	case config.Get("n_head").Exists() && (strings.HasPrefix(config.Class(), "transformers.") || config.Get("transformers_version").Exists()):
-		return origin{name: huggingFace, model: config, activation: "gelu_new"}
-	case root.Get("model_args", "n_head").Exists():
-		return origin{name: "nanoGPT", model: root.Get("model_args"), activation: "gelu"}
-	case config.Get("n_head").Exists() && root.Get("model_state_dict").Exists():
-		return origin{name: "nano-gpt", model: config, activation: "gelu_new", run: root}
-	case config.Get("n_head").Exists():
-		return origin{name: "build-nanogpt", model: config, activation: "gelu_new"}
-	case given.Exists():
-		return origin{name: huggingFace, activation: "gelu_new"}
-	}
-	return origin{name: "state dict", activation: "gelu_new"}
-}
 
 // A config is config.json in the making.
 type config struct {
@@ -69,7 +36,7 @@ func (c *config) fallBack(key string, value any) {
 }
 
 func (j *job) newConfig(ctx context.Context, m *gpt2) (_ *config, err error) {
-	from := originOf(j.checkpoint, j.weights, j.given)
+	from := m.origin
 	if from.model, err = plainValue(ctx, from.model, 0); err != nil {
 		return nil, err
 	}
@@ -109,6 +76,9 @@ func (j *job) newConfig(ctx context.Context, m *gpt2) (_ *config, err error) {
 	j.noteAssumptions(c, from)
 	j.noteAbsentBiases(c, m)
 	c.fallBack("activation_function", from.activation)
+	if epsilon := from.body.Get("ln_f", "eps"); epsilon.Kind() == tree.Float {
+		c.fallBack("layer_norm_epsilon", epsilon)
+	}
 	c.fitTokens(m.vocab)
 	if err := checkTypes(c.fields); err != nil {
 		return nil, err

@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -22,6 +21,7 @@ const (
 // A gpt2 is a state dict that has GPT-2's names and nothing else.
 type gpt2 struct {
 	sizes
+	origin  origin
 	prefix  string                    // "transformer.", or empty
 	linear  bool                      // the blocks are made of nn.Linear, not of Conv1D
 	tensors map[string]*tensor.Tensor // by name without the prefix
@@ -67,16 +67,16 @@ var (
 )
 
 // recognise returns the GPT-2 that the tensors make up. If they only resemble one, doubt says why.
-func recognise(tensors []tensor.Named, config checkpoint.Node) (_ *gpt2, doubt string) {
+func recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights, given checkpoint.Node) (_ *gpt2, doubt string) {
+	tensors := weights.Tensors
 	at := slices.IndexFunc(tensors, func(t tensor.Named) bool { return strings.TrimPrefix(t.Name, "transformer.") == landmark })
-	modelType := config.Get("model_type")
-	switch other := modelType.IsSet() && modelType.String() != "gpt2"; {
-	case at < 0 || other && config.Get("architectures").IsSet():
+	if modelType := given.Get("model_type"); at < 0 || modelType.IsSet() && modelType.String() != "gpt2" && given.Get("architectures").IsSet() {
 		return nil, ""
-	case other:
-		return nil, "config.json gives the model_type " + tree.Repr(modelType, 60)
 	}
-	m := &gpt2{prefix: strings.TrimSuffix(tensors[at].Name, landmark), tensors: map[string]*tensor.Tensor{}}
+	m := &gpt2{origin: originOf(c, weights, given), prefix: strings.TrimSuffix(tensors[at].Name, landmark), tensors: map[string]*tensor.Tensor{}}
+	if sign := m.origin.otherCode(given); sign != "" {
+		return nil, sign
+	}
 	if foreign := m.sort(tensors); len(foreign) > 0 {
 		return nil, "it also has " + human.List(foreign, 3)
 	}

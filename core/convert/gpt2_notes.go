@@ -6,19 +6,28 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/tensor"
 	"depickle/internal/human"
 )
 
 // noteAssumptions says what the tensors cannot show: a checkpoint holds no forward pass.
 func (j *job) noteAssumptions(c *config, from origin) {
-	switch activation := c.fields.Get("activation_function"); {
+	activation := c.fields.Get("activation_function")
+	assumed := !activation.IsSet() && from.pickledActivation() == ""
+	switch {
 	case activation.IsSet() && from.model.Exists() && !from.model.Get("activation_function").IsSet() && activation.String() != from.activation:
 		j.note(finding.Finding{
 			Severity: finding.Warning, Code: "other-activation", Path: "config.json", Basis: finding.Heuristic,
 			Message: fmt.Sprintf("Its activation, %s, is kept, but stock %s uses %s.", human.Clip(activation.String(), 60), from.name, from.activation),
 			Fix:     "Unless this config.json belongs to the checkpoint, convert without it: the logits depend on the activation.",
 		})
-	case !activation.IsSet() && !from.model.Exists():
+	case assumed && from.activation != "gelu" && from.name != huggingFace && (from.model.Get("bias").Exists() || from.model.Get("dropout").Exists()):
+		j.note(finding.Finding{
+			Severity: finding.Warning, Code: "assumed-activation", Basis: finding.Heuristic,
+			Message: fmt.Sprintf("The file is laid out like %s's, so config.json gets gelu_new. But its config has the settings of nanoGPT, which uses the exact GELU.", from.name),
+			Fix:     "If the model is built on nn.GELU(), set activation_function to gelu.",
+		})
+	case assumed && !from.model.Exists():
 		j.note(finding.Finding{
 			Severity: finding.Info, Code: "assumed-activation", Basis: finding.Heuristic,
 			Message: "Nothing records the activation, so config.json gets GPT-2's own, gelu_new.",
@@ -56,6 +65,24 @@ func (j *job) noteAbsentBiases(c *config, m *gpt2) {
 			Severity: finding.Warning, Code: "absent-biases", Basis: finding.NotChecked,
 			Message: "The model has biases, but not " + human.List(absent, 4) + ". Zeros are written for those.",
 			Fix:     "That is right if it was built without them. If they were lost, get the whole checkpoint.",
+		})
+	}
+}
+
+// noteHeadOutside warns when the blocks were selected without a head that may differ from the embedding.
+func (j *job) noteHeadOutside(m *gpt2) {
+	parent, isBody := strings.CutSuffix(j.weights.Path, "transformer")
+	at := slices.IndexFunc(j.weights.Other, func(t tensor.Named) bool { return t.Name == parent+headName })
+	if !isBody || at < 0 || m.head != nil {
+		return
+	}
+	whole := *m
+	whole.head = j.weights.Other[at].Tensor
+	if tied, known := whole.predictTie(); !tied || !known {
+		j.note(finding.Finding{
+			Severity: finding.Warning, Code: "head-left-out", Path: human.Clip(parent+headName, 300),
+			Message: "This head lies outside the selected part, so the export uses the embedding in its place.",
+			Fix:     "Unless the two are tied, select the part that holds both.",
 		})
 	}
 }

@@ -148,7 +148,7 @@ func New(recipe Recipe, options Options) (*Plan, error) {
 		return nil, err
 	}
 	if recipe.Config.Exists() {
-		config, err := pyjson.Write(withDType(recipe.Config, options.DType))
+		config, err := pyjson.Write(fitConfig(recipe.Config, options.DType))
 		if err != nil {
 			return nil, err
 		}
@@ -201,7 +201,7 @@ func (p *Plan) addItems() {
 	}
 	if len(cast) > 0 {
 		p.Changes = append(p.Changes, NewChange(Changed, "the cast to "+p.options.DType.Torch(),
-			fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others keep their dtype.", p.options.DType.Torch()), cast))
+			fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others, float8 among them, keep their dtype.", p.options.DType.Torch()), cast))
 	}
 }
 

@@ -15,8 +15,8 @@ func (p *Plan) SnippetFor(folder string) string {
 	return strings.ReplaceAll(p.Snippet, outputFolder, strings.TrimSuffix(strconv.Quote(folder), `"`))
 }
 
-// TransformersSnippet returns the lines that load a model with this config. The
-// class is picked from a fixed list, so that a file's text never becomes code.
+// TransformersSnippet returns the lines that load a model with this config. The class is
+// picked from a fixed list or looked up by Python, so that a file's text never becomes code.
 func TransformersSnippet(config checkpoint.Node) string {
 	architecture, _ := config.Get("architectures").At(0).Text()
 	class := "AutoModel"
@@ -24,6 +24,11 @@ func TransformersSnippet(config checkpoint.Node) string {
 		if strings.HasSuffix(architecture, "For"+task) || task == "CausalLM" && strings.HasSuffix(architecture, "LMHeadModel") {
 			class = "AutoModelFor" + task
 		}
+	}
+	// AutoModel would leave out the head of a T5, a Whisper or a LLaVA.
+	if class == "AutoModel" && architecture != "" && !config.Get("auto_map").IsSet() {
+		return "import transformers\n\nconfig = transformers.AutoConfig.from_pretrained(" + outputFolder + "\")\n" +
+			"model = getattr(transformers, config.architectures[0]).from_pretrained(" + outputFolder + `")`
 	}
 	return "from transformers import " + class + "\n\nmodel = " + class + ".from_pretrained(" + outputFolder + `")`
 }

@@ -30,8 +30,8 @@ func (o *opener) checkpoint(ctx context.Context, paths ...string) (*checkpoint.C
 	}
 	given := map[string]bool{}
 	for _, file := range files {
-		// Rank files may share a name, and core tells those apart by their content.
-		if given[file.Name] && (path.Dir(file.Name) != "." || isJSON(file.Name)) {
+		// Rank files may share a name, and core tells those apart by their content. It refuses folders that clash.
+		if given[file.Name] && path.Dir(file.Name) == "." && isJSON(file.Name) {
 			return nil, finding.Problemf("several-checkpoints", "Give only the one you mean.", "two of these paths lead to a file called %s", file.Name)
 		}
 		given[file.Name] = true

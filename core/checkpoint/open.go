@@ -176,6 +176,9 @@ var usualNames = []string{
 // more, it takes what transformers would load and says so; failing that, it
 // returns an error that lists them.
 func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
+	if c := ambiguous(files); c != nil {
+		return nil, c.Err()
+	}
 	found, err := Find(ctx, files)
 	if err != nil {
 		return nil, err

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"path"
 	"slices"
 	"strings"
 
@@ -184,13 +183,7 @@ func (j *job) accompany(recipe *export.Recipe, base *state, a *adapter) error {
 	if a.state != base {
 		recipe.SourceBytes += a.Size()
 	}
-	var code []string // what a model with trust_remote_code cannot load without
-	for _, file := range base.Files {
-		if path.Ext(file.Name) == ".py" && recipe.Config.Get("auto_map").IsSet() {
-			code = append(code, path.Base(file.Name))
-		}
-	}
-	tokenizer, err := recipe.Carry([]*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint}, code...)
+	tokenizer, err := recipe.Carry([]*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint})
 	if !recipe.Config.Get("model_type").IsSet() {
 		recipe.Snippet = "from glob import glob\nfrom safetensors.torch import load_file\n\n# model is the plain model, without LoRA layers\n" +
 			`model.load_state_dict({k: v for f in glob("OUTPUT/*.safetensors") for k, v in load_file(f).items()})`

@@ -262,3 +262,13 @@ func TestMergeFailsOnABitFlippedInAnyTensor(t *testing.T) {
 		}
 	}
 }
+
+func TestMergeCarriesOnlyCodeThatTheBaseIsLoadedFrom(t *testing.T) {
+	for want, config := range map[bool]object{true: {"auto_map": object{"AutoModel": "modeling.Net"}}, false: {}} {
+		base := open(t, "lora/merge-plain/base", configured(config), beside("modeling.py", "class Net: ..."))
+		result, err := lora.Merge(t.Context(), base, open(t, "lora/merge-plain/adapter"), lora.Options{})
+		if _, err := os.Stat(filepath.Join(write(t, result, err), "modeling.py")); (err == nil) != want {
+			t.Errorf("with %v in the config: %v", config, err)
+		}
+	}
+}

@@ -15,11 +15,7 @@ import (
 // give drops files and waits until the page has opened them and come to rest in a state.
 func (p *page) give(state string, paths ...string) {
 	p.t.Helper()
-	// The key starts with the number of the set of files, which is new after every drop.
-	const set = `(document.querySelector(".screen")?.dataset.key.split(".")[0] ?? "")`
-	before := eval[string](p, set)
 	p.drop(paths...)
-	p.wait(fmt.Sprintf("%s !== %q", set, before))
 	p.waitState(state)
 }
 
@@ -81,6 +77,28 @@ func TestConvertOneModelAfterAnother(t *testing.T) {
 		p.giveCase(name).CheckOutput(t, p.write("convert"))
 	}
 	fixture.Holds(t, "report", p.report(), map[string]any{"job": "convert", "verification": map[string]any{"verified": true}})
+}
+
+// Listing a folder takes time, in which a script must not take the last answers for the new ones.
+func TestADroppedFolderEndsTheStateBeforeAtOnce(t *testing.T) {
+	p := open(t)
+	p.run(`addEventListener("drop", () => { window.afterDrop = Array.from(
+		document.querySelectorAll("[data-testid=status], [data-testid=download], [data-testid=ghost-verdict], [data-testid=convert]:enabled"),
+		e => e.dataset.state ?? e.dataset.testid).join() })`)
+	dropCase := func(name string) {
+		t.Helper()
+		p.giveCase(name)
+		if got := eval[string](p, "afterDrop"); got != "working" {
+			t.Errorf("right after the drop of %s, a script finds %q", name, got)
+		}
+	}
+	dropCase("formats/bin-shards")
+	p.write("convert")
+	dropCase("ghost/warn")
+	dropCase("ghost/pass")
+	if got := p.text(id("ghost-verdict")); got != "PASS" {
+		t.Errorf("the verdict is %s", got)
+	}
 }
 
 func TestConvertAsksForTheHeadCount(t *testing.T) {

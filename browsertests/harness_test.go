@@ -149,7 +149,6 @@ func (p *page) pick(selector, value string) {
 }
 
 // waitState waits for a data-state of the status element. An unexpected "failed" ends the test.
-// The state may still be that of the step before, so wait for something new first if they are the same.
 func (p *page) waitState(want string) {
 	p.t.Helper()
 	state := element(id("status")) + "?.dataset.state"

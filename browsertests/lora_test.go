@@ -97,6 +97,6 @@ func TestLooseFilesWithTwoConfigsAreRefused(t *testing.T) {
 	plain, _ := filepath.Glob(filepath.Join(fixture.Path(t, "lora/merge-plain/adapter"), "*"))
 	rslora, _ := filepath.Glob(filepath.Join(fixture.Path(t, "lora/merge-rslora/adapter"), "*"))
 	p.drop(append(plain, rslora...)...)
-	p.waitText(id("notice"), "several are called adapter_config.json")
-	p.waitState("empty")
+	p.waitState("failed")
+	p.waitText(id("error"), "several are called adapter_config.json")
 }

@@ -109,7 +109,7 @@ func TestFoldersAreListedAsOnDisk(t *testing.T) {
 				check(e, single)
 			}
 			e.drop(t.TempDir())
-			e.expect("Failed", "no-files")
+			e.expect("Dropped", "no-files")
 		})
 	}
 }

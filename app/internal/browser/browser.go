@@ -23,7 +23,7 @@
 //	data-pick="id"         a click opens the <input type=file> with that id
 //
 // Every <input type=file>, with or without webkitdirectory, and a drop anywhere
-// in the window give [Dropped]. While files are dragged over the window, <html>
+// in the window give [Listing]. While files are dragged over the window, <html>
 // has the class "dragging". All of this works before the program has started:
 // the events wait. If the program cannot start, the page shows a <p class="fatal">.
 //
@@ -54,8 +54,8 @@ type Folder struct {
 	Name string
 }
 
-// An Event is an [Action], [Dropped], [Picked], [Replied], [Saved], [Crashed],
-// [Failed] or [Abilities].
+// An Event is an [Action], [Listing], [Dropped], [Picked], [Replied], [Saved],
+// [Crashed], [Failed] or [Abilities].
 type Event interface{ event() }
 
 // An Action is a DOM event on an element that has a data-on-* attribute.
@@ -68,9 +68,17 @@ type Action struct {
 	ScrollTop float64 // scroll: the element's offset, in pixels
 }
 
-// Dropped reports files that were dropped, chosen or taken from a sample, sorted by name
-// within each folder. There is at least one.
-type Dropped struct{ Files []File }
+// Listing reports at once that files were dropped, chosen or taken from a sample. Walking
+// their folders takes time. Each Listing gets one [Dropped], in order, even if it was stopped.
+type Listing struct {
+	Stop func() `json:"-"`
+}
+
+// Dropped has at least one file, sorted by name within each folder, or else says why not.
+type Dropped struct {
+	Files []File
+	Err   error
+}
 
 // Picked answers [Page.PickFolder]. Nothing is sent when the user closes the dialog.
 type Picked struct{ Folder Folder }
@@ -88,11 +96,12 @@ type Saved struct {
 // Its unfinished outputs are being removed, and the next [Page.Send] starts another.
 type Crashed struct{ Err error }
 
-// Failed reports that a drop, a picker, a download or the clipboard did not work.
-// Like that of Crashed, Err is a *finding.Problem.
+// Failed reports that a picker, a download or the clipboard did not work.
+// Like those of Dropped and Crashed, Err is a *finding.Problem.
 type Failed struct{ Err error }
 
 func (Action) event()    {}
+func (Listing) event()   {}
 func (Dropped) event()   {}
 func (Picked) event()    {}
 func (Replied) event()   {}

@@ -2,10 +2,12 @@ package browser
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"path"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall/js"
 
 	"depickle/core/finding"
@@ -14,68 +16,79 @@ import (
 // maxFiles keeps a stray drop, such as a home folder, from looking like a hang.
 const maxFiles = 50_000
 
-// OpenSample sends [Dropped] with the files of web/samples/name, as if that folder had been dropped.
+// OpenSample lists the files of web/samples/name, as if that folder had been dropped.
 func (p *Page) OpenSample(name string) {
-	p.drops.in <- func() ([]File, error) {
-		found := listing{page: p}
-		for _, element := range elements(document.Call("querySelectorAll", "script[data-sample]")) {
-			file := element.Get("dataset").Get("sample").String()
-			if !strings.HasPrefix(file, name+"/") {
-				continue
-			}
-			blob, err := call(host.Call("unpack", element), "blob")
-			if err == nil {
-				err = found.add(file, blob)
-			}
-			if err != nil {
-				return nil, err
-			}
-		}
-		return found.files, nil
-	}
+	p.list(func(found *listing) error { return found.addSample(name) })
+}
+
+// list sends [Listing] now, and [Dropped] with what fill has found.
+func (p *Page) list(fill func(*listing) error) {
+	found := &listing{page: p}
+	p.emit(Listing{Stop: func() { found.stopped.Store(true) }})
+	p.drops.in <- func() { p.emit(found.result(fill(found))) }
 }
 
 func (p *Page) listDrops() {
 	for list := range p.drops.out {
-		files, err := list()
-		_, explained := errors.AsType[*finding.Problem](err)
-		switch {
-		case explained:
-			p.emit(Failed{err})
-		case err != nil:
-			p.fail("unreadable", "Try “Choose files” or “Choose folder”.", "the browser could not list what was dropped: %v", err)
-		case len(files) == 0:
-			p.fail("no-files", "Browsers pass over symbolic links, which a model cache is made of. Drop the files themselves, or use the command line.",
-				"there is no file in that folder")
-		default:
-			p.emit(Dropped{files})
-		}
+		list()
 	}
 }
 
-// list walks the items that web/input.js took from a drop or a file input.
-func (p *Page) list(items js.Value) ([]File, error) {
-	found := listing{page: p}
+type listing struct {
+	page    *Page
+	files   []File
+	stopped atomic.Bool
+}
+
+func (l *listing) result(err error) Dropped {
+	_, explained := errors.AsType[*finding.Problem](err)
+	switch {
+	case explained:
+	case err != nil:
+		err = finding.Problemf("unreadable", "Try “Choose files” or “Choose folder”.", "the browser could not list what was dropped: %v", err)
+	case len(l.files) == 0:
+		err = finding.Problemf("no-files", "Browsers pass over symbolic links, which a model cache is made of. Drop the files themselves, or use the command line.",
+			"there is no file in that folder")
+	default:
+		return Dropped{Files: l.files}
+	}
+	return Dropped{Err: err}
+}
+
+func (l *listing) addSample(name string) error {
+	for _, element := range elements(document.Call("querySelectorAll", "script[data-sample]")) {
+		file := element.Get("dataset").Get("sample").String()
+		if !strings.HasPrefix(file, name+"/") {
+			continue
+		}
+		blob, err := call(host.Call("unpack", element), "blob")
+		if err == nil {
+			err = l.add(file, blob)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// addItems walks the items that web/input.js took from a drop or a file input.
+func (l *listing) addItems(items js.Value) error {
 	for _, item := range elements(items) {
-		if err := found.addItem(item); err != nil {
-			return nil, err
+		if err := l.addItem(item); err != nil {
+			return err
 		}
 	}
 	// Browsers list a folder in any order. What was given by itself keeps its place.
 	top := func(f File) string { name, _, _ := strings.Cut(f.Name, "/"); return name }
 	place := map[string]int{}
-	for i, file := range slices.Backward(found.files) {
+	for i, file := range slices.Backward(l.files) {
 		place[top(file)] = i
 	}
-	slices.SortStableFunc(found.files, func(a, b File) int {
+	slices.SortStableFunc(l.files, func(a, b File) int {
 		return cmp.Or(place[top(a)]-place[top(b)], slices.Compare(strings.Split(a.Name, "/"), strings.Split(b.Name, "/")))
 	})
-	return found.files, nil
-}
-
-type listing struct {
-	page  *Page
-	files []File
+	return nil
 }
 
 func (l *listing) addItem(item js.Value) error {
@@ -107,6 +120,9 @@ func (l *listing) addFolder(name string, folder js.Value) error {
 		return err
 	}
 	for _, child := range children {
+		if l.stopped.Load() {
+			return context.Canceled
+		}
 		base := child.Get("name").String()
 		if child.Get("isFile").Truthy() || child.Get("kind").String() == "file" {
 			err = l.addChild(name+"/"+base, child)

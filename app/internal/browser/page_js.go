@@ -13,7 +13,7 @@ var document = global.Get("document")
 // A Page is the document, its worker, and the files that the two have seen.
 type Page struct {
 	events queue[Event]
-	drops  queue[func() ([]File, error)] // listed one at a time, to keep their order
+	drops  queue[func()] // listed one at a time, to keep their order
 	warn   js.Func
 
 	worker  *workerHandle
@@ -30,7 +30,7 @@ type Page struct {
 func Open() *Page {
 	p := &Page{
 		events: newQueue[Event](),
-		drops:  newQueue[func() ([]File, error)](),
+		drops:  newQueue[func()](),
 		warn:   callback(func(event js.Value) { event.Call("preventDefault") }),
 		staged: map[int]stagedOutput{},
 	}
@@ -57,7 +57,7 @@ func (p *Page) fail(code, fix, format string, args ...any) {
 
 func (p *Page) handleInput(event js.Value) {
 	if event.Get("type").String() == "files" {
-		p.drops.in <- func() ([]File, error) { return p.list(event.Get("items")) }
+		p.list(func(found *listing) error { return found.addItems(event.Get("items")) })
 		return
 	}
 	var action Action

@@ -9,12 +9,42 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
+	"depickle/core/finding"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
 
 // Chromium numbers the namesakes in a drop, as it does those among downloads.
 var secondConfig = regexp.MustCompile(`^((?:adapter_)?config) \(\d+\)\.json$`)
+
+// A listing is a drop whose files are not known yet.
+type listing struct {
+	stop     func()
+	unwanted bool
+}
+
+func (s *State) isListing() bool {
+	return slices.ContainsFunc(s.line.listings, func(l listing) bool { return !l.unwanted })
+}
+
+func (s *State) stopListing() {
+	for i, l := range s.line.listings {
+		l.stop()
+		s.line.listings[i].unwanted = true
+	}
+}
+
+func (s *State) listed(event browser.Dropped) {
+	done := s.line.listings[0]
+	s.line.listings = s.line.listings[1:]
+	switch {
+	case done.unwanted:
+	case event.Err != nil:
+		s.mishap(finding.Sentence(event.Err.Error()))
+	default:
+		s.dropped(event.Files)
+	}
+}
 
 func (s *State) dropped(files []browser.File) {
 	if s.Writing() {
@@ -27,8 +57,8 @@ func (s *State) dropped(files []browser.File) {
 		drops = slices.Collect(slices.Chunk(files, 1))
 	} else if i := slices.IndexFunc(byName, func(namesakes []browser.File) bool { return len(namesakes) > 1 }); i >= 0 {
 		// A guess could give one model's config to another.
-		s.Notice = fmt.Sprintf("Those files were not opened, because several are called %s. Drop one checkpoint at a time.",
-			human.Clip(byName[i][0].Name, 80))
+		s.mishap(fmt.Sprintf("Those files were not opened, because several are called %s. Drop one checkpoint at a time.",
+			human.Clip(byName[i][0].Name, 80)))
 		return
 	}
 	s.forgive()

@@ -89,6 +89,7 @@ func (s *State) afterClosing(closed *worker.Set) {
 
 // clear returns to the first screen. Ending the worker gives back its memory.
 func (s *State) clear() {
+	s.stopListing()
 	s.restartWorker()
 	s.host.Clear()
 	fresh := New(s.host, s.Version)

@@ -223,6 +223,7 @@ func TestNamesakesAmongOtherFilesAreNotPairedByGuess(t *testing.T) {
 	s.drop("lora/merge-plain/adapter/adapter_config.json", "lora/merge-rslora/adapter/adapter_config.json",
 		"lora/merge-plain/adapter/adapter_model.safetensors", "lora/merge-rslora/adapter/adapter_model.safetensors")
 	s.expectOpen()
+	s.expect(state.PhaseFailed, "")
 	s.shows("one checkpoint at a time")
 }
 

@@ -37,7 +37,7 @@ func (s *State) outcome() *Outcome {
 
 // Verified returns the output that the visible screen offers, or nil.
 func (s *State) Verified() *Outcome {
-	if o := s.outcome(); o != nil && o.Report.Verification != nil {
+	if o := s.outcome(); o != nil && o.Report.Verification != nil && !s.isListing() {
 		return o
 	}
 	return nil

@@ -31,6 +31,7 @@ type session struct {
 	scratch  string
 	sent     int
 	clears   int
+	stops    int               // of listings
 	texts    map[string][]byte // downloaded
 }
 
@@ -116,7 +117,9 @@ func (s *session) settle() {
 	}
 }
 
+// dropping starts a drop, and returns the event that ends it.
 func (s *session) dropping(files ...source.File) browser.Dropped {
+	s.event(browser.Listing{Stop: func() { s.stops++ }})
 	var dropped browser.Dropped
 	for _, f := range files {
 		dropped.Files = append(dropped.Files, browser.File{ID: len(s.files), Name: f.Name, Size: f.Size})

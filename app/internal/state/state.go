@@ -72,8 +72,10 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	switch event := event.(type) {
 	case browser.Action:
 		s.act(event)
+	case browser.Listing:
+		s.line.listings = append(s.line.listings, listing{stop: event.Stop})
 	case browser.Dropped:
-		s.dropped(event.Files)
+		s.listed(event)
 	case browser.Picked:
 		s.wishToWrite(&event.Folder)
 	case browser.Replied:
@@ -83,7 +85,7 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	case browser.Crashed:
 		s.crashed(event.Err)
 	case browser.Failed:
-		s.browserFailed(event.Err)
+		s.mishap(finding.Sentence(event.Err.Error()))
 	case browser.Abilities:
 		s.Abilities = event
 	}
@@ -107,12 +109,12 @@ func (s *State) focus(selector string) {
 	s.afterRender = append(s.afterRender, func() { s.host.Focus(selector) })
 }
 
-// browserFailed keeps a verified output on offer when only a download or the clipboard failed.
-func (s *State) browserFailed(err error) {
-	if message := finding.Sentence(err.Error()); s.Verified() != nil || s.Task != nil {
+// mishap tells what went wrong outside the jobs. A verified output stays on offer, and work goes on.
+func (s *State) mishap(message string) {
+	if s.Verified() != nil || s.Task != nil {
 		s.Notice, s.Copied = message, ""
 	} else {
-		s.failure = message
+		s.failure, s.Notice = message, ""
 	}
 }
 

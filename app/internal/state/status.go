@@ -26,7 +26,7 @@ func (s *State) Phase() Phase {
 	switch {
 	case s.host == nil:
 		return PhaseLoading
-	case s.Task != nil:
+	case s.Awaited() != nil:
 		return PhaseWorking
 	case s.Problem() != "":
 		return PhaseFailed
@@ -40,7 +40,10 @@ func (s *State) Phase() Phase {
 
 // Problem says why the visible job cannot be done, or is empty.
 func (s *State) Problem() string {
-	if s.failure != "" || s.Current == nil || s.Task != nil || s.Stopped {
+	if s.Awaited() != nil {
+		return ""
+	}
+	if s.failure != "" || s.Current == nil || s.Stopped {
 		return s.failure
 	}
 	if r := s.Report(s.Job); r != nil && !isQuestion(r) && (r.Status == core.Failed || s.Job.Writes()) {
@@ -84,6 +87,8 @@ func (t *Task) Activity() string {
 	switch r := t.request; {
 	case r.Open != nil:
 		return "Opening " + t.subject
+	case r.Query == nil:
+		return "Listing the files"
 	case r.AsFile:
 		return "Writing the report"
 	case r.Write && t.Progress != nil:

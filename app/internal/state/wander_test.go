@@ -38,6 +38,10 @@ func offered(page string, random *rand.Rand) (actions []browser.Action) {
 	return actions
 }
 
+func pick(actions []browser.Action, random *rand.Rand) browser.Action {
+	return actions[random.IntN(len(actions))]
+}
+
 // A user who clicks at random, and does not always wait for the worker.
 func TestWandering(t *testing.T) {
 	cases := slices.Concat(fixture.Glob(t, "lora/*"), fixture.Glob(t, "adapters/*"), fixture.Glob(t, "merges/s*"),
@@ -49,8 +53,12 @@ func TestWandering(t *testing.T) {
 			switch roll := random.IntN(30); {
 			case roll < 2 || s.Current == nil:
 				files = s.dropping(fixture.Files(t, cases[random.IntN(len(cases))].Paths()...)...).Files
+				if random.IntN(3) == 0 {
+					s.event(pick(offered(view.Page(s.State), random), random))
+				}
 				s.event(browser.Dropped{Files: files})
 			case roll < 3:
+				s.dropping()
 				s.event(browser.Dropped{Files: files[random.IntN(len(files)):][:1]})
 			case roll < 4:
 				host{s}.Cancel()
@@ -58,8 +66,7 @@ func TestWandering(t *testing.T) {
 			case roll < 8:
 				s.event(action(state.Write))
 			default:
-				actions := offered(view.Page(s.State), random)
-				s.event(actions[random.IntN(len(actions))])
+				s.event(pick(offered(view.Page(s.State), random), random))
 			}
 			if random.IntN(4) > 0 {
 				if s.settle(); s.fault() != "" {
@@ -85,6 +92,9 @@ func (s *session) fault() string {
 		}
 	}
 	switch {
+	case (s.Phase() == state.PhaseFailed) != strings.Contains(page, `data-testid="error"`),
+		(s.Phase() == state.PhaseVerified) != strings.Contains(page, `data-testid="download"`):
+		return "the error or the downloads contradict the state " + string(s.Phase())
 	case s.Task != nil || s.Locked():
 		return "it waits for nothing"
 	case s.Current != nil && (s.Entry(s.Current.Ref) != s.Current || !slices.Contains(s.Jobs, s.Job)):

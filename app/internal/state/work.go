@@ -27,11 +27,12 @@ type result struct {
 	worker.Reply
 }
 
-// A line is the connection to the worker.
+// A line is what is under way in the worker and the browser. It outlives "Clear", since answers may come late.
 type line struct {
-	lastID int   // of requests and of sets, so that neither is ever mistaken for an older one
-	known  []int // the sets that this worker has opened
-	lookup *worker.Request
+	lastID   int   // of requests and of sets, so that neither is ever mistaken for an older one
+	known    []int // the sets that this worker has opened
+	lookup   *worker.Request
+	listings []listing // oldest first
 }
 
 // Report returns the latest report of a job on the checkpoints on screen, or nil.
@@ -47,15 +48,23 @@ func (s *State) Report(job worker.Job) *core.Report {
 // Writing reports whether files are being written, or about to be.
 func (s *State) Writing() bool { return s.wish != nil || s.Task != nil && s.Task.request.Write }
 
-// Opening reports whether files are being opened.
-func (s *State) Opening() bool { return s.Task != nil && s.Task.request.Open != nil }
+// Opening reports whether files are being listed or opened.
+func (s *State) Opening() bool { return s.isListing() || s.Task != nil && s.Task.request.Open != nil }
+
+// Awaited returns what the user waits for, or nil. Listing a drop is a task without a request.
+func (s *State) Awaited() *Task {
+	if s.Task == nil && s.isListing() {
+		return &Task{}
+	}
+	return s.Task
+}
 
 // Locked reports whether the choice of checkpoints, job and options has to stay as it is.
 func (s *State) Locked() bool { return s.Writing() || s.Opening() }
 
 // Outdated reports whether the screen is about to give way to that of other files or options.
 func (s *State) Outdated() bool {
-	if s.Task == nil || s.Writing() || s.Task.request.AsFile {
+	if task := s.Awaited(); task == nil || s.Writing() || task.request.AsFile {
 		return false
 	}
 	return s.Opening() || s.Job != worker.Inspect && s.Report(s.Job) != nil
@@ -202,10 +211,11 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 }
 
 func (s *State) cancel() {
-	if s.Task == nil || s.Task.hasCommitted() {
+	if s.Awaited() == nil || s.Task.hasCommitted() {
 		return
 	}
-	request := s.Task.request
+	request := s.Awaited().request
+	s.stopListing()
 	s.restartWorker()
 	s.Notice = "Cancelled."
 	switch {
@@ -213,7 +223,7 @@ func (s *State) cancel() {
 		s.Notice = "Cancelled. Nothing was kept."
 		s.focus("#" + WriteID)
 		return
-	case request.Open != nil || request.AsFile:
+	case request.Query == nil || request.AsFile:
 	case request.Query.Job == worker.Preview:
 		s.Picked = nil
 	case request.Query.Scan:

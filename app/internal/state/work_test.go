@@ -109,3 +109,34 @@ func TestClearIgnoresLateReplies(t *testing.T) {
 	s.event(late)
 	s.expect(state.PhaseEmpty, "")
 }
+
+func TestAListingCanBeGivenUp(t *testing.T) {
+	for _, giveUp := range []state.Action{state.Cancel, state.Clear} {
+		s := newSession(t)
+		late := s.dropping(fixture.Files(t, fixture.Path(t, "formats/bin-shards/model"))...)
+		s.expect(state.PhaseWorking, "")
+		s.shows(`data-testid="cancel"`)
+		s.event(action(giveUp))
+		s.expect(state.PhaseEmpty, "")
+		if s.stops != 1 {
+			t.Errorf("%s stopped %d listings", giveUp, s.stops)
+		}
+		wanted := s.dropping(fixture.Files(t, fixture.Path(t, "formats/nested/model.pt"))...)
+		s.event(late)
+		s.expect(state.PhaseWorking, "")
+		s.event(wanted)
+		s.settle()
+		s.expectOpen("model.pt")
+	}
+}
+
+func TestADropThatOpensNothingKeepsTheOutput(t *testing.T) {
+	s := newSession(t)
+	s.drop("formats/nested/model.pt")
+	s.write("formats/nested")
+	s.dropping()
+	s.expect(state.PhaseWorking, worker.Convert)
+	s.event(browser.Dropped{Err: errors.New("the folder is empty")})
+	s.expect(state.PhaseVerified, worker.Convert)
+	s.shows("folder is empty")
+}

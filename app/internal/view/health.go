@@ -51,13 +51,14 @@ func healthInBrief(s *state.State) Node {
 	}
 	return card("How it trained",
 		P(text(r.Ghost.Summary)),
-		P(Text("By sway’s rule, a heuristic: "), verdictBadge(r.Ghost), Text(" "),
+		P(Text("By sway’s rule, a heuristic: "), verdictBadge(s, r.Ghost), Text(" "),
 			button("link", "See training health", click(state.Show, string(worker.Health)))),
 	)
 }
 
-func verdictBadge(g *ghost.Report) Node {
-	return badge(verdictTones[g.Verdict], string(g.Verdict), testID("ghost-verdict"), Data("verdict", string(g.Verdict)))
+// verdictBadge hides a verdict from scripts while it is that of the files or thresholds before.
+func verdictBadge(s *state.State, g *ghost.Report) Node {
+	return badge(verdictTones[g.Verdict], string(g.Verdict), If(!s.Outdated(), testID("ghost-verdict")), Data("verdict", string(g.Verdict)))
 }
 
 // unlessAbsent shows as unknown what the report, like sway, gives as 0.
@@ -84,7 +85,7 @@ func rule(s *state.State, g *ghost.Report) Node {
 	usual := ghost.Defaults()
 	return Section(Class("card heuristic"),
 		Div(Class("heading"), H2(Text("gradient_ghost, by sway’s rule")), basisBadge("heuristic")),
-		Iff(g != nil, func() Node { return ruling(g) }),
+		Iff(g != nil, func() Node { return ruling(s, g) }),
 		controls(s,
 			textField(s, state.MinSteps, human.Int(usual.MinSteps), "A shorter run fails."),
 			textField(s, state.LayerRatio, figure(usual.LayerRatio), "Flags a layer this far above the lowest."),
@@ -94,14 +95,14 @@ func rule(s *state.State, g *ghost.Report) Node {
 	)
 }
 
-func ruling(g *ghost.Report) Node {
+func ruling(s *state.State, g *ghost.Report) Node {
 	e := g.Evidence
 	var worst []string
 	for _, layer := range e.WorstLayers {
 		worst = append(worst, fmt.Sprintf("%d (%s×)", layer.Layer, figure(layer.Ratio)))
 	}
 	return Group{
-		P(Class("ruling"), verdictBadge(g), Span(text(g.Reason))),
+		P(Class("ruling"), verdictBadge(s, g), Span(text(g.Reason))),
 		If(g.Score != nil, facts(
 			fact("Score", optional(g.Score, figure)),
 			If(e.Layers == 0, fact("Layers", "not mapped")),

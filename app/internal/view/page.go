@@ -47,12 +47,12 @@ func status(s *state.State) Node {
 }
 
 func announcement(s *state.State) string {
-	switch {
-	case s.Task != nil:
-		if percent, known := s.Task.Percent(); known {
-			return fmt.Sprintf("%s, %d%%", s.Task.Activity(), percent/25*25)
+	switch task := s.Awaited(); {
+	case task != nil:
+		if percent, known := task.Percent(); known {
+			return fmt.Sprintf("%s, %d%%", task.Activity(), percent/25*25)
 		}
-		return s.Task.Activity()
+		return task.Activity()
 	case s.Current == nil || s.Problem() != "":
 		return ""
 	case s.Verified() != nil:

@@ -36,12 +36,13 @@ func writingScreen(s *state.State, title, verb string, form, details Node) Node 
 }
 
 func writeButtons(s *state.State, verb string) Node {
-	if s.Writing() && s.Task != nil {
-		return progress(s.Task)
+	if s.Writing() && s.Awaited() != nil {
+		return progress(s.Awaited())
 	}
+	locked := If(s.Locked(), Disabled())
 	return Div(Class("actions"),
-		button("primary", verb, ID(state.WriteID), click(state.Write), testID(string(s.Job))),
-		If(s.Abilities.PickFolder, button("plain", "Save to a folder…", click(state.WriteFolder), testID("save-folder"),
+		button("primary", verb, ID(state.WriteID), click(state.Write), testID(string(s.Job)), locked),
+		If(s.Abilities.PickFolder, button("plain", "Save to a folder…", click(state.WriteFolder), testID("save-folder"), locked,
 			Title("Writes straight to disk, verifies the final files and overwrites nothing"))),
 		diskNeeded(s.Report(s.Job)),
 	)

@@ -17,10 +17,10 @@ import (
 
 // floatingProgress is for work that only reads. It appears late, so quick work does not flash.
 func floatingProgress(s *state.State) Node {
-	if s.Task == nil || s.Writing() {
+	if s.Awaited() == nil || s.Writing() {
 		return nil
 	}
-	return Section(Class("floating"), Aria("label", "Progress"), progress(s.Task))
+	return Section(Class("floating"), Aria("label", "Progress"), progress(s.Awaited()))
 }
 
 func progress(t *state.Task) Node {

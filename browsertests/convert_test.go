@@ -101,6 +101,20 @@ func TestADroppedFolderEndsTheStateBeforeAtOnce(t *testing.T) {
 	}
 }
 
+// The press of the button ends the edit, which must not move the button before the release.
+func TestOneClickEndsAnEditAndConverts(t *testing.T) {
+	p := open(t)
+	p.giveCase("formats/nested")
+	c := p.giveCase("gpt2/bare-state-dict")
+	p.waitText(id("notice"), "Opened by itself")
+	p.fill(id("n-head"), fmt.Sprint(c.Options["n_head"]))
+	p.click(id("convert"))
+	p.wait(element(id("status")) + `.dataset.state !== "working"`)
+	if p.count(id("download")) == 0 {
+		t.Error("the click was lost")
+	}
+}
+
 func TestConvertAsksForTheHeadCount(t *testing.T) {
 	p := open(t)
 	c := p.giveCase("gpt2/bare-state-dict")

@@ -138,8 +138,10 @@ func (s *State) show(job worker.Job) {
 }
 
 func (s *State) edit(field Field, value string) {
+	// Pressing a button ends an edit. If the notice above it went, the button would move before it is released.
+	notice := s.Notice
 	s.forgive()
-	s.Fields[field], s.guessed = value, false
+	s.Fields[field], s.guessed, s.Notice = value, false, notice
 	if field == Swap || field == PartnerOf(s.Job) {
 		s.Fields.forgetPair()
 	}

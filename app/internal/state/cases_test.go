@@ -138,6 +138,10 @@ func TestEveryExtractAndLoad(t *testing.T) {
 func TestEveryTrainingStateGetsItsVerdict(t *testing.T) {
 	eachCase(t, "ghost", func(s *session, c fixture.Case) {
 		if c.Ghost["verdict"] == "SKIP" {
+			if s.Job != worker.Check { // It came after a model.
+				s.open(worker.Check)
+			}
+			s.shows(`data-testid="ghost-verdict" data-verdict="SKIP"`)
 			return
 		}
 		if s.Current.HasWeights && s.Current.LoRA.Role != lora.RoleAdapter {

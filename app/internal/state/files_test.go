@@ -235,3 +235,27 @@ func TestAHiddenFieldDoesNotBlockAWrite(t *testing.T) {
 	s.set(state.Names, "keep")
 	s.write("lora/extract")
 }
+
+func TestAnAdapterGoesToTheModelThatCameWithIt(t *testing.T) {
+	load := fixture.Load(t, "lora/load-complete")
+	for name, drops := range map[string][][]string{"together": {load.Paths()}, "in turn": {load.Paths()[:1], load.Paths()[1:]}} {
+		t.Run(name, func(t *testing.T) {
+			s := newSession(t)
+			s.drop("formats/nested/model.pt")
+			for _, paths := range drops {
+				s.drop(paths...)
+			}
+			s.expect(state.PhaseReady, worker.Load)
+			s.write(load.Name)
+		})
+	}
+}
+
+func TestAnAdapterKeepsItsVerdictBesideAFullState(t *testing.T) {
+	s := newSession(t)
+	s.drop("formats/nested/model.pt")
+	s.drop("lora/load-complete/model.pt")
+	s.drop("ghost/warn/adapter")
+	s.expect(state.PhaseReady, worker.Load)
+	s.shows(`data-testid="ghost-verdict" data-verdict="WARN"`)
+}

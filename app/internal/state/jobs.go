@@ -110,10 +110,12 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 	return jobs
 }
 
-// awaits reports whether the current checkpoint was probably dropped for a job with a partner.
+// awaits reports whether the current checkpoint was probably dropped for a merge, or for a load.
+// The nearest checkpoint that suits either tells which.
 func (s *State) awaits(job worker.Job) bool {
-	partner := s.Partner(job)
-	return partner != nil && !s.Current.Broken && (isAdapter(s.Current) || partner.Set == s.Current.Set || !s.used[partner.Ref])
+	c := s.Current
+	partner := find(s.neighbours(), func(e *worker.Entry) bool { return canPair(worker.Merge, c, e) || canPair(worker.Load, c, e) })
+	return partner != nil && canPair(job, c, partner) && !c.Broken && (isAdapter(c) || partner.Set == c.Set || !s.used[partner.Ref])
 }
 
 // reconsider moves on from a guessed merge or load when the two turn out to be strangers.
@@ -149,16 +151,20 @@ func canPair(job worker.Job, c, e *worker.Entry) bool {
 	}
 }
 
-// Partners lists the checkpoints that a job can take beside the current one: those
-// of the same drop first, and the nearest in the list before others.
+// Partners lists the checkpoints that a job can take beside the current one, the likeliest first.
 func (s *State) Partners(job worker.Job) []*worker.Entry {
+	return slices.DeleteFunc(s.neighbours(), func(e *worker.Entry) bool { return !canPair(job, s.Current, e) })
+}
+
+// neighbours lists the other checkpoints: those of the same drop first, and the nearest in the list before others.
+func (s *State) neighbours() []*worker.Entry {
 	var siblings, others []*worker.Entry
 	entries := s.Entries()
 	at := slices.Index(entries, s.Current)
 	for distance := 1; distance < len(entries); distance++ {
 		for _, i := range []int{at - distance, at + distance} {
 			switch {
-			case i < 0 || i >= len(entries) || !canPair(job, s.Current, entries[i]):
+			case i < 0 || i >= len(entries):
 			case entries[i].Set == s.Current.Set:
 				siblings = append(siblings, entries[i])
 			default:

@@ -70,9 +70,12 @@ func (s *State) Outdated() bool {
 	return s.Opening() || s.Job != worker.Inspect && s.Report(s.Job) != nil
 }
 
-// ShowsHealth reports whether the merge screen tells how its adapter trained.
+// ShowsHealth reports whether the screen that an adapter opens on also tells how it trained, or that nothing tells.
 func (s *State) ShowsHealth() bool {
-	return s.Job == worker.Merge && isAdapter(s.Current) && s.Current.HasState
+	if s.Current.HasState {
+		return isAdapter(s.Current) && (s.Job == worker.Merge || s.Job == worker.Load)
+	}
+	return isAdapter(s.Current) && s.Job == worker.Check
 }
 
 // needs lists the queries that the visible screen shows.

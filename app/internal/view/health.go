@@ -43,7 +43,7 @@ func healthScreen(s *state.State) Node {
 	}
 }
 
-// healthInBrief tells, before a merge, how the adapter trained.
+// healthInBrief tells on another job's screen how the adapter trained.
 func healthInBrief(s *state.State) Node {
 	r := s.Report(worker.Health)
 	if !s.ShowsHealth() || r == nil || r.Ghost == nil {
@@ -52,7 +52,7 @@ func healthInBrief(s *state.State) Node {
 	return card("How it trained",
 		P(text(r.Ghost.Summary)),
 		P(Text("By sway’s rule, a heuristic: "), verdictBadge(s, r.Ghost), Text(" "),
-			button("link", "See training health", click(state.Show, string(worker.Health)))),
+			If(s.Current.HasState, button("link", "See training health", click(state.Show, string(worker.Health))))),
 	)
 }
 

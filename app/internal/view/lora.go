@@ -35,6 +35,7 @@ func checkScreen(s *state.State) Node {
 		problem(s),
 		If(r.LoRA.Match != nil, renameOffer(r)),
 		findings(s, r),
+		healthInBrief(s),
 		updateMap(r.LoRA.HeatMap),
 		If(len(r.LoRA.Modules) > 0, card("Modules", modules(r.LoRA))),
 	}
@@ -55,7 +56,7 @@ func loadScreen(s *state.State) Node {
 		counterpartMenu(s, "Full state"),
 		Group(adapterControls(s, false)),
 		checkbox(s, state.Strict, "Fail on missing and unexpected keys."),
-	), fit(s, "How it fits"))
+	), Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 func mergeScreen(s *state.State) Node {

@@ -119,6 +119,9 @@ func (s *State) completed(task *Task, e *worker.Entry, set *worker.Set) {
 	}
 	whole := successor(e, set)
 	s.Notice = fmt.Sprintf("Added %s to %s.", task.subject, human.Clip(whole.Name, 80))
+	if !e.HasWeights && whole.HasWeights { // It has the name of the new files now.
+		s.Notice = fmt.Sprintf("Opened %s together with %s, which you dropped before.", task.subject, human.Clip(e.Name, 80))
+	}
 	if lost := len(old.Files) + len(added) - len(set.Files); lost > 0 {
 		s.Notice += fmt.Sprintf(" That replaces %s of the same name.", human.Count(lost, "file"))
 	}

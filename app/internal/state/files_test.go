@@ -259,3 +259,17 @@ func TestAnAdapterKeepsItsVerdictBesideAFullState(t *testing.T) {
 	s.expect(state.PhaseReady, worker.Load)
 	s.shows(`data-testid="ghost-verdict" data-verdict="WARN"`)
 }
+
+func TestWeightsNameTheFileThatWaitedForThem(t *testing.T) {
+	s := newSession(t)
+	s.drop("gpt2/hf-lm-head/model/config.json")
+	s.drop("formats/nested/model.pt")
+	s.shows("Opened model.pt together with config.json")
+}
+
+func TestAFolderPrefersItsOwnConfigToOneThatWaited(t *testing.T) {
+	s := newSession(t)
+	s.drop("formats/bin-shards/model/config.json")
+	s.drop("gpt2/hf-lm-head/model")
+	s.write("gpt2/hf-lm-head")
+}

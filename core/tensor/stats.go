@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"slices"
+	"sync"
 
 	"depickle/core/finding"
 	"depickle/core/internal/kernel"
@@ -47,7 +48,8 @@ func (t *Tensor) Sums(ctx context.Context) (sum, squares float64, err error) {
 		})
 		return sum, squares, err
 	}
-	values := make([]float32, min(t.Elements(), cachedElements))
+	values := floatBlocks.Get().(*[cachedElements]float32)
+	defer floatBlocks.Put(values)
 	err = Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
 		for data := range slices.Chunk(chunks[0], cachedElements*format.Size()) {
 			block := values[:len(data)/format.Size()]
@@ -59,6 +61,9 @@ func (t *Tensor) Sums(ctx context.Context) (sum, squares float64, err error) {
 	}, t)
 	return sum, squares, err
 }
+
+// floatBlocks spares an optimizer's hundreds of small tensors an allocation each.
+var floatBlocks = sync.Pool{New: func() any { return new([cachedElements]float32) }}
 
 // Stats describes a tensor's values. Min, Max, Mean and Std cover the finite
 // ones, and are NaN when there are too few. Std is torch's, with n-1.

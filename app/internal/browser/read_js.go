@@ -50,7 +50,7 @@ func (b *blobReader) ReadAt(p []byte, offset int64) (int, error) {
 	}
 	n := int(max(0, min(int64(len(p)), b.size-offset)))
 	for rest := p[:n]; len(rest) > 0; {
-		data, err := blocks.from(b, offset, len(rest) < blockSize)
+		data, err := blocks.from(b, offset, len(rest) < blockSize && !streams.reaches(b, offset, offset+int64(len(rest))))
 		if data == nil && err == nil {
 			err, data = streams.read(b, rest, offset), rest
 		} else {

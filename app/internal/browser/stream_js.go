@@ -93,6 +93,14 @@ func (pool *streamPool) nearestTo(b *blobReader, offset int64) int {
 	return nearest
 }
 
+// reaches reports whether an open stream is about to pass a range.
+func (pool *streamPool) reaches(b *blobReader, start, end int64) bool {
+	pool.mu.Lock()
+	defer pool.mu.Unlock()
+	i := pool.nearestTo(b, start)
+	return i >= 0 && end <= pool.open[i].end
+}
+
 // position returns where that stream stands, or 0.
 func (pool *streamPool) position(b *blobReader, offset int64) int64 {
 	pool.mu.Lock()

@@ -41,19 +41,27 @@ func namesVocabulary(module string) bool {
 // transformers 5 renames these heads to lm_head when it loads them: GPT-NeoX's, and that of most multimodal models.
 var storedHeadNames = []string{"embed_out.weight", "language_model.lm_head.weight"}
 
-// storedName undoes what transformers renames inside the layers as it loads them, where no
-// rename of a prefix could: in vision transformers, and the layer norms of the first BERT models.
-func storedName(modelType, name string) string {
-	attention := ".attention.self."
-	switch modelType {
-	case "vit", "deit", "beit", "audio-spectrogram-transformer":
-		name, attention = strings.Replace(name, "layers.", "encoder.layer.", 1), ".attention.attention."
-	case "swin":
-	default:
-		return strings.NewReplacer("LayerNorm.weight", "LayerNorm.gamma", "LayerNorm.bias", "LayerNorm.beta").Replace(name)
-	}
+var (
+	vitLayers  = visionLayers(".attention.attention.")
+	swinLayers = visionLayers(".attention.self.")
+	oldNorms   = strings.NewReplacer("LayerNorm.weight", "LayerNorm.gamma", "LayerNorm.bias", "LayerNorm.beta")
+)
+
+func visionLayers(attention string) *strings.Replacer {
 	return strings.NewReplacer(
 		".attention.q_proj.", attention+"query.", ".attention.k_proj.", attention+"key.", ".attention.v_proj.", attention+"value.",
 		".attention.o_proj.", ".attention.output.dense.", ".mlp.fc1.", ".intermediate.dense.", ".mlp.fc2.", ".output.dense.",
-	).Replace(name)
+	)
+}
+
+// storedName undoes what transformers renames inside the layers as it loads them, where no
+// rename of a prefix could: in vision transformers, and the layer norms of the first BERT models.
+func storedName(modelType, name string) string {
+	switch modelType {
+	case "vit", "deit", "beit", "audio-spectrogram-transformer":
+		return vitLayers.Replace(strings.Replace(name, "layers.", "encoder.layer.", 1))
+	case "swin":
+		return swinLayers.Replace(name)
+	}
+	return oldNorms.Replace(name)
 }

@@ -46,10 +46,10 @@ func openKernelTests(tb testing.TB) *chrome.Tab {
 		}
 	}
 	// Listing the sources tells go test's cache that the result depends on them.
-	_, err := os.ReadDir("../core/internal/kernel")
+	_, err := os.ReadDir("../core/internal/compute/kernel")
 	must(err)
 	dir := tb.TempDir()
-	build := exec.Command("go", "test", "-c", "-o", filepath.Join(dir, "tests.wasm"), "../core/internal/kernel")
+	build := exec.Command("go", "test", "-c", "-o", filepath.Join(dir, "tests.wasm"), "../core/internal/compute/kernel")
 	build.Env = append(os.Environ(), "GOOS=js", "GOARCH=wasm")
 	if output, err := build.CombinedOutput(); err != nil {
 		tb.Fatalf("building the tests: %v\n%s", err, output)

@@ -18,7 +18,8 @@ import (
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/ghost"
-	"depickle/core/internal/aside"
+	"depickle/core/internal/report/ask"
+	"depickle/core/internal/report/collector"
 	"depickle/core/lora"
 	"depickle/core/resume"
 	"depickle/internal/human"
@@ -43,6 +44,8 @@ type Report struct {
 	Error     string            `json:"error,omitempty"`      // the cause and what to do
 	ErrorCode string            `json:"error_code,omitempty"` // stable, unlike the wording
 	Findings  []finding.Finding `json:"findings"`             // the most serious first
+	// Questions are the options that the remedies of the error and the findings ask for.
+	Questions []finding.Question `json:"questions,omitempty"`
 
 	Summary  *Summary         `json:"summary,omitempty"`
 	Settings []Setting        `json:"settings,omitempty"`
@@ -77,22 +80,28 @@ func WithProgress(ctx context.Context, listen func(Progress)) context.Context {
 
 // run gives every job the same frame: the findings of its inputs, those raised
 // while streaming, and an error in place of a panic.
-func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do func(context.Context, *Report) error) (r *Report) {
-	r = &Report{Schema: 1, Job: job, Findings: []finding.Finding{}}
+func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do func(context.Context, *Report) error) *Report {
+	r := &Report{Schema: 1, Job: job, Findings: []finding.Finding{}}
 	for _, c := range inputs {
 		if c != nil {
 			r.Findings = append(r.Findings, c.Findings()...)
 		}
 	}
-	ctx, raised := aside.Collect(ctx)
+	ctx, raised := collector.Start(ctx)
+	err := withoutPanic(func() error { return do(ctx, r) })
+	r.fail(err)
+	r.Findings = tidy(append(r.Findings, raised()...))
+	r.Questions = ask.All(err, r.Findings)
+	return r
+}
+
+func withoutPanic(do func() error) (err error) {
 	defer func() {
 		if recovered := recover(); recovered != nil {
-			r.fail(finding.Problemf("internal", "That is a fault in depickle. Please report it.", "the job stopped unexpectedly: %v", recovered))
+			err = finding.Problemf("internal", "That is a fault in depickle. Please report it.", "the job stopped unexpectedly: %v", recovered)
 		}
-		r.Findings = tidy(append(r.Findings, raised()...))
 	}()
-	r.fail(do(ctx, r))
-	return r
+	return do()
 }
 
 func (r *Report) fail(err error) {
@@ -112,10 +121,12 @@ func tidy(findings []finding.Finding) []finding.Finding {
 	kept, seen, counts := []finding.Finding{}, map[finding.Finding]bool{}, map[string]int{}
 	var overflows []int
 	for _, f := range findings {
-		if seen[f] {
+		wording := f
+		wording.Question = nil
+		if seen[wording] {
 			continue
 		}
-		seen[f] = true
+		seen[wording] = true
 		if counts[f.Code]++; counts[f.Code] == perCode+1 {
 			overflows = append(overflows, len(kept))
 		}

@@ -45,7 +45,8 @@ func build(output, program, version string) error {
 // in them would add 300 kB to the page.
 var notInlined = []string{
 	"app/...", "core/checkpoint", "core/convert", "core/ghost", "core/resume", "core/lora", "core/lora/internal/peft",
-	"core/internal/remark", "core/internal/shard", "core/internal/training",
+	"core/internal/report/...", "core/internal/assemble/...", "core/internal/model", "core/internal/model/family",
+	"core/internal/model/trainer", "core/internal/model/training",
 }
 
 func compile(program, version string) ([]byte, error) {

@@ -11,8 +11,8 @@ import (
 	"sync"
 
 	"depickle/core/finding"
-	"depickle/core/internal/pickle"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/core/tensor"

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/torch"
+	"depickle/core/internal/format/torch"
 	"depickle/core/internal/tree"
 	"depickle/core/safetensors"
 	"depickle/core/source"

@@ -9,8 +9,8 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/pickle"
-	"depickle/core/internal/shard"
+	"depickle/core/internal/assemble/shard"
+	"depickle/core/internal/format/pickle"
 	"depickle/core/source"
 	"depickle/internal/lists"
 )

@@ -16,7 +16,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/internal/aside"
+	"depickle/core/internal/report/collector"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/fixture"
@@ -196,7 +196,7 @@ func TestCopiesThatDifferAreReported(t *testing.T) {
 		return paths
 	}
 	c := openShards(t, shardFiles(t, "meshes/drifted"))
-	ctx, noticed := aside.Collect(t.Context())
+	ctx, noticed := collector.Start(t.Context())
 	if _, err := hashAll(ctx, c.Tensors()); err != nil {
 		t.Fatal(err)
 	}
@@ -257,7 +257,7 @@ func TestADangerousPieceIsReportedWhenRead(t *testing.T) {
 		hostile := strings.Replace(string(sound), "collections\nOrderedDict", "subprocess\ncheck_output", 1)
 		return strings.NewReplacer(string(sound), hostile, checksum(string(sound)), checksum(hostile)).Replace(data)
 	})
-	ctx, noticed := aside.Collect(t.Context())
+	ctx, noticed := collector.Start(t.Context())
 	if _, err := hashWeights(ctx, files); err != nil || len(noticed()) != 1 || !strings.Contains(noticed()[0].Message, "subprocess.check_output") {
 		t.Errorf("got %v, %v", noticed(), err)
 	}

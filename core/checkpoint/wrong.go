@@ -8,8 +8,8 @@ import (
 	"sync"
 
 	"depickle/core/finding"
-	"depickle/core/internal/pickle"
-	"depickle/core/internal/torch"
+	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/format/torch"
 	"depickle/core/source"
 )
 

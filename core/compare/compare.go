@@ -9,7 +9,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )

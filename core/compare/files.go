@@ -9,7 +9,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/core/tensor"

@@ -6,7 +6,7 @@ import (
 
 	"depickle/core/convert"
 	"depickle/core/finding"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/core/tensor"

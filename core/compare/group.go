@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/layer"
+	"depickle/core/internal/model/layer"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )

@@ -10,7 +10,7 @@ import (
 
 	"depickle/core/export"
 	"depickle/core/finding"
-	"depickle/core/internal/layer"
+	"depickle/core/internal/model/layer"
 	"depickle/core/tensor"
 )
 

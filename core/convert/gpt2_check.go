@@ -8,7 +8,7 @@ import (
 
 	"depickle/core/export"
 	"depickle/core/finding"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 	"depickle/internal/human"

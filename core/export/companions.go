@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/source"
 	"depickle/internal/human"
 )

@@ -15,7 +15,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"

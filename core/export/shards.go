@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/safetensors"
 	"depickle/core/source"

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 	"depickle/core/safetensors"
 	"depickle/core/source"
 	"depickle/core/tensor"

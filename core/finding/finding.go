@@ -39,6 +39,8 @@ type Finding struct {
 	Message  string   `json:"message"`
 	Fix      string   `json:"fix"`
 	Basis    Basis    `json:"basis,omitempty"`
+	// Question is the option that Fix asks for, if it asks for one.
+	Question *Question `json:"question,omitempty"`
 }
 
 // A Problem is an error that stops a job and says what to do about it.

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 	"depickle/internal/lists"

@@ -2,16 +2,16 @@ package ghost
 
 import (
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 )
 
-func (j *judge) note(kind remark.Kind, args ...any) {
+func (j *judge) note(kind message.Template, args ...any) {
 	j.findings = append(j.findings, kind.At(j.report.Source, args...))
 }
 
 var faultNames = map[fault]string{nan: "NaN", inf: "Inf", zero: "all-zero"}
 
-var faultyMoments = map[fault]remark.Kind{
+var faultyMoments = map[fault]message.Template{
 	nan: {
 		Code: "moments-nan", Severity: finding.Error, Message: "NaN moments in %s%s: %s.",
 		Fix: "A NaN moment never recovers and spreads to the weights. Go back to an earlier checkpoint, and lower the learning rate or clip the gradients.",
@@ -28,72 +28,72 @@ var faultyMoments = map[fault]remark.Kind{
 }
 
 var (
-	malformedEntries = remark.Kind{
+	malformedEntries = message.Template{
 		Code: "malformed-entries", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "The state of %s is no dict and was passed over: %s.",
 		Fix:     "The file was edited, or written by something other than an optimizer.",
 	}
-	emptyState = remark.Kind{
+	emptyState = message.Template{
 		Code: "empty-state", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "The optimizer has no state for any parameter, so there are no moments to check.",
 		Fix:     "Either it never took a step, or it keeps no state, as SGD without momentum does.",
 	}
-	noState = remark.Kind{
+	noState = message.Template{
 		Code: "no-state", Severity: finding.Warning,
 		Message: "No state for %s that the optimizer lists%s: %s.",
 		Fix:     "They never had a gradient. That is expected of frozen weights; otherwise they take no part in the loss.",
 	}
-	stepsDiffer = remark.Kind{
+	stepsDiffer = message.Template{
 		Code: "steps-differ", Severity: finding.Warning,
 		Message: "The step counter is behind the optimizer's %s for %s%s: %s.",
 		Fix:     "They were unfrozen late, or get a gradient only in some steps, as rarely chosen experts do.",
 	}
-	stepsUnreadable = remark.Kind{
+	stepsUnreadable = message.Template{
 		Code: "steps-not-compared", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "The trainer's step count cannot be read, so it was not compared with the optimizer's. %s",
 	}
-	noTrainerSteps = remark.Kind{
+	noTrainerSteps = message.Template{
 		Code: "steps-not-compared", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "The trainer recorded no step count to compare with the optimizer's %s.",
 	}
-	noOptimizerSteps = remark.Kind{
+	noOptimizerSteps = message.Template{
 		Code: "steps-not-compared", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "An optimizer counts no steps, so there is nothing to compare the trainer's count with.",
 	}
-	layersNotMapped = remark.Kind{
+	layersNotMapped = message.Template{
 		Code: "layers-not-mapped", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "sway's rule compared no layers, because %s.",
 	}
-	layersShifted = remark.Kind{
+	layersShifted = message.Template{
 		Code: "layers-shifted", Severity: finding.Warning, Basis: finding.Heuristic,
 		Message: "sway's rule deals ids out over the layers in order, which misplaces %s here, starting with %s. By name, it would flag %s.",
 		Fix:     "Go by the bars, which follow the names.",
 	}
-	layersUneven = remark.Kind{
+	layersUneven = message.Template{
 		Code: "layers-uneven", Severity: finding.Info, Basis: finding.Heuristic,
 		Message: "sway's rule flags %s. In our calibration it flagged layers in nearly every run, whether or not the loss had levelled off.",
 		Fix:     "Do not discard a run on this alone: look at its validation loss.",
 	}
-	namesUnknown = remark.Kind{
+	namesUnknown = message.Template{
 		Code: "names-unknown", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "%s of %s could not be named or placed in layers: %s.",
 		Fix:     "Add the weights that were saved with this state, or give the optimizer named parameters.",
 	}
-	historyUnreadable = remark.Kind{
+	historyUnreadable = message.Template{
 		Code: "history-unreadable", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "There are no curves. %s",
 	}
-	noSecondMoment = remark.Kind{
+	noSecondMoment = message.Template{
 		Code: "no-second-moment", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "The state has no plain exp_avg_sq for %s, so the size of their gradients cannot be judged, and sway's rule sees only the step count there.",
 		Fix:     "Their floating-point state was still checked for NaN, Inf and zeros.",
 	}
-	namesInferred = remark.Kind{
+	namesInferred = message.Template{
 		Code: "names-inferred", Severity: finding.Info, Basis: finding.Heuristic,
 		Message: "The optimizer records only ids, so names are inferred from the order and shapes of the weights.",
 		Fix:     "An optimizer that is given named parameters records them.",
 	}
-	historyNonFinite = remark.Kind{
+	historyNonFinite = message.Template{
 		Code: "history-non-finite", Severity: finding.Warning,
 		Message: "The logged %s is NaN or Inf %d of %s, first at step %s.",
 		Fix:     "With float16 a gradient overflows now and then. If it goes on, resume from before that step.",

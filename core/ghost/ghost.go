@@ -6,7 +6,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 )
 
 // Applies reports whether a checkpoint has optimizer state to judge. It reads nothing.

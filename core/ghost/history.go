@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 	"depickle/internal/lists"

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/progress"

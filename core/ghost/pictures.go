@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/layer"
+	"depickle/core/internal/model/layer"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )

@@ -8,7 +8,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/human"

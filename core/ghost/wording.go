@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/layer"
+	"depickle/core/internal/model/layer"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )

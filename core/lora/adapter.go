@@ -8,8 +8,8 @@ import (
 	"strconv"
 
 	"depickle/core/finding"
-	"depickle/core/internal/layer"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/model/layer"
+	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/lora/internal/update"
 	"depickle/core/tensor"
@@ -53,22 +53,22 @@ const (
 )
 
 var (
-	alphaOverridden = remark.Kind{
+	alphaOverridden = message.Template{
 		Code: "lora-alpha-overridden", Severity: finding.Warning,
 		Message: "Alpha %s is used in place of the config's lora_alpha, %s.",
 		Fix:     "Leave it out to get the model as it was trained.",
 	}
-	configUnused = remark.Kind{
+	configUnused = message.Template{
 		Code: "lora-config-unused", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "adapter_config.json describes one adapter, and the state has %d.",
 		Fix:     "Pick its adapter (--adapter) to check the two against each other.",
 	}
-	configAssumed = remark.Kind{
+	configAssumed = message.Template{
 		Code: "lora-config-assumed", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "adapter_config.json does not name its adapter, and is taken to describe %q.",
 		Fix:     "Make sure of that: each adapter has an alpha of its own.",
 	}
-	duplicate = remark.Kind{
+	duplicate = message.Template{
 		Code: "lora-duplicate", Severity: finding.Error,
 		Message: "Two tensors claim the same place in a module: %s.",
 		Fix:     "Save the adapter again from one model.",

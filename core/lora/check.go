@@ -10,19 +10,19 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/progress"
 )
 
 var (
-	alphaUnknown = remark.Kind{
+	alphaUnknown = message.Template{
 		Code: "lora-alpha-unknown", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "Alpha is not in the tensors, so the scale is unknown.",
 		Fix:     "Add the run's adapter_config.json, or give alpha (--alpha).",
 	}
-	unmergeable = remark.Kind{
+	unmergeable = message.Template{
 		Code: "lora-unmergeable", Severity: finding.Warning,
 		Message: "A merge would be refused: %s.",
 	}

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/internal/tree"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
@@ -185,11 +185,11 @@ func (m *model) nameLabels() {
 }
 
 var (
-	classifierAdded = remark.Kind{
+	classifierAdded = message.Template{
 		Code: "lora-classifier", Severity: finding.Warning,
 		Message: "The adapter was trained as a classifier, so the result is one, with %s. It does not record their names or the padding token.",
 	}
-	classUnknown = remark.Kind{
+	classUnknown = message.Template{
 		Code: "lora-class", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "The result is a classifier, and config.json names another class (%s).",
 		Fix:     "Load it with the class that it was trained in, such as AutoModelForSequenceClassification.",

@@ -8,8 +8,8 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
-	"depickle/core/internal/pyjson"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/source"
 	"depickle/core/tensor"
@@ -17,32 +17,32 @@ import (
 )
 
 var (
-	namesKept = remark.Kind{
+	namesKept = message.Template{
 		Code: "lora-names-kept", Severity: finding.Warning,
 		Message: "The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
 		Fix:     "For PEFT, extract with its names (--names peft).",
 	}
-	companionsLeft = remark.Kind{
+	companionsLeft = message.Template{
 		Code: "lora-companions-left", Severity: finding.Warning,
 		Message: "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
 		Fix:     "PEFT's names (--names peft) include them.",
 	}
-	noAlpha = remark.Kind{
+	noAlpha = message.Template{
 		Code: "lora-alpha-missing", Severity: finding.Warning,
 		Message: "Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.",
 		Fix:     "Add the run's adapter_config.json, or give alpha (--alpha).",
 	}
-	assumedScale = remark.Kind{
+	assumedScale = message.Template{
 		Code: "lora-no-config", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "Without adapter_config.json, every module is taken to have the same alpha and the scale %s, on base weights that were not altered as by PiSSA.",
 		Fix:     "Add the run's adapter_config.json if that is not so.",
 	}
-	assumedVocabulary = remark.Kind{
+	assumedVocabulary = message.Template{
 		Code: "lora-embedding-left", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "The state does not show whether tokens were added, and its embedding is left out.",
 		Fix:     "If they were, add the base model's config.json.",
 	}
-	assumedBiases = remark.Kind{
+	assumedBiases = message.Template{
 		Code: "lora-biases", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "The state does not show whether its biases were trained, and they are left out.",
 		Fix:     "If they were, add the run's adapter_config.json.",

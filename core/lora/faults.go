@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/peft"
 )
 
@@ -16,52 +16,52 @@ const (
 
 // What the headers can show to be wrong with a module.
 var (
-	sound    remark.Kind
-	unpaired = remark.Kind{
+	sound    message.Template
+	unpaired = message.Template{
 		Code: "lora-unpaired", Severity: finding.Error,
 		Message: "One of the factors A and B is missing in %s.",
 		Fix:     "Save the adapter again; a filter on the names may have dropped it.",
 	}
-	flat = remark.Kind{
+	flat = message.Template{
 		Code: "lora-flat", Severity: finding.Error,
 		Message: "Factors are flat or empty, as FSDP and ZeRO shards are until they are gathered: %s.",
 		Fix:     fixGather,
 	}
-	ranksDiffer = remark.Kind{
+	ranksDiffer = message.Template{
 		Code: "lora-rank", Severity: finding.Error,
 		Message: "A and B differ in rank in %s.",
 		Fix:     fixGather,
 	}
-	misshapen = remark.Kind{
+	misshapen = message.Template{
 		Code: "lora-shape", Severity: finding.Error,
 		Message: "The LoRA tensors do not fit each other in %s.",
 		Fix:     fixGather,
 	}
-	notFloat = remark.Kind{
+	notFloat = message.Template{
 		Code: "lora-dtype", Severity: finding.Error,
 		Message: "LoRA tensors are quantized or not floating-point in %s.",
 		Fix:     "Save the adapter in float32, float16 or bfloat16.",
 	}
-	grouped = remark.Kind{
+	grouped = message.Template{
 		Code: "lora-grouped", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "The update of a grouped convolution is not measured: %s.",
 	}
-	foreign = remark.Kind{
+	foreign = message.Template{
 		Code: "lora-foreign", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "Some LoRA tensors are not named as PEFT's LoRA names them, so they were checked for NaN and Inf only: %s.",
 	}
 
-	configRank = remark.Kind{
+	configRank = message.Template{
 		Code: "lora-config-rank", Severity: finding.Error,
 		Message: "The rank differs from the config's in %s.",
 		Fix:     fixConfig,
 	}
-	configVariant = remark.Kind{
+	configVariant = message.Template{
 		Code: "lora-config-variant", Severity: finding.Error,
 		Message: "The tensors contradict the config in %s.",
 		Fix:     fixConfig,
 	}
-	untargeted = remark.Kind{
+	untargeted = message.Template{
 		Code: "lora-untargeted", Severity: finding.Error,
 		Message: "The config does not target these modules, so PEFT would skip their tensors without a word: %s.",
 		Fix:     fixConfig,
@@ -79,8 +79,8 @@ const (
 
 // findFaults reports each kind of fault once, with the modules that have it.
 func (j *job) findFaults(a *adapter, failOn strictness) {
-	var kinds []remark.Kind
-	details := map[remark.Kind][]string{}
+	var kinds []message.Template
+	details := map[message.Template][]string{}
 	for _, m := range a.modules {
 		kind, detail := m.shapeFault()
 		m.product, m.grouped = kind == sound, kind == grouped
@@ -107,7 +107,7 @@ func (j *job) findFaults(a *adapter, failOn strictness) {
 	j.noteAll(foreign, a.foreign)
 }
 
-func (m *module) shapeFault() (kind remark.Kind, detail string) {
+func (m *module) shapeFault() (kind message.Template, detail string) {
 	switch {
 	case m.a == nil:
 		return unpaired, " (no A)"
@@ -142,7 +142,7 @@ func (m *module) shapeFault() (kind remark.Kind, detail string) {
 	return sound, ""
 }
 
-func (m *module) configFault(config peft.Config) (kind remark.Kind, detail string) {
+func (m *module) configFault(config peft.Config) (kind message.Template, detail string) {
 	if !config.Exists() || config.Method() != "" || config.TargetsParameters() {
 		return sound, ""
 	}

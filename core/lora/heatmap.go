@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"depickle/core/internal/layer"
+	"depickle/core/internal/model/layer"
 	"depickle/internal/lists"
 )
 

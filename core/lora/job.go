@@ -5,7 +5,7 @@ import (
 
 	"depickle/core/export"
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/internal/human"
 )
 
@@ -67,10 +67,12 @@ func (j *job) fault() *finding.Finding {
 	return nil
 }
 
-func (j *job) note(r remark.Kind, args ...any) { j.Findings = append(j.Findings, r.At("", args...)) }
+func (j *job) note(r message.Template, args ...any) {
+	j.Findings = append(j.Findings, r.At("", args...))
+}
 
 // noteAll makes one finding for all the names that a remark applies to.
-func (j *job) noteAll(r remark.Kind, names []string) {
+func (j *job) noteAll(r message.Template, names []string) {
 	if len(names) > 0 {
 		j.note(r, human.List(names, 3))
 	}

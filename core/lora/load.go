@@ -9,32 +9,32 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
 
 var (
-	nothingMatched = remark.Kind{
+	nothingMatched = message.Template{
 		Code: "lora-no-match", Severity: finding.Error,
 		Message: "None of the adapter's LoRA tensors has a place in %s, so loading it has no effect.",
 		Fix:     "Load needs a state that has the LoRA layers already. To put an adapter into a plain model, merge it.",
 	}
-	wrongShapes = remark.Kind{
+	wrongShapes = message.Template{
 		Code: "lora-mismatched", Severity: finding.Error,
 		Message: "Shapes differ: %s.",
 		Fix:     "Build the model with the adapter's ranks, on the same base.",
 	}
-	missingKeys = remark.Kind{
+	missingKeys = message.Template{
 		Code: "lora-missing", Severity: finding.Warning,
 		Message: "The adapter lacks these, which keep their values: %s.",
 	}
-	unexpectedKeys = remark.Kind{
+	unexpectedKeys = message.Template{
 		Code: "lora-unexpected", Severity: finding.Warning,
 		Message: "The model has no place for these: %s.",
 	}
-	alphaElsewhere = remark.Kind{
+	alphaElsewhere = message.Template{
 		Code: "lora-alpha-elsewhere", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "A state does not record alpha, so the model that loads the result has to be built with the adapter's.",
 	}

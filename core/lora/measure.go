@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -17,27 +17,27 @@ import (
 )
 
 var (
-	noLoRA = remark.Kind{
+	noLoRA = message.Template{
 		Code: "lora-none", Severity: finding.Error,
 		Message: "%s has no LoRA tensors%s.",
 		Fix:     "Give the adapter, or a state saved before the adapter was merged.",
 	}
-	nonFinite = remark.Kind{
+	nonFinite = message.Template{
 		Code: "lora-non-finite", Severity: finding.Error,
 		Message: "There is NaN or Inf in %s.",
 		Fix:     "Training diverged. Go back to an earlier checkpoint.",
 	}
-	untrained = remark.Kind{
+	untrained = message.Template{
 		Code: "lora-untrained", Severity: finding.Warning,
 		Message: "Every B is zero, as PEFT initialises it (in an embedding, A): the adapter was never trained.",
 		Fix:     "Check that the optimizer was given the LoRA parameters, and that the file was saved after training.",
 	}
-	partlyUntrained = remark.Kind{
+	partlyUntrained = message.Template{
 		Code: "lora-partly-untrained", Severity: finding.Warning,
 		Message: "The update is zero in %s.",
 		Fix:     "Check that gradients reach these modules.",
 	}
-	alphaZero = remark.Kind{
+	alphaZero = message.Template{
 		Code: "lora-alpha-zero", Severity: finding.Warning,
 		Message: "Alpha is 0, which switches the update off, in %s.",
 		Fix:     "Set the alpha that the adapter was trained with.",

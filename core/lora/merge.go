@@ -10,26 +10,26 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
 
-var incomplete = remark.Kind{
+var incomplete = message.Template{
 	Code: "lora-incomplete", Severity: finding.Warning,
 	Message: "The config names these, and the adapter has nothing for them, so they stay as in the base: %s.",
 	Fix:     "Check that the adapter was saved whole, and that this is its base.",
 }
 
-var narrowed = remark.Kind{
+var narrowed = message.Template{
 	Code: "lora-float64", Severity: finding.Warning,
 	Message: "The targets stay float64, but the merge sums in float32, so they keep only its precision.",
 	Fix:     "Use PEFT itself if that matters.",
 }
 
-var ownBaseUnused = remark.Kind{
+var ownBaseUnused = message.Template{
 	Code: "lora-own-base", Severity: finding.Warning, Basis: finding.NotChecked,
 	Message: "Only the adapter is taken from %s. The base weights that it also holds were not compared with those of %s.",
 	Fix:     "If training changed them, as PiSSA and unfrozen layers do, merge that state by itself.",
@@ -172,7 +172,7 @@ func (m *model) changes() []export.Change {
 	}, func(c export.Change) bool { return c.Count == 0 })
 }
 
-var noTokenizer = remark.Kind{
+var noTokenizer = message.Template{
 	Code: "no-tokenizer", Severity: finding.Info,
 	Message: "No tokenizer came with the base or the adapter.",
 	Fix:     "Copy the base model's tokenizer files beside the result.",

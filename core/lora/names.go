@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/layer"
+	"depickle/core/internal/model/layer"
 )
 
 // splitLeaf cuts a dotted name before its last step.

@@ -9,7 +9,7 @@ import (
 
 	"depickle/core/export"
 	"depickle/core/finding"
-	"depickle/core/internal/aside"
+	"depickle/core/internal/report/collector"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/lora/internal/update"
 	"depickle/core/tensor"
@@ -95,13 +95,13 @@ func (j *job) describeMerge(a *adapter, targets []target) func(context.Context, 
 		narrowest := slices.MinFunc(targets, func(x, y target) int { return cmp.Compare(x.DType().Bits(), y.DType().Bits()) }).DType()
 		j.Report.Rounding = describeRounding(total, narrowest)
 		if j.Report.Rounding.Error > noticeable && narrowest != tensor.F32 {
-			aside.Add(ctx, finding.Finding{
+			collector.Add(ctx, finding.Finding{
 				Severity: finding.Warning, Code: "lora-rounding", Fix: "Merge to float32 (--dtype f32) to keep it, or keep the adapter separate.",
 				Message: fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.", narrowest.Torch(), percent(j.Report.Rounding.Error)),
 			})
 		}
 		if len(overflowed) > 0 {
-			aside.Add(ctx, finding.Finding{
+			collector.Add(ctx, finding.Finding{
 				Severity: finding.Warning, Code: "lora-overflow", Fix: "Merge to bf16 or f32, and check alpha.",
 				Message: fmt.Sprintf("%s overflowed to Inf, in %s.", human.Count(total.Overflowed, "merged value"), human.List(overflowed, 3)),
 			})

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -191,16 +191,16 @@ func equalTensors(ctx context.Context, x, y *tensor.Tensor) (bool, error) {
 }
 
 var (
-	untiedInConfig = remark.Kind{
+	untiedInConfig = message.Template{
 		Code: "lora-untied", Severity: finding.Info,
 		Message: "%s was tied to %s, and the adapter makes them differ. Both are written, with tie_word_embeddings: false.",
 	}
-	untiedWithoutConfig = remark.Kind{
+	untiedWithoutConfig = message.Template{
 		Code: "lora-untied", Severity: finding.Warning,
 		Message: "These weights were tied, and the adapter makes them differ: %s.",
 		Fix:     "Load the result into a model that does not tie them, or one will overwrite the other.",
 	}
-	maybeTied = remark.Kind{
+	maybeTied = message.Template{
 		Code: "lora-maybe-tied", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "The adapter changes %s, and without config.json it is unknown whether the model ties it to its head or embedding.",
 	}

@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/remark"
+	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/lists"
@@ -119,7 +119,7 @@ func (m *model) padLogitsBias(before, after int64) {
 	})
 }
 
-var resized = remark.Kind{
+var resized = message.Template{
 	Code: "lora-vocabulary", Severity: finding.Info,
 	Message: "The vocabulary changes from %s to %s tokens.",
 	Fix:     "Use the tokenizer that the adapter was trained with.",

@@ -4,7 +4,7 @@ import (
 	"math"
 
 	"depickle/core/finding"
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/internal/human"
 )
 

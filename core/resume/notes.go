@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )

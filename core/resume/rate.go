@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/training"
+	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 )

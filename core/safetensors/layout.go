@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )

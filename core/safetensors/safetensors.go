@@ -12,8 +12,8 @@ import (
 	"unicode/utf8"
 
 	"depickle/core/finding"
-	"depickle/core/internal/pickle"
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/core/tensor"

@@ -5,7 +5,7 @@ import (
 	"io"
 	"slices"
 
-	"depickle/core/internal/buffer"
+	"depickle/core/internal/compute/buffer"
 	"depickle/internal/progress"
 	"depickle/internal/scratch"
 )

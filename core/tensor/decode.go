@@ -7,7 +7,7 @@ import (
 
 	"github.com/x448/float16"
 
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 )
 
 // Decode converts the first len(dst) elements of src to float64. A complex

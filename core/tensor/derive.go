@@ -7,8 +7,8 @@ import (
 	"math"
 
 	"depickle/core/finding"
-	"depickle/core/internal/buffer"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/buffer"
+	"depickle/core/internal/compute/kernel"
 )
 
 // A Transform computes a block of one tensor from the same block of another.

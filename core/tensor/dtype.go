@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 )
 
 // A DType is an element type, named as safetensors names it.

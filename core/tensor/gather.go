@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/buffer"
+	"depickle/core/internal/compute/buffer"
 )
 
 // A Piece is a block of a larger tensor, with the index of its first element.

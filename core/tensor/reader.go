@@ -3,7 +3,7 @@ package tensor
 import (
 	"io"
 
-	"depickle/core/internal/buffer"
+	"depickle/core/internal/compute/buffer"
 )
 
 // A blockReader turns a function that produces whole blocks of elements into a

@@ -6,7 +6,7 @@ import (
 	"io"
 	"slices"
 
-	"depickle/core/internal/buffer"
+	"depickle/core/internal/compute/buffer"
 	"depickle/internal/scratch"
 )
 

@@ -7,7 +7,7 @@ import (
 	"sync"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 	"depickle/internal/progress"
 )
 

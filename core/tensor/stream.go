@@ -14,8 +14,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
-	"depickle/core/internal/buffer"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/buffer"
+	"depickle/core/internal/compute/kernel"
 	"depickle/internal/progress"
 )
 

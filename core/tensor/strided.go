@@ -6,7 +6,7 @@ import (
 	"io"
 	"slices"
 
-	"depickle/core/internal/buffer"
+	"depickle/core/internal/compute/buffer"
 )
 
 // bandSize is how much of a tensor is reordered in memory, and windowSize how

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 )
 
 // Transposed returns the transpose of a matrix.

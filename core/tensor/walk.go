@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 )
 
 // A walk visits a block of elements and says where each comes from and goes to.

@@ -24,26 +24,27 @@ var layers = [][]string{
 	{"app"},
 	{"core"},
 	{"core/ghost", "core/resume", "core/compare"},
-	{"core/convert", "core/lora", "core/internal/training"},
+	{"core/convert", "core/lora"},
 	{"core/export"},
+	{"core/internal/model"},
 	{"core/checkpoint"},
-	{"core/internal/shard"},
-	{"core/internal/torch", "core/safetensors"},
-	{"core/internal/pickle", "core/internal/pyjson"},
+	{"core/internal/assemble"},
+	{"core/internal/format", "core/safetensors"},
+	{"core/internal/model/family", "core/internal/model/layer", "core/internal/model/transform"},
 	{"core/internal/tree"},
 	{"core/tensor"},
-	{"core/internal/kernel", "core/internal/buffer", "core/internal/layer", "core/internal/aside", "core/internal/remark", "core/source", "core/finding"},
-	{"internal/human", "internal/lists", "internal/progress", "internal/scratch"},
+	{"core/internal/compute", "core/internal/report", "core/source", "core/finding"},
+	{"internal/human", "internal/lists", "internal/option", "internal/progress", "internal/scratch"},
 }
 
 // reserved says who alone may import a package, or one below it.
 var reserved = map[string][]string{
 	"syscall/js":            {"app/internal/browser"},
-	"unsafe":                {"core/internal/kernel"},
+	"unsafe":                {"core/internal/compute/kernel"},
 	"maragu.dev":            {"app/internal/view"},
 	"net":                   {"cmd/serve", "bench", "internal/firefox"},
 	"os/exec":               {"web", "bench", "internal/chrome", "internal/firefox"},
-	"github.com/nlpodyssey": {"core/internal/pickle"},
+	"github.com/nlpodyssey": {"core/internal/format/pickle"},
 }
 
 func within(pkg, parent string) bool { return pkg == parent || strings.HasPrefix(pkg, parent+"/") }

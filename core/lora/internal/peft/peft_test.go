@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/core/internal/pyjson"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/source"
 )
 

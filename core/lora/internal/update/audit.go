@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 )
 
 // An Effect is what a merge did to a weight. It leaves out NaN and Inf.

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 	"depickle/core/tensor"
 	"depickle/internal/progress"
 )

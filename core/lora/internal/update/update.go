@@ -7,7 +7,7 @@ import (
 	"math"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/progress"

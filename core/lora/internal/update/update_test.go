@@ -12,7 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	"depickle/core/finding"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 	"depickle/core/tensor"
 	"depickle/internal/fixture"
 )

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/compute/kernel"
 	"depickle/core/tensor"
 )
 

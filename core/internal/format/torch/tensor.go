@@ -1,0 +1,188 @@
+package torch
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// Limits on one tensor. docs/formats.md lists them.
+const (
+	maxRank = 64
+	maxName = 256 // of a storage or an attribute
+	// With a stride of 0, a few bytes can declare a tensor of any size.
+	maxExpansion = 1 << 30
+)
+
+var errMalformed = finding.Problemf("bad-tensor", fixDamaged, "its description is damaged")
+
+// DType returns the dtype that a global such as torch.float32 names.
+func DType(global tree.Node) (tensor.DType, bool) {
+	name, ok := strings.CutPrefix(global.Class(), "torch.")
+	dtype, known := tensor.ParseDType(name)
+	return dtype, ok && known
+}
+
+func dimensions(n tree.Node) ([]int64, bool) {
+	if n.Len() > maxRank {
+		return nil, false
+	}
+	return tree.Ints(n)
+}
+
+func storageOf(n tree.Node) *storageRef {
+	if c := tree.Unwrap(n); c != nil {
+		ref, _ := c.Payload.(*storageRef)
+		return ref
+	}
+	return nil
+}
+
+// dense rebuilds a tensor from (storage, offset, shape, strides). The dtype is
+// the storage's unless one is given. Flags holds lazy negation and conjugation.
+func (d *dialect) dense(args []tree.Node, given, flags tree.Node) *tensor.Tensor {
+	ref := storageOf(pickle.Arg(args, 0))
+	offset, hasOffset := pickle.Arg(args, 1).Int()
+	shape, hasShape := dimensions(pickle.Arg(args, 2))
+	strides, hasStrides := dimensions(pickle.Arg(args, 3))
+	if ref == nil || !hasOffset || !hasShape || !hasStrides || offset < 0 || offset > 1<<56 {
+		return tensor.Unreadable(tensor.U8, shape, errMalformed)
+	}
+	dtype := ref.dtype
+	if given.Exists() {
+		var known bool
+		if dtype, known = DType(given); !known {
+			return refused(given, pickle.Arg(args, 2), "unknown-dtype", "Cast it to a common dtype in PyTorch and save again.",
+				"its dtype "+tree.Repr(given, 60)+" is not one that safetensors holds")
+		}
+	}
+	if dtype == tensor.F4 {
+		return unpackF4(ref.view(tensor.U8, shape, offset, strides))
+	}
+	t := ref.view(dtype, shape, offset, strides)
+	if d.bigEndian {
+		t = swapBytes(t)
+	}
+	negated, _ := flags.Get("neg").Bool()
+	conjugated, _ := flags.Get("conj").Bool()
+	return flipSigns(t, negated, conjugated)
+}
+
+func (ref *storageRef) view(dtype tensor.DType, shape tensor.Shape, offset int64, strides []int64) *tensor.Tensor {
+	if ref.err != nil && shape.Elements() != 0 {
+		return tensor.Unreadable(dtype, shape, ref.err)
+	}
+	t := tensor.View(dtype, shape, ref.Storage, ref.offset+offset, strides)
+	if t.Err() == nil && t.Size() > maxExpansion && t.Size()-maxExpansion > ref.Size() {
+		return tensor.Unreadable(dtype, shape, tree.TooLarge("it expands %s of storage to %s", human.Bytes(ref.Size()), human.Bytes(t.Size())))
+	}
+	return t
+}
+
+// unpackF4 counts the two values in each byte, as safetensors does.
+func unpackF4(packed *tensor.Tensor) *tensor.Tensor {
+	shape := slices.Clone(packed.Shape())
+	if len(shape) == 0 {
+		shape = tensor.Shape{1}
+	}
+	shape[len(shape)-1] *= 2
+	return packed.Reinterpret(tensor.F4, shape)
+}
+
+func isComplex(dtype tensor.DType) bool { return dtype[0] == 'C' }
+
+// eachNumber returns t with change applied to the bytes of every real number in it.
+func eachNumber(t *tensor.Tensor, change func(number []byte, imaginary bool)) *tensor.Tensor {
+	width, pairs := int(t.DType().Bytes(1)), isComplex(t.DType())
+	if pairs {
+		width /= 2
+	}
+	return t.Map(t.DType(), 1, func(context.Context) (tensor.Transform, error) {
+		return func(dst, src []byte, _ int64) error {
+			copy(dst, src)
+			for i := 0; i < len(dst); i += width {
+				change(dst[i:i+width], pairs && i/width%2 == 1)
+			}
+			return nil
+		}, nil
+	})
+}
+
+func swapBytes(t *tensor.Tensor) *tensor.Tensor {
+	if t.DType().Bits() <= 8 {
+		return t
+	}
+	return eachNumber(t, func(number []byte, _ bool) { slices.Reverse(number) })
+}
+
+func flipSigns(t *tensor.Tensor, negated, conjugated bool) *tensor.Tensor {
+	dtype := t.DType()
+	switch {
+	case !negated && (!conjugated || !isComplex(dtype)):
+		return t
+	case dtype.IsFloat() || isComplex(dtype):
+		return eachNumber(t, func(number []byte, imaginary bool) {
+			if negated != (conjugated && imaginary) {
+				number[len(number)-1] ^= 0x80
+			}
+		})
+	case dtype[0] == 'I' || dtype[0] == 'U':
+		return eachNumber(t, func(number []byte, _ bool) {
+			carry := 1
+			for i, b := range number {
+				sum := int(^b) + carry
+				number[i], carry = byte(sum), sum>>8
+			}
+		})
+	}
+	return tensor.Unreadable(dtype, t.Shape(), errMalformed)
+}
+
+// unsupported returns the tensors that can be listed, but have no dense bytes.
+func unsupported(class string, args []tree.Node) *tensor.Tensor {
+	first, second := pickle.Arg(args, 0), pickle.Arg(args, 1)
+	switch class {
+	case "torch._utils._rebuild_meta_tensor_no_storage":
+		return refused(first, second, "meta", "Save the model after its weights are loaded or initialised.",
+			"it is a meta tensor, which has a shape and no data")
+	case "torch._utils._rebuild_qtensor":
+		return refused(first, pickle.Arg(args, 2), "quantized", "Call .dequantize() on it in PyTorch and save again, or select another part of the file.",
+			"it is a quantized tensor, and safetensors has no place for its scale and zero point")
+	case "torch._utils._rebuild_sparse_tensor", "torch._utils._rebuild_sparse_csr_tensor":
+		values, shape := second.At(1), second.At(2) // COO: indices, values, size. The others have two index tensors.
+		if shape.Kind() == tree.Tensor {
+			values, shape = shape, second.At(3)
+		}
+		return refused(values, shape, "sparse", "Call .to_dense() on it in PyTorch and save again, or select another part of the file.",
+			"it is a sparse tensor, and safetensors holds only dense ones")
+	case "torch._utils._rebuild_nested_tensor":
+		return refused(first, tree.Node{}, "nested", "Call .to_padded_tensor() on it in PyTorch and save again.",
+			"it is a nested tensor, and safetensors holds only rectangular ones")
+	}
+	// As a mere object it would not be listed, and a model would lose it without a word.
+	if storageOf(first) != nil {
+		return refused(first, pickle.Arg(args, 2), "unknown-tensor", "Move it to the CPU as an ordinary tensor in PyTorch, and save again.",
+			"it is made from its storage by "+class+", which depickle does not know")
+	}
+	return nil
+}
+
+// refused returns an unreadable tensor whose dtype is that of a global, a storage or a tensor.
+func refused(typed, size tree.Node, code, fix, cause string) *tensor.Tensor {
+	dtype, known := DType(typed)
+	if ref := storageOf(typed); ref != nil {
+		dtype = ref.dtype
+	} else if t := typed.Tensor(); t != nil {
+		dtype = t.DType()
+	} else if !known {
+		dtype = tensor.U8
+	}
+	shape, _ := dimensions(size)
+	return tensor.Unreadable(dtype, shape, finding.Problemf(code, fix, "%s", cause))
+}

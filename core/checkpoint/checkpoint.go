@@ -11,6 +11,7 @@ import (
 	"sync"
 
 	"depickle/core/finding"
+	"depickle/core/internal/assemble"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
@@ -164,7 +165,7 @@ func (c *Checkpoint) Findings() []finding.Finding {
 		findings = append(findings, p.Findings...)
 		var dangerous []string
 		for _, global := range p.Globals {
-			if isDangerous(global) {
+			if assemble.IsDangerous(global) {
 				dangerous = append(dangerous, global.Name)
 			}
 		}

@@ -2,19 +2,18 @@ package checkpoint
 
 import (
 	"context"
-	"errors"
 	"path"
-	"regexp"
 	"slices"
-	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/assemble"
+	"depickle/core/internal/assemble/shard"
 	"depickle/core/source"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
-// loose is the folder of the files that were given by themselves.
-const loose = "."
+const loose = assemble.Loose
 
 // A folder is the files of one directory, sorted by what they hold.
 type folder struct {
@@ -26,28 +25,10 @@ type folder struct {
 	unused  []string // the subfolders that hold no checkpoint
 }
 
-func hasCheckpointName(name string) bool {
-	return slices.Contains([]string{".pt", ".pth", ".bin", ".ckpt", ".safetensors"}, strings.ToLower(path.Ext(name)))
-}
-
 func openFolder(ctx context.Context, name string, files []source.File) *folder {
-	f := &folder{name: name}
-	distributed, files := openDistributed(ctx, name, files)
-	parts, files := openShardSets(ctx, files)
-	for _, file := range files {
-		if ctx.Err() != nil {
-			break
-		}
-		switch p, recognised := openFile(ctx, file); {
-		case recognised && (p.Err == nil || hasCheckpointName(p.Name)), p.isBrokenCheckpoint(name == loose):
-			parts = append(parts, p)
-		case p.isBrokenTokenizer():
-			f.doubts = append(f.doubts, p)
-		default:
-			f.files, f.doubts = append(f.files, file), append(f.doubts, p)
-		}
-	}
-	for _, p := range gatherRanks(append(distributed, parts...)) {
+	assembled := assemble.Open(ctx, name, files)
+	f := &folder{name: name, files: assembled.Files, doubts: partsOf(assembled.Strays)}
+	for _, p := range partsOf(assembled.Parts) {
 		if p.holdsWeights() {
 			f.weights = append(f.weights, p)
 		} else {
@@ -62,27 +43,6 @@ func openFolder(ctx context.Context, name string, files []source.File) *folder {
 	return f
 }
 
-// isBrokenCheckpoint tells a failed download, which has to be reported, from a
-// data file that happens to end in .bin.
-func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
-	if slices.ContainsFunc(p.Globals, isDangerous) {
-		return true
-	}
-	if !hasCheckpointName(p.Name) {
-		return false
-	}
-	return givenByName || !errors.Is(p.Err, errUnknown) || path.Ext(p.Name) != ".bin" ||
-		roleOfName(p.Name) != RoleWeights || slices.Contains(usualNames, p.Name)
-}
-
-// isBrokenTokenizer finds what a failed download left under a tokenizer's name, lest it be carried over.
-func (p *Part) isBrokenTokenizer() bool {
-	code := finding.CodeOf(p.Err)
-	return (code == "lfs-pointer" || code == "html") && tokenizerName.MatchString(p.Name)
-}
-
-var tokenizerName = regexp.MustCompile(`token|vocab|merges|piece|tekken|spm|bpe`)
-
 // isMissed reports whether the user would expect a file that is no checkpoint to have been used.
 func (p *Part) isMissed() bool {
 	switch finding.CodeOf(p.Err) {
@@ -91,7 +51,7 @@ func (p *Part) isMissed() bool {
 	case "truncated", "damaged-zip", "damaged-pickle", "damaged-legacy", "damaged-safetensors", "bad-checksum", "past-limit", "unreadable":
 		return true
 	}
-	return p.isBrokenTokenizer() || path.Dir(p.Files[0].Name) == loose && p.Size() > 0
+	return assemble.IsBrokenTokenizer(p.Name, p.Err) || path.Dir(p.Files[0].Name) == loose && p.Size() > 0
 }
 
 // checkpoints returns one checkpoint for each set of weights. All share the rest of the
@@ -144,4 +104,26 @@ func (f *folder) absorb(other *folder) {
 		}
 	}
 	f.files, f.doubts = slices.Concat(f.files, other.files), slices.Concat(f.doubts, other.doubts)
+}
+
+// joinDistributedState moves a distributed checkpoint of nothing but training state
+// to the weights it belongs to: those in the folder above or beside it. Accelerate
+// writes optimizer_0 beside pytorch_model_fsdp_0.
+func joinDistributedState(folders []*folder) []*folder {
+	return slices.DeleteFunc(slices.Clone(folders), func(f *folder) bool {
+		if f.name == loose || len(f.weights) > 0 || !slices.ContainsFunc(f.state, func(p *Part) bool { return p.Format == shard.FolderFormat }) {
+			return false
+		}
+		for _, place := range []func(*folder) string{
+			func(other *folder) string { return other.name },
+			func(other *folder) string { return path.Dir(other.name) },
+		} {
+			owners := lists.Where(folders, func(other *folder) bool { return len(other.weights) > 0 && place(other) == path.Dir(f.name) })
+			if len(owners) == 1 {
+				owners[0].absorb(f)
+				return true
+			}
+		}
+		return false
+	})
 }

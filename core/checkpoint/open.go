@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/assemble"
 	"depickle/core/source"
 	"depickle/internal/human"
 )
@@ -138,7 +139,7 @@ func nothingIn(folders []*folder) *Checkpoint {
 	if c.Name == loose {
 		c.Name = largest.Name
 	}
-	if len(c.strays) == 1 || finding.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, errUnknown) {
+	if len(c.strays) == 1 || finding.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, assemble.ErrUnknown) {
 		c.mistaken = largest
 	}
 	return c
@@ -164,12 +165,6 @@ func pathOrder() func(a, b string) int {
 	return func(a, b string) int {
 		return cmp.Or(cmp.Compare(depth(a), depth(b)), cmp.Compare(padded(a), padded(b)), cmp.Compare(a, b))
 	}
-}
-
-// usualNames are those that transformers and PEFT look for, in their order of preference.
-var usualNames = []string{
-	"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
-	"adapter_model.safetensors", "adapter_model.bin",
 }
 
 // Open opens the one checkpoint that the files make up. In a folder that holds
@@ -223,7 +218,7 @@ func obvious(found []*Checkpoint) *Checkpoint {
 	if len(level) == 1 {
 		return level[0]
 	}
-	for _, name := range usualNames {
+	for _, name := range assemble.UsualNames {
 		if i := slices.IndexFunc(level, func(c *Checkpoint) bool { return c.Main.Name == name && c.Err() == nil }); i >= 0 {
 			return level[i]
 		}

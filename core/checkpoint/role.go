@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/assemble"
 	"depickle/core/internal/tree"
 )
 
@@ -56,25 +57,4 @@ func roleOf(leaf tree.Leaf) Role {
 // layerTensors end the names of a layer's tensors, whatever the layer is called.
 var layerTensors = []string{".weight", ".bias", ".running_mean", ".running_var", ".num_batches_tracked"}
 
-// stateWords are what trainers call everything but the weights.
-var stateWords = []struct {
-	word string
-	role Role
-}{
-	{"optim", RoleOptimizer}, {"optimizer", RoleOptimizer}, {"exp_avg", RoleOptimizer},
-	{"rng", RoleOther}, {"random_state", RoleOther}, {"scheduler", RoleOther}, {"scaler", RoleOther},
-	{"training_args", RoleOther}, {"training_state", RoleOther}, {"dataloader", RoleOther}, {"sampler", RoleOther},
-}
-
-// roleOfName judges a path or a file name by its whole words: "optimized.pt" holds weights.
-func roleOfName(name string) Role {
-	name = strings.ToLower(name)
-	isLetter := func(text string) bool { return text != "" && 'a' <= text[0] && text[0] <= 'z' }
-	for _, state := range stateWords {
-		before, after, found := strings.Cut(name, state.word)
-		if found && !isLetter(before[max(len(before)-1, 0):]) && !isLetter(strings.TrimPrefix(after, "s")) {
-			return state.role
-		}
-	}
-	return RoleWeights
-}
+func roleOfName(name string) Role { return Role(assemble.RoleOfName(name)) }

@@ -1,4 +1,4 @@
-package checkpoint
+package assemble
 
 import (
 	"bytes"
@@ -42,7 +42,8 @@ var wrongFiles = []struct{ pattern, code, cause, fix string }{
 		"If it is a config or an index, give the folder that holds it and the weights. If a download saved it under the model's name, it is the server's error message."},
 }
 
-var errUnknown = finding.Problemf("unknown-format",
+// ErrUnknown is the error of a file that looks like nothing in particular.
+var ErrUnknown = finding.Problemf("unknown-format",
 	"depickle opens what torch.save, torch.jit.save and safetensors write. Check that this is the right file and that its download finished.",
 	"this is not a checkpoint in any format that depickle knows")
 
@@ -61,7 +62,7 @@ var wrongPatterns = sync.OnceValue(func() (patterns []*regexp.Regexp) {
 // nameWrongFile says what a file is that is no checkpoint. Of a plain pickle it also lists the globals.
 func nameWrongFile(file source.File, head []byte) ([]finding.Global, error) {
 	globals, err := readPlainPickle(file, head)
-	if slices.ContainsFunc(globals, isDangerous) {
+	if slices.ContainsFunc(globals, IsDangerous) {
 		return globals, errPlainPickle
 	}
 	characters := make([]rune, min(len(head), 512))
@@ -87,10 +88,11 @@ func readPlainPickle(file source.File, head []byte) ([]finding.Global, error) {
 	switch {
 	case errors.Is(err, pickle.ErrTruncated) && hasProtocol && len(read.Globals) == 0 && file.Size < 32:
 		return nil, err
-	case hasProtocol, likely && err == nil, slices.ContainsFunc(read.Globals, isDangerous):
+	case hasProtocol, likely && err == nil, slices.ContainsFunc(read.Globals, IsDangerous):
 		return read.Globals, errPlainPickle
 	}
-	return nil, errUnknown
+	return nil, ErrUnknown
 }
 
-func isDangerous(global finding.Global) bool { return global.Class == finding.Dangerous }
+// IsDangerous reports whether loading the file in Python would run what it should not.
+func IsDangerous(global finding.Global) bool { return global.Class == finding.Dangerous }

@@ -1,0 +1,51 @@
+package assemble
+
+import (
+	"path"
+	"slices"
+	"strings"
+)
+
+// HasCheckpointName reports whether a file's name promises a checkpoint.
+func HasCheckpointName(name string) bool {
+	return slices.Contains([]string{".pt", ".pth", ".bin", ".ckpt", ".safetensors"}, strings.ToLower(path.Ext(name)))
+}
+
+// UsualNames are those that transformers and PEFT look for, in their order of preference.
+var UsualNames = []string{
+	"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+	"adapter_model.safetensors", "adapter_model.bin",
+}
+
+// A Role is what a name says that a file or a tensor is for.
+type Role string
+
+// The roles.
+const (
+	Weights   Role = "weights"
+	Optimizer Role = "optimizer"
+	Other     Role = "other"
+)
+
+// stateWords are what trainers call everything but the weights.
+var stateWords = []struct {
+	word string
+	role Role
+}{
+	{"optim", Optimizer}, {"optimizer", Optimizer}, {"exp_avg", Optimizer},
+	{"rng", Other}, {"random_state", Other}, {"scheduler", Other}, {"scaler", Other},
+	{"training_args", Other}, {"training_state", Other}, {"dataloader", Other}, {"sampler", Other},
+}
+
+// RoleOfName judges a path or a file name by its whole words: "optimized.pt" holds weights.
+func RoleOfName(name string) Role {
+	name = strings.ToLower(name)
+	isLetter := func(text string) bool { return text != "" && 'a' <= text[0] && text[0] <= 'z' }
+	for _, state := range stateWords {
+		before, after, found := strings.Cut(name, state.word)
+		if found && !isLetter(before[max(len(before)-1, 0):]) && !isLetter(strings.TrimPrefix(after, "s")) {
+			return state.role
+		}
+	}
+	return Weights
+}

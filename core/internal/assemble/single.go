@@ -1,0 +1,98 @@
+package assemble
+
+import (
+	"context"
+	"errors"
+	"path"
+	"regexp"
+	"slices"
+
+	"depickle/core/finding"
+	"depickle/core/internal/format/torch"
+	"depickle/core/internal/tree"
+	"depickle/core/safetensors"
+	"depickle/core/source"
+)
+
+// openEach opens by itself every file that no assembler has taken.
+func openEach(ctx context.Context, f *Folder) {
+	files := f.Files
+	f.Files = nil
+	for _, file := range files {
+		if ctx.Err() != nil {
+			return
+		}
+		switch p, recognised := openFile(ctx, file); {
+		case recognised && (p.Err == nil || HasCheckpointName(p.Name)), p.isBrokenCheckpoint(f.Name == Loose):
+			f.Parts = append(f.Parts, p)
+		case IsBrokenTokenizer(p.Name, p.Err):
+			f.Strays = append(f.Strays, p)
+		default:
+			f.Files, f.Strays = append(f.Files, file), append(f.Strays, p)
+		}
+	}
+}
+
+// openFile reads one file by its content. It reports false if the content is not that of a checkpoint.
+func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) {
+	p = &Part{Name: path.Base(file.Name), Files: []source.File{file}}
+	head := make([]byte, min(file.Size, 4<<10))
+	err := file.Fill(head, 0)
+	var read torch.File
+	switch {
+	case err != nil:
+	case isSafetensors(head):
+		read, p.Metadata, err = readSafetensors(file)
+	case torch.IsZip(head):
+		read, err = torch.ReadZip(ctx, file)
+	case torch.IsLegacy(head):
+		read, err = torch.ReadLegacy(file)
+	default:
+		p.Globals, err = nameWrongFile(file, head)
+		p.fail(err)
+		return p, false
+	}
+	p.Format, p.Globals, p.Findings = read.Format, read.Globals, read.Findings
+	p.fail(err)
+	if err == nil {
+		p.setRoot(read.Root)
+	}
+	return p, true
+}
+
+func isSafetensors(head []byte) bool {
+	return len(head) > 8 && head[8] == '{' && string(head[5:8]) == "\x00\x00\x00"
+}
+
+func readSafetensors(file source.File) (torch.File, map[string]string, error) {
+	content, err := safetensors.Read(file)
+	if err != nil {
+		return torch.File{Format: "safetensors"}, nil, err
+	}
+	root := tree.NewDict()
+	for _, t := range content.Tensors {
+		root.Put(t.Name, t.Tensor)
+	}
+	return torch.File{Format: "safetensors", Root: tree.Of(root)}, content.Metadata, nil
+}
+
+// isBrokenCheckpoint tells a failed download, which has to be reported, from a
+// data file that happens to end in .bin.
+func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
+	if slices.ContainsFunc(p.Globals, IsDangerous) {
+		return true
+	}
+	if !HasCheckpointName(p.Name) {
+		return false
+	}
+	return givenByName || !errors.Is(p.Err, ErrUnknown) || path.Ext(p.Name) != ".bin" ||
+		RoleOfName(p.Name) != Weights || slices.Contains(UsualNames, p.Name)
+}
+
+// IsBrokenTokenizer finds what a failed download left under a tokenizer's name, lest it be carried over.
+func IsBrokenTokenizer(name string, err error) bool {
+	code := finding.CodeOf(err)
+	return (code == "lfs-pointer" || code == "html") && tokenizerName.MatchString(name)
+}
+
+var tokenizerName = regexp.MustCompile(`token|vocab|merges|piece|tekken|spm|bpe`)

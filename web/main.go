@@ -44,7 +44,7 @@ func build(output, program, version string) error {
 // notInlined lists packages that have no loop over a tensor's elements. Inlining
 // in them would add 300 kB to the page.
 var notInlined = []string{
-	"app/...", "core/checkpoint", "core/convert", "core/ghost", "core/resume", "core/lora", "core/lora/internal/peft",
+	"app/...", "core/checkpoint", "core/convert", "core/ghost", "core/resume", "core/lora", "core/internal/model/adapter",
 	"core/internal/report/...", "core/internal/assemble/...", "core/internal/model", "core/internal/model/family",
 	"core/internal/model/trainer", "core/internal/model/training",
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/layer"
 	"depickle/internal/human"
 	"depickle/internal/lists"
@@ -32,10 +33,7 @@ func (j *judge) drawBars(owners []int) {
 	}
 }
 
-var (
-	withinModule = regexp.MustCompile(`\.(lora_.*|base_layer\..*|modules_to_save\..*|weight|bias)$`)
-	expertNumber = regexp.MustCompile(`(experts\.)\d+`)
-)
+var expertNumber = regexp.MustCompile(`(experts\.)\d+`)
 
 func (j *judge) drawHeatMap() {
 	params := lists.Where(j.withSecondMoment(), func(p *param) bool { return layer.Of(p.Name).Exists() })
@@ -51,7 +49,7 @@ func (j *judge) drawHeatMap() {
 	members := map[Cell][]*param{}
 	for _, p := range params {
 		stack, number, rest, _ := layer.Split(p.Name)
-		module := expertNumber.ReplaceAllString(withinModule.ReplaceAllString(rest, ""), "$1*")
+		module := expertNumber.ReplaceAllString(adapter.ModuleOf(rest), "$1*")
 		if len(stacks) > 1 {
 			module = stack + ": " + module
 		}

@@ -8,6 +8,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -112,7 +113,7 @@ func mayHideState(c *checkpoint.Checkpoint) error {
 	if len(c.Parts) == 0 && slices.ContainsFunc(c.Files, givenByItself) {
 		return c.Err()
 	}
-	if p := c.Main; p != nil && !strings.Contains(p.Name, ".safetensors") && !strings.HasPrefix(p.Name, "adapter_model") {
+	if p := c.Main; p != nil && !strings.Contains(p.Name, ".safetensors") && !strings.HasPrefix(p.Name, adapter.WeightsStem) {
 		return p.Err
 	}
 	return nil

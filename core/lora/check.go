@@ -10,17 +10,20 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 	"depickle/internal/progress"
 )
 
 var (
 	alphaUnknown = message.Template{
 		Code: "lora-alpha-unknown", Severity: finding.Info, Basis: finding.NotChecked,
-		Message: "Alpha is not in the tensors, so the scale is unknown.",
-		Fix:     "Add the run's adapter_config.json, or give alpha (--alpha).",
+		Message:  "Alpha is not in the tensors, so the scale is unknown.",
+		Fix:      "Add the run's adapter_config.json, or give alpha (--alpha).",
+		Question: ask.For(option.Alpha),
 	}
 	unmergeable = message.Template{
 		Code: "lora-unmergeable", Severity: finding.Warning,
@@ -63,12 +66,16 @@ func Check(ctx context.Context, source, base *checkpoint.Checkpoint, options Opt
 
 func (j *job) warnOfRefusal(err error) {
 	if problem, ok := errors.AsType[*finding.Problem](err); ok {
-		j.note(unmergeable.WithFix(problem.Fix), problem.Cause)
+		warning := unmergeable.WithFix(problem.Fix)
+		if questions := ask.All(err, nil); len(questions) > 0 {
+			warning.Question = &questions[0]
+		}
+		j.note(warning, problem.Cause)
 	}
 }
 
 // relate sets each update against its base weight, where there is one.
-func (j *job) relate(ctx context.Context, a *adapter, base *checkpoint.Checkpoint) error {
+func (j *job) relate(ctx context.Context, a *selection, base *checkpoint.Checkpoint) error {
 	s, rename := a.state, (*Rename)(nil)
 	if base != nil {
 		var err error
@@ -106,7 +113,7 @@ func (j *job) relate(ctx context.Context, a *adapter, base *checkpoint.Checkpoin
 	return err
 }
 
-func (j *job) summariseCheck(a *adapter) {
+func (j *job) summariseCheck(a *selection) {
 	verdict := "No fault found"
 	switch {
 	case j.fault() != nil:

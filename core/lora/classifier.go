@@ -3,59 +3,18 @@ package lora
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/family"
 	"depickle/core/internal/report/message"
 	"depickle/core/internal/tree"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
-
-// A family says how transformers builds a classifier around a pretrained body.
-type family struct {
-	class string   // what the names of its classes start with
-	body  string   // the prefix of the body's tensors in a model with a head
-	drops []string // the modules of its other heads
-	// The layer that a classifier of sequences, or of tokens, runs before its last.
-	sequenceNeeds, tokenNeeds string
-}
-
-func decoder(class string) family { return family{class, "model.", []string{"lm_head"}, "", ""} }
-
-func roberta(class string) family {
-	return family{class, "roberta.", []string{"lm_head", "roberta.pooler"}, "classifier.dense", ""}
-}
-
-// families is keyed by model_type.
-var families = map[string]family{
-	"llama": decoder("Llama"), "mistral": decoder("Mistral"), "mixtral": decoder("Mixtral"),
-	"qwen2": decoder("Qwen2"), "qwen2_moe": decoder("Qwen2Moe"), "qwen3": decoder("Qwen3"), "qwen3_moe": decoder("Qwen3Moe"),
-	"gemma": decoder("Gemma"), "gemma2": decoder("Gemma2"), "gemma3_text": decoder("Gemma3Text"),
-	"phi": decoder("Phi"), "phi3": decoder("Phi3"), "opt": decoder("OPT"),
-	"gpt2":    {"GPT2", "transformer.", []string{"lm_head"}, "", ""},
-	"roberta": roberta("Roberta"), "xlm-roberta": roberta("XLMRoberta"),
-	"bert":       {"Bert", "bert.", []string{"cls"}, "bert.pooler.dense", ""},
-	"distilbert": {"DistilBert", "distilbert.", []string{"vocab_transform", "vocab_layer_norm", "vocab_projector"}, "pre_classifier", ""},
-	"electra":    {"Electra", "electra.", []string{"discriminator_predictions", "generator_predictions", "generator_lm_head"}, "classifier.dense", ""},
-	"deberta-v2": {"DebertaV2", "deberta.", []string{"cls", "lm_predictions", "mask_predictions"}, "pooler.dense", ""},
-	"modernbert": {"ModernBert", "model.", []string{"decoder"}, "head.dense", "head.dense"},
-	"vit":        {"ViT", "vit.", []string{"vit.pooler"}, "", ""},
-}
-
-var (
-	// headModules hold a classifier's own layers, and labelWeights have a row for each of its labels.
-	headModules  = []string{"score", "classifier", "pre_classifier", "pooler"}
-	labelWeights = []string{"score.weight", "classifier.weight", "classifier.out_proj.weight"}
-	classifies   = regexp.MustCompile(`For(Sequence|Token|Image|Audio|Video)Classification$`)
-	pretrained   = regexp.MustCompile(`(^|LM|Model|PreTraining|Generation)$`)
-)
-
-const sequenceTask, tokenTask = "ForSequenceClassification", "ForTokenClassification"
 
 // A classifier records what a model gained and lost by the head that its adapter brought along.
 type classifier struct {
@@ -70,21 +29,21 @@ func under(name string, modules []string) bool {
 }
 
 // taskOf returns the ending of the name of the class that an adapter was trained in, if that is a classifier.
-func taskOf(config peft.Config) string {
-	tasks := map[string]string{"SEQ_CLS": sequenceTask, "TOKEN_CLS": tokenTask}
-	return cmp.Or(tasks[config.Text("task_type")], classifies.FindString(config.Text("auto_mapping", "base_model_class")))
+func taskOf(config adapter.Config) string {
+	tasks := map[string]string{"SEQ_CLS": family.SequenceTask, "TOKEN_CLS": family.TokenTask}
+	return cmp.Or(tasks[config.Text("task_type")], family.TaskOf(config.Text("auto_mapping", "base_model_class")))
 }
 
 // headOf returns the tensors of a classifier's head, and the number of its labels.
-func (m *model) headOf(a *adapter, ownBase bool) (head []tensor.Named, labels int64) {
+func (m *model) headOf(a *selection, ownBase bool) (head []tensor.Named, labels int64) {
 	from := a.companions()
 	if ownBase {
 		from = a.entries
 	}
 	for _, e := range from {
-		if name := a.plainName(e.key); under(name, headModules) && !e.key.Part.IsLoRA() && a.owns(e.key) {
+		if name := a.plainName(e.key); under(name, family.ClassifierModules) && !e.key.Part.IsLoRA() && a.owns(e.key) {
 			head = append(head, tensor.Named{Name: name, Tensor: e.Tensor})
-			if slices.Contains(labelWeights, name) && len(e.Shape()) == 2 {
+			if family.HasRowPerLabel(name) && len(e.Shape()) == 2 {
 				labels = e.Shape()[0]
 			}
 		}
@@ -94,14 +53,14 @@ func (m *model) headOf(a *adapter, ownBase bool) (head []tensor.Named, labels in
 
 // becomeClassifier makes the model the classifier that the adapter was trained in. Its base,
 // or a full state's config.json, is usually that of the model that training started from.
-func (m *model) becomeClassifier(a *adapter, ownBase bool) error {
+func (m *model) becomeClassifier(a *selection, ownBase bool) error {
 	const mostLabels = 1 << 17
 	head, labels := m.headOf(a, ownBase)
 	if labels < 1 || labels > mostLabels || m.modelType() == "" || m.config.Get("auto_map").IsSet() {
 		return nil
 	}
-	f, known := families[m.modelType()]
-	task, own := taskOf(a.config), classifies.FindString(m.class())
+	f, known := family.ClassifierOf(m.modelType())
+	task, own := taskOf(a.config), family.TaskOf(m.class())
 	named := labels == int64(m.config.Get("id2label").Len())
 	switch {
 	case known && task != "" && task != own && (!ownBase || m.hasBody(f)):
@@ -113,7 +72,7 @@ func (m *model) becomeClassifier(a *adapter, ownBase bool) error {
 			return nil
 		}
 		m.replaceHead(nil, head)
-	case own == "" && (!ownBase || !pretrained.MatchString(m.class())):
+	case own == "" && (!ownBase || !family.IsPretraining(m.class())):
 		return nil // If the base lacks the head, the adapter will not match.
 	}
 	if m.labels = labels; !named || !ownBase {
@@ -123,29 +82,29 @@ func (m *model) becomeClassifier(a *adapter, ownBase bool) error {
 }
 
 // hasBody is false for a model that was saved without a head, and so without the prefix.
-func (m *model) hasBody(f family) bool {
-	return slices.ContainsFunc(m.slots, func(s *slot) bool { return strings.HasPrefix(s.name, f.body) })
+func (m *model) hasBody(f family.Classifier) bool {
+	return slices.ContainsFunc(m.slots, func(s *slot) bool { return strings.HasPrefix(s.name, f.Body) })
 }
 
 // changeHead puts a classifier's head in place of the one that the base was pretrained with.
-func (m *model) changeHead(f family, task string, head []tensor.Named) error {
+func (m *model) changeHead(f family.Classifier, task string, head []tensor.Named) error {
 	if !m.hasBody(f) {
-		m.prefix = f.body
+		m.prefix = f.Body
 		clear(m.byName)
 		for _, s := range m.slots {
-			if !under(s.name, f.drops) {
-				s.name = f.body + s.name
+			if !under(s.name, f.Drops) {
+				s.name = f.Body + s.name
 			}
 			m.byName[s.name] = s
 		}
 	}
-	m.replaceHead(f.drops, head)
-	needs := map[string]string{sequenceTask: f.sequenceNeeds, tokenTask: f.tokenNeeds}[task]
+	m.replaceHead(f.Drops, head)
+	needs := f.Needs(task)
 	if needs != "" && m.byName[needs+".weight"] == nil {
 		return finding.Problemf("lora-classifier", "Merge the full training state, or train with that layer in modules_to_save.",
 			"the classifier also has the layer %s, which neither the base nor the adapter holds: training started it from random values", needs)
 	}
-	m.config = with(m.config, "architectures", tree.Sequence(tree.List, tree.Of(f.class+task)))
+	m.config = with(m.config, "architectures", tree.Sequence(tree.List, tree.Of(f.Stem+task)))
 	return nil
 }
 
@@ -154,7 +113,7 @@ func (m *model) replaceHead(drops []string, head []tensor.Named) {
 	m.slots = slices.DeleteFunc(m.slots, func(s *slot) bool {
 		module, _ := splitLeaf(s.name)
 		fits := func(t tensor.Named) bool { return t.Name == s.name && slices.Equal(t.Shape(), s.base.Shape()) }
-		if !under(s.name, drops) && (!slices.Contains(labelWeights, module+".weight") || slices.ContainsFunc(head, fits)) {
+		if !under(s.name, drops) && (!family.HasRowPerLabel(module+".weight") || slices.ContainsFunc(head, fits)) {
 			return false
 		}
 		delete(m.byName, s.name)
@@ -196,12 +155,12 @@ var (
 	}
 )
 
-func (j *job) noteClassifier(m *model, config peft.Config) {
+func (j *job) noteClassifier(m *model, config adapter.Config) {
 	if m.labels == 0 {
 		return
 	}
 	j.note(classifierAdded, human.Count(m.labels, "label"))
-	if own := classifies.FindString(m.class()); own == "" || cmp.Or(taskOf(config), own) != own {
+	if own := family.TaskOf(m.class()); own == "" || cmp.Or(taskOf(config), own) != own {
 		j.note(classUnknown, human.Clip(cmp.Or(m.class(), "none"), 80))
 	}
 }

@@ -9,28 +9,34 @@ import (
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 var (
 	namesKept = message.Template{
 		Code: "lora-names-kept", Severity: finding.Warning,
-		Message: "The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
-		Fix:     "For PEFT, extract with its names (--names peft).",
+		Message:  "The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
+		Fix:      "For PEFT, extract with its names (--names peft).",
+		Question: ask.For(option.Names, string(NamesPEFT)),
 	}
 	companionsLeft = message.Template{
 		Code: "lora-companions-left", Severity: finding.Warning,
-		Message: "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
-		Fix:     "PEFT's names (--names peft) include them.",
+		Message:  "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
+		Fix:      "PEFT's names (--names peft) include them.",
+		Question: ask.For(option.Names, string(NamesPEFT)),
 	}
 	noAlpha = message.Template{
 		Code: "lora-alpha-missing", Severity: finding.Warning,
-		Message: "Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.",
-		Fix:     "Add the run's adapter_config.json, or give alpha (--alpha).",
+		Message:  "Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.",
+		Fix:      "Add the run's adapter_config.json, or give alpha (--alpha).",
+		Question: ask.For(option.Alpha),
 	}
 	assumedScale = message.Template{
 		Code: "lora-no-config", Severity: finding.Info, Basis: finding.NotChecked,
@@ -83,36 +89,36 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options)
 }
 
 // noteAssumptions says what stands in for a missing config.
-func (j *job) noteAssumptions(a *adapter) {
+func (j *job) noteAssumptions(a *selection) {
 	if a.config.Exists() || j.Report.NeedsAlpha {
 		return
 	}
 	if a.rslora {
 		j.note(assumedScale, "alpha / √r")
 	} else {
-		j.note(assumedScale, "alpha / r, not rsLoRA's (--rslora)")
+		j.note(asking(assumedScale, option.RSLoRA), "alpha / r, not rsLoRA's (--rslora)")
 	}
 }
 
 // noteUnknownChanges names the base weights of a full state that may belong to its adapter.
-func (j *job) noteUnknownChanges(a *adapter) {
+func (j *job) noteUnknownChanges(a *selection) {
 	isBias := func(e entry) bool {
 		_, leaf := splitLeaf(e.key.Name)
-		return leaf == "bias" && (e.key.Part == peft.Plain || e.key.Part == peft.Frozen)
+		return leaf == "bias" && (e.key.Part == adapter.Plain || e.key.Part == adapter.Frozen)
 	}
 	if a.role == RoleFull && !a.config.Exists() && slices.ContainsFunc(a.entries, isBias) {
 		j.note(assumedBiases)
 	}
 	isEmbedding := func(e entry) bool {
 		module, _ := splitLeaf(e.key.Name)
-		return namesOneOf(module, embeddingNames) && !e.key.Part.IsLoRA()
+		return family.NamesEmbedding(module) && !e.key.Part.IsLoRA()
 	}
 	if a.role == RoleFull && a.resized == nil && slices.ContainsFunc(a.entries, isEmbedding) && !slices.ContainsFunc(a.companions(), isEmbedding) {
 		j.note(assumedVocabulary)
 	}
 }
 
-func (j *job) asKept(recipe *export.Recipe, a *adapter) {
+func (j *job) asKept(recipe *export.Recipe, a *selection) {
 	recipe.Title, recipe.FileName = "A LoRA adapter under its own names", "lora_adapter.safetensors"
 	if j.Iteration != nil {
 		recipe.FileName = fmt.Sprintf("lora_adapter_iteration_%d.safetensors", *j.Iteration)
@@ -131,8 +137,8 @@ func (j *job) asKept(recipe *export.Recipe, a *adapter) {
 	j.Report.NeedsAlpha = false
 }
 
-func (j *job) asPEFT(recipe *export.Recipe, a *adapter, taken []entry) error {
-	recipe.Title, recipe.FileName = "A PEFT adapter", "adapter_model.safetensors"
+func (j *job) asPEFT(recipe *export.Recipe, a *selection, taken []entry) error {
+	recipe.Title, recipe.FileName = "A PEFT adapter", adapter.WeightsName
 	recipe.Snippet = "from peft import PeftModel\n\n# base is the model that the adapter was trained on\n" + `model = PeftModel.from_pretrained(base, "OUTPUT")`
 	written := map[string]bool{}
 	for _, e := range taken {
@@ -154,9 +160,9 @@ func (j *job) asPEFT(recipe *export.Recipe, a *adapter, taken []entry) error {
 		return err
 	}
 	config, err := pyjson.Write(a.config.Describe(facts))
-	recipe.Extras, recipe.Checks = append(recipe.Extras, source.Bytes(peft.ConfigName, config)), append(recipe.Checks, a.confirmConfig)
+	recipe.Extras, recipe.Checks = append(recipe.Extras, source.Bytes(adapter.ConfigName, config)), append(recipe.Checks, a.confirmConfig)
 	recipe.Changes = append(recipe.Changes, export.Change{
-		Kind: export.Added, Subject: peft.ConfigName, Text: peft.ConfigName + " gets its ranks and targets from the tensors.",
+		Kind: export.Added, Subject: adapter.ConfigName, Text: adapter.ConfigName + " gets its ranks and targets from the tensors.",
 	})
 	return err
 }

@@ -9,32 +9,32 @@ import (
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/internal/format/pyjson"
-	"depickle/core/lora/internal/peft"
+	"depickle/core/internal/model/adapter"
 	"depickle/internal/human"
 )
 
 // confirmConfig reads the written config as PEFT would, and holds it against every module.
-func (a *adapter) confirmConfig(_ context.Context, written *export.Written) (export.Check, error) {
-	root, err := pyjson.Read(written.Files[peft.ConfigName])
+func (a *selection) confirmConfig(_ context.Context, written *export.Written) (export.Check, error) {
+	root, err := pyjson.Read(written.Files[adapter.ConfigName])
 	if err != nil {
 		return export.Check{}, err
 	}
-	config, err := peft.NewConfig(root)
+	config, err := adapter.NewConfig(root)
 	if err != nil {
 		return export.Check{}, err
 	}
 	for _, m := range a.modules {
 		if kind, detail := m.configFault(config); kind != sound {
-			return export.Check{}, export.Failure("%s does not describe %s%s", peft.ConfigName, human.Clip(m.Name, 200), detail)
+			return export.Check{}, export.Failure("%s does not describe %s%s", adapter.ConfigName, human.Clip(m.Name, 200), detail)
 		}
 	}
-	return export.Check{Title: "The config fits", Detail: peft.ConfigName + " targets every module, at the rank of its tensors."}, nil
+	return export.Check{Title: "The config fits", Detail: adapter.ConfigName + " targets every module, at the rank of its tensors."}, nil
 }
 
 // facts gathers what a config has to say about the tensors.
-func (a *adapter) facts(taken []entry) (peft.Facts, error) {
-	facts := peft.Facts{Ranks: map[string]int64{}, RSLoRA: a.rslora, DoRA: a.modules[0].DoRA}
-	biased := func(m *module) bool { return m.parts[peft.BiasB] != nil }
+func (a *selection) facts(taken []entry) (adapter.Facts, error) {
+	facts := adapter.Facts{Ranks: map[string]int64{}, RSLoRA: a.rslora, DoRA: a.modules[0].DoRA}
+	biased := func(m *module) bool { return m.parts[adapter.BiasB] != nil }
 	facts.Bias = slices.ContainsFunc(a.modules, biased)
 	m, err := newModel(a.state)
 	if err != nil {
@@ -43,12 +43,12 @@ func (a *adapter) facts(taken []entry) (peft.Facts, error) {
 	for _, module := range a.modules {
 		facts.Ranks[module.owner] = module.Rank
 		weight := m.find(nil, m.weightName(module, nil))
-		irregular := module.DoRA != facts.DoRA || biased(module) != facts.Bias && module.Kind != kindEmbedding
+		irregular := module.DoRA != facts.DoRA || biased(module) != facts.Bias && module.Kind != adapter.Embedding
 		if irregular || a.config.TargetsParameters() || weight == nil && a.role == RoleFull {
 			return facts, finding.Problemf("lora-config", "Keep the names, or save the adapter with PEFT.",
 				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA or lora_bias on some modules only)", human.Clip(module.Name, 200))
 		}
-		if weight != nil && module.Kind == kindLinear {
+		if weight != nil && module.Kind == adapter.Linear {
 			weight.module = module
 		}
 	}
@@ -57,7 +57,7 @@ func (a *adapter) facts(taken []entry) (peft.Facts, error) {
 		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == LayoutConv1D
 	})
 	for _, e := range taken {
-		if module, _ := splitLeaf(e.key.Name); e.key.Part == peft.Saved || e.key.Part == peft.Plain && a.config.Saves(e.key.Name) {
+		if module, _ := splitLeaf(e.key.Name); e.key.Part == adapter.Saved || e.key.Part == adapter.Plain && a.config.Saves(e.key.Name) {
 			facts.Saved = append(facts.Saved, cmp.Or(e.key.Owner, module))
 		}
 	}

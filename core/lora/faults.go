@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/report/message"
-	"depickle/core/lora/internal/peft"
 )
 
 const (
@@ -78,7 +78,7 @@ const (
 )
 
 // findFaults reports each kind of fault once, with the modules that have it.
-func (j *job) findFaults(a *adapter, failOn strictness) {
+func (j *job) findFaults(a *selection, failOn strictness) {
 	var kinds []message.Template
 	details := map[message.Template][]string{}
 	for _, m := range a.modules {
@@ -119,14 +119,14 @@ func (m *module) shapeFault() (kind message.Template, detail string) {
 	switch {
 	case len(a) < 2 || len(b) < 2 || m.a.Elements() == 0 || m.b.Elements() == 0:
 		return flat, detail
-	case len(a) != len(b) || m.b.Elements() != b[0]*b[1], m.parts[peft.EmbeddingA] != nil && (len(a) > 2 || m.parts[peft.A] != nil || m.parts[peft.B] != nil):
+	case len(a) != len(b) || m.b.Elements() != b[0]*b[1], m.parts[adapter.EmbeddingA] != nil && (len(a) > 2 || m.parts[adapter.A] != nil || m.parts[adapter.B] != nil):
 		return misshapen, detail
 	case a[0] != b[1] && len(a) > 2 && a[0]%b[1] == 0:
 		return grouped, ""
 	case a[0] != b[1]:
 		return ranksDiffer, detail
 	}
-	for _, part := range []peft.Part{peft.Magnitude, peft.BiasB} {
+	for _, part := range []adapter.Part{adapter.Magnitude, adapter.BiasB} {
 		if t := m.parts[part]; t != nil && (t.Elements() != b[0] || !slices.Contains(t.Shape(), b[0])) {
 			return misshapen, fmt.Sprintf(" (B %s, %s %s)", b, part, t.Shape())
 		}
@@ -136,13 +136,13 @@ func (m *module) shapeFault() (kind message.Template, detail string) {
 			return notFloat, ""
 		}
 	}
-	if m.DoRA && m.parts[peft.BiasB] != nil {
+	if m.DoRA && m.parts[adapter.BiasB] != nil {
 		return misshapen, " (DoRA has no bias in B)"
 	}
 	return sound, ""
 }
 
-func (m *module) configFault(config peft.Config) (kind message.Template, detail string) {
+func (m *module) configFault(config adapter.Config) (kind message.Template, detail string) {
 	if !config.Exists() || config.Method() != "" || config.TargetsParameters() {
 		return sound, ""
 	}
@@ -152,7 +152,7 @@ func (m *module) configFault(config peft.Config) (kind message.Template, detail 
 	if config.On("use_dora") != m.DoRA {
 		return configVariant, fmt.Sprintf(" (use_dora is %v)", !m.DoRA)
 	}
-	if bias := m.parts[peft.BiasB] != nil; config.On("lora_bias") != bias && m.Kind != kindEmbedding {
+	if bias := m.parts[adapter.BiasB] != nil; config.On("lora_bias") != bias && m.Kind != adapter.Embedding {
 		return configVariant, fmt.Sprintf(" (lora_bias is %v)", !bias)
 	}
 	if targeted, known := config.Targets(m.owner); known && !targeted {

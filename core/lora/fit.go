@@ -6,14 +6,16 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/lora/internal/peft"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/report/ask"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
 
 // fit finds the place of everything in the adapter. What does not match is
 // recorded, and only what cannot be merged at all is an error.
-func fit(ctx context.Context, base *state, a *adapter, rename *Rename) (*model, error) {
+func fit(ctx context.Context, base *state, a *selection, rename *Rename) (*model, error) {
 	m, err := newModel(base)
 	if err != nil {
 		return nil, err
@@ -60,17 +62,17 @@ func (m *model) find(rename *Rename, name string) *slot {
 	if s := m.byName[renamed]; s != nil {
 		return s
 	}
-	if module, _ := splitLeaf(name); namesHead(module) {
+	if module, _ := splitLeaf(name); family.NamesHead(module) {
 		for _, s := range []*slot{m.byName[name], m.unstoredHead(name), m.unstoredHead(renamed), m.unstoredBias(name)} {
 			if s != nil {
 				return s
 			}
 		}
 	}
-	if s := m.byName[storedName(m.modelType(), renamed)]; s != nil {
+	if s := m.byName[family.StoredName(m.modelType(), renamed)]; s != nil {
 		return s
 	}
-	if name == "lm_head.weight" && m.head != nil && slices.Contains(storedHeadNames, m.head.name) {
+	if name == "lm_head.weight" && m.head != nil && family.LoadsAsLMHead(m.head.name) {
 		return m.head
 	}
 	if m.orphaned == "" {
@@ -79,9 +81,9 @@ func (m *model) find(rename *Rename, name string) *slot {
 	return nil
 }
 
-func (m *model) replace(s *slot, e entry, a *adapter) {
-	private := e.key.Part == peft.Saved || e.key.Part == peft.Plain && a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.key.Name))
-	if !private || a.config.On("ensure_weight_tying") && e.key.Part != peft.Frozen {
+func (m *model) replace(s *slot, e entry, a *selection) {
+	private := e.key.Part == adapter.Saved || e.key.Part == adapter.Plain && a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.key.Name))
+	if !private || a.config.On("ensure_weight_tying") && e.key.Part != adapter.Frozen {
 		s.shared = e.Tensor
 	}
 	if private || !s.private {
@@ -104,7 +106,7 @@ func (m *model) attach(module *module, rename *Rename) {
 		return
 	}
 	s.module = module
-	if module.parts[peft.BiasB] == nil {
+	if module.parts[adapter.BiasB] == nil {
 		return
 	}
 	if s = m.find(rename, bias); s == nil {
@@ -129,7 +131,7 @@ func (m *model) checkShapes(s *slot, fanInFanOut bool) {
 	if s.isBias {
 		want = s.module.b.Shape()[:1]
 	}
-	asConv1D := s.module.Kind == kindLinear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && (fanInFanOut || m.mayBeConv1D(s))
+	asConv1D := s.module.Kind == adapter.Linear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && (fanInFanOut || m.mayBeConv1D(s))
 	if !slices.Equal(want, have) && (s.isBias || !asConv1D) {
 		misfit(s.module.Name, want, s.start())
 	}
@@ -137,7 +139,7 @@ func (m *model) checkShapes(s *slot, fanInFanOut bool) {
 
 // weightShape returns the shape of the weight that the factors fit, a linear one as nn.Linear has it.
 func (m *module) weightShape() tensor.Shape {
-	if m.Kind == kindEmbedding {
+	if m.Kind == adapter.Embedding {
 		return tensor.Shape{m.a.Shape()[1], m.b.Shape()[0]}
 	}
 	return slices.Concat(m.b.Shape()[:1], m.a.Shape()[1:])
@@ -146,7 +148,7 @@ func (m *module) weightShape() tensor.Shape {
 func (m *Match) misses() int { return len(m.Unexpected) + len(m.Mismatched) }
 
 // fitWhole refuses an adapter unless all of it matches, and then looks for a rename under which it would.
-func (j *job) fitWhole(ctx context.Context, base *state, a *adapter) (*model, error) {
+func (j *job) fitWhole(ctx context.Context, base *state, a *selection) (*model, error) {
 	m, err := fit(ctx, base, a, j.Rename)
 	if err != nil {
 		return nil, err
@@ -183,6 +185,7 @@ func (m *model) mismatch() error {
 	}
 	if m.match.Rename != nil {
 		p.Fix = m.match.Rename.proposal()
+		return ask.With(p, m.match.Rename.question())
 	}
 	return p
 }

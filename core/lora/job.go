@@ -5,6 +5,7 @@ import (
 
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
 	"depickle/internal/human"
 )
@@ -69,6 +70,12 @@ func (j *job) fault() *finding.Finding {
 
 func (j *job) note(r message.Template, args ...any) {
 	j.Findings = append(j.Findings, r.At("", args...))
+}
+
+// asking returns a template whose remedy asks for an option.
+func asking(t message.Template, name string, choices ...string) message.Template {
+	t.Question = ask.For(name, choices...)
+	return t
 }
 
 // noteAll makes one finding for all the names that a remark applies to.

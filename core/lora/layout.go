@@ -4,17 +4,16 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/report/ask"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
-
-// conv1DNames are the only layers that transformers builds as Conv1D. Other
-// models, such as nanoGPT, use the same names for nn.Linear.
-var conv1DNames = []string{"c_attn", "q_attn", "c_proj", "c_fc"}
 
 func namesConv1D(s *slot) bool {
 	module, _ := splitLeaf(s.name)
-	_, leaf := splitLeaf(module)
-	return slices.Contains(conv1DNames, leaf)
+	return family.NamesConv1D(module)
 }
 
 func (m *model) biasOf(s *slot) *slot {
@@ -30,16 +29,16 @@ func (m *model) mayBeConv1D(s *slot) bool { return namesConv1D(s) || m.biasOf(s)
 func (m *model) evident(s *slot) Layout {
 	module, leaf := splitLeaf(s.name)
 	shape := s.start().Shape()
-	if len(shape) != 2 || shape[0] == shape[1] || leaf != "weight" || s.module != nil && s.module.Kind != kindLinear {
+	if len(shape) != 2 || shape[0] == shape[1] || leaf != "weight" || s.module != nil && s.module.Kind != adapter.Linear {
 		return ""
 	}
 	var outputs int64
-	switch _, name := splitLeaf(module); {
+	switch {
 	case s.module != nil:
 		outputs = s.module.b.Shape()[0]
 	case m.biasOf(s) != nil:
 		outputs = m.biasOf(s).start().Elements()
-	case name == "c_attn":
+	case family.NamesFusedAttention(module):
 		outputs = slices.Max(shape)
 	}
 	return map[int64]Layout{shape[0]: LayoutLinear, shape[1]: LayoutConv1D}[outputs]
@@ -48,7 +47,7 @@ func (m *model) evident(s *slot) Layout {
 // layouts is the evidence that a model's other matrices give.
 type layouts struct {
 	*model
-	named, others map[Layout]bool // with and without one of the conv1DNames
+	named, others map[Layout]bool // with and without the name of a Conv1D
 }
 
 func (m *model) surveyLayouts() layouts {
@@ -92,10 +91,10 @@ func (l layouts) of(s *slot, fanInFanOut bool) Layout {
 func (j *job) transposed(m *model, fanInFanOut bool) (map[*slot]bool, error) {
 	layouts, found := m.surveyLayouts(), map[*slot]bool{}
 	for _, s := range m.slots {
-		if s.module == nil || s.isBias || s.module.Kind == kindConv {
+		if s.module == nil || s.isBias || s.module.Kind == adapter.Conv {
 			continue
 		}
-		if s.module.Kind == kindEmbedding {
+		if s.module.Kind == adapter.Embedding {
 			found[s] = true
 			continue
 		}
@@ -105,8 +104,9 @@ func (j *job) transposed(m *model, fanInFanOut bool) (map[*slot]bool, error) {
 		}
 		if layout == "" {
 			j.Report.NeedsLayout = true
-			return nil, finding.Problemf("lora-layout", "Say which the square layers are (--layout linear or --layout conv1d).",
+			err := finding.Problemf("lora-layout", "Say which the square layers are (--layout linear or --layout conv1d).",
 				"%s is square, and the files do not show whether it is an nn.Linear or a Conv1D, which stores its weight transposed", human.Clip(s.name, 200))
+			return nil, ask.With(err, ask.For(option.Layout, string(LayoutLinear), string(LayoutConv1D)))
 		}
 		found[s] = layout == LayoutConv1D
 	}

@@ -9,10 +9,12 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 var (
@@ -78,11 +80,12 @@ func (j *job) judge(loaded *loading, into *state) {
 	if loaded.lora+len(loaded.misfits) == 0 {
 		r := nothingMatched
 		if loaded.Rename != nil {
-			r.Fix = loaded.Rename.proposal()
+			r.Fix, r.Question = loaded.Rename.proposal(), loaded.Rename.question()
 		} else if into.role != RoleNone {
 			// Every key is missing or unexpected, and those fail only when strict.
 			r.Severity = finding.Warning
 			r.Fix = "Check that the two belong together. If only the adapter's name differs, say which to load into (--adapter)."
+			r.Question = ask.For(option.Adapter, into.adapters...)
 		}
 		j.note(r, into.Name)
 	}
@@ -103,7 +106,7 @@ func (l *loader) recipe(loaded *loading) export.Recipe {
 	// In the model, a base weight that is loaded also changes those tied to it.
 	tied := map[any]*tensor.Tensor{}
 	for i, value := range loaded.values {
-		if place := l.into.entries[i]; place.key.Part == peft.Frozen {
+		if place := l.into.entries[i]; place.key.Part == adapter.Frozen {
 			tied[place.Identity()] = value
 		}
 	}

@@ -5,14 +5,14 @@ import (
 	"fmt"
 	"slices"
 
-	"depickle/core/lora/internal/peft"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/tensor"
 )
 
 // A loader finds the places of an adapter's tensors in a full state.
 type loader struct {
 	into   *state
-	from   *adapter
+	from   *selection
 	target string // the adapter of the state that is loaded into; "" to go by each tensor's own name
 	byName map[string]int
 	byKey  map[address]int
@@ -20,15 +20,15 @@ type loader struct {
 
 // An address is a tensor's name in either naming.
 type address struct {
-	name, adapter string
-	part          peft.Part
+	name, adapterName string
+	part              adapter.Part
 }
 
-func addressOf(key peft.Key, name, adapter string) address {
-	if key.Part == peft.Plain || key.Part == peft.Frozen {
+func addressOf(key adapter.Key, name, adapterName string) address {
+	if key.Part == adapter.Plain || key.Part == adapter.Frozen {
 		return address{name: name}
 	}
-	return address{name, adapter, key.Part}
+	return address{name, adapterName, key.Part}
 }
 
 // pair settles which adapter of the source goes into which of the state.
@@ -62,17 +62,17 @@ func (j *job) pair(into, from *state) (l *loader, err error) {
 
 // locate returns the index in the state of the tensor that e replaces.
 func (l *loader) locate(e entry, rename *Rename) (int, bool) {
-	if e.key.Part == peft.Foreign {
+	if e.key.Part == adapter.Foreign {
 		i, ok := l.byName[e.Name]
 		return i, ok
 	}
-	name, adapter := rename.apply(l.from.plainName(e.key)), cmp.Or(l.target, e.key.Adapter, l.from.name)
-	if e.key.Part == peft.Plain {
-		if i, ok := l.byKey[address{name, adapter, peft.Saved}]; ok {
+	name, adapterName := rename.apply(l.from.plainName(e.key)), cmp.Or(l.target, e.key.Adapter, l.from.name)
+	if e.key.Part == adapter.Plain {
+		if i, ok := l.byKey[address{name, adapterName, adapter.Saved}]; ok {
 			return i, true
 		}
 	}
-	i, ok := l.byKey[addressOf(e.key, name, adapter)]
+	i, ok := l.byKey[addressOf(e.key, name, adapterName)]
 	return i, ok
 }
 
@@ -108,7 +108,7 @@ func (l *loader) match(taken []entry, rename *Rename) *loading {
 			loaded.lora++
 		}
 		// PEFT saves a copy of an adapted embedding, which is loaded but was not trained.
-		if _, leaf := splitLeaf(place.key.Name); place.key.Part != peft.Frozen || leaf == "bias" {
+		if _, leaf := splitLeaf(place.key.Name); place.key.Part != adapter.Frozen || leaf == "bias" {
 			loaded.Matched++
 		}
 	}
@@ -125,16 +125,16 @@ func (l *loader) match(taken []entry, rename *Rename) *loading {
 }
 
 // expects reports whether the source should cover one of the state's adapters.
-func (l *loader) expects(adapter string) bool {
+func (l *loader) expects(name string) bool {
 	if l.target != "" {
-		return adapter == l.target
+		return name == l.target
 	}
-	return len(l.into.adapters) < 2 || slices.Contains(l.from.adapters, adapter)
+	return len(l.into.adapters) < 2 || slices.Contains(l.from.adapters, name)
 }
 
 // spell names a tensor as PEFT reports it when it has no place.
 func (l *loader) spell(e entry) string {
-	if e.key.Adapter != "" || l.target == "" || !e.key.Part.IsLoRA() || e.key.Part == peft.Foreign {
+	if e.key.Adapter != "" || l.target == "" || !e.key.Part.IsLoRA() || e.key.Part == adapter.Foreign {
 		return e.Name
 	}
 	return e.key.InState(l.target)

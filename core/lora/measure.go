@@ -8,11 +8,13 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 	"depickle/internal/progress"
 )
 
@@ -45,9 +47,11 @@ var (
 )
 
 // examine makes the checks that every job makes, and scans and counts the given tensors.
-func (j *job) examine(ctx context.Context, a *adapter, taken []entry, failOn strictness) error {
+func (j *job) examine(ctx context.Context, a *selection, taken []entry, failOn strictness) error {
 	if len(a.lora) == 0 {
-		j.note(noLoRA, a.Name, a.insteadOfLoRA())
+		none, instead := noLoRA, ""
+		instead, none.Question = a.insteadOfLoRA()
+		j.note(none, a.Name, instead)
 		j.Report.Summary = "There is no LoRA adapter here."
 		return nil
 	}
@@ -64,16 +68,17 @@ func (j *job) examine(ctx context.Context, a *adapter, taken []entry, failOn str
 }
 
 // insteadOfLoRA says what a checkpoint without LoRA tensors has that the user may have meant.
-func (a *adapter) insteadOfLoRA() string {
+func (a *selection) insteadOfLoRA() (string, *finding.Question) {
 	if method := a.otherMethod(a.config); method != "" {
-		return ": it uses " + method
+		return ": it uses " + method, nil
 	}
 	for _, other := range a.weights.Other {
-		if peft.Parse(other.Name).Part.IsLoRA() {
-			return fmt.Sprintf(" in %q, but there is %s, which --select can reach", a.weights.Path, human.Clip(other.Name, 200))
+		if adapter.Parse(other.Name).Part.IsLoRA() {
+			text := fmt.Sprintf(" in %q, but there is %s, which --select can reach", a.weights.Path, human.Clip(other.Name, 200))
+			return text, ask.For(option.Select)
 		}
 	}
-	return ""
+	return "", nil
 }
 
 func (j *job) count(entries []entry) {
@@ -113,7 +118,7 @@ func (j *job) scan(ctx context.Context, entries []entry) error {
 }
 
 // measure finds the norm of each update, holding one module's factors at a time.
-func (j *job) measure(ctx context.Context, a *adapter) error {
+func (j *job) measure(ctx context.Context, a *selection) error {
 	var size int64
 	modules := lists.Where(a.modules, func(m *module) bool { return m.product })
 	for _, m := range modules {
@@ -146,7 +151,7 @@ func (j *job) measure(ctx context.Context, a *adapter) error {
 }
 
 // show puts the modules, as far as they are known, into the report.
-func (j *job) show(a *adapter) {
+func (j *job) show(a *selection) {
 	j.Report.Modules = make([]Module, len(a.modules))
 	for i, m := range a.modules {
 		j.Report.Modules[i] = m.Module

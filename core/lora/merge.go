@@ -10,11 +10,13 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 var incomplete = message.Template{
@@ -58,8 +60,9 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 			return err
 		}
 		if slices.ContainsFunc(a.modules, func(m *module) bool { return m.Scale == nil }) {
-			return finding.Problemf("lora-alpha-missing", "Add the run's adapter_config.json, or give alpha (--alpha).",
+			err := finding.Problemf("lora-alpha-missing", "Add the run's adapter_config.json, or give alpha (--alpha).",
 				"the adapter's alpha is not in its tensors, and a guess could give a wrong model")
+			return ask.With(err, ask.For(option.Alpha))
 		}
 		if err := j.resize(m, ownBase); err != nil {
 			return err
@@ -79,7 +82,7 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 }
 
 // uncovered lists what the config promises and the adapter lacks.
-func (m *model) uncovered(config peft.Config) (names []string) {
+func (m *model) uncovered(config adapter.Config) (names []string) {
 	// transformers 5 fuses the experts that it stores one by one, and then no target matches them.
 	isExpert := func(s *slot) bool { return strings.Contains(s.name, ".experts.") }
 	fused := !slices.ContainsFunc(m.slots, func(s *slot) bool { return isExpert(s) && s.touched() })
@@ -99,7 +102,7 @@ func (m *model) uncovered(config peft.Config) (names []string) {
 	return names
 }
 
-func (j *job) planMerge(m *model, base *state, a *adapter) error {
+func (j *job) planMerge(m *model, base *state, a *selection) error {
 	transposed, err := j.transposed(m, a.config.On("fan_in_fan_out"))
 	if err != nil {
 		return err
@@ -179,7 +182,7 @@ var noTokenizer = message.Template{
 }
 
 // accompany carries the tokenizer over, the adapter's before the base's, since training may have added tokens.
-func (j *job) accompany(recipe *export.Recipe, base *state, a *adapter) error {
+func (j *job) accompany(recipe *export.Recipe, base *state, a *selection) error {
 	if a.state != base {
 		recipe.SourceBytes += a.Size()
 	}

@@ -3,8 +3,8 @@ package lora
 import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/tree"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -57,7 +57,7 @@ func newModel(base *state) (*model, error) {
 	}
 	m := &model{byName: map[string]*slot{}, config: config, match: newMatch()}
 	for _, e := range base.entries {
-		if e.key.Part.IsLoRA() || e.key.Part == peft.Saved {
+		if e.key.Part.IsLoRA() || e.key.Part == adapter.Saved {
 			continue
 		}
 		name := base.plainName(e.key)

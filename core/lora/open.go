@@ -6,7 +6,9 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // open reads a checkpoint's state and passes on what choosing its weights found.
@@ -24,7 +26,8 @@ func (j *job) pick(s *state) (string, error) {
 	switch {
 	case j.Adapter != "" && len(s.adapters) > 0 && !slices.Contains(s.adapters, j.Adapter):
 		j.Report.NeedsAdapter = true
-		return "", finding.Problemf("lora-adapter", "Pick one of them (--adapter).", "%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
+		err := finding.Problemf("lora-adapter", "Pick one of them (--adapter).", "%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
+		return "", ask.With(err, ask.For(option.Adapter, s.adapters...))
 	case j.Adapter != "" && j.Adapter != "default" && len(s.adapters) == 0 && s.role != RoleNone:
 		return "", finding.Problemf("lora-adapter", "PEFT saves each further adapter in a folder of its name: give that folder.",
 			"the tensors of %s carry no adapter name, so %q cannot be picked", s.Name, j.Adapter)
@@ -42,11 +45,12 @@ func (j *job) needOne(s *state, name string) error {
 		return nil
 	}
 	j.Report.Adapters, j.Report.NeedsAdapter = s.adapters, true
-	return finding.Problemf("lora-adapter", "Pick one (--adapter).", "%s holds %s: %s", s.Name, human.Count(len(s.adapters), "adapter"), human.List(s.adapters, 10))
+	err := finding.Problemf("lora-adapter", "Pick one (--adapter).", "%s holds %s: %s", s.Name, human.Count(len(s.adapters), "adapter"), human.List(s.adapters, 10))
+	return ask.With(err, ask.For(option.Adapter, s.adapters...))
 }
 
 // openOne opens a checkpoint's only adapter, or the chosen one.
-func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*adapter, error) {
+func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*selection, error) {
 	s, err := j.open(c, path)
 	if err != nil {
 		return nil, err
@@ -62,7 +66,7 @@ func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*adapter, error) {
 }
 
 // openPair opens a base and its adapter, and refuses roles that make no merge.
-func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, error) {
+func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *selection, error) {
 	inside := ""
 	if source == nil {
 		inside = j.Select
@@ -86,7 +90,10 @@ func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *adapter, e
 	case a.role == RoleNone && s.role == RoleAdapter:
 		err = finding.Problemf("lora-order", "Give the base first, and then the adapter.", "the first path (%s) is an adapter, and the second (%s) is none", s.Name, a.Name)
 	case a.role == RoleNone:
-		err = finding.Problemf("lora-none", "Give the adapter too, after the base.", "there is nothing to merge: %s has no LoRA tensors%s", a.Name, a.insteadOfLoRA())
+		instead, question := a.insteadOfLoRA()
+		err = finding.Problemf("lora-none", "Give the adapter too, after the base.",
+			"there is nothing to merge: %s has no LoRA tensors%s", a.Name, instead)
+		err = ask.With(err, question)
 	case s.role == RoleAdapter:
 		err = finding.Problemf("lora-no-base", "Give its base model first.", "there is no base: %s is an adapter without the weights that it updates", s.Name)
 	case s != a.state && (s.role != RoleNone || s.method != ""):

@@ -6,24 +6,27 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
-	"depickle/core/lora/internal/peft"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/report/ask"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // onlyLoRA refuses another PEFT method, and several wrapped models in one state.
-func (s *state) onlyLoRA(config peft.Config) error {
+func (s *state) onlyLoRA(config adapter.Config) error {
 	if method := s.otherMethod(config); method != "" {
 		return finding.Problemf("lora-method", "Use PEFT itself for it.", "%s uses %s, and depickle implements LoRA and DoRA only", s.Name, method)
 	}
 	if len(s.outers) > 1 {
-		return finding.Problemf("lora-several-models", "Save each model's state_dict() by itself, or choose one with --select.",
+		err := finding.Problemf("lora-several-models", "Save each model's state_dict() by itself, or choose one with --select.",
 			"%s holds the adapters of several models, under %q and %q", s.Name, s.outers[0], s.outers[1])
+		return ask.With(err, ask.For(option.Select))
 	}
 	return nil
 }
 
 // inPEFTForm refuses an adapter whose tensors are not all those of PEFT's LoRA.
-func (a *adapter) inPEFTForm() error {
+func (a *selection) inPEFTForm() error {
 	if err := a.onlyLoRA(a.config); err != nil || len(a.foreign) == 0 {
 		return err
 	}
@@ -32,7 +35,7 @@ func (a *adapter) inPEFTForm() error {
 }
 
 // refuseLayers refuses the kinds of layer that do not merge as W + scale·B·A.
-func (a *adapter) refuseLayers() error {
+func (a *selection) refuseLayers() error {
 	for _, m := range a.modules {
 		if m.grouped {
 			return finding.Problemf("lora-grouped", "Keep the adapter separate; PEFT cannot merge it either.", "%s is a grouped convolution", m.Name)

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
+	"depickle/internal/option"
 )
 
 // apply renames a name by the rule with the longest prefix that it has. A nil Rename changes nothing.
@@ -59,6 +61,8 @@ func (r *Rename) proposal() string {
 	return fmt.Sprintf("Everything matches if, at the start of the adapter's names, %s. Accept that rename (--rename %s) if this is the right model.",
 		strings.Join(changes, " and "), flag)
 }
+
+func (r *Rename) question() *finding.Question { return ask.For(option.Rename, r.String()) }
 
 // A trial matches an adapter under a rename. It counts what does not match, and
 // gives one name that has no place.

@@ -3,18 +3,18 @@ package lora
 import (
 	"cmp"
 	"slices"
-	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/export"
-	"depickle/core/lora/internal/peft"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/family"
 	"depickle/core/tensor"
 )
 
 // An entry is a tensor under its stored name, with that name taken apart.
 type entry struct {
 	tensor.Named
-	key peft.Key
+	key adapter.Key
 }
 
 // A state is the weights of a checkpoint, as PEFT would understand their names.
@@ -36,8 +36,8 @@ func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
 	setOptimizerAside(c, weights)
 	s := &state{Checkpoint: c, weights: weights, adapters: []string{}}
 	for _, named := range weights.Tensors {
-		key := peft.Parse(named.Name)
-		s.entries, s.method = append(s.entries, entry{named, key}), cmp.Or(s.method, peft.OtherMethod(named.Name))
+		key := adapter.Parse(named.Name)
+		s.entries, s.method = append(s.entries, entry{named, key}), cmp.Or(s.method, adapter.OtherMethod(named.Name))
 		if key.Part.IsLoRA() {
 			s.outers = append(s.outers, key.Outer)
 			if key.Adapter != "" {
@@ -72,7 +72,7 @@ func setOptimizerAside(c *checkpoint.Checkpoint, w *checkpoint.Weights) {
 	})
 }
 
-func mayBeLoRA(t tensor.Named) bool { return strings.Contains(t.Name, "lora_") }
+func mayBeLoRA(t tensor.Named) bool { return adapter.MayBeLoRA(t.Name) }
 
 // findRole looks for the weight that a LoRA tensor updates. That of an embedding or a head
 // proves little: PEFT's own files hold it, and if it is tied, so do states of trainable tensors only.
@@ -90,7 +90,7 @@ func (s *state) findRole() Role {
 	for _, e := range s.entries {
 		switch {
 		case !e.key.Part.IsLoRA():
-		case weighted[e.key.Name] && !namesVocabulary(e.key.Name):
+		case weighted[e.key.Name] && !family.NamesVocabulary(e.key.Name):
 			return RoleFull
 		case !weighted[e.key.Name] || e.key.Adapter == "":
 			role = RoleAdapter
@@ -100,7 +100,7 @@ func (s *state) findRole() Role {
 }
 
 // plainName returns a key's name in the model without PEFT's wrappers.
-func (s *state) plainName(key peft.Key) string {
+func (s *state) plainName(key adapter.Key) string {
 	if len(s.outers) == 1 && key.Outer == s.outers[0] {
 		return key.Name
 	}
@@ -108,23 +108,23 @@ func (s *state) plainName(key peft.Key) string {
 }
 
 // config reads the adapter_config.json that came along, if any.
-func (s *state) config() (peft.Config, error) {
-	root, err := s.JSON(peft.ConfigName)
+func (s *state) config() (adapter.Config, error) {
+	root, err := s.JSON(adapter.ConfigName)
 	if err != nil || !root.Exists() {
-		return peft.Config{}, err
+		return adapter.Config{}, err
 	}
-	return peft.NewConfig(root)
+	return adapter.NewConfig(root)
 }
 
 // otherMethod names the PEFT method that the state uses, unless that is LoRA.
-func (s *state) otherMethod(config peft.Config) string { return cmp.Or(config.Method(), s.method) }
+func (s *state) otherMethod(config adapter.Config) string { return cmp.Or(config.Method(), s.method) }
 
 // Identify tells from the headers whether a checkpoint is an adapter, a model
 // with adapters, or neither. The file of another PEFT method counts as an
 // adapter, so that the jobs can refuse it by name.
 func Identify(c *checkpoint.Checkpoint) Contents {
 	none := Contents{Role: RoleNone, Adapters: []string{}}
-	_, configured := c.File(peft.ConfigName)
+	_, configured := c.File(adapter.ConfigName)
 	if !configured && !slices.ContainsFunc(c.Tensors(), mayBeLoRA) {
 		return none // Most checkpoints end here, without every name being parsed.
 	}

@@ -9,11 +9,13 @@ import (
 
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/collector"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/lora/internal/update"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 	"depickle/internal/progress"
 )
 
@@ -65,7 +67,7 @@ func newTarget(s *slot, transposed bool, dtype tensor.DType) (target, error) {
 		return target{s, u.Apply(start, dtype), wide}, nil
 	}
 	// B's bias is an update of rank 1 to a weight of one row.
-	row, bias := tensor.Shape{1, start.Elements()}, s.module.parts[peft.BiasB]
+	row, bias := tensor.Shape{1, start.Elements()}, s.module.parts[adapter.BiasB]
 	u.A, u.B = bias.Reinterpret(bias.DType(), row), tensor.FromBytes(tensor.BF16, tensor.Shape{1, 1}, []byte{0x80, 0x3F})
 	weight := u.Apply(start.Reinterpret(start.DType(), row), dtype)
 	weight.Tensor = weight.Reinterpret(dtype, start.Shape())
@@ -77,7 +79,7 @@ const noticeable = 0.1
 
 // describeMerge returns the last step of verification. Every target has passed
 // its own check by then, and what they measured goes into the report.
-func (j *job) describeMerge(a *adapter, targets []target) func(context.Context, *export.Written) (export.Check, error) {
+func (j *job) describeMerge(a *selection, targets []target) func(context.Context, *export.Written) (export.Check, error) {
 	return func(ctx context.Context, _ *export.Written) (export.Check, error) {
 		var total update.Effect
 		var overflowed []string
@@ -97,7 +99,8 @@ func (j *job) describeMerge(a *adapter, targets []target) func(context.Context, 
 		if j.Report.Rounding.Error > noticeable && narrowest != tensor.F32 {
 			collector.Add(ctx, finding.Finding{
 				Severity: finding.Warning, Code: "lora-rounding", Fix: "Merge to float32 (--dtype f32) to keep it, or keep the adapter separate.",
-				Message: fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.", narrowest.Torch(), percent(j.Report.Rounding.Error)),
+				Question: ask.For(option.DType, "f32"),
+				Message:  fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.", narrowest.Torch(), percent(j.Report.Rounding.Error)),
 			})
 		}
 		if len(overflowed) > 0 {

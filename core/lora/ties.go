@@ -3,13 +3,13 @@ package lora
 import (
 	"cmp"
 	"context"
-	"regexp"
 	"slices"
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/family"
 	"depickle/core/internal/report/message"
-	"depickle/core/lora/internal/peft"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/lists"
@@ -27,7 +27,7 @@ func (m *model) configTies() bool {
 
 // unstoredHead adds the head that a tied base leaves out, if name can be that head's.
 func (m *model) unstoredHead(name string) *slot {
-	prefix, isHead := strings.CutSuffix(name, cmp.Or(ownHeadNames[m.class()], "lm_head")+".weight")
+	prefix, isHead := strings.CutSuffix(name, cmp.Or(family.OwnHeadName(m.class()), "lm_head")+".weight")
 	if !isHead || m.head != nil || len(m.embeddings) != 1 || !m.configTies() {
 		return nil
 	}
@@ -52,36 +52,19 @@ func (m *model) unstoredBias(name string) *slot {
 	return m.headBias
 }
 
-// These follow the _tied_weights_keys of transformers' model classes.
-var (
-	headless      = regexp.MustCompile(`(Classification|QuestionAnswering|MultipleChoice|Model)$`)
-	hasHead       = regexp.MustCompile(`(Heads?|MT)Model$`)
-	causal        = regexp.MustCompile(`(ForCausalLM|LMHeadModel|ForConditionalGeneration)$`)
-	otherHeadName = regexp.MustCompile(`^(TrOCR|Whisper|Blt|ProphetNet|Csm)`)
-	besideLMHead  = regexp.MustCompile(`^((model\.|language_model\.model\.)?(decoder\.|language_model\.|text_model\.)?embed_tokens|` +
-		`(transformer\.)?(wte|word_embeddings)|backbone\.embeddings)\.weight$`)
-	// Each of these ties only its head, and has the same arithmetic without the tie.
-	ownHeadNames = map[string]string{
-		"WhisperForConditionalGeneration": "proj_out", "BioGptForCausalLM": "output_projection",
-		"ModernBertForMaskedLM": "decoder", "DistilBertForMaskedLM": "vocab_projector",
-		"BertForMaskedLM": "cls.predictions.decoder", "RobertaForMaskedLM": "lm_head.decoder", "XLMRobertaForMaskedLM": "lm_head.decoder",
-	}
-)
-
 // keepHead gives a tied head that is not stored a slot, so that it keeps its weight while the embedding changes.
-func (m *model) keepHead(config peft.Config) error {
+func (m *model) keepHead(config adapter.Config) error {
 	class := m.class()
-	lacksHead := func(class string) bool { return headless.MatchString(class) && !hasHead.MatchString(class) }
-	if class == "" || lacksHead(class) { // The adapter may have been trained with a head on top.
+	if class == "" || family.LacksHead(class) { // The adapter may have been trained with a head on top.
 		class = cmp.Or(config.Text("auto_mapping", "base_model_class"), class)
 		if config.Text("task_type") == "CAUSAL_LM" {
 			class += "ForCausalLM"
 		}
 	}
 	switch {
-	case lacksHead(class), m.unstoredHead(ownHeadNames[class]+".weight") != nil:
+	case family.LacksHead(class), m.unstoredHead(family.OwnHeadName(class)+".weight") != nil:
 		return nil
-	case causal.MatchString(class) && !otherHeadName.MatchString(class) && besideLMHead.MatchString(m.embeddings[0].name) && m.unstoredHead("lm_head.weight") != nil:
+	case family.TiesLMHead(class, m.embeddings[0].name) && m.unstoredHead("lm_head.weight") != nil:
 		return nil
 	}
 	return cannotUntie("depickle does not know what this architecture calls its head")
@@ -92,12 +75,12 @@ func cannotUntie(reason string) error {
 		"the adapter changes one of two tied weights, and they cannot be untied: %s", reason)
 }
 
-func (m *model) prepareToUntie(config peft.Config) error {
+func (m *model) prepareToUntie(config adapter.Config) error {
 	ownChange := func(s *slot) bool { return s != nil && (s.module != nil || s.private) }
 	embeddingChanges := slices.ContainsFunc(m.embeddings, ownChange)
 	parting := m.configTies() && (embeddingChanges || ownChange(m.head))
 	switch seq2seq, _ := m.config.Get("is_encoder_decoder").Bool(); {
-	case seq2seq && ownHeadNames[m.class()] == "" && (embeddingChanges || parting):
+	case seq2seq && family.OwnHeadName(m.class()) == "" && (embeddingChanges || parting):
 		return cannotUntie("an encoder-decoder model shares its embedding more widely, and tie_word_embeddings may change its arithmetic")
 	case m.configTies() && len(m.embeddings) == 0 && ownChange(m.byName["lm_head.weight"]) && m.option("vocab_size").IsSet():
 		return cannotUntie("the base stores only the head, and the name of its embedding is unknown")
@@ -111,7 +94,7 @@ func (m *model) prepareToUntie(config peft.Config) error {
 
 // followTies makes each tied tensor what it was in the adapted model: an update
 // or a module's own copy changes one of them, and a new base weight all of them.
-func (m *model) followTies(ctx context.Context, config peft.Config) error {
+func (m *model) followTies(ctx context.Context, config adapter.Config) error {
 	ctx = progress.Muted(ctx)
 	if err := m.prepareToUntie(config); err != nil {
 		return err
@@ -123,7 +106,7 @@ func (m *model) followTies(ctx context.Context, config peft.Config) error {
 	for _, group := range groups {
 		if config.On("ensure_weight_tying") && slices.ContainsFunc(group, func(s *slot) bool { return s.module != nil }) {
 			return finding.Problemf("lora-option", "Use PEFT itself for this adapter.",
-				"%s sets ensure_weight_tying and updates the tied %s, which asks for one update on both sides", peft.ConfigName, group[0].name)
+				"%s sets ensure_weight_tying and updates the tied %s, which asks for one update on both sides", adapter.ConfigName, group[0].name)
 		}
 		if err := m.followTie(ctx, group); err != nil {
 			return err

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/family"
 	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -30,9 +31,9 @@ func (m *model) findVocabulary() {
 	for _, s := range m.slots {
 		switch module, leaf := splitLeaf(s.name); {
 		case leaf != "weight" || len(s.base.Shape()) != 2 || inLayer(module):
-		case namesHead(module):
+		case family.NamesHead(module):
 			heads = append(heads, s)
-		case namesOneOf(module, embeddingNames):
+		case family.NamesEmbedding(module):
 			m.embeddings = append(m.embeddings, s)
 		case s.base.Shape()[0] == size || likeHead(s):
 			bySize = append(bySize, s)
@@ -57,7 +58,7 @@ func (m *model) perToken(s *slot) bool {
 		return true
 	}
 	module, leaf := splitLeaf(s.name)
-	isBias := leaf == "final_logits_bias" || leaf == "bias" && (namesHead(module) || strings.HasSuffix(module, "predictions"))
+	isBias := leaf == "final_logits_bias" || leaf == "bias" && (family.NamesHead(module) || strings.HasSuffix(module, "predictions"))
 	return isBias && len(m.embeddings) > 0 && s.base.Elements() == m.embeddings[0].base.Shape()[0]
 }
 
@@ -82,7 +83,7 @@ func (m *model) outgrown() int64 {
 
 // findResized holds a full state against the config.json that came with base. As in
 // PEFT's save_pretrained, a resized embedding and head belong to the adapter.
-func (a *adapter) findResized(base *state) error {
+func (a *selection) findResized(base *state) error {
 	if _, given := base.File(modelConfigName); !given || a.role != RoleFull {
 		return nil
 	}

@@ -3,10 +3,10 @@ package resume
 import (
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -64,11 +64,9 @@ func (p *planner) noteTrainer() {
 }
 
 func (p *planner) isAdapter() bool {
-	return len(p.weights) > 0 && (strings.HasPrefix(p.checkpoint.Main.Name, "adapter_model") ||
-		!slices.ContainsFunc(p.weights, func(t tensor.Named) bool { return !strings.Contains(t.Name, "lora_") }))
+	return len(p.weights) > 0 && (strings.HasPrefix(p.checkpoint.Main.Name, adapter.WeightsStem) ||
+		!slices.ContainsFunc(p.weights, func(t tensor.Named) bool { return !adapter.MayBeLoRA(t.Name) }))
 }
-
-var adapterInName = regexp.MustCompile(`\.lora_[AB]\.([^.]{1,200})\.weight$`)
 
 // nameAdapter looks where the name may survive: PEFT strips it from the adapter's own keys.
 func (p *planner) nameAdapter() {
@@ -80,8 +78,8 @@ func (p *planner) nameAdapter() {
 		names = append(names, param.Name)
 	}
 	for _, name := range names {
-		if match := adapterInName.FindStringSubmatch(name); match != nil {
-			p.report.Adapter = match[1]
+		if found := adapter.NameIn(name); found != "" {
+			p.report.Adapter = found
 			return
 		}
 	}

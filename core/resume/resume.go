@@ -6,6 +6,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 )
@@ -26,7 +27,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Repo
 	if err != nil {
 		return nil, nil, err
 	}
-	_, wasAdapter := c.File("adapter_config.json") // Then it is a checkpoint, even if nothing else is left of it.
+	_, wasAdapter := c.File(adapter.ConfigName) // Then it is a checkpoint, even if nothing else is left of it.
 	if err := c.Err(); err != nil && !run.Progress.Usable() && len(c.Parts) <= 1 && !wasAdapter {
 		return nil, nil, err
 	}

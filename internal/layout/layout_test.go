@@ -30,7 +30,7 @@ var layers = [][]string{
 	{"core/checkpoint"},
 	{"core/internal/assemble"},
 	{"core/internal/format", "core/safetensors"},
-	{"core/internal/model/family", "core/internal/model/layer", "core/internal/model/transform"},
+	{"core/internal/model/adapter", "core/internal/model/family", "core/internal/model/layer", "core/internal/model/transform"},
 	{"core/internal/tree"},
 	{"core/tensor"},
 	{"core/internal/compute", "core/internal/report", "core/source", "core/finding"},
@@ -115,7 +115,7 @@ func TestWrongImportsAreCaught(t *testing.T) {
 	for _, wrong := range [][2]string{
 		{"core", "depickle/app"},
 		{"core/tensor", "depickle/core/checkpoint"},
-		{"core/lora/internal/peft", "depickle/core/ghost"},
+		{"core/lora/internal/update", "depickle/core/ghost"},
 		{"core/internal/new", "depickle/core/finding"},
 		{"core/export", "depickle/internal/fixture"},
 		{"core/source", "syscall/js"},

@@ -18,3 +18,6 @@ const (
 	Rename  = "rename"
 	Layout  = "layout"
 )
+
+// DType is an option of every job that writes a model.
+const DType = "dtype"

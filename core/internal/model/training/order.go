@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/layer"
 	"depickle/core/tensor"
 )
@@ -21,7 +22,7 @@ var usualOrder = strings.Fields(`
 	input_layernorm post_attention_layernorm pre_feedforward_layernorm post_feedforward_layernorm
 	self query key value q k v o c_attn query_key_value qkv q_proj k_proj v_proj o_proj qkv_proj out_proj q_norm k_norm output
 	gate experts gate_proj gate_up_proj up_proj down_proj c_fc c_proj dense dense_h_to_4h dense_4h_to_h LayerNorm
-	weight bias transform base_layer lora_A lora_B lora_embedding_A lora_embedding_B lora_magnitude_vector
+	weight bias transform ` + adapter.DefinitionOrder + `
 	norm ln_f layernorm_embedding layer_norm post_layernorm final_layer_norm final_layernorm pooler cls lm_head embed_out score classifier`)
 
 // exceptions move a module in the families that are known by a name.

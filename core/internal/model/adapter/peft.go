@@ -1,51 +1,22 @@
-// Package peft knows the conventions of Hugging Face's PEFT library: how it
-// names tensors, and what adapter_config.json means.
-package peft
+package adapter
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 )
 
-// A Part is the role of a tensor in a model with adapters.
-type Part string
-
-// The parts. Those of an adapter are spelled as in PEFT's files.
+// The files that PEFT saves. Its weights were once a pickle, under the same stem.
 const (
-	Plain  Part = ""                // a tensor that PEFT has not wrapped
-	Frozen Part = "frozen"          // the base's own, in a module that PEFT has wrapped
-	Saved  Part = "modules_to_save" // an adapter's own copy, trained whole
-
-	A          Part = "lora_A.weight"
-	B          Part = "lora_B.weight"
-	BiasB      Part = "lora_B.bias"
-	EmbeddingA Part = "lora_embedding_A"
-	EmbeddingB Part = "lora_embedding_B"
-	Magnitude  Part = "lora_magnitude_vector"
-	Foreign    Part = "lora_" // a LoRA tensor by its name, but not one of PEFT's LoRA
+	WeightsStem = "adapter_model"
+	WeightsName = WeightsStem + ".safetensors"
 )
 
-// IsLoRA reports whether the part is a LoRA tensor.
-func (p Part) IsLoRA() bool { return strings.HasPrefix(string(p), "lora_") }
+// DefinitionOrder lists the children of an adapted layer in the order that PEFT defines them.
+const DefinitionOrder = "base_layer lora_A lora_B lora_embedding_A lora_embedding_B lora_magnitude_vector"
 
 // Wrapper is what a PeftModel puts before the names of the model inside it.
 const Wrapper = "base_model.model."
-
-// A Key is a tensor's name, taken apart.
-type Key struct {
-	Part Part
-	// Adapter is the adapter's name, which PEFT leaves out of its own files.
-	Adapter string
-	// Outer is the name up to and including [Wrapper], if that occurs.
-	Outer string
-	// Name is the path in the plain model: of the module for a LoRA tensor, and
-	// otherwise of the tensor.
-	Name string
-	// Owner is the module by which the config knows a LoRA or a saved tensor.
-	Owner string
-
-	path string // Name with its base_layer steps
-}
 
 // Parse takes apart a name from a state dict or from one of PEFT's files.
 func Parse(name string) Key {
@@ -127,6 +98,25 @@ func (k Key) InState(adapter string) string {
 	}
 	return strings.TrimSuffix(k.Outer+k.path+"."+step+"."+adapter+"."+leaf, ".")
 }
+
+// MayBeLoRA rules out most names without parsing them.
+func MayBeLoRA(name string) bool { return strings.Contains(name, "lora_") }
+
+var (
+	namedFactor  = regexp.MustCompile(`\.lora_[AB]\.([^.]{1,200})\.weight$`)
+	withinModule = regexp.MustCompile(`\.(lora_.*|base_layer\..*|modules_to_save\..*|weight|bias)$`)
+)
+
+// NameIn returns the name of the adapter that a factor of a state dict belongs to, or "".
+func NameIn(name string) string {
+	if match := namedFactor.FindStringSubmatch(name); match != nil {
+		return match[1]
+	}
+	return ""
+}
+
+// ModuleOf returns the layer that holds a parameter, whether PEFT has wrapped it or not.
+func ModuleOf(name string) string { return withinModule.ReplaceAllString(name, "") }
 
 // methods maps the start of a step in a tensor's name to the method that it gives away.
 var methods = []struct{ prefix, method string }{

@@ -10,6 +10,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
 	"depickle/core/finding"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/tree"
 	"depickle/core/lora"
 	"depickle/core/tensor"
@@ -60,11 +61,11 @@ func Describe(ctx context.Context, c *checkpoint.Checkpoint) *Summary {
 	s.Kind = s.kind(c)
 
 	root := c.Root()
-	trainer, _ := c.JSON("trainer_state.json")
-	if step, ok := firstNumber(ctx, []tree.Node{root, trainer}, "global_step", "step", "iter_num", "cur_step", "iteration"); ok && step.Finite() {
+	state, _ := c.JSON(trainer.StateFile)
+	if step, ok := firstNumber(ctx, []tree.Node{root, state}, trainer.StepKeys...); ok && step.Finite() {
 		s.Step = new(int64(step))
 	}
-	if loss, ok := firstNumber(ctx, []tree.Node{root, lastLoss(trainer)}, "val_loss_accum", "val_loss", "best_val_loss", "eval_loss", "loss"); ok {
+	if loss, ok := firstNumber(ctx, []tree.Node{root, lastLoss(state)}, "val_loss_accum", "val_loss", "best_val_loss", "eval_loss", "loss"); ok {
 		s.Loss = &loss
 	}
 	s.Line = s.line()
@@ -132,8 +133,8 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 	return "Weights"
 }
 
-func lastLoss(trainer tree.Node) (last tree.Node) {
-	for _, entry := range trainer.Get("log_history").Children() {
+func lastLoss(state tree.Node) (last tree.Node) {
+	for _, entry := range state.Get("log_history").Children() {
 		if entry.Get("loss").Exists() || entry.Get("eval_loss").Exists() {
 			last = entry
 		}

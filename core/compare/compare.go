@@ -51,7 +51,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	c.matchWeights()
 	c.hideTensorsFromSettings()
 	c.compareModules()
-	if err := c.compareConfigs(ctx, options); err != nil {
+	if err := c.compareConfigs(ctx); err != nil {
 		return nil, nil, err
 	}
 	if options.WeightsOnly {

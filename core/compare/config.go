@@ -27,9 +27,9 @@ func changesModel(path string) bool {
 }
 
 // compareConfigs compares the files that say what the weights compute.
-func (c *comparison) compareConfigs(ctx context.Context, options Options) error {
+func (c *comparison) compareConfigs(ctx context.Context) error {
 	names := []string{configName, adapterConfigName}
-	if c.bothGPT2() && c.compareGPT2Configs(progress.Muted(ctx), options) {
+	if c.bothGPT2() && c.compareGPT2Configs(progress.Muted(ctx)) {
 		names = names[1:]
 	}
 	c.differ.isModel = changesModel

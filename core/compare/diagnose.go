@@ -4,13 +4,15 @@ import (
 	"fmt"
 	"regexp"
 	"strconv"
+	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/trainer"
 	"depickle/internal/human"
 )
 
 var (
-	counterName = regexp.MustCompile(`(^|[. ])(step|_step_count|global_step|cur_step|iter_num|iteration|last_epoch|consumed_train_samples)$`)
+	counterName = regexp.MustCompile(`(^|[. ])(_step_count|last_epoch|consumed_train_samples|` + strings.Join(trainer.StepKeys, "|") + `)$`)
 	// The learning rate is left out, because a schedule changes it at every step.
 	fixedName = regexp.MustCompile(`^optimizer( \d+)?\.param_groups\..*\.(eps|weight_decay|amsgrad|nesterov|maximize|initial_lr)$|` +
 		`(^|[. ])(gradient_accumulation_steps|train_batch_size|batch_size|micro_batch_size|max_steps|base_lrs|seed)$|\.betas$`)

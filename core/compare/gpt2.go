@@ -4,34 +4,14 @@ import (
 	"context"
 	"slices"
 
-	"depickle/core/convert"
-	"depickle/core/finding"
 	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/model"
+	"depickle/core/internal/model/family"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
-
-// gpt2Keys are what GPT2LMHeadModel computes by, with the defaults and other names that GPT2Config has for them.
-var gpt2Keys = []struct {
-	name, alias string
-	otherwise   any
-}{
-	{"vocab_size", "", 50257},
-	{"n_positions", "max_position_embeddings", 1024},
-	{"n_embd", "hidden_size", 768},
-	{"n_layer", "num_hidden_layers", 12},
-	{"n_inner", "", nil},
-	{"add_cross_attention", "", false},
-	{"tie_word_embeddings", "", true},
-	{"n_head", "num_attention_heads", 12},
-	{"activation_function", "", "gelu_new"},
-	{"layer_norm_epsilon", "", 1e-5},
-	{"scale_attn_weights", "", true},
-	{"scale_attn_by_inverse_layer_idx", "", false},
-	{"reorder_and_upcast_attn", "", false},
-}
 
 // A gpt2Config is what is known of one side's configuration.
 type gpt2Config struct {
@@ -40,16 +20,11 @@ type gpt2Config struct {
 	bare     bool      // only shapes stand behind it
 }
 
-func (s *side) gpt2Config(ctx context.Context, selected string) (config gpt2Config) {
-	options := convert.Options{Select: selected}
-	plan, _, err := convert.Plan(ctx, s.Checkpoint, options)
-	config.bare = finding.CodeOf(err) == "need-n-head"
-	if config.bare {
-		options.NHead = 1
-		plan, _, err = convert.Plan(ctx, s.Checkpoint, options)
-	}
-	if err == nil && plan.Config != "" {
-		config.exported, _ = pyjson.Read(source.Bytes(configName, []byte(plan.Config)))
+func (s *side) gpt2Config(ctx context.Context) (config gpt2Config) {
+	if layout, _ := model.Recognise(s.Checkpoint, s.weights); layout != nil {
+		if m, _, err := layout.Model(ctx, model.Answers{}); err == nil {
+			config.exported, config.bare = asJSON(m.Config), m.Unanswered != nil
+		}
 	}
 	config.inForce = config.exported
 	if s.isForTransformers() && (!s.isLinear() || !config.exported.Exists()) {
@@ -58,23 +33,21 @@ func (s *side) gpt2Config(ctx context.Context, selected string) (config gpt2Conf
 	return config
 }
 
-// value returns what transformers would use for one of gpt2Keys.
-func (g gpt2Config) value(key int) tree.Node {
-	k := gpt2Keys[key]
-	for _, name := range []string{k.alias, k.name} {
-		if value := g.inForce.Get(name); value.IsSet() || value.Exists() && k.otherwise != nil {
-			return value
-		}
-	}
-	if width, ok := g.inForce.Get("n_embd").Int(); ok && k.name == "n_inner" {
-		return tree.Of(4 * width)
-	}
-	return tree.Of(k.otherwise)
+// asJSON returns a config as it would be read from its file, in which a tuple is a list.
+func asJSON(config tree.Node) tree.Node {
+	text, _ := pyjson.Write(config)
+	read, _ := pyjson.Read(source.Bytes(configName, text))
+	return read
+}
+
+// value returns what transformers would use for a setting.
+func (g gpt2Config) value(key string) tree.Node {
+	return family.Config{Family: family.GPT2, Node: g.inForce}.Get(key)
 }
 
 // compareGPT2Configs reports false, having done nothing, if a side's configuration is unknown.
-func (c *comparison) compareGPT2Configs(ctx context.Context, options Options) bool {
-	configs := [2]gpt2Config{c.sides[0].gpt2Config(ctx, options.SelectA), c.sides[1].gpt2Config(ctx, options.SelectB)}
+func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
+	configs := [2]gpt2Config{c.sides[0].gpt2Config(ctx), c.sides[1].gpt2Config(ctx)}
 	if !configs[0].inForce.Exists() || !configs[1].inForce.Exists() {
 		return false
 	}
@@ -93,11 +66,11 @@ func (c *comparison) compareGPT2Configs(ctx context.Context, options Options) bo
 	}
 	compared := map[string]bool{}
 	c.differ.isModel = func(string) bool { return true }
-	for i, key := range gpt2Keys {
-		compared[key.name], compared[key.alias] = true, true
-		unrecorded := (key.name == "n_head" || key.name == "activation_function") && (configs[0].bare || configs[1].bare)
-		if !unrecorded && (key.name != "tie_word_embeddings" || c.tieMatters(configs)) {
-			c.differ.walk(prefix+key.name, configs[0].value(i), configs[1].value(i), 0)
+	for _, key := range family.GPT2.Settings {
+		compared[key.Name], compared[key.Alias] = true, true
+		unrecorded := (key.Name == "n_head" || key.Name == "activation_function") && (configs[0].bare || configs[1].bare)
+		if !unrecorded && (key.Name != "tie_word_embeddings" || c.tieMatters(configs)) {
+			c.differ.walk(prefix+key.Name, configs[0].value(key.Name), configs[1].value(key.Name), 0)
 		}
 	}
 	c.differ.isModel = func(path string) bool { return path == prefix+"architectures" || path == prefix+"model_type" }
@@ -112,7 +85,7 @@ func (c *comparison) compareGPT2Configs(ctx context.Context, options Options) bo
 func (c *comparison) tieMatters(configs [2]gpt2Config) bool {
 	for i, s := range c.sides {
 		tied, stated := s.config.Get("tie_word_embeddings").Bool()
-		stores := slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Name == headName })
+		stores := slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Name == family.Head })
 		if configs[i].inForce == s.config && (tied || !stated) == stores {
 			return true
 		}

@@ -1,35 +1,32 @@
 package compare
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/family"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
 
-const (
-	headName    = "lm_head.weight"
-	gpt2Prefix  = "transformer."
-	gpt2Example = "h.0.attn.c_attn.weight"
-)
+// gpt2Name reads a name with or without the prefix. That of no parameter is neither a matrix nor a bias.
+func gpt2Name(name string) family.GPT2Name {
+	parsed, _ := family.ParseGPT2Name(strings.TrimPrefix(name, family.GPT2.Prefix))
+	return parsed
+}
 
-var (
-	gpt2Matrix = regexp.MustCompile(`^(transformer\.)?h\.\d+\.(attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj)\.weight$`)
-	gpt2Bias   = regexp.MustCompile(`^(transformer\.)?(ln_f|h\.\d+\.(ln_[12]|attn\.c_attn|attn\.c_proj|mlp\.c_fc|mlp\.c_proj))\.bias$`)
-	gpt2Mask   = regexp.MustCompile(`^(transformer\.)?h\.\d+\.attn\.(masked_)?bias$`)
-	embedding  = regexp.MustCompile(`^(transformer\.wte|wte|model\.embed_tokens)\.weight$`)
-)
+func isEmbedding(name string) bool {
+	return strings.TrimPrefix(name, family.GPT2.Prefix) == family.GPT2.Embedding || name == family.Llama.Prefix+family.Llama.Embedding
+}
 
 // landmark returns the tensor by which a GPT-2 is known, and whose shape shows its layout.
 func (s *side) landmark() (found tensor.Named) {
-	if kind := s.config.Get("model_type"); kind.IsSet() && kind.String() != "gpt2" {
+	if kind := s.config.Get("model_type"); kind.IsSet() && kind.String() != family.GPT2.ModelType {
 		return found
 	}
 	for _, t := range s.weights.Tensors {
-		if strings.TrimPrefix(t.Name, gpt2Prefix) == gpt2Example && len(t.Shape()) == 2 {
+		if strings.TrimPrefix(t.Name, family.GPT2.Prefix) == family.GPT2Landmark && len(t.Shape()) == 2 {
 			return t
 		}
 	}
@@ -79,11 +76,11 @@ func (c *comparison) alignPrefix(lists [2][]tensor.Named) [2][]tensor.Named {
 		if len(s.landmark().Name) >= len(c.sides[1-i].landmark().Name) {
 			continue
 		}
-		c.seeThrough("The names in %s lack the prefix %q.", labels[i], gpt2Prefix)
+		c.seeThrough("The names in %s lack the prefix %q.", labels[i], family.GPT2.Prefix)
 		lists[i] = slices.Clone(lists[i])
 		for j, t := range lists[i] {
-			if t.Name != headName {
-				lists[i][j].Name = gpt2Prefix + t.Name
+			if t.Name != family.Head {
+				lists[i][j].Name = family.GPT2.Prefix + t.Name
 			}
 		}
 	}
@@ -93,7 +90,7 @@ func (c *comparison) alignPrefix(lists [2][]tensor.Named) [2][]tensor.Named {
 func (c *comparison) dropMasks() {
 	for i, label := range labels {
 		before := len(c.pairs)
-		c.pairs = slices.DeleteFunc(c.pairs, func(p *pair) bool { return p.of[1-i] == nil && gpt2Mask.MatchString(p.name) })
+		c.pairs = slices.DeleteFunc(c.pairs, func(p *pair) bool { return p.of[1-i] == nil && family.GPT2.IsBuffer(p.name) })
 		if dropped := before - len(c.pairs); dropped > 0 {
 			c.seeThrough("Only %s stores the causal masks (%s), which transformers makes itself.", label, human.Count(dropped, "tensor"))
 		}
@@ -102,8 +99,8 @@ func (c *comparison) dropMasks() {
 
 // supplyTied lets the embedding stand for the head, or the head for the embedding, on a side that stores them once.
 func (c *comparison) supplyTied(isTied func(*side) bool) {
-	h := slices.IndexFunc(c.pairs, func(p *pair) bool { return p.name == headName })
-	e := slices.IndexFunc(c.pairs, func(p *pair) bool { return embedding.MatchString(p.name) })
+	h := slices.IndexFunc(c.pairs, func(p *pair) bool { return p.name == family.Head })
+	e := slices.IndexFunc(c.pairs, func(p *pair) bool { return isEmbedding(p.name) })
 	for i, s := range c.sides {
 		if h < 0 || e < 0 || !isTied(s) {
 			continue
@@ -123,7 +120,7 @@ func (c *comparison) supplyBiases() {
 	for i, label := range labels {
 		supplied := 0
 		for _, p := range c.pairs {
-			if other := p.of[1-i]; p.of[i] == nil && gpt2Bias.MatchString(p.name) {
+			if other := p.of[1-i]; p.of[i] == nil && gpt2Name(p.name).Bias {
 				p.of[i], p.supplied = tensor.Zeros(other.DType(), other.Shape()), label+" has no such bias, which counts as zeros"
 				supplied++
 			}
@@ -155,7 +152,7 @@ func (c *comparison) alignLayout() {
 		}
 		turned := 0
 		for _, p := range c.pairs {
-			if t := p.of[i]; t != nil && p.of[1-i] != nil && len(t.Shape()) == 2 && gpt2Matrix.MatchString(p.name) {
+			if t := p.of[i]; t != nil && p.of[1-i] != nil && len(t.Shape()) == 2 && gpt2Name(p.name).Conv1D {
 				p.of[i], p.turned[i] = t.Transposed(), t
 				turned++
 			}

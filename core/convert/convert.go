@@ -5,11 +5,11 @@ package convert
 import (
 	"context"
 	"fmt"
-	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/model"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -62,24 +62,12 @@ func (j *job) recipe(ctx context.Context) (_ *export.Recipe, err error) {
 	if j.options.Plain {
 		return j.plainRecipe()
 	}
-	model, doubt := recognise(j.checkpoint, j.weights, j.given)
-	if model != nil {
-		return j.gpt2Recipe(ctx, model)
-	}
-	if doubt != "" {
-		j.note(finding.Finding{
-			Severity: finding.Warning, Code: "not-gpt2",
-			Message: "This resembles GPT-2, but " + doubt + ". It is exported unchanged, and is not checked against GPT2LMHeadModel.",
-			Fix:     "Load it with the code that trained it.",
-		})
-	} else if prefix, found := findInside(j.weights.Tensors); found {
-		path := strings.TrimPrefix(j.weights.Path+"."+j.weights.Prefix+prefix, ".")
-		j.note(finding.Finding{
-			Severity: finding.Info, Code: "gpt2-inside", Path: human.Clip(path, 300), Basis: finding.Heuristic,
-			Message: "This part looks like a GPT-2. With the rest around it, it is exported unchanged.",
-			Fix:     "Select that path to get a model that transformers loads.",
-		})
-	} else if j.options.NHead != 0 {
+	switch layout, doubt := model.Recognise(j.checkpoint, j.weights); {
+	case layout != nil:
+		return j.modelRecipe(ctx, layout)
+	case doubt != nil:
+		j.note(*doubt)
+	case j.options.NHead != 0:
 		j.note(finding.Finding{Severity: finding.Info, Code: "unused-option", Message: "The head count is not used, because this is no GPT-2."})
 	}
 	return j.plainRecipe()
@@ -116,16 +104,9 @@ func change(r *export.Recipe, kind export.ChangeKind, subject, text string, tens
 // Describe says what kind of model the weights are and how many parameters they
 // have, if they are of a family that is converted rather than copied. It reads no tensor.
 func Describe(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (kind string, parameters int64, ok bool) {
-	given, _ := c.JSON("config.json")
-	model, _ := recognise(c, weights, given)
-	if model == nil {
+	layout, _ := model.Recognise(c, weights)
+	if layout == nil {
 		return "", 0, false
 	}
-	for _, t := range model.tensors {
-		parameters += t.Elements()
-	}
-	if tied, known := model.predictTie(); known && !tied {
-		parameters += model.head.Elements()
-	}
-	return "GPT-2 (" + model.origin.name + ")", parameters, true
+	return layout.Kind(), layout.Parameters(), true
 }

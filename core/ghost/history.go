@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
-	"depickle/core/internal/model/training"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 	"depickle/internal/lists"
@@ -16,9 +16,9 @@ const mostPoints = 1000
 
 func (j *judge) drawHistory() {
 	state := j.run.Progress.Node()
-	if j.run.Progress.Source != training.StateFile {
+	if j.run.Progress.Source != trainer.StateFile {
 		var err error
-		if state, err = j.checkpoint.JSON(training.StateFile); err != nil {
+		if state, err = j.checkpoint.JSON(trainer.StateFile); err != nil {
 			j.note(historyUnreadable, err)
 		}
 	}
@@ -26,7 +26,7 @@ func (j *judge) drawHistory() {
 	for _, key := range []string{"loss", "eval_loss", "grad_norm"} {
 		points := curve(log, key)
 		if broken := lists.Where(points, func(p Point) bool { return !p.Value.Finite() }); len(broken) > 0 {
-			j.findings = append(j.findings, historyNonFinite.At(training.StateFile, key, len(broken), human.Count(len(points), "time"), human.Int(broken[0].Step)))
+			j.findings = append(j.findings, historyNonFinite.At(trainer.StateFile, key, len(broken), human.Count(len(points), "time"), human.Int(broken[0].Step)))
 			break
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -20,14 +21,14 @@ func (j *judge) read(ctx context.Context) (err error) {
 	if j.run, err = training.Open(ctx, j.checkpoint); err != nil {
 		return err
 	}
-	if j.run.Layout == training.DLM {
-		j.run.Optimizer = dlmOptimizer(training.DLMPart(j.checkpoint))
+	if j.run.Trainer == trainer.DLM {
+		j.run.Optimizer = dlmOptimizer(trainer.DLMPart(j.checkpoint))
 	}
 	saved := j.run.Optimizer
 	if saved.Source == "" {
 		return mayHideState(j.checkpoint)
 	}
-	j.report.Source, j.report.Layout = saved.Source, string(j.run.Layout)
+	j.report.Source, j.report.Layout = saved.Source, j.run.Trainer.Name
 	if saved.Err != nil {
 		return saved.Err
 	}
@@ -132,8 +133,8 @@ func (j *judge) steps() training.Steps {
 func (j *judge) readSnapshot(ctx context.Context) error {
 	root, s := j.run.Progress.Node(), &j.report.Snapshot
 	step := j.run.Updates()
-	if j.run.Layout == training.DLM {
-		root = training.DLMPart(j.checkpoint).Root
+	if j.run.Trainer == trainer.DLM {
+		root = trainer.DLMPart(j.checkpoint).Root
 		var err error
 		if step, err = training.Count(ctx, root.Get("global_step")); err != nil {
 			return err

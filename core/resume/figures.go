@@ -4,7 +4,7 @@ import (
 	"math"
 
 	"depickle/core/finding"
-	"depickle/core/internal/model/training"
+	"depickle/core/internal/model/trainer"
 	"depickle/internal/human"
 )
 
@@ -36,7 +36,7 @@ func (p *planner) reconcile() {
 		clear(p.steps)
 	}
 	at := run.Progress
-	if run.Layout == training.Twinkle {
+	if run.Trainer == trainer.Twinkle {
 		r.Counters = []Figure{
 			count("trainer_step", at.Step, "cur_step, in micro-batches"),
 			count("trainer_updates", run.Updates(), "cur_step ÷ gradient_accumulation_steps", "The accumulation never changed."),

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -21,7 +22,7 @@ func (p *planner) addNotes() {
 	switch {
 	case p.isAdapter():
 		p.nameAdapter()
-	case !p.lacks(Weights) && p.run.Layout == training.Twinkle:
+	case !p.lacks(Weights) && p.run.Trainer == trainer.Twinkle:
 		p.note("These are full weights. twinkle's helper loads weights only for a named adapter, so build the model from the checkpoint folder before resuming.")
 	case !p.lacks(Weights):
 		p.note("These are full weights. In twinkle the model would have to be built from the checkpoint folder, since its helper loads weights only for a named adapter.")
@@ -30,20 +31,20 @@ func (p *planner) addNotes() {
 		p.add(deepSpeedUnread.At("latest"))
 	}
 	at := p.run.Progress
-	switch p.run.Layout {
-	case training.Twinkle:
+	switch p.run.Trainer {
+	case trainer.Twinkle:
 		if each := at.Accumulation(); each != nil && at.Step != nil && *at.Step%*each > 1 {
 			p.note("The checkpoint was saved between two updates. The gradients gathered since the last one are not in it, and their samples are skipped all the same.")
 		}
-	case training.Trainer:
+	case trainer.HuggingFace:
 		p.noteTrainer()
-	case training.NanoGPT:
+	case trainer.PorterNanoGPT:
 		if at.Step != nil {
 			p.note("nano-gpt resumes with train_config.step set to the checkpoint's step, %s. Its trainer does not skip the samples that it has seen.", human.Int(*at.Step))
 		}
-	case training.Karpathy:
+	case trainer.KarpathyNanoGPT:
 		p.note("nanoGPT resumes in full with init_from=resume. It draws its batches at random, so it skips no samples.")
-	case training.Lightning:
+	case trainer.Lightning:
 		p.note("Lightning resumes in full with trainer.fit(model, ckpt_path=...). Within an epoch it counts on from the saved batch, but the data starts over unless the loader keeps a state.")
 	default:
 	}

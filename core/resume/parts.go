@@ -9,6 +9,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
@@ -66,7 +67,7 @@ func (p *planner) openWeights() training.Saved {
 	}
 	// With weight averaging, Lightning's state_dict is the average, and training goes on from these.
 	selected := ""
-	if p.run.Layout == training.Lightning && main.Root.Get("current_model_state").IsSet() {
+	if p.run.Trainer == trainer.Lightning && main.Root.Get("current_model_state").IsSet() {
 		selected = "current_model_state"
 	}
 	w, err := p.checkpoint.Weights(selected)

@@ -7,6 +7,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/model/training"
 	"depickle/internal/human"
 )
@@ -14,12 +15,12 @@ import (
 // locate works out where in the data the run stands.
 func (p *planner) locate() {
 	var accumulation, samples Figure
-	switch p.run.Layout {
-	case training.Trainer:
+	switch p.run.Trainer {
+	case trainer.HuggingFace:
 		accumulation, samples = p.trainerPosition()
-	case training.NanoGPT:
+	case trainer.PorterNanoGPT:
 		accumulation, samples = p.nanoGPTPosition()
-	case training.Karpathy:
+	case trainer.KarpathyNanoGPT:
 		accumulation, samples = p.karpathyPosition()
 	default:
 		accumulation, samples = p.recordedPosition()
@@ -50,7 +51,7 @@ func (p *planner) lightningEpochs() *int64 {
 	if last, _ := loop.Get("epoch_loop.batch_progress", "is_last_batch").Bool(); last {
 		stage = "started"
 	}
-	if epochs, ok := loop.Get("epoch_progress", "current", stage).Int(); ok && epochs >= 0 && p.run.Layout == training.Lightning {
+	if epochs, ok := loop.Get("epoch_progress", "current", stage).Int(); ok && epochs >= 0 && p.run.Trainer == trainer.Lightning {
 		return &epochs
 	}
 	return nil
@@ -88,7 +89,7 @@ func (p *planner) recordedPosition() (accumulation, samples Figure) {
 			samples = count("samples", value, key)
 		}
 	}
-	if p.run.Layout == training.Twinkle && at.Step != nil && *at.Step > 0 && samples.Value == 0 {
+	if p.run.Trainer == trainer.Twinkle && at.Step != nil && *at.Step > 0 && samples.Value == 0 {
 		p.add(noSamplesRecorded.At(at.Source, human.Count(*at.Step, "step")))
 	}
 	return accumulation, samples

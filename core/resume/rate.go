@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/model/training"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
@@ -16,7 +17,7 @@ import (
 
 // computesRate reports whether the trainer sets the learning rate from the step, without a scheduler.
 func (p *planner) computesRate() bool {
-	return p.run.Layout == training.NanoGPT || p.run.Layout == training.Karpathy
+	return p.run.Trainer == trainer.PorterNanoGPT || p.run.Trainer == trainer.KarpathyNanoGPT
 }
 
 func (p *planner) addLearningRate(ctx context.Context) {
@@ -93,7 +94,7 @@ func rate(values []float64, basis string, assumes ...string) Figure {
 func (p *planner) cosineRate() Figure {
 	root := p.run.Progress.Node()
 	settings, keys := root.Get("train_config"), []string{"max_lr", "min_lr_ratio", "warmup_steps", "max_steps"}
-	if p.run.Layout == training.Karpathy {
+	if p.run.Trainer == trainer.KarpathyNanoGPT {
 		settings, keys = root.Get("config"), []string{"learning_rate", "min_lr", "warmup_iters", "lr_decay_iters"}
 		if peak, ok := settings.Get("learning_rate").Float(); ok && settings.Get("decay_lr") == tree.Of(false) {
 			return rate([]float64{peak}, "learning_rate, as decay_lr is off")
@@ -108,12 +109,12 @@ func (p *planner) cosineRate() Figure {
 	}
 	step, peak, floor, warmup, end := float64(*p.run.Progress.Step), values[0], values[1], values[2], values[3]
 	ramp := warmup + 1
-	if p.run.Layout == training.NanoGPT {
+	if p.run.Trainer == trainer.PorterNanoGPT {
 		floor, ramp = floor*peak, warmup
 	}
 	next := floor + (peak-floor)*(1+math.Cos(math.Pi*min((step-warmup)/cmp.Or(end-warmup, 1), 1)))/2
 	if step < warmup {
 		next = peak * (step + 1) / ramp
 	}
-	return rate([]float64{next}, "linear warm-up, then cosine decay", "The schedule is "+string(p.run.Layout)+"'s own, with the saved settings.")
+	return rate([]float64{next}, "linear warm-up, then cosine decay", "The schedule is "+p.run.Trainer.Name+"'s own, with the saved settings.")
 }

@@ -7,13 +7,14 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 )
 
 // Applies reports whether a checkpoint has more to resume from than weights. It reads nothing.
 func Applies(c *checkpoint.Checkpoint) bool {
-	_, hasProgress := c.File(training.StateFile)
+	_, hasProgress := c.File(trainer.StateFile)
 	return hasProgress || training.HasOptimizer(c)
 }
 
@@ -31,7 +32,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Repo
 	if err := c.Err(); err != nil && !run.Progress.Usable() && len(c.Parts) <= 1 && !wasAdapter {
 		return nil, nil, err
 	}
-	p := &planner{checkpoint: c, run: run, size: options.DatasetSize, steps: training.Steps{}, report: &Report{Layout: string(run.Layout)}}
+	p := &planner{checkpoint: c, run: run, size: options.DatasetSize, steps: training.Steps{}, report: &Report{Layout: run.Trainer.Name}}
 	p.openParts(ctx)
 	p.reconcile()
 	p.locate()

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/trainer"
 	"depickle/internal/human"
 )
 
@@ -60,11 +61,11 @@ func (r *Run) Reconcile(steps Steps) (agree *bool, findings []finding.Finding) {
 
 // fits reports whether a count of updates is the trainer's.
 func (r *Run) fits(count, updates int64) bool {
-	switch r.Layout {
-	case Twinkle: // It holds its first update back by one micro-batch when it accumulates.
+	switch {
+	case r.Trainer.CountsMicroBatches: // It holds its first update back by one micro-batch when it accumulates.
 		accumulation := *r.Progress.Accumulation()
 		return count == updates || accumulation > 1 && count == (*r.Progress.Step-1)/accumulation
-	case Plain: // A loop may save the index of its last step, or of its next.
+	case r.Trainer == trainer.Unknown: // A loop may save the index of its last step, or of its next.
 		return count >= updates-1 && count <= updates+1
 	default:
 		return count == updates
@@ -79,7 +80,7 @@ func (r *Run) optimizerUpdates(updates int64, steps Steps) (count int64, known b
 		sum += step
 	}
 	// Before Lightning 1.6 a batch counted once, however many optimizers stepped.
-	if highest := *steps.Highest(); sum != updates && (r.Layout != Lightning || highest >= updates) {
+	if highest := *steps.Highest(); sum != updates && (!r.Trainer.SumsOptimizers || highest >= updates) {
 		return highest, true
 	}
 	return sum, sum >= updates || len(steps) == len(r.Optimizer.Nodes)
@@ -98,7 +99,7 @@ func (r *Run) compareOptimizer(updates, count int64) []finding.Finding {
 	if skipped := updates - count; r.Scaler.Usable() && r.Scaler.Node().Len() > 0 && skipped > 0 && skipped <= 16+updates/100 {
 		f.Severity, f.Code, f.Basis = finding.Info, "steps-skipped", finding.Heuristic
 		f.Fix = "That is usual with a gradient scaler, which skips an update when gradients overflow."
-	} else if r.Layout == Plain && skipped > 0 {
+	} else if r.Trainer == trainer.Unknown && skipped > 0 {
 		f.Fix = "That is as it should be if " + r.Progress.StepKey + " counts micro-batches. Otherwise the optimizer was reset, or comes from another checkpoint."
 	}
 	return []finding.Finding{f}
@@ -120,10 +121,10 @@ func (r *Run) compareScheduler(count int64, updates, optimizer *int64) []finding
 	case r.Scheduler.Node().Get("patience").IsSet():
 		f.Severity, f.Code, f.Basis = finding.Info, "scheduler-not-compared", finding.NotChecked
 		f.Fix = "It reacts to a metric, so it counts evaluations and not updates."
-	case epoch != nil && r.Layout != Trainer && r.Layout != DLM && math.Abs(float64(count)-*epoch) <= 1:
+	case epoch != nil && !r.Trainer.SchedulesPerUpdate && math.Abs(float64(count)-*epoch) <= 1:
 		f.Severity, f.Code, f.Basis = finding.Info, "scheduler-per-epoch", finding.Heuristic
 		f.Fix = "That matches the epoch, so it seems to be stepped once an epoch."
-	case r.Layout == Lightning:
+	case r.Trainer == trainer.Lightning:
 		f.Severity, f.Code, f.Basis = finding.Info, "scheduler-not-compared", finding.NotChecked
 		f.Fix = "Lightning steps a scheduler as often as the module asks, and does not save how often that is."
 	}

@@ -12,13 +12,14 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 )
 
 // A Run is the training state of one checkpoint.
 type Run struct {
-	Layout                            Layout
+	Trainer                           *trainer.Trainer
 	Optimizer, Scheduler, Scaler, RNG Saved
 	Progress                          Progress
 }
@@ -51,17 +52,7 @@ func Open(ctx context.Context, c *checkpoint.Checkpoint) (*Run, error) {
 
 // HasOptimizer reports whether optimizer state, sound or not, is in the checkpoint. It reads nothing.
 func HasOptimizer(c *checkpoint.Checkpoint) bool {
-	return DLMPart(c) != nil || optimizerRole.find(c).Source != ""
-}
-
-// DLMPart returns dlm's training_state.pt, under whatever name, or nil.
-func DLMPart(c *checkpoint.Checkpoint) *checkpoint.Part {
-	for _, p := range c.Parts {
-		if p.Name == "training_state.pt" || p.Root.Get("dlm_manifest_hash").Exists() {
-			return p
-		}
-	}
-	return nil
+	return trainer.DLMPart(c) != nil || optimizerRole.find(c).Source != ""
 }
 
 // A role is a kind of state, with the files that are named for it.

@@ -1,46 +1,41 @@
-package convert
+package model
 
 import (
 	"strings"
 
-	"depickle/core/checkpoint"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 )
 
 // An origin is what the files record of the code that a GPT-2 came from.
 type origin struct {
+	trainer    *trainer.Trainer // nil if the file holds no config
 	name       string
-	model      checkpoint.Node // its own config of the model
-	activation string          // what its code uses
-	run        checkpoint.Node // the top of a nano-gpt checkpoint, which records the run
-	body       checkpoint.Node // the module that holds the blocks, if the model is pickled whole
+	model      tree.Node // its own config of the model
+	activation string    // what its code uses
+	run        tree.Node // the top of a nano-gpt checkpoint, which records the run
+	body       tree.Node // the module that holds the blocks, if the model is pickled whole
 }
 
 const huggingFace = "Hugging Face"
 
-func originOf(c *checkpoint.Checkpoint, weights *checkpoint.Weights, given checkpoint.Node) origin {
-	root := c.Root()
-	whole := root.Get(strings.FieldsFunc(weights.Path+"."+weights.Prefix, func(r rune) bool { return r == '.' })...)
-	config := whole.Get("config")
-	if !config.Get("n_head").Exists() {
-		config = root.Get("config")
-	}
-	from := origin{name: "state dict", activation: "gelu_new"}
-	switch hasConfig := config.Get("n_head").Exists(); {
-	case hasConfig && (strings.HasPrefix(config.Class(), "transformers") || config.Get("transformers_version").Exists()):
-		from.name, from.model = huggingFace, config
-	case root.Get("model_args", "n_head").Exists():
-		from.name, from.model, from.activation = "nanoGPT", root.Get("model_args"), "gelu"
-	case hasConfig && root.Get("model_state_dict").Exists():
-		from.name, from.model, from.run = "nano-gpt", config, root
-	case hasConfig:
-		from.name, from.model = "build-nanogpt", config
-	case given.Exists():
+func originOf(s source) origin {
+	root := s.checkpoint.Root()
+	whole := root.Get(strings.FieldsFunc(s.weights.Path+"."+s.weights.Prefix, func(r rune) bool { return r == '.' })...)
+	from := origin{name: "state dict", activation: "gelu_new", body: whole}
+	from.trainer, from.model = trainer.OfGPT2(root, whole)
+	switch {
+	case from.trainer == trainer.HuggingFace || from.trainer == nil && s.given.Exists():
 		from.name = huggingFace
+	case from.trainer != nil:
+		from.name, from.activation = from.trainer.Name, from.trainer.Activation
 	}
-	if from.body = whole; whole.Get("transformer").Exists() {
-		from.body = whole.Get("transformer")
+	if from.trainer == trainer.PorterNanoGPT {
+		from.run = root
+	}
+	if body := whole.Get("transformer"); body.Exists() {
+		from.body = body
 	}
 	if activation := from.pickledActivation(); activation != "" {
 		from.activation = activation
@@ -68,9 +63,9 @@ func (o origin) pickledActivation() string {
 
 // otherCode says what shows that tensors with GPT-2's names belong to another forward
 // pass. GPTBigCode, for one, can have the same names and shapes, and orders its heads otherwise.
-func (o origin) otherCode(given checkpoint.Node) (sign string) {
+func (o origin) otherCode(given tree.Node) (sign string) {
 	class, norm := o.model.Class(), o.body.Get("ln_f").Class()
-	for _, config := range []checkpoint.Node{given, o.model} {
+	for _, config := range []tree.Node{given, o.model} {
 		// minGPT and its forks use model_type for a size, such as gpt2-medium.
 		if modelType := config.Get("model_type"); modelType.IsSet() && modelType.String() != "gpt2" && (config == given || o.name == huggingFace) {
 			return "its config gives the model_type " + tree.Repr(modelType, 60)

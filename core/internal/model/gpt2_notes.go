@@ -1,4 +1,4 @@
-package convert
+package model
 
 import (
 	"fmt"
@@ -6,29 +6,36 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/report/ask"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
+func (c *gpt2Config) note(f finding.Finding) { c.findings = append(c.findings, f) }
+
 // noteAssumptions says what the tensors cannot show: a checkpoint holds no forward pass.
-func (j *job) noteAssumptions(c *config, from origin) {
+func (c *gpt2Config) noteAssumptions(from origin) {
 	activation := c.fields.Get("activation_function")
 	assumed := !activation.IsSet() && from.pickledActivation() == ""
+	fromAnotherFile := activation.IsSet() && from.model.Exists() && !from.model.Get("activation_function").IsSet()
+	hasNanoGPTSettings := from.model.Get("bias").Exists() || from.model.Get("dropout").Exists()
 	switch {
-	case activation.IsSet() && from.model.Exists() && !from.model.Get("activation_function").IsSet() && activation.String() != from.activation:
-		j.note(finding.Finding{
+	case fromAnotherFile && activation.String() != from.activation:
+		c.note(finding.Finding{
 			Severity: finding.Warning, Code: "other-activation", Path: "config.json", Basis: finding.Heuristic,
 			Message: fmt.Sprintf("Its activation, %s, is kept, but stock %s uses %s.", human.Clip(activation.String(), 60), from.name, from.activation),
 			Fix:     "Unless this config.json belongs to the checkpoint, convert without it: the logits depend on the activation.",
 		})
-	case assumed && from.activation != "gelu" && from.name != huggingFace && (from.model.Get("bias").Exists() || from.model.Get("dropout").Exists()):
-		j.note(finding.Finding{
+	case assumed && from.activation != "gelu" && from.name != huggingFace && hasNanoGPTSettings:
+		c.note(finding.Finding{
 			Severity: finding.Warning, Code: "assumed-activation", Basis: finding.Heuristic,
 			Message: fmt.Sprintf("The file is laid out like %s's, so config.json gets gelu_new. But its config has the settings of nanoGPT, which uses the exact GELU.", from.name),
 			Fix:     "If the model is built on nn.GELU(), set activation_function to gelu.",
 		})
 	case assumed && !from.model.Exists():
-		j.note(finding.Finding{
+		c.note(finding.Finding{
 			Severity: finding.Info, Code: "assumed-activation", Basis: finding.Heuristic,
 			Message: "Nothing records the activation, so config.json gets GPT-2's own, gelu_new.",
 			Fix:     "If the model was trained with the exact GELU, as karpathy's nanoGPT is, set activation_function to gelu.",
@@ -41,7 +48,7 @@ func (j *job) noteAssumptions(c *config, from origin) {
 		}
 	}
 	if len(unknown) > 0 && from.name != huggingFace {
-		j.note(finding.Finding{
+		c.note(finding.Finding{
 			Severity: finding.Warning, Code: "unknown-settings", Basis: finding.NotChecked,
 			Message: fmt.Sprintf("The model's config has settings that stock %s lacks: %s. They are copied, but transformers may ignore them.", from.name, human.List(unknown, 8)),
 			Fix:     "If one of them changes the forward pass, compare the logits before you rely on the export.",
@@ -50,18 +57,18 @@ func (j *job) noteAssumptions(c *config, from origin) {
 }
 
 // noteAbsentBiases warns of zeros that the model's own config, or its other biases, speak against.
-func (j *job) noteAbsentBiases(c *config, m *gpt2) {
+func (c *gpt2Config) noteAbsentBiases(g *gpt2) {
 	var absent []string
 	expected, stated := c.fields.Get("bias").Bool()
-	for _, p := range m.parameters() {
-		if m.tensors[p.name] == nil {
-			absent = append(absent, m.prefix+p.name)
-		} else if !stated && strings.HasSuffix(p.name, ".bias") {
+	for _, p := range g.GPT2Sizes.Parameters() {
+		if g.tensors[p.Name] == nil {
+			absent = append(absent, g.prefix+p.Name)
+		} else if !stated && strings.HasSuffix(p.Name, ".bias") {
 			expected = true
 		}
 	}
 	if expected && len(absent) > 0 {
-		j.note(finding.Finding{
+		c.note(finding.Finding{
 			Severity: finding.Warning, Code: "absent-biases", Basis: finding.NotChecked,
 			Message: "The model has biases, but not " + human.List(absent, 4) + ". Zeros are written for those.",
 			Fix:     "That is right if it was built without them. If they were lost, get the whole checkpoint.",
@@ -70,19 +77,18 @@ func (j *job) noteAbsentBiases(c *config, m *gpt2) {
 }
 
 // noteHeadOutside warns when the blocks were selected without a head that may differ from the embedding.
-func (j *job) noteHeadOutside(m *gpt2) {
-	parent, isBody := strings.CutSuffix(j.weights.Path, "transformer")
-	at := slices.IndexFunc(j.weights.Other, func(t tensor.Named) bool { return t.Name == parent+headName })
-	if !isBody || at < 0 || m.head != nil {
-		return
+func (g *gpt2) noteHeadOutside() []finding.Finding {
+	parent, isBody := strings.CutSuffix(g.weights.Path, "transformer")
+	at := slices.IndexFunc(g.weights.Other, func(t tensor.Named) bool { return t.Name == parent+family.Head })
+	if !isBody || at < 0 || g.head != nil {
+		return nil
 	}
-	whole := *m
-	whole.head = j.weights.Other[at].Tensor
-	if tied, known := whole.predictTie(); !tied || !known {
-		j.note(finding.Finding{
-			Severity: finding.Warning, Code: "head-left-out", Path: human.Clip(parent+headName, 300),
-			Message: "This head lies outside the selected part, so the export uses the embedding in its place.",
-			Fix:     "Unless the two are tied, select the part that holds both.",
-		})
+	if tied, known := predictTie(g.weights.Other[at].Tensor, g.embedding()); tied && known {
+		return nil
 	}
+	return []finding.Finding{{
+		Severity: finding.Warning, Code: "head-left-out", Path: human.Clip(parent+family.Head, 300),
+		Message: "This head lies outside the selected part, so the export uses the embedding in its place.",
+		Fix:     "Unless the two are tied, select the part that holds both.", Question: ask.For(option.Select),
+	}}
 }

@@ -1,0 +1,129 @@
+package convert
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"depickle/core/export"
+	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/model"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/model/transform"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// modelRecipe writes a model of a known family as the folder that transformers loads.
+func (j *job) modelRecipe(ctx context.Context, layout model.Layout) (*export.Recipe, error) {
+	m, findings, err := layout.Model(ctx, model.Answers{NHead: j.options.NHead})
+	if err == nil && m.Unanswered != nil {
+		return nil, m.Unanswered
+	}
+	j.findings = append(j.findings, findings...)
+	if err != nil {
+		return nil, err
+	}
+	common := j.start("A Hugging Face " + m.Family.Name + " model")
+	for _, t := range m.Tensors {
+		common.Entries = append(common.Entries, entryOf(t))
+	}
+	common.Changes = append(common.Changes, m.Changes...)
+	j.leaveOut(common)
+	tokenizer, err := j.carry(common, true)
+	if err != nil {
+		return nil, err
+	}
+	common.Changes = append(common.Changes, m.ConfigChanges...)
+	common.Metadata = map[string]string{"model_name": j.modelName(m)}
+	common.Snippet = snippet(m.Family.Causal, tokenizer)
+	for _, check := range m.Checks {
+		common.Checks = append(common.Checks, func(ctx context.Context, _ *export.Written) (export.Check, error) { return check(ctx) })
+	}
+	common.Checks = append(common.Checks, func(_ context.Context, written *export.Written) (export.Check, error) {
+		return checkAgainstConfig(m, written)
+	})
+
+	recipe := withHead(*common, m, m.Tied)
+	if m.Tied && m.Head.Tensor != nil {
+		recipe.Untied = withHead(*common, m, false)
+	}
+	return recipe, nil
+}
+
+func entryOf(t model.Tensor) export.Entry {
+	return export.Entry{Named: tensor.Named{Name: t.Name, Tensor: t.Source}, Transpose: t.Transform == transform.Transpose{}}
+}
+
+// withHead completes a copy of the recipe for a head that is tied, or is not.
+func withHead(r export.Recipe, m *model.Model, tied bool) *export.Recipe {
+	config := tree.Copy(m.Config)
+	config.Put("tie_word_embeddings", tied)
+	r.Entries, r.Changes, r.Config = slices.Clone(r.Entries), slices.Clone(r.Changes), tree.Of(config)
+	head := []tensor.Named{m.Head}
+	switch {
+	case m.Head.Tensor == nil:
+	case tied:
+		embedding := &r.Entries[slices.IndexFunc(r.Entries, func(e export.Entry) bool { return e.Name == m.EmbeddingName() })]
+		embedding.Twin = m.Head
+		left := export.NewChange(export.LeftOut, "the tied head",
+			"The head looks like a copy of the embedding, so it is written once. The conversion confirms that byte for byte.", head)
+		if m.Head.Identity() == embedding.Identity() {
+			left.Text, left.Bytes = "The head is the embedding's own storage, so it is written once.", 0
+		}
+		r.Changes = append(r.Changes, left)
+	default:
+		r.Entries = append(r.Entries, export.Entry{Named: tensor.Named{Name: family.Head, Tensor: m.Head.Tensor}})
+		change(&r, export.Kept, "the head", "The head is not tied to the embedding, so it is written, with tie_word_embeddings set to false.", head)
+	}
+	return &r
+}
+
+// checkAgainstConfig derives what the class expects from the config.json
+// that was stored, and holds the stored header against it.
+func checkAgainstConfig(m *model.Model, written *export.Written) (export.Check, error) {
+	stored, err := pyjson.Read(written.Files["config.json"])
+	if err != nil {
+		return export.Check{}, err
+	}
+	config, class := family.Config{Family: m.Family, Node: stored}, m.Family.Causal
+	expected := map[string]tensor.Shape{}
+	for _, p := range config.Body() {
+		expected[m.Prefix+p.Name] = p.Shape
+	}
+	if !config.Bool("tie_word_embeddings") {
+		expected[family.Head] = expected[m.EmbeddingName()]
+	}
+	for name, shape := range expected {
+		if t := written.Tensors[name]; t == nil || !slices.Equal(t.Shape(), shape) {
+			return export.Check{}, export.Failure("%s expects %s with the shape %s", class, name, shape)
+		}
+	}
+	if extra := len(written.Tensors) - len(expected); extra != 0 {
+		return export.Check{}, export.Failure("%s has no place for %s", class, human.Count(extra, "tensor"))
+	}
+	return export.Check{
+		Title:  "Fits " + class,
+		Detail: fmt.Sprintf("The %d names and shapes are exactly those that it expects for the config.json that was written.", len(expected)),
+	}, nil
+}
+
+func (j *job) modelName(m *model.Model) string {
+	if main := j.checkpoint.Main; main != nil && len(main.Files) == 1 {
+		if stem := strings.TrimSuffix(main.Name, path.Ext(main.Name)); stem != "" {
+			return strings.ToValidUTF8(stem, "\uFFFD")
+		}
+	}
+	return m.Family.ModelType
+}
+
+func snippet(class string, tokenizer bool) string {
+	load := "model = " + class + `.from_pretrained("OUTPUT")`
+	if tokenizer {
+		return "from transformers import AutoTokenizer, " + class + "\n\n" + load + "\ntokenizer = AutoTokenizer.from_pretrained(\"OUTPUT\")"
+	}
+	return "from transformers import " + class + "\n\n" + load
+}

@@ -1,0 +1,24 @@
+package trainer
+
+import (
+	"strings"
+
+	"depickle/core/internal/tree"
+)
+
+// StateFile is where transformers' Trainer and twinkle keep their progress.
+const StateFile = "trainer_state.json"
+
+// HuggingFace is the Trainer of transformers.
+var HuggingFace = &Trainer{
+	Name:               "Hugging Face Trainer",
+	progressFile:       StateFile,
+	ownsRun:            func(root tree.Node) bool { return hasKeys(root, "global_step") },
+	SchedulesPerUpdate: true,
+
+	gpt2Settings: func(_, config tree.Node) (tree.Node, bool) {
+		ofTransformers := strings.HasPrefix(config.Class(), "transformers") || hasKeys(config, "transformers_version")
+		return config, ofTransformers && hasHeads(config)
+	},
+	Activation: "gelu_new",
+}

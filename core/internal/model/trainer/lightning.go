@@ -1,0 +1,12 @@
+package trainer
+
+import "depickle/core/internal/tree"
+
+// Lightning is PyTorch Lightning.
+var Lightning = &Trainer{
+	Name: "Lightning",
+	ownsRun: func(root tree.Node) bool {
+		return hasKeys(root, "pytorch-lightning_version") || hasKeys(root, "optimizer_states", "lr_schedulers")
+	},
+	SumsOptimizers: true,
+}

@@ -1,0 +1,78 @@
+// Package trainer recognises who wrote a checkpoint, and knows where that code keeps
+// its model's settings and its counters. Each trainer is one file and one entry of a table.
+package trainer
+
+import (
+	"depickle/core/internal/tree"
+)
+
+// A Trainer is a training script or library.
+type Trainer struct {
+	Name string
+
+	// ownsRun recognises the trainer by the top of the file in which it records its progress.
+	ownsRun func(root tree.Node) bool
+	// progressFile is that file, if it is JSON. Otherwise it is the one with the weights or the optimizer.
+	progressFile string
+
+	// CountsMicroBatches is set if its step counts those, and not the optimizer's updates.
+	CountsMicroBatches bool
+	// SumsOptimizers is set if its step adds up the updates of all its optimizers.
+	SumsOptimizers bool
+	// SchedulesPerUpdate is set if it steps the scheduler with every update, and never once an epoch.
+	SchedulesPerUpdate bool
+
+	// gpt2Settings finds its own config of a GPT-2, given the top of the file and the config object found in it.
+	gpt2Settings func(root, config tree.Node) (tree.Node, bool)
+	// Activation is the one in its GPT-2's code, as transformers calls it.
+	Activation string
+}
+
+// trainers are tried in this order, so the more particular come first.
+var trainers = []*Trainer{Twinkle, HuggingFace, Lightning, KarpathyNanoGPT, PorterNanoGPT, BuildNanoGPT}
+
+// Unknown stands for any other training loop.
+var Unknown = &Trainer{Name: "PyTorch"}
+
+// StepKeys are what trainers call their step. The first that a file has counts.
+var StepKeys = []string{"cur_step", "global_step", "iter_num", "step", "global_steps", "iteration", "steps"}
+
+// OfRun returns the trainer that records its progress as root does, or nil. The file
+// is the name of a JSON file, or empty for a pickle.
+func OfRun(file string, root tree.Node) *Trainer {
+	for _, t := range trainers {
+		if t.ownsRun != nil && t.progressFile == file && t.ownsRun(root) {
+			return t
+		}
+	}
+	return nil
+}
+
+// OfGPT2 returns the trainer whose config of a GPT-2 is in the file, and that config. The
+// module is the node that holds the weights. Without such a config the trainer is nil.
+func OfGPT2(root, module tree.Node) (*Trainer, tree.Node) {
+	config := module.Get("config")
+	if !hasHeads(config) {
+		config = root.Get("config")
+	}
+	for _, t := range trainers {
+		if t.gpt2Settings == nil {
+			continue
+		}
+		if settings, ok := t.gpt2Settings(root, config); ok {
+			return t, settings
+		}
+	}
+	return nil, tree.Node{}
+}
+
+func hasHeads(config tree.Node) bool { return config.Get("n_head").Exists() }
+
+func hasKeys(root tree.Node, keys ...string) bool {
+	for _, key := range keys {
+		if !root.Get(key).Exists() {
+			return false
+		}
+	}
+	return true
+}

@@ -16,9 +16,11 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/model/transform"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // Options are the user's choices about any output.
@@ -54,6 +56,8 @@ type Entry struct {
 	tensor.Named
 	// Transpose writes the transpose of the tensor, and checks it by another route.
 	Transpose bool
+	// Transform rearranges the tensor, before any transpose, and is checked by another route too.
+	Transform transform.Transform
 	// Twin is left out as a copy of this tensor, which verification confirms.
 	Twin tensor.Named
 	// Verify replaces the bit-for-bit comparison, for a tensor that is computed. It may
@@ -124,23 +128,27 @@ type Plan struct {
 type item struct {
 	Entry
 	rounded *tensor.Tensor // the source in the output's dtype
+	steps   transform.Chain
 	output  *tensor.Tensor
 	shard   *shard
 }
+
+// uncast returns the output as it would be in the source's dtype.
+func (it item) uncast() *tensor.Tensor { return it.steps.Apply(it.Tensor) }
 
 // New lays out the files of a recipe.
 func New(recipe Recipe, options Options) (*Plan, error) {
 	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, options.DType) {
 		return nil, finding.Problemf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", options.DType)
 	}
-	if err := refuseUnreadable(recipe.Entries); err != nil {
-		return nil, err
-	}
 	p := &Plan{
 		Title: recipe.Title, Changes: slices.Clone(recipe.Changes), Tensors: len(recipe.Entries),
 		SourceBytes: recipe.SourceBytes, Snippet: recipe.Snippet, recipe: recipe, options: options,
 	}
 	p.addItems()
+	if err := refuseUnreadable(p.items); err != nil {
+		return nil, err
+	}
 	metadata := map[string]string{}
 	maps.Copy(metadata, recipe.Metadata)
 	metadata["format"] = "pt"
@@ -170,13 +178,8 @@ func New(recipe Recipe, options Options) (*Plan, error) {
 	return p, nil
 }
 
-func refuseUnreadable(entries []Entry) error {
-	var bad []Entry
-	for _, e := range entries {
-		if e.Err() != nil {
-			bad = append(bad, e)
-		}
-	}
+func refuseUnreadable(items []item) error {
+	bad := lists.Where(items, func(it item) bool { return it.output.Err() != nil })
 	if len(bad) == 0 {
 		return nil
 	}
@@ -184,18 +187,22 @@ func refuseUnreadable(entries []Entry) error {
 	if len(bad) > 1 {
 		name += " (and " + human.Count(len(bad)-1, "other tensor") + ")"
 	}
-	return fmt.Errorf("%s cannot be written: %w", name, bad[0].Err())
+	return fmt.Errorf("%s cannot be written: %w", name, cmp.Or(bad[0].Err(), bad[0].output.Err()))
 }
 
 func (p *Plan) addItems() {
 	var cast []tensor.Named
 	for _, e := range p.recipe.Entries {
 		it := item{Entry: e, rounded: p.round(e.Tensor)}
-		if it.output = it.rounded; e.Transpose {
-			it.output = it.rounded.Transposed()
+		if e.Transform != nil {
+			it.steps = append(it.steps, e.Transform)
 		}
+		if e.Transpose {
+			it.steps = append(it.steps, transform.Transpose{})
+		}
+		it.output = it.steps.Apply(it.rounded)
 		if it.rounded != e.Tensor {
-			cast = append(cast, e.Named)
+			cast = append(cast, tensor.Named{Name: e.Name, Tensor: it.uncast()})
 		}
 		p.items = append(p.items, it)
 	}

@@ -58,7 +58,7 @@ func (p *Plan) reasons() string {
 	}
 	var saved int64
 	for _, it := range p.items {
-		saved += it.Size() - it.rounded.Size()
+		saved += it.uncast().Size() - it.output.Size()
 	}
 	if saved > 0 {
 		sentences = append(sentences, "The cast saves "+human.Bytes(saved)+".")

@@ -1,17 +1,19 @@
 package export
 
 import (
+	"cmp"
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 
 	"depickle/core/finding"
 	"depickle/core/internal/compute/kernel"
+	"depickle/core/internal/report/proof"
 	"depickle/core/safetensors"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/progress"
 )
 
 // A Check is one thing that verification proved. A check that fails is an error.
@@ -43,13 +45,14 @@ func (p *Plan) verify(ctx context.Context, stored map[string]source.File) ([]Che
 	if err != nil {
 		return nil, err
 	}
-	err = p.eachItem(ctx, func(ctx context.Context, _ int, it item) error {
-		return p.verifyItem(ctx, it, written.Tensors[it.Name])
+	proofs := make([]proof.Record, len(p.items))
+	err = p.eachItem(ctx, func(ctx context.Context, i int, it item) error {
+		return p.verifyItem(proof.Into(ctx, &proofs[i]), it, written.Tensors[it.Name])
 	})
 	if err != nil {
 		return nil, err
 	}
-	checks := p.describeChecks()
+	checks := p.describeChecks(proofs)
 	for _, run := range p.recipe.Checks {
 		check, err := run(ctx, written)
 		if err != nil {
@@ -94,14 +97,11 @@ func (p *Plan) verifyItem(ctx context.Context, it item, written *tensor.Tensor) 
 		return Failure("it is missing from the header, or has another dtype or shape there")
 	case it.Verify != nil:
 		return it.Verify(ctx, written)
-	case it.Transpose:
-		if equal, err := written.IsTransposed(ctx, it.rounded); err != nil || equal {
-			return err
-		}
-		return errDiffers
+	case len(it.steps) > 0:
+		return p.verifyTransformed(ctx, it, written)
 	}
 	tensors := []*tensor.Tensor{written, it.rounded}
-	if it.Twin.Tensor != nil && it.Twin.Identity() != it.Identity() {
+	if it.hasSeparateTwin() {
 		tensors = append(tensors, p.round(it.Twin.Tensor))
 	}
 	return tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
@@ -115,39 +115,20 @@ func (p *Plan) verifyItem(ctx context.Context, it item, written *tensor.Tensor) 
 	}, tensors...)
 }
 
-func (p *Plan) describeChecks() []Check {
-	var copied, transposed, rounded int
-	var ties []Check
-	for _, it := range p.items {
-		if it.Verify != nil {
-			continue
-		}
-		if copied++; it.Transpose {
-			transposed++
-		}
-		if it.rounded != it.Tensor {
-			rounded++
-		}
-		if it.Twin.Tensor != nil {
-			how := "was compared byte for byte with"
-			if it.Twin.Identity() == it.Identity() {
-				how = "is the same storage as"
-			}
-			ties = append(ties, Check{"The tie holds", fmt.Sprintf("%s, which was left out, %s %s.", it.Twin.Name, how, it.Name)})
-		}
+func (it item) hasSeparateTwin() bool {
+	return it.Twin.Tensor != nil && it.Twin.Identity() != it.Identity()
+}
+
+// verifyTransformed relies on a transform moving elements only, so that it may come before or after the cast.
+func (p *Plan) verifyTransformed(ctx context.Context, it item, written *tensor.Tensor) error {
+	if right, err := it.steps.Check(ctx, written, it.rounded); err != nil || !right {
+		return cmp.Or(err, errDiffers)
 	}
-	checks := []Check{{"Read back", fmt.Sprintf("%s read back after the last write. The safetensors header parses and lists %s.",
-		human.Count(len(p.Files), "file"), human.Count(len(p.items), "tensor"))}}
-	if copied > 0 {
-		equal := Check{"Bit for bit", human.Count(copied, "tensor") + " compared with a fresh read of the source: every bit is equal, and so is every checksum that the source records."}
-		if rounded > 0 {
-			equal.Detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), p.options.DType.Torch())
-		}
-		checks = append(checks, equal)
+	if !it.hasSeparateTwin() {
+		return nil
 	}
-	if transposed > 0 {
-		checks = append(checks, Check{"Transposes", human.Count(transposed, "transposed tensor") +
-			" compared element by element with the untransposed source, by other code than wrote them."})
+	if equal, err := it.rounded.Equal(progress.Muted(ctx), p.round(it.Twin.Tensor)); err != nil || !equal {
+		return cmp.Or(err, errTwinDiffers)
 	}
-	return append(checks, ties...)
+	return nil
 }

@@ -97,7 +97,7 @@ func (p *Plan) write(ctx context.Context, outputs map[string]source.Output) ([]f
 	err := p.eachItem(ctx, func(ctx context.Context, i int, it item) (err error) {
 		counts[i], err = copyTensor(ctx, outputs[it.shard.name], it.shard.layout.Offsets[it.Name], it.output)
 		if err == nil && counts[i].inf > 0 && it.rounded != it.Tensor {
-			counts[i].overflowed, err = overflowed(ctx, it.Tensor, counts[i].inf)
+			counts[i].overflowed, err = overflowed(ctx, it.uncast(), counts[i].inf)
 		}
 		return err
 	})

@@ -9,6 +9,7 @@ import (
 	"depickle/core/finding"
 	"depickle/core/internal/compute/buffer"
 	"depickle/core/internal/compute/kernel"
+	"depickle/core/internal/report/proof"
 )
 
 // A Transform computes a block of one tensor from the same block of another.
@@ -56,18 +57,40 @@ func (t *Tensor) Cast(dtype DType) *Tensor {
 	if !ok || !t.dtype.IsFloat() {
 		return Unreadable(dtype, t.shape, finding.Problemf("bad-dtype", "Choose f32, f16 or bf16.", "%s cannot be cast to %s", t.dtype, dtype))
 	}
-	return t.Map(dtype, 1, func(context.Context) (Transform, error) {
+	return t.Map(dtype, 1, func(ctx context.Context) (Transform, error) {
+		// Verification compares what was written with a second cast, so that one has to be proved right.
+		checked := proof.Wanted(ctx)
+		proof.Note(ctx, proof.Rounded)
 		values := make([]float32, min(t.Elements(), cachedElements))
 		return func(dst, src []byte, _ int64) error {
 			for len(dst) > 0 {
 				block := values[:min(len(values), len(dst)/to.Size())]
 				t.dtype.widen(block, src)
-				kernel.Narrow(dst[:len(block)*to.Size()], block, to)
+				encode(dst[:len(block)*to.Size()], block, to)
+				if checked && !t.dtype.roundsTo(dst[:len(block)*to.Size()], to, src) {
+					return wrongResult("rounding it to " + dtype.Torch())
+				}
 				dst, src = dst[len(block)*to.Size():], src[t.dtype.Bytes(int64(len(block))):]
 			}
 			return nil
 		}, nil
 	})
+}
+
+// encode is a variable so that a test can break it.
+var encode = kernel.Narrow
+
+// roundsTo reports whether got is the start of src, rounded.
+func (d DType) roundsTo(got []byte, to kernel.Format, src []byte) bool {
+	if from, ok := d.format(); ok {
+		return kernel.IsRounded(got, to, src, from)
+	}
+	singles := buffer.Get(int64(4 * len(got) / to.Size()))
+	defer buffer.Put(singles)
+	for i := range len(singles) / 4 {
+		le.PutUint32(singles[4*i:], math.Float32bits(float32(double(src, i))))
+	}
+	return kernel.IsRounded(got, to, singles, kernel.F32)
 }
 
 // cachedElements is how many elements are decoded at a time: few enough to stay in the cache.

@@ -8,6 +8,7 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/internal/compute/buffer"
+	"depickle/core/internal/report/proof"
 )
 
 // A Piece is a block of a larger tensor, with the index of its first element.
@@ -16,18 +17,13 @@ type Piece struct {
 	Tensor *Tensor
 }
 
-// Gather returns the tensor that the pieces make up. It checks that they fit and
-// add up; that they do not overlap is for the caller to prove. Each piece is read
-// once, front to back.
+// Gather returns the tensor that the pieces make up. It checks that they fit and add up.
+// Each piece is read once, front to back. Every reading is confirmed by other code
+// than gathers, and fails where pieces overlap or leave a gap.
 func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 	whole := New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
-		g := &gatherer{ctx: ctx, strides: shape.strides(), width: dtype.Bytes(1)}
-		for _, piece := range pieces {
-			if piece.Tensor.Size() > 0 {
-				g.cursors = append(g.cursors, newCursor(piece, shape))
-			}
-		}
-		return &blockReader{dtype: dtype, total: shape.Elements(), unit: 1, most: chunkElements(1, dtype), fill: g.fill, close: g.close}, nil
+		proof.Note(ctx, proof.Joined)
+		return openAudited(ctx, dtype, shape, pieces, openGathered), nil
 	})
 	if whole.err == nil {
 		whole.err = checkPieces(whole, pieces)
@@ -36,6 +32,16 @@ func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 		whole.band = max(whole.band, piece.Tensor.band)
 	}
 	return whole
+}
+
+func openGathered(ctx context.Context, dtype DType, shape Shape, pieces []Piece) *blockReader {
+	g := &gatherer{ctx: ctx, strides: shape.strides(), width: dtype.Bytes(1)}
+	for _, piece := range pieces {
+		if piece.Tensor.Size() > 0 {
+			g.cursors = append(g.cursors, newCursor(piece, shape))
+		}
+	}
+	return &blockReader{dtype: dtype, total: shape.Elements(), unit: 1, most: chunkElements(1, dtype), fill: g.fill, close: g.close}
 }
 
 func checkPieces(whole *Tensor, pieces []Piece) error {

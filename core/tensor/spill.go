@@ -57,11 +57,10 @@ func (v *view) spill(ctx context.Context) (_ io.ReadCloser, err error) {
 	if err := v.storage.Check(ctx); err != nil {
 		return nil, err
 	}
-	reader, err := Gather(dtype, v.shape, pieces).Open(ctx)
-	if err != nil {
-		return nil, err
+	if v.checkedLater {
+		return closeAlso{openGathered(ctx, dtype, v.shape, pieces), s}, nil
 	}
-	return closeAlso{reader, s}, nil
+	return closeAlso{openAudited(ctx, dtype, v.shape, pieces, openGathered), s}, nil
 }
 
 // readAhead is a bufio.Reader in borrowed memory.

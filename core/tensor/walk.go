@@ -105,8 +105,13 @@ func (w walk) confirm(dst, src []byte, rows, cols axis) error {
 	if w.checkedLater || kernel.EqualTransposed(dst, int(cols.to), src, int(rows.from), int(rows.n), int(cols.n), int(w.width)) {
 		return nil
 	}
+	return wrongResult("reordering its elements")
+}
+
+// wrongResult is the error of a derived tensor that fails its own check.
+func wrongResult(doing string) error {
 	return finding.Problemf("verification-failed", "This is a fault in depickle or in the hardware. Try again, and report it if it recurs.",
-		"reordering its elements gave a wrong result")
+		"%s gave a wrong result", doing)
 }
 
 func each(axes []axis, dst, src []byte, visit func(dst, src []byte) error) error {

@@ -3,9 +3,15 @@
 package transform
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"slices"
 
+	"depickle/core/finding"
+	"depickle/core/internal/report/proof"
 	"depickle/core/tensor"
+	"depickle/internal/progress"
 )
 
 // A Transform moves a tensor's elements and changes none of them.
@@ -24,5 +30,60 @@ func (Transpose) Apply(source *tensor.Tensor) *tensor.Tensor { return source.Tra
 
 // Check implements [Transform].
 func (Transpose) Check(ctx context.Context, result, source *tensor.Tensor) (bool, error) {
+	proof.Note(ctx, proof.Transposed)
 	return result.IsTransposed(ctx, source)
+}
+
+// A Chain applies its transforms in order. An empty one changes nothing.
+type Chain []Transform
+
+// Apply implements [Transform].
+func (c Chain) Apply(source *tensor.Tensor) *tensor.Tensor {
+	for _, step := range c {
+		source = step.Apply(source)
+	}
+	return source
+}
+
+// Check implements [Transform]. Each step is checked against what the one before it gives.
+func (c Chain) Check(ctx context.Context, result, source *tensor.Tensor) (bool, error) {
+	if len(c) == 0 {
+		return result.Equal(ctx, source)
+	}
+	last := len(c) - 1
+	for _, step := range c[:last] {
+		next := step.Apply(source)
+		if right, err := step.Check(progress.Muted(ctx), next, source); err != nil || !right {
+			return false, err
+		}
+		source = next
+	}
+	return c[last].Check(ctx, result, source)
+}
+
+// Concat joins one or more tensors along a dimension. Its check comes with [tensor.Gather].
+func Concat(dim int, parts ...*tensor.Tensor) *tensor.Tensor {
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	shape := slices.Clone(parts[0].Shape())
+	pieces := make([]tensor.Piece, len(parts))
+	var length int64
+	for i, part := range parts {
+		if dim >= len(shape) || len(part.Shape()) != len(shape) {
+			return misfit(part, "joined along dimension %d", dim)
+		}
+		pieces[i] = tensor.Piece{Offset: make([]int64, len(shape)), Tensor: part}
+		pieces[i].Offset[dim] = length
+		length += part.Shape()[dim]
+	}
+	shape[dim] = length
+	return tensor.Gather(parts[0].DType(), shape, pieces)
+}
+
+// misfit returns the unreadable result of a transform that cannot take this tensor.
+func misfit(t *tensor.Tensor, format string, args ...any) *tensor.Tensor {
+	problem := finding.Problemf("bad-shape", "Check that this is the model you meant, and its settings.",
+		"a %s tensor of shape %s cannot be %s", t.DType(), t.Shape(), fmt.Sprintf(format, args...))
+	return tensor.Unreadable(t.DType(), t.Shape(), cmp.Or[error](t.Err(), problem))
 }

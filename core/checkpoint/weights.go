@@ -6,9 +6,11 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // Weights is a state dict: the part of a checkpoint that a model would load.
@@ -70,8 +72,9 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 	case from != nil && len(from.wrappers()) > 0:
 		w.Path = c.Prefix(from) + from.wrappers()[0]
 	case from == nil && path == "":
-		return nil, finding.Problemf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
+		err := finding.Problemf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
 			"there are no weights here, only training state: %s", human.List(c.partNames(), 6))
+		return nil, ask.With(err, ask.For(option.Select, c.partNames()...))
 	}
 	unsaved := c.take(w)
 	if len(w.Tensors) == 0 {
@@ -84,8 +87,9 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 	if others := slices.DeleteFunc(c.Candidates(), func(other string) bool { return other == w.Path }); path == "" && len(others) > 0 {
 		w.Findings = append(w.Findings, finding.Finding{
 			Severity: finding.Warning, Code: "several-candidates", Path: w.Path,
-			Message: fmt.Sprintf("There are several candidates for the weights. Taken: %s. Also there: %s.", describePath(w.Path), human.List(others, 8)),
-			Fix:     "Select another if you want that one alone.",
+			Message:  fmt.Sprintf("There are several candidates for the weights. Taken: %s. Also there: %s.", describePath(w.Path), human.List(others, 8)),
+			Fix:      "Select another if you want that one alone.",
+			Question: ask.For(option.Select, others...),
 		})
 	}
 	return w, nil
@@ -152,17 +156,21 @@ func isQuantized(leaf tree.Leaf) bool {
 func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
 	if len(unsaved) > 0 {
 		head, _, _ := strings.Cut(unsaved[0].Name, ".")
-		return finding.Problemf("no-tensors", fmt.Sprintf("Select %q to export those, or open the model as it was before it was frozen or packed.", human.Clip(head, 200)),
+		fix := fmt.Sprintf("Select %q to export those, or open the model as it was before it was frozen or packed.", human.Clip(head, 200))
+		err := finding.Problemf("no-tensors", fix,
 			"the module's state_dict() is empty, and its tensors lie in attributes or constants: %s", listNames(unsaved))
+		return ask.With(err, ask.For(option.Select, head))
 	}
-	fix := "Look at the tree to see what it holds."
-	if candidates := c.Candidates(); len(candidates) > 0 {
-		fix = "These parts hold some: " + human.List(candidates, 8) + "."
-	}
+	cause := fmt.Sprintf("there are no tensors under %q", human.Clip(path, 200))
 	if path == "" {
-		return finding.Problemf("no-tensors", fix, "%s holds no tensors to use as weights", c.Name)
+		cause = c.Name + " holds no tensors to use as weights"
 	}
-	return finding.Problemf("no-tensors", fix, "there are no tensors under %q", human.Clip(path, 200))
+	candidates := c.Candidates()
+	if len(candidates) == 0 {
+		return finding.Problemf("no-tensors", "Look at the tree to see what it holds.", "%s", cause)
+	}
+	err := finding.Problemf("no-tensors", "These parts hold some: "+human.List(candidates, 8)+".", "%s", cause)
+	return ask.With(err, ask.For(option.Select, candidates...))
 }
 
 func (w *Weights) stripPrefix() {

@@ -6,8 +6,10 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // checkWhole looks for signs that the state dict is not all of the model. A faithful
@@ -42,6 +44,7 @@ func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 	if lost := unaccounted(unsaved, w.Tensors); 10*sizeOf(lost) > sizeOf(w.Tensors) {
 		warn("outside-state-dict", "If they are weights and no cache, select them to export them too.",
 			"The module keeps %s of tensors outside its state_dict(), and they are left out: %s.", human.Bytes(sizeOf(lost)), listNames(lost))
+		w.Findings[len(w.Findings)-1].Question = ask.For(option.Select, strings.TrimPrefix(w.Path+"."+lost[0].Name, "."))
 	}
 	return nil
 }

@@ -10,11 +10,16 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/model/training"
+	"depickle/core/internal/report/ask"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
-var labels = [2]string{"A", "B"}
+var (
+	labels    = [2]string{"A", "B"}
+	selectors = [2]string{option.SelectA, option.SelectB}
+)
 
 // A side is one of the two checkpoints.
 type side struct {
@@ -41,10 +46,14 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	for i, from := range []*checkpoint.Checkpoint{a, b} {
 		var err error
 		if c.sides[i], err = openSide(ctx, from, []string{options.SelectA, options.SelectB}[i]); err != nil {
-			return nil, nil, fmt.Errorf("in %s, %w", labels[i], err)
+			err = fmt.Errorf("in %s, %w", labels[i], err)
+			if asked := ask.All(err, nil); len(asked) > 0 {
+				err = ask.With(err, forSide(i, &asked[0]))
+			}
+			return nil, nil, err
 		}
 		for _, f := range c.sides[i].weights.Findings {
-			f.Message = labels[i] + ": " + f.Message
+			f.Message, f.Question = labels[i]+": "+f.Message, forSide(i, f.Question)
 			c.findings = append(c.findings, f)
 		}
 	}
@@ -68,6 +77,14 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	c.noteUnread()
 	c.conclude()
 	return &c.Report, c.findings, nil
+}
+
+// forSide turns a question about a checkpoint's weights into one about those of A or B.
+func forSide(side int, q *finding.Question) *finding.Question {
+	if q == nil || q.Option != option.Select {
+		return q
+	}
+	return ask.For(selectors[side], q.Choices...)
 }
 
 func openSide(ctx context.Context, c *checkpoint.Checkpoint, selected string) (*side, error) {

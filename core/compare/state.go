@@ -7,9 +7,11 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // A section is what one file holds apart from weights and optimizers.
@@ -42,7 +44,8 @@ func (c *comparison) compareRest(ctx context.Context) error {
 		leftOut := s.leftOut(c.sides[1-i].weights.Path)
 		for _, p := range s.Parts {
 			if p.Err != nil {
-				return fmt.Errorf("the training state of %s cannot be compared, though its weights alone can (--weights-only): %w", labels[i], p.Err)
+				err := fmt.Errorf("the training state of %s cannot be compared, though its weights alone can (--weights-only): %w", labels[i], p.Err)
+				return ask.With(err, ask.For(option.WeightsOnly))
 			}
 			if found := s.section(ctx, p, leftOut, c.differ.skip); len(found.keys) > 0 {
 				sections[i] = append(sections[i], found)

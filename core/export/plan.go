@@ -17,10 +17,12 @@ import (
 	"depickle/core/finding"
 	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/model/transform"
+	"depickle/core/internal/report/ask"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 // Options are the user's choices about any output.
@@ -139,7 +141,8 @@ func (it item) uncast() *tensor.Tensor { return it.steps.Apply(it.Tensor) }
 // New lays out the files of a recipe.
 func New(recipe Recipe, options Options) (*Plan, error) {
 	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, options.DType) {
-		return nil, finding.Problemf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", options.DType)
+		err := finding.Problemf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", options.DType)
+		return nil, ask.With(err, ask.For(option.DType, "f32", "f16", "bf16"))
 	}
 	p := &Plan{
 		Title: recipe.Title, Changes: slices.Clone(recipe.Changes), Tensors: len(recipe.Entries),

@@ -8,11 +8,13 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/report/ask"
 	"depickle/core/internal/tree"
 	"depickle/core/safetensors"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // maxShards keeps a slip such as "5KB" from opening a file per tensor.
@@ -36,8 +38,9 @@ func (p *Plan) layOut(name string, metadata map[string]string) (err error) {
 			p.shards, used = append(p.shards, &shard{name: name, content: safetensors.File{Metadata: metadata}}), 0
 		}
 		if homes[it.Name] != nil {
-			return finding.Problemf("duplicate-name", "Select a part of the file that holds only one of them.",
+			err := finding.Problemf("duplicate-name", "Select a part of the file that holds only one of them.",
 				"two tensors would both be named %s", human.Clip(it.Name, 200))
+			return ask.With(err, ask.For(option.Select))
 		}
 		it.shard = p.shards[len(p.shards)-1]
 		it.shard.content.Tensors = append(it.shard.content.Tensors, tensor.Named{Name: it.Name, Tensor: it.output})
@@ -47,7 +50,8 @@ func (p *Plan) layOut(name string, metadata map[string]string) (err error) {
 	case len(p.shards) == 0:
 		return finding.Problemf("no-tensors", "Check that this is the file you meant.", "there are no tensors to write")
 	case len(p.shards) > maxShards:
-		return finding.Problemf("too-many-shards", "Choose a larger shard size.", "that would make %s shards", human.Int(len(p.shards)))
+		err := finding.Problemf("too-many-shards", "Choose a larger shard size.", "that would make %s shards", human.Int(len(p.shards)))
+		return ask.With(err, ask.For(option.MaxShardSize))
 	}
 	for i, s := range p.shards {
 		if len(p.shards) > 1 {

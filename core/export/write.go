@@ -7,9 +7,11 @@ import (
 	"io"
 
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 	"depickle/internal/progress"
 )
 
@@ -165,8 +167,9 @@ func (p *Plan) describeNonFinite(counts []nonFinite) (findings []finding.Finding
 		if c.overflowed > 0 {
 			findings = append(findings, finding.Finding{
 				Severity: finding.Warning, Code: "overflow", Path: name,
-				Message: fmt.Sprintf("%s overflowed to Inf in the cast to %s.", human.Count(c.overflowed, "value"), p.options.DType.Torch()),
-				Fix:     "Keep the dtype, or choose one with a wider range: bf16 has the range of f32.",
+				Message:  fmt.Sprintf("%s overflowed to Inf in the cast to %s.", human.Count(c.overflowed, "value"), p.options.DType.Torch()),
+				Fix:      "Keep the dtype, or choose one with a wider range: bf16 has the range of f32.",
+				Question: ask.For(option.DType, "bf16", "f32"),
 			})
 		}
 		if c.nan > 0 || c.inf > c.overflowed {

@@ -7,6 +7,8 @@ import (
 	"math"
 
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
+	"depickle/internal/option"
 )
 
 // Options are the three thresholds of sway's rule. The zero value stands for [Defaults].
@@ -20,14 +22,16 @@ type Options struct {
 func Defaults() Options { return Options{MinSteps: 50, LayerRatio: 2, LayerFraction: 0.3} }
 
 func (o Options) check() error {
-	const code = "bad-threshold"
+	refuse := func(name, fix, format string, value any) error {
+		return ask.With(finding.Problemf("bad-threshold", fix, format, value), ask.For(name))
+	}
 	switch {
 	case o.MinSteps < 0:
-		return finding.Problemf(code, "Give 0 or more; the default is 50.", "the minimum number of steps is %d", o.MinSteps)
+		return refuse(option.MinSteps, "Give 0 or more; the default is 50.", "the minimum number of steps is %d", o.MinSteps)
 	case !(o.LayerRatio >= 1) || math.IsInf(o.LayerRatio, 0):
-		return finding.Problemf(code, "Give a number of at least 1; the default is 2.", "the layer ratio is %g", o.LayerRatio)
+		return refuse(option.LayerRatio, "Give a number of at least 1; the default is 2.", "the layer ratio is %g", o.LayerRatio)
 	case !(o.LayerFraction >= 0 && o.LayerFraction <= 1):
-		return finding.Problemf(code, "Give a number from 0 to 1; the default is 0.3.", "the layer fraction is %g", o.LayerFraction)
+		return refuse(option.LayerFraction, "Give a number from 0 to 1; the default is 0.3.", "the layer fraction is %g", o.LayerFraction)
 	}
 	return nil
 }

@@ -141,6 +141,7 @@ func (s *State) edit(field Field, value string) {
 	// Pressing a button ends an edit. If the notice above it went, the button would move before it is released.
 	notice := s.Notice
 	s.forgive()
+	s.keepChoices(field)
 	s.Fields[field], s.guessed, s.Notice = value, false, notice
 	if field == Swap || field == PartnerOf(s.Job) {
 		s.Fields.forgetPair()

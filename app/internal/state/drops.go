@@ -114,7 +114,7 @@ func (s *State) completed(task *Task, e *worker.Entry, set *worker.Set) {
 	s.replace(old, set)
 	for _, f := range set.Files {
 		if slices.Contains(added, f.ID) {
-			s.Fields.forget(answeredBy[path.Base(f.Name)]...)
+			s.Fields.forget(func(o Option) bool { return o.answeredBy == path.Base(f.Name) })
 		}
 	}
 	whole := successor(e, set)

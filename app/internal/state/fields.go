@@ -1,19 +1,13 @@
 package state
 
 import (
-	"cmp"
-	"math"
-	"strconv"
+	"slices"
 	"strings"
 
 	"depickle/app/internal/worker"
-	"depickle/core/compare"
-	"depickle/core/convert"
-	"depickle/core/export"
 	"depickle/core/ghost"
 	"depickle/core/lora"
-	"depickle/core/tensor"
-	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // A Field is one option. It has the name of the command line's flag, where there is one.
@@ -21,31 +15,31 @@ type Field string
 
 // The fields.
 const (
-	Select    Field = "select"
-	NHead     Field = "n-head"
-	Plain     Field = "plain"
-	DType     Field = "dtype"
-	ShardSize Field = "max-shard-size"
+	Select    Field = option.Select
+	NHead     Field = option.NHead
+	Plain     Field = option.Plain
+	DType     Field = option.DType
+	ShardSize Field = option.MaxShardSize
 
-	MinSteps      Field = "min-steps"
-	LayerRatio    Field = "layer-ratio"
-	LayerFraction Field = "layer-fraction"
-	DatasetSize   Field = "dataset-size"
+	MinSteps      Field = option.MinSteps
+	LayerRatio    Field = option.LayerRatio
+	LayerFraction Field = option.LayerFraction
+	DatasetSize   Field = option.DatasetSize
 
-	SelectA     Field = "select-a"
-	SelectB     Field = "select-b"
-	WeightsOnly Field = "weights-only"
+	SelectA     Field = option.SelectA
+	SelectB     Field = option.SelectB
+	WeightsOnly Field = option.WeightsOnly
 	Swap        Field = "swap"
 
 	LoRASelect Field = "select-lora"
-	Adapter    Field = "adapter"
-	Alpha      Field = "alpha"
-	RSLoRA     Field = "rslora"
-	Names      Field = "names"
+	Adapter    Field = option.Adapter
+	Alpha      Field = option.Alpha
+	RSLoRA     Field = option.RSLoRA
+	Names      Field = option.Names
 	Iteration  Field = "iteration"
-	Strict     Field = "strict"
-	Rename     Field = "rename"
-	Layout     Field = "layout"
+	Strict     Field = option.Strict
+	Rename     Field = option.Rename
+	Layout     Field = option.Layout
 )
 
 // PartnerOf returns the field that holds a job's second checkpoint, as [RefText] spells it.
@@ -57,22 +51,19 @@ const NoPartner = "none"
 // Fields holds the options as the user typed them. An empty one has its default.
 type Fields map[Field]string
 
-// On reports whether a checkbox is ticked.
+// On reports whether a checkbox is ticked, or another field is filled in.
 func (f Fields) On(field Field) bool { return f[field] != "" }
 
-func (f Fields) forget(fields ...Field) {
-	for _, field := range fields {
-		delete(f, field)
+func (f Fields) forget(unwanted func(Option) bool) {
+	for _, o := range options {
+		if unwanted(o) {
+			delete(f, o.Field)
+		}
 	}
 }
 
 // forgetPair resets the fields that describe particular checkpoints, when those change.
-func (f Fields) forgetPair() {
-	f.forget(SelectA, SelectB, LoRASelect, Adapter, Alpha, RSLoRA, Rename, Layout)
-}
-
-// answeredBy lists the fields that stand in for a file of this name.
-var answeredBy = map[string][]Field{"config.json": {NHead}, "adapter_config.json": {Alpha, RSLoRA}}
+func (f Fields) forgetPair() { f.forget(func(o Option) bool { return o.ofPair }) }
 
 // Mistakes says what is wrong with each field of the visible job that cannot be read.
 func (s *State) Mistakes() map[Field]string {
@@ -80,100 +71,38 @@ func (s *State) Mistakes() map[Field]string {
 	return mistakes
 }
 
-func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
+func (s *State) inputs(job worker.Job) inputs {
 	of, with := s.pair(job)
-	q, r := worker.Query{Job: job, Of: of.Ref}, fieldReader{s.Fields, map[Field]string{}}
-	if with != nil {
-		q.With = with.Ref
+	return inputs{job: job, of: of, with: with, fields: s.Fields}
+}
+
+func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
+	in := s.inputs(job)
+	q := worker.Query{Job: job, Of: in.of.Ref}
+	if in.with != nil {
+		q.With = in.with.Ref
 	}
 	switch job {
-	case worker.Convert:
-		q.Convert = convert.Options{Options: r.output(), Select: r.Fields[Select], Plain: r.On(Plain)}
-		if !q.Convert.Plain {
-			q.Convert.NHead = r.whole(NHead, 0)
-		}
 	case worker.Inspect:
 		q.Scan = s.Scanning
 	case worker.Health:
-		q.Ghost = r.thresholds()
-	case worker.Resume:
-		q.Resume.DatasetSize = r.whole(DatasetSize, 0)
-	case worker.Compare:
-		q.Compare = compare.Options{SelectA: r.Fields[SelectA], SelectB: r.Fields[SelectB], WeightsOnly: r.On(WeightsOnly)}
+		q.Ghost = ghost.Defaults()
+	case worker.Extract:
+		q.LoRA.Names = lora.NamesPEFT
 	default:
-		q.LoRA = r.lora(job)
 	}
-	return q, r.mistakes
-}
-
-// A fieldReader parses fields, and notes those that it cannot.
-type fieldReader struct {
-	Fields
-	mistakes map[Field]string
-}
-
-func (r fieldReader) text(field Field) string { return strings.TrimSpace(r.Fields[field]) }
-
-func (r fieldReader) whole(field Field, otherwise int64) int64 {
-	if r.text(field) == "" {
-		return otherwise
-	}
-	n, err := strconv.ParseInt(strings.NewReplacer(",", "", "_", "", " ", "").Replace(r.text(field)), 10, 64)
-	if err != nil || n < 0 {
-		r.mistakes[field] = "Give a whole number, such as 12."
-	}
-	return n
-}
-
-func (r fieldReader) number(field Field, otherwise float64) float64 {
-	if r.text(field) == "" {
-		return otherwise
-	}
-	x, err := strconv.ParseFloat(r.text(field), 64)
-	if err != nil || math.IsNaN(x) || math.IsInf(x, 0) {
-		r.mistakes[field] = "Give a number, such as 16 or 0.5."
-		return otherwise
-	}
-	return x
-}
-
-func (r fieldReader) output() export.Options {
-	options := export.Options{DType: tensor.DType(r.Fields[DType])}
-	if text := r.text(ShardSize); text != "" {
-		var err error
-		if options.MaxShardSize, err = human.ParseBytes(text); err != nil {
-			r.mistakes[ShardSize] = "Give a size, such as 5GB or 500MB."
+	mistakes := map[Field]string{}
+	for _, o := range options {
+		text := s.Fields[o.Field]
+		if o.Kind == Typed {
+			text = strings.TrimSpace(text)
+		}
+		if text == "" || !slices.Contains(o.Jobs, job) || o.isIdle(in) {
+			continue
+		}
+		if err := o.read(&q, text); err != nil {
+			mistakes[o.Field] = err.Error()
 		}
 	}
-	return options
-}
-
-func (r fieldReader) thresholds() ghost.Options {
-	usual := ghost.Defaults()
-	return ghost.Options{
-		MinSteps:      r.whole(MinSteps, usual.MinSteps),
-		LayerRatio:    r.number(LayerRatio, usual.LayerRatio),
-		LayerFraction: r.number(LayerFraction, usual.LayerFraction),
-	}
-}
-
-func (r fieldReader) lora(job worker.Job) lora.Options {
-	options := lora.Options{Select: r.Fields[LoRASelect], Adapter: r.Fields[Adapter], RSLoRA: r.On(RSLoRA), Layout: lora.Layout(r.Fields[Layout])}
-	if r.On(Rename) && job != worker.Extract {
-		options.Rename, _ = lora.ParseRename(r.Fields[Rename]) // It is a proposal, never typed.
-	}
-	options.Strict = job == worker.Load && r.On(Strict)
-	if job == worker.Merge {
-		options.Options = r.output()
-	}
-	if job == worker.Extract {
-		options.Names = cmp.Or(lora.Names(r.Fields[Names]), lora.NamesPEFT)
-	}
-	if r.text(Alpha) != "" && job != worker.Load && options.Names != lora.NamesKeep {
-		options.Alpha = new(r.number(Alpha, 0))
-	}
-	if options.Names == lora.NamesKeep && r.text(Iteration) != "" {
-		options.Iteration = new(r.whole(Iteration, 0))
-	}
-	return options
+	return q, mistakes
 }

@@ -64,7 +64,7 @@ func (s *State) choose(e *worker.Entry) {
 		return
 	}
 	s.forgive()
-	s.Current, s.Fields, s.Inspector = e, Fields{}, Inspector{}
+	s.Current, s.Fields, s.Inspector, s.proposed = e, Fields{}, Inspector{}, map[Field][]string{}
 	if s.Outcome != nil && s.Outcome.shown == e {
 		s.Fields = maps.Clone(s.Outcome.fields)
 	}

@@ -96,7 +96,9 @@ func (k sink) Commit() error {
 // event applies one event, and renders every state that it leads through.
 func (s *session) event(event browser.Event) {
 	s.Update(event)
-	view.Page(s.State)
+	if unmet := s.unmetRemedy(view.Page(s.State)); unmet != "" {
+		s.t.Error(unmet)
+	}
 	s.Rendered()
 }
 

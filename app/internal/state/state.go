@@ -47,14 +47,15 @@ type State struct {
 	Stopped bool     // the screen's job was cancelled or died, and waits to be asked again
 	Copied  string   // the text that was last put on the clipboard
 
-	host    Host
-	line    line
-	results map[worker.Job]result
-	failure string
-	drops   [][]browser.File // waiting for the one before to open
-	wish    *wish
-	guessed bool                // Job was not the user's choice
-	used    map[worker.Ref]bool // adapters that have been merged or loaded
+	host     Host
+	line     line
+	results  map[worker.Job]result
+	failure  string
+	proposed map[Field][]string // by the questions that have been answered
+	drops    [][]browser.File   // waiting for the one before to open
+	wish     *wish
+	guessed  bool                // Job was not the user's choice
+	used     map[worker.Ref]bool // adapters that have been merged or loaded
 
 	afterRender []func()
 }

@@ -3,9 +3,11 @@ package state
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"depickle/app/internal/worker"
 	"depickle/core"
+	"depickle/core/finding"
 )
 
 // A Phase is the page's state as scripts see it, in the data-state of its status element.
@@ -60,9 +62,19 @@ func (s *State) Question() string {
 	return ""
 }
 
-func isQuestion(r *core.Report) bool {
-	asks := r.LoRA != nil && (r.LoRA.NeedsAdapter || r.LoRA.NeedsAlpha || r.LoRA.NeedsLayout)
-	return r.ErrorCode == "need-n-head" || asks && slices.Contains([]string{"lora-adapter", "lora-alpha-missing", "lora-layout"}, r.ErrorCode)
+// Asked lists the questions of the visible problem, without those that a finding shows by itself.
+func (s *State) Asked() []finding.Question {
+	if s.Current == nil || s.Report(s.Job) == nil {
+		return nil
+	}
+	r := s.Report(s.Job)
+	if s.failure != "" && s.failure != refusal(r) {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(r.Questions), func(q finding.Question) bool {
+		asks := func(f finding.Finding) bool { return f.Question != nil && f.Question.Option == q.Option }
+		return slices.ContainsFunc(r.Findings, asks) && !strings.Contains(refusal(r), "--"+q.Option)
+	})
 }
 
 // refusal says why a report's plan cannot be written, or is empty.

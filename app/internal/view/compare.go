@@ -15,15 +15,9 @@ import (
 )
 
 func compareScreen(s *state.State) Node {
-	a, b := s.Pair()
 	form := card("Compare two checkpoints",
 		pair(s),
-		controls(s,
-			If(len(s.Partners(worker.Compare)) > 1, partnerMenu(s, "Compare with", "The other checkpoint.")),
-			weightsMenu(s, state.SelectA, a), weightsMenu(s, state.SelectB, b),
-			checkbox(s, state.WeightsOnly, "Leave the training state unread."),
-			checkbox(s, state.Swap, "Differences are relative to A."),
-		),
+		controls(s, If(len(s.Partners(worker.Compare)) > 1, partnerMenu(s, "Compare with", "The other checkpoint."))),
 	)
 	report := s.Report(worker.Compare)
 	if report == nil || report.Compare == nil {

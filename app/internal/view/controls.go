@@ -8,98 +8,81 @@ import (
 	. "maragu.dev/gomponents/html"
 
 	"depickle/app/internal/state"
-	"depickle/app/internal/worker"
 	"depickle/internal/human"
 )
 
-var labels = map[state.Field]string{
-	state.Select: "Weights", state.LoRASelect: "Weights", state.SelectA: "Weights of A", state.SelectB: "Weights of B",
-	state.NHead: "Attention heads", state.Plain: "Keep names and layout", state.DType: "Precision", state.ShardSize: "Largest file",
-	state.MinSteps: "Fewest steps", state.LayerRatio: "Layer ratio", state.LayerFraction: "Flagged share",
-	state.DatasetSize: "Samples in the dataset", state.WeightsOnly: "Weights only", state.Swap: "Swap A and B",
-	state.Adapter: "Adapter name", state.Alpha: "Alpha", state.RSLoRA: "rsLoRA", state.Names: "Names",
-	state.Iteration: "Iteration", state.Strict: "Strict", state.Layout: "Square weights",
-}
-
-// controls lays out a screen's options, which stay as they are while files are opened or written.
-func controls(s *state.State, children ...Node) Node {
+// controls lays out the options of the visible job, which stay as they are while files are opened or written.
+// The menu of its second checkpoint, if there is one, comes first.
+func controls(s *state.State, first ...Node) Node {
+	children := first
+	for _, o := range s.Controls() {
+		children = append(children, optionControl(s, o))
+	}
 	if !slices.ContainsFunc(children, func(n Node) bool { return n != nil }) {
 		return nil
 	}
 	return FieldSet(Class("controls"), If(s.Locked(), Disabled()), Legend(Class("unseen"), Text("Options")), Group(children))
 }
 
-func control(s *state.State, field state.Field, label, help string, element func(...Node) Node, children ...Node) Node {
-	id, mistake := string(field), s.Mistakes()[field]
+func optionControl(s *state.State, o state.Option) Node {
+	switch o.Kind {
+	case state.Typed:
+		return textField(s, o)
+	case state.Switch:
+		return checkbox(s, o)
+	case state.Menu:
+		return control(s, o, Select, options(o.Choices, s.Fields[o.Field]))
+	default:
+		return nil // A proposal stands beside its remedy.
+	}
+}
+
+func control(s *state.State, o state.Option, element func(...Node) Node, children ...Node) Node {
+	id, mistake := string(o.Field), s.Mistakes()[o.Field]
 	return Div(Class("control"), Data("key", id),
-		Label(For(id), Text(label)),
+		Label(For(id), Text(o.Label)),
 		element(ID(id), testID(id), Data("on-change", string(state.Edit)), Data("arg", id),
 			Aria("describedby", id+"-help"), If(mistake != "", Aria("invalid", "true")), Group(children)),
-		P(ID(id+"-help"), Class("caption"), Aria("live", "polite"), Text(cmp.Or(mistake, help))),
+		P(ID(id+"-help"), Class("caption"), Aria("live", "polite"), Text(cmp.Or(mistake, o.Help))),
 	)
 }
 
-func textField(s *state.State, field state.Field, placeholder, help string) Node {
-	return control(s, field, labels[field], help, Input,
-		Type("text"), Value(s.Fields[field]), Placeholder(placeholder), AutoComplete("off"), Attr("spellcheck", "false"))
+func textField(s *state.State, o state.Option) Node {
+	list := string(o.Field) + "-choices"
+	input := func(attributes ...Node) Node {
+		if len(o.Choices) == 0 {
+			return Input(attributes...)
+		}
+		return Group{Input(Group(attributes), List(list)), DataList(ID(list), options(o.Choices, ""))}
+	}
+	return control(s, o, input,
+		Type("text"), Value(s.Fields[o.Field]), Placeholder(o.Placeholder), AutoComplete("off"), Attr("spellcheck", "false"))
 }
 
-type choice struct{ value, label string }
-
-func menu(s *state.State, field state.Field, help string, choices ...choice) Node {
-	return control(s, field, labels[field], help, Select, options(choices, s.Fields[field]))
-}
-
-func options(choices []choice, chosen string) Node {
-	return Map(choices, func(c choice) Node {
-		return Option(Value(c.value), If(c.value == chosen, Selected()), text(human.Clip(c.label, 120)))
+func options(choices []state.Choice, chosen string) Node {
+	return Map(choices, func(c state.Choice) Node {
+		return Option(Value(c.Value), If(c.Value == chosen, Selected()), text(human.Clip(c.Label, 120)))
 	})
 }
 
-func checkbox(s *state.State, field state.Field, help string) Node {
-	id := string(field)
+func checkbox(s *state.State, o state.Option) Node {
+	id := string(o.Field)
 	return Div(Class("control check"), Data("key", id),
-		Label(Input(ID(id), testID(id), Type("checkbox"), If(s.Fields.On(field), Checked()),
-			Data("on-change", string(state.Tick)), Data("arg", id), Aria("describedby", id+"-help")), Text(labels[field])),
-		P(ID(id+"-help"), Class("caption"), Text(help)),
+		Label(Input(ID(id), testID(id), Type("checkbox"), If(s.Fields.On(o.Field), Checked()),
+			Data("on-change", string(state.Tick)), Data("arg", id), Aria("describedby", id+"-help")), Text(o.Label)),
+		P(ID(id+"-help"), Class("caption"), Text(o.Help)),
 	)
 }
 
-// weightsMenu is there only when there is something to choose.
-func weightsMenu(s *state.State, field state.Field, e *worker.Entry) Node {
-	paths, chosen := e.Summary.Candidates, s.Fields[field]
-	if len(paths) < 2 && !isAsked(s, field) {
-		return nil
-	}
-	choices := []choice{{"", "Automatic"}}
-	for _, path := range paths {
-		if path != "" {
-			choices = append(choices, choice{path, path})
-		}
-	}
-	if chosen != "" && !slices.Contains(paths, chosen) {
-		choices = append(choices, choice{chosen, chosen})
-	}
-	return menu(s, field, "The subtree to take.", choices...)
-}
-
 // partnerMenu chooses the second checkpoint of the visible job.
-func partnerMenu(s *state.State, label, help string, extra ...choice) Node {
-	var choices []choice
+func partnerMenu(s *state.State, label, help string, extra ...state.Choice) Node {
+	o := state.Option{Field: state.PartnerOf(s.Job), Label: label, Help: help, Kind: state.Menu}
 	for _, e := range s.Partners(s.Job) {
-		choices = append(choices, choice{state.RefText(e.Ref), e.Name})
+		o.Choices = append(o.Choices, state.Choice{Value: state.RefText(e.Ref), Label: e.Name})
 	}
-	if len(choices) == 0 {
+	if len(o.Choices) == 0 {
 		return nil
 	}
-	field := state.PartnerOf(s.Job)
-	return control(s, field, label, help, Select, options(append(choices, extra...), s.Fields[field]))
-}
-
-func outputControls(s *state.State) Node {
-	return Group{
-		menu(s, state.DType, "Of floating-point tensors.",
-			choice{"", "Unchanged"}, choice{"F32", "float32"}, choice{"F16", "float16"}, choice{"BF16", "bfloat16"}),
-		textField(s, state.ShardSize, "No limit", "Such as 5GB, to write shards."),
-	}
+	o.Choices = append(o.Choices, extra...)
+	return optionControl(s, o)
 }

@@ -41,8 +41,8 @@ func oneFinding(s *state.State, f finding.Finding) Node {
 		Div(
 			unseen(string(f.Severity)+": "),
 			If(f.Path != "", P(Class("name"), text(f.Path))),
-			P(prose(s, f.Message)),
-			If(f.Fix != "", P(Class("caption"), prose(s, f.Fix))),
+			P(text(f.Message)),
+			If(f.Fix != "", P(Class("caption"), fixOf(s, f))),
 		),
 		If(f.Basis != "" || !s.Job.Writes(), basisBadge(basis)), // In a plan, all but a few are facts.
 	)

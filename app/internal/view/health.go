@@ -82,15 +82,10 @@ func snapshot(g *ghost.Report) Node {
 
 // rule keeps the thresholds on screen even when one of them is why there is no report.
 func rule(s *state.State, g *ghost.Report) Node {
-	usual := ghost.Defaults()
 	return Section(Class("card heuristic"),
 		Div(Class("heading"), H2(Text("gradient_ghost, by sway’s rule")), basisBadge("heuristic")),
 		Iff(g != nil, func() Node { return ruling(s, g) }),
-		controls(s,
-			textField(s, state.MinSteps, human.Int(usual.MinSteps), "A shorter run fails."),
-			textField(s, state.LayerRatio, figure(usual.LayerRatio), "Flags a layer this far above the lowest."),
-			textField(s, state.LayerFraction, figure(usual.LayerFraction), "More flagged layers fail."),
-		),
+		controls(s),
 		caption("A rough rule: it can fail an adapter that has learned its task, and pass one that has not."),
 	)
 }

@@ -16,11 +16,10 @@ import (
 )
 
 func checkScreen(s *state.State) Node {
-	form := controls(s, append([]Node{partnerMenu(s, "Base model", "Sets each update against its weight.", choice{state.NoPartner, "None"})},
-		adapterControls(s, true)...)...)
+	form := controls(s, partnerMenu(s, "Base model", "Sets each update against its weight.", state.Choice{Value: state.NoPartner, Label: "None"}))
 	r := s.Report(s.Job)
 	if r == nil || r.LoRA == nil || r.Status == core.Failed {
-		return Group{If(form != nil, card("Adapter check", form)), problem(s), pending(s)}
+		return Group{If(form != nil, card("Adapter check", form)), problem(s, proposals(s)), pending(s)}
 	}
 	return Group{
 		card("Adapter check",
@@ -33,7 +32,7 @@ func checkScreen(s *state.State) Node {
 			form,
 		),
 		problem(s),
-		If(r.LoRA.Match != nil, renameOffer(r)),
+		proposals(s),
 		findings(s, r),
 		healthInBrief(s),
 		updateMap(r.LoRA.HeatMap),
@@ -42,31 +41,17 @@ func checkScreen(s *state.State) Node {
 }
 
 func extractScreen(s *state.State) Node {
-	keep := s.Fields[state.Names] == string(lora.NamesKeep)
-	return writingScreen(s, "Extract the adapter", "Extract and verify", controls(s,
-		menu(s, state.Names, "PEFT loads only its own names.",
-			choice{string(lora.NamesPEFT), "As PEFT loads them"}, choice{string(lora.NamesKeep), "Unchanged (MindSpeed)"}),
-		Group(adapterControls(s, !keep)),
-		If(keep, textField(s, state.Iteration, "", "Goes into the file’s name.")),
-	), fit(s, "What was found"))
+	return writingScreen(s, "Extract the adapter", "Extract and verify", controls(s), fit(s, "What was found"))
 }
 
 func loadScreen(s *state.State) Node {
-	return writingScreen(s, "Load the adapter into a full state", "Load and verify", controls(s,
-		counterpartMenu(s, "Full state"),
-		Group(adapterControls(s, false)),
-		checkbox(s, state.Strict, "Fail on missing and unexpected keys."),
-	), Group{fit(s, "How it fits"), healthInBrief(s)})
+	form := controls(s, counterpartMenu(s, "Full state"))
+	return writingScreen(s, "Load the adapter into a full state", "Load and verify", form, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 func mergeScreen(s *state.State) Node {
-	return writingScreen(s, "Merge the adapter into its base", "Merge and verify", controls(s,
-		counterpartMenu(s, "Base model"),
-		Group(adapterControls(s, true)),
-		If(isAsked(s, state.Layout), menu(s, state.Layout, "Their shape does not tell.", choice{"", "Choose…"},
-			choice{string(lora.LayoutLinear), "linear: out × in"}, choice{string(lora.LayoutConv1D), "conv1d: in × out"})),
-		outputControls(s),
-	), Group{fit(s, "How it fits"), healthInBrief(s)})
+	form := controls(s, counterpartMenu(s, "Base model"))
+	return writingScreen(s, "Merge the adapter into its base", "Merge and verify", form, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 func counterpartMenu(s *state.State, model string) Node {
@@ -77,30 +62,6 @@ func counterpartMenu(s *state.State, model string) Node {
 		return partnerMenu(s, model, "Takes the adapter.")
 	}
 	return partnerMenu(s, "Adapter", "Goes into this model.")
-}
-
-// adapterControls ask only for what the files leave open.
-func adapterControls(s *state.State, scaled bool) []Node {
-	of, with := s.Pair()
-	holder := of
-	if with != nil && s.Job != worker.Check {
-		holder = with
-	}
-	choices := []choice{{"", "Choose…"}}
-	adapters := holder.LoRA.Adapters
-	if r := s.Report(s.Job); r != nil && r.LoRA != nil && len(r.LoRA.Adapters) > 0 {
-		adapters = r.LoRA.Adapters
-	}
-	for _, name := range adapters {
-		choices = append(choices, choice{name, name})
-	}
-	needsScale := scaled && (holder.LoRA.NeedsAlpha || isAsked(s, state.Alpha))
-	return []Node{
-		weightsMenu(s, state.LoRASelect, of),
-		If(len(adapters) > 1 || isAsked(s, state.Adapter), menu(s, state.Adapter, "Of those in the state.", choices...)),
-		If(needsScale, textField(s, state.Alpha, "", "Or drop adapter_config.json.")),
-		If(needsScale || isAsked(s, state.RSLoRA), checkbox(s, state.RSLoRA, "The scale is alpha / √r.")),
-	}
 }
 
 // fit shows what a plan found in the adapter, and how that matches the model.
@@ -134,13 +95,6 @@ func renamed(s *state.State) Node {
 	rule := s.Fields[state.Rename]
 	return If(rule != "" && s.Job != worker.Extract,
 		P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(rule, "=", " → ")+" "), button("link", "Undo", click(state.AcceptRename, ""))))
-}
-
-func renameOffer(r *core.Report) Node {
-	if r.LoRA == nil || r.LoRA.Match == nil || r.LoRA.Rename == nil {
-		return nil
-	}
-	return Div(button("plain", "Accept the rename", click(state.AcceptRename, r.LoRA.Rename.String()), testID("accept-rename")))
 }
 
 func okTone(ok bool) tone {

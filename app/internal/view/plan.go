@@ -27,7 +27,8 @@ func writingScreen(s *state.State, title, verb string, form, details Node) Node 
 	}
 	return Group{
 		action,
-		problem(s, renameOffer(r)),
+		problem(s, proposals(s)),
+		If(s.Problem() == "", proposals(s)),
 		If(s.Problem() == "" && s.TooLarge() != "", callout(caution, testID("too-large"), P(text(s.TooLarge())))),
 		details,
 		findings(s, r),

@@ -3,61 +3,68 @@ package view
 import (
 	"regexp"
 	"slices"
-	"strings"
 
 	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
 
 	"depickle/app/internal/state"
-	"depickle/app/internal/worker"
+	"depickle/core/finding"
 )
 
-var (
-	flagPattern = regexp.MustCompile(`\B--[a-z][a-z-]*`)
-	// A control shows its own values, and a rename has its own button.
-	valuePattern  = regexp.MustCompile(`\((--[a-z-]+) [^)]*\)`)
-	renamePattern = regexp.MustCompile(` \(--rename [^)]*\)`)
-)
+// A flag in brackets may come with values, which its control shows by itself.
+var spelledFlag = regexp.MustCompile(` \(--([a-z-]+)[^)]*\)| --([a-z][a-z-]*)`)
 
-// prose shows a remedy that may name flags of the command line. Each becomes the
-// label of its control, and a link to it while the options are on screen.
-func prose(s *state.State, sentence string) Node {
+// remedy shows a sentence with a link to the control of each of its questions. The link
+// takes the place of the command line's flag, or else follows the sentence.
+func remedy(s *state.State, sentence string, questions ...finding.Question) Node {
 	var nodes Group
-	sentence, end := valuePattern.ReplaceAllString(renamePattern.ReplaceAllString(sentence, ""), "($1)"), 0
-	for _, at := range flagPattern.FindAllStringIndex(sentence, -1) {
-		field := fieldOf(s, sentence[at[0]:at[1]])
-		if labels[field] == "" {
+	end, unlinked := 0, slices.Clone(questions)
+	for _, at := range spelledFlag.FindAllStringSubmatchIndex(sentence, -1) {
+		flag := string(spelledFlag.ExpandString(nil, "$1$2", sentence, at))
+		isAbout := func(q finding.Question) bool { return q.Option == flag }
+		o, ok := state.OptionFor(s.Job, finding.Question{Option: flag})
+		if !ok || !slices.ContainsFunc(questions, isAbout) {
 			continue
 		}
-		label := button("link", labels[field], click(state.GoTo, string(field)))
-		if s.Verified() != nil {
-			label = Text("“" + labels[field] + "” under “Change options”")
+		link := Group{Text(" "), linkTo(s, o)}
+		if o.Kind == state.Proposal { // Its button is right below.
+			link = nil
+		} else if bracketed := at[2] >= 0; bracketed {
+			link = Group{Text(" ("), linkTo(s, o), Text(")")}
 		}
-		nodes, end = append(nodes, text(sentence[end:at[0]]), label), at[1]
+		nodes = append(nodes, text(sentence[end:at[0]]), link)
+		end, unlinked = at[1], slices.DeleteFunc(unlinked, isAbout)
 	}
-	return append(nodes, text(sentence[end:]))
+	nodes = append(nodes, text(sentence[end:]))
+	for _, q := range unlinked {
+		if o, ok := state.OptionFor(s.Job, q); ok && o.Kind != state.Proposal {
+			nodes = append(nodes, Text(" See "), linkTo(s, o), Text("."))
+		}
+	}
+	return nodes
 }
 
-func fieldOf(s *state.State, flag string) state.Field {
-	field := state.Field(strings.TrimPrefix(flag, "--"))
-	switch {
-	case field != state.Select || s.Job == worker.Convert:
-		return field
-	case s.Job == worker.Compare:
-		return state.SelectA
+func linkTo(s *state.State, o state.Option) Node {
+	if s.Verified() != nil {
+		return Text("“" + o.Label + "” under “Change options”")
 	}
-	return state.LoRASelect
+	return button("link", o.Label, click(state.GoTo, string(o.Field)))
 }
 
-// isAsked reports whether a control that is seldom needed is in use, or named by a remedy.
-func isAsked(s *state.State, field state.Field) bool {
-	r := s.Report(s.Job)
-	if s.Fields.On(field) || r == nil {
-		return s.Fields.On(field)
+func fixOf(s *state.State, f finding.Finding) Node {
+	if f.Question == nil {
+		return text(f.Fix)
 	}
-	remedies := []string{r.Error}
-	for _, f := range r.Findings {
-		remedies = append(remedies, f.Fix)
+	return remedy(s, f.Fix, *f.Question)
+}
+
+// proposals offers each value that the job worked out, and only needs the user's word for.
+func proposals(s *state.State) Node {
+	var offers Group
+	for _, o := range s.Controls() {
+		if id := string(o.Field); o.Kind == state.Proposal && len(o.Choices) > 0 {
+			offers = append(offers, Div(button("plain", o.Label, ID(id), click(state.AcceptRename, o.Choices[0].Value), testID("accept-"+id))))
+		}
 	}
-	flags := flagPattern.FindAllString(strings.Join(remedies, " "), -1)
-	return slices.ContainsFunc(flags, func(flag string) bool { return fieldOf(s, flag) == field })
+	return offers
 }

@@ -14,9 +14,9 @@ import (
 
 func resumeScreen(s *state.State) Node {
 	report := s.Report(worker.Resume)
-	form := controls(s, textField(s, state.DatasetSize, "", "Gives the epoch and the offset in it."))
+	form := controls(s)
 	if report == nil || report.Resume == nil {
-		return Group{problem(s), pending(s), If(s.Fields.On(state.DatasetSize), form)}
+		return Group{problem(s), pending(s), If(report != nil || s.Fields.On(state.DatasetSize), form)}
 	}
 	r := report.Resume
 	t := worstTone(report.Findings)

@@ -78,9 +78,9 @@ func problem(s *state.State, remedies ...Node) Node {
 		button("plain", "Try again", click(state.Retry), testID("retry")))
 	switch {
 	case s.Problem() != "":
-		return callout(bad, Group{landmark(state.ProblemID), Role("alert")}, P(testID("error"), prose(s, s.Problem())), Group(remedies), retry)
+		return callout(bad, Group{landmark(state.ProblemID), Role("alert")}, P(testID("error"), remedy(s, s.Problem(), s.Asked()...)), Group(remedies), retry)
 	case s.Current != nil && s.Question() != "":
-		return callout(caution, testID("question"), P(prose(s, s.Question())))
+		return callout(caution, testID("question"), P(remedy(s, s.Question(), s.Asked()...)))
 	case s.Stopped:
 		return callout(neutral, nil, P(Text("This was stopped before it had an answer.")), retry)
 	}

@@ -1,0 +1,125 @@
+package state
+
+import (
+	"slices"
+
+	"depickle/app/internal/worker"
+	"depickle/core"
+	"depickle/core/finding"
+)
+
+// An Option is a row of the table from which fields are read and controls are built.
+type Option struct {
+	Field                    Field
+	Label, Help, Placeholder string
+	Jobs                     jobs
+	Kind                     Kind
+	Choices                  []Choice // of a Menu; the first is its default
+
+	read    reader                // is not called for an empty field
+	found   func(inputs) []string // further choices, which the files give
+	offered func(inputs) bool     // without it, the control shows only while it is asked for or set
+	idle    func(inputs) bool     // another option leaves this one without effect
+
+	answers    string // the option that jobs ask for, where that is not Field
+	neededBy   string // the code of the refusal that only waits for this
+	answeredBy string // the name of a file that says the same
+	ofPair     bool   // it describes particular checkpoints, and goes when they change
+}
+
+type jobs = []worker.Job
+
+// A Kind is the look of a control.
+type Kind int
+
+// The kinds.
+const (
+	Typed    Kind = iota // a line of text, with its choices as suggestions
+	Switch               // a checkbox
+	Menu                 // one of its choices
+	Proposal             // a button beside the remedy, which accepts the first choice
+)
+
+// A Choice is one value of an option.
+type Choice struct{ Value, Label string }
+
+func (o Option) isAskedBy(q finding.Question) bool {
+	return q.Option == string(o.Field) || q.Option == o.answers
+}
+
+// OptionFor returns the row that answers a job's question.
+func OptionFor(job worker.Job, q finding.Question) (Option, bool) {
+	for _, o := range options {
+		if slices.Contains(o.Jobs, job) && o.isAskedBy(q) {
+			return o, true
+		}
+	}
+	return Option{}, false
+}
+
+// Controls lists the options that the visible screen shows, with all their choices.
+func (s *State) Controls() (controls []Option) {
+	in := s.inputs(s.Job)
+	for _, o := range options {
+		if !slices.Contains(o.Jobs, s.Job) {
+			continue
+		}
+		_, asked := questionAbout(o, s.Report(s.Job))
+		wanted := s.Fields.On(o.Field) || o.offered != nil && o.offered(in)
+		if asked || wanted && !o.isIdle(in) {
+			o.Choices = s.choices(o, in)
+			controls = append(controls, o)
+		}
+	}
+	return controls
+}
+
+func (o Option) isIdle(in inputs) bool { return o.idle != nil && o.idle(in) }
+
+func questionAbout(o Option, r *core.Report) (finding.Question, bool) {
+	if r != nil {
+		if i := slices.IndexFunc(r.Questions, o.isAskedBy); i >= 0 {
+			return r.Questions[i], true
+		}
+	}
+	return finding.Question{}, false
+}
+
+func (s *State) choices(o Option, in inputs) []Choice {
+	if o.Kind == Menu && len(o.Choices) > 1 { // It has all that there are.
+		return o.Choices
+	}
+	var values []string
+	if o.found != nil {
+		values = o.found(in)
+	}
+	question, _ := questionAbout(o, s.Report(s.Job))
+	values = slices.Concat(values, question.Choices, s.proposed[o.Field])
+	if o.Kind == Menu {
+		values = append(values, s.Fields[o.Field])
+	}
+	choices := slices.Clone(o.Choices)
+	for _, value := range values {
+		if value != "" && !slices.ContainsFunc(choices, func(c Choice) bool { return c.Value == value }) {
+			choices = append(choices, Choice{value, value})
+		}
+	}
+	return choices
+}
+
+// keepChoices remembers what a question proposed, since the report that follows its answer no longer asks.
+func (s *State) keepChoices(field Field) {
+	for _, o := range options {
+		if question, asked := questionAbout(o, s.Report(s.Job)); asked && o.Field == field && o.Kind != Proposal {
+			s.proposed[field] = question.Choices
+		}
+	}
+}
+
+// isQuestion reports a refusal that only waits for the user to say what the files do not.
+func isQuestion(r *core.Report) bool {
+	return r.ErrorCode != "" && slices.ContainsFunc(options, func(o Option) bool {
+		_, asked := questionAbout(o, r)
+		return asked && o.neededBy == r.ErrorCode
+	})
+}

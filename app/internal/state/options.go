@@ -1,0 +1,172 @@
+package state
+
+import (
+	"cmp"
+
+	"depickle/app/internal/worker"
+	"depickle/core/export"
+	"depickle/core/ghost"
+	"depickle/core/lora"
+	"depickle/core/tensor"
+	"depickle/internal/option"
+)
+
+var (
+	loraJobs   = jobs{worker.Check, worker.Extract, worker.Load, worker.Merge}
+	scaledJobs = jobs{worker.Check, worker.Extract, worker.Merge}
+	modelJobs  = jobs{worker.Convert, worker.Merge}
+)
+
+// options has all that the page knows of each option, in the order of their controls.
+var options = []Option{
+	{
+		Field: Names, Label: "Names", Help: "PEFT loads only its own names.", Jobs: jobs{worker.Extract},
+		Kind: Menu, Choices: []Choice{{string(lora.NamesPEFT), "As PEFT loads them"}, {string(lora.NamesKeep), "Unchanged (MindSpeed)"}},
+		read:    as(word, func(q *worker.Query, names string) { q.LoRA.Names = lora.Names(names) }),
+		offered: always,
+	},
+
+	subtree(Select, "Weights", jobs{worker.Convert}, inputs.first, func(q *worker.Query, path string) { q.Convert.Select = path }),
+	subtree(LoRASelect, "Weights", loraJobs, inputs.first, func(q *worker.Query, path string) { q.LoRA.Select = path }),
+	subtree(SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, func(q *worker.Query, path string) { q.Compare.SelectA = path }),
+	subtree(SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, func(q *worker.Query, path string) { q.Compare.SelectB = path }),
+
+	// What a model's files may leave open.
+	{
+		Field: NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: jobs{worker.Convert},
+		read: as(whole, func(q *worker.Query, n int64) { q.Convert.NHead = n }),
+		idle: isPlain, neededBy: "need-n-head", answeredBy: "config.json",
+	},
+
+	// What an adapter's files may leave open.
+	{
+		Field: Adapter, Label: "Adapter name", Help: "Of those in the state.", Jobs: loraJobs,
+		Kind: Menu, Choices: []Choice{{"", "Choose…"}}, found: func(in inputs) []string { return in.adapter().LoRA.Adapters },
+		read:    as(word, func(q *worker.Query, name string) { q.LoRA.Adapter = name }),
+		offered: func(in inputs) bool { return len(in.adapter().LoRA.Adapters) > 1 }, neededBy: "lora-adapter", ofPair: true,
+	},
+	{
+		Field: Alpha, Label: "Alpha", Help: "Or drop adapter_config.json.", Jobs: scaledJobs,
+		read:    as(number, func(q *worker.Query, alpha float64) { q.LoRA.Alpha = &alpha }),
+		offered: lacksScale, idle: keepsNames, neededBy: "lora-alpha-missing", answeredBy: "adapter_config.json", ofPair: true,
+	},
+	{
+		Field: RSLoRA, Label: "rsLoRA", Help: "The scale is alpha / √r.", Jobs: scaledJobs, Kind: Switch,
+		read:    on(func(q *worker.Query) { q.LoRA.RSLoRA = true }),
+		offered: lacksScale, idle: keepsNames, answeredBy: "adapter_config.json", ofPair: true,
+	},
+	{
+		Field: Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: jobs{worker.Merge}, Kind: Menu,
+		Choices:  []Choice{{"", "Choose…"}, {string(lora.LayoutLinear), "linear: out × in"}, {string(lora.LayoutConv1D), "conv1d: in × out"}},
+		read:     as(word, func(q *worker.Query, layout string) { q.LoRA.Layout = lora.Layout(layout) }),
+		neededBy: "lora-layout", ofPair: true,
+	},
+	{
+		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge}, Kind: Proposal,
+		read:   as(lora.ParseRename, func(q *worker.Query, rename *lora.Rename) { q.LoRA.Rename = rename }),
+		ofPair: true,
+	},
+
+	// The output.
+	{
+		Field: Iteration, Label: "Iteration", Help: "Goes into the file’s name.", Jobs: jobs{worker.Extract},
+		read:    as(whole, func(q *worker.Query, n int64) { q.LoRA.Iteration = &n }),
+		offered: always, idle: func(in inputs) bool { return !keepsNames(in) },
+	},
+	{
+		Field: DType, Label: "Precision", Help: "Of floating-point tensors.", Jobs: modelJobs,
+		Kind: Menu, Choices: []Choice{{"", "Unchanged"}, {"F32", "float32"}, {"F16", "float16"}, {"BF16", "bfloat16"}},
+		read:    as(word, func(q *worker.Query, dtype string) { outputOf(q).DType = tensor.DType(dtype) }),
+		offered: always,
+	},
+	{
+		Field: ShardSize, Label: "Largest file", Help: "Such as 5GB, to write shards.", Placeholder: "No limit", Jobs: modelJobs,
+		read:    as(size, func(q *worker.Query, bytes int64) { outputOf(q).MaxShardSize = bytes }),
+		offered: always,
+	},
+	{
+		Field: Plain, Label: "Keep names and layout", Help: "Export it as it is, not as a Hugging Face GPT-2.", Jobs: jobs{worker.Convert},
+		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.Plain = true }),
+		offered: func(in inputs) bool { return in.of.IsGPT2 },
+	},
+	{
+		Field: Strict, Label: "Strict", Help: "Fail on missing and unexpected keys.", Jobs: jobs{worker.Load},
+		Kind: Switch, read: on(func(q *worker.Query) { q.LoRA.Strict = true }),
+		offered: always,
+	},
+
+	// The jobs that only read.
+	{
+		Field: MinSteps, Label: "Fewest steps", Help: "A shorter run fails.", Jobs: jobs{worker.Health},
+		Placeholder: spell(ghost.Defaults().MinSteps), read: as(whole, func(q *worker.Query, n int64) { q.Ghost.MinSteps = n }),
+		offered: always,
+	},
+	{
+		Field: LayerRatio, Label: "Layer ratio", Help: "Flags a layer this far above the lowest.", Jobs: jobs{worker.Health},
+		Placeholder: spell(ghost.Defaults().LayerRatio), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerRatio = x }),
+		offered: always,
+	},
+	{
+		Field: LayerFraction, Label: "Flagged share", Help: "More flagged layers fail.", Jobs: jobs{worker.Health},
+		Placeholder: spell(ghost.Defaults().LayerFraction), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerFraction = x }),
+		offered: always,
+	},
+	{
+		Field: DatasetSize, Label: "Samples in the dataset", Help: "Gives the epoch and the offset in it.", Jobs: jobs{worker.Resume},
+		read:    as(whole, func(q *worker.Query, n int64) { q.Resume.DatasetSize = n }),
+		offered: always,
+	},
+	{
+		Field: WeightsOnly, Label: "Weights only", Help: "Leave the training state unread.", Jobs: jobs{worker.Compare},
+		Kind: Switch, read: on(func(q *worker.Query) { q.Compare.WeightsOnly = true }),
+		offered: always,
+	},
+	{
+		Field: Swap, Label: "Swap A and B", Help: "Differences are relative to A.", Jobs: jobs{worker.Compare},
+		Kind: Switch, read: on(func(*worker.Query) {}), // It changes the pair, not the options.
+		offered: always,
+	},
+}
+
+// subtree returns the row that chooses the weights inside one of a job's checkpoints.
+func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Entry, set func(*worker.Query, string)) Option {
+	return Option{
+		Field: field, Label: label, Help: "The subtree to take.", Jobs: in, answers: option.Select,
+		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, found: func(in inputs) []string { return holder(in).Summary.Candidates },
+		read:    as(word, set),
+		offered: func(in inputs) bool { return len(holder(in).Summary.Candidates) > 1 }, ofPair: field != Select,
+	}
+}
+
+// inputs is what decides whether an option is of use.
+type inputs struct {
+	job      worker.Job
+	of, with *worker.Entry // as in [worker.Query]
+	fields   Fields
+}
+
+func (in inputs) first() *worker.Entry  { return in.of }
+func (in inputs) second() *worker.Entry { return cmp.Or(in.with, in.of) }
+
+// adapter returns the checkpoint that holds the adapter of a LoRA job.
+func (in inputs) adapter() *worker.Entry {
+	if in.job == worker.Check {
+		return in.first()
+	}
+	return in.second()
+}
+
+func always(inputs) bool        { return true }
+func isPlain(in inputs) bool    { return in.fields.On(Plain) }
+func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
+
+func keepsNames(in inputs) bool {
+	return in.job == worker.Extract && in.fields[Names] == string(lora.NamesKeep)
+}
+
+func outputOf(q *worker.Query) *export.Options {
+	if q.Job == worker.Convert {
+		return &q.Convert.Options
+	}
+	return &q.LoRA.Options
+}

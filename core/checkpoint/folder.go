@@ -1,7 +1,6 @@
 package checkpoint
 
 import (
-	"context"
 	"path"
 	"slices"
 
@@ -21,13 +20,15 @@ type folder struct {
 	weights []*Part
 	state   []*Part // optimizer, scheduler and the like
 	files   []source.File
-	doubts  []*Part  // the files that are no checkpoint, each with what it is instead
-	unused  []string // the subfolders that hold no checkpoint
+	doubts  []*Part // the files that are no checkpoint, each with what it is instead
+
+	findings []finding.Finding
 }
 
-func openFolder(ctx context.Context, name string, files []source.File) *folder {
-	assembled := assemble.Open(ctx, name, files)
-	f := &folder{name: name, files: assembled.Files, doubts: partsOf(assembled.Strays)}
+func (f *folder) isEmpty() bool { return len(f.weights)+len(f.state) == 0 }
+
+func sortParts(assembled *assemble.Folder) *folder {
+	f := &folder{name: assembled.Name, files: assembled.Files, doubts: partsOf(assembled.Strays), findings: assembled.Findings}
 	for _, p := range partsOf(assembled.Parts) {
 		if p.holdsWeights() {
 			f.weights = append(f.weights, p)
@@ -77,20 +78,21 @@ func (f *folder) checkpoints() (found []*Checkpoint) {
 		found = append(found, c)
 	}
 	for _, c := range found {
-		c.findings = f.describeUnused()
+		c.findings = slices.Clone(f.findings)
+		f.withholdConfig(c)
 	}
 	return found
 }
 
-func (f *folder) describeUnused() []finding.Finding {
-	if len(f.unused) == 0 {
+func (f *folder) describeUnused(subfolders []string) []finding.Finding {
+	if len(subfolders) == 0 {
 		return nil
 	}
 	unused := finding.Finding{
 		Severity: finding.Info, Code: "unused-folders", Basis: finding.NotChecked, Path: f.name,
-		Message: "Subfolders that hold no checkpoint are not used: " + human.List(f.unused, 6) + ".",
+		Message: "Subfolders that hold no checkpoint are not used: " + human.List(subfolders, 6) + ".",
 	}
-	if slices.Contains(f.unused, "additional_chat_templates") {
+	if slices.Contains(subfolders, "additional_chat_templates") {
 		unused.Severity, unused.Fix = finding.Warning, "Copy additional_chat_templates into any output, or its tokenizer has only the default template."
 	}
 	return []finding.Finding{unused}

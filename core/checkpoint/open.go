@@ -15,6 +15,7 @@ import (
 	"depickle/core/internal/assemble"
 	"depickle/core/source"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // Find opens every checkpoint among the files, those nearest the top first. There
@@ -28,22 +29,43 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 	if c := ambiguous(files); c != nil {
 		return []*Checkpoint{c}, nil
 	}
-	var folders []*folder
+	var assembled []*assemble.Folder
 	order := pathOrder()
 	for _, name := range slices.SortedFunc(maps.Keys(byFolder), order) {
 		slices.SortStableFunc(byFolder[name], func(a, b source.File) int { return order(a.Name, b.Name) })
-		folders = append(folders, openFolder(ctx, name, byFolder[name]))
+		assembled = append(assembled, assemble.Open(ctx, name, byFolder[name]))
 	}
-	var found []*Checkpoint
-	kept := lend(joinDistributedState(folders))
-	noteUnused(kept)
-	for _, f := range kept {
-		found = append(found, f.checkpoints()...)
+	var folders []*folder
+	for _, f := range assemble.JoinRankFolders(ctx, assembled) {
+		folders = append(folders, sortParts(f))
 	}
+	found := checkpointsIn(folders)
 	if len(found) == 0 {
 		found = append(found, nothingIn(folders))
 	}
 	return found, ctx.Err()
+}
+
+// checkpointsIn gives each folder's checkpoints what belongs to them in other folders.
+func checkpointsIn(folders []*folder) (found []*Checkpoint) {
+	lending := newLending(folders)
+	kept := lend(joinDistributedState(folders))
+	homes := lists.Where(kept, func(f *folder) bool { return !f.isEmpty() })
+	own := map[*folder][]*Checkpoint{}
+	for _, f := range homes {
+		own[f] = f.checkpoints()
+		for _, c := range own[f] {
+			lending.serve(c, f.name, len(homes) == 1 && len(own[f]) == 1)
+		}
+	}
+	unused := unusedBelow(lists.Where(kept, func(f *folder) bool { return !f.isEmpty() || !lending.isUsed(f.name) }))
+	for _, f := range homes {
+		for _, c := range own[f] {
+			c.findings = append(c.findings, f.describeUnused(unused[f])...)
+		}
+		found = append(found, own[f]...)
+	}
+	return found
 }
 
 // ambiguous stands for two folders that would otherwise be read as one, with the shards or
@@ -70,12 +92,26 @@ func groupByFolder(files []source.File) map[string][]source.File {
 			byFolder[path.Dir(file.Name)] = append(byFolder[path.Dir(file.Name)], file)
 		}
 	}
-	for name := range byFolder {
-		if cache, _, found := strings.Cut(name, "/snapshots/"); found && strings.HasPrefix(path.Base(cache), "models--") {
-			delete(byFolder, cache+"/blobs")
+	for _, name := range slices.Collect(maps.Keys(byFolder)) {
+		if path.Base(name) == "blobs" && assemble.IsCache(path.Dir(name)) {
+			resolveCache(byFolder, path.Dir(name))
 		}
 	}
 	return byFolder
+}
+
+// resolveCache keeps the snapshots of a cache or, if it came without them, its blobs under its own name.
+func resolveCache(byFolder map[string][]source.File, cache string) {
+	blobs := byFolder[cache+"/blobs"]
+	delete(byFolder, cache+"/blobs")
+	for name, files := range byFolder {
+		isVisible := func(file source.File) bool { return !strings.HasPrefix(path.Base(file.Name), ".") }
+		if strings.HasPrefix(name, cache+"/snapshots/") && slices.ContainsFunc(files, isVisible) {
+			return
+		}
+	}
+	maps.DeleteFunc(byFolder, func(name string, _ []source.File) bool { return strings.HasPrefix(name, cache+"/") })
+	byFolder[cache] = blobs
 }
 
 func isAppleDouble(file source.File) bool {
@@ -108,21 +144,22 @@ func lend(folders []*folder) (kept []*folder) {
 	return kept
 }
 
-// noteUnused gives each folder without a checkpoint to the nearest one above it that has some.
-func noteUnused(folders []*folder) {
-	homes := map[string]*folder{}
+// unusedBelow gives each folder without a checkpoint to the nearest one above it that has some.
+func unusedBelow(folders []*folder) map[*folder][]string {
+	homes, unused := map[string]*folder{}, map[*folder][]string{}
 	for _, f := range folders { // shallow before deep
-		if len(f.weights)+len(f.state) > 0 {
+		if !f.isEmpty() {
 			homes[f.name] = f
 			continue
 		}
 		for above := path.Dir(f.name); above != path.Dir(above); above = path.Dir(above) {
 			if home := homes[above]; home != nil {
-				home.unused = append(home.unused, strings.TrimPrefix(f.name, above+"/"))
+				unused[home] = append(unused[home], strings.TrimPrefix(f.name, above+"/"))
 				break
 			}
 		}
 	}
+	return unused
 }
 
 // nothingIn stands for files among which there is no checkpoint. It names the

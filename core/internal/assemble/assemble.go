@@ -8,6 +8,7 @@ import (
 	"path"
 	"slices"
 
+	"depickle/core/finding"
 	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -19,11 +20,13 @@ const Loose = "."
 // assemblers run in this order. Those before openEach take files that must not be
 // read one by one, and those after it join parts that are open.
 var assemblers = []func(context.Context, *Folder){
+	nameBlobs,
 	openDistributed,
 	openIndexed,
 	openNumbered,
 	openEach,
 	gatherRanks,
+	joinDisjoint, // last, because it has the least to go by
 }
 
 // A Folder is the files of one directory, on their way to becoming parts.
@@ -32,11 +35,15 @@ type Folder struct {
 	Files  []source.File // those that belong to no part, such as config.json
 	Parts  []*Part
 	Strays []*Part // the files that are no checkpoint, each with what it is instead
+	// Findings concern the folder, and so every checkpoint in it.
+	Findings []finding.Finding
+
+	given []source.File
 }
 
 // Open reads the headers of a folder's files. A part that is broken carries its error.
 func Open(ctx context.Context, name string, files []source.File) *Folder {
-	f := &Folder{Name: name, Files: files}
+	f := &Folder{Name: name, Files: files, given: files}
 	for _, assemble := range assemblers {
 		assemble(ctx, f)
 	}

@@ -1,8 +1,10 @@
 package assemble
 
 import (
+	"cmp"
 	"context"
 	"io/fs"
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -17,15 +19,21 @@ import (
 
 // openIndexed opens the shards that an index such as model.safetensors.index.json lists.
 func openIndexed(ctx context.Context, f *Folder) {
-	for _, index := range lists.Where(f.Files, isIndex) {
-		f.Take(readIndex(ctx, index, f.Files))
+	copies := byOriginalName(lists.Where(f.Files, isIndex))
+	for _, name := range slices.Sorted(maps.Keys(copies)) {
+		index := copies[name][0]
+		p := readIndex(ctx, index, f.Files)
+		for _, other := range copies[name][1:] {
+			p.setAside(&Part{Name: path.Base(other.Name), Files: []source.File{other}}, wanted{}, &Part{Name: p.Name, Files: p.Files})
+		}
+		f.Take(p)
 	}
 }
 
 // isIndex takes "model.safetensors.index.json" at its word, so that a broken one is
 // reported. A name such as "search.index.json" has to be borne out by the content.
 func isIndex(file source.File) bool {
-	weights, _, found := strings.Cut(path.Base(file.Name), ".index.")
+	weights, _, found := strings.Cut(originalName(file), ".index.")
 	if !found || !strings.HasSuffix(file.Name, ".json") {
 		return false
 	}
@@ -37,7 +45,7 @@ func isIndex(file source.File) bool {
 }
 
 func readIndex(ctx context.Context, index source.File, files []source.File) *Part {
-	p := &Part{Name: path.Base(index.Name), Format: "shards", Files: []source.File{index}}
+	p := &Part{Name: originalName(index), Format: "shards", Files: []source.File{index}}
 	root, err := pyjson.Read(index)
 	homes := root.Get("weight_map")
 	p.Err = err // A JSON error names the file itself.
@@ -48,18 +56,9 @@ func readIndex(ctx context.Context, index source.File, files []source.File) *Par
 	if p.Err != nil {
 		return p
 	}
-	var names []string
-	for _, home := range homes.Children() {
-		name := path.Clean(home.String())
-		if !fs.ValidPath(name) || strings.ContainsAny(name, `\:`) {
-			p.fail(finding.Problemf("outside-path", "An index may only name files in its own folder, so do not trust this one.",
-				"it points outside its folder, to %s", human.Clip(home.String(), 200)))
-			continue
-		}
-		names = append(names, name)
-	}
-	slices.Sort(names)
-	p.join(ctx, slices.Compact(names), files, homes)
+	shards, err := listShards(homes)
+	p.fail(err)
+	p.join(ctx, shards, files)
 	for name, home := range homes.Children() {
 		if p.Err == nil && len(name.String()) <= 4096 && !p.Root.Get(name.String()).Exists() {
 			p.fail(finding.Problemf("missing-tensor", "The index and the shards are not from the same save. Get both again.",
@@ -69,11 +68,33 @@ func readIndex(ctx context.Context, index source.File, files []source.File) *Par
 	return p
 }
 
+// listShards turns an index's weight_map inside out. Beside an error it returns the shards inside the folder.
+func listShards(homes tree.Node) (shards []wanted, err error) {
+	tensors := map[string]map[string]bool{}
+	for tensor, home := range homes.Children() {
+		name := path.Clean(home.String())
+		if !fs.ValidPath(name) || strings.ContainsAny(name, `\:`) {
+			err = cmp.Or(err, finding.Problemf("outside-path", "An index may only name files in its own folder, so do not trust this one.",
+				"it points outside its folder, to %s", human.Clip(home.String(), 200)))
+			continue
+		}
+		if tensors[name] == nil {
+			tensors[name] = map[string]bool{}
+		}
+		tensors[name][tensor.String()] = true
+	}
+	for _, name := range slices.Sorted(maps.Keys(tensors)) {
+		shards = append(shards, wanted{name, tensors[name]})
+	}
+	return shards, err
+}
+
 // claimStrays takes the shards that the index does not name, lest they pass for a checkpoint of their own.
 func (p *Part) claimStrays(files []source.File) {
 	var strays []string
 	for _, file := range files {
-		if numbered.MatchString(file.Name) && unnumbered(file.Name)+".index.json" == p.Name && !p.has(file) {
+		name := originalName(file)
+		if numbered.MatchString(name) && unnumbered(name)+".index.json" == p.Name && !p.has(file) {
 			p.Files, strays = append(p.Files, file), append(strays, path.Base(file.Name))
 		}
 	}

@@ -2,33 +2,170 @@ package assemble
 
 import (
 	"context"
+	"fmt"
 	"path"
+	"slices"
+	"sync"
 
 	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 const fixShards = "Give the whole folder, with every shard in it."
 
-// join makes one state dict of the named shards. If two hold the same tensor, homes says which counts.
-func (p *Part) join(ctx context.Context, names []string, files []source.File, homes tree.Node) {
-	byName := make(map[string]source.File, len(files))
-	for _, file := range files {
-		byName[path.Base(file.Name)] = file
+// A wanted shard is one file of a set.
+type wanted struct {
+	name    string
+	tensors map[string]bool // as the index lists them; nil without an index
+}
+
+// isHeldBy reports whether a file holds the tensors that the index lists for the shard, and no others.
+func (w wanted) isHeldBy(p *Part) bool {
+	if p.Err != nil || !tree.IsMapping(p.Root) || p.Root.Len() != len(w.tensors) {
+		return false
 	}
-	root := tree.NewDict()
+	for name := range p.Root.Children() {
+		if !w.tensors[name.String()] {
+			return false
+		}
+	}
+	return true
+}
+
+// join makes one state dict of the shards. If two hold the same tensor, the index says which counts.
+func (p *Part) join(ctx context.Context, shards []wanted, files []source.File) {
+	copies := byOriginalName(files)
+	others := sync.OnceValue(func() []*Part { return openUnclaimed(ctx, path.Ext(shards[0].name), shards, files) })
+	var found []*Part
+	var places []wanted
 	var missing []string
-	for _, name := range names {
-		file, ok := byName[name]
-		if !ok {
-			missing = append(missing, name)
+	for _, w := range shards {
+		shard := p.choose(ctx, w, slices.Concat(copies[w.name], keptNames(w.name, copies)))
+		if shard == nil && w.tensors != nil {
+			shard = p.chooseAmong(w, lists.Where(others(), w.isHeldBy))
+		}
+		if shard == nil {
+			missing = append(missing, w.name)
 			continue
 		}
-		shard, _ := openFile(ctx, file)
 		p.include(shard)
+		found, places = append(found, shard), append(places, w)
+	}
+	root := p.unite(found, places)
+	if len(missing) > 0 {
+		p.fail(errMissingShards(missing))
+	}
+	p.Globals = pickle.Merge(p.Globals)
+	p.setRoot(root)
+}
+
+func errMissingShards(names []string) error {
+	return finding.Problemf("missing-shard", fixShards,
+		"the set is incomplete, missing %s: %s", human.Count(len(names), "shard"), human.List(names, 5))
+}
+
+// keptNames returns the file of a shard whose own name only looks like that of a copy.
+func keptNames(name string, copies map[string][]source.File) []source.File {
+	original := originalName(source.File{Name: name})
+	if original == name {
+		return nil
+	}
+	return lists.Where(copies[original], func(file source.File) bool { return path.Base(file.Name) == name })
+}
+
+// choose opens a shard's file and its copies, and returns the one to read. The others become
+// the set's files too, lest one pass for a model of its own.
+func (p *Part) choose(ctx context.Context, w wanted, files []source.File) *Part {
+	var opened []*Part
+	for _, file := range files {
+		candidate, _ := openFile(ctx, file)
+		opened = append(opened, candidate)
+	}
+	chosen := p.chooseAmong(w, lists.Where(opened, func(candidate *Part) bool {
+		return candidate.Err == nil && (candidate.Name == w.name || w.tensors == nil || w.isHeldBy(candidate))
+	}))
+	if broken := slices.IndexFunc(opened, func(candidate *Part) bool { return candidate.Err != nil }); chosen == nil && broken >= 0 {
+		chosen = opened[broken]
+	}
+	for _, other := range opened {
+		if other != chosen {
+			p.setAside(other, w, chosen)
+		}
+	}
+	return chosen
+}
+
+// chooseAmong returns the first of the files that could be the shard, or nil.
+func (p *Part) chooseAmong(w wanted, usable []*Part) *Part {
+	if len(usable) == 0 {
+		return nil
+	}
+	chosen := usable[0]
+	if chosen.Name == w.name {
+		return chosen
+	}
+	for _, other := range usable[1:] {
+		if !looksAlike(chosen.Files[0], other.Files[0]) {
+			p.fail(finding.Problemf("several-checkpoints", "Remove the one that belongs to another model.",
+				"%s and %s differ, and either could be the shard %s", chosen.Name, other.Name, w.name))
+		}
+	}
+	because := "it holds exactly the tensors that the index lists for that shard"
+	if w.tensors == nil {
+		because = "its name is that of a second download of it"
+	}
+	p.Findings = append(p.Findings, finding.Finding{
+		Severity: finding.Warning, Code: "renamed-shard", Path: chosen.Name, Basis: finding.Heuristic,
+		Message: fmt.Sprintf("It is read as %s, because %s.", w.name, because),
+		Fix:     "Another model of this architecture has shards like these, so make sure that all the files are from one download.",
+	})
+	return chosen
+}
+
+// setAside takes a copy of a shard that is not read, and says why.
+func (p *Part) setAside(other *Part, w wanted, chosen *Part) {
+	unused := finding.Finding{Severity: finding.Warning, Code: "unused-copy", Path: other.Name}
+	switch {
+	case other.Err != nil:
+		unused.Message = fmt.Sprintf("It cannot be read, and %s is used instead.", chosen.Name)
+	case chosen == nil || chosen.Err != nil:
+		unused.Message = fmt.Sprintf("It is not used as %s, because it holds other tensors than the index lists.", w.name)
+	case looksAlike(chosen.Files[0], other.Files[0]):
+		unused.Severity, unused.Message = finding.Info, fmt.Sprintf("It looks like a copy of %s, and is not used.", chosen.Name)
+	default:
+		unused.Message = fmt.Sprintf("It differs from %s, which is used.", chosen.Name)
+		unused.Fix = "If two models were downloaded to this folder, give only the files of the one you mean."
+	}
+	p.Files, p.Globals, p.Findings = append(p.Files, other.Files...), append(p.Globals, other.Globals...), append(p.Findings, unused)
+}
+
+// openUnclaimed opens the files that could be a shard under quite another name.
+func openUnclaimed(ctx context.Context, extension string, shards []wanted, files []source.File) (parts []*Part) {
+	for _, file := range files {
+		name := originalName(file)
+		isShard := numbered.MatchString(name) || slices.ContainsFunc(shards, func(w wanted) bool { return w.name == name })
+		isOtherFormat := HasCheckpointName(name) && path.Ext(name) != extension
+		if isShard || isOtherFormat || slices.Contains(UsualNames, name) {
+			continue
+		}
+		if p, recognised := openFile(ctx, file); recognised {
+			parts = append(parts, p)
+		}
+	}
+	return parts
+}
+
+// unite puts the entries of the shards into one dict.
+func (p *Part) unite(shards []*Part, places []wanted) tree.Node {
+	root := tree.NewDict()
+	isListed := func(name string) bool {
+		return slices.ContainsFunc(places, func(w wanted) bool { return w.tensors[name] })
+	}
+	for i, shard := range shards {
 		if p.Metadata == nil {
 			p.Metadata = shard.Metadata
 		}
@@ -37,20 +174,17 @@ func (p *Part) join(ctx context.Context, names []string, files []source.File, ho
 		}
 		p.Format = shard.Format + " shards"
 		if !tree.IsMapping(shard.Root) {
-			p.fail(finding.Problemf("bad-shard", "Open each file by itself.", "the shard %s holds a %s, not a state dict", name, shard.Root.Kind()))
+			p.fail(finding.Problemf("bad-shard", "Open each file by itself.",
+				"the shard %s holds a %s, not a state dict", shard.Name, shard.Root.Kind()))
 		}
 		for key, value := range shard.Root.Children() {
-			switch home, taken := homes.Get(key.String()), tree.Of(root).Get(key.String()).Exists(); {
-			case taken && !home.Exists():
-				p.fail(finding.Problemf("duplicate-name", fixShards, "two shards both hold %s", human.Clip(key.String(), 200)))
-			case !taken || path.Clean(home.String()) == name:
+			switch name := key.String(); {
+			case !tree.Of(root).Get(name).Exists() || places[i].tensors[name]:
 				root.Put(key, value)
+			case p.Err == nil && !isListed(name):
+				p.fail(finding.Problemf("duplicate-name", fixShards, "two shards both hold %s", human.Clip(name, 200)))
 			}
 		}
 	}
-	if len(missing) > 0 {
-		p.fail(finding.Problemf("missing-shard", fixShards, "the set is incomplete, missing %s: %s", human.Count(len(missing), "shard"), human.List(missing, 5)))
-	}
-	p.Globals = pickle.Merge(p.Globals)
-	p.setRoot(tree.Of(root))
+	return tree.Of(root)
 }

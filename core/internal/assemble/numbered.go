@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strconv"
 
-	"depickle/core/internal/tree"
 	"depickle/core/source"
 )
 
@@ -21,26 +20,35 @@ func unnumbered(name string) string { return numbered.ReplaceAllString(path.Base
 // openNumbered opens the shards that have no index, but say in their names how many there are.
 func openNumbered(ctx context.Context, f *Folder) {
 	for {
-		i := slices.IndexFunc(f.Files, func(file source.File) bool { return numbered.MatchString(file.Name) && HasCheckpointName(file.Name) })
+		i := slices.IndexFunc(f.Files, isNumbered)
 		if i < 0 {
 			return
 		}
-		f.Take(readNumbered(ctx, f.Files[i], f.Files))
+		first := originalName(f.Files[i])
+		p := &Part{Name: unnumbered(first), Format: "shards"}
+		p.join(ctx, siblingsOf(first, byOriginalName(f.Files)), f.Files)
+		f.Take(p)
 	}
 }
 
-func readNumbered(ctx context.Context, first source.File, files []source.File) *Part {
-	match := numbered.FindStringSubmatch(path.Base(first.Name))
+func isNumbered(file source.File) bool {
+	return HasCheckpointName(file.Name) && numbered.MatchString(originalName(file))
+}
+
+// siblingsOf lists the shards that one shard's name implies. Some writers count from 0.
+func siblingsOf(first string, present map[string][]source.File) (shards []wanted) {
+	match := numbered.FindStringSubmatch(first)
 	count, _ := strconv.Atoi(match[3])
-	names := []string{match[0]}
+	names := []string{first}
 	for i := range count + 1 {
 		name := fmt.Sprintf("%s-%0*d-of-%s%s", match[1], len(match[2]), i, match[3], match[4])
-		if i > 0 || slices.ContainsFunc(files, func(f source.File) bool { return path.Base(f.Name) == name }) {
+		if i > 0 || present[name] != nil {
 			names = append(names, name)
 		}
 	}
 	slices.Sort(names)
-	p := &Part{Name: unnumbered(first.Name), Format: "shards"}
-	p.join(ctx, slices.Compact(names), files, tree.Node{})
-	return p
+	for _, name := range slices.Compact(names) {
+		shards = append(shards, wanted{name: name})
+	}
+	return shards
 }

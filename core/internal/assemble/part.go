@@ -23,6 +23,9 @@ type Part struct {
 	Metadata map[string]string // of safetensors
 	Globals  []finding.Global
 	Findings []finding.Finding
+
+	ranks      []int64 // those whose files it was gathered from
+	lacksRanks bool
 }
 
 func (p *Part) size() (size int64) {

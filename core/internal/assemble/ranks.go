@@ -1,7 +1,9 @@
 package assemble
 
 import (
+	"cmp"
 	"context"
+	"path"
 	"regexp"
 	"slices"
 
@@ -14,24 +16,28 @@ var digits = regexp.MustCompile(`\d+`)
 
 // gatherRanks replaces the files that ranks saved their DTensors or ShardedTensors in by one part for each set.
 func gatherRanks(_ context.Context, f *Folder) {
+	dropRepeatedRanks(f)
 	parts := f.Parts
 	files := make([]shard.File, len(parts))
 	for i, p := range parts {
 		p.fail(shard.RefuseSlices(p.Name, p.Metadata))
 		files[i] = shard.File{Name: p.Name, Root: p.Root}
+		if path.Dir(p.Files[0].Name) != f.Name { // Each rank has a folder.
+			files[i].Name = p.Files[0].Name
+		}
 	}
 	for _, set := range shard.Gather(files) {
 		var members []*Part
 		for _, i := range set.Members {
 			members = append(members, parts[i])
 		}
-		whole := &Part{Name: set.Name, Format: members[0].Format}
+		whole := &Part{Name: path.Base(set.Name), Format: members[0].Format, ranks: set.Ranks, lacksRanks: !set.Complete}
 		if len(members) > 1 {
 			whole.Format += " shards"
 		}
 		var unreadable []*Part
 		if !set.Complete { // The rank that is missing may be there, in a file that cannot be read.
-			unreadable = lists.Where(f.Parts, func(p *Part) bool { return !p.Root.Exists() && pattern(p.Name) == pattern(set.Name) })
+			unreadable = lists.Where(f.Parts, func(p *Part) bool { return !p.Root.Exists() && pattern(p.Name) == pattern(whole.Name) })
 		}
 		for _, p := range slices.Concat(members, unreadable) {
 			whole.include(p)
@@ -43,6 +49,21 @@ func gatherRanks(_ context.Context, f *Folder) {
 		}
 		f.replace(unreadable)
 		f.replace(members, whole)
+	}
+}
+
+// dropRepeatedRanks keeps one of a rank's file and its second download, which would pass for another save.
+func dropRepeatedRanks(f *Folder) {
+	single := lists.Where(f.Parts, func(p *Part) bool { return len(p.Files) == 1 && p.Err == nil })
+	place := func(p *Part) string { return path.Join(path.Dir(p.Files[0].Name), originalName(p.Files[0])) }
+	for _, namesakes := range lists.GroupBy(single, place) {
+		kept := slices.MinFunc(namesakes, func(a, b *Part) int { return cmp.Compare(len(a.Name), len(b.Name)) })
+		for _, p := range namesakes {
+			if p != kept && shard.IsRankFile(p.Root) && SameChecksums(p.Files[0], kept.Files[0]) {
+				kept.setAside(p, wanted{}, kept)
+				f.replace([]*Part{p})
+			}
+		}
 	}
 }
 

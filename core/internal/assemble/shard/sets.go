@@ -30,8 +30,9 @@ type File struct {
 
 // A Set is the files that the ranks wrote with one call each, gathered into one tree.
 type Set struct {
-	Name     string // "model_rank_*.pt", if the names follow a pattern
-	Members  []int  // indices of its files, by rank
+	Name     string  // "model_rank_*.pt", if the names follow a pattern
+	Members  []int   // indices of its files, by rank
+	Ranks    []int64 // as far as they are known
 	Complete bool
 	Root     tree.Node
 	Findings []finding.Finding
@@ -42,11 +43,8 @@ type Set struct {
 func Gather(files []File) (sets []Set) {
 	var ranks []*rankFile
 	for i, file := range files {
-		f := &rankFile{
-			File: file, index: i, rank: unknownRank, world: map[int64]bool{},
-			locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
-		}
-		if err := f.scan(file.Root, 0, 0, map[*tree.Container]bool{}); err != nil {
+		f, err := scanFile(file, i)
+		if err != nil {
 			sets = append(sets, Set{Name: file.Name, Members: []int{i}, Err: err})
 		} else if f.signature != 0 {
 			ranks = append(ranks, f)
@@ -56,6 +54,20 @@ func Gather(files []File) (sets []Set) {
 		sets = append(sets, gatherSet(members))
 	}
 	return sets
+}
+
+// IsRankFile reports whether a file's tree holds distributed tensors.
+func IsRankFile(root tree.Node) bool {
+	f, err := scanFile(File{Root: root}, 0)
+	return err == nil && f.signature != 0
+}
+
+func scanFile(file File, index int) (*rankFile, error) {
+	f := &rankFile{
+		File: file, index: index, rank: unknownRank, world: map[int64]bool{},
+		locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
+	}
+	return f, f.scan(file.Root, 0, 0, map[*tree.Container]bool{})
 }
 
 const (
@@ -106,15 +118,17 @@ func (f *rankFile) scan(n tree.Node, place uint64, depth int, seen map[*tree.Con
 
 var digits = regexp.MustCompile(`\d+`)
 
-// pattern returns the file's name with a "*" for its rank, or "" if the name does not hold the rank.
-func (f *rankFile) pattern() string {
-	for _, at := range slices.Backward(digits.FindAllStringIndex(f.Name, -1)) {
-		if number, err := strconv.ParseInt(f.Name[at[0]:at[1]], 10, 64); err == nil && number == f.rank {
-			return f.Name[:at[0]] + "*" + f.Name[at[1]:]
+// Pattern returns a name with a "*" for the rank, or "" if the name does not hold the rank.
+func Pattern(name string, rank int64) string {
+	for _, at := range slices.Backward(digits.FindAllStringIndex(name, -1)) {
+		if number, err := strconv.ParseInt(name[at[0]:at[1]], 10, 64); err == nil && number == rank {
+			return name[:at[0]] + "*" + name[at[1]:]
 		}
 	}
 	return ""
 }
+
+func (f *rankFile) pattern() string { return Pattern(f.Name, f.rank) }
 
 // sharedPattern returns the pattern that all the files follow, or "".
 func sharedPattern(files []*rankFile) string {
@@ -166,6 +180,9 @@ func gatherSet(files []*rankFile) Set {
 	roots := make([]held, len(files))
 	for i, f := range files {
 		set.Members, roots[i] = append(set.Members, f.index), held{f, f.Root}
+		if !f.isLoner() {
+			set.Ranks = append(set.Ranks, f.rank)
+		}
 	}
 	m := newMerger(incomplete(files))
 	set.Root, set.Err = m.merge(roots, "", 0)

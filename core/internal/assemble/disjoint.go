@@ -1,0 +1,212 @@
+package assemble
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tree"
+	"depickle/internal/human"
+	"depickle/internal/lists"
+)
+
+// joinDisjoint joins the parts of one model that have only a number to go by, such as
+// torchtune's hf_model_0001_0.pt and hf_model_0002_0.pt. The saves of one run are
+// numbered just so, but they hold the same names.
+func joinDisjoint(_ context.Context, f *Folder) {
+	joined := map[*Part]bool{}
+	for _, series := range numberedSeries(f.Parts) {
+		if slices.ContainsFunc(series, func(m numberedPart) bool { return joined[m.Part] }) {
+			continue
+		}
+		var members []*Part
+		for _, m := range series {
+			members = append(members, m.Part)
+		}
+		sound := lists.Where(members, func(p *Part) bool { return p.Err == nil })
+		missing, isCount := absentNames(series)
+		if len(sound) < 2 || !isCount || !areDisjointStateDicts(sound) {
+			continue
+		}
+		if doubt := whyNotOneModel(sound); doubt != "" {
+			noteApart(sound, doubt)
+			continue
+		}
+		f.replace(members, joinSeries(series[0].pattern, members, missing))
+		for _, p := range members {
+			joined[p] = true
+		}
+	}
+}
+
+// A numberedPart is a file, with one of the numbers in its name picked out.
+type numberedPart struct {
+	*Part
+	pattern       string // the name, with "*" for the number
+	number, width int
+}
+
+// numberedSeries returns the groups of files whose names differ in one number only.
+func numberedSeries(parts []*Part) [][]numberedPart {
+	var all []numberedPart
+	for _, p := range parts {
+		if len(p.Files) != 1 || RoleOfName(p.Name) != Weights {
+			continue
+		}
+		for _, at := range digits.FindAllStringIndex(p.Name, -1) {
+			if number, err := strconv.Atoi(p.Name[at[0]:at[1]]); err == nil {
+				all = append(all, numberedPart{p, p.Name[:at[0]] + "*" + p.Name[at[1]:], number, at[1] - at[0]})
+			}
+		}
+	}
+	return lists.GroupBy(all, func(m numberedPart) string { return m.pattern })
+}
+
+// absentNames lists the files that the numbers skip. If most would be, the numbers do not count parts.
+func absentNames(series []numberedPart) (names []string, isCount bool) {
+	present, last := map[int]bool{}, 0
+	for _, m := range series {
+		present[m.number], last = true, max(last, m.number)
+	}
+	if last >= 2*len(series) {
+		return nil, false
+	}
+	for number := 1; number < last; number++ {
+		if !present[number] {
+			names = append(names, strings.Replace(series[0].pattern, "*", fmt.Sprintf("%0*d", series[0].width, number), 1))
+		}
+	}
+	return names, true
+}
+
+func areDisjointStateDicts(parts []*Part) bool {
+	seen := map[string]bool{}
+	for _, p := range parts {
+		if !tree.IsMapping(p.Root) || len(p.Leaves) == 0 {
+			return false
+		}
+		for key, value := range p.Root.Children() {
+			if value.Kind() != tree.Tensor || seen[key.String()] {
+				return false
+			}
+			seen[key.String()] = true
+		}
+	}
+	return true
+}
+
+// layerNumber splits "model.layers.7.mlp.weight" at its first number.
+var layerNumber = regexp.MustCompile(`^(.+?\.)\d+(\..+)$`)
+
+// An outline is what a part's names and shapes tell of its model.
+type outline struct {
+	part   *Part
+	roots  map[string]bool     // the first word of the names of its numbered layers
+	sizes  map[int64]bool      // of all dimensions
+	layers map[string][]string // the dtypes and shapes that a tensor has in the numbered layers
+}
+
+func outlineOf(p *Part) outline {
+	o := outline{part: p, roots: map[string]bool{}, sizes: map[int64]bool{}, layers: map[string][]string{}}
+	for _, leaf := range p.Leaves {
+		for _, size := range leaf.Shape() {
+			o.sizes[size] = true
+		}
+		if match := layerNumber.FindStringSubmatch(leaf.Name); match != nil {
+			root, _, _ := strings.Cut(leaf.Name, ".")
+			name, form := match[1]+"*"+match[2], fmt.Sprint(leaf.DType(), " ", leaf.Shape())
+			o.roots[root] = true
+			if !slices.Contains(o.layers[name], form) {
+				o.layers[name] = append(o.layers[name], form)
+			}
+		}
+	}
+	return o
+}
+
+// whyNotOneModel returns what speaks against the parts being of one model, or "". Its
+// layers have to go on from file to file, and what lies outside them has to have their width.
+func whyNotOneModel(parts []*Part) string {
+	var layered, others []outline
+	for _, p := range parts {
+		if o := outlineOf(p); len(o.layers) > 0 {
+			layered = append(layered, o)
+		} else {
+			others = append(others, o)
+		}
+	}
+	if len(layered) == 0 {
+		return "they have no numbered layers that would go on from one to the next"
+	}
+	for i, o := range layered[1:] {
+		if doubt := o.whyNotAfter(layered[i]); doubt != "" {
+			return doubt
+		}
+	}
+	for _, o := range others {
+		for _, leaf := range o.part.Leaves {
+			shape := leaf.Shape()
+			if len(shape) == 2 && !slices.ContainsFunc(layered, func(l outline) bool { return l.sizes[shape[1]] }) {
+				return fmt.Sprintf("%s in %s has a width that the layers do not have", human.Clip(leaf.Name, 200), o.part.Name)
+			}
+		}
+	}
+	return ""
+}
+
+func (o outline) whyNotAfter(previous outline) string {
+	if !slices.ContainsFunc(slices.Collect(maps.Keys(o.roots)), func(root string) bool { return previous.roots[root] }) {
+		return fmt.Sprintf("the layers in %s are not named like those in %s", o.part.Name, previous.part.Name)
+	}
+	for _, name := range slices.Sorted(maps.Keys(o.layers)) {
+		forms, before := o.layers[name], previous.layers[name]
+		if before != nil && !slices.ContainsFunc(forms, func(form string) bool { return slices.Contains(before, form) }) {
+			return fmt.Sprintf("%s is %s in %s and %s in %s", human.Clip(name, 200), before[0], previous.part.Name, forms[0], o.part.Name)
+		}
+	}
+	return ""
+}
+
+func noteApart(parts []*Part, doubt string) {
+	apart := finding.Finding{
+		Severity: finding.Info, Code: "parts-not-joined", Basis: finding.Heuristic,
+		Message: fmt.Sprintf("%s are not read as one model, because %s.", human.List(namesOf(parts), 5), doubt),
+		Fix:     "If they are one, name them as shards: model-00001-of-00002.bin, and so on.",
+	}
+	for _, p := range parts {
+		apart.Path = p.Name
+		p.Findings = append(p.Findings, apart)
+	}
+}
+
+func joinSeries(name string, members []*Part, missing []string) *Part {
+	whole := &Part{Name: name}
+	for _, p := range members {
+		whole.include(p)
+	}
+	root := whole.unite(members, make([]wanted, len(members)))
+	if len(missing) > 0 {
+		whole.fail(errMissingShards(missing))
+	}
+	whole.Globals = pickle.Merge(whole.Globals)
+	whole.Findings = append(whole.Findings, finding.Finding{
+		Severity: finding.Warning, Code: "parts-joined", Path: name, Basis: finding.Heuristic,
+		Message: human.List(namesOf(members), 5) + " are read as one model: no index lists them, but they hold different tensors that fit together.",
+		Fix:     "Nothing in the files says which save they are from. If they are not of one, give only those that are.",
+	})
+	whole.setRoot(root)
+	return whole
+}
+
+func namesOf(parts []*Part) (names []string) {
+	for _, p := range parts {
+		names = append(names, p.Name)
+	}
+	return names
+}

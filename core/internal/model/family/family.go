@@ -26,8 +26,10 @@ type Family struct {
 	// Settings are what its forward pass depends on.
 	Settings []Setting
 
-	body    func(Config) []Parameter
-	buffers *regexp.Regexp // what older versions saved, and transformers passes over
+	widthKey  string
+	tokenHead string // the last layer of its token classifier
+	body      func(Config) []Parameter
+	buffers   *regexp.Regexp // what older versions saved, and transformers passes over
 }
 
 var families = []*Family{GPT2, Llama, Mistral, Qwen2, Qwen3}

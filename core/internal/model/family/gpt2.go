@@ -26,6 +26,7 @@ var GPT2 = &Family{
 		{Name: "scale_attn_by_inverse_layer_idx", Default: false},
 		{Name: "reorder_and_upcast_attn", Default: false},
 	},
+	widthKey: "n_embd", tokenHead: "classifier",
 	body: func(c Config) []Parameter {
 		return GPT2Sizes{
 			Vocab: c.Int("vocab_size"), Positions: c.Int("n_positions"), Width: c.Int("n_embd"), Inner: c.Int("n_inner"),

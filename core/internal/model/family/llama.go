@@ -75,7 +75,7 @@ func llamaLike(name, modelType string, extras func(Config) llamaExtras, own ...S
 	}
 	return &Family{
 		Name: name, ModelType: modelType, Stem: name, Causal: name + "ForCausalLM", Prefix: "model.", Embedding: "embed_tokens.weight",
-		Settings: slices.Concat(shared, own), buffers: rotaryBuffer,
+		Settings: slices.Concat(shared, own), buffers: rotaryBuffer, widthKey: "hidden_size", tokenHead: "score",
 		body: func(c Config) []Parameter { return llamaBody(c, extras(c)) },
 	}
 }

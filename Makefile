@@ -8,7 +8,7 @@ LINTER  := .cache/golangci-lint-v2.15.0/golangci-lint
 RELEASE  = depickle-$(VERSION)-$(shell go env GOOS)-$(shell go env GOARCH)
 
 # Go's own cache knows what is up to date.
-.PHONY: build run test test-firefox lint bench install dist simd check-simd clean dist/index.html bin/depickle bin/depickle-serve
+.PHONY: build run test test-firefox test-webkit lint bench install dist simd check-simd clean dist/index.html bin/depickle bin/depickle-serve
 
 build: dist/index.html bin/depickle bin/depickle-serve
 
@@ -33,10 +33,16 @@ test-firefox:
 	@.ci/need-browser firefox
 	go test -count=1 -timeout 20m -tags firefox -run Firefox ./browsertests
 
+# WebKitGTK has no headless mode.
+test-webkit:
+	@.ci/need-browser webkit
+	@command -v xvfb-run >/dev/null || .ci/apt-install xvfb xauth
+	xvfb-run -a go test -count=1 -timeout 20m -tags webkit -run WebKit ./browsertests
+
 lint: $(LINTER)
-	go vet -tags firefox ./...
+	go vet -tags firefox,webkit ./...
 	GOOS=js GOARCH=wasm go vet $(WASM_PACKAGES)
-	$(LINTER) run --build-tags firefox ./...
+	$(LINTER) run --build-tags firefox,webkit ./...
 	GOOS=js GOARCH=wasm $(LINTER) run $(WASM_PACKAGES)
 
 WASM_PACKAGES := ./app/... ./cmd/wasm/... ./core/...

@@ -26,8 +26,8 @@ func (p *page) convertDropped(c fixture.Case) {
 	c.CheckOutput(p.t, p.downloadOutputs())
 }
 
-func TestPageIsAtMost4MB(t *testing.T) {
-	if size := len(fixture.Read(t, product.path(t))); size > 4_000_000 {
+func TestPageIsAtMost5MB(t *testing.T) {
+	if size := len(fixture.Read(t, product.path(t))); size > 5_000_000 {
 		t.Errorf("the page has %d bytes", size)
 	}
 }
@@ -108,14 +108,6 @@ func TestFilesGivenBeforeTheProgramStartsAreKept(t *testing.T) {
 			p.convertDropped(c)
 		})
 	}
-}
-
-func TestBrowserThatCannotRunTheProgramSaysSo(t *testing.T) {
-	p := newTab(t)
-	p.beforeLoad("delete window.WebAssembly")
-	p.must(p.Do(chromedp.Navigate(product.serve(t))))
-	p.waitState("failed")
-	p.waitText(id("error"), "command line")
 }
 
 func TestSaveToAFolder(t *testing.T) {

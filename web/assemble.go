@@ -2,16 +2,15 @@ package main
 
 import (
 	"bytes"
-	"compress/gzip"
 	"crypto/sha256"
 	"embed"
-	"encoding/ascii85"
 	"encoding/base64"
 	"fmt"
 	"io/fs"
 	"path"
 	"strings"
 	"text/template"
+	"unicode/utf8"
 
 	"depickle/app"
 )
@@ -34,10 +33,10 @@ func assemble(wasm []byte, goSupport, version string) ([]byte, error) {
 	}
 	p := parts{
 		Icon:        base64.StdEncoding.EncodeToString([]byte(text("icon.svg"))),
-		Style:       text("style.css"),
+		Style:       inASCII(text("style.css"), `\%06x `),
 		FirstScreen: app.FirstScreen(version),
-		Runtime:     goSupport + text("simd.js", "runtime.js", "storage.js"),
-		Page:        text("morph.js", "input.js", "page.js"),
+		Runtime:     inASCII(goSupport+text("simd.js", "runtime.js", "reader.js", "storage.js"), `\u{%x}`),
+		Page:        inASCII(text("needs.js", "morph.js", "input.js", "page.js"), `\u{%x}`),
 		Program:     pack(wasm),
 		SIMD:        pack(asset("simd.wasm")),
 		Samples:     samples,
@@ -67,6 +66,19 @@ func text(names ...string) string {
 	return joined.String()
 }
 
+// inASCII escapes other characters, so that a hash holds whatever charset a host claims.
+func inASCII(source, escape string) string {
+	var escaped strings.Builder
+	for _, r := range source {
+		if r < utf8.RuneSelf {
+			escaped.WriteRune(r)
+		} else {
+			fmt.Fprintf(&escaped, escape, r)
+		}
+	}
+	return escaped.String()
+}
+
 func hash(source string) string {
 	sum := sha256.Sum256([]byte(source))
 	return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"
@@ -83,17 +95,4 @@ func packSamples() (map[string]string, error) {
 		return nil
 	})
 	return samples, err
-}
-
-// pack compresses data and spells it in Ascii85, which is 6% shorter than base64.
-// unpack in page.js undoes it.
-func pack(data []byte) string {
-	var text strings.Builder
-	encoder := ascii85.NewEncoder(&text)
-	zipper, _ := gzip.NewWriterLevel(encoder, gzip.BestCompression) // The level is valid, and a builder takes every write.
-	_, _ = zipper.Write(data)
-	_ = zipper.Close()
-	_ = encoder.Close()
-	// A "<" could end the element, and without the short form of zero all groups are alike.
-	return strings.NewReplacer("<", "~", "z", "!!!!!").Replace(text.String())
 }

@@ -1,41 +1,51 @@
 // Unpacks what is inlined in the page and starts the program.
 
-/**
- * @param {string} text Ascii85, with "~" in place of "<"
- * @returns {Uint8Array}
- */
-function fromAscii85(text) {
-  const digits = new TextEncoder().encode(text + "uuuu"); // The last group may be short.
-  const words = new DataView(new ArrayBuffer(Math.ceil(text.length / 5) * 4));
-  for (let i = 0, at = 0; at < words.byteLength; at += 4) {
-    let word = 0;
-    for (const end = i + 5; i < end; i++) word = (word * 85 + (digits[i] === 126 ? 60 : digits[i]) - 33) | 0;
-    words.setInt32(at, word);
-  }
-  return new Uint8Array(words.buffer, 0, Math.floor(text.length * 4 / 5));
+/** The value of each of the 116 digits that pack.go spells data in. */
+const digitValues = new Uint8Array(128);
+for (let code = 0, value = 0; code < 128; code++) {
+  if (!"\0\t\n\v\f\r\x1a\x1b <{\x7f".includes(String.fromCharCode(code))) digitValues[code] = value++;
 }
 
 /**
- * @param {Element} element holds what pack in assemble.go made
+ * @param {string} text seven digits for every six bytes
+ * @returns {Uint8Array}
+ */
+function fromDigits(text) {
+  const digits = new TextEncoder().encode(text);
+  const bytes = new Uint8Array(Math.floor(digits.length / 7) * 6);
+  const groups = new DataView(bytes.buffer);
+  for (let i = 0, at = 0; at < bytes.length; at += 6) {
+    let group = 0;
+    for (const end = i + 7; i < end; i++) group = group * 116 + digitValues[digits[i]];
+    groups.setUint16(at, group / 2 ** 32);
+    groups.setUint32(at + 2, group);
+  }
+  return bytes.subarray(bytes.findIndex(Boolean));
+}
+
+/**
+ * @param {Element} element holds what pack in pack.go made
  * @param {string} [type]
  * @returns {Response}
  */
 function unpack(element, type = "application/octet-stream") {
-  const stream = new Response(fromAscii85(element.textContent)).body.pipeThrough(new DecompressionStream("gzip"));
+  const stream = new Response(fromDigits(element.textContent)).body.pipeThrough(new DecompressionStream("gzip"));
   return new Response(stream, { headers: { "Content-Type": type } });
 }
+
+const otherWays = "a current Chrome, Edge, Firefox or Safari with WebAssembly allowed, or the command line";
 
 /**
  * Says why the page cannot work. Go is not there to render it.
  * @param {string} reason
+ * @param {string} [remedy]
  */
-function showFatal(reason) {
+function showFatal(reason, remedy = `Reload the page. If that does not help, use ${otherWays}.`) {
   const message = document.createElement("p");
   message.className = "fatal";
-  message.role = "alert";
+  message.setAttribute("role", "alert");
   message.dataset.testid = "error";
-  message.textContent = `depickle cannot run: ${reason.split("\n")[0]}. Reload the page. ` +
-    "If that does not help, use a current Chrome, Edge or Firefox with WebAssembly allowed, or the command line.";
+  message.textContent = `depickle cannot run: ${reason.split("\n")[0]}. ${remedy}`;
   document.querySelector("[data-testid=status]")?.setAttribute("data-state", "failed");
   document.getElementById("app").prepend(message);
 }
@@ -43,6 +53,8 @@ function showFatal(reason) {
 addEventListener("DOMContentLoaded", async () => {
   const app = document.getElementById("app");
   const firstScreen = app.innerHTML;
+  const missing = missingFeatures();
+  if (missing.length > 0) return showFatal(`this browser lacks ${missing.join(", ")}`, `Use ${otherWays}.`);
   try {
     const modules = {
       program: await WebAssembly.compileStreaming(unpack(document.getElementById("program"), "application/wasm")),
@@ -58,7 +70,7 @@ addEventListener("DOMContentLoaded", async () => {
     host.render = (/** @type {string} */ html) => morph(app, html);
     host.startWorker = (/** @type {string} */ name) => {
       const worker = new Worker(script, { name: "depickle" });
-      worker.postMessage({ modules, host: { name, canPickFolder: host.canPickFolder, rehearsal } });
+      worker.postMessage({ modules, host: { name, canPickFolder: host.canPickFolder, rehearsal } }, [offerReads()]);
       rehearsal = null; // Later workers find the code compiled.
       return worker;
     };

@@ -37,9 +37,10 @@ if (!globalThis.document) {
   // A stack overflow is thrown at whichever timer or promise resumed Go.
   onerror = (message) => (died(message), true);
   onunhandledrejection = (event) => (died(event.reason), event.preventDefault());
-  onmessage = (first) => {
+  onmessage = async (first) => {
     onmessage = (event) => host.deliver(event.data);
     Object.assign(host, first.data.host);
+    await readThroughPageIfNeeded(first.ports[0]);
     runGo(first.data.modules, died);
   };
 }

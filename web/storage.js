@@ -52,3 +52,23 @@ host.storeBlob = (database, key, bytes) => new Promise((resolve, reject) => {
     read.onerror = () => reject(read.error);
   };
 });
+
+/**
+ * Whether IndexedDB takes Blobs, which it does not in Safari's private windows.
+ * The database's creation is called off, so nothing is left.
+ * @returns {Promise<boolean>}
+ */
+host.canStoreBlobs = () => new Promise((resolve) => {
+  let stored = false;
+  const open = indexedDB.open("depickle-trial");
+  open.onupgradeneeded = () => {
+    open.result.createObjectStore("parts").put(new Blob(["."]), 0).onsuccess = () => {
+      stored = true;
+      open.transaction.abort();
+    };
+  };
+  open.onerror = (event) => {
+    event.preventDefault();
+    resolve(stored);
+  };
+});

@@ -8,12 +8,15 @@ import (
 	"time"
 )
 
-// WatchMemory samples the browser's whole process tree until stop is called,
-// which returns the most bytes that it added. It needs Linux's /proc.
-func (b *Browser) WatchMemory() (stop func() int64) {
-	idle, result := treeMemory(fmt.Sprint(b.PID())), make(chan int64)
+// WatchMemory watches the browser's processes, as [WatchProcesses] does.
+func (b *Browser) WatchMemory() (stop func() int64) { return WatchProcesses(b.PID()) }
+
+// WatchProcesses samples a whole process tree until stop is called, which
+// returns the most bytes that it added. It needs Linux's /proc.
+func WatchProcesses(root int) (stop func() int64) {
+	idle, result := treeMemory(fmt.Sprint(root)), make(chan int64)
 	go func() {
-		for peak := idle; ; peak = max(peak, treeMemory(fmt.Sprint(b.PID()))) {
+		for peak := idle; ; peak = max(peak, treeMemory(fmt.Sprint(root))) {
 			select {
 			case result <- peak - idle:
 				return

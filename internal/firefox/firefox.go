@@ -148,11 +148,6 @@ func (b *Browser) Eval(expression string, value any) error {
 	return b.call("WebDriver:ExecuteScript", params{"script": "return " + expression, "args": []any{}}, value)
 }
 
-// Wait returns once a JavaScript expression, or the promise that it gives, is truthy.
-func (b *Browser) Wait(expression string) error {
-	return b.Eval("(async () => { while (!await ("+expression+")) await new Promise(go => setTimeout(go, 20)) })()", nil)
-}
-
 // Click waits for an element that matches a CSS selector, and clicks it.
 func (b *Browser) Click(selector string) error {
 	return b.onElement(selector, "WebDriver:ElementClick", params{})

@@ -19,9 +19,10 @@ import (
 // layer and those after it. One that is not listed belongs to its parent.
 var layers = [][]string{
 	{"cmd/wasm", "cmd/serve", "cmd/depickle", "bench"},
-	{"browsertests", "internal/chrome", "internal/firefox", "internal/fixture"},
+	{"browsertests", "internal/chrome", "internal/firefox", "internal/webkit", "internal/fixture"},
 	{"web"},
 	{"app"},
+	{"internal/wording"},
 	{"core"},
 	{"core/ghost", "core/resume", "core/compare"},
 	{"core/convert", "core/lora"},
@@ -43,8 +44,8 @@ var reserved = map[string][]string{
 	"syscall/js":            {"app/internal/browser"},
 	"unsafe":                {"core/internal/compute/kernel"},
 	"maragu.dev":            {"app/internal/view"},
-	"net":                   {"cmd/serve", "bench", "internal/firefox"},
-	"os/exec":               {"web", "bench", "internal/chrome", "internal/firefox"},
+	"net":                   {"cmd/serve", "bench", "internal/firefox", "internal/webkit"},
+	"os/exec":               {"web", "bench", "internal/chrome", "internal/firefox", "internal/webkit"},
 	"github.com/nlpodyssey": {"core/internal/format/pickle"},
 }
 

@@ -69,7 +69,7 @@ func (b *blobReader) ReadAt(p []byte, offset int64) (int, error) {
 
 // probe reads a byte, which fails if the file behind the blob has changed or gone.
 func probe(blob js.Value) error {
-	_, err := call(blob.Call("slice", 0, 1), "arrayBuffer")
+	_, err := call(host, "readBlob", blob.Call("slice", 0, 1))
 	return err
 }
 

@@ -30,10 +30,13 @@ var bestStore = sync.OnceValue(func() Store {
 	if opfsRoot().Truthy() {
 		return OPFS
 	}
-	if _, err := call(indexedDB, "databases"); err == nil {
-		return IndexedDB
+	if _, err := call(indexedDB, "databases"); err != nil {
+		return Memory
 	}
-	return Memory
+	if can, err := call(host, "canStoreBlobs"); err != nil || !can.Bool() {
+		return Memory
+	}
+	return IndexedDB
 })
 
 // fixedAbilities leaves out the room, which changes.

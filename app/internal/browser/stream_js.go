@@ -16,7 +16,7 @@ const (
 
 // streams reads Blobs through BYOB readers, the one way that is fast and leaves
 // no garbage. A stream stays open for the read that follows on, so the browser
-// reads ahead while Go computes.
+// reads ahead while Go computes. Where there are none, web/reader.js has a stand-in.
 var streams = streamPool{inputs: map[*blobReader]bool{}}
 
 var spareBuffers = make(chan js.Value, maxStreams)
@@ -125,7 +125,7 @@ func forgetReads() (inputs map[*blobReader]bool) {
 }
 
 func newStream(b *blobReader, start, end int64) *stream {
-	reader := b.blob.Call("slice", start, end).Call("stream").Call("getReader", object{"mode": "byob"})
+	reader := host.Call("openReader", b.blob.Call("slice", start, end))
 	return &stream{of: b, reader: reader, next: start, end: end}
 }
 

@@ -1,0 +1,127 @@
+//go:build firefox || webkit
+
+package browsertests
+
+import (
+	"fmt"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"depickle/internal/fixture"
+)
+
+// A driver works the one tab of a browser other than Chromium.
+type driver interface {
+	Navigate(url string) error
+	Eval(expression string, value any) error
+	Click(selector string) error
+	Choose(selector string, paths ...string) error
+}
+
+// driven is that tab, which fails its test when a step fails.
+type driven struct {
+	driver
+	t *testing.T
+}
+
+func drive(t *testing.T, browser driver, url string) driven {
+	t.Helper()
+	d := driven{browser, t}
+	d.must(d.Navigate(url))
+	d.waitState("empty")
+	return d
+}
+
+// wait returns once a JavaScript expression, or the promise that it gives, is truthy.
+func (d driven) wait(expression string) {
+	d.t.Helper()
+	d.must(d.Eval("(async () => { while (!await ("+expression+")) await new Promise(go => setTimeout(go, 20)) })()", nil))
+}
+
+func (d driven) must(err error) {
+	d.t.Helper()
+	if err != nil {
+		var shown string
+		_ = d.Eval("document.querySelector('#log')?.textContent ?? document.body.innerText.slice(0, 3000)", &shown)
+		d.t.Fatalf("%v; the page shows:\n%s", err, shown)
+	}
+}
+
+func (d driven) text(expression string) (text string) {
+	d.t.Helper()
+	d.wait(expression)
+	d.must(d.Eval(expression+".textContent", &text))
+	return text
+}
+
+func (d driven) waitState(want string) {
+	d.t.Helper()
+	state, got := element(id("status"))+"?.dataset.state", ""
+	d.wait(fmt.Sprintf(`[%q, "failed"].includes(%s)`, want, state))
+	d.must(d.Eval(state, &got))
+	if got != want {
+		d.must(fmt.Errorf("the state is %s, want %s", got, want))
+	}
+}
+
+// give chooses files, and those in folders. No driver can drag files or work the folder dialog.
+func (d driven) give(paths ...string) {
+	d.t.Helper()
+	var files []string
+	for _, path := range paths {
+		inside, _ := filepath.Glob(filepath.Join(path, "*"))
+		if len(inside) == 0 {
+			inside = []string{path}
+		}
+		files = append(files, inside...)
+	}
+	d.must(d.Choose(id("file-input"), files...))
+	d.waitState("ready")
+}
+
+// write runs a job to "verified", and returns the names of its outputs.
+func (d driven) write(job string, c fixture.Case) (names []string) {
+	d.t.Helper()
+	d.give(c.Paths()...)
+	d.must(d.Click(id(job)))
+	d.waitState("verified")
+	d.must(d.Eval(outputNames, &names))
+	return names
+}
+
+func (d driven) judge(c fixture.Case) {
+	d.t.Helper()
+	d.give(c.Paths()...)
+	if got, want := d.text(element(id("ghost-verdict"))), c.Ghost["verdict"].(string); !strings.Contains(got, want) {
+		d.t.Errorf("got the verdict %q, want %s", got, want)
+	}
+}
+
+// send gives a command to the exercise page.
+func (d driven) send(c command) { d.t.Helper(); d.must(d.Eval(commandScript(c), nil)) }
+
+// expect checks that one of the exercise page's events of a type holds some text.
+func (d driven) expect(event string, index int, want string) {
+	d.t.Helper()
+	if got := d.text(fmt.Sprintf(`document.querySelectorAll("#log .%s")[%d]`, event, index)); !strings.Contains(got, want) {
+		d.t.Fatalf("%s: got %s, want %s", event, got, want)
+	}
+}
+
+// exerciseStore reads, copies and cancels on the exercise page. It leaves two copies of the input staged.
+func (d driven) exerciseStore(store, input string) {
+	d.t.Helper()
+	d.expect("Abilities", 0, `"Store":"`+store)
+	d.must(d.Choose("#files", input))
+	d.expect("Dropped", 0, "noise")
+	d.send(command{"do": "sample"})
+	d.expect("Replied", 0, sampleSum(d.t, input, 0))
+	d.send(command{"do": "scratch"})
+	d.expect("Replied", 1, "ok")
+	d.send(command{"do": "copy", "outputs": 2})
+	d.expect("Replied", 2, "ok")
+	d.send(command{"do": "stall"})
+	d.expect("Replied", 3, "stalled")
+	d.send(command{"do": "cancel"})
+}

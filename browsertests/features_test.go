@@ -1,0 +1,96 @@
+package browsertests
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/chromedp/chromedp"
+
+	"depickle/internal/fixture"
+)
+
+// inWorkersFirst makes the page's workers run a script ahead of their own.
+func (p *page) inWorkersFirst(script string) {
+	p.t.Helper()
+	p.beforeLoad(`window.Blob = class extends Blob {
+		constructor(parts, options) { super(options?.type === "text/javascript" ? [` + "`" + script + ";`" + `, ...parts] : parts, options) }
+	}`)
+}
+
+const withoutStreams = `Blob.prototype.stream = () => { throw new TypeError("no BYOB reader") }`
+
+func TestReadsWithoutBYOBReaders(t *testing.T) {
+	e := &exercise{page: newTab(t), seen: map[string]int{}}
+	e.inWorkersFirst(withoutStreams)
+	e.visit(exerciseSite.serve(t))
+	var input string
+	for _, size := range []int64{1, 65537, oddSize} {
+		input = noise(t, 0, size)
+		e.give(input)
+		e.ask(command{"do": "sample"}, sampleSum(t, input, 0))
+	}
+	e.inWorker(`if (hasBYOB) throw new Error("the worker has BYOB readers")`)
+	e.ask(command{"do": "copy"}, "ok")
+	e.downloadCopies(1, input)
+	e.must(os.Remove(input))
+	e.ask(command{"do": "copy"}, "file-changed")
+}
+
+func TestConvertsWhereTheWorkerLacksAWayToRead(t *testing.T) {
+	for name, script := range map[string]string{
+		"no BYOB readers": withoutStreams,
+		"no reads at all": withoutStreams + `; Blob.prototype.arrayBuffer = () => Promise.reject(new DOMException("", "NotReadableError"))`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			p, c := newTab(t), fixture.Load(t, hostingCase)
+			p.inWorkersFirst(script)
+			p.visit(product.serve(t))
+			p.drop(c.Paths()...)
+			p.convertDropped(c)
+		})
+	}
+}
+
+func TestMissingFeaturesAreNamed(t *testing.T) {
+	for script, want := range map[string]string{
+		"delete window.WebAssembly":                               "lacks WebAssembly.",
+		"WebAssembly.validate = () => false":                      "lacks WebAssembly.",
+		"delete window.Worker; delete window.DecompressionStream": "lacks Web Workers, DecompressionStream.",
+		"delete Blob.prototype.arrayBuffer":                       "lacks Blob.arrayBuffer.",
+	} {
+		t.Run(script, func(t *testing.T) {
+			p := newTab(t)
+			p.beforeLoad(script)
+			p.must(p.Do(chromedp.Navigate(product.serve(t))))
+			p.waitState("failed")
+			p.waitText(id("error"), want)
+			p.waitText(id("error"), "command line")
+			p.screenshot("missing-feature")
+		})
+	}
+}
+
+func TestPageSurvivesWhatHostsDoToText(t *testing.T) {
+	html := string(fixture.Read(t, product.path(t)))
+	crlf := filepath.Join(t.TempDir(), "crlf.html")
+	if err := os.WriteFile(crlf, []byte("\uFEFF"+strings.ReplaceAll(html, "\n", "\r\n")), 0o666); err != nil {
+		t.Fatal(err)
+	}
+	latin1 := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "text/html; charset=iso-8859-1")
+		_, _ = w.Write([]byte(html))
+	}))
+	t.Cleanup(latin1.Close)
+	for name, url := range map[string]string{"a BOM and CRLF": "file://" + crlf, "another charset": latin1.URL} {
+		t.Run(name, func(t *testing.T) {
+			p := newTab(t)
+			p.visit(url)
+			p.click(id("sample-nanogpt-run"))
+			p.waitState("ready")
+		})
+	}
+}

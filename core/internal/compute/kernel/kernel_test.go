@@ -83,6 +83,10 @@ func calls(rows, cols int) map[string]func() {
 		"LowRank16":        func() { LowRank(out, values, values, rows, cols, rank) },
 		"Add":              func() { Add(out, values, values) },
 		"Audit":            func() { Audit(values, values, out, 0.01, 0) },
+		"Multiply":         func() { Multiply(out, values, values, 1, 2) },
+		"Exponentiate":     func() { Exponentiate(out, 1) },
+		"GELU":             func() { copy(out, values); GELU.Apply(out) },
+		"Product":          func() { Product(GridOf(out, rank, rows), GridOf(values, rank, cols), WeightsOf(src, F32, rows, cols)) },
 		"Dot": func() {
 			for r := range rows {
 				Dot(values[r*cols:][:cols], probe)

@@ -21,6 +21,17 @@ type routines struct {
 	// These two are indexed by element size. Rows, and the columns of transpose, come in tileSide.
 	transpose       [5]func(dst *byte, dstStride uintptr, src *byte, srcStride, rows, cols uintptr)
 	equalTransposed [5]func(t *byte, tStride uintptr, src *byte, srcStride, rows, cols uintptr) bool
+
+	// addTiles takes whole tiles of rows and columns, and a depth in depthStep.
+	addTiles func(sums, x *float32, xStride uintptr, panels *float32, panelStride, rows, cols, depth uintptr)
+	tile     tileShape
+	// dots multiplies the first n (floatStep) columns of dotStreams·rows rows by x.
+	dots [BF16 + 1]func(dst, x *float32, w *byte, stride, rows, n uintptr)
+
+	most     func(values *float32, n uintptr) float32                                      // floatStep
+	exp      func(values *float32, n uintptr, most, scale float32, table *float32) float32 // floatStep
+	activate func(values *float32, n uintptr, activation, table *float32)                  // floatStep
+	multiply func(dst, x, y *float32, n uintptr, shift, factor float32)                    // floatStep
 }
 
 const (

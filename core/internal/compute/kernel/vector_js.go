@@ -22,6 +22,9 @@ func machineRoutines() routines {
 	r.narrow[F16], r.narrow[BF16] = simdNarrowF16, simdNarrowBF16
 	r.transpose[2], r.transpose[4] = simdTranspose2, simdTranspose4
 	r.equalTransposed[2], r.equalTransposed[4] = simdEqualTransposed2, simdEqualTransposed4
+	r.addTiles, r.tile = simdAddTiles, tileShape{rows: 4, cols: 8}
+	r.dots[F32], r.dots[F16], r.dots[BF16] = simdDotsF32, simdDotsF16, simdDotsBF16
+	r.most, r.exp, r.activate, r.multiply = simdMost, simdExp, simdActivate, simdMultiply
 	return r
 }
 
@@ -78,3 +81,27 @@ func simdEqualTransposed2(t *byte, tStride uintptr, src *byte, srcStride, rows, 
 
 //go:wasmimport simd equal_transposed4
 func simdEqualTransposed4(t *byte, tStride uintptr, src *byte, srcStride, rows, cols uintptr) bool
+
+//go:wasmimport simd add_tiles
+func simdAddTiles(sums, x *float32, xStride uintptr, panels *float32, panelStride, rows, cols, depth uintptr)
+
+//go:wasmimport simd dots_f32
+func simdDotsF32(dst, x *float32, w *byte, stride, rows, n uintptr)
+
+//go:wasmimport simd dots_f16
+func simdDotsF16(dst, x *float32, w *byte, stride, rows, n uintptr)
+
+//go:wasmimport simd dots_bf16
+func simdDotsBF16(dst, x *float32, w *byte, stride, rows, n uintptr)
+
+//go:wasmimport simd most
+func simdMost(values *float32, n uintptr) float32
+
+//go:wasmimport simd exp
+func simdExp(values *float32, n uintptr, most, scale float32, table *float32) float32
+
+//go:wasmimport simd activate
+func simdActivate(values *float32, n uintptr, activation, table *float32)
+
+//go:wasmimport simd multiply
+func simdMultiply(dst, x, y *float32, n uintptr, shift, factor float32)

@@ -14,10 +14,10 @@ const side = 96 // of the matrices in everyResult
 // Addresses from 2 GiB up are negative to JavaScript and to signed instructions.
 func TestKernelsWorkAcross2GiB(t *testing.T) {
 	const matrixBytes = 4 * side * side
-	want := everyResult(make([]byte, 3*matrixBytes))
 	memory := make([]byte, 1<<31+3*matrixBytes)
 	edge := 1<<31 - int(uintptr(unsafe.Pointer(&memory[0])))
 	for range eachRoute(t) {
+		want := everyResult(make([]byte, 3*matrixBytes))
 		for below := 0; below < 3*matrixBytes; below += matrixBytes / 2 {
 			if diff := cmp.Diff(want, everyResult(memory[edge-below:]), cmpopts.EquateApprox(1e-5, 0)); diff != "" {
 				t.Errorf("starting %d bytes below 2 GiB (-want +got):\n%s", below, diff)
@@ -45,6 +45,16 @@ func everyResult(memory []byte) (results []any) {
 		Widen(z, bytesOf(y), f)
 		note(NonFinite(F16, bytesOf(z)))
 	}
+	for _, f := range []Format{F32, F16, BF16} {
+		Narrow(bytesOf(y), x, f)
+		for _, rows := range []int{side, 1} {
+			Product(GridOf(z, rows, side), GridOf(x, rows, side), WeightsOf(bytesOf(y), f, side, side))
+			note()
+		}
+	}
+	Multiply(y, x, z, 1, 2)
+	GELU.Apply(y)
+	note(Exponentiate(z, 1))
 	LowRank(y, x, z, side, side, 5)
 	Add(z, x, y)
 	note(Dot(x[:n/2], unsafe.Slice((*float64)(unsafe.Pointer(&z[0])), n/2)))

@@ -3,12 +3,15 @@
 package main
 
 import (
+	"encoding/json"
 	"flag"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+
+	"depickle/internal/gpt2vocab"
 )
 
 func main() {
@@ -57,6 +60,11 @@ func compile(program, version string) ([]byte, error) {
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, "main.wasm")
 	args := []string{"build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version=" + version, "-o", path}
+	overlay, err := packVocabulary(dir)
+	if err != nil {
+		return nil, err
+	}
+	args = append(args, "-tags=packedvocab", "-overlay="+overlay)
 	for _, pattern := range notInlined {
 		args = append(args, "-gcflags=depickle/"+pattern+"=-l")
 	}
@@ -66,6 +74,19 @@ func compile(program, version string) ([]byte, error) {
 		return nil, fmt.Errorf("compiling %s: %w", program, err)
 	}
 	return os.ReadFile(path)
+}
+
+// packVocabulary writes GPT-2's vocabulary into a folder, and returns an overlay that shows it to the package that embeds it.
+func packVocabulary(dir string) (string, error) {
+	packed, overlay := filepath.Join(dir, "vocabulary"), filepath.Join(dir, "overlay.json")
+	if err := os.WriteFile(packed, []byte(gpt2vocab.Packed()), 0o666); err != nil {
+		return "", err
+	}
+	content, err := json.Marshal(map[string]any{"Replace": map[string]string{"internal/gpt2vocab/vocabulary.packed": packed}})
+	if err != nil {
+		return "", err
+	}
+	return overlay, os.WriteFile(overlay, content, 0o666)
 }
 
 // goSupport returns the JavaScript half of the Go runtime, which has to come

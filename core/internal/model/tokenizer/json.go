@@ -1,0 +1,221 @@
+package tokenizer
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"io"
+	"strconv"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/internal/human"
+)
+
+func readAll(file source.File) ([]byte, error) {
+	if file.Size > maxFileSize {
+		return nil, tree.TooLarge("it is a tokenizer of more than %d MiB", maxFileSize>>20)
+	}
+	data := make([]byte, file.Size)
+	return data, file.Fill(data, 0)
+}
+
+// asText reads UTF-8, or what a byte order mark says.
+func asText(r io.Reader) io.Reader { return transform.NewReader(r, unicode.BOMOverride(transform.Nop)) }
+
+func readText(file source.File) ([]byte, error) {
+	data, err := readAll(file)
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(asText(bytes.NewReader(data)))
+}
+
+func unmarshalFile(file source.File, value any) error {
+	file, err := pyjson.Normalize(file)
+	if err != nil {
+		return err
+	}
+	data, err := readAll(file)
+	if err != nil {
+		return err
+	}
+	if err := pyjson.CheckSize("it", data); err != nil {
+		return err
+	}
+	err = json.Unmarshal(data, value)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		line := 1 + bytes.Count(data[:min(syntax.Offset, file.Size)], []byte("\n"))
+		return damaged("line %d is not valid JSON: %s", line, human.Printable(syntax.Error()))
+	}
+	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return damaged("%s cannot be the %s", human.Clip(cmp.Or(mistyped.Field, "its content"), 80), human.Clip(mistyped.Value, 40))
+	}
+	return err
+}
+
+// A vocabulary is the tokens by id. Unigram models list theirs, and the others map them to ids.
+type vocabulary []string
+
+func (v *vocabulary) UnmarshalJSON(data []byte) error {
+	if data[0] == '[' {
+		var scored [][2]any
+		err := json.Unmarshal(data, &scored)
+		for _, pair := range scored {
+			token, _ := pair[0].(string)
+			*v = append(*v, token)
+		}
+		return err
+	}
+	var ids map[string]int
+	if err := json.Unmarshal(data, &ids); err != nil {
+		return err
+	}
+	for token, id := range ids {
+		if err := v.put(id, token); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func checkID(id int) error {
+	if id < 0 || id >= maxTokens {
+		return damaged("it has the id %d, and ids go from 0 to %s", id, human.Int(maxTokens-1))
+	}
+	return nil
+}
+
+func (v *vocabulary) put(id int, token string) error {
+	if err := checkID(id); err != nil {
+		return err
+	}
+	if id >= len(*v) {
+		*v = append(*v, make([]string, id+1-len(*v))...)
+	}
+	if (*v)[id] != "" {
+		return damaged("two tokens have the id %d", id)
+	}
+	(*v)[id] = token
+	return nil
+}
+
+// UnmarshalJSON reads ["left", "right"], or the older "left right".
+func (m *merge) UnmarshalJSON(data []byte) error {
+	if data[0] == '[' {
+		return json.Unmarshal(data, (*[2]string)(m))
+	}
+	var both string
+	err := json.Unmarshal(data, &both)
+	m[0], m[1], _ = strings.Cut(both, " ")
+	return err
+}
+
+// isTokenizerJSON knows the file under any name, such as the one that a browser gives a second download.
+func isTokenizerJSON(name string, head []byte) bool {
+	return strings.HasSuffix(name, ".json") && bytes.Contains(head, []byte(`"added_tokens"`)) && bytes.Contains(head, []byte(`"truncation"`))
+}
+
+// readTokenizerJSON reads the file of the tokenizers library. It leaves to compile what cannot be run.
+func readTokenizerJSON(file source.File) (*definition, error) {
+	var content struct {
+		pipeline
+		Model struct {
+			bpeSettings
+			Vocab  vocabulary `json:"vocab"`
+			Merges []merge    `json:"merges"`
+		} `json:"model"`
+	}
+	if err := unmarshalFile(file, &content); err != nil {
+		return nil, err
+	}
+	model := content.Model
+	d := &definition{pipeline: content.pipeline, bpe: model.bpeSettings, tokens: model.Vocab, merges: model.Merges}
+	if d.bpe.Type == "" && d.merges != nil { // The library's first releases did not write the type.
+		d.bpe.Type = "BPE"
+	}
+	d.bpe.Type, d.unknown = cmp.Or(d.bpe.Type, "without a type"), d.bpe.Unknown
+	for _, token := range d.Added {
+		if err := checkID(token.ID); err != nil {
+			return nil, err
+		}
+	}
+	if d.size() == 0 {
+		return nil, damaged("it has no tokens")
+	}
+	return d, nil
+}
+
+// readVocabAndMerges reads the older pair of files, which leave the rest to the tokenizer's class.
+func readVocabAndMerges(vocab, merges source.File, class string) (*definition, error) {
+	d := byteLevel(gpt2Words)
+	switch {
+	case strings.HasPrefix(class, "gpt2"):
+		d.bos, d.eos = endOfText, endOfText
+	case strings.HasPrefix(class, "qwen"):
+		d = byteLevel(qwenWords)
+		d.Normalizer, d.eos = &step{Type: "NFC"}, endOfText
+	default:
+		return nil, unsupported("vocab.json and merges.txt as %s reads them", human.Clip(class, 60))
+	}
+	if err := unmarshalFile(vocab, (*vocabulary)(&d.tokens)); err != nil {
+		return nil, inFile("vocab.json", err)
+	}
+	text, err := readText(merges)
+	if err != nil {
+		return nil, inFile("merges.txt", err)
+	}
+	for number, fields := range fieldsOfLines(text) {
+		switch {
+		case strings.HasPrefix(fields[0], "#version"):
+		case len(fields) == 2:
+			d.merges = append(d.merges, merge(fields))
+		default:
+			return nil, inFile("merges.txt", damaged("line %d is not two tokens", number))
+		}
+	}
+	return d, nil
+}
+
+// tokenizerJSON writes the definition, with one token or merge on each line.
+func (d *definition) tokenizerJSON() ([]byte, error) {
+	around := d.pipeline
+	around.Added = append([]addedToken{}, d.Added...) // The library does not take null.
+	var head bytes.Buffer
+	encoder := json.NewEncoder(&head)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	err := encoder.Encode(struct {
+		Version    string `json:"version"`
+		Truncation any    `json:"truncation"`
+		Padding    any    `json:"padding"`
+		pipeline
+		Model bpeSettings `json:"model"`
+	}{Version: "1.0", pipeline: around, Model: d.bpe})
+	if err != nil {
+		return nil, err
+	}
+	const bytesPerToken = 44
+	out := make([]byte, 0, head.Len()+bytesPerToken*len(d.tokens))
+	out = append(out, bytes.TrimSuffix(head.Bytes(), []byte("\n  }\n}\n"))...)
+
+	out = append(out, ",\n    \"vocab\": {"...)
+	for id, token := range d.tokens {
+		if token != "" {
+			out = append(pyjson.AppendString(append(out, '\n'), token), ": "...)
+			out = append(strconv.AppendInt(out, int64(id), 10), ',')
+		}
+	}
+	out = append(bytes.TrimSuffix(out, []byte(",")), "\n    },\n    \"merges\": ["...)
+	for _, m := range d.merges {
+		out = append(pyjson.AppendString(append(out, "\n["...), m[0]), ", "...)
+		out = append(pyjson.AppendString(out, m[1]), "],"...)
+	}
+	return append(bytes.TrimSuffix(out, []byte(",")), "\n    ]\n  }\n}\n"...), nil
+}

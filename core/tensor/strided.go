@@ -1,6 +1,7 @@
 package tensor
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -87,6 +88,12 @@ func (v *view) band() int64 {
 }
 
 func (v *view) openStrided(ctx context.Context) (io.ReadCloser, error) {
+	if n, ok := ctx.Value(neighboursKey{}).(*neighbours); ok {
+		if wide := v.widened(); wide != nil {
+			data, err := n.read(ctx, v, wide)
+			return io.NopCloser(bytes.NewReader(data)), err
+		}
+	}
 	size, direct := v.route()
 	if !direct {
 		return v.spill(ctx)

@@ -18,10 +18,8 @@ func TestEveryEncodingReadsAlike(t *testing.T) {
 	const want = `{'z': 1.0, 'a': [1, 1e-05, nan, -inf], 'text': 'NaN " Infinity é', 'big': 100000000000000000000, 'none': None, 'on': True, 'empty': {}}`
 	texts := []string{sample, "\uFEFF" + sample, strings.ReplaceAll(sample, "\n", "\r\n")}
 	for _, order := range []unicode.Endianness{unicode.LittleEndian, unicode.BigEndian} {
-		for _, mark := range []unicode.BOMPolicy{unicode.UseBOM, unicode.IgnoreBOM} {
-			text, _ := unicode.UTF16(order, mark).NewEncoder().String(sample)
-			texts = append(texts, text)
-		}
+		text, _ := unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(sample)
+		texts = append(texts, text)
 	}
 	for _, text := range texts {
 		file := source.Bytes("config.json", []byte(text))
@@ -42,6 +40,7 @@ func TestErrorsGiveFileAndLine(t *testing.T) {
 		"{\n\"a\": NaN,\n\"b\": 'x'\n}": "line 3",
 		"{\n\"a\": \"caf\xe9\"}":        "line 2",
 		"":                              "line 1",
+		"{\x00}\x00":                    "line 1",
 		"{}\n{}":                        "line 2",
 		strings.Repeat("[", 5000) + strings.Repeat("]", 5000): "line 1",
 	} {

@@ -38,26 +38,26 @@ func CheckSize(name string, data []byte) error {
 // notANumber stands in for NaN while encoding/json parses. No writer spells zero so.
 const notANumber = "-0E-0999"
 
-// Read parses a file in UTF-8 or UTF-16, with or without a byte order mark.
+// Read parses a file in UTF-8, or in the encoding that its byte order mark names.
 func Read(file source.File) (tree.Node, error) {
 	if file.Size > maxSize {
 		return tree.Node{}, tree.TooLarge("%s is JSON of more than %d MiB", file.Name, maxSize>>20)
 	}
-	data := make([]byte, file.Size)
-	if err := file.Fill(data, 0); err != nil {
+	data, err := decode(file)
+	if err != nil {
 		return tree.Node{}, err
 	}
 	if err := CheckSize(file.Name, data); err != nil {
 		return tree.Node{}, err
 	}
-	data = spellNonFinite(toUTF8(data))
+	data = spellNonFinite(data)
 	invalid := func(offset int, cause string) (tree.Node, error) {
 		line := 1 + bytes.Count(data[:min(max(offset, 0), len(data))], []byte("\n"))
-		return tree.Node{}, finding.Problemf("bad-json", "Correct that line, or get the file again.",
+		return tree.Node{}, finding.Problemf("bad-json", "Correct that line and save the file as UTF-8, or get it again.",
 			"%s, line %d, is not valid JSON: %s", file.Name, line, cause)
 	}
 	if !utf8.Valid(data) {
-		return invalid(firstInvalid(data), "the text is neither UTF-8 nor UTF-16")
+		return invalid(firstInvalid(data), "the text is not UTF-8")
 	}
 	// Unmarshal places a syntax error more exactly than a token stream does.
 	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(data, new(json.RawMessage))); ok {
@@ -78,32 +78,21 @@ func Normalize(file source.File) (source.File, error) {
 	if !strings.HasSuffix(file.Name, ".json") || file.Size < 2 || file.Size > maxSize {
 		return file, nil
 	}
-	var head [2]byte
-	if err := file.Fill(head[:], 0); err != nil || head[0] != 0 && head[0] < utf8.RuneSelf && head[1] != 0 {
-		return file, err
+	var first [1]byte
+	if err := file.Fill(first[:], 0); err != nil || first[0] < utf8.RuneSelf {
+		return file, err // Without a byte order mark, a large tokenizer need not be held in memory.
 	}
-	data := make([]byte, file.Size)
-	err := file.Fill(data, 0)
-	return source.Bytes(file.Name, toUTF8(data)), err
+	data, err := decode(file)
+	return source.Bytes(file.Name, data), err
 }
 
-// toUTF8 converts JSON text from UTF-16 and drops a byte order mark. Other bytes
-// come back as they are.
-func toUTF8(data []byte) []byte {
-	order := unicode.LittleEndian
-	switch {
-	case len(data) < 2:
-		return data
-	case data[0] == 0 || data[0] == 0xFE: // JSON starts with ASCII, so a zero byte gives UTF-16 away.
-		order = unicode.BigEndian
-	case data[1] != 0 && data[0] != 0xFF:
-		return bytes.TrimPrefix(data, []byte("\uFEFF"))
+func decode(file source.File) ([]byte, error) {
+	data := make([]byte, file.Size)
+	if err := file.Fill(data, 0); err != nil {
+		return nil, err
 	}
-	converted, _, err := transform.Bytes(unicode.UTF16(order, unicode.UseBOM).NewDecoder(), data)
-	if err != nil {
-		return data
-	}
-	return converted
+	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	return data, err
 }
 
 func firstInvalid(data []byte) (offset int) {

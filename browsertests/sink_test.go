@@ -89,7 +89,7 @@ func TestPickedFolder(t *testing.T) {
 	sameFile(t, filepath.Join(dir, "copy-1"), input)
 
 	e.must(os.RemoveAll(dir))
-	e.ask(command{"do": "copy", "toFolder": true}, "unwritable")
+	e.ask(command{"do": "copy", "toFolder": true}, "folder-gone")
 }
 
 func TestOffsetsPast4GiB(t *testing.T) {

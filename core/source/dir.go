@@ -1,14 +1,17 @@
 package source
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 
 	"depickle/core/finding"
+	"depickle/core/internal/report/ask"
+	"depickle/internal/option"
+	"depickle/internal/rival"
 )
 
 // Dir returns a sink that writes into a folder, making it if need be. Files have
@@ -19,6 +22,7 @@ type dirSink struct {
 	path    string
 	made    []string // folders that did not exist, innermost first
 	staging string
+	lock    *os.File
 	outputs []*dirOutput
 }
 
@@ -26,24 +30,31 @@ func (d *dirSink) Create(name string, _ int64) (Output, error) {
 	if name != filepath.Base(name) || !filepath.IsLocal(name) {
 		return nil, finding.Problemf("bad-name", "Rename the file.", "%q cannot name an output", name)
 	}
-	// An old model.safetensors would be loaded in preference to a new index of shards.
-	for _, taken := range []string{name, strings.TrimSuffix(name, ".index.json")} {
-		if _, err := os.Lstat(filepath.Join(d.path, taken)); err == nil {
-			return nil, errExists(filepath.Join(d.path, taken))
-		}
+	if err := d.refuseTaken(name, rival.Of(name)); err != nil {
+		return nil, err
 	}
 	if d.staging == "" {
 		if err := d.stage(); err != nil {
 			return nil, d.explain(err)
 		}
 	}
-	file, err := os.OpenFile(filepath.Join(d.staging, name+".partial"), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
+	output := &dirOutput{sink: d, name: name}
+	output.path, output.flag = filepath.Join(d.staging, name+partialSuffix), os.O_RDWR|os.O_CREATE|os.O_EXCL
+	if err := output.use(func(*os.File) error { return nil }); err != nil {
 		return nil, d.explain(err)
 	}
-	output := &dirOutput{sink: d, name: name, file: file}
+	output.flag = os.O_RDWR
 	d.outputs = append(d.outputs, output)
 	return output, nil
+}
+
+func (d *dirSink) refuseTaken(names ...string) error {
+	for _, name := range names {
+		if _, err := os.Lstat(filepath.Join(d.path, name)); err == nil && name != "" {
+			return errExists(filepath.Join(d.path, name))
+		}
+	}
+	return nil
 }
 
 func (d *dirSink) stage() (err error) {
@@ -56,28 +67,39 @@ func (d *dirSink) stage() (err error) {
 	if err := os.MkdirAll(d.path, 0o777); err != nil {
 		return err
 	}
-	d.staging, err = os.MkdirTemp(d.path, ".depickle-")
+	removeAbandoned(d.path)
+	if d.staging, err = os.MkdirTemp(d.path, stagingPrefix); err != nil {
+		return err
+	}
+	d.lock, _, err = lockStaging(d.staging)
 	return err
 }
 
 func (d *dirSink) Commit() error {
-	var published []string
-	for _, output := range d.outputs {
-		final := filepath.Join(d.path, output.name)
-		err := output.file.Close()
-		if err == nil {
-			err = publish(output.file.Name(), final)
+	published, err := d.publishAll()
+	if err != nil {
+		for _, name := range published {
+			_ = os.Remove(filepath.Join(d.path, name))
 		}
-		if err != nil {
-			for _, path := range published {
-				_ = os.Remove(path)
-			}
-			return d.explain(err)
-		}
-		published = append(published, final)
+		return d.explain(err)
 	}
 	d.made = nil
 	return d.Discard()
+}
+
+// publishAll looks for rivals last, so that of two runs that race, the later sees the other's files.
+func (d *dirSink) publishAll() (published []string, err error) {
+	var rivals []string
+	for _, output := range d.outputs {
+		if err := output.close(); err != nil {
+			return published, err
+		}
+		if err := publish(output.path, filepath.Join(d.path, output.name)); err != nil {
+			return published, err
+		}
+		published, rivals = append(published, output.name), append(rivals, rival.Of(output.name))
+	}
+	return published, d.refuseTaken(rivals...)
 }
 
 // publish links rather than renames, because a rename would replace a file that
@@ -94,8 +116,9 @@ func publish(staged, final string) error {
 
 func (d *dirSink) Discard() error {
 	for _, output := range d.outputs {
-		_ = output.file.Close()
+		_ = output.close()
 	}
+	_ = d.lock.Close()
 	err := os.RemoveAll(d.staging)
 	for _, dir := range d.made {
 		_ = os.Remove(dir) // It stays if somebody else has put something there.
@@ -105,14 +128,21 @@ func (d *dirSink) Discard() error {
 }
 
 func (d *dirSink) explain(err error) error {
-	failed, ok := errors.AsType[*fs.PathError](err)
+	cause, ok := errors.AsType[syscall.Errno](err)
 	switch {
 	case !ok:
 		return err
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
 		return finding.Problemf("no-space", "Free some space or choose another disk.", "there is no space left for %s", d.path)
+	case errors.Is(err, syscall.EFBIG):
+		return ask.With(finding.Problemf("file-too-large", "Write smaller files (--max-shard-size 2GB), or choose another disk. FAT32 holds 4 GB in one.",
+			"a file in %s would be larger than its disk or a limit on file sizes allows", d.path), ask.For(option.MaxShardSize))
+	case errors.Is(err, fs.ErrNotExist) && d.staging != "":
+		return finding.Problemf("folder-gone", "Run it again, and leave the folder in place until it is done.",
+			"%s was deleted or moved while it was being written", d.path)
 	}
-	return finding.Problemf("unwritable", "Choose a folder that you can write to.", "cannot write to %s: %v", d.path, failed.Err)
+	return cmp.Or(explainTooManyOpen(err),
+		finding.Problemf("unwritable", "Choose a folder that you can write to.", "cannot write to %s: %v", d.path, cause))
 }
 
 func errExists(path string) error {
@@ -120,20 +150,31 @@ func errExists(path string) error {
 }
 
 type dirOutput struct {
+	handle
 	sink *dirSink
 	name string
-	file *os.File
 }
 
-func (o *dirOutput) WriteAt(p []byte, offset int64) (int, error) {
-	n, err := o.file.WriteAt(p, offset)
+func (o *dirOutput) WriteAt(p []byte, offset int64) (n int, err error) {
+	err = o.use(func(file *os.File) error {
+		n, err = file.WriteAt(p, offset)
+		return err
+	})
+	return n, o.sink.explain(err)
+}
+
+func (o *dirOutput) ReadAt(p []byte, offset int64) (n int, err error) {
+	err = o.use(func(file *os.File) error {
+		n, err = file.ReadAt(p, offset)
+		return err
+	})
 	return n, o.sink.explain(err)
 }
 
 func (o *dirOutput) Finish() (File, error) {
-	info, err := o.file.Stat()
+	info, err := os.Stat(o.path)
 	if err != nil {
 		return File{}, o.sink.explain(err)
 	}
-	return File{Name: o.name, Size: info.Size(), ReaderAt: o.file}, nil
+	return File{Name: o.name, Size: info.Size(), ReaderAt: o}, nil
 }

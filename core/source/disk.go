@@ -1,14 +1,13 @@
 package source
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
-	"sync/atomic"
 
 	"depickle/core/finding"
 )
@@ -16,8 +15,8 @@ import (
 // maxFiles keeps a mistyped path, such as a home folder, from looking like a hang.
 const maxFiles = 50_000
 
-// Open lists files and folders on disk. A file that is read more than a few times
-// stays open until the returned closer is closed.
+// Open lists files and folders on disk. The few that were read last stay open
+// until the returned closer is closed.
 //
 // Links to files are followed, because model caches are made of them. Links to
 // folders and hidden folders are passed over.
@@ -80,7 +79,7 @@ func (l *listing) add(name, path string, info fs.FileInfo) error {
 	if len(l.files) == maxFiles {
 		return finding.Problemf("too-many-files", "Give the checkpoint's own folder.", "there are more than %d files", maxFiles)
 	}
-	file := &diskFile{path: path, listed: info}
+	file := &diskFile{handle: handle{path: path}, listed: info}
 	l.files, l.disk = append(l.files, File{Name: name, Size: info.Size(), ReaderAt: file}), append(l.disk, file)
 	return nil
 }
@@ -88,60 +87,31 @@ func (l *listing) add(name, path string, info fs.FileInfo) error {
 func (l *listing) Close() error {
 	var errs []error
 	for _, file := range l.disk {
-		file.once.Do(func() { file.err = fs.ErrClosed })
-		if file.file != nil {
-			errs = append(errs, file.file.Close())
-		}
+		errs = append(errs, file.close())
 	}
 	return errors.Join(errs...)
 }
 
 type diskFile struct {
-	path   string
+	handle
 	listed fs.FileInfo
-
-	reads atomic.Int64
-	once  sync.Once
-	file  *os.File
-	err   error
 }
-
-// glances is how many reads tell what a file is. Each opens it anew, because a
-// folder may hold more files than a process can have open.
-const glances = 4
 
 // ReadAt fails once the file has been rewritten, as a browser's read does:
 // tensors from two different saves must never end up in one output.
-func (f *diskFile) ReadAt(p []byte, offset int64) (int, error) {
-	if f.reads.Add(1) <= glances {
-		file, err := f.open()
-		if err != nil {
-			return 0, err
-		}
-		defer file.Close()
-		return f.read(file, p, offset)
-	}
-	if f.once.Do(func() { f.file, f.err = f.open() }); f.err != nil {
-		return 0, f.err
-	}
-	return f.read(f.file, p, offset)
-}
-
-func (f *diskFile) open() (*os.File, error) {
-	file, err := os.Open(f.path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, ErrChanged
-	}
-	return file, explainRead(err)
-}
-
-func (f *diskFile) read(file *os.File, p []byte, offset int64) (int, error) {
-	n, err := file.ReadAt(p, offset)
-	now, statErr := file.Stat()
-	if statErr != nil {
-		return 0, explainRead(statErr)
-	}
-	if now.Size() != f.listed.Size() || !now.ModTime().Equal(f.listed.ModTime()) {
+func (f *diskFile) ReadAt(p []byte, offset int64) (n int, err error) {
+	var now fs.FileInfo
+	failed := f.use(func(file *os.File) (statErr error) {
+		n, err = file.ReadAt(p, offset)
+		now, statErr = file.Stat()
+		return statErr
+	})
+	switch {
+	case errors.Is(failed, fs.ErrNotExist):
+		return 0, ErrChanged
+	case failed != nil:
+		return 0, explainRead(failed)
+	case now.Size() != f.listed.Size() || !now.ModTime().Equal(f.listed.ModTime()):
 		return 0, ErrChanged
 	}
 	return n, explainRead(err)
@@ -155,5 +125,6 @@ func explainRead(err error) error {
 	case errors.Is(err, fs.ErrNotExist):
 		return finding.Problemf("not-found", "Check the path.", "%s does not exist", failed.Path)
 	}
-	return finding.Problemf("unreadable", "Check the path and its permissions.", "%s cannot be read: %v", failed.Path, failed.Err)
+	return cmp.Or(explainTooManyOpen(err),
+		finding.Problemf("unreadable", "Check the path and its permissions.", "%s cannot be read: %v", failed.Path, failed.Err))
 }

@@ -2,12 +2,12 @@ package browser
 
 import (
 	"errors"
-	"strings"
 	"sync"
 	"syscall/js"
 
 	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/rival"
 )
 
 const folderBufferSize = 4 << 20
@@ -33,14 +33,8 @@ type folderFile struct {
 }
 
 func (d *pickedFolder) create(name string, size int64) (_ placedFile, err error) {
-	// An old model.safetensors would be loaded in preference to a new index of shards.
-	for _, taken := range []string{name, strings.TrimSuffix(name, ".index.json")} {
-		switch _, err := call(d.handle, "getFileHandle", taken); {
-		case err == nil, threw(err, "TypeMismatchError"):
-			return nil, errExists(d.handle.Get("name").String() + "/" + taken)
-		case !threw(err, "NotFoundError"):
-			return nil, d.explain(err)
-		}
+	if err := d.refuseTaken(name, rival.Of(name)); err != nil {
+		return nil, err
 	}
 	f := &folderFile{folder: d, name: name}
 	d.files = append(d.files, f)
@@ -53,6 +47,21 @@ func (d *pickedFolder) create(name string, size int64) (_ placedFile, err error)
 	}
 	_, err = call(f.stream, "truncate", size)
 	return f, d.explain(err)
+}
+
+func (d *pickedFolder) refuseTaken(names ...string) error {
+	for _, name := range names {
+		if name == "" {
+			continue
+		}
+		switch _, err := call(d.handle, "getFileHandle", name); {
+		case err == nil, threw(err, "TypeMismatchError"):
+			return errExists(d.handle.Get("name").String() + "/" + name)
+		case !threw(err, "NotFoundError"):
+			return d.explain(err)
+		}
+	}
+	return nil
 }
 
 // announce tells the page what to remove should the worker die, and waits until it knows.
@@ -85,8 +94,11 @@ func (d *pickedFolder) remove() error {
 
 func (d *pickedFolder) explain(err error) error {
 	switch name := d.handle.Get("name").String(); {
-	case err == nil:
-		return nil
+	case err == nil || finding.CodeOf(err) != "":
+		return err
+	case threw(err, "NotFoundError"):
+		return finding.Problemf("folder-gone", "Choose a folder again, and leave it in place until the job is done.",
+			"the folder %s was deleted or moved", name)
 	case threw(err, "QuotaExceededError"):
 		return finding.Problemf("no-space", "Free some space or choose another disk.", "there is no space left in the folder %s", name)
 	default:
@@ -145,4 +157,11 @@ func (f *folderFile) Finish() (source.File, error) {
 	return readStored(blob, d.explain).file(f.name), nil
 }
 
-func (f *folderFile) blob() (js.Value, error) { return call(f.handle, "getFile") }
+// blob is also the last look at the folder, in which another model may have appeared.
+func (f *folderFile) blob() (js.Value, error) {
+	if err := f.folder.refuseTaken(rival.Of(f.name)); err != nil {
+		return js.Value{}, err
+	}
+	blob, err := call(f.handle, "getFile")
+	return blob, f.folder.explain(err)
+}

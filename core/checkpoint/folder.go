@@ -47,7 +47,7 @@ func sortParts(assembled *assemble.Folder) *folder {
 // isMissed reports whether the user would expect a file that is no checkpoint to have been used.
 func (p *Part) isMissed() bool {
 	switch finding.CodeOf(p.Err) {
-	case "unknown-format", "json":
+	case "unknown-format", "json", assemble.CodeTokenizer:
 		return false
 	case "truncated", "damaged-zip", "damaged-pickle", "damaged-legacy", "damaged-safetensors", "bad-checksum", "past-limit", "unreadable":
 		return true

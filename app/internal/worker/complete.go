@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
+	"depickle/core/finding"
 	"depickle/core/lora"
 )
 
@@ -14,7 +15,7 @@ import (
 const loose = "."
 
 var (
-	textName  = regexp.MustCompile(`(?i)\.(json|txt|model|jinja|tiktoken|ya?ml)$`)
+	textName  = regexp.MustCompile(`(?i)\.(json|txt|model|jinja|tiktoken|ya?ml)$|meta[^/]*\.pkl$`)
 	stateName = regexp.MustCompile(`(?i)optim|sched|scaler|rng|random_states|training_`)
 )
 
@@ -76,7 +77,7 @@ func (s *set) parts() int {
 // canJoin is false for a file that is wrong or broken. Among sound ones, its error would go unseen.
 func (s *set) canJoin() bool {
 	c := s.checkpoints[0]
-	if c.Main != nil {
+	if c.Main != nil || finding.CodeOf(c.Err()) == "tokenizer-file" {
 		return true
 	}
 	return !slices.ContainsFunc(c.Parts, func(p *checkpoint.Part) bool { return p.Err != nil }) &&

@@ -82,7 +82,7 @@ func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
 	if slices.ContainsFunc(p.Globals, IsDangerous) {
 		return true
 	}
-	if !HasCheckpointName(p.Name) {
+	if !HasCheckpointName(p.Name) || finding.CodeOf(p.Err) == CodeTokenizer {
 		return false
 	}
 	return givenByName || !errors.Is(p.Err, ErrUnknown) || path.Ext(p.Name) != ".bin" ||

@@ -14,9 +14,13 @@ import (
 )
 
 const (
-	fixDownload = "Download the file itself (on Hugging Face the link has /resolve/, not /blob/), signed in if the model is gated."
-	fixUnpack   = "Unpack it first, then open what is inside."
+	fixDownload  = "Download the file itself (on Hugging Face the link has /resolve/, not /blob/), signed in if the model is gated."
+	fixTokenizer = "Give it together with the checkpoint of the model that it belongs to."
+	fixUnpack    = "Unpack it first, then open what is inside."
 )
+
+// CodeTokenizer is the code of the error of a file that holds a tokenizer.
+const CodeTokenizer = "tokenizer-file"
 
 // wrongFiles are what people hold in place of a checkpoint, by how they start.
 // Their patterns see each byte as one character.
@@ -38,6 +42,8 @@ var wrongFiles = []struct{ pattern, code, cause, fix string }{
 	{`^(\x1f\x{8b}|BZh\d|\x{fd}7zXZ|\x28\x{b5}\x2f\x{fd}|7z\x{bc}\x{af}|Rar!)`, "compressed", "this is a compressed archive (gzip, bzip2, xz, zstd, 7z or rar)", fixUnpack},
 	{`^\x00{64}`, "zeros", "the file starts with nothing but zero bytes, as an incomplete download does", "Let the download finish, or get the file again."},
 	{`^(P|PK|PK\x03|\x{80}[\x02-\x05]?)$`, "truncated", "the file is truncated: it has only its first few bytes", "Get the file again."},
+	{`(?s)^\n.\n.{2,40}\x15....\x18[\x02-\x04]\n`, CodeTokenizer, "this is a SentencePiece tokenizer, not a checkpoint", fixTokenizer},
+	{`^(\x{ef}\x{bb}\x{bf})?(\S\S== \d+\s+){2}`, CodeTokenizer, "this is a tiktoken tokenizer, not a checkpoint", fixTokenizer},
 	{`^(\x{ef}\x{bb}\x{bf})?\s*[{\[]\s*["{\[]`, "json", "this is JSON, not a checkpoint",
 		"If it is a config or an index, give the folder that holds it and the weights. If a download saved it under the model's name, it is the server's error message."},
 }
@@ -88,6 +94,8 @@ func readPlainPickle(file source.File, head []byte) ([]finding.Global, error) {
 	switch {
 	case errors.Is(err, pickle.ErrTruncated) && hasProtocol && len(read.Globals) == 0 && file.Size < 32:
 		return nil, err
+	case err == nil && read.Root.Get("itos").Len()+read.Root.Get("stoi").Len() > 0:
+		return read.Globals, finding.Problemf(CodeTokenizer, fixTokenizer, "this is the table of a model's characters, not a checkpoint")
 	case hasProtocol, likely && err == nil, slices.ContainsFunc(read.Globals, IsDangerous):
 		return read.Globals, errPlainPickle
 	}

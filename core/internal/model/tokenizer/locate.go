@@ -72,9 +72,6 @@ func kindOf(file source.File) *kind {
 	return nil
 }
 
-// IsSource reports whether a file looks like one that a tokenizer is read from.
-func IsSource(file source.File) bool { return kindOf(file) != nil }
-
 // An UnreadError is about a file that holds a tokenizer which cannot be used.
 type UnreadError struct {
 	File source.File
@@ -148,13 +145,24 @@ func assume(hints Hints, from []*checkpoint.Checkpoint) (*Found, error) {
 	}
 	fix := "Add the file of the tokenizer that it was trained with: tokenizer.json, or the tokenizer.model of SentencePiece or Llama 3."
 	if hints.GPT2 {
-		fix = "Add the file of the tokenizer that it was trained with: tokenizer.json, or for a character model the meta.pkl in nanoGPT's data folder."
+		fix = "Add the file of the tokenizer that it was trained with: tokenizer.json, or for a character model nanoGPT's " + tablePath(from) + "."
 	}
 	const cause = "no tokenizer came with the checkpoint"
 	if hints.Rows < gpt2Size || hints.Rows > gpt2Size+mostPadding {
 		return nil, none(fix, cause)
 	}
 	return nil, ask.With(none(fix+" If that is GPT-2's, it is built in (--tokenizer gpt2).", cause), question())
+}
+
+// tablePath says where nanoGPT keeps the meta.pkl of a run.
+func tablePath(from []*checkpoint.Checkpoint) string {
+	dataset := "DATASET"
+	for _, c := range from {
+		if c.Main != nil {
+			dataset = cmp.Or(textAt(c.Main.Root, "config", "dataset"), dataset)
+		}
+	}
+	return "data/" + human.Clip(dataset, 80) + "/meta.pkl"
 }
 
 // otherVocabulary names a file that rules out GPT-2's vocabulary, although it is not read here.

@@ -26,6 +26,7 @@ var assemblers = []func(context.Context, *Folder){
 	openNumbered,
 	openEach,
 	gatherRanks,
+	joinMeta,
 	joinDisjoint, // last, because it has the least to go by
 }
 

@@ -37,7 +37,9 @@ func filesOf(tb testing.TB, name string) []source.File {
 	return fixture.Files(tb, fixture.Path(tb, "vocabularies/"+name))
 }
 
-func holding(files ...source.File) *checkpoint.Checkpoint { return &checkpoint.Checkpoint{Files: files} }
+func holding(files ...source.File) *checkpoint.Checkpoint {
+	return &checkpoint.Checkpoint{Files: files}
+}
 
 func mustFind(tb testing.TB, hints Hints, files ...source.File) *Tokenizer {
 	tb.Helper()

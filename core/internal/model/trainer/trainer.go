@@ -26,10 +26,13 @@ type Trainer struct {
 	gpt2Settings func(root, config tree.Node) (tree.Node, bool)
 	// Activation is the one in its GPT-2's code, as transformers calls it.
 	Activation string
+
+	// llama is set if it has a Llama of its own, under other names than those of transformers.
+	llama *llamaCode
 }
 
 // trainers are tried in this order, so the more particular come first.
-var trainers = []*Trainer{Twinkle, HuggingFace, Lightning, KarpathyNanoGPT, PorterNanoGPT, BuildNanoGPT}
+var trainers = []*Trainer{Twinkle, HuggingFace, Lightning, Llama2C, KarpathyNanoGPT, PorterNanoGPT, BuildNanoGPT, LitGPT, Meta, Torchtitan}
 
 // Unknown stands for any other training loop.
 var Unknown = &Trainer{Name: "PyTorch"}

@@ -1,5 +1,6 @@
 """Write one of the benchmark's inputs with PyTorch: python inputs.py NAME PATH"""
 
+import json
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -74,6 +75,29 @@ def llama_with_adapter(path: Path) -> None:
     adapted.save_pretrained(path / "adapter")
 
 
+def meta_ranks(path: Path, ranks: int) -> None:
+    """The same shape in Meta's format, cut as Llama 3 is. Meta saves a tied head as a copy of the embedding."""
+    width, inner, layers = LLAMA_1B["hidden_size"], LLAMA_1B["intermediate_size"], LLAMA_1B["num_hidden_layers"]
+    heads, key_heads, vocabulary = LLAMA_1B["num_attention_heads"], LLAMA_1B["num_key_value_heads"], LLAMA_1B["vocab_size"]
+    keys = width // heads * key_heads
+    shapes = {
+        "attention.wq": (width // ranks, width), "attention.wk": (keys // ranks, width), "attention.wv": (keys // ranks, width),
+        "attention.wo": (width, width // ranks), "feed_forward.w1": (inner // ranks, width),
+        "feed_forward.w2": (width, inner // ranks), "feed_forward.w3": (inner // ranks, width),
+    }
+    norm = torch.rand(width, dtype=torch.bfloat16)
+    path.mkdir()
+    for rank in range(ranks):
+        state = {"tok_embeddings.weight": torch.randn(vocabulary // ranks, width, dtype=torch.bfloat16)}
+        for layer in range(layers):
+            state |= {f"layers.{layer}.{name}.weight": torch.randn(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+            state |= {f"layers.{layer}.{name}_norm.weight": norm.clone() for name in ("attention", "ffn")}
+        state |= {"norm.weight": norm, "output.weight": state["tok_embeddings.weight"].clone()}
+        torch.save(state, path / f"consolidated.{rank:02d}.pth")
+    params = {"dim": width, "n_layers": layers, "n_heads": heads, "n_kv_heads": key_heads, "vocab_size": vocabulary}
+    (path / "params.json").write_text(json.dumps(params | {"norm_eps": 1e-5, "rope_theta": 500000.0}))
+
+
 INPUTS: dict[str, Callable[[Path], None]] = {
     "gpt2-124m.pt": partial(gpt2, layers=12, width=768),
     "gpt2-1250m.pt": partial(gpt2, layers=38, width=1600),
@@ -81,6 +105,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "gpt2-wide.pt": partial(gpt2, layers=1, width=11264, vocabulary=96000, training=False),
     "training_state.pt": training_state,
     "llama-1b": llama_with_adapter,
+    "meta-1b": partial(meta_ranks, ranks=2),
 }
 
 if __name__ == "__main__":

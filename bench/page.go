@@ -59,7 +59,7 @@ func pageJob(tab *chrome.Tab, row row, input, out string) (s sample, err error) 
 	case "ghost":
 		err = await(tab, "[data-testid=ghost-verdict]")
 	default:
-		err = startAndVerify(tab, "[data-testid="+row.job+"]")
+		err = startAndVerify(tab, "[data-testid="+row.button()+"]")
 	}
 	s.time = time.Since(start)
 	if err == nil && row.writes() {

@@ -67,10 +67,7 @@ func (b *bench) pythonRoute(flags ...string) func(context.Context, row, string, 
 }
 
 func runCommandLine(ctx context.Context, row row, input, out string) (sample, error) {
-	args := slices.Concat([]string{row.job, "--json"}, row.paths(input))
-	if row.job == "merge" {
-		args = slices.Insert(args, 0, "lora")
-	}
+	args := slices.Concat(row.command(), []string{"--json"}, row.paths(input))
 	if row.writes() {
 		args = append(args, "-o", out)
 	}

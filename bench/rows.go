@@ -26,6 +26,7 @@ var allRows = []row{
 	{name: "open", title: "Open it and list its tensors", job: "inspect", input: "gpt2-124m.pt", page: 0.1, commandLine: 0.02},
 	{name: "ghost", title: "gradient_ghost, 50 MB", job: "ghost", input: "training_state.pt", page: 0.2, commandLine: 0.05},
 	{name: "merge", title: "Merge rank 16 into 1B bf16", job: "merge", input: "llama-1b", mapped: true, page: 1.5, commandLine: 0.7},
+	{name: "ranks", title: "Convert Meta's 1B bf16 on two ranks", job: "ranks", input: "meta-1b"},
 	{name: "ten-times", title: "Convert 15 GB into 5 GB", job: "convert", input: "gpt2-1250m.pt", mapped: true},
 	{name: "wide", title: "Convert 10 GB with a 4.3 GB tensor", job: "convert", input: "gpt2-wide.pt", mapped: true},
 }
@@ -42,7 +43,26 @@ func pickRows(names string) (rows []row, err error) {
 }
 
 // writes tells a job whose result is a model from one whose result is a report.
-func (r row) writes() bool { return r.job == "convert" || r.job == "merge" }
+func (r row) writes() bool { return r.button() == "convert" || r.job == "merge" }
+
+// button returns the test id that starts the job in the page.
+func (r row) button() string {
+	if r.job == "ranks" {
+		return "convert"
+	}
+	return r.job
+}
+
+// command returns what a user would type before the paths.
+func (r row) command() []string {
+	switch r.job {
+	case "merge":
+		return []string{"lora", "merge"}
+	case "ranks":
+		return []string{"convert", "--to", "transformers"}
+	}
+	return []string{r.job}
+}
 
 // paths returns what a user would drop or type.
 func (r row) paths(input string) []string {

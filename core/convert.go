@@ -15,7 +15,8 @@ func PlanConvert(ctx context.Context, c *checkpoint.Checkpoint, options convert.
 	return run(ctx, "convert", []*checkpoint.Checkpoint{c}, func(ctx context.Context, r *Report) error {
 		r.Summary = Describe(ctx, c)
 		plan, findings, err := convert.Plan(ctx, c, options)
-		r.Plan, r.Findings = plan, append(r.Findings, findings...)
+		r.Findings = append(r.Findings, findings...)
+		r.setPlan(plan, options.Strict)
 		return err
 	})
 }

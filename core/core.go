@@ -52,6 +52,8 @@ type Report struct {
 	Tensors  []TensorInfo     `json:"tensors,omitzero"`
 	Globals  []finding.Global `json:"globals,omitzero"`
 
+	// Fit says whether the model is whole: the one that was inspected, or the one that the plan writes.
+	Fit          *finding.Fit   `json:"fit,omitempty"`
 	Plan         *export.Plan   `json:"plan,omitempty"`
 	Verification *export.Result `json:"verification,omitempty"`
 

@@ -11,21 +11,27 @@ import (
 // base, which may be nil, it also sets each update against its weight.
 func CheckLoRA(ctx context.Context, adapter, base *checkpoint.Checkpoint, options lora.Options) *Report {
 	return run(ctx, "lora-verify", []*checkpoint.Checkpoint{adapter, base}, func(ctx context.Context, r *Report) error {
-		return r.setLoRA(lora.Check(ctx, adapter, base, options))
+		result, err := lora.Check(ctx, adapter, base, options)
+		r.setLoRA(result, options)
+		return err
 	})
 }
 
 // PlanExtract says what writing only the adapter of a full state would write.
 func PlanExtract(ctx context.Context, state *checkpoint.Checkpoint, options lora.Options) *Report {
 	return run(ctx, "lora-extract", []*checkpoint.Checkpoint{state}, func(ctx context.Context, r *Report) error {
-		return r.setLoRA(lora.Extract(ctx, state, options))
+		result, err := lora.Extract(ctx, state, options)
+		r.setLoRA(result, options)
+		return err
 	})
 }
 
 // PlanLoad says what putting an adapter into a full state would write.
 func PlanLoad(ctx context.Context, model, adapter *checkpoint.Checkpoint, options lora.Options) *Report {
 	return run(ctx, "lora-load", []*checkpoint.Checkpoint{model, adapter}, func(ctx context.Context, r *Report) error {
-		return r.setLoRA(lora.Load(ctx, model, adapter, options))
+		result, err := lora.Load(ctx, model, adapter, options)
+		r.setLoRA(result, options)
+		return err
 	})
 }
 
@@ -33,14 +39,16 @@ func PlanLoad(ctx context.Context, model, adapter *checkpoint.Checkpoint, option
 // nil for a full state that holds its own. [Write] adds the rounding loss to the report.
 func PlanMerge(ctx context.Context, base, adapter *checkpoint.Checkpoint, options lora.Options) *Report {
 	return run(ctx, "lora-merge", []*checkpoint.Checkpoint{base, adapter}, func(ctx context.Context, r *Report) error {
-		return r.setLoRA(lora.Merge(ctx, base, adapter, options))
+		result, err := lora.Merge(ctx, base, adapter, options)
+		r.setLoRA(result, options)
+		return err
 	})
 }
 
-func (r *Report) setLoRA(result lora.Result, err error) error {
-	r.LoRA, r.Plan, r.Findings = result.Report, result.Plan, append(r.Findings, result.Findings...)
+func (r *Report) setLoRA(result lora.Result, options lora.Options) {
+	r.LoRA, r.Findings = result.Report, append(r.Findings, result.Findings...)
+	r.setPlan(result.Plan, options.Strict)
 	if !result.Report.OK {
 		r.Status = AnswerNo
 	}
-	return err
 }

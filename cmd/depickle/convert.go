@@ -2,16 +2,12 @@ package main
 
 import (
 	"context"
-	"fmt"
-	"path/filepath"
-	"strings"
 
 	"github.com/spf13/cobra"
 
 	"depickle/core"
 	"depickle/core/convert"
 	"depickle/core/source"
-	"depickle/internal/human"
 )
 
 func init() { commands = append(commands, convertCommand) }
@@ -48,38 +44,7 @@ and bytes. The files appear only once they are verified.`,
 	command.Flags().StringVar(&options.Select, "select", "", "export the subtree at this `TREE.PATH`, as inspect spells it")
 	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 that does not record them")
 	command.Flags().BoolVar(&options.Plain, "plain", false, "export a GPT-2 unchanged, like any other model")
+	command.Flags().StringVar(&options.To, "to", "", "`transformers`: write a folder that loads there, or else refuse")
+	command.Flags().BoolVar(&options.Strict, "strict", false, "write nothing, and exit with status 1, if the model does not fit its config")
 	return command
-}
-
-// output prints the plan and the verification of any job that writes.
-func (p *printer) output(r *core.Report, folder string) {
-	if r.Verification == nil {
-		return
-	}
-	p.heading("%s", r.Plan.Title)
-	for _, change := range r.Plan.Changes {
-		text := change.Text
-		if change.Count > 0 {
-			text += " (" + human.Count(change.Count, "tensor") + ")"
-		}
-		p.paragraph(fmt.Sprintf("  %-11s", strings.ReplaceAll(string(change.Kind), "-", " ")), text)
-	}
-	p.heading("Verified")
-	for _, check := range r.Verification.Checks {
-		p.paragraph("  ✓ ", check.Title+". "+check.Detail)
-	}
-	p.paragraph("    ", r.Verification.Sizes)
-
-	p.heading("Written")
-	var rows [][]string
-	for _, file := range r.Verification.Files {
-		rows = append(rows, []string{filepath.Join(folder, file.Name), human.Bytes(file.Size)})
-	}
-	p.table(rows...)
-	if r.Plan.Snippet != "" {
-		p.heading("Load it")
-		for line := range strings.SplitSeq(r.Plan.SnippetFor(filepath.ToSlash(filepath.Clean(folder))), "\n") {
-			p.line("  %s", line)
-		}
-	}
 }

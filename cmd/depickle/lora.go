@@ -126,7 +126,7 @@ func loraLoad(s *session) *cobra.Command {
 	outputFlag(command, &folder)
 	adapterFlags(command, &options)
 	renameFlag(command, &options)
-	command.Flags().BoolVar(&options.Strict, "strict", false, "fail on missing or unexpected keys")
+	command.Flags().BoolVar(&options.Strict, "strict", false, "fail on missing or unexpected keys, and if the model does not fit its config")
 	return command
 }
 
@@ -171,6 +171,7 @@ unless every module matches, and the files appear only once they are verified.`,
 	adapterFlags(command, &options)
 	scaleFlags(command, &options)
 	renameFlag(command, &options)
+	command.Flags().BoolVar(&options.Strict, "strict", false, "write nothing, and exit with status 1, if the merged model does not fit its config")
 	command.Flags().StringVar((*string)(&options.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if the merge asks")
 	return command
 }

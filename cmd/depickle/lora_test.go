@@ -25,7 +25,7 @@ func TestLoRACommands(t *testing.T) {
 		{"extract @lora/extract/model.pt --names other -o", core.Failed, []string{"keep or peft"}},
 		{"load @lora/load-mismatched/model.pt @lora/load-mismatched/lora.safetensors -o", core.AnswerNo, []string{"4 of a wrong shape", "[3, 8] in the adapter"}},
 		{"load " + ranks + "0.pt " + ranks + "1.pt -o", core.Failed, []string{"one checkpoint"}},
-		{"merge " + ranks + "0.pt " + ranks + "1.pt --alpha 4 -o", core.Done, []string{"Matched 4 of 4", "Verified"}},
+		{"merge " + ranks + "0.pt " + ranks + "1.pt --alpha 4 -o", core.Done, []string{"Matched 4 of 4", "A correct merge, not checked for wholeness"}},
 		{"merge @lora/merge-bf16/base @lora/merge-bf16/adapter --alpha 0.01 -o", core.Done, []string{"of disk", "unchanged", "--dtype f32"}},
 		{"merge @merges/f16/base @merges/f16/adapter --alpha 1e9 -o", core.Done, []string{"overflowed to Inf"}},
 		{"merge @merges/single-tied/run/state.pt @merges/single-tied/run/config.json --alpha 6 --max-shard-size 2KB -o", core.Done, []string{"tie_word_embeddings: false", "index.json"}},

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"fmt"
 	"io"
+	"os"
 	"strings"
 	"text/tabwriter"
 	"unicode/utf8"
@@ -38,6 +39,16 @@ func (p *printer) heading(format string, args ...any) {
 		p.line("")
 	}
 	p.line(format, args...)
+}
+
+// warningHeading starts a section, on a terminal in yellow.
+func (p *printer) warningHeading(text string) {
+	if p.width == 0 || os.Getenv("NO_COLOR") != "" {
+		p.heading("%s", text)
+		return
+	}
+	p.line("")
+	fmt.Fprintf(p.out, "\x1b[1;33m%s\x1b[0m\n", human.Printable(text))
 }
 
 // paragraph prints prose after a label, and on a terminal wraps it to stay clear of the label.

@@ -3,10 +3,9 @@ package convert
 import (
 	"fmt"
 	"regexp"
-	"slices"
-	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model/fit"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -14,9 +13,7 @@ import (
 // refuseQuantizedCast guards the floats of a quantized model. They are scales, or
 // packed bits that only pose as floats, and its kernels need them as they are.
 func (j *job) refuseQuantizedCast() error {
-	configured := j.given.Get("quantization_config").Len()+j.given.Get("text_config", "quantization_config").Len() > 0
-	packed := slices.ContainsFunc(j.weights.Tensors, func(t tensor.Named) bool { return strings.Contains(t.Name, ".quant_state.bitsandbytes") })
-	if j.options.DType == "" || !configured && !packed {
+	if j.options.DType == "" || !fit.IsQuantized(j.given, j.weights.Tensors) {
 		return nil
 	}
 	return finding.Problemf("quantized-cast", "Keep the dtypes as they are, or cast the unquantized model.",

@@ -9,9 +9,12 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/finish"
 	"depickle/core/internal/model"
+	"depickle/core/internal/report/ask"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // Options are the user's choices.
@@ -25,21 +28,44 @@ type Options struct {
 	NHead int64 `json:"n_head,omitempty"`
 	// Plain exports a GPT-2 like any other model, with names and bytes unchanged.
 	Plain bool `json:"plain,omitempty"`
+	// To is empty, or "transformers" for a folder that loads there. Such a plan fails rather than write one that would not.
+	To string `json:"to,omitempty"`
+	// Strict makes package core answer no to a model that does not fit its config, in place of the plan.
+	Strict bool `json:"strict,omitempty"`
 }
 
 // Plan says what converting the checkpoint would write. The findings hold beside an error too.
 func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*export.Plan, []finding.Finding, error) {
+	if err := options.validate(); err != nil {
+		return nil, nil, err
+	}
 	weights, err := c.Weights(options.Select)
 	if err != nil {
 		return nil, nil, err
 	}
 	j := &job{checkpoint: c, weights: weights, options: options, findings: weights.Findings}
-	recipe, err := j.recipe(ctx)
+	output, err := j.output(ctx)
 	if err != nil {
 		return nil, j.findings, err
 	}
-	plan, err := export.New(*recipe, j.options.Options)
-	return plan, j.findings, err
+	output.Options, output.Source, output.MustLoad = options.Options, c, j.wantsTransformers()
+	plan, findings, err := finish.Plan(output)
+	if j.doubt != nil && (plan == nil || plan.Fit.Verdict != finding.Fits) {
+		j.note(*j.doubt)
+	}
+	return plan, append(j.findings, findings...), err
+}
+
+func (o Options) validate() error {
+	switch {
+	case o.To != "" && o.To != option.ToTransformers:
+		err := finding.Problemf("bad-option", "Choose transformers, or leave the option out.", "%q is nothing to convert to", o.To)
+		return ask.With(err, ask.For(option.To, option.ToTransformers))
+	case o.To != "" && o.Plain:
+		err := finding.Problemf("bad-option", "Choose one of the two.", "a transformers folder cannot also keep the names and layout")
+		return ask.With(err, ask.For(option.To, option.ToTransformers), ask.For(option.Plain))
+	}
+	return nil
 }
 
 // A job is one plan in the making.
@@ -49,28 +75,36 @@ type job struct {
 	options    Options
 	given      checkpoint.Node // config.json, if there is one
 	findings   []finding.Finding
+	doubt      *finding.Finding // why weights that resemble a known layout are not in it
+
+	unwrapped []tensor.Named // whose names lost a wrapper's step
+	outside   []tensor.Named // the tensors of a wrapper whose prefix was removed
 }
 
-func (j *job) recipe(ctx context.Context) (_ *export.Recipe, err error) {
+func (j *job) wantsTransformers() bool { return j.options.To == option.ToTransformers }
+
+func (j *job) output(ctx context.Context) (_ finish.Output, err error) {
 	if j.given, err = j.checkpoint.JSON("config.json"); err != nil {
-		return nil, err
+		return finish.Output{}, err
 	}
 	if err := j.refuseQuantizedCast(); err != nil {
-		return nil, err
+		return finish.Output{}, err
 	}
 	j.noteLostPrecision()
 	if j.options.Plain {
-		return j.plainRecipe()
+		return j.plainOutput(), nil
 	}
+	j.unwrap(ctx)
 	switch layout, doubt := model.Recognise(j.checkpoint, j.weights); {
 	case layout != nil:
-		return j.modelRecipe(ctx, layout)
+		recipe, err := j.modelRecipe(ctx, layout)
+		return finish.Output{Recipe: recipe}, err
 	case doubt != nil:
-		j.note(*doubt)
+		j.doubt = doubt
 	case j.options.NHead != 0:
 		j.note(finding.Finding{Severity: finding.Info, Code: "unused-option", Message: "The head count is not used, because this is no GPT-2."})
 	}
-	return j.plainRecipe()
+	return j.plainOutput(), nil
 }
 
 func (j *job) note(f finding.Finding) { j.findings = append(j.findings, f) }
@@ -86,10 +120,12 @@ func (j *job) start(title string) *export.Recipe {
 	if j.weights.Prefix != "" {
 		change(r, export.Renamed, "prefix", fmt.Sprintf("The prefix %q is removed from every name.", j.weights.Prefix), j.weights.Tensors)
 	}
+	change(r, export.Renamed, "wrappers", "The steps that torch.compile, FSDP or activation checkpointing put into the names are removed.", j.unwrapped)
 	return r
 }
 
 func (j *job) leaveOut(r *export.Recipe) {
+	change(r, export.LeftOut, "the wrapper's tensors", "Other tensors belong to the module around the model.", j.outside)
 	change(r, export.LeftOut, "optimizer state", "The optimizer state is needed only to resume training.", j.weights.Optimizer)
 	change(r, export.LeftOut, "other tensors", "Other tensors lie outside the state dict that was taken.", j.weights.Other)
 }

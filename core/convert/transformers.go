@@ -2,19 +2,16 @@ package convert
 
 import (
 	"context"
-	"fmt"
 	"path"
 	"slices"
 	"strings"
 
 	"depickle/core/export"
-	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/model"
 	"depickle/core/internal/model/family"
 	"depickle/core/internal/model/transform"
 	"depickle/core/internal/tree"
 	"depickle/core/tensor"
-	"depickle/internal/human"
 )
 
 // modelRecipe writes a model of a known family as the folder that transformers loads.
@@ -33,19 +30,11 @@ func (j *job) modelRecipe(ctx context.Context, layout model.Layout) (*export.Rec
 	}
 	common.Changes = append(common.Changes, m.Changes...)
 	j.leaveOut(common)
-	tokenizer, err := j.carry(common, true)
-	if err != nil {
-		return nil, err
-	}
 	common.Changes = append(common.Changes, m.ConfigChanges...)
 	common.Metadata = map[string]string{"model_name": j.modelName(m)}
-	common.Snippet = snippet(m.Family.Causal, tokenizer)
 	for _, check := range m.Checks {
 		common.Checks = append(common.Checks, func(ctx context.Context, _ *export.Written) (export.Check, error) { return check(ctx) })
 	}
-	common.Checks = append(common.Checks, func(_ context.Context, written *export.Written) (export.Check, error) {
-		return checkAgainstConfig(m, written)
-	})
 
 	recipe := withHead(*common, m, m.Tied)
 	if m.Tied && m.Head.Tensor != nil {
@@ -55,7 +44,11 @@ func (j *job) modelRecipe(ctx context.Context, layout model.Layout) (*export.Rec
 }
 
 func entryOf(t model.Tensor) export.Entry {
-	return export.Entry{Named: tensor.Named{Name: t.Name, Tensor: t.Source}, Transpose: t.Transform == transform.Transpose{}}
+	named := tensor.Named{Name: t.Name, Tensor: t.Source}
+	if t.Transform == (transform.Transpose{}) { // Programs that read a plan's entries know a transpose by this field.
+		return export.Entry{Named: named, Transpose: true}
+	}
+	return export.Entry{Named: named, Transform: t.Transform}
 }
 
 // withHead completes a copy of the recipe for a head that is tied, or is not.
@@ -82,35 +75,6 @@ func withHead(r export.Recipe, m *model.Model, tied bool) *export.Recipe {
 	return &r
 }
 
-// checkAgainstConfig derives what the class expects from the config.json
-// that was stored, and holds the stored header against it.
-func checkAgainstConfig(m *model.Model, written *export.Written) (export.Check, error) {
-	stored, err := pyjson.Read(written.Files["config.json"])
-	if err != nil {
-		return export.Check{}, err
-	}
-	config, class := family.Config{Family: m.Family, Node: stored}, m.Family.Causal
-	expected := map[string]tensor.Shape{}
-	for _, p := range config.Body() {
-		expected[m.Prefix+p.Name] = p.Shape
-	}
-	if !config.Bool("tie_word_embeddings") {
-		expected[family.Head] = expected[m.EmbeddingName()]
-	}
-	for name, shape := range expected {
-		if t := written.Tensors[name]; t == nil || !slices.Equal(t.Shape(), shape) {
-			return export.Check{}, export.Failure("%s expects %s with the shape %s", class, name, shape)
-		}
-	}
-	if extra := len(written.Tensors) - len(expected); extra != 0 {
-		return export.Check{}, export.Failure("%s has no place for %s", class, human.Count(extra, "tensor"))
-	}
-	return export.Check{
-		Title:  "Fits " + class,
-		Detail: fmt.Sprintf("The %d names and shapes are exactly those that it expects for the config.json that was written.", len(expected)),
-	}, nil
-}
-
 func (j *job) modelName(m *model.Model) string {
 	if main := j.checkpoint.Main; main != nil && len(main.Files) == 1 {
 		if stem := strings.TrimSuffix(main.Name, path.Ext(main.Name)); stem != "" {
@@ -118,12 +82,4 @@ func (j *job) modelName(m *model.Model) string {
 		}
 	}
 	return m.Family.ModelType
-}
-
-func snippet(class string, tokenizer bool) string {
-	load := "model = " + class + `.from_pretrained("OUTPUT")`
-	if tokenizer {
-		return "from transformers import AutoTokenizer, " + class + "\n\n" + load + "\ntokenizer = AutoTokenizer.from_pretrained(\"OUTPUT\")"
-	}
-	return "from transformers import " + class + "\n\n" + load
 }

@@ -47,7 +47,10 @@ type Recipe struct {
 	SourceBytes int64
 	Snippet     string // Python that loads the result from the folder "OUTPUT"; it must hold no text from a file
 
-	// Checks run on the read-back output after the tensors have been verified.
+	// Fit is that of the model that the entries make up, if they are one.
+	Fit *finding.Fit
+
+	// Checks run on the read-back output after the tensors have been verified. One that returns no title is not listed.
 	Checks []func(context.Context, *Written) (Check, error)
 	// Untied is written instead if a twin turns out to differ.
 	Untied *Recipe
@@ -118,6 +121,8 @@ type Plan struct {
 	SourceBytes int64    `json:"source_bytes"`
 	OutputBytes int64    `json:"output_bytes"`
 	Snippet     string   `json:"snippet"`
+	// Fit is nil if the output is no model. A report has it at its top.
+	Fit *finding.Fit `json:"-"`
 
 	recipe  Recipe
 	options Options
@@ -146,7 +151,7 @@ func New(recipe Recipe, options Options) (*Plan, error) {
 	}
 	p := &Plan{
 		Title: recipe.Title, Changes: slices.Clone(recipe.Changes), Tensors: len(recipe.Entries),
-		SourceBytes: recipe.SourceBytes, Snippet: recipe.Snippet, recipe: recipe, options: options,
+		SourceBytes: recipe.SourceBytes, Snippet: recipe.Snippet, Fit: recipe.Fit, recipe: recipe, options: options,
 	}
 	p.addItems()
 	if err := refuseUnreadable(p.items); err != nil {

@@ -1,8 +1,10 @@
 package export
 
 import (
+	"cmp"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 
 	"depickle/core/finding"
@@ -11,7 +13,9 @@ import (
 
 // A Result exists only for an output that passed verification.
 type Result struct {
-	Verified bool    `json:"verified"`
+	Verified bool `json:"verified"`
+	// Headline says what was proved. Of a model it is "Verified" only if that is whole.
+	Headline string  `json:"headline"`
 	Checks   []Check `json:"checks"`
 	Files    []File  `json:"files"`
 
@@ -27,7 +31,7 @@ type Result struct {
 
 func (p *Plan) result(checks []Check, findings []finding.Finding) *Result {
 	r := &Result{
-		Verified: true, Checks: checks, Files: p.Files, Plan: p, Findings: findings,
+		Verified: true, Headline: p.headline(), Checks: checks, Files: p.Files, Plan: p, Findings: findings,
 		SourceBytes: p.SourceBytes, OutputBytes: p.OutputBytes, DifferenceBytes: p.OutputBytes - p.SourceBytes,
 	}
 	r.DifferencePercent = 100 * float64(r.DifferenceBytes) / float64(max(r.SourceBytes, 1))
@@ -38,6 +42,24 @@ func (p *Plan) result(checks []Check, findings []finding.Finding) *Result {
 	r.Sizes = fmt.Sprintf("Source %s, output %s: %s bytes (%.1f%%) %s. %s", human.Bytes(r.SourceBytes), human.Bytes(r.OutputBytes),
 		human.Int(max(r.DifferenceBytes, -r.DifferenceBytes)), math.Abs(r.DifferencePercent), direction, p.reasons())
 	return r
+}
+
+func (p *Plan) headline() string {
+	proved := "An exact copy"
+	if slices.ContainsFunc(p.items, func(it item) bool { return it.Verify != nil }) {
+		proved = "A correct merge"
+	} else if slices.ContainsFunc(p.items, func(it item) bool { return it.rounded != it.Tensor }) {
+		proved = "A correctly rounded copy"
+	}
+	switch {
+	case p.Fit == nil:
+		return "Verified"
+	case p.Fit.Verdict == finding.Fits:
+		return "Verified: a whole " + p.Fit.Class
+	case p.Fit.Verdict == finding.DoesNotFit:
+		return proved + " that will not load as " + cmp.Or(p.Fit.Class, "the model of its config")
+	}
+	return proved + ", not checked for wholeness"
 }
 
 // reasons says where the difference in size comes from.

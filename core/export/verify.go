@@ -58,7 +58,9 @@ func (p *Plan) verify(ctx context.Context, stored map[string]source.File) ([]Che
 		if err != nil {
 			return nil, err
 		}
-		checks = append(checks, check)
+		if check.Title != "" {
+			checks = append(checks, check)
+		}
 	}
 	return checks, nil
 }

@@ -10,6 +10,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/finish"
 	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
@@ -132,10 +133,12 @@ func (j *job) planMerge(m *model, base *state, a *selection) error {
 	recipe.Changes = slices.Concat(m.changes(),
 		[]export.Change{export.NewChange(export.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))}, base.leftOut(used))
 	recipe.Checks = append(recipe.Checks, j.describeMerge(a, targets))
-	if err := j.accompany(&recipe, base, a); err != nil {
-		return err
+	if a.state != base {
+		recipe.SourceBytes += a.Size()
 	}
-	if j.Plan, err = export.New(recipe, j.Options.Options); err != nil {
+	plan, findings, err := finish.Plan(finish.Output{Recipe: &recipe, Options: j.Options.Options, Source: base.Checkpoint, Adapter: a.Checkpoint})
+	j.Plan, j.Findings = plan, append(j.Findings, findings...)
+	if err != nil {
 		return err
 	}
 	j.Report.Summary = fmt.Sprintf("Matched %s of %s. The scale is %s. The merged model needs %s of disk.",
@@ -173,28 +176,4 @@ func (m *model) changes() []export.Change {
 		export.NewChange(export.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a classifier.", m.prefix), prefixed),
 		export.NewChange(export.Kept, "the rest", "The other tensors keep their values.", kept),
 	}, func(c export.Change) bool { return c.Count == 0 })
-}
-
-var noTokenizer = message.Template{
-	Code: "no-tokenizer", Severity: finding.Info,
-	Message: "No tokenizer came with the base or the adapter.",
-	Fix:     "Copy the base model's tokenizer files beside the result.",
-}
-
-// accompany carries the tokenizer over, the adapter's before the base's, since training may have added tokens.
-func (j *job) accompany(recipe *export.Recipe, base *state, a *selection) error {
-	if a.state != base {
-		recipe.SourceBytes += a.Size()
-	}
-	tokenizer, err := recipe.Carry([]*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint})
-	if !recipe.Config.Get("model_type").IsSet() {
-		recipe.Snippet = "from glob import glob\nfrom safetensors.torch import load_file\n\n# model is the plain model, without LoRA layers\n" +
-			`model.load_state_dict({k: v for f in glob("OUTPUT/*.safetensors") for k, v in load_file(f).items()})`
-		return err
-	}
-	recipe.Snippet = export.TransformersSnippet(recipe.Config)
-	if !tokenizer && recipe.Config.Get("vocab_size").IsSet() {
-		j.note(noTokenizer)
-	}
-	return err
 }

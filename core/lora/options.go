@@ -22,7 +22,7 @@ type Options struct {
 	// Iteration goes into the name of the file that Extract writes under NamesKeep.
 	Iteration *int64 `json:"iteration,omitempty"`
 
-	// Strict makes Load fail on missing and unexpected keys.
+	// Strict makes Load fail on missing and unexpected keys. With it, package core also answers no to a model that does not fit.
 	Strict bool `json:"strict,omitempty"`
 
 	// Rename is applied to the adapter's module names before they are looked up

@@ -85,6 +85,12 @@ var options = []Option{
 		offered: always,
 	},
 	{
+		Field: option.To, Label: "Output", Help: "A transformers folder is written only if it loads.", Jobs: jobs{worker.Convert},
+		Kind: Menu, Choices: []Choice{{"", "The weights as they are"}, {option.ToTransformers, "A transformers folder"}},
+		read: as(word, func(q *worker.Query, to string) { q.Convert.To = to }),
+		idle: isPlain,
+	},
+	{
 		Field: Plain, Label: "Keep names and layout", Help: "Export it as it is, not as a Hugging Face GPT-2.", Jobs: jobs{worker.Convert},
 		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.Plain = true }),
 		offered: func(in inputs) bool { return in.of.IsGPT2 },

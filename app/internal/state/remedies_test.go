@@ -153,7 +153,10 @@ func optionConstants(t *testing.T) map[string]string {
 		for node := range ast.Preorder(file) {
 			if spec, ok := node.(*ast.ValueSpec); ok {
 				flag, _ := strconv.Unquote(spec.Values[0].(*ast.BasicLit).Value)
-				constants[flag] = spec.Names[0].Name
+				// The others are values, such as ToTransformers.
+				if constant := spec.Names[0].Name; strings.EqualFold(constant, strings.ReplaceAll(flag, "-", "")) {
+					constants[flag] = constant
+				}
 			}
 		}
 	}

@@ -63,6 +63,8 @@ func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, e
 	}
 	if heads == 0 {
 		c.unanswered = errNeedHeads
+	} else if recorded, _ := g.headCount(0, sources); recorded == 0 {
+		c.note(uncheckedHeads(heads))
 	}
 	c.dict.Put("model_type", family.GPT2.ModelType)
 	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of(family.GPT2.Causal)))
@@ -143,6 +145,15 @@ var errNeedHeads = ask.With(
 	finding.Problemf("need-n-head", "Give the number of heads that it was trained with (--n-head), or add its config.json.",
 		"this GPT-2 does not record its number of attention heads, and no shape shows it"),
 	ask.For(option.NHead))
+
+func uncheckedHeads(heads int64) finding.Finding {
+	return finding.Finding{
+		Severity: finding.Warning, Code: "unchecked-n-head", Basis: finding.NotChecked,
+		Message: fmt.Sprintf("The count of %d attention heads is yours, and nothing in the files confirms it. "+
+			"With a wrong one the model loads, and gives wrong results.", heads),
+		Fix: "Generate some text with the result, or compare its loss with that of the run.",
+	}
+}
 
 // headCount returns 0 rather than guess: any divisor of the width loads, and all but one give wrong logits.
 func (g *gpt2) headCount(heads int64, sources []tree.Node) (int64, error) {

@@ -93,7 +93,7 @@ var recognisers = []recogniser{recogniseGPT2}
 // Recognise returns the layout of the weights, from the headers alone. If they have none
 // but resemble one, doubt says what stands in the way.
 func Recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (layout Layout, doubt *finding.Finding) {
-	given, _ := c.JSON("config.json")
+	given, _ := c.JSON(configName)
 	for _, recognise := range recognisers {
 		if layout, doubt = recognise(source{c, weights, given}); layout != nil || doubt != nil {
 			break

@@ -1,0 +1,107 @@
+package finish
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/internal/format/pyjson"
+	"depickle/core/source"
+	"depickle/internal/human"
+)
+
+var (
+	noTokenizer = finding.Finding{
+		Severity: finding.Info, Code: "no-tokenizer",
+		Message: "No tokenizer files came with the checkpoint, so a tokenizer is still needed.",
+		Fix:     "Add the files of the tokenizer that it was trained with, or load that tokenizer by name.",
+	}
+	customCode = finding.Finding{
+		Severity: finding.Warning, Code: "custom-code", Basis: finding.NotChecked,
+		Message: "The model comes with Python code of its own, which is carried over unexamined.",
+		Fix:     "Loading it with trust_remote_code=True runs that code, so read it first.",
+	}
+	missingCode = finding.Finding{
+		Severity: finding.Warning, Code: "missing-code", Path: configName, Basis: finding.NotChecked,
+		Message: "Its auto_map names Python code, and none came with the checkpoint.",
+		Fix:     "Add the model's .py files, unless transformers knows this model or fetches them from another repository.",
+	}
+	sentenceModules = finding.Finding{
+		Severity: finding.Warning, Code: "sentence-modules", Path: "modules.json", Basis: finding.Heuristic,
+		Message: "This is a sentence-transformers model, and only its transformer is written. Its pooling and later steps are not carried over.",
+		Fix:     "To get the same embeddings, put the new weights into a copy of the original folder.",
+	}
+	unusedShardSize = finding.Finding{
+		Severity: finding.Info, Code: "unused-option",
+		Message: "The shard size is not used, because PEFT reads an adapter from one file only.",
+	}
+)
+
+func (f *finishing) note(note finding.Finding) { f.findings = append(f.findings, note) }
+
+// carry adds the files that the model is loaded with, and says what is still missing.
+func (f *finishing) carry(l loader) (hasTokenizer bool, err error) {
+	from, also := []*checkpoint.Checkpoint{f.Source}, []string{l.needs}
+	if f.Adapter != nil { // Training may have added tokens.
+		from = slices.Insert(from, 0, f.Adapter)
+	}
+	if f.CarriesConfig {
+		also = append(also, configName)
+	}
+	if hasTokenizer, err = f.added.Carry(from, also...); err != nil {
+		return false, err
+	}
+	if !hasTokenizer && f.config.Get("vocab_size").IsSet() {
+		f.note(noTokenizer)
+	}
+	if slices.ContainsFunc(f.added.Extras, func(file source.File) bool { return path.Ext(file.Name) == ".py" }) {
+		f.note(customCode)
+	} else if f.config.Get("auto_map").Len() > 0 {
+		f.note(missingCode)
+	}
+	f.noteLeftBehind()
+	return hasTokenizer, f.noteCutJSON()
+}
+
+func (f *finishing) noteLeftBehind() {
+	carried := map[string]bool{configName: true}
+	for _, file := range f.added.Extras {
+		carried[path.Base(file.Name)] = true
+	}
+	var names []string
+	for _, file := range f.Source.Files {
+		if name := path.Base(file.Name); !carried[name] && !strings.HasPrefix(name, ".") {
+			names = append(names, name)
+		}
+	}
+	if len(names) > 0 {
+		left := export.Change{Kind: export.LeftOut, Subject: "other files", Text: "Not carried over: " + human.List(names, 12) + "."}
+		f.added.Changes = append(f.added.Changes, left)
+	}
+	if slices.Contains(names, sentenceModules.Path) {
+		f.note(sentenceModules)
+	}
+}
+
+func (f *finishing) noteCutJSON() error {
+	for _, file := range f.added.Extras {
+		if path.Ext(file.Name) != ".json" {
+			continue
+		}
+		cut, err := pyjson.IsCutShort(file)
+		if err != nil {
+			return err
+		}
+		if cut {
+			f.note(finding.Finding{
+				Severity: finding.Warning, Code: "cut-json", Path: path.Base(file.Name),
+				Message: "This file is empty or cut short. It is carried over as it is, and Python will fail to read it.",
+				Fix:     "Get it again from the model's source, and put it in the place of this one.",
+			})
+		}
+	}
+	return nil
+}

@@ -1,0 +1,118 @@
+// Package finish turns a model's tensors into a folder that loads. Every job that writes
+// a model ends here, so all name their files, carry a tokenizer and judge the fit alike.
+package finish
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"depickle/core/checkpoint"
+	"depickle/core/export"
+	"depickle/core/finding"
+	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/model/fit"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+)
+
+const configName = "config.json"
+
+// An Output is a model whose tensors are settled.
+type Output struct {
+	Recipe  *export.Recipe
+	Options export.Options
+	// Source holds the model. Adapter, which may be nil, was merged into it, and its files come first.
+	Source, Adapter *checkpoint.Checkpoint
+	// CarriesConfig copies the source's config.json as it is, for a recipe that has none of its own.
+	CarriesConfig bool
+	// MustLoad refuses an output that is known not to load in transformers.
+	MustLoad bool
+}
+
+// A finishing is an output with what is added to it: files, lines of the plan, and findings.
+type finishing struct {
+	Output
+	config   tree.Node // that the output is loaded with
+	added    export.Recipe
+	findings []finding.Finding
+}
+
+// Plan completes the output. The findings hold beside an error too.
+func Plan(output Output) (*export.Plan, []finding.Finding, error) {
+	f := &finishing{Output: output, config: output.Recipe.Config}
+	if f.CarriesConfig {
+		f.config, _ = f.Source.JSON(configName) // The job has read it already.
+	}
+	loader := f.loader()
+	verdict := loader.judge(f.config, outputs(f.Recipe.Entries))
+	if f.MustLoad {
+		if err := cmp.Or(verdict.Refusal(), loader.refuseUnlessTransformers()); err != nil {
+			return nil, nil, err
+		}
+	}
+	f.findings = verdict.Findings()
+	hasTokenizer, err := f.carry(loader)
+	if err != nil {
+		return nil, f.findings, err
+	}
+	if loader.oneFileOnly && f.Options.MaxShardSize > 0 {
+		f.Options.MaxShardSize = 0
+		f.note(unusedShardSize)
+	}
+	f.added.FileName, f.added.Snippet = loader.fileName, f.snippet(loader, verdict, hasTokenizer)
+	f.added.Checks = append(f.added.Checks, checkWritten(loader, verdict))
+	plan, err := export.New(f.complete(*f.Recipe, verdict), f.Options)
+	return plan, f.findings, err
+}
+
+func (f *finishing) complete(r export.Recipe, verdict *fit.Result) export.Recipe {
+	r.FileName, r.Snippet, r.Fit = f.added.FileName, f.added.Snippet, &verdict.Fit
+	r.Extras = slices.Concat(r.Extras, f.added.Extras)
+	r.Changes = slices.Concat(r.Changes, f.added.Changes)
+	r.Checks = slices.Concat(r.Checks, f.added.Checks)
+	if r.Untied != nil {
+		r.Untied = new(f.complete(*r.Untied, verdict))
+	}
+	return r
+}
+
+// outputs returns the entries with the shapes in which they are written.
+func outputs(entries []export.Entry) []tensor.Named {
+	tensors := make([]tensor.Named, len(entries))
+	for i, e := range entries {
+		tensors[i] = e.Named
+		if e.Transform != nil {
+			tensors[i].Tensor = e.Transform.Apply(tensors[i].Tensor)
+		}
+		if e.Transpose {
+			tensors[i].Tensor = tensors[i].Transposed()
+		}
+	}
+	return tensors
+}
+
+// checkWritten judges the fit again, from nothing but the stored config and headers.
+func checkWritten(l loader, planned *fit.Result) func(context.Context, *export.Written) (export.Check, error) {
+	return func(_ context.Context, written *export.Written) (check export.Check, err error) {
+		var config tree.Node
+		if file, stored := written.Files[configName]; stored {
+			if config, err = pyjson.Read(file); err != nil {
+				return check, err
+			}
+		}
+		var tensors []tensor.Named
+		for name, t := range written.Tensors {
+			tensors = append(tensors, tensor.Named{Name: name, Tensor: t})
+		}
+		verdict := l.judge(config, tensors)
+		if verdict.Verdict != planned.Verdict {
+			return check, export.Failure("the plan's fit was %s, and that of the written files is %s", planned.Verdict, verdict.Verdict)
+		}
+		if verdict.IsWhole() {
+			check.Title = "Fits " + verdict.Class
+			check.Detail = "The stored names and shapes are exactly those that it expects for the config.json that was written."
+		}
+		return check, nil
+	}
+}

@@ -1,0 +1,90 @@
+package fit
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/model/family"
+	"depickle/core/tensor"
+)
+
+// checkExactly reports false, having done nothing, if the class is not one whose every tensor is known.
+func (r *Result) checkExactly(config family.Config, tensors []tensor.Named) bool {
+	f := config.Family
+	class := cmp.Or(r.Class, likelyClass(config, tensors))
+	heads, known := config.Heads(class)
+	if !known {
+		return false
+	}
+	// transformers adds or removes the body's prefix as the class needs it.
+	prefix := ""
+	if hasPrefix(tensors, f.Prefix) || len(heads) > 0 && !hasBareBody(config, tensors) {
+		prefix = f.Prefix
+	}
+	expected := config.Body()
+	for i := range expected {
+		expected[i].Name = prefix + expected[i].Name
+	}
+	r.Class = class
+	r.compare(append(expected, heads...), tensors, f)
+	if config.Bool("tie_word_embeddings") {
+		r.Missing = slices.DeleteFunc(r.Missing, func(name string) bool { return name == family.Head })
+	}
+	if r.hasFaults() {
+		r.reject()
+		return true
+	}
+	r.Verdict = finding.Fits
+	r.Summary = fmt.Sprintf("The names and shapes are exactly those that %s expects for its config.json.", class)
+	return true
+}
+
+func (r *Result) compare(expected []family.Parameter, tensors []tensor.Named, f *family.Family) {
+	shapes := make(map[string]tensor.Shape, len(expected))
+	for _, p := range expected {
+		shapes[p.Name] = p.Shape
+	}
+	for _, t := range tensors {
+		shape, isExpected := shapes[t.Name]
+		delete(shapes, t.Name)
+		switch {
+		case !isExpected && !f.IsBuffer(t.Name):
+			r.Unexpected = append(r.Unexpected, t.Name)
+		case !isExpected:
+		case !slices.Equal(t.Shape(), shape):
+			r.addMisshaped(t, shape.String())
+		case !t.DType().IsFloat() && !strings.HasPrefix(string(t.DType()), "F8"):
+			r.addMisshaped(t, "floats: it holds "+t.DType().Torch())
+		}
+	}
+	for _, p := range expected {
+		if _, absent := shapes[p.Name]; absent {
+			r.Missing = append(r.Missing, p.Name)
+		}
+	}
+}
+
+// likelyClass stands in for the architectures of a config that was saved without its model.
+func likelyClass(config family.Config, tensors []tensor.Named) string {
+	f := config.Family
+	switch {
+	case hasPrefix(tensors, "score.bias") || hasPrefix(tensors, "classifier."):
+		return f.Stem + family.TokenTask
+	case hasPrefix(tensors, family.ScoreWeight):
+		return f.Stem + family.SequenceTask
+	case hasBareBody(config, tensors) && !hasPrefix(tensors, family.Head):
+		return f.Stem + "Model"
+	}
+	return f.Causal
+}
+
+func hasPrefix(tensors []tensor.Named, prefix string) bool {
+	return slices.ContainsFunc(tensors, func(t tensor.Named) bool { return strings.HasPrefix(t.Name, prefix) })
+}
+
+func hasBareBody(config family.Config, tensors []tensor.Named) bool {
+	return hasPrefix(tensors, config.Family.Embedding)
+}

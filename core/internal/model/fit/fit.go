@@ -1,0 +1,143 @@
+// Package fit tells a whole model from part of one. It holds names and shapes against
+// a config, and reads no tensor.
+package fit
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/report/ask"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// A Result is a verdict, and for one of does-not-fit what to make of it.
+type Result struct {
+	finding.Fit
+	diagnosis
+	shapes []string // each misshaped tensor in words
+}
+
+// Check gives the verdict on tensors that transformers would load with this config, which may be absent.
+func Check(config tree.Node, tensors []tensor.Named) *Result {
+	r := check(config, tensors)
+	if r.Verdict == finding.DoesNotFit {
+		r.diagnosis = diagnose(r, config, tensors)
+	}
+	return r
+}
+
+func check(config tree.Node, tensors []tensor.Named) *Result {
+	class, _ := config.Get("architectures").At(0).Text()
+	r := NotChecked(class, whyUnknowable(config, tensors))
+	if r.Summary != "" {
+		return r
+	}
+	if known, ok := family.Of(config); ok && r.checkExactly(known, tensors) {
+		return r
+	}
+	r.seekProof(config, tensors)
+	return r
+}
+
+// NotChecked returns that verdict. The reason is a sentence.
+func NotChecked(class, reason string) *Result {
+	return &Result{Fit: finding.Fit{
+		Verdict: finding.FitNotChecked, Class: human.Clip(class, 120), Summary: reason,
+		Missing: []string{}, Unexpected: []string{}, Misshaped: []string{},
+	}}
+}
+
+// Incomplete returns the verdict on a model that is known to lack these tensors, such as from its index.
+func Incomplete(config tree.Node, missing []string) *Result {
+	class, _ := config.Get("architectures").At(0).Text()
+	r := NotChecked(class, "")
+	r.Missing, r.diagnosis = missing, partOfModel
+	r.reject()
+	return r
+}
+
+// whyUnknowable says why the config is no measure of the tensors, or returns "".
+func whyUnknowable(config tree.Node, tensors []tensor.Named) string {
+	switch {
+	case !config.Exists():
+		return "No config.json says what the model should hold."
+	case !config.Get("model_type").IsSet():
+		return "Its config.json is not one of transformers, so it does not say which tensors to expect."
+	case IsQuantized(config, tensors):
+		return "The model is quantized, so its names and shapes are the quantizer's."
+	case hasOwnModelCode(config):
+		return "The model is built by code of its own, which is not run here."
+	}
+	return ""
+}
+
+// IsQuantized reports whether a config or the names say that the weights are packed.
+func IsQuantized(config tree.Node, tensors []tensor.Named) bool {
+	for _, holder := range []tree.Node{config, config.Get("text_config")} {
+		if holder.Get("quantization_config").Len()+holder.Get("quantization").Len() > 0 { // The second is MLX's.
+			return true
+		}
+	}
+	return slices.ContainsFunc(tensors, func(t tensor.Named) bool {
+		return strings.Contains(t.Name, ".quant_state.bitsandbytes") || strings.HasSuffix(t.Name, ".qweight")
+	})
+}
+
+func hasOwnModelCode(config tree.Node) bool {
+	for key := range config.Get("auto_map").Children() {
+		if name := key.String(); name == "AutoConfig" || strings.HasPrefix(name, "AutoModel") {
+			return true
+		}
+	}
+	return false
+}
+
+func (r *Result) addMisshaped(t tensor.Named, wanted string) {
+	r.Misshaped = append(r.Misshaped, t.Name)
+	r.shapes = append(r.shapes, fmt.Sprintf("%s is %s instead of %s", t.Name, t.Shape(), wanted))
+}
+
+func (r *Result) hasFaults() bool { return len(r.Missing)+len(r.Unexpected)+len(r.Misshaped) > 0 }
+
+func (r *Result) reject() {
+	sentences := []string{"It will not load as " + r.className() + "."}
+	for _, list := range []struct {
+		title string
+		names []string
+	}{{"Missing", r.Missing}, {"Not expected", r.Unexpected}, {"Of another shape", r.shapes}} {
+		if len(list.names) > 0 {
+			sentences = append(sentences, list.title+": "+human.List(list.names, 3)+".")
+		}
+	}
+	r.Verdict, r.Summary = finding.DoesNotFit, strings.Join(sentences, " ")
+}
+
+func (r *Result) className() string { return cmp.Or(r.Class, "the model of its config") }
+
+// Findings has the warning for a verdict of does-not-fit, and nothing for the others.
+func (r *Result) Findings() []finding.Finding {
+	if r.Verdict != finding.DoesNotFit {
+		return nil
+	}
+	return []finding.Finding{{
+		Severity: finding.Warning, Code: string(r.Verdict), Message: r.Summary + " " + r.cause, Fix: r.fix, Question: r.question,
+	}}
+}
+
+// Refusal returns the error for a job that needs a whole model, or nil unless the verdict is does-not-fit.
+func (r *Result) Refusal() error {
+	if r.Verdict != finding.DoesNotFit {
+		return nil
+	}
+	cause := "it" + strings.TrimPrefix(r.Summary, "It") + " " + strings.TrimSuffix(r.cause, ".")
+	return ask.With(finding.Problemf(string(r.Verdict), r.fix, "%s", cause), r.question)
+}
+
+// IsWhole reports whether the model was proved to be whole.
+func (r *Result) IsWhole() bool { return r.Verdict == finding.Fits }

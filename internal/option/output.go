@@ -1,0 +1,7 @@
+package option
+
+// To chooses what a conversion writes.
+const To = "to"
+
+// ToTransformers is its one value.
+const ToTransformers = "transformers"

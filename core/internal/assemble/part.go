@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/assemble/shard"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/human"
@@ -24,7 +25,8 @@ type Part struct {
 	Globals  []finding.Global
 	Findings []finding.Finding
 
-	ranks      []int64 // those whose files it was gathered from
+	rank       *shard.Rank // of one rank's file
+	ranks      []int64     // those whose files it was gathered from
 	lacksRanks bool
 }
 

@@ -6,6 +6,7 @@ import (
 	"path"
 	"regexp"
 	"slices"
+	"strings"
 
 	"depickle/core/internal/assemble/shard"
 	"depickle/core/internal/format/pickle"
@@ -14,6 +15,14 @@ import (
 
 var digits = regexp.MustCompile(`\d+`)
 
+// scanRank comes right after a file is opened, because it frees most of a rank's tree.
+func (p *Part) scanRank() {
+	p.rank = shard.Scan(p.Name, p.Root)
+	if p.rank != nil {
+		p.Leaves = nil
+	}
+}
+
 // gatherRanks replaces the files that ranks saved their DTensors or ShardedTensors in by one part for each set.
 func gatherRanks(_ context.Context, f *Folder) {
 	dropRepeatedRanks(f)
@@ -21,7 +30,10 @@ func gatherRanks(_ context.Context, f *Folder) {
 	files := make([]shard.File, len(parts))
 	for i, p := range parts {
 		p.fail(shard.RefuseSlices(p.Name, p.Metadata))
-		files[i] = shard.File{Name: p.Name, Root: p.Root}
+		if strings.HasSuffix(p.Format, " shards") {
+			p.scanRank()
+		}
+		files[i] = shard.File{Name: p.Name, Rank: p.rank}
 		if path.Dir(p.Files[0].Name) != f.Name { // Each rank has a folder.
 			files[i].Name = p.Files[0].Name
 		}
@@ -59,7 +71,7 @@ func dropRepeatedRanks(f *Folder) {
 	for _, namesakes := range lists.GroupBy(single, place) {
 		kept := slices.MinFunc(namesakes, func(a, b *Part) int { return cmp.Compare(len(a.Name), len(b.Name)) })
 		for _, p := range namesakes {
-			if p != kept && shard.IsRankFile(p.Root) && SameChecksums(p.Files[0], kept.Files[0]) {
+			if p != kept && p.rank != nil && SameChecksums(p.Files[0], kept.Files[0]) {
 				kept.setAside(p, wanted{}, kept)
 				f.replace([]*Part{p})
 			}

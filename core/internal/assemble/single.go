@@ -24,6 +24,7 @@ func openEach(ctx context.Context, f *Folder) {
 		}
 		switch p, recognised := openFile(ctx, file); {
 		case recognised && (p.Err == nil || HasCheckpointName(p.Name)), p.isBrokenCheckpoint(f.Name == Loose):
+			p.scanRank()
 			f.Parts = append(f.Parts, p)
 		case IsBrokenTokenizer(p.Name, p.Err):
 			f.Strays = append(f.Strays, p)

@@ -56,11 +56,11 @@ func OpenFolder(ctx context.Context, metadata, files []source.File) (*Folder, er
 	defer func() { f.Globals = pickle.Merge(f.Globals) }()
 	var all []entry
 	for _, file := range metadata {
-		read, err := torch.ReadPickle(file)
-		f.Globals = append(f.Globals, read.Globals...)
+		root, globals, err := readRecords(file)
+		f.Globals = append(f.Globals, globals...)
 		var entries []entry
 		if err == nil {
-			entries, err = readMetadata(read.Root)
+			entries, err = readMetadata(root)
 		}
 		if err != nil {
 			return f, fmt.Errorf("%s: %w", path.Base(file.Name), err)

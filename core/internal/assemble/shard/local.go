@@ -25,10 +25,18 @@ var (
 		"it is a flat parameter of FSDP: one rank's slice of several weights, without their names and shapes")
 )
 
-// A rankFile is the file of one rank, with what its distributed tensors say about the run.
+// A rankFile is a Rank in its place among the files that are gathered.
 type rankFile struct {
-	File
-	index     int
+	*Rank
+	Name  string
+	index int
+}
+
+// A Rank is the file of one rank, with what its distributed tensors say about the run.
+type Rank struct {
+	name      string
+	root      tree.Node
+	err       error
 	rank      int64
 	world     map[int64]bool
 	signature uint64 // equal for files that hold the same distributed tensors
@@ -46,12 +54,12 @@ func torchClass(n tree.Node) string {
 }
 
 // readLocal returns nil for anything but a distributed tensor.
-func (f *rankFile) readLocal(n tree.Node) *local {
+func (r *Rank) readLocal(n tree.Node) *local {
 	switch t := n.Tensor(); {
 	case n.Kind() == tree.Object && torchClass(n) == "DTensor":
-		return f.readDTensor(n)
+		return r.readDTensor(n)
 	case t != nil && torchClass(n) == "ShardedTensor":
-		return f.readShardedTensor(n)
+		return r.readShardedTensor(n)
 	case t != nil && tree.Unwrap(n) != nil && tree.Unwrap(n).State.Get("_is_flat_param").IsSet():
 		return &local{dtype: t.DType(), shape: t.Shape(), err: errFlat}
 	}
@@ -59,36 +67,36 @@ func (f *rankFile) readLocal(n tree.Node) *local {
 }
 
 // learn notes which rank wrote the file, and which others belong to its run.
-func (f *rankFile) learn(rank int64, world []int64) {
-	if f.rank == unknownRank {
-		f.rank = rank
+func (r *Rank) learn(rank int64, world []int64) {
+	if r.rank == unknownRank {
+		r.rank = rank
 	}
-	f.work += len(world)
+	r.work += len(world)
 	for _, other := range world {
-		if len(f.world) < maxRanks {
-			f.world[other] = true
+		if len(r.world) < maxRanks {
+			r.world[other] = true
 		}
 	}
 }
 
-func (f *rankFile) mesh(n tree.Node) *mesh {
-	m, ok := f.meshes[tree.Unwrap(n)]
+func (r *Rank) mesh(n tree.Node) *mesh {
+	m, ok := r.meshes[tree.Unwrap(n)]
 	if !ok {
 		if m = readMesh(n, 0); m != nil {
-			f.learn(m.rank, m.world)
+			r.learn(m.rank, m.world)
 		} else {
-			f.work += maxRanks
+			r.work += maxRanks
 		}
-		f.meshes[tree.Unwrap(n)] = m
+		r.meshes[tree.Unwrap(n)] = m
 	}
 	return m
 }
 
-func (f *rankFile) readDTensor(n tree.Node) *local {
+func (r *Rank) readDTensor(n tree.Node) *local {
 	args, spec := tree.Unwrap(n).Args, n.Get("_spec")
 	dtype, known := torch.DType(pickle.Arg(args, 1))
 	l := &local{dtype: dtype, shape: ints(pickle.Arg(args, 2), maxDimensions)}
-	m, held := f.mesh(spec.Get("mesh")), n.Get("_local_tensor").Tensor()
+	m, held := r.mesh(spec.Get("mesh")), n.Get("_local_tensor").Tensor()
 	if !known || l.shape == nil || l.shape.Elements() < 0 || m == nil || held == nil {
 		return &local{dtype: tensor.U8, shape: l.shape, err: errUnknownForm}
 	}
@@ -101,7 +109,7 @@ func (f *rankFile) readDTensor(n tree.Node) *local {
 	l.err = err
 	if err == nil && !slices.Equal(size, held.Shape()) && size.Elements()+held.Elements() > 0 {
 		l.err = finding.Problemf("misplaced-shard", fixInTorch,
-			"its shard in %s has the shape %s, but its placements give that rank %s", f.Name, held.Shape(), size)
+			"its shard in %s has the shape %s, but its placements give that rank %s", r.name, held.Shape(), size)
 	}
 	l.pieces = []tensor.Piece{{Offset: offset, Tensor: held}}
 	return l
@@ -145,21 +153,21 @@ func readPlacements(spec tree.Node, meshShape tensor.Shape, dimensions int) ([]p
 }
 
 // readShardedTensor reads the forerunner of DTensor, whose state is (local shards, metadata, process group, ...).
-func (f *rankFile) readShardedTensor(n tree.Node) *local {
+func (r *Rank) readShardedTensor(n tree.Node) *local {
 	state := tree.Unwrap(n).State
 	l := &local{dtype: n.Tensor().DType(), shape: n.Tensor().Shape()}
 	shards, group := state.At(0), state.At(2)
 	rank, ok := group.Get("global_rank").Int()
-	f.work += shards.Len()
+	r.work += shards.Len()
 	if !ok || shards.Kind() != tree.List {
 		l.err = errUnknownForm
 		return l
 	}
 	var world []int64
-	if size, _ := group.Get("global_world_size").Int(); size > int64(len(f.world)) && size <= maxRanks {
+	if size, _ := group.Get("global_world_size").Int(); size > int64(len(r.world)) && size <= maxRanks {
 		world = countTo(size)
 	}
-	f.learn(rank, world)
+	r.learn(rank, world)
 	for _, shard := range shards.Children() {
 		held, offset := shard.Get("tensor").Tensor(), ints(shard.Get("metadata", "shard_offsets"), maxDimensions)
 		if held == nil || offset == nil {

@@ -3,6 +3,7 @@ package shard
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"depickle/core/finding"
 	"depickle/core/internal/format/torch"
@@ -34,18 +35,6 @@ type chunk struct {
 	stored
 }
 
-type stored struct {
-	file          string
-	start, length int64
-	transform     string
-}
-
-type chunkKey struct{ name, offset string }
-
-func keyOf(name string, offset []int64) chunkKey {
-	return chunkKey{name, tensor.Shape(offset).String()}
-}
-
 // shortText returns a string that is cheap to hash, however often a file repeats it.
 func shortText(n tree.Node) (string, bool) {
 	text, ok := n.Text()
@@ -72,15 +61,15 @@ func readMetadata(root tree.Node) (entries []entry, err error) {
 		if !ok || chunksLeft < 0 {
 			return nil, errBadMetadata
 		}
-		e, ok := readEntry(name, description, storage)
+		e, ok := readEntry(strings.Clone(name), description, storage)
 		if !ok {
 			return nil, errBadMetadata
 		}
-		e.order, e.keys = order[name], []tree.Node{key}
+		e.order, e.keys = order[name], []tree.Node{tree.Of(e.name)}
 		if keys := planned.Get(name); keys.Kind() == tree.Tuple && keys.Len() > 0 && keys.Len() <= maxDimensions {
 			e.keys = nil
 			for _, key := range keys.Children() {
-				e.keys = append(e.keys, key)
+				e.keys = append(e.keys, detached(key))
 			}
 		}
 		entries = append(entries, e)
@@ -89,24 +78,26 @@ func readMetadata(root tree.Node) (entries []entry, err error) {
 	return entries, nil
 }
 
+// detached copies a string, which would otherwise keep the whole pickle in memory.
+func detached(key tree.Node) tree.Node {
+	if text, ok := shortText(key); ok && key.Kind() == tree.Text {
+		return tree.Of(strings.Clone(text))
+	}
+	return key
+}
+
 func readStorage(n tree.Node) (map[chunkKey]stored, error) {
 	if n.Kind() != tree.Dict {
 		return nil, errBadMetadata
 	}
 	storage := make(map[chunkKey]stored, n.Len())
 	for index, info := range n.Children() {
-		name, hasName := shortText(index.Get("fqn"))
-		file, hasFile := shortText(info.Get("relative_path"))
-		start, hasStart := info.Get("offset").Int()
-		length, hasLength := info.Get("length").Int()
-		if !hasName || !hasFile || !hasStart || !hasLength {
+		key, isKey := payloadOf[chunkKey](index)
+		s, isStored := payloadOf[stored](info)
+		if !isKey || !isStored {
 			return nil, errBadMetadata
 		}
-		s := stored{file: file, start: start, length: length}
-		if transform := info.Get("transform_descriptors").At(0); transform.Exists() {
-			s.transform = tree.Repr(transform, 60)
-		}
-		storage[keyOf(name, ints(index.Get("offset"), maxDimensions))] = s
+		storage[key] = s
 	}
 	return storage, nil
 }
@@ -114,7 +105,7 @@ func readStorage(n tree.Node) (map[chunkKey]stored, error) {
 func readEntry(name string, description tree.Node, storage map[chunkKey]stored) (e entry, ok bool) {
 	e = entry{name: name, isTensor: torchClass(description) != "BytesStorageMetadata"}
 	if !e.isTensor {
-		s, ok := storage[keyOf(name, nil)]
+		s, ok := storage[chunkKey{name: name}]
 		e.chunks = []chunk{{stored: s}}
 		return e, ok
 	}
@@ -127,15 +118,17 @@ func readEntry(name string, description tree.Node, storage map[chunkKey]stored) 
 	if e.dtype, ok = torch.DType(dtype); !ok || e.dtype.Bits()%8 != 0 {
 		e.dtype, e.fault = tensor.U8, finding.Problemf("unknown-dtype", fixInTorch, "shards of the dtype %s cannot be gathered", tree.Repr(dtype, 60))
 	}
+	e.chunks = make([]chunk, 0, description.Get("chunks").Len())
 	for _, n := range description.Get("chunks").Children() {
-		c := chunk{offset: ints(n.Get("offsets"), maxDimensions), size: ints(n.Get("sizes"), maxDimensions)}
-		if c.offset == nil || c.size == nil {
+		b, isExtent := payloadOf[extent](n)
+		if !isExtent {
 			return e, false
 		}
+		c := chunk{offset: *b.offset, size: *b.size}
 		if c.size.Elements() == 0 {
 			continue
 		}
-		if c.stored, ok = storage[keyOf(name, c.offset)]; !ok {
+		if c.stored, ok = storage[chunkKey{name, b.offset}]; !ok {
 			e.fault = finding.Problemf("missing-shard", fixDamaged, "the metadata does not say which file holds its shard at %s", tensor.Shape(c.offset))
 			continue
 		}

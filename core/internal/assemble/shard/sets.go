@@ -22,10 +22,10 @@ import (
 	"depickle/internal/lists"
 )
 
-// A File is one that torch.save wrote.
+// A File is one that torch.save wrote, with the distributed tensors that it holds.
 type File struct {
 	Name string
-	Root tree.Node
+	Rank *Rank // nil if it holds none
 }
 
 // A Set is the files that the ranks wrote with one call each, gathered into one tree.
@@ -43,11 +43,12 @@ type Set struct {
 func Gather(files []File) (sets []Set) {
 	var ranks []*rankFile
 	for i, file := range files {
-		f, err := scanFile(file, i)
-		if err != nil {
-			sets = append(sets, Set{Name: file.Name, Members: []int{i}, Err: err})
-		} else if f.signature != 0 {
-			ranks = append(ranks, f)
+		switch {
+		case file.Rank == nil:
+		case file.Rank.err != nil:
+			sets = append(sets, Set{Name: file.Name, Members: []int{i}, Err: file.Rank.err})
+		default:
+			ranks = append(ranks, &rankFile{Name: file.Name, index: i, Rank: file.Rank})
 		}
 	}
 	for _, members := range group(ranks) {
@@ -56,18 +57,22 @@ func Gather(files []File) (sets []Set) {
 	return sets
 }
 
-// IsRankFile reports whether a file's tree holds distributed tensors.
-func IsRankFile(root tree.Node) bool {
-	f, err := scanFile(File{Root: root}, 0)
-	return err == nil && f.signature != 0
-}
-
-func scanFile(file File, index int) (*rankFile, error) {
-	f := &rankFile{
-		File: file, index: index, rank: unknownRank, world: map[int64]bool{},
+// Scan reads the distributed tensors of a file's tree, and returns nil if there are none.
+// It empties their objects, whose descriptions are most of what hundreds of ranks would keep in memory.
+func Scan(name string, root tree.Node) *Rank {
+	r := &Rank{
+		name: name, root: root, rank: unknownRank, world: map[int64]bool{},
 		locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
 	}
-	return f, f.scan(file.Root, 0, 0, map[*tree.Container]bool{})
+	r.err = r.scan(root, 0, 0, map[*tree.Container]bool{})
+	if r.err == nil && r.signature == 0 {
+		return nil
+	}
+	for object := range r.locals {
+		object.Args, object.State = nil, tree.Node{}
+	}
+	r.meshes = nil
+	return r
 }
 
 const (
@@ -87,29 +92,29 @@ func isFlatName(key string) bool { return strings.HasSuffix("."+clip(key), "."+f
 func clip(path string) string { return path[max(len(path)-400, 0):] }
 
 // scan reads the distributed tensors below n. Place is a hash of the path to n.
-func (f *rankFile) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
+func (r *Rank) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
 	c := tree.Unwrap(n)
 	if c == nil || seen[c] {
 		return nil
 	}
 	seen[c] = true
-	if depth > tree.MaxDepth || f.work > maxWork {
+	if depth > tree.MaxDepth || r.work > maxWork {
 		return errTooComplex
 	}
-	if l := f.readLocal(n); l != nil {
-		f.locals[c] = l
-		f.signature += maphash.String(seed, fmt.Sprint(place, l.shape)) | 1
+	if l := r.readLocal(n); l != nil {
+		r.locals[c] = l
+		r.signature += maphash.String(seed, fmt.Sprint(place, l.shape)) | 1
 		return nil
 	}
 	for key, child := range n.Children() {
-		f.work++
+		r.work++
 		if child.Kind() == tree.Tensor && isFlatName(key.String()) {
-			f.signature++
+			r.signature++
 		}
 		if tree.Unwrap(child) == nil {
 			continue
 		}
-		if err := f.scan(child, 31*place+maphash.String(seed, clip(key.String())), depth+1, seen); err != nil {
+		if err := r.scan(child, 31*place+maphash.String(seed, clip(key.String())), depth+1, seen); err != nil {
 			return err
 		}
 	}
@@ -179,7 +184,7 @@ func gatherSet(files []*rankFile) Set {
 	}
 	roots := make([]held, len(files))
 	for i, f := range files {
-		set.Members, roots[i] = append(set.Members, f.index), held{f, f.Root}
+		set.Members, roots[i] = append(set.Members, f.index), held{f, f.root}
 		if !f.isLoner() {
 			set.Ranks = append(set.Ranks, f.rank)
 		}

@@ -43,6 +43,8 @@ func dtensor(shape, mesh, placements tree.Node, held ...byte) tree.Node {
 	return n
 }
 
+func saved(name string, root tree.Node) File { return File{name, Scan(name, root)} }
+
 var rows = object("Shard", "dim", 0)
 
 func line(size, rank int) tree.Node {
@@ -70,7 +72,7 @@ func TestMeshesOfOlderVersions(t *testing.T) {
 			var files []File
 			for _, rank := range []int{2, 0, 3, 1} {
 				held := [][]byte{{1, 2}, {3, 4}, {5}, {}}[rank]
-				files = append(files, File{fmt.Sprint("file", len(files)), dict("w", dtensor(tuple(5), meshOf(rank), tuple(rows), held...))})
+				files = append(files, saved(fmt.Sprint("file", len(files)), dict("w", dtensor(tuple(5), meshOf(rank), tuple(rows), held...))))
 			}
 			reader, err := Gather(files)[0].Root.Get("w").Tensor().Open(t.Context())
 			if err != nil {
@@ -109,7 +111,7 @@ func TestHostileDTensorsAreUnreadable(t *testing.T) {
 		"short shard":         dtensor(two, one, tuple(rows), 1),
 		"own shard order":     ordered,
 	} {
-		if got := Gather([]File{{"f", n}})[0].Root.Tensor(); got == nil || got.Err() == nil {
+		if got := Gather([]File{saved("f", n)})[0].Root.Tensor(); got == nil || got.Err() == nil {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
@@ -127,7 +129,7 @@ func TestCyclesAndSharedValuesSurviveGathering(t *testing.T) {
 		}
 		root := dict("w", w, "tied", tied, "bomb", bomb)
 		tree.Unwrap(root).Put("self", root)
-		files = append(files, File{fmt.Sprint(rank), root})
+		files = append(files, saved(fmt.Sprint(rank), root))
 	}
 	set := Gather(files)[0]
 	w := set.Root.Get("self", "self", "w").Tensor()

@@ -78,7 +78,7 @@ func (g *guard) rewrite(in instruction) error {
 	case opPut, opBinPut, opLongBinPut, opMemoize, opGet, opBinGet, opLongBinGet:
 		return g.memo(in)
 	case opDup:
-		g.then(m.share)
+		g.then(func(top any) (any, error) { return m.share(top, 1) })
 		g.emit(opDup)
 	case opStackGlobal:
 		g.emit(opTuple2)
@@ -127,10 +127,11 @@ func (g *guard) memo(in instruction) (err error) {
 		if len(g.stored) > maxInstructions/64 {
 			return tree.TooLarge("its pickle scatters its memo too widely")
 		}
-		if !g.fetched[id] {
+		uses := g.fetched[id]
+		if uses == 0 {
 			return nil
 		}
-		g.then(g.machine.share)
+		g.then(func(top any) (any, error) { return g.machine.share(top, uses) })
 		g.emit(opLongBinPut)
 	}
 	g.out = binary.LittleEndian.AppendUint32(g.out, uint32(id))

@@ -19,6 +19,7 @@ type machine struct {
 
 	shared  map[*types.Tuple]tree.Node // tuples that are used twice are converted once
 	work    int                        // elements copied, which one reference to a long list can multiply
+	repeats int                        // references to tensors and containers, past and to come
 	nesting int                        // of calls made by calls
 }
 
@@ -81,11 +82,24 @@ func (m *machine) nodes(values []any) []tree.Node {
 	return nodes
 }
 
-func (m *machine) share(top any) (any, error) {
-	if tuple, ok := top.(*types.Tuple); ok && !m.shared[tuple].Exists() {
-		m.shared[tuple] = tree.Node{}
+// share notes that the top of the stack will be used so many more times. Counting
+// them now refuses a tensor that is listed millions of times before the list is built.
+func (m *machine) share(top any, uses int) (any, error) {
+	switch top := top.(type) {
+	case *types.Tuple:
+		if !m.shared[top].Exists() {
+			m.shared[top] = tree.Node{}
+		}
+		m.repeats += uses
+	case *box:
+		if kind := top.node.Kind(); kind == tree.Tensor || tree.Unwrap(top.node) != nil && kind != tree.Global {
+			m.repeats += uses
+		}
 	}
-	return top, nil
+	if m.repeats > maxRepeats {
+		m.fail(tree.TooLarge("its pickle repeats its tensors and containers more than %s times", human.Int(maxRepeats)))
+	}
+	return top, m.err
 }
 
 func (m *machine) global(module, name string) tree.Node {

@@ -27,6 +27,16 @@ type Dialect interface {
 	Built(object *tree.Container) (copied int)
 }
 
+// A RecordDialect reads pickles that are mostly small objects, and keeps little of each
+// once it is built. Every such record raises the limits of the pickle.
+type RecordDialect interface {
+	Dialect
+	MostRecords() int
+}
+
+// ErrTooManyRecords reports a pickle past the limit of its [RecordDialect].
+var ErrTooManyRecords = tree.TooLarge("its pickle holds too many records")
+
 // ErrTruncated reports a file that ends before its content does.
 var ErrTruncated error = &finding.Problem{
 	Code:  "truncated",
@@ -44,7 +54,7 @@ func Read(file source.File, offset int64, dialect Dialect, log *Log) (_ tree.Nod
 		if data, err = ReadString(size, func(p []byte, at int64) error { return file.Fill(p, offset+at) }); err != nil {
 			return tree.Node{}, 0, err
 		}
-		s, err := surveyPickle(data)
+		s, err := surveyPickle(data, dialect)
 		if errors.Is(err, errShort) && size < file.Size-offset {
 			if size < MaxSize {
 				continue
@@ -77,7 +87,7 @@ func ReadString(size int64, fill func(p []byte, offset int64) error) (string, er
 
 // Load is Read for a pickle in memory.
 func Load(data string, dialect Dialect, log *Log) (tree.Node, error) {
-	s, err := surveyPickle(data)
+	s, err := surveyPickle(data, dialect)
 	return run(data, s, err, dialect, log)
 }
 
@@ -85,6 +95,7 @@ func Load(data string, dialect Dialect, log *Log) (tree.Node, error) {
 // calls before it failed, so they belong in the log.
 func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tree.Node, err error) {
 	m := newMachine(dialect, log)
+	m.work, m.repeats = -s.records*recordCost, -s.records
 	g := &guard{machine: m, survey: s, rest: data[:s.length], stored: map[int64]uint64{}}
 	defer func() {
 		if recovered := recover(); recovered != nil {

@@ -19,18 +19,24 @@ const (
 	maxInstructions = 3 * maxCost
 	maxValues       = 6_000_000 // numbers and references, which cost more once they are in a list; a tensor has about 16
 	maxOpenMarks    = 10_000
-	maxGlobals      = 50_000 // tracing makes a class of every module
+	maxGlobals      = 50_000    // tracing makes a class of every module
+	maxRepeats      = 2_000_000 // of tensors and containers, each of which is another path to list
+
+	// What one record of a RecordDialect may take besides.
+	recordCost, recordValues, recordInstructions = 45, 16, 30
 )
 
 // A survey is what the guard's first pass learns, without building anything.
 type survey struct {
-	length  int            // of the sound instructions, which end with STOP unless there is an error
-	fetched map[int64]bool // the memo ids that are ever read; storing the others would only keep garbage alive
+	length  int           // of the sound instructions, which end with STOP unless there is an error
+	fetched map[int64]int // how often each memo id is read; storing the others would only keep garbage alive
+	records int
 }
 
 // surveyPickle validates the instructions and holds them to the budget.
-func surveyPickle(data string) (survey, error) {
-	s := survey{fetched: map[int64]bool{}}
+func surveyPickle(data string, dialect Dialect) (survey, error) {
+	s := survey{fetched: map[int64]int{}}
+	records, hasRecords := dialect.(RecordDialect)
 	var cost, marks, count, values int
 	for rest := data; ; s.length = len(data) - len(rest) {
 		in, after, err := next(rest)
@@ -54,8 +60,18 @@ func surveyPickle(data string) (survey, error) {
 			if err != nil {
 				return s, err
 			}
-			if !s.fetched[id] {
-				s.fetched[id], cost = true, cost+2
+			s.fetched[id]++
+			if s.fetched[id] == 1 {
+				cost += 2
+			}
+		case opBuild:
+			if !hasRecords {
+				break
+			}
+			s.records++
+			cost, values, count = cost-recordCost, values-recordValues, count-recordInstructions
+			if s.records > records.MostRecords() {
+				return survey{}, ErrTooManyRecords
 			}
 		}
 		if marks > maxOpenMarks {

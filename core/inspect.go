@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/report/message"
 	"depickle/core/source"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -31,6 +33,7 @@ type TensorInfo struct {
 	Role    checkpoint.Role `json:"role"`
 	TiedTo  string          `json:"tied_to,omitempty"` // the first path of the same view of the same storage
 	Problem string          `json:"problem,omitempty"` // why it cannot be read, or what is wrong with its values
+	Fault   string          `json:"fault,omitempty"`   // the problem in a word or two: "3 NaN", "sparse"
 	SHA256  string          `json:"sha256,omitempty"`
 	Stats   *tensor.Stats   `json:"stats,omitempty"`
 }
@@ -74,11 +77,15 @@ type table struct {
 	original []int // the row that each is tied to, or its own
 	problems []finding.Finding
 	scanned  bool
+	parts    []*checkpoint.Part
 }
 
 func newTable(c *checkpoint.Checkpoint) *table {
 	tensors, roles := c.Tensors(), c.Roles()
-	t := &table{tensors: tensors, rows: make([]TensorInfo, len(tensors)), original: make([]int, len(tensors)), problems: make([]finding.Finding, len(tensors))}
+	t := &table{
+		tensors: tensors, parts: c.Parts,
+		rows: make([]TensorInfo, len(tensors)), original: make([]int, len(tensors)), problems: make([]finding.Finding, len(tensors)),
+	}
 	first := map[any]int{}
 	for i, named := range tensors {
 		t.rows[i] = TensorInfo{Path: named.Name, DType: named.DType(), Shape: named.Shape(), Bytes: named.Size(), Role: roles[i]}
@@ -89,19 +96,20 @@ func newTable(c *checkpoint.Checkpoint) *table {
 			t.original[i], first[identity] = i, i
 		}
 		if err := named.Err(); err != nil {
-			t.problems[i] = finding.FromError(severityOf(err), named.Name, err)
+			t.fail(i, err)
 		}
 	}
 	return t
 }
 
-// severityOf tells a sound tensor that safetensors cannot hold from a damaged one.
-func severityOf(err error) finding.Severity {
-	switch finding.CodeOf(err) {
-	case "sparse", "quantized", "meta", "nested", "tensor-subclass", "unknown-dtype", "unknown-tensor", "undecodable":
-		return finding.Warning
+// fail notes why a row's tensor cannot be read.
+func (t *table) fail(i int, err error) {
+	severity := finding.Error
+	if message.Unsupported(err) {
+		severity = finding.Warning
 	}
-	return finding.Error
+	t.problems[i] = finding.FromError(severity, t.rows[i].Path, err)
+	t.rows[i].Fault = strings.ReplaceAll(cmp.Or(finding.CodeOf(err), "unreadable"), "-", " ")
 }
 
 func (t *table) read(ctx context.Context, options InspectOptions) error {
@@ -124,7 +132,7 @@ func (t *table) read(ctx context.Context, options InspectOptions) error {
 		if err == nil || errors.Is(err, source.ErrChanged) || finding.CodeOf(err) == "" {
 			return err
 		}
-		t.problems[row] = finding.FromError(severityOf(err), t.rows[row].Path, err)
+		t.fail(row, err)
 		return nil
 	})
 }
@@ -147,7 +155,8 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 	} else if options.Scan {
 		stats.NaN, stats.Inf, err = source.CountNonFinite(ctx)
 	}
-	if stats.NaN+stats.Inf > 0 {
+	if kinds := nonFinite(stats.NaN, stats.Inf); len(kinds) > 0 {
+		row.Fault = strings.Join(kinds, ", ")
 		t.problems[i] = finding.Finding{
 			Severity: finding.Warning, Code: "non-finite", Path: row.Path,
 			Message: fmt.Sprintf("It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)),
@@ -160,13 +169,18 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 // findings completes the rows of tied tensors, and lists what is wrong. Tensors
 // that fail for one cause, such as a missing rank, share a finding.
 func (t *table) findings() (findings []finding.Finding) {
-	others := map[string]int{}
+	others, read, sound := map[string]int{}, 0, true
 	for i, original := range t.original {
 		row := &t.rows[i]
 		row.SHA256, row.Stats, row.Problem = t.rows[original].SHA256, t.rows[original].Stats, t.problems[original].Message
+		row.Fault = t.rows[original].Fault
+		if row.Problem == "" {
+			read++
+		}
 		if row.Problem == "" || original != i {
 			continue
 		}
+		sound = sound && t.problems[i].Severity != finding.Error && t.problems[i].Code != "non-finite"
 		if _, repeated := others[row.Problem]; repeated && t.tensors[i].Err() != nil {
 			others[row.Problem]++
 		} else {
@@ -178,11 +192,8 @@ func (t *table) findings() (findings []finding.Finding) {
 			findings[i].Message += " The same goes for " + human.Count(count, "other tensor") + "."
 		}
 	}
-	if t.scanned && len(findings) == 0 {
-		findings = append(findings, finding.Finding{
-			Severity: finding.Info, Code: "scan-clean",
-			Message: human.Count(len(t.rows), "tensor") + " read in full: no NaN, no Inf, and every checksum that the file records matches.",
-		})
+	if t.scanned && sound {
+		findings = append(findings, scanResult(read, len(t.rows), t.parts))
 	}
 	return findings
 }

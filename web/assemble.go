@@ -22,9 +22,14 @@ var assets embed.FS
 type parts struct {
 	Policy, Icon, Style, FirstScreen string
 	Runtime, Page                    string // scripts; the worker runs Runtime too
+	Padding                          string
 	Program, SIMD                    string
 	Samples                          map[string]string // by "sample/file"
 }
+
+// Some upload tools take a file's type from this much of its start, as file(1) does.
+// The control characters of packed data must not come sooner.
+const sniffedBytes = 64 << 10
 
 func assemble(wasm []byte, goSupport, version string) ([]byte, error) {
 	samples, err := packSamples()
@@ -43,6 +48,8 @@ func assemble(wasm []byte, goSupport, version string) ([]byte, error) {
 	}
 	p.Policy = fmt.Sprintf("default-src 'none'; script-src %s %s 'wasm-unsafe-eval'; style-src %s; "+
 		"img-src data: blob:; worker-src blob:; base-uri 'none'; form-action 'none'", hash(p.Runtime), hash(p.Page), hash(p.Style))
+
+	p.Padding = strings.Repeat(" ", max(sniffedBytes-len(p.Style+p.Runtime+p.Page+p.FirstScreen), 0))
 
 	var page bytes.Buffer
 	err = template.Must(template.ParseFS(assets, "shell.html")).Execute(&page, p)

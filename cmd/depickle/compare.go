@@ -12,8 +12,8 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/compare"
 	"depickle/core/finding"
-	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 func init() { commands = append(commands, compareCommand) }
@@ -27,7 +27,8 @@ func compareCommand(s *session) *cobra.Command {
 		Long: `Tell how two checkpoints differ: in weights, optimizer state, settings and counters.
 
 A and B are files or folders, in any formats that depickle reads. A checkpoint and
-its export count as the same model. The exit status is 1 if they differ.`,
+its export count as the same model. The exit status is 1 if they differ,
+or if some weights could not be compared.`,
 		Example: `  depickle compare out/ckpt.pt my-gpt2
   depickle compare checkpoint-500 checkpoint-600
   depickle compare epoch=3.ckpt weights --select-a ema`,
@@ -72,8 +73,8 @@ func (v compareView) report(r *compare.Report) {
 		}
 	}
 	v.settings(r)
-	v.sentences("Seen through", r.SeenThrough)
-	v.sentences("Not compared", r.NotCompared)
+	v.sentences(wording.SeenThrough, r.SeenThrough)
+	v.sentences(wording.NotCompared, r.NotCompared)
 }
 
 func (v compareView) sentences(title string, sentences []string) {
@@ -103,41 +104,17 @@ func (v compareView) group(g compare.Group, isWeights bool) {
 	}
 	var rows [][]string
 	for _, t := range g.Tensors[:g.Differ] {
-		rows = append(rows, []string{human.Clip(t.Name, 100), compareFigure(t.Relative), compareFigure(t.Largest), describeDifference(t)})
+		how := strings.TrimSuffix(wording.Difference(t)+"; "+t.Note, "; ")
+		rows = append(rows, []string{human.Clip(t.Name, 100), human.Percent(t.Relative), human.Scientific(t.Largest), how})
 	}
 	most := 5
 	if isWeights {
 		most = 15
 	}
-	v.shortTable([]string{"tensor", "relative", "largest", "how"}, rows, most)
+	v.shortTable([]string{"tensor", "relative", "largest", "difference"}, rows, most)
 	if isWeights || v.all {
 		v.chart(g.Layers)
 	}
-}
-
-func describeDifference(t compare.Tensor) string {
-	form := func(f *compare.Form) string { return f.DType + " " + tensor.Shape(f.Shape).String() }
-	var how string
-	switch t.Status {
-	case compare.OnlyInA:
-		how = "only in A: " + form(t.A)
-	case compare.OnlyInB:
-		how = "only in B: " + form(t.B)
-	case compare.Reshaped:
-		how = form(t.A) + " → " + form(t.B)
-	case compare.Retyped:
-		how = t.A.DType + " → " + t.B.DType
-	default:
-		how = human.Int(t.Differing) + " of " + human.Count(t.Elements, "value")
-	}
-	return strings.TrimSuffix(how+"; "+t.Note, "; ")
-}
-
-func compareFigure(n finding.Number) string {
-	if !n.Finite() {
-		return "-"
-	}
-	return fmt.Sprintf("%.3g", n)
 }
 
 func (v compareView) chart(layers []compare.Layer) {
@@ -157,9 +134,9 @@ func (v compareView) chart(layers []compare.Layer) {
 		if l.Relative.Finite() {
 			bar = strings.Repeat("█", int(math.Ceil(float64(l.Relative/tallest*width))))
 		}
-		rows = append(rows, []string{l.Label, fmt.Sprintf("%d of %d", l.Differ, l.Tensors), compareFigure(l.Relative), bar})
+		rows = append(rows, []string{l.Label, fmt.Sprintf("%d of %d", l.Differ, l.Tensors), human.Percent(l.Relative), bar})
 	}
-	v.line("")
+	v.heading("%s", wording.ByLayer)
 	v.shortTable([]string{"layer", "differ", "relative", ""}, rows, 130)
 }
 
@@ -167,25 +144,15 @@ func (v compareView) settings(r *compare.Report) {
 	if len(r.Settings) == 0 {
 		return
 	}
-	value := func(text *string) string {
-		if text == nil {
-			return "(absent)"
-		}
-		if v.all {
-			return *text
-		}
-		return human.Clip(*text, 28)
+	width := 28
+	if v.all {
+		width = math.MaxInt16
 	}
 	var rows [][]string
 	for _, s := range r.Settings {
-		note := ""
-		if s.Model {
-			note = "changes the model"
-		} else if s.Count > 1 {
-			note = human.Count(s.Count, "time")
-		}
-		rows = append(rows, []string{human.Clip(s.Path, 100), value(s.A), value(s.B), note})
+		a, b := wording.SettingValues(s, width)
+		rows = append(rows, []string{human.Clip(s.Path, 100), a, b, wording.SettingNote(s)})
 	}
-	v.heading("Settings and counters: %s changed, %s equal.", human.Int(len(r.Settings)), human.Int(r.SameSettings))
+	v.heading("%s: %s changed, %s equal.", wording.Settings, human.Int(len(r.Settings)), human.Int(r.SameSettings))
 	v.shortTable([]string{"setting", "A", "B", ""}, rows, 30)
 }

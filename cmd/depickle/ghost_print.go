@@ -11,6 +11,7 @@ import (
 	"depickle/core/finding"
 	"depickle/core/ghost"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 type ghostView struct {
@@ -20,18 +21,22 @@ type ghostView struct {
 
 func (v ghostView) report(findings []finding.Finding, all bool) {
 	v.paragraph("", v.Summary)
-	if v.Score != nil {
-		v.line("")
-		v.table(v.snapshot()...)
+	if v.Source != "" && v.Score != nil {
+		v.heading("%s", v.Source)
+	}
+	if v.Score != nil || v.History != nil {
+		v.facts(wording.Snapshot(v.Report))
 	}
 	v.findings(findings)
 	if v.Score == nil {
-		v.heading("gradient_ghost, by sway's rule: %s", v.Verdict)
+		v.heading("%s: %s", wording.Rule, v.Verdict)
+		v.curves()
 		return
 	}
-	v.heading("gradient_ghost, by sway's rule: %s, score %g", v.Verdict, *v.Score)
+	v.heading("%s: %s, score %g", wording.Rule, v.Verdict, *v.Score)
+	v.paragraph("  ", wording.AboutRule)
 	v.paragraph("  ", v.Reason)
-	v.table(v.evidence()...)
+	v.facts(wording.Evidence(v.Report))
 	v.bars()
 	v.curves()
 	if all {
@@ -40,34 +45,12 @@ func (v ghostView) report(findings []finding.Finding, all bool) {
 	}
 }
 
-func (v ghostView) snapshot() [][]string {
-	rows := [][]string{{"state", fmt.Sprintf("%s (%s)", v.Source, strings.TrimSuffix(v.Layout+", "+v.Optimizer, ", "))}, {"step", "unknown"}}
-	if !slices.Contains(v.Absent, "global_step") {
-		rows[1][1] = human.Int(v.GlobalStep)
+func (v ghostView) facts(facts []wording.Fact) {
+	var rows [][]string
+	for _, f := range facts {
+		rows = append(rows, []string{strings.ToLower(f.Label[:1]) + f.Label[1:], f.Value})
 	}
-	if !slices.Contains(v.Absent, "epoch") {
-		rows = append(rows, []string{"epoch", statistic(v.Epoch)})
-	}
-	if !slices.Contains(v.Absent, "best_val_loss") {
-		rows = append(rows, []string{"best validation loss", statistic(v.BestValLoss)})
-	}
-	return rows
-}
-
-func (v ghostView) evidence() [][]string {
-	e, layers := v.Evidence, "not mapped"
-	if e.Layers > 0 {
-		layers = fmt.Sprintf("%d, with %s each", e.Layers, human.Count(e.ParamsPerLayer, "parameter"))
-	}
-	rows := [][]string{{"layers", layers}, {"means not finite", fmt.Sprintf("%d of %d", e.NonFinite, len(v.PerParam))}}
-	var worst []string
-	for _, l := range e.WorstLayers {
-		worst = append(worst, fmt.Sprintf("%d (%s×)", l.Layer, statistic(l.Ratio)))
-	}
-	if len(worst) > 0 {
-		rows = append(rows, []string{"highest layers", strings.Join(worst, ", ")})
-	}
-	return rows
+	v.table(rows...)
 }
 
 func statistic(n finding.Number) string {
@@ -118,8 +101,7 @@ func (v ghostView) curves() {
 	for i, points := range [][]ghost.Point{v.History.Loss, v.History.EvalLoss, v.History.LearningRate} {
 		if len(points) > 0 {
 			first, last := points[0], points[len(points)-1]
-			rows = append(rows, []string{names[i], sparkline(points),
-				fmt.Sprintf("%s at step %s → %s at step %s", statistic(first.Value), human.Int(first.Step), statistic(last.Value), human.Int(last.Step))})
+			rows = append(rows, []string{names[i], sparkline(points), wording.Logged(first) + " → " + wording.Logged(last)})
 		}
 	}
 	v.heading("History")

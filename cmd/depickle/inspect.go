@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 func init() { commands = append(commands, inspectCommand) }
@@ -105,11 +107,11 @@ func (p *printer) tensors(tensors []core.TensorInfo, options core.InspectOptions
 		if options.Hash {
 			row = append(row, t.SHA256)
 		}
-		remark := t.Problem
-		if remark == "" && t.TiedTo != "" {
-			remark = "tied to " + human.Clip(t.TiedTo, 200)
+		note := cmp.Or(t.Problem, wording.Tie(t))
+		if t.Stats != nil {
+			note = strings.TrimSpace(note + " " + t.Stats.Note)
 		}
-		rows = append(rows, append(row, remark))
+		rows = append(rows, append(row, note))
 	}
 	p.table(rows...)
 }
@@ -128,10 +130,7 @@ func (p *printer) globals(globals []finding.Global) {
 	}
 	p.heading("What the pickle would call (none of it was run)")
 	for _, g := range globals {
-		count := human.Count(g.Count, "call")
-		if !g.Called {
-			count = human.Count(g.Count, "mention")
-		}
+		count := wording.Calls(g)
 		if g.Reason != "" {
 			count += "; " + g.Reason
 		}
@@ -140,13 +139,7 @@ func (p *printer) globals(globals []finding.Global) {
 			if g.Class == finding.Known || g.Class == finding.Unknown && i == 3 {
 				break
 			}
-			place := "in " + use.File
-			if use.Discarded {
-				place += ", result thrown away"
-			} else if use.Path != "" {
-				place += " at " + use.Path
-			}
-			p.line("  %-10s   %s: (%s)", "", place, use.Args)
+			p.line("  %-10s   in %s, %s: (%s)", "", use.File, wording.Place(use), use.Args)
 		}
 	}
 }

@@ -116,7 +116,11 @@ func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 	if c.lead() != nil {
 		own = len(c.lead().leaves)
 	}
+	neighbours := c.namedAlike(w.Path)
 	below := func(i int) (string, bool) {
+		if neighbours[leaves[i].Named] {
+			return "", false
+		}
 		switch name := leaves[i].Name; w.Path {
 		case "":
 			return name, i < own

@@ -126,9 +126,22 @@ func (c *comparison) noteUnread() {
 	if c.sides[0].isScript() || c.sides[1].isScript() {
 		c.notCompared("TorchScript's code.")
 	}
+	if names := c.unreadTensors(func(*pair) bool { return true }); len(names) > 0 {
+		c.notCompared("Tensors whose values depickle does not read: %s.", human.List(names, 8))
+	}
 	if len(c.differ.unread) > 0 {
 		c.notCompared("The bytes of storages that belong to no tensor: %s.", human.List(c.differ.unread, 4))
 	}
+}
+
+// unreadTensors names those of some pairs that were not compared, each with the reason.
+func (c *comparison) unreadTensors(among func(*pair) bool) (names []string) {
+	for _, p := range c.pairs {
+		if p.status == Unread && among(p) {
+			names = append(names, fmt.Sprintf("%s (%s)", human.Clip(p.name, 150), strings.Join(p.notes, ", ")))
+		}
+	}
+	return names
 }
 
 func (s *side) isScript() bool { return s.Main != nil && s.Main.Format == "TorchScript" }
@@ -176,6 +189,10 @@ func (c *comparison) judge(model, rest []string) (Verdict, string) {
 	if len(weights.Tensors) == 0 {
 		same = "neither holds weights"
 	}
+	unread := len(c.unreadTensors(func(p *pair) bool { return p.kind == kindWeights }))
+	if unread > 0 {
+		same = fmt.Sprintf("%s of %s could not be compared, and no other weight differs", human.Int(unread), human.Count(len(weights.Tensors), "weight"))
+	}
 	switch {
 	case weights.Differ > 0 && differences != "":
 		return Different, c.describeWeights(weights) + " Also different: " + differences + "."
@@ -183,6 +200,10 @@ func (c *comparison) judge(model, rest []string) (Verdict, string) {
 		return Different, c.describeWeights(weights)
 	case len(model) > 0:
 		return Different, fmt.Sprintf("Different models, though %s. What differs: %s.", same, differences)
+	case unread > 0 && len(rest) > 0:
+		return Incomplete, fmt.Sprintf("Not fully compared: %s. What differs: %s.", same, differences)
+	case unread > 0:
+		return Incomplete, "Not fully compared: " + same + "."
 	case len(rest) > 0:
 		return StateDiffers, fmt.Sprintf("Different state or settings; %s. What differs: %s.", same, differences)
 	case len(weights.Tensors) == 0 && len(c.NotCompared) > 0:
@@ -216,7 +237,7 @@ func (c *comparison) describeWeights(g Group) string {
 	}
 	text := fmt.Sprintf("Different weights: %s of %s", human.Int(g.Differ), human.Count(len(g.Tensors), "tensor"))
 	if g.Relative > 0 {
-		text += fmt.Sprintf(", with a relative difference of %.3g overall", g.Relative)
+		text += ", with a relative difference of " + human.Percent(g.Relative) + " overall"
 	}
 	return text + "."
 }

@@ -43,7 +43,7 @@ func (c *comparison) compareFiles(ctx context.Context) error {
 				alone = append(alone, name)
 			} else if i == 0 {
 				if err := c.compareFile(ctx, name, files[name], other); err != nil {
-					return fmt.Errorf("%s: %w", name, err)
+					return err
 				}
 			}
 		}
@@ -71,12 +71,15 @@ func (c *comparison) compareFile(ctx context.Context, name string, a, b source.F
 		return tensor.View(tensor.U8, tensor.Shape{file.Size}, tensor.FileStorage(file, 0, file.Size), 0, nil)
 	}
 	same, err := content(a).Equal(progress.Muted(ctx), content(b))
-	if same {
+	switch {
+	case err != nil:
+		return blame(ctx, name, [2]*tensor.Tensor{content(a), content(b)}, err)
+	case same:
 		c.differ.equal++
-	} else {
+	default:
 		c.differ.add(name, new(human.Count(a.Size, "byte")), new(human.Count(b.Size, "other byte")))
 	}
-	return err
+	return nil
 }
 
 // compareMetadata compares the notes in two safetensors headers, but for those that an export sets.

@@ -46,6 +46,8 @@ func (p *pair) gravity() float64 {
 	_, relative := p.figures()
 	switch {
 	case p.status == Equal:
+		return -2
+	case p.status == Unread:
 		return -1
 	case p.elements == 0:
 		return math.Inf(1)
@@ -71,7 +73,10 @@ func count(pairs []*pair) string {
 	for _, way := range []struct {
 		Status
 		words string
-	}{{Changed, "changed"}, {Retyped, "of another dtype"}, {Reshaped, "of another shape"}, {OnlyInA, "only in A"}, {OnlyInB, "only in B"}} {
+	}{
+		{Changed, "changed"}, {Retyped, "of another dtype"}, {Reshaped, "of another shape"},
+		{OnlyInA, "only in A"}, {OnlyInB, "only in B"}, {Unread, "not compared"},
+	} {
 		if by[way.Status] > 0 {
 			ways = append(ways, human.Int(by[way.Status])+" "+way.words)
 		}
@@ -84,7 +89,7 @@ func summed(label string, pairs []*pair) Layer {
 	var sum distance
 	for _, p := range pairs {
 		sum.add(p.distance)
-		if p.status != Equal {
+		if p.differs() {
 			l.Differ++
 		}
 	}

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/finding"
+	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/progress"
@@ -52,6 +54,13 @@ func (p *pair) classify() bool {
 		p.status = OnlyInA
 	case a == nil:
 		p.status = OnlyInB
+	case a.Err() != nil || b.Err() != nil:
+		p.status = Unread
+		for side, t := range p.of {
+			if t.Err() != nil {
+				p.notes = append(p.notes, strings.ReplaceAll(finding.CodeOf(t.Err()), "-", " ")+" in "+labels[side])
+			}
+		}
 	case !slices.Equal(a.Shape(), b.Shape()):
 		p.status = Reshaped
 		if len(a.Shape()) == 2 && slices.Equal(b.Shape(), tensor.Shape{a.Shape()[1], a.Shape()[0]}) {
@@ -74,8 +83,8 @@ func readAll(ctx context.Context, pairs []*pair) error {
 	var total int64
 	for _, p := range pairs {
 		for side, t := range p.of {
-			if t != nil && t.Err() != nil {
-				return fmt.Errorf("%s of %s cannot be compared: %w", human.Clip(p.name, 200), labels[side], t.Err())
+			if t != nil && t.Err() != nil && !message.Unsupported(t.Err()) {
+				return cannotCompare(p.name, side, t.Err())
 			}
 		}
 		if p.classify() {
@@ -90,11 +99,28 @@ func readAll(ctx context.Context, pairs []*pair) error {
 	progress.Start(ctx, "Comparing", total)
 	return tensor.Each(ctx, heaviest, func(ctx context.Context, i int) error {
 		if err := toRead[i].read(ctx); err != nil {
-			return fmt.Errorf("%s cannot be compared: %w", human.Clip(toRead[i].name, 200), err)
+			return blame(ctx, toRead[i].name, toRead[i].of, err)
 		}
 		return nil
 	})
 }
+
+func cannotCompare(name string, side int, err error) error {
+	return fmt.Errorf("%s of %s cannot be compared: %w", human.Clip(name, 200), labels[side], err)
+}
+
+// blame names the side that err came from. The two were read together, so it reads each alone.
+func blame(ctx context.Context, name string, both [2]*tensor.Tensor, err error) error {
+	for side, t := range both {
+		alone := tensor.Stream(progress.Muted(ctx), 1, func(int64, [][]byte) error { return nil }, t)
+		if alone != nil && ctx.Err() == nil {
+			return cannotCompare(name, side, alone)
+		}
+	}
+	return fmt.Errorf("%s cannot be compared: %w", human.Clip(name, 200), err)
+}
+
+func (p *pair) differs() bool { return p.status != Equal && p.status != Unread }
 
 func (p *pair) read(ctx context.Context) (err error) {
 	a, b := p.of[0], p.of[1]

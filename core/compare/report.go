@@ -27,6 +27,8 @@ const (
 	StateDiffers Verdict = "state-differs"
 	// Different: a weight differs, or a setting that changes what the model computes.
 	Different Verdict = "different"
+	// Incomplete: no difference was found in the model, but some weights, such as sparse ones, were not compared.
+	Incomplete Verdict = "incomplete"
 )
 
 // Same reports whether the comparison found no difference.
@@ -56,11 +58,11 @@ type Group struct {
 	Kind    string `json:"kind"`    // "weights", "other", or the optimizer's own key, such as "exp_avg"
 	Title   string `json:"title"`   // "Weights", "Optimizer exp_avg"
 	Summary string `json:"summary"` // "2 changed, 1 only in B, 145 equal."
-	Differ  int    `json:"differ"`  // how many of Tensors are not Equal
+	Differ  int    `json:"differ"`  // how many of Tensors are neither Equal nor Unread
 	// Relative is ‖B−A‖ / ‖A‖ over all tensors whose values were compared.
 	Relative finding.Number `json:"relative"`
 	// Tensors has every tensor: those without a counterpart or of another shape
-	// first, then the changed ones from most to least changed, then the equal ones.
+	// first, then the changed ones from most to least changed, then the unread and the equal ones.
 	Tensors []Tensor `json:"tensors"`
 	// Layers has one bar of the chart for each numbered layer, in order, and a last
 	// one for the tensors outside them. It is empty when no name holds a layer number.
@@ -72,12 +74,13 @@ type Status string
 
 // The statuses.
 const (
-	Equal    Status = "equal"     // bit for bit
-	Changed  Status = "changed"   // same dtype and shape, other values
-	Retyped  Status = "retyped"   // another dtype; the values are compared as numbers
-	Reshaped Status = "reshaped"  // another shape; the values are not compared
-	OnlyInA  Status = "only-in-a" // B has no tensor of this name
-	OnlyInB  Status = "only-in-b" // A has no tensor of this name
+	Equal    Status = "equal"        // bit for bit
+	Changed  Status = "changed"      // same dtype and shape, other values
+	Retyped  Status = "retyped"      // another dtype; the values are compared as numbers
+	Reshaped Status = "reshaped"     // another shape; the values are not compared
+	OnlyInA  Status = "only-in-a"    // B has no tensor of this name
+	OnlyInB  Status = "only-in-b"    // A has no tensor of this name
+	Unread   Status = "not-compared" // of a kind whose values depickle does not read, such as sparse
 )
 
 // A Tensor is the comparison of the tensors that go by one name.

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"math"
 	"regexp"
+	"slices"
 	"strings"
 
 	"depickle/core/internal/tree"
@@ -15,10 +16,10 @@ import (
 )
 
 const (
-	maxSettings = 1000
-	maxSteps    = 8_000_000
-	valueLength = 120
-	longestInt  = 1 << 20 // digits
+	maxSettings  = 1000
+	maxSteps     = 8_000_000
+	valueLength  = 120
+	longestValue = 1 << 20 // characters
 )
 
 // A differ walks two trees in step and notes the values that differ. It leaves
@@ -83,7 +84,7 @@ func (d *differ) walk(path string, a, b tree.Node, depth int) {
 	if !d.spend(1, depth) {
 		return
 	}
-	a, b = d.value(a), d.value(b)
+	a, b = d.value(a, path, 0), d.value(b, path, 1)
 	switch {
 	case d.err != nil || !a.Exists() && !b.Exists():
 	case isKeyed(a) && isKeyed(b):
@@ -94,7 +95,7 @@ func (d *differ) walk(path string, a, b tree.Node, depth int) {
 	case sameValue(a, b):
 		d.equal++
 	default:
-		d.add(path, spell(a), spell(b))
+		d.addValues(path, a, b)
 	}
 }
 
@@ -109,7 +110,7 @@ func (d *differ) classes(path string, a, b tree.Node) {
 	switch {
 	case !a.Exists() || !b.Exists():
 		if a.Len()+b.Len() == 0 {
-			d.add(path, spell(a), spell(b))
+			d.addValues(path, a, b)
 		}
 	case class(a) != class(b):
 		d.add(path, new(class(a)), new(class(b)))
@@ -124,7 +125,7 @@ func (d *differ) hides(n tree.Node) bool {
 }
 
 // value reads a tensor that is a number, such as a step count, and hides what is not a setting.
-func (d *differ) value(n tree.Node) tree.Node {
+func (d *differ) value(n tree.Node, path string, side int) tree.Node {
 	t := n.Tensor()
 	switch {
 	case d.hides(n) || t != nil && d.err != nil:
@@ -132,20 +133,26 @@ func (d *differ) value(n tree.Node) tree.Node {
 	case t == nil:
 		return n
 	}
-	ctx := progress.Muted(d.ctx)
+	n, err := readNumber(progress.Muted(d.ctx), t)
+	if err != nil {
+		d.err = cannotCompare(path, side, err)
+	}
+	return n
+}
+
+func readNumber(ctx context.Context, t *tensor.Tensor) (n tree.Node, err error) {
 	if t.DType() == tensor.I64 { // A float64 would drop the low bits of a seed.
-		d.err = tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+		err = tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
 			n = tree.Of(int64(binary.LittleEndian.Uint64(chunks[0])))
 			return nil
 		}, t)
-		return n
+		return n, err
 	}
 	number, err := t.Item(ctx)
-	d.err = err
 	if number == math.Trunc(number) && math.Abs(number) < 1<<53 {
-		return tree.Of(int64(number))
+		return tree.Of(int64(number)), err
 	}
-	return tree.Of(number)
+	return tree.Of(number), err
 }
 
 // isNumber reports whether a tensor is a scalar that a plain number can stand for.
@@ -218,6 +225,9 @@ func (d *differ) lists(path string, a, b tree.Node, depth int) {
 	if !d.visit(a, b) {
 		return
 	}
+	if a.Kind() == tree.Set && b.Kind() == tree.Set {
+		a, b = d.inOrder(a), d.inOrder(b)
+	}
 	plain, same := true, a.Exists() == b.Exists()
 	for i := range max(a.Len(), b.Len()) {
 		for _, element := range []tree.Node{a.At(i), b.At(i)} {
@@ -230,7 +240,7 @@ func (d *differ) lists(path string, a, b tree.Node, depth int) {
 	case plain && same:
 		d.equal++
 	case plain:
-		d.add(path, spell(a), spell(b))
+		d.addValues(path, a, b)
 	default:
 		if a.Len() != b.Len() {
 			d.add(path, length(a), length(b))
@@ -253,7 +263,37 @@ func sameValue(a, b tree.Node) bool {
 	case a.Kind() == tree.Global:
 		return a.Class() == b.Class()
 	}
-	return a == b || a.Kind() == tree.Int && tree.Repr(a, longestInt) == tree.Repr(b, longestInt)
+	return a == b || a.Kind() == tree.Int && tree.Repr(a, longestValue) == tree.Repr(b, longestValue)
+}
+
+// inOrder sorts a set by the spelling of its elements, since a pickle holds them in any order.
+func (d *differ) inOrder(set tree.Node) tree.Node {
+	const keyLength = 4096
+	var elements []tree.Node
+	keys := map[tree.Node]string{}
+	for _, element := range set.Children() {
+		elements, keys[element] = append(elements, element), tree.Repr(element, keyLength)
+		if !d.spend(1+len(keys[element])/16, 0) {
+			return set
+		}
+	}
+	slices.SortStableFunc(elements, func(a, b tree.Node) int { return cmp.Compare(keys[a], keys[b]) })
+	return tree.Sequence(tree.Set, elements...)
+}
+
+// addValues notes two values that differ. Of long ones it keeps the part where they begin to.
+func (d *differ) addValues(path string, a, b tree.Node) {
+	x, y := spell(a), spell(b)
+	if x != nil && y != nil && *x == *y {
+		wholeA, wholeB := tree.Repr(a, longestValue), tree.Repr(b, longestValue)
+		d.spend((len(wholeA)+len(wholeB))/256, 0)
+		if wholeA != wholeB {
+			*x, *y = human.Contrast(wholeA, wholeB, valueLength)
+		} else {
+			*y = "another value that starts alike"
+		}
+	}
+	d.add(path, x, y)
 }
 
 func spell(n tree.Node) *string {

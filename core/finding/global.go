@@ -24,6 +24,6 @@ type Global struct {
 type Use struct {
 	File      string `json:"file,omitempty"`
 	Path      string `json:"path"`                // of the result; empty at the root and for results that are not kept
-	Args      string `json:"args"`                // clipped
+	Args      string `json:"args"`                // whole for a dangerous call, up to millions of characters; "…" marks a cut
 	Discarded bool   `json:"discarded,omitempty"` // the result is not part of the loaded data
 }

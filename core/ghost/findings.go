@@ -33,6 +33,10 @@ var (
 		Message: "The state of %s is no dict and was passed over: %s.",
 		Fix:     "The file was edited, or written by something other than an optimizer.",
 	}
+	momentsUnread = message.Template{
+		Code: "moments-unread", Severity: finding.Warning, Basis: finding.NotChecked,
+		Message: "The state of %s is sparse, or of another kind that depickle does not read, and was not checked: %s.",
+	}
 	emptyState = message.Template{
 		Code: "empty-state", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "The optimizer has no state for any parameter, so there are no moments to check.",

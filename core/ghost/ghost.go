@@ -33,9 +33,10 @@ func Judge(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Rep
 	case !j.run.Optimizer.Usable():
 		r.Verdict, r.Reason = Skip, "There is no training state."
 		r.Summary = "There is no optimizer state here, so nothing was judged. Add training_state.pt or optimizer.pt, or give the checkpoint that holds it."
-		return r, nil, nil
+		j.drawHistory(ctx)
+		return r, j.findings, nil
 	}
-	j.assess()
+	j.assess(ctx)
 	return j.report, j.findings, nil
 }
 
@@ -49,16 +50,17 @@ type judge struct {
 	findings   []finding.Finding
 }
 
-func (j *judge) assess() {
+func (j *judge) assess(ctx context.Context) {
 	owners, whyNot := swayLayers(j.checkpoint, len(j.rows))
 	j.report.applySway(j.rows, owners)
 	j.checkMoments()
+	j.noteUnread()
 	j.checkCoverage()
 	j.checkSteps()
 	j.checkLayers(owners, whyNot)
 	j.drawBars(owners)
 	j.drawHeatMap()
-	j.drawHistory()
+	j.drawHistory(ctx)
 	for _, p := range j.rows {
 		j.report.PerParam = append(j.report.PerParam, p.row())
 	}

@@ -241,7 +241,11 @@ func TestHistory(t *testing.T) {
 	state := `{"global_step": 50, "log_history": [` + strings.Join(log, ",") + `, {"step": 5000, "eval_loss": 2.5}, {"loss": 3}, null]}`
 	r, findings := judge(t, append(files(t, "health/bare-optimizer/optimizer.pt"), source.Bytes("trainer_state.json", []byte(state))), ghost.Options{})
 	loss := r.History.Loss
-	if len(loss) > 1000 || !slices.Contains(loss, ghost.Point{Step: 1234, Value: 9}) || !slices.ContainsFunc(loss, func(p ghost.Point) bool { return !p.Value.Finite() }) {
+	spike := func(p ghost.Point) bool {
+		return p.Range != nil && p.Range.High == 9 && p.Range.Low == 1 && p.Value < 3
+	}
+	broken := func(p ghost.Point) bool { return !p.Value.Finite() && p.Step == 4001 }
+	if len(loss) > 1000 || !slices.ContainsFunc(loss, spike) || !slices.ContainsFunc(loss, broken) {
 		t.Errorf("thinning to %d points lost the spike or the NaN", len(loss))
 	}
 	if !slices.Equal(r.History.EvalLoss, []ghost.Point{{Step: 5000, Value: 2.5}}) || r.History.LearningRate[0].Value != 0.5 {

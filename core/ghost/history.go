@@ -1,7 +1,7 @@
 package ghost
 
 import (
-	"cmp"
+	"context"
 	"math"
 	"slices"
 
@@ -14,7 +14,7 @@ import (
 
 const mostPoints = 1000
 
-func (j *judge) drawHistory() {
+func (j *judge) drawHistory(ctx context.Context) {
 	state := j.run.Progress.Node()
 	if j.run.Progress.Source != trainer.StateFile {
 		var err error
@@ -23,6 +23,7 @@ func (j *judge) drawHistory() {
 		}
 	}
 	log := state.Get("log_history")
+	j.report.Best = j.best(ctx, state)
 	for _, key := range []string{"loss", "eval_loss", "grad_norm"} {
 		points := curve(log, key)
 		if broken := lists.Where(points, func(p Point) bool { return !p.Value.Finite() }); len(broken) > 0 {
@@ -46,17 +47,31 @@ func curve(log tree.Node, key string) (points []Point) {
 	return points
 }
 
-// thin keeps the highest point of each stretch of a long curve, so that a spike or a NaN stays visible.
+// thin replaces each stretch of a long curve by its mean and its range. The ends stay as they were logged.
 func thin(points []Point) []Point {
-	height := func(p Point) float64 {
-		if !p.Value.Finite() {
-			return math.Inf(1)
+	if len(points) <= mostPoints {
+		return append([]Point{}, points...)
+	}
+	const mostStretches = mostPoints - 2
+	kept, inner := []Point{points[0]}, points[1:len(points)-1]
+	for stretch := range slices.Chunk(inner, (len(inner)+mostStretches-1)/mostStretches) {
+		kept = append(kept, summarise(stretch))
+	}
+	return append(kept, points[len(points)-1])
+}
+
+// summarise gives way to the first NaN or Inf, so that it shows at its own step.
+func summarise(stretch []Point) Point {
+	span := &Range{Count: len(stretch), Low: finding.Number(math.Inf(1)), High: finding.Number(math.Inf(-1))}
+	mean := Point{Step: stretch[len(stretch)/2].Step, Range: span}
+	for _, p := range stretch {
+		switch {
+		case p.Value.Finite():
+			span.Low, span.High = min(span.Low, p.Value), max(span.High, p.Value)
+			mean.Value += p.Value / finding.Number(len(stretch))
+		case mean.Value.Finite():
+			mean.Step, mean.Value = p.Step, p.Value
 		}
-		return float64(p.Value)
 	}
-	kept := []Point{}
-	for stretch := range slices.Chunk(points, max((len(points)+mostPoints-1)/mostPoints, 1)) {
-		kept = append(kept, slices.MaxFunc(stretch, func(a, b Point) int { return cmp.Compare(height(a), height(b)) }))
-	}
-	return kept
+	return mean
 }

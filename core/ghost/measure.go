@@ -8,8 +8,10 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/internal/model/training"
+	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/progress"
 )
 
@@ -33,6 +35,7 @@ type param struct {
 	numel      int64
 	hasSecond  bool               // exp_avg_sq is there, unquantized
 	scanned    bool               // some tensor was
+	unread     []string           // the keys of tensors that depickle does not read, such as sparse ones
 	faulty     map[fault][]string // the keys of the tensors that have each fault
 }
 
@@ -69,6 +72,10 @@ func (p *param) measure(ctx context.Context) (err error) {
 	}
 	for _, t := range p.Tensors() {
 		sum, squares, err := t.Sums(ctx)
+		if message.Unsupported(err) {
+			p.unread = append(p.unread, t.Name)
+			continue
+		}
 		if err != nil {
 			return err
 		}
@@ -102,6 +109,12 @@ func (p *param) note(f fault, key string) {
 	p.faulty[f] = append(p.faulty[f], key)
 }
 
+func (j *judge) noteUnread() {
+	if unread := lists.Where(j.rows, func(p *param) bool { return p.unread != nil }); len(unread) > 0 {
+		j.note(momentsUnread, share(unread, j.rows), list(unread, func(p *param) string { return human.List(p.unread, 3) }))
+	}
+}
+
 // worstFault returns the worst fault among the parameters, or "".
 func worstFault(params ...*param) string {
 	for _, f := range faults {
@@ -129,7 +142,7 @@ func (p *param) row() Param {
 		row.Absent = append(row.Absent, "step")
 	}
 	for _, key := range []string{"exp_avg", "exp_avg_sq"} {
-		if p.State.Get(key).Tensor() == nil {
+		if p.State.Get(key).Tensor() == nil || slices.Contains(p.unread, key) {
 			row.Absent = append(row.Absent, key)
 		}
 	}

@@ -29,8 +29,19 @@ func (j *judge) drawBars(owners []int) {
 	}
 	if layers, threshold := compareLayers(params, layerOf, ratio); len(layers) > 1 && len(layers) <= mostLayers {
 		caption := fmt.Sprintf("Mean exp_avg_sq of each layer, going by %s. The threshold is %g× the lowest.", by, ratio)
-		j.report.Bars = &Bars{Caption: caption, Layers: layers, Threshold: finding.Number(threshold)}
+		j.report.Bars = &Bars{Caption: caption + j.report.againstRule(layers), Layers: layers, Threshold: finding.Number(threshold)}
 	}
+}
+
+// againstRule explains why the bars flag other layers than sway's rule does, if they do.
+func (r *Report) againstRule(bars []Layer) string {
+	switch {
+	case slices.Equal(flagged(bars), r.FlaggedLayers):
+		return ""
+	case len(r.Evidence.WorstLayers) == 0:
+		return " sway's rule compared no layers here, so these flags are no part of its verdict."
+	}
+	return " sway's rule deals out the parameters by their ids, and flags " + spellLayers(r.FlaggedLayers) + "."
 }
 
 var expertNumber = regexp.MustCompile(`(experts\.)\d+`)

@@ -26,7 +26,10 @@ func (j *judge) read(ctx context.Context) (err error) {
 	}
 	saved := j.run.Optimizer
 	if saved.Source == "" {
-		return mayHideState(j.checkpoint)
+		if err := mayHideState(j.checkpoint); err != nil {
+			return err
+		}
+		return j.readSnapshot(ctx)
 	}
 	j.report.Source, j.report.Layout = saved.Source, j.run.Trainer.Name
 	if saved.Err != nil {

@@ -64,6 +64,7 @@ type Report struct {
 	Evidence      Evidence `json:"evidence"`
 
 	Snapshot
+	Best     *Best   `json:"best,omitempty"` // nil when the run recorded no evaluation
 	Naming   Naming  `json:"naming,omitempty"`
 	PerParam []Param `json:"per_param"`
 
@@ -84,6 +85,12 @@ type Snapshot struct {
 	BaseModelRevision *string            `json:"base_model_revision"`
 	DLMManifestHash   *string            `json:"dlm_manifest_hash"`
 	UseQLoRA          bool               `json:"use_qlora"`
+}
+
+// Best is the best result of an evaluation so far, under whatever key the trainer keeps it.
+type Best struct {
+	Metric string         `json:"metric"` // "validation loss", the trainer's name for another, or "metric"
+	Value  finding.Number `json:"value"`
 }
 
 // Evidence is what sway's rule saw. Layers is 0 when it could not map them.
@@ -158,8 +165,17 @@ type History struct {
 	LearningRate []Point `json:"learning_rate"`
 }
 
-// A Point is one logged value. It is NaN where the run logged NaN or Inf.
+// A Point is one logged value. It is NaN where the run logged NaN or Inf. In a curve of
+// over 1,000 values, each point but the first and the last is the mean of several.
 type Point struct {
 	Step  int64          `json:"step"`
 	Value finding.Number `json:"value"`
+	Range *Range         `json:"range,omitempty"` // of those several
+}
+
+// A Range spans the finite ones among some logged values.
+type Range struct {
+	Count int            `json:"count"`
+	Low   finding.Number `json:"low"`
+	High  finding.Number `json:"high"`
 }

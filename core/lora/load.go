@@ -95,11 +95,22 @@ func (j *job) judge(loaded *loading, into *state) {
 	}
 	j.noteAll(missing, loaded.Missing)
 	j.noteAll(unexpected, loaded.Unexpected)
-	if j.fault() == nil {
+	if j.fault() == nil && loaded.lora > 0 {
 		j.note(alphaElsewhere)
 	}
 	j.Report.Summary = fmt.Sprintf("Matched %s of the adapter's %s: %s missing, %s unexpected, %s of a wrong shape.", human.Int(loaded.Matched),
 		human.Count(loaded.Total, "tensor"), human.Int(len(loaded.Missing)), human.Int(len(loaded.Unexpected)), human.Int(len(loaded.Mismatched)))
+}
+
+// loadedTitle claims no more than was matched.
+func loadedTitle(m Match) string {
+	switch m.Matched {
+	case 0:
+		return "An unchanged copy of the state, with nothing of the adapter in it"
+	case m.Total:
+		return "The full state with the adapter loaded"
+	}
+	return fmt.Sprintf("The full state with %s of the adapter's %s loaded", human.Int(m.Matched), human.Count(m.Total, "tensor"))
 }
 
 func (l *loader) recipe(loaded *loading) export.Recipe {
@@ -111,7 +122,7 @@ func (l *loader) recipe(loaded *loading) export.Recipe {
 		}
 	}
 	recipe := export.Recipe{
-		Title: "The full state with the adapter loaded", SourceBytes: l.into.Size() + l.from.Size(),
+		Title: loadedTitle(loaded.Match), SourceBytes: l.into.Size() + l.from.Size(),
 		Snippet: "from safetensors.torch import load_file\n\n# model is the model with its LoRA layers in place\n" +
 			`model.load_state_dict(load_file("OUTPUT/model.safetensors"))`,
 	}

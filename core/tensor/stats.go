@@ -4,10 +4,12 @@ import (
 	"context"
 	"math"
 	"slices"
+	"strings"
 	"sync"
 
 	"depickle/core/finding"
 	"depickle/core/internal/compute/kernel"
+	"depickle/internal/human"
 	"depickle/internal/progress"
 )
 
@@ -75,6 +77,8 @@ type Stats struct {
 	NaN   int64          `json:"nan"`
 	Inf   int64          `json:"inf"`
 	Zeros int64          `json:"zeros"`
+	// Note says in sentences what the figures leave out, and that a complex value counts by its magnitude.
+	Note string `json:"note,omitempty"`
 }
 
 // Stats reads the tensor once and describes it.
@@ -111,7 +115,19 @@ func (t *Tensor) Stats(ctx context.Context) (Stats, error) {
 		stats.Min, stats.Max, stats.Mean = finding.Number(least), finding.Number(most), finding.Number(all.mean)
 		stats.Std = finding.Number(math.Sqrt(all.deviations / (all.count - 1)))
 	}
+	stats.Note = t.statsNote(stats.NaN + stats.Inf)
 	return stats, err
+}
+
+func (t *Tensor) statsNote(nonFinite int64) string {
+	var notes []string
+	if t.dtype == C32 || t.dtype == C64 || t.dtype == C128 {
+		notes = append(notes, "The values are complex, and are shown as their magnitudes.")
+	}
+	if nonFinite > 0 {
+		notes = append(notes, "Min, max, mean and standard deviation leave out NaN and Inf: "+human.Count(nonFinite, "value")+".")
+	}
+	return strings.Join(notes, " ")
 }
 
 // moments sums squared deviations block by block (Chan's method), which stays

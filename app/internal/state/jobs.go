@@ -100,7 +100,7 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 	offer(!c.Broken && !isAdapter(c), worker.Convert)
 	offer(isFull(c), worker.Extract, worker.Merge, worker.Check)
 	offer(true, worker.Inspect)
-	offer(c.HasState, worker.Health)
+	offer(c.HasState || c.HasHistory, worker.Health)
 	offer(c.Resumable, worker.Resume)
 	for _, job := range []worker.Job{worker.Compare, worker.Merge, worker.Load} {
 		offer(len(s.Partners(job)) > 0 && !c.Broken, job)

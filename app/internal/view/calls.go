@@ -1,7 +1,6 @@
 package view
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -13,6 +12,7 @@ import (
 	"depickle/core/finding"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/wording"
 )
 
 // calls lists what loading the file with pickle would import and run.
@@ -39,20 +39,24 @@ func calls(globals []finding.Global) Node {
 
 func call(g finding.Global) Node {
 	t := map[finding.Class]tone{finding.Known: neutral, finding.Unknown: caution, finding.Dangerous: bad}[g.Class]
-	count := human.Count(g.Count, "call")
-	if !g.Called {
-		count = human.Count(g.Count, "mention") + ", never called"
-	}
-	uses := Map(g.Uses, func(u finding.Use) Node {
-		where := "at " + cmp.Or(u.Path, "the top")
-		if u.Discarded {
-			where = "its result is thrown away"
-		}
-		return Li(P(Class("name"), text(u.Args)), caption(shorten(u.File)+", "+where))
-	})
+	uses := Map(g.Uses, func(u finding.Use) Node { return Li(arguments(u.Args), caption(shorten(u.File)+", "+wording.Place(u))) })
 	return Li(testID("call"), Data("class", string(g.Class)),
-		P(Class("callee"), badge(t, string(g.Class)), Strong(Class("name"), text(g.Name)), Span(Class("caption"), Text(count))),
+		P(Class("callee"), badge(t, string(g.Class)), Strong(Class("name"), text(g.Name)), Span(Class("caption"), Text(wording.Calls(g)))),
 		If(g.Reason != "", P(text(finding.Sentence(g.Reason)+"."))),
 		If(len(g.Uses) > 0, disclosure("Arguments and places", If(g.Class == finding.Dangerous, Attr("open")), Ul(Class("uses"), uses))),
 	)
+}
+
+// arguments scroll when they are long. Only a length that would stall the page is left to the report.
+func arguments(args string) Node {
+	const long, longest = 400, 50_000
+	shown := human.Clip(args, longest)
+	paragraph := P(Class("name"), testID("arguments"), text(shown))
+	if len(args) <= long {
+		return paragraph
+	}
+	return Group{
+		scroller("Arguments", paragraph),
+		If(shown != args, caption("These are the first "+human.Int(longest)+" characters. “Download report” has the rest.")),
+	}
 }

@@ -1,9 +1,7 @@
 package view
 
 import (
-	"cmp"
 	"fmt"
-	"math"
 	"slices"
 	"strconv"
 
@@ -24,63 +22,50 @@ func at(name string, fraction float64) Node {
 
 func tooltip(s string) Node { return El("title", text(s)) }
 
-// A tick labels a fraction of the way along the horizontal axis.
-type tick struct {
-	place float64
-	label string
-}
-
 // A plot is the frame that all charts with axes share.
 type plot struct {
-	about     string // for those who cannot see it
-	low, high float64
-	spell     func(float64) string
-	ticks     []tick
-	axis      string
+	about  string // for those who cannot see it
+	levels axis   // upwards, with a tick at both ends
+	ticks  []tick // across
+	axis   string
 }
 
+// The least widths of a plot's marks, in pixels. The style sheet shows the labels for one of them.
+const narrowPlot, widePlot = 180, 560
+
 // y is the fraction of the way down at which a value lies.
-func (p plot) y(value float64) float64 { return (p.high - value) / (p.high - p.low) }
+func (p plot) y(value float64) float64 { return 1 - p.levels.place(value) }
 
 func (p plot) render(marks ...Node) Node {
-	levels := []float64{p.high, (p.high + p.low) / 2, p.low}
+	var labels, rules Group
+	for _, level := range slices.Backward(p.levels.ticks) {
+		labels = append(labels, Span(Text(level.label)))
+		rules = append(rules, horizontal("level", 1-level.place))
+	}
 	return Div(Class("plot"), Role("img"), Aria("label", human.Printable(p.about)),
-		Div(Class("levels"), Map(levels, func(level float64) Node { return Span(Text(p.spell(level))) })),
-		SVG(Class("marks"),
-			Map(levels, func(level float64) Node { return p.rule("level", level) }),
-			Group(marks),
-			Map(p.ticks, func(t tick) Node {
-				anchor := cmp.Or(map[float64]string{0: "start", 1: "end"}[t.place], "middle")
-				return El("text", at("x", t.place), at("y", 1), Attr("dy", "16"), Attr("text-anchor", anchor), text(t.label))
-			}),
-		),
+		Div(Class("levels"), labels),
+		SVG(Class("marks"), rules, Group(marks), p.labels("narrow", narrowPlot), p.labels("wide", widePlot)),
 		Span(Class("axis"), Text(p.axis)),
 	)
 }
 
-func (p plot) rule(class string, value float64) Node {
-	return El("line", Class(class), at("x1", 0), at("x2", 1), at("y1", p.y(value)), at("y2", p.y(value)))
+func (p plot) labels(class string, width float64) Node {
+	return El("g", Class("ticks "+class), Map(spaced(p.ticks, width), func(t tick) Node {
+		_, _, anchor := t.extent(width)
+		return El("text", at("x", t.place), at("y", 1), Attr("dy", "16"), Attr("text-anchor", anchor), Text(t.label))
+	}))
+}
+
+func horizontal(class string, y float64) Node {
+	return El("line", Class(class), at("x1", 0), at("x2", 1), at("y1", y), at("y2", y))
 }
 
 // column draws the i-th of n bars.
 func (p plot) column(i, n int, value float64, children ...Node) Node {
 	slot := 1 / float64(n)
 	width := min(slot*0.8, 0.07)
-	return El("rect", at("x", (float64(i)+0.5)*slot-width/2), at("width", width), at("y", p.y(value)), at("height", 1-p.y(value)), Group(children))
-}
-
-// roundUp returns a top for an axis that has a short label, as has its half.
-func roundUp(x float64) float64 {
-	if x <= 0 {
-		return 1
-	}
-	unit := math.Pow10(int(math.Floor(math.Log10(x))))
-	for _, step := range []float64{1, 1.5, 2, 3, 4, 5, 6, 8} {
-		if step*unit >= x {
-			return min(step*unit, math.MaxFloat64)
-		}
-	}
-	return min(10*unit, math.MaxFloat64)
+	left, top := (float64(i)+0.5)*slot-width/2, p.y(value)
+	return El("rect", at("x", left), at("width", width), at("y", top), at("height", 1-top), Group(children))
 }
 
 func isFinite(x float64) bool { return finding.Number(x).Finite() }
@@ -98,26 +83,41 @@ type barChart struct {
 	bars        []bar
 	threshold   float64 // drawn if above 0
 	spell       func(float64) string
+	inPercent   bool
+}
+
+func (c barChart) levels() axis {
+	var high float64
+	for _, b := range append(slices.Clip(c.bars), bar{value: c.threshold}) {
+		if isFinite(b.value) {
+			high = max(high, b.value)
+		}
+	}
+	if c.inPercent {
+		return percentAxis(high)
+	}
+	return valueAxis(0, high)
+}
+
+// tickLabel keeps the end of a long name, where a layer's number is.
+func tickLabel(name string) string {
+	const most = 12
+	label := []rune(human.Printable(name))
+	if len(label) > most {
+		return "…" + string(label[len(label)-most+1:])
+	}
+	return string(label)
 }
 
 func (c barChart) render() Node {
-	const mostTicks = 12
 	if len(c.bars) == 0 {
 		return nil
 	}
-	p := plot{about: c.about + " The values follow in a table.", spell: c.spell, axis: c.axis}
-	for _, b := range append(slices.Clip(c.bars), bar{value: c.threshold}) {
-		if isFinite(b.value) {
-			p.high = max(p.high, b.value)
-		}
-	}
-	p.high = roundUp(p.high)
+	p := plot{about: c.about + " The values follow in a table.", levels: c.levels(), axis: c.axis}
 	var marks Group
 	for i, b := range c.bars {
 		middle := (float64(i) + 0.5) / float64(len(c.bars))
-		if i%((len(c.bars)+mostTicks-1)/mostTicks) == 0 {
-			p.ticks = append(p.ticks, tick{middle, b.label})
-		}
+		p.ticks = append(p.ticks, tick{middle, tickLabel(b.label)})
 		sign := func(value float64, s string) Node {
 			return El("text", Class("sign"), at("x", middle), at("y", p.y(value)), Attr("dy", "-4"), Text(s))
 		}
@@ -130,7 +130,10 @@ func (c barChart) render() Node {
 			marks = append(marks, p.column(i, len(c.bars), b.value, tip))
 		}
 	}
-	return Figure(caption(c.about), p.render(marks, If(c.threshold > 0, p.rule("threshold", c.threshold))), c.legend(), c.table())
+	if c.threshold > 0 {
+		marks = append(marks, horizontal("threshold", p.y(c.threshold)))
+	}
+	return Figure(caption(c.about), p.render(marks), c.legend(), c.table())
 }
 
 func (c barChart) legend() Node {
@@ -151,17 +154,19 @@ func histogram(counts []int64, low, high finding.Number) Node {
 	if !low.Finite() || len(counts) == 0 {
 		return nil
 	}
+	most := float64(max(slices.Max(counts), 1))
 	p := plot{
 		about: fmt.Sprintf("Histogram of the values from %s to %s", figure(low), figure(high)), axis: "Value",
-		high: max(roundUp(float64(slices.Max(counts))), 2), spell: func(x float64) string { return human.Short(int64(x)) },
-		ticks: []tick{{0, figure(low)}, {0.5, figure(low/2 + high/2)}, {1, figure(high)}},
+		levels: wholeStep(most).around(0, most), ticks: rangeAxis(float64(low), float64(high)).ticks,
 	}
 	var marks Group
 	for i, count := range counts {
-		if from := low + (high-low)*finding.Number(i)/finding.Number(len(counts)); count > 0 {
-			// A lone outlier has to show beside a million ordinary values.
-			marks = append(marks, p.column(i, len(counts), max(float64(count), p.high/100), tooltip(human.Count(count, "value")+" from "+figure(from))))
+		if count == 0 {
+			continue
 		}
+		from := low + (high-low)*finding.Number(i)/finding.Number(len(counts))
+		height := max(float64(count), p.levels.high/100) // A lone outlier has to show beside a million ordinary values.
+		marks = append(marks, p.column(i, len(counts), height, tooltip(human.Count(count, "value")+" from "+digits(from, 5))))
 	}
 	return Figure(testID("histogram"), H3(Text("Histogram")), p.render(marks))
 }

@@ -11,6 +11,7 @@ import (
 
 	"depickle/core/ghost"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 type series struct {
@@ -20,61 +21,90 @@ type series struct {
 
 // curves draws logged values over the steps: the first series solid, the second dashed.
 func curves(all ...series) Node {
-	p := plot{spell: figure[float64], axis: "Step", low: math.Inf(1), high: math.Inf(-1)}
-	first, last := int64(math.MaxInt64), int64(math.MinInt64)
-	for _, s := range all {
-		for _, point := range s.points {
-			first, last = min(first, point.Step), max(last, point.Step)
-			if point.Value.Finite() {
-				p.low, p.high = min(p.low, float64(point.Value)), max(p.high, float64(point.Value))
-			}
-		}
-	}
-	p.low, p.high = frame(p.low, p.high)
-	last = max(last, first+1)
-	x := func(step int64) float64 { return float64(step-first) / float64(last-first) }
-	for _, step := range slices.Compact([]int64{first, (first + last) / 2, last}) {
-		p.ticks = append(p.ticks, tick{x(step), human.Int(step)})
-	}
-
+	steps, levels := curveAxes(all)
+	p := plot{axis: "Step", levels: levels, ticks: steps.ticks}
 	var marks, legend Group
 	for i, s := range all {
 		if len(s.points) == 0 {
 			continue
 		}
 		style, end := []string{"solid", "dashed"}[i], s.points[len(s.points)-1]
-		label := fmt.Sprintf("%s: %s at step %s", s.name, figure(end.Value), human.Int(end.Step))
-		marks, legend, p.about = append(marks, curve(p, x, style, s.points)), append(legend, legendKey(style, label)), p.about+label+". "
+		label := s.name + ": " + wording.Logged(end)
+		p.about += label + ". "
+		marks = append(marks, curve(steps, levels, style, s.points))
+		legend = append(legend, legendKey(style, label))
+		if count := averaged(s.points); count > 0 {
+			about := fmt.Sprintf("Range of every %s values. The line is their mean", human.Int(count))
+			legend = append(legend, legendKey("band "+style+"-band", about))
+		}
 		if bad := slices.IndexFunc(s.points, func(point ghost.Point) bool { return !point.Value.Finite() }); bad >= 0 {
 			step := s.points[bad].Step
-			marks = append(marks, El("text", Class("sign"), at("x", x(step)), at("y", 0), Text("×")))
+			marks = append(marks, El("text", Class("sign"), at("x", steps.place(float64(step))), at("y", 0), Text("×")))
 			legend = append(legend, Li(Textf("× %s is first NaN or Inf at step %s", s.name, human.Int(step))))
 		}
 	}
 	return Figure(p.render(marks), Ul(Class("legend"), legend))
 }
 
-// frame starts an axis at 0, unless that would flatten the curve.
-func frame(low, high float64) (bottom, top float64) {
-	if high <= low || low >= 0 && low < high/3 {
-		return min(low, 0), roundUp(high)
+func curveAxes(all []series) (steps, levels axis) {
+	across, up := newScale(), newScale()
+	for _, s := range all {
+		for _, point := range s.points {
+			low, high := reach(point)
+			across.include(float64(point.Step))
+			up.include(low)
+			up.include(high)
+		}
 	}
-	unit := roundUp(high-low) / 10
-	return math.Floor(low/unit) * unit, math.Ceil(high/unit) * unit
+	// The values start at 0, unless that would flatten the curve.
+	if up.low > 0 && up.low < up.high/3 {
+		up.low = 0
+	}
+	// Ticks on an axis of huge steps need a span that float64 can cut.
+	last := max(across.high, across.low+max(1, 1e-7*math.Abs(across.low)))
+	return wholeStep(last-across.low).within(across.low, last), valueAxis(up.low, up.high)
+}
+
+// reach returns the lowest and the highest of the values that a point stands for.
+func reach(point ghost.Point) (low, high float64) {
+	if point.Range == nil {
+		return float64(point.Value), float64(point.Value)
+	}
+	return float64(point.Range.Low), float64(point.Range.High)
 }
 
 // curve leaves a gap where a value is not finite. A path takes no percentages, so it has an SVG of its own.
-func curve(p plot, x func(int64) float64, style string, points []ghost.Point) Node {
-	var path strings.Builder
+func curve(steps, levels axis, style string, points []ghost.Point) Node {
+	place := func(point ghost.Point, value float64) string {
+		return fmt.Sprintf("%.1f %.1f", 1000*steps.place(float64(point.Step)), 1000*(1-levels.place(value)))
+	}
+	var line strings.Builder
+	var top, bottom []string
 	drawing := false
 	for _, point := range points {
-		place := fmt.Sprintf("%.1f %.1f", 1000*x(point.Step), 1000*p.y(float64(point.Value)))
 		if point.Value.Finite() && drawing {
-			path.WriteString("L" + place)
+			line.WriteString("L" + place(point, float64(point.Value)))
 		} else if point.Value.Finite() {
-			path.WriteString("M" + place + "h0.1") // A point by itself still shows.
+			line.WriteString("M" + place(point, float64(point.Value)) + "h0.1") // A point by itself still shows.
 		}
 		drawing = point.Value.Finite()
+		if low, high := reach(point); point.Range != nil && isFinite(low) {
+			top, bottom = append(top, place(point, high)), append(bottom, place(point, low))
+		}
 	}
-	return SVG(Attr("viewBox", "0 0 1000 1000"), Attr("preserveAspectRatio", "none"), El("path", Class("curve "+style), Attr("d", path.String())))
+	slices.Reverse(bottom)
+	return SVG(Attr("viewBox", "0 0 1000 1000"), Attr("preserveAspectRatio", "none"),
+		If(len(top) > 0, El("polygon", Class("band "+style+"-band"), Attr("points", strings.Join(append(top, bottom...), " ")))),
+		El("path", Class("curve "+style), Attr("d", line.String())),
+	)
+}
+
+// averaged returns how many logged values a point stands for at most, or 0 if each is drawn.
+func averaged(points []ghost.Point) (count int) {
+	for _, point := range points {
+		if point.Range != nil {
+			count = max(count, point.Range.Count)
+		}
+	}
+	return count
 }

@@ -2,11 +2,9 @@ package view
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"slices"
 	"strconv"
-	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -16,6 +14,7 @@ import (
 	"depickle/core"
 	"depickle/core/ghost"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 var verdictTones = map[ghost.Verdict]tone{ghost.Pass: good, ghost.Warn: caution, ghost.Fail: bad, ghost.Error: bad, ghost.Skip: neutral}
@@ -32,6 +31,9 @@ func healthScreen(s *state.State) Node {
 		return Group{problem(s), rule(s, r.Ghost)}
 	}
 	g := r.Ghost
+	if g.Verdict == ghost.Skip && g.History != nil { // The curves are all that there is to see.
+		return Group{problem(s), history(g.History), card("What the trainer recorded", snapshot(g), findings(s, r), caption(g.Summary))}
+	}
 	return Group{
 		problem(s),
 		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary), snapshot(g), findings(s, r)),
@@ -51,7 +53,7 @@ func healthInBrief(s *state.State) Node {
 	}
 	return card("How it trained",
 		P(text(r.Ghost.Summary)),
-		P(Text("By sway’s rule, a heuristic: "), verdictBadge(s, r.Ghost), Text(" "),
+		P(Text("By a rule of thumb for undertrained runs, from the tool dlm-sway: "), verdictBadge(s, r.Ghost), Text(" "),
 			If(s.Current.HasState, button("link", "See training health", click(state.Show, string(worker.Health))))),
 	)
 }
@@ -61,29 +63,17 @@ func verdictBadge(s *state.State, g *ghost.Report) Node {
 	return badge(verdictTones[g.Verdict], string(g.Verdict), If(!s.Outdated(), testID("ghost-verdict")), Data("verdict", string(g.Verdict)))
 }
 
-// unlessAbsent shows as unknown what the report, like sway, gives as 0.
-func unlessAbsent(absent []string, key, value string) string {
-	if slices.Contains(absent, key) {
-		return unknown
-	}
-	return value
-}
+func snapshot(g *ghost.Report) Node { return facts(factsOf(wording.Snapshot(g))) }
 
-func snapshot(g *ghost.Report) Node {
-	recorded := func(key, label, value string) Node { return fact(label, unlessAbsent(g.Absent, key, value)) }
-	return facts(
-		recorded("global_step", "Step", human.Int(g.GlobalStep)),
-		recorded("epoch", "Epoch", figure(g.Epoch)),
-		recorded("best_val_loss", "Best validation loss", digits(g.BestValLoss, 4)),
-		fact("Optimizer", cmp.Or(g.Optimizer, unknown)),
-		fact("Written by", cmp.Or(g.Layout, unknown)),
-	)
+func factsOf(list []wording.Fact) Node {
+	return Map(list, func(f wording.Fact) Node { return fact(f.Label, f.Value) })
 }
 
 // rule keeps the thresholds on screen even when one of them is why there is no report.
 func rule(s *state.State, g *ghost.Report) Node {
 	return Section(Class("card heuristic"),
-		Div(Class("heading"), H2(Text("gradient_ghost, by sway’s rule")), basisBadge("heuristic")),
+		Div(Class("heading"), H2(Text(wording.Rule)), basisBadge("heuristic")),
+		P(testID("about-rule"), Text(wording.AboutRule)),
 		Iff(g != nil, func() Node { return ruling(s, g) }),
 		controls(s),
 		caption("A rough rule: it can fail an adapter that has learned its task, and pass one that has not."),
@@ -91,23 +81,9 @@ func rule(s *state.State, g *ghost.Report) Node {
 }
 
 func ruling(s *state.State, g *ghost.Report) Node {
-	e := g.Evidence
-	var worst []string
-	for _, layer := range e.WorstLayers {
-		worst = append(worst, fmt.Sprintf("%d (%s×)", layer.Layer, figure(layer.Ratio)))
-	}
 	return Group{
 		P(Class("ruling"), verdictBadge(s, g), Span(text(g.Reason))),
-		If(g.Score != nil, facts(
-			fact("Score", optional(g.Score, figure)),
-			If(e.Layers == 0, fact("Layers", "not mapped")),
-			If(e.Layers > 0, Group{
-				fact("Layers", fmt.Sprintf("%d × %s", e.Layers, human.Count(e.ParamsPerLayer, "parameter"))),
-				fact("Flagged", percent(e.FlaggedFraction)),
-				If(len(worst) > 0, fact("Highest layers", strings.Join(worst, ", "))),
-			}),
-			fact("Not finite", human.Int(e.NonFinite)),
-		)),
+		If(g.Score != nil, facts(testID("evidence"), fact("Score", optional(g.Score, figure)), factsOf(wording.Evidence(g)))),
 	}
 }
 
@@ -166,7 +142,7 @@ func parameters(g *ghost.Report) Node {
 }
 
 func parameter(p ghost.Param) Node {
-	recorded := func(key, value string) Node { return numberCell(unlessAbsent(p.Absent, key, value)) }
+	recorded := func(key, value string) Node { return numberCell(wording.UnlessAbsent(p.Absent, key, value)) }
 	return Tr(
 		numberCell(human.Int(p.ID)),
 		Td(Class("name"), text(p.Name+" "), If(p.Fault != "", badge(bad, faultNames[p.Fault]))),

@@ -28,7 +28,7 @@ func tensorTable(s *state.State) Node {
 	}
 	return card("Tensors",
 		Div(Class("search"),
-			Input(Type("search"), Aria("label", "Search the tensors"), Placeholder("Search by name, dtype or [shape]"), Value(t.Search),
+			Input(Type("search"), Aria("label", "Search the tensors"), Placeholder("Search by name, dtype, [shape] or fault"), Value(t.Search),
 				Data("on-input", string(state.Search)), testID("search"), AutoComplete("off"), Attr("spellcheck", "false")),
 			Span(Class("caption"), Role("status"), testID("tensor-count"), If(t.Window != nil, Text(count))),
 		),
@@ -72,18 +72,18 @@ func tensorRow(s *state.State, row worker.Row, place int) Node {
 	if place == s.Table.Cursor {
 		class += " cursor"
 	}
-	field := func(class, value string) Node {
-		value = human.Printable(human.Clip(value, 400))
-		return Div(Role("gridcell"), Class(class), Title(value), El("bdi", Text(value)))
+	field := func(class, value, whole string) Node {
+		return Div(Role("gridcell"), Class(class), Title(human.Printable(human.Clip(whole, 400))), El("bdi", text(human.Clip(value, 400))))
 	}
-	note := "note"
-	if row.Problem != "" {
-		note += " fault"
+	plain := func(class, value string) Node { return field(class, value, value) }
+	note := plain("note", row.Note())
+	if row.Fault != "" {
+		class, note = class+" faulty", field("note fault", row.Fault, row.Problem)
 	}
 	return Div(ID(rowID(place)), Class(class), Role("row"), Aria("rowindex", strconv.Itoa(place+2)), testID("tensor"),
 		Aria("selected", strconv.FormatBool(s.Picked != nil && s.Picked.Index == row.Index)), click(state.PickRow, strconv.Itoa(place)),
-		field("path", row.Path), field("dtype", row.DType.Torch()), field("shape", row.Shape.String()),
-		field("size", human.Bytes(row.Bytes)), field(note, row.Note()),
+		plain("path", row.Path), plain("dtype", row.DType.Torch()), plain("shape", row.Shape.String()),
+		plain("size", human.Bytes(row.Bytes)), note,
 	)
 }
 
@@ -108,6 +108,7 @@ func values(p *core.Preview) Node {
 			fact("Min", digits(x.Min, 5)), fact("Max", digits(x.Max, 5)), fact("Mean", digits(x.Mean, 5)), fact("Standard deviation", digits(x.Std, 5)),
 			fact("NaN", human.Int(x.NaN)), fact("Inf", human.Int(x.Inf)), fact("Zeros", human.Int(x.Zeros)),
 		),
+		If(x.Note != "", P(Class("caption"), testID("stats-note"), text(x.Note))),
 		Div(Class("pictures"), histogram(p.Histogram, x.Min, x.Max), matrixMap(p.HeatMap)),
 		If(len(p.First) > 0, Group{H3(Text("First values")), P(Class("name"), testID("first-values"), text(strings.Join(p.First, ", ")))}),
 	}

@@ -103,6 +103,7 @@ type Entry struct {
 
 	HasWeights bool
 	HasState   bool // of an optimizer, whose health can be judged
+	HasHistory bool // a log of the loss, which can be drawn without an optimizer
 	Resumable  bool
 	IsGPT2     bool
 	LoRA       lora.Contents

@@ -61,6 +61,8 @@ func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
 func describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
 	e := &Entry{Ref: ref, Name: c.Name, Summary: core.Describe(ctx, c), Broken: c.Err() != nil, HasWeights: c.Main != nil}
 	e.HasState, e.Resumable, e.LoRA = ghost.Applies(c), resume.Applies(c), lora.Identify(c)
+	logged, _ := c.JSON("trainer_state.json") // Inspect tells if it is unreadable.
+	e.HasHistory = logged.Get("log_history").Len() > 0
 	// Another PEFT method is known only by its config, which loose files share with the base.
 	if _, isModel := c.File("config.json"); isModel && e.LoRA.Method != "" && c.Main != nil && !strings.HasPrefix(c.Main.Name, "adapter") {
 		e.LoRA = lora.Contents{Role: lora.RoleNone}

@@ -5,9 +5,11 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"unicode"
 
 	"depickle/core"
 	"depickle/core/checkpoint"
+	"depickle/internal/wording"
 )
 
 // A Column is what the tensor table is sorted by. The zero value keeps the file's order.
@@ -24,7 +26,7 @@ const (
 
 // An Order selects and sorts the rows of the tensor table.
 type Order struct {
-	Search     string // words: each is part of the name, a dtype, part of a [shape] or "tied"
+	Search     string // words: each is part of the name, a dtype, part of a [shape], "tied", "fault" or one such as "nan"
 	Column     Column
 	Descending bool
 }
@@ -49,13 +51,8 @@ type Row struct {
 	core.TensorInfo
 }
 
-// Note is what is special about the tensor: a fault, or a tie.
-func (r Row) Note() string {
-	if r.Problem == "" && r.TiedTo != "" {
-		return "tied to " + r.TiedTo
-	}
-	return r.Problem
-}
+// Note is what is special about the tensor: a problem, or a tie.
+func (r Row) Note() string { return cmp.Or(r.Problem, wording.Tie(r.TensorInfo)) }
 
 type table struct {
 	report *core.Report
@@ -105,7 +102,19 @@ func matches(t *core.TensorInfo, word string) bool {
 	// A bare number means a layer far more often than a dimension.
 	isShape := strings.ContainsAny(word, "[],")
 	return strings.Contains(strings.ToLower(t.Path), word) || isShape && strings.Contains(t.Shape.String(), word) ||
-		strings.EqualFold(string(t.DType), word) || t.DType.Torch() == word || word == "tied" && t.TiedTo != ""
+		strings.EqualFold(string(t.DType), word) || t.DType.Torch() == word || matchesNote(t, word)
+}
+
+func matchesNote(t *core.TensorInfo, word string) bool {
+	switch word {
+	case "tied":
+		return t.TiedTo != ""
+	case "fault", "faults":
+		return t.Fault != ""
+	}
+	startsWord := func(part string) bool { return strings.HasPrefix(part, word) }
+	// A number is left to mean a layer, and not a count of NaN.
+	return unicode.IsLetter(rune(word[0])) && slices.ContainsFunc(strings.Fields(strings.ToLower(t.Fault)), startsWord)
 }
 
 func (c Column) compare(a, b *core.TensorInfo) int {

@@ -39,7 +39,8 @@ var (
 
 type printer struct {
 	strings.Builder
-	room int // bytes; every level of nesting writes some, so this bounds depth too
+	room  int // bytes
+	depth int
 }
 
 func (p *printer) full() bool { return p.Len() >= p.room }
@@ -87,6 +88,12 @@ func (p *printer) container(c *Container) {
 	if brackets == "" {
 		return
 	}
+	if p.depth == MaxDepth {
+		p.write("…")
+		return
+	}
+	p.depth++
+	defer func() { p.depth-- }()
 	p.write(brackets[:1])
 	separator := ""
 	for item := range shown(c) {

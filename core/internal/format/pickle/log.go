@@ -17,6 +17,9 @@ const (
 	totalUses = 2000
 	argsWidth = 300
 	nameWidth = 300
+	// Dangerous calls are shown whole. A few bytes can spell an endless argument, so
+	// each may take half of what is left of this many characters.
+	dangerousWidth = 8 << 20
 )
 
 // A Log records what a file's pickles would import and call. The zero value is ready.
@@ -25,6 +28,7 @@ type Log struct {
 	byName  map[string]*entry
 	waiting map[tree.Node]*finding.Use // results whose place in the tree is still to be found
 	uses    int
+	spelled int // characters of dangerous arguments
 }
 
 type entry struct {
@@ -72,8 +76,7 @@ func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
 	if len(e.uses) >= most || l.uses > 2*totalUses && e.Class != finding.Dangerous {
 		return
 	}
-	text := tree.Repr(tree.Sequence(tree.List, args[:min(len(args), argsWidth)]...), argsWidth)
-	use := &finding.Use{Args: strings.TrimSuffix(text[1:], "]")}
+	use := &finding.Use{Args: l.spell(args, e.Class)}
 	if tree.Unwrap(result) != nil || result.Kind() == tree.Tensor {
 		// Plumbing is consumed by other plumbing, which is not worth remarking on.
 		use.Discarded = e.Class != finding.Known
@@ -82,6 +85,18 @@ func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
 		}
 	}
 	e.uses, l.uses = append(e.uses, use), l.uses+1
+}
+
+func (l *Log) spell(args []tree.Node, class finding.Class) string {
+	width := argsWidth
+	if class == finding.Dangerous {
+		width = max(width, (dangerousWidth-l.spelled)/2)
+	}
+	text := tree.Repr(tree.Sequence(tree.List, args[:min(len(args), width)]...), width)
+	if class == finding.Dangerous {
+		l.spelled += len(text)
+	}
+	return strings.TrimSuffix(text[1:], "]")
 }
 
 // tamper notes that the pickle writes to a class or function itself.

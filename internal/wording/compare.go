@@ -1,0 +1,57 @@
+package wording
+
+import (
+	"cmp"
+	"strings"
+
+	"depickle/core/compare"
+	"depickle/core/tensor"
+	"depickle/internal/human"
+)
+
+// The headings of a comparison.
+const (
+	SeenThrough = "Differences of form only"
+	NotCompared = "Not compared"
+	Settings    = "Settings and counters"
+	ByLayer     = "Relative difference by layer, ‖B − A‖ / ‖A‖."
+)
+
+// Difference says how a tensor differs.
+func Difference(t compare.Tensor) string {
+	form := func(f *compare.Form) string { return f.DType + " " + tensor.Shape(f.Shape).String() }
+	switch t.Status {
+	case compare.Equal:
+		return "identical"
+	case compare.Unread:
+		return "not compared"
+	case compare.OnlyInA:
+		return "only in A: " + form(t.A)
+	case compare.OnlyInB:
+		return "only in B: " + form(t.B)
+	case compare.Reshaped:
+		return form(t.A) + " → " + form(t.B)
+	case compare.Retyped:
+		return t.A.DType + " → " + t.B.DType
+	default:
+		return human.Int(t.Differing) + " of " + human.Count(t.Elements, "value") + " changed"
+	}
+}
+
+// SettingValues spells both sides in about so many characters each, and so that they look different.
+func SettingValues(s compare.Setting, most int) (a, b string) {
+	absent := new("(absent)")
+	return human.Contrast(*cmp.Or(s.A, absent), *cmp.Or(s.B, absent), most)
+}
+
+// SettingNote says how much a changed setting weighs, or nothing.
+func SettingNote(s compare.Setting) string {
+	var notes []string
+	if s.Model {
+		notes = append(notes, "changes the model")
+	}
+	if s.Count > 1 {
+		notes = append(notes, human.Count(s.Count, "value"))
+	}
+	return strings.Join(notes, ", ")
+}

@@ -1,0 +1,71 @@
+package wording
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"depickle/core/ghost"
+	"depickle/internal/human"
+)
+
+// What is said around the verdict of gradient_ghost.
+const (
+	Rule      = "gradient_ghost, by sway's rule"
+	AboutRule = "This is a rule of thumb from dlm-sway, a tool that tests fine-tuned adapters. It calls a run undertrained " +
+		"if it took few steps, or if some layers still get far larger gradients than others."
+)
+
+// Snapshot lists what the trainer recorded.
+func Snapshot(g *ghost.Report) []Fact {
+	best := Fact{"Best validation loss", Unknown}
+	if g.Best != nil {
+		best = Fact{"Best " + g.Best.Metric, human.Digits(g.Best.Value, 4)}
+	}
+	facts := []Fact{
+		{"Step", UnlessAbsent(g.Absent, "global_step", human.Int(g.GlobalStep))},
+		{"Epoch", UnlessAbsent(g.Absent, "epoch", human.Figure(g.Epoch))},
+		best,
+	}
+	if g.Source != "" {
+		facts = append(facts, Fact{"Optimizer", cmp.Or(g.Optimizer, Unknown)}, Fact{"Written by", cmp.Or(g.Layout, Unknown)})
+	}
+	return facts
+}
+
+// UnlessAbsent shows as unknown what the report, like sway, gives as 0.
+func UnlessAbsent(absent []string, key, value string) string {
+	if slices.Contains(absent, key) {
+		return Unknown
+	}
+	return value
+}
+
+// Evidence lists what sway's rule saw.
+func Evidence(g *ghost.Report) []Fact {
+	e := g.Evidence
+	notFinite := Fact{"Means not finite", human.Int(e.NonFinite) + " of " + human.Int(len(g.PerParam))}
+	if e.Layers == 0 {
+		return []Fact{{"Layers", "not mapped"}, notFinite}
+	}
+	layers := Fact{"Layers", fmt.Sprintf("%d, with %s each", e.Layers, human.Count(e.ParamsPerLayer, "parameter"))}
+	if len(e.WorstLayers) == 0 {
+		return []Fact{layers, {"Flagged by the rule", "not compared"}, notFinite}
+	}
+	var worst []string
+	for _, layer := range e.WorstLayers {
+		worst = append(worst, fmt.Sprintf("%d (%s×)", layer.Layer, human.Figure(layer.Ratio)))
+	}
+	flagged := fmt.Sprintf("%d of %d (%s)", len(g.FlaggedLayers), e.Layers, human.Percent(e.FlaggedFraction))
+	return []Fact{layers, {"Flagged by the rule", flagged}, {"Highest layers", strings.Join(worst, ", ")}, notFinite}
+}
+
+// Logged spells one point of a curve.
+func Logged(p ghost.Point) string {
+	value := "NaN or Inf"
+	if p.Value.Finite() {
+		value = human.Figure(p.Value)
+	}
+	return value + " at step " + human.Int(p.Step)
+}

@@ -24,8 +24,8 @@ func resumeCommand(s *session) *cobra.Command {
 		Long: `Tell how training would go on from a checkpoint: what each of three modes restores,
 which parts are missing or damaged, and whether the step counters agree.
 
-It reads twinkle and Trainer folders and single-file checkpoints. The exit status is 1
-if no full resume is possible.`,
+It reads the folders of Trainer, DeepSpeed, torchtitan and others, and single files. The exit
+status is 1 unless a full resume is known to be possible.`,
 		Example: `  depickle resume checkpoint-500
   depickle resume checkpoint-500 --dataset-size 52000
   depickle resume last.ckpt`,
@@ -92,8 +92,11 @@ func (v resumeView) modes() {
 	}
 	row("", func(m resume.Mode) string { return m.Title })
 	row("possible", func(m resume.Mode) string {
-		if m.OK {
+		switch {
+		case m.OK:
 			return "yes"
+		case m.Undecided:
+			return "not known"
 		}
 		return "no"
 	})

@@ -39,6 +39,7 @@ type Checkpoint struct {
 	findings []finding.Finding
 	parsed   sync.Map // the JSON files, which several jobs ask for
 	strays   []*Part  // the files that are no checkpoint
+	isLatest bool     // of several DeepSpeed saves
 	mistaken *Part    // the file that was taken for a checkpoint, when there is none
 }
 

@@ -23,6 +23,7 @@ type folder struct {
 	doubts  []*Part // the files that are no checkpoint, each with what it is instead
 
 	findings []finding.Finding
+	isLatest bool // it is the DeepSpeed save that the folder above names
 }
 
 func (f *folder) isEmpty() bool { return len(f.weights)+len(f.state) == 0 }
@@ -78,7 +79,7 @@ func (f *folder) checkpoints() (found []*Checkpoint) {
 		found = append(found, c)
 	}
 	for _, c := range found {
-		c.findings = slices.Clone(f.findings)
+		c.findings, c.isLatest = slices.Clone(f.findings), f.isLatest
 		f.withholdConfig(c)
 	}
 	return found

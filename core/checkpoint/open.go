@@ -49,7 +49,7 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 // checkpointsIn gives each folder's checkpoints what belongs to them in other folders.
 func checkpointsIn(folders []*folder) (found []*Checkpoint) {
 	lending := newLending(folders)
-	kept := lend(joinDistributedState(folders))
+	kept := lend(joinRecipeState(joinTags(joinDistributedState(folders))))
 	homes := lists.Where(kept, func(f *folder) bool { return !f.isEmpty() })
 	own := map[*folder][]*Checkpoint{}
 	for _, f := range homes {
@@ -219,7 +219,7 @@ func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
 	if len(found) == 1 || !slices.ContainsFunc(found, func(c *Checkpoint) bool { return c.Err() == nil }) {
 		return found[0], nil
 	}
-	chosen := obvious(found)
+	chosen := cmp.Or(latestAmong(found), obvious(found))
 	var others []string
 	for _, c := range found {
 		if c != chosen && c.Err() != nil {

@@ -28,6 +28,13 @@ func count(key string, value *int64, basis string, assumes ...string) Figure {
 	return Figure{Key: key, Label: labels[key], Value: finding.Number(*value), Text: human.Int(*value), Basis: basis, Assumes: assumes}
 }
 
+func derived(key string, c trainer.Count) Figure {
+	if c.Value == nil {
+		return unknown(key, c.Basis)
+	}
+	return count(key, c.Value, c.Basis, c.Assumes...)
+}
+
 func (p *planner) show(figures ...Figure) { p.report.Figures = append(p.report.Figures, figures...) }
 
 func (p *planner) reconcile() {

@@ -47,9 +47,19 @@ var (
 		Code: "unreadable-part", Severity: finding.Error,
 		Message: "The %s cannot be used: %s",
 	}
-	deepSpeedUnread = message.Template{
+	deepSpeedElsewhere = message.Template{
 		Code: "deepspeed", Severity: finding.Warning, Basis: finding.NotChecked,
-		Message: "This looks like a DeepSpeed checkpoint, which keeps optimizer and scheduler in a subfolder. That was not read, so they count as missing here.",
-		Fix:     "DeepSpeed itself may well resume in full.",
+		Message: "DeepSpeed keeps its optimizer in files that end in optim_states.pt, and none of them is here.",
+		Fix:     "Give the whole folder, with the subfolder that the file latest names.",
+	}
+	nanWeights = message.Template{
+		Code: "weights-nan", Severity: finding.Warning,
+		Message: "There is NaN in %s of the weights: %s.",
+		Fix:     "The run has diverged, and no mode recovers from that. Resume from an earlier checkpoint.",
+	}
+	nanMoments = message.Template{
+		Code: "moments-nan", Severity: finding.Warning,
+		Message: "There is NaN or Inf in %s of the optimizer: %s.",
+		Fix:     "Such a moment never recovers. Resume from an earlier checkpoint or, if the weights are sound, without the optimizer.",
 	}
 )

@@ -22,8 +22,8 @@ func (p *planner) addModes() {
 		skipping = "it skips " + human.Count(*p.samples, "sample")
 	}
 	r.Full = p.mode(3, Mode{
-		Title: "Full", Flags: []string{"resume_only_model=False"},
-		Effect:   fmt.Sprintf("Weights, optimizer and progress return. Training goes on %s, and %s. ignore_data_skip has no effect.", position, skipping),
+		Title: "Full", Flags: []string{"resume_only_model=False", "ignore_data_skip=False"},
+		Effect:   fmt.Sprintf("Weights, optimizer and progress return. Training goes on %s, and %s.", position, skipping),
 		Restores: slices.DeleteFunc(slices.Clone(allParts), p.lacks), Step: step, SkipSamples: p.samples, Accumulation: p.accumulation,
 	})
 	r.WeightsSkipData = p.mode(2, Mode{
@@ -49,7 +49,11 @@ func (p *planner) mode(needs int, m Mode) Mode {
 		m.OK = true
 		return m
 	}
-	return Mode{Title: m.Title, Flags: m.Flags, Missing: missing, Effect: "Not possible: " + p.spell(missing) + "."}
+	m = Mode{Title: m.Title, Flags: m.Flags, Missing: missing, Effect: "Not possible: " + p.spell(missing) + "."}
+	if !slices.ContainsFunc(missing, func(name PartName) bool { return p.part(name).Status != NotRead }) {
+		m.Undecided, m.Effect = true, "Not known: "+p.spell(missing)+"."
+	}
+	return m
 }
 
 // spell gives "progress missing, optimizer unreadable".
@@ -64,6 +68,12 @@ func (p *planner) spell(names []PartName) string {
 func (p *planner) summary(position string) string {
 	r := p.report
 	if r.Full.OK {
+		if p.diverged {
+			return "The files allow a full resume " + position + ", but they hold NaN or Inf: the run has diverged."
+		}
+		if p.run.Optimizer.NotRead != "" {
+			return "What was read allows a full resume " + position + ", but some of the optimizer's state was not read."
+		}
 		summary := "A full resume is possible, " + position + "."
 		if r.Agree != nil && !*r.Agree {
 			return summary + " But the step counters disagree."
@@ -73,7 +83,11 @@ func (p *planner) summary(position string) string {
 		}
 		return summary
 	}
-	switch why := "No full resume: " + p.spell(r.Full.Missing) + ". "; {
+	why := "No full resume: " + p.spell(r.Full.Missing) + ". "
+	if r.Full.Undecided {
+		why = "Whether a full resume is possible is not known: " + p.spell(r.Full.Missing) + ". "
+	}
+	switch {
 	case r.WeightsSkipData.OK:
 		return why + "The weights can go on " + position + " with a fresh optimizer."
 	case r.WeightsRestart.OK:

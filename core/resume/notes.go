@@ -8,7 +8,6 @@ import (
 
 	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/trainer"
-	"depickle/core/internal/model/training"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -17,22 +16,28 @@ func (p *planner) note(format string, args ...any) {
 	p.report.Notes = append(p.report.Notes, fmt.Sprintf(format, args...))
 }
 
+const twinkleToday = "In twinkle 0.3 and 0.4, resume_only_model=True only returns the step and the accumulation, for your script to set. " +
+	"Every mode reads trainer_state.json, and ignore_data_skip=True restarts the data in a full resume too."
+
 func (p *planner) addNotes() {
 	p.report.Notes = []string{}
 	switch {
 	case p.isAdapter():
 		p.nameAdapter()
 	case !p.lacks(Weights) && p.run.Trainer == trainer.Twinkle:
-		p.note("These are full weights. twinkle's helper loads weights only for a named adapter, so build the model from the checkpoint folder before resuming.")
-	case !p.lacks(Weights):
-		p.note("These are full weights. In twinkle the model would have to be built from the checkpoint folder, since its helper loads weights only for a named adapter.")
+		p.note("These are full weights. twinkle loads only an adapter when it resumes, so build the model from the checkpoint folder first.")
 	}
-	if _, deepSpeed := p.checkpoint.File("latest"); deepSpeed && p.part(Optimizer).Status == Missing {
-		p.add(deepSpeedUnread.At("latest"))
+	_, hasLatest := p.checkpoint.File("latest")
+	if (hasLatest || p.run.Trainer == trainer.DeepSpeed) && p.part(Optimizer).Status == Missing {
+		p.add(deepSpeedElsewhere.At(""))
+	}
+	if p.run.Trainer.Resumes != "" {
+		p.note("%s", p.run.Trainer.Resumes)
 	}
 	at := p.run.Progress
 	switch p.run.Trainer {
 	case trainer.Twinkle:
+		p.note("%s", twinkleToday)
 		if each := at.Accumulation(); each != nil && at.Step != nil && *at.Step%*each > 1 {
 			p.note("The checkpoint was saved between two updates. The gradients gathered since the last one are not in it, and their samples are skipped all the same.")
 		}
@@ -42,21 +47,16 @@ func (p *planner) addNotes() {
 		if at.Step != nil {
 			p.note("nano-gpt resumes with train_config.step set to the checkpoint's step, %s. Its trainer does not skip the samples that it has seen.", human.Int(*at.Step))
 		}
-	case trainer.KarpathyNanoGPT:
-		p.note("nanoGPT resumes in full with init_from=resume. It draws its batches at random, so it skips no samples.")
-	case trainer.Lightning:
-		p.note("Lightning resumes in full with trainer.fit(model, ckpt_path=...). Within an epoch it counts on from the saved batch, but the data starts over unless the loader keeps a state.")
 	default:
 	}
 }
 
 func (p *planner) noteTrainer() {
-	p.note("Trainer resumes in full with train(resume_from_checkpoint=...). Its own ignore_data_skip restarts the current epoch and keeps the step.")
 	at := p.run.Progress
 	if !p.lacks(Optimizer) && p.part(Scheduler).Status == Missing {
 		p.add(optimizerNotLoaded.At(p.run.Optimizer.Source))
 	}
-	if end := training.Positive(at.Node().Get("max_steps")); end != nil && at.Step != nil && *at.Step >= *end {
+	if end := trainer.Positive(at.Node().Get("max_steps")); end != nil && at.Step != nil && *at.Step >= *end {
 		p.note("The run has reached its max_steps of %s. Raise max_steps or num_train_epochs to go on.", human.Int(*end))
 	}
 	if ranks, files := p.recordedProcesses(), len(p.run.RNG.Nodes); ranks != nil && !p.lacks(RNG) && int64(files) < *ranks {

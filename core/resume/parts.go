@@ -40,16 +40,18 @@ func (p *planner) openParts(ctx context.Context) {
 		default:
 			contents[i], s.Err = tensorsIn(*s, allParts[i])
 		}
-		contents[i] = lists.Where(contents[i], func(t tensor.Named) bool { return t.Err() != nil || hasChecksums(s.Parts[0]) })
 		for _, t := range contents[i] {
 			total += t.Size()
 		}
 	}
 	progress.Start(ctx, "Checking each part", total)
 	for i, s := range saved {
-		if err := readThrough(ctx, contents[i]); err != nil {
+		tensors, err := readThrough(ctx, contents[i])
+		if err != nil {
 			s.Err = fmt.Errorf("%s: %w", s.Source, err)
+			continue
 		}
+		p.checkFinite(allParts[i], s.Source, tensors)
 	}
 	if run.Optimizer.Usable() {
 		run.Optimizer.Err = p.readOptimizer(ctx)
@@ -57,6 +59,7 @@ func (p *planner) openParts(ctx context.Context) {
 	for i, s := range saved {
 		p.addPart(allParts[i], *s)
 	}
+	p.findings = append(p.findings, run.Unread()...)
 	p.checkFit()
 }
 
@@ -75,7 +78,7 @@ func (p *planner) openWeights() training.Saved {
 		return training.Saved{Source: main.Name, Err: err}
 	}
 	p.weights = w.Tensors
-	return training.Saved{Source: training.Source(main, w.Path), Nodes: []tree.Node{main.Root}, Parts: []*checkpoint.Part{main}}
+	return training.Saved{Source: trainer.Source(main, w.Path), Nodes: []tree.Node{main.Root}, Parts: []*checkpoint.Part{main}}
 }
 
 // tensorsIn lists a part's tensors. dlm keeps the generators' states at the top of its file, beside everything else.
@@ -94,27 +97,6 @@ func tensorsIn(s training.Saved, name PartName) (tensors []tensor.Named, err err
 	return tensors, nil
 }
 
-// hasChecksums tells whether reading a part's tensors could show damage that its headers do not.
-func hasChecksums(p *checkpoint.Part) bool {
-	return !strings.HasPrefix(p.Format, "safetensors") && !strings.HasPrefix(p.Format, "torch legacy")
-}
-
-// readThrough reads the tensors only for their checksums.
-func readThrough(ctx context.Context, named []tensor.Named) error {
-	tensors := make([]*tensor.Tensor, len(named))
-	for i, t := range named {
-		tensors[i] = t.Tensor
-	}
-	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
-		err := tensor.Stream(ctx, 1, func(int64, [][]byte) error { return nil }, tensors[i])
-		// PyTorch loads these, although we do not.
-		if err == nil || slices.Contains([]string{"quantized", "sparse"}, finding.CodeOf(err)) {
-			return nil
-		}
-		return fmt.Errorf("%s: %w", human.Clip(named[i].Name, 200), err)
-	})
-}
-
 func (p *planner) readOptimizer(ctx context.Context) (err error) {
 	if p.params, err = training.Params(p.run.Optimizer); err != nil {
 		return err
@@ -131,7 +113,7 @@ func (p *planner) readOptimizer(ctx context.Context) (err error) {
 
 func (p *planner) addPart(name PartName, s training.Saved) {
 	part := Part{Name: name, Status: Missing, Source: s.Source, Consequence: consequences[name]}
-	if listed := p.run.Progress.Node().Get("lr_schedulers"); name == Scheduler && p.computesRate() {
+	if listed := p.run.Progress.Node().Get("lr_schedulers"); name == Scheduler && p.run.Trainer.NeedsNoScheduler {
 		part.Consequence = "No scheduler: nothing is lost, since the learning rate is computed from the step."
 	} else if name == Scheduler && listed.Kind() == tree.List && listed.Len() == 0 {
 		part.Consequence = "No scheduler: nothing is lost, since the run had none."
@@ -141,6 +123,8 @@ func (p *planner) addPart(name PartName, s training.Saved) {
 		part.Status, part.Detail = Unreadable, p.reportUnreadable(name, s.Err)
 	case s.Usable():
 		part.Status, part.Detail, part.Consequence = Present, p.describe(name, s), ""
+	case s.NotRead != "":
+		part.Status, part.Consequence = NotRead, finding.Sentence(s.NotRead)
 	}
 	p.report.Parts = append(p.report.Parts, part)
 }
@@ -179,7 +163,10 @@ func (p *planner) describe(name PartName, s training.Saved) string {
 		withState := lists.Where(p.params, func(param training.Param) bool { return param.State.IsSet() })
 		return strings.TrimSpace(fmt.Sprintf("%s state for %d of %s", training.Kind(p.run.Optimizer, p.params), len(withState), human.Count(len(p.params), "parameter")))
 	case Scheduler:
-		return "last_epoch " + count("", p.run.SchedulerStep(), "").Text
+		if step := p.run.SchedulerStep(); step != nil {
+			return "at step " + human.Int(*step)
+		}
+		return "it keeps no count of steps"
 	case Scaler:
 		if s.Node().Len() == 0 {
 			return "switched off"
@@ -199,7 +186,7 @@ func processes(n int64) string {
 
 // checkFit looks for optimizer state that belongs to other weights. load_state_dict accepts that, and the first step fails.
 func (p *planner) checkFit() {
-	if p.lacks(Weights) || p.lacks(Optimizer) {
+	if p.lacks(Weights) || p.lacks(Optimizer) || p.run.Flattened {
 		return
 	}
 	// Sizes, not shapes: some optimizers flatten their state.

@@ -8,20 +8,18 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/model/trainer"
-	"depickle/core/internal/model/training"
 	"depickle/internal/human"
 )
 
 // locate works out where in the data the run stands.
 func (p *planner) locate() {
 	var accumulation, samples Figure
-	switch p.run.Trainer {
-	case trainer.HuggingFace:
+	switch at := p.run.Progress; {
+	case p.run.Trainer == trainer.HuggingFace:
 		accumulation, samples = p.trainerPosition()
-	case trainer.PorterNanoGPT:
-		accumulation, samples = p.nanoGPTPosition()
-	case trainer.KarpathyNanoGPT:
-		accumulation, samples = p.karpathyPosition()
+	case p.run.Trainer.Position != nil:
+		micro, total := p.run.Trainer.Position(at.Node(), at.Step)
+		accumulation, samples = derived("accumulation", micro), derived("samples", total)
 	default:
 		accumulation, samples = p.recordedPosition()
 	}
@@ -64,28 +62,11 @@ func whole(f Figure) *int64 {
 	return new(int64(f.Value))
 }
 
-// product multiplies counts. It is nil if one is unknown, or the result is beyond any real run.
-func product(factors ...*int64) *int64 {
-	result := 1.0
-	for _, factor := range factors {
-		if factor == nil {
-			return nil
-		}
-		result *= float64(*factor)
-	}
-	if result > 1<<53 {
-		return nil
-	}
-	return new(int64(result))
-}
-
 func (p *planner) recordedPosition() (accumulation, samples Figure) {
 	at := p.run.Progress
 	accumulation, samples = count("accumulation", at.Accumulation(), "gradient_accumulation_steps"), unknown("samples", "not recorded")
 	for _, key := range []string{"consumed_samples", "consumed_train_samples"} {
-		if value, ok := at.Node().Get(key).Float(); ok && value == 0 {
-			samples = count("samples", new(int64(0)), key)
-		} else if value := training.Positive(at.Node().Get(key)); value != nil {
+		if value := trainer.Natural(at.Node().Get(key)); value != nil {
 			samples = count("samples", value, key)
 		}
 	}
@@ -93,27 +74,6 @@ func (p *planner) recordedPosition() (accumulation, samples Figure) {
 		p.add(noSamplesRecorded.At(at.Source, human.Count(*at.Step, "step")))
 	}
 	return accumulation, samples
-}
-
-const unchanged = "Batch size and accumulation never changed."
-
-func (p *planner) nanoGPTPosition() (accumulation, samples Figure) {
-	settings := p.run.Progress.Node().Get("train_config")
-	tokens, length, batch := training.Positive(settings.Get("total_batch_size")), training.Positive(settings.Get("sequence_length")), training.Positive(settings.Get("micro_batch_size"))
-	if tokens == nil || length == nil || batch == nil || *tokens / *length < *batch {
-		return unknown("accumulation", "train_config does not give it"), unknown("samples", "train_config does not give the batch size")
-	}
-	sequences := *tokens / *length
-	return count("accumulation", new(sequences / *batch), "total_batch_size ÷ sequence_length ÷ micro_batch_size", "One process; several share the micro-batches."),
-		count("samples", product(p.run.Progress.Step, &sequences), "step × total_batch_size ÷ sequence_length", "A sample is one sequence.", unchanged)
-}
-
-func (p *planner) karpathyPosition() (accumulation, samples Figure) {
-	settings := p.run.Progress.Node().Get("config")
-	micro := training.Positive(settings.Get("gradient_accumulation_steps"))
-	return count("accumulation", micro, "gradient_accumulation_steps, over all processes"),
-		count("samples", product(p.run.Progress.Step, micro, training.Positive(settings.Get("batch_size"))),
-			"iter_num × batch_size × accumulation", "A sample is one sequence.", unchanged)
 }
 
 // arguments returns Trainer's pickled TrainingArguments, which are absent if they cannot be read.
@@ -127,7 +87,7 @@ func (p *planner) arguments() checkpoint.Node {
 // trainerBatch returns the samples in one micro-batch of all processes together.
 func (p *planner) trainerBatch() (batch *int64, basis string, assumes []string) {
 	arguments := p.arguments()
-	each := cmp.Or(training.Positive(p.run.Progress.Node().Get("train_batch_size")), training.Positive(arguments.Get("per_device_train_batch_size")))
+	each := cmp.Or(trainer.Positive(p.run.Progress.Node().Get("train_batch_size")), trainer.Positive(arguments.Get("per_device_train_batch_size")))
 	if each == nil {
 		return nil, "", nil
 	}
@@ -142,11 +102,11 @@ func (p *planner) trainerBatch() (batch *int64, basis string, assumes []string) 
 	if *ranks > 1 {
 		assumes = append(assumes, "Each process had its own samples: no tensor or context parallelism.")
 	}
-	return product(each, ranks), fmt.Sprintf("batch %d × %s", *each, processes(*ranks)), assumes
+	return trainer.Product(each, ranks), fmt.Sprintf("batch %d × %s", *each, processes(*ranks)), assumes
 }
 
 func (p *planner) recordedProcesses() *int64 {
-	return training.Positive(p.arguments().Get("distributed_state", "num_processes"))
+	return trainer.Positive(p.arguments().Get("distributed_state", "num_processes"))
 }
 
 // epochSize returns the samples that one epoch really uses.
@@ -161,18 +121,18 @@ func (p *planner) epochSize() int64 {
 
 // trainerPosition derives the samples, which Trainer does not record.
 func (p *planner) trainerPosition() (accumulation, samples Figure) {
-	at, micro := p.run.Progress, training.Positive(p.arguments().Get("gradient_accumulation_steps"))
+	at, micro := p.run.Progress, trainer.Positive(p.arguments().Get("gradient_accumulation_steps"))
 	if micro == nil {
 		const why = "needs a readable training_args.bin"
 		return unknown("accumulation", why), unknown("samples", why)
 	}
 	accumulation = count("accumulation", micro, "gradient_accumulation_steps in training_args.bin")
 	batch, basis, assumes := p.trainerBatch()
-	perUpdate, total := product(batch, micro), product(batch, micro, at.Step)
+	perUpdate, total := trainer.Product(batch, micro), trainer.Product(batch, micro, at.Step)
 	if total == nil || perUpdate == nil {
 		return accumulation, unknown("samples", "needs the step and the batch size")
 	}
-	basis, assumes = fmt.Sprintf("step × %s × accumulation %d", basis, *micro), append(assumes, unchanged)
+	basis, assumes = fmt.Sprintf("step × %s × accumulation %d", basis, *micro), append(assumes, trainer.Unchanged)
 	if p.size == 0 {
 		if inFirstEpoch := at.Epoch != nil && *at.Epoch < 1; !inFirstEpoch {
 			assumes = append(assumes, "Every update had full batches. An epoch's last one may not; the dataset size makes this exact.")
@@ -183,11 +143,11 @@ func (p *planner) trainerPosition() (accumulation, samples Figure) {
 	updatesPerEpoch := (size-1) / *perUpdate + 1
 	epochs, updates := *at.Step/updatesPerEpoch, *at.Step%updatesPerEpoch
 	offset, batchesPerEpoch := updates*(*perUpdate), (size-1)/(*batch)+1
-	derived := float64(epochs) + float64(offset/(*batch))/float64(batchesPerEpoch)
+	reached := float64(epochs) + float64(offset/(*batch))/float64(batchesPerEpoch)
 	// Without a length for the data, Trainer's epoch is no share of it, and it plans endless epochs.
 	planned, _ := at.Node().Get("num_train_epochs").Int()
-	if at.Epoch != nil && planned != math.MaxInt64 && math.Abs(derived-*at.Epoch) > 0.01 {
-		p.add(datasetSizeMisfit.At(at.Source, human.Count(p.size, "sample"), derived, *at.Epoch))
+	if at.Epoch != nil && planned != math.MaxInt64 && math.Abs(reached-*at.Epoch) > 0.01 {
+		p.add(datasetSizeMisfit.At(at.Source, human.Count(p.size, "sample"), reached, *at.Epoch))
 	}
 	return accumulation, count("samples", new(epochs*size+offset), basis+", less the short batches", assumes...)
 }

@@ -1,28 +1,19 @@
 package resume
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"math"
 	"slices"
-	"strings"
 
 	"depickle/core/finding"
-	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/model/training"
-	"depickle/core/internal/tree"
 	"depickle/internal/human"
 )
 
-// computesRate reports whether the trainer sets the learning rate from the step, without a scheduler.
-func (p *planner) computesRate() bool {
-	return p.run.Trainer == trainer.PorterNanoGPT || p.run.Trainer == trainer.KarpathyNanoGPT
-}
-
 func (p *planner) addLearningRate(ctx context.Context) {
-	if p.computesRate() {
-		p.show(p.cosineRate())
+	if p.run.Trainer.Rate != nil {
+		p.show(p.computedRate())
 		return
 	}
 	var own, scheduled []float64
@@ -90,31 +81,15 @@ func rate(values []float64, basis string, assumes ...string) Figure {
 	return Figure{Key: "next_lr", Label: labels["next_lr"], Value: finding.Number(values[0]), Text: spellRates(values), Basis: basis, Assumes: assumes}
 }
 
-// cosineRate follows nano-gpt and nanoGPT, whose optimizers hold the rate of the step before.
-func (p *planner) cosineRate() Figure {
-	root := p.run.Progress.Node()
-	settings, keys := root.Get("train_config"), []string{"max_lr", "min_lr_ratio", "warmup_steps", "max_steps"}
-	if p.run.Trainer == trainer.KarpathyNanoGPT {
-		settings, keys = root.Get("config"), []string{"learning_rate", "min_lr", "warmup_iters", "lr_decay_iters"}
-		if peak, ok := settings.Get("learning_rate").Float(); ok && settings.Get("decay_lr") == tree.Of(false) {
-			return rate([]float64{peak}, "learning_rate, as decay_lr is off")
-		}
+// computedRate asks a trainer whose optimizer holds the rate of the step before.
+func (p *planner) computedRate() Figure {
+	at := p.run.Progress
+	if at.Step == nil {
+		return unknown("next_lr", "it follows from the step")
 	}
-	var values [4]float64
-	for i, key := range keys {
-		var ok bool
-		if values[i], ok = settings.Get(key).Float(); !ok || p.run.Progress.Step == nil {
-			return unknown("next_lr", "it follows from the step and "+strings.Join(keys, ", ")+", which are not all recorded")
-		}
+	next := p.run.Trainer.Rate(at.Node(), float64(*at.Step))
+	if !next.Known {
+		return unknown("next_lr", next.Basis)
 	}
-	step, peak, floor, warmup, end := float64(*p.run.Progress.Step), values[0], values[1], values[2], values[3]
-	ramp := warmup + 1
-	if p.run.Trainer == trainer.PorterNanoGPT {
-		floor, ramp = floor*peak, warmup
-	}
-	next := floor + (peak-floor)*(1+math.Cos(math.Pi*min((step-warmup)/cmp.Or(end-warmup, 1), 1)))/2
-	if step < warmup {
-		next = peak * (step + 1) / ramp
-	}
-	return rate([]float64{next}, "linear warm-up, then cosine decay", "The schedule is "+p.run.Trainer.Name+"'s own, with the saved settings.")
+	return rate([]float64{next.Value}, next.Basis, "The schedule is "+p.run.Trainer.Name+"'s own, with the saved settings.")
 }

@@ -37,7 +37,8 @@ type Mode struct {
 	Effect string   `json:"effect"` // what happens, or why it cannot be done
 
 	OK           bool       `json:"ok"`
-	Missing      []PartName `json:"missing,omitempty"` // needed, but missing or unreadable
+	Undecided    bool       `json:"undecided,omitempty"` // not OK, but only because a part was not read
+	Missing      []PartName `json:"missing,omitempty"`   // needed, and not present
 	Restores     []PartName `json:"restores,omitempty"`
 	Step         *int64     `json:"step"`
 	SkipSamples  *int64     `json:"skip_samples"`
@@ -65,6 +66,7 @@ const (
 	Present    Status = "present"
 	Missing    Status = "missing"
 	Unreadable Status = "unreadable"
+	NotRead    Status = "not read" // something is there, in a form that depickle does not know
 )
 
 // A Part is one saved thing, as found by opening it.

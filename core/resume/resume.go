@@ -55,6 +55,7 @@ type planner struct {
 	params                []training.Param
 	steps                 training.Steps
 	samples, accumulation *int64
+	diverged              bool // the weights or the moments are not finite
 
 	report   *Report
 	findings []finding.Finding

@@ -161,7 +161,7 @@ func TestLightningGoesOnFromTheWeightsThatItTrains(t *testing.T) {
 	}
 }
 
-func TestDeepSpeedIsNotJudged(t *testing.T) {
+func TestDeepSpeedsFolderIsAskedFor(t *testing.T) {
 	files := append(edited(t, "resume/no-optimizer", nil), source.Bytes("checkpoint/latest", []byte("global_step6")))
 	if _, findings := plan(t, files, 0); !slices.Equal(codes(findings), []string{"deepspeed"}) {
 		t.Errorf("got %v", findings)
@@ -200,7 +200,7 @@ func TestFlagsAndNotes(t *testing.T) {
 	r, _ := plan(t, edited(t, "interrupted/named-adapter", nil), 0)
 	const name = `adapter_name="tutor"`
 	fixture.Holds(t, "modes", r.Modes(), []object{
-		{"flags": []string{"resume_only_model=False", name}},
+		{"flags": []string{"resume_only_model=False", "ignore_data_skip=False", name}},
 		{"flags": []string{"resume_only_model=True", "ignore_data_skip=False", name}},
 		{"flags": []string{"resume_only_model=True", "ignore_data_skip=True", name}},
 	})

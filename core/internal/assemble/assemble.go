@@ -25,6 +25,7 @@ var assemblers = []func(context.Context, *Folder){
 	openIndexed,
 	openNumbered,
 	openEach,
+	gatherZeRO,
 	gatherRanks,
 	joinMeta,
 	joinDisjoint, // last, because it has the least to go by

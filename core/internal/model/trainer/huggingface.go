@@ -15,6 +15,8 @@ var HuggingFace = &Trainer{
 	progressFile:       StateFile,
 	ownsRun:            func(root tree.Node) bool { return hasKeys(root, "global_step") },
 	SchedulesPerUpdate: true,
+	Resumes: "Trainer resumes in full with train(resume_from_checkpoint=...). " +
+		"Its own ignore_data_skip restarts the current epoch and keeps the step.",
 
 	gpt2Settings: func(_, config tree.Node) (tree.Node, bool) {
 		ofTransformers := strings.HasPrefix(config.Class(), "transformers") || hasKeys(config, "transformers_version")

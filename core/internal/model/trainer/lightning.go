@@ -9,4 +9,6 @@ var Lightning = &Trainer{
 		return hasKeys(root, "pytorch-lightning_version") || hasKeys(root, "optimizer_states", "lr_schedulers")
 	},
 	SumsOptimizers: true,
+	Resumes: "Lightning resumes in full with trainer.fit(model, ckpt_path=...). " +
+		"Within an epoch it counts on from the saved batch, but the data starts over unless the loader keeps a state.",
 }

@@ -3,6 +3,7 @@
 package trainer
 
 import (
+	"depickle/core/checkpoint"
 	"depickle/core/internal/tree"
 )
 
@@ -14,6 +15,8 @@ type Trainer struct {
 	ownsRun func(root tree.Node) bool
 	// progressFile is that file, if it is JSON. Otherwise it is the one with the weights or the optimizer.
 	progressFile string
+	// state takes the place of both for a trainer with a layout of its own. It gives nil for another trainer's checkpoint.
+	state func(c *checkpoint.Checkpoint) *State
 
 	// CountsMicroBatches is set if its step counts those, and not the optimizer's updates.
 	CountsMicroBatches bool
@@ -21,6 +24,17 @@ type Trainer struct {
 	SumsOptimizers bool
 	// SchedulesPerUpdate is set if it steps the scheduler with every update, and never once an epoch.
 	SchedulesPerUpdate bool
+	// StepSpansUpdates is set if one of its steps is any number of updates, as in PPO.
+	StepSpansUpdates bool
+	// NeedsNoScheduler is set if it works out the learning rate from the step.
+	NeedsNoScheduler bool
+
+	// Position derives the micro-batches per update and the samples consumed from its record of progress.
+	Position func(record tree.Node, step *int64) (accumulation, samples Count)
+	// Rate is set if its optimizer still holds the learning rate of the step before.
+	Rate func(record tree.Node, step float64) Rate
+	// Resumes says how it goes on from a checkpoint.
+	Resumes string
 
 	// gpt2Settings finds its own config of a GPT-2, given the top of the file and the config object found in it.
 	gpt2Settings func(root, config tree.Node) (tree.Node, bool)
@@ -32,7 +46,10 @@ type Trainer struct {
 }
 
 // trainers are tried in this order, so the more particular come first.
-var trainers = []*Trainer{Twinkle, HuggingFace, Lightning, Llama2C, KarpathyNanoGPT, PorterNanoGPT, BuildNanoGPT, LitGPT, Meta, Torchtitan}
+var trainers = []*Trainer{
+	DeepSpeed, Verl, Nanochat, Torchtune, Fairseq,
+	Twinkle, HuggingFace, Lightning, Llama2C, KarpathyNanoGPT, PorterNanoGPT, BuildNanoGPT, LitGPT, Meta, Torchtitan,
+}
 
 // Unknown stands for any other training loop.
 var Unknown = &Trainer{Name: "PyTorch"}

@@ -42,7 +42,7 @@ func (r *Run) SchedulerStep() *int64 {
 // unless there is a warning; agree is nil when there is nothing to compare.
 func (r *Run) Reconcile(steps Steps) (agree *bool, findings []finding.Finding) {
 	updates, optimizer, scheduler := r.Updates(), steps.Highest(), r.SchedulerStep()
-	if updates != nil && optimizer != nil {
+	if updates != nil && optimizer != nil && !r.Trainer.StepSpansUpdates {
 		if count, known := r.optimizerUpdates(*updates, steps); known {
 			agree, findings = new(true), r.compareOptimizer(*updates, count)
 		}
@@ -68,7 +68,7 @@ func (r *Run) fits(count, updates int64) bool {
 	case r.Trainer == trainer.Unknown: // A loop may save the index of its last step, or of its next.
 		return count >= updates-1 && count <= updates+1
 	default:
-		return count == updates
+		return count == updates-r.Progress.Skipped
 	}
 }
 

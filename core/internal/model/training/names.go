@@ -62,11 +62,12 @@ type item struct {
 }
 
 func newMatcher(params []Param, weights []tensor.Named) *matcher {
-	m := &matcher{}
+	m, recorded := &matcher{}, map[string]bool{}
 	for i, p := range params {
 		if i == 0 || p.Group != params[i-1].Group {
 			m.groups = append(m.groups, nil)
 		}
+		recorded[p.Name] = true
 		it := &item{name: &params[i].Name, taken: p.Name != ""}
 		if shape, ok := p.Shape(); ok {
 			it.shape = shape.String()
@@ -74,7 +75,7 @@ func newMatcher(params []Param, weights []tensor.Named) *matcher {
 		m.groups[len(m.groups)-1] = append(m.groups[len(m.groups)-1], it)
 	}
 	for _, w := range weights {
-		m.weights = append(m.weights, &item{shape: w.Shape().String(), name: &w.Name})
+		m.weights = append(m.weights, &item{shape: w.Shape().String(), name: &w.Name, taken: recorded[w.Name]})
 	}
 	return m
 }

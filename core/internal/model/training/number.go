@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/tree"
 )
 
@@ -24,22 +25,11 @@ func Float(ctx context.Context, n tree.Node) (*float64, error) {
 	return &value, nil
 }
 
-// largestCount keeps counts exact as floats.
-const largestCount = 1 << 53
-
 // Count is Float for a counter: it drops any fraction, and is nil for what cannot be a count.
 func Count(ctx context.Context, n tree.Node) (*int64, error) {
 	value, err := Float(ctx, n)
-	if value == nil || !(*value >= 0 && *value <= largestCount) {
+	if value == nil || !(*value >= 0 && *value <= trainer.LargestCount) {
 		return nil, err
 	}
 	return new(int64(math.Trunc(*value))), nil
-}
-
-// Positive returns a plain setting such as a batch size, or nil unless it is a whole number above 0.
-func Positive(n tree.Node) *int64 {
-	if value, ok := n.Float(); ok && value >= 1 && value <= largestCount && value == math.Trunc(value) {
-		return new(int64(value))
-	}
-	return nil
 }

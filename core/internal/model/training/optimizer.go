@@ -139,7 +139,8 @@ func Kind(optimizers Saved, params []Param) string {
 		}
 	}
 	for _, sign := range []struct{ key, kind string }{
-		{"quantized", "8-bit"}, {"state1", "bitsandbytes"}, {"exp_avg_sq_row", "Adafactor"}, {"row_var", "Adafactor"},
+		{"quantized", "8-bit"}, {"state1", "bitsandbytes"}, {"second_momentum_buffer", "Muon and Adam"},
+		{"exp_avg_sq_row", "Adafactor"}, {"row_var", "Adafactor"},
 		{"exp_avg_sq", "Adam"}, {"acc_delta", "Adadelta"}, {"square_avg", "RMSprop"}, {"sum", "Adagrad"}, {"ns_steps", "Muon"}, {"dampening", "SGD"},
 	} {
 		if keys[sign.key] {

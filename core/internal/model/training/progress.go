@@ -17,10 +17,13 @@ type Progress struct {
 	StepKey string // what the trainer calls its step
 	Step    *int64 // twinkle counts micro-batches, the others optimizer updates
 	Epoch   *float64
+	Skipped int64 // of its steps, those in which it says that the optimizer did nothing
 }
 
 // Accumulation returns the micro-batches per update, where the progress records them.
-func (p Progress) Accumulation() *int64 { return Positive(p.Node().Get("gradient_accumulation_steps")) }
+func (p Progress) Accumulation() *int64 {
+	return trainer.Positive(p.Node().Get("gradient_accumulation_steps"))
+}
 
 // Updates returns the trainer's step as a number of optimizer updates.
 func (r *Run) Updates() *int64 {

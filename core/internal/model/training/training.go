@@ -4,6 +4,7 @@
 package training
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"regexp"
@@ -22,36 +23,45 @@ type Run struct {
 	Trainer                           *trainer.Trainer
 	Optimizer, Scheduler, Scaler, RNG Saved
 	Progress                          Progress
+	Flattened                         bool // the optimizer sees many parameters as one
 }
 
-// Saved is one kind of state. The zero value means that the checkpoint has none.
-type Saved struct {
-	Source string             // the file, and the key within it
-	Nodes  []tree.Node        // several when there are several optimizers, or ranks
-	Parts  []*checkpoint.Part // that hold the nodes
-	Err    error              // it is there, but cannot be used
-}
-
-// Node returns the first node, which is absent if there is none.
-func (s Saved) Node() tree.Node {
-	if len(s.Nodes) == 0 {
-		return tree.Node{}
-	}
-	return s.Nodes[0]
-}
-
-// Usable reports whether the state is there and could be opened.
-func (s Saved) Usable() bool { return len(s.Nodes) > 0 && s.Err == nil }
+// Saved is one kind of state.
+type Saved = trainer.Saved
 
 // Open locates the training state. It fails only if the context ends.
 func Open(ctx context.Context, c *checkpoint.Checkpoint) (*Run, error) {
 	r := &Run{Optimizer: optimizerRole.find(c), Scheduler: schedulerRole.find(c), Scaler: scalerRole.find(c), RNG: rngRole.find(c)}
-	r.readProgress(ctx, c)
+	who, state := trainer.OfCheckpoint(c)
+	if state == nil {
+		r.readProgress(ctx, c)
+	} else {
+		r.adopt(ctx, who, state)
+	}
+	r.noteUnread(c, state == nil || state.Optimizer == nil)
 	return r, ctx.Err()
+}
+
+// adopt takes what a trainer with a layout of its own says of it, and keeps what the search found for the rest.
+func (r *Run) adopt(ctx context.Context, who *trainer.Trainer, s *trainer.State) {
+	r.Trainer, r.Flattened = who, s.Flattened
+	r.Optimizer, r.Scheduler = *cmp.Or(s.Optimizer, &r.Optimizer), *cmp.Or(s.Scheduler, &r.Scheduler)
+	r.Scaler, r.RNG = *cmp.Or(s.Scaler, &r.Scaler), *cmp.Or(s.RNG, &r.RNG)
+	step, stepErr := Count(ctx, s.Step)
+	epoch, epochErr := Float(ctx, s.Epoch)
+	r.Progress = Progress{Saved: s.Progress, StepKey: s.StepKey, Step: step, Epoch: epoch, Skipped: s.Skipped}
+	r.Progress.Err = cmp.Or(r.Progress.Err, stepErr, epochErr)
+	if r.Progress.Usable() && step == nil && epoch == nil {
+		r.Progress.Err = finding.Problemf("wrong-content", fixSaveAgain, "%s: %s is %s, not a count of steps",
+			s.Progress.Source, s.StepKey, Describe(s.Step))
+	}
 }
 
 // HasOptimizer reports whether optimizer state, sound or not, is in the checkpoint. It reads nothing.
 func HasOptimizer(c *checkpoint.Checkpoint) bool {
+	if _, state := trainer.OfCheckpoint(c); state != nil && state.Optimizer != nil {
+		return state.Optimizer.Source != ""
+	}
 	return trainer.DLMPart(c) != nil || optimizerRole.find(c).Source != ""
 }
 
@@ -118,7 +128,7 @@ func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, o
 	switch {
 	case r.holds(n, ownFile && (len(path) == 0 || n.Kind() != tree.Tensor)):
 		if len(s.Nodes) == 0 {
-			s.Source = Source(p, strings.Join(path, "."))
+			s.Source = trainer.Source(p, strings.Join(path, "."))
 		}
 		s.Nodes, s.Parts = append(s.Nodes, n), append(s.Parts, p)
 	case len(path) < deepest && n.Kind() != tree.Tensor && !tree.IsOptimizer(n):
@@ -134,14 +144,6 @@ func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, o
 			}
 		}
 	}
-}
-
-// Source spells a place in a file: "last.ckpt [optimizer_states.0]".
-func Source(p *checkpoint.Part, path string) string {
-	if path == "" {
-		return p.Name
-	}
-	return p.Name + " [" + human.Clip(path, 200) + "]"
 }
 
 // Describe says what a node is, for a message about finding it in the wrong place.

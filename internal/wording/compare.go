@@ -11,7 +11,7 @@ import (
 
 // The headings of a comparison.
 const (
-	SeenThrough = "Differences of form only"
+	SeenThrough = "Seen through: differences of form only"
 	NotCompared = "Not compared"
 	Settings    = "Settings and counters"
 	ByLayer     = "Relative difference by layer, ‖B − A‖ / ‖A‖."

@@ -52,6 +52,39 @@ def shrink(config: Any, is_count: Any, most: int) -> None:
                 config.layer_types = kinds[:most]
 
 
+def mend(config: Any) -> None:
+    """Fill in what some default configs leave open, and their models need."""
+    for value in list(vars(config).values()):
+        if isinstance(value, hf.PretrainedConfig):
+            mend(value)
+    values = vars(config)
+    heads = values.get("num_attention_heads") or 1
+    fallbacks = dict.fromkeys(EXPERT_KEYS, 2) | {
+        "vocab_size": 64, "num_key_value_heads": heads, "head_dim": (values.get("hidden_size") or 64) // heads if type(heads) is int else 8,
+        "num_experts_per_tok": 1, "n_shared_experts": 1, "prediction_length": 4, "context_length": 4, "vocabulary_map": {},
+        "layer_types": ["full_attention"] * (values.get("num_hidden_layers") or 0),
+    }
+    for key, fallback in fallbacks.items():
+        if key in values and values[key] is None:
+            setattr(config, key, fallback)
+    config.pad_token_id, config.is_decoder, config.use_pretrained_backbone = 0, True, False
+
+
+def composites() -> Iterator[tuple[str, Any]]:
+    """Models made of others, which have no default config."""
+    text, image = hf.BertConfig(num_hidden_layers=2), hf.ViTConfig(num_hidden_layers=3)
+    for stem, encoder in {"": text, "Vision": image, "Speech": hf.Wav2Vec2Config(num_hidden_layers=3)}.items():
+        pair = getattr(hf, stem + "EncoderDecoderConfig").from_encoder_decoder_configs(copy.deepcopy(encoder), hf.GPT2Config(n_layer=4))
+        yield stem + "EncoderDecoderModel", pair
+    yield "VisionTextDualEncoderModel", hf.VisionTextDualEncoderConfig.from_vision_text_configs(image, text)
+    parts = {"text_encoder": hf.T5Config(), "audio_encoder": hf.EncodecConfig(), "decoder": hf.MusicgenDecoderConfig()}
+    yield "MusicgenForConditionalGeneration", hf.MusicgenConfig(**{name: part.to_dict() for name, part in parts.items()})
+    yield "T5EncoderModel", hf.T5Config(num_layers=2, num_decoder_layers=5)
+    yield "WhisperForAudioClassification", hf.WhisperConfig(encoder_layers=2, decoder_layers=5)
+    yield "WhisperForCausalLM", hf.WhisperConfig(encoder_layers=5, decoder_layers=2)
+    yield "CLIPVisionModelWithProjection", hf.CLIPVisionConfig()
+
+
 def packed(state: Mapping[str, Any]) -> list[list[Any]]:
     """[name with # for its first number, shape, the numbers], which keeps the file small."""
     groups: dict[tuple[str, tuple[int, ...]], list[int]] = {}
@@ -75,9 +108,19 @@ def as_saved(model: Any) -> dict[str, Any]:
     return revert_weight_conversion(model, state)
 
 
-def record(name: str, config: Any) -> dict[str, Any]:
+def build(architecture: Any, config: Any) -> Any:
+    if type(text := getattr(config, "text_config", None)) is architecture.config_class:
+        config = text
     with torch.device("meta"):
-        model = getattr(hf, name)(copy.deepcopy(config))
+        try:
+            return architecture(copy.deepcopy(config))
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError):
+            mend(config := copy.deepcopy(config))
+            return architecture(config)
+
+
+def record(name: str, config: Any) -> dict[str, Any]:
+    model = build(getattr(hf, name), config)
     model.config.architectures = [name]
     states = [packed(model.state_dict())]
     if (saved := packed(as_saved(model))) != states[0]:
@@ -99,6 +142,7 @@ def configs() -> Iterator[tuple[str, Any]]:
         names = classes_of(model_type)
         yield from ((name, config) for name in names[-1:])
         yield from ((name, few) for name in names)
+    yield from composites()
     for model_type, stem in {"gpt2": "GPT2", "llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}.items():
         for variant in VARIANTS:
             config = hf.CONFIG_MAPPING[model_type](**SMALL, **({} if model_type == "gpt2" else GROUPED), **variant)

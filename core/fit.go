@@ -1,8 +1,17 @@
 package core
 
 import (
+	"context"
+	"path"
+
+	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/model"
+	"depickle/core/internal/model/fit"
+	"depickle/core/lora"
+	"depickle/core/tensor"
 )
 
 // setPlan puts a plan, which may be nil, into the report. Under strict, the answer to a model that does not fit is no.
@@ -15,4 +24,53 @@ func (r *Report) setPlan(plan *export.Plan, strict bool) {
 	if strict && r.Fit != nil && r.Fit.Verdict == finding.DoesNotFit {
 		r.Status, r.Plan = AnswerNo, nil
 	}
+}
+
+// storedFit judges the weights of a checkpoint as they are stored. It returns nil if there are none.
+func storedFit(ctx context.Context, c *checkpoint.Checkpoint) *fit.Result {
+	config, _ := c.JSON("config.json")
+	if absent := absentFromIndex(c); len(absent) > 0 {
+		return fit.Incomplete(config, absent)
+	}
+	weights, err := c.Weights("")
+	if err != nil {
+		return nil
+	}
+	if lora.Identify(c).Role == lora.RoleAdapter {
+		return fit.OfAdapter()
+	}
+	if layout, _ := model.Recognise(c, weights); layout != nil && !config.Get("model_type").IsSet() {
+		return model.FitOfLayout(ctx, layout)
+	}
+	return fit.Check(config, weights.Tensors)
+}
+
+// absentFromIndex lists the tensors that an index promises and its shards do not hold.
+func absentFromIndex(c *checkpoint.Checkpoint) (names []string) {
+	if code := finding.CodeOf(c.Err()); c.Main == nil || code != "missing-shard" && code != "missing-tensor" {
+		return nil
+	}
+	if first := c.Main.Files[0]; path.Ext(first.Name) == ".json" {
+		index, _ := pyjson.Read(first)
+		for name := range index.Get("weight_map").Children() {
+			if !c.Main.Root.Get(name.String()).Exists() {
+				names = append(names, name.String())
+			}
+		}
+	}
+	return names
+}
+
+// judgeLoaded gives the plan of a full state with an adapter in it the fit of its base model.
+func judgeLoaded(result *lora.Result, state *checkpoint.Checkpoint) {
+	if result.Plan == nil {
+		return
+	}
+	var tensors []tensor.Named
+	for _, e := range result.Plan.Entries() {
+		tensors = append(tensors, e.Named)
+	}
+	config, _ := state.JSON("config.json")
+	verdict := fit.BeneathAdapter(config, tensors)
+	result.Plan.Fit, result.Findings = &verdict.Fit, append(result.Findings, verdict.Findings()...)
 }

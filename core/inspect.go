@@ -60,6 +60,9 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 				r.Findings = append(r.Findings, finding.FromError(finding.Error, "", err))
 			}
 		}
+		if verdict := storedFit(ctx, c); verdict != nil {
+			r.Fit, r.Findings = &verdict.Fit, append(r.Findings, verdict.Findings()...)
+		}
 		t := newTable(c)
 		if options != (InspectOptions{}) && c.Err() == nil {
 			if err := t.read(ctx, options); err != nil {

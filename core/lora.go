@@ -30,6 +30,7 @@ func PlanExtract(ctx context.Context, state *checkpoint.Checkpoint, options lora
 func PlanLoad(ctx context.Context, model, adapter *checkpoint.Checkpoint, options lora.Options) *Report {
 	return run(ctx, "lora-load", []*checkpoint.Checkpoint{model, adapter}, func(ctx context.Context, r *Report) error {
 		result, err := lora.Load(ctx, model, adapter, options)
+		judgeLoaded(&result, model)
 		r.setLoRA(result, options)
 		return err
 	})

@@ -77,9 +77,16 @@ func (s *Summary) count(c *checkpoint.Checkpoint) {
 	s.Tensors = len(tensors)
 	totals := map[checkpoint.Role]*int64{checkpoint.RoleWeights: &s.WeightBytes, checkpoint.RoleOptimizer: &s.OptimizerBytes, checkpoint.RoleOther: &s.OtherBytes}
 	shares, weights, seen := map[tensor.DType]DTypeShare{}, map[tensor.DType]int64{}, map[any]bool{}
+	// A weight that is also reached by another path, as through a bound method, counts as a weight.
+	isWeight := make(map[any]bool, len(tensors))
+	for i, t := range tensors {
+		if roles[i] == checkpoint.RoleWeights {
+			isWeight[t.Identity()] = true
+		}
+	}
 	for i, t := range tensors {
 		identity := t.Identity()
-		if seen[identity] {
+		if seen[identity] || isWeight[identity] && roles[i] != checkpoint.RoleWeights {
 			continue
 		}
 		seen[identity] = true

@@ -41,7 +41,7 @@ Only headers are read, unless --scan, --stats or --hash asks for the values.`,
 			return core.Inspect(ctx, checkpoint.Join(found), options), nil
 		}, func(p *printer, r *core.Report) {
 			if r.Summary != nil && (r.Status == core.Done || len(r.Tensors) > 0) {
-				p.summary(r.Summary)
+				p.summary(r.Summary, r.Fit)
 				p.settings(r.Settings)
 				p.tensors(r.Tensors, options)
 			}
@@ -54,7 +54,7 @@ Only headers are read, unless --scan, --stats or --hash asks for the values.`,
 	return command
 }
 
-func (p *printer) summary(s *core.Summary) {
+func (p *printer) summary(s *core.Summary, fit *finding.Fit) {
 	p.heading("%s: %s", s.Name, s.Line)
 	var dtypes []string
 	for _, share := range s.DTypes {
@@ -65,6 +65,9 @@ func (p *printer) summary(s *core.Summary) {
 		{"parameters", human.Int(s.Parameters)},
 		{"bytes", fmt.Sprintf("weights %s, optimizer %s, other %s", human.Bytes(s.WeightBytes), human.Bytes(s.OptimizerBytes), human.Bytes(s.OtherBytes))},
 		{"dtypes", strings.Join(dtypes, ", ")},
+	}
+	if fit != nil {
+		rows = append(rows, []string{"fit", strings.ReplaceAll(string(fit.Verdict), "-", " ") + ". " + fit.Summary})
 	}
 	if len(s.Candidates) > 1 {
 		rows = append(rows, []string{"for --select", human.List(s.Candidates, 12)})

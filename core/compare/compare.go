@@ -57,6 +57,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 			c.findings = append(c.findings, f)
 		}
 	}
+	c.unwrapSides()
 	c.matchWeights()
 	c.hideTensorsFromSettings()
 	c.compareModules()

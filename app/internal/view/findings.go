@@ -16,10 +16,10 @@ import (
 
 var severityTones = map[finding.Severity]tone{finding.Info: neutral, finding.Warning: caution, finding.Error: bad}
 
-// findings lists a report's remarks, the most serious first. A dangerous call has its own banner.
+// findings lists a report's remarks, the most serious first. A dangerous call and a misfit have their own banners.
 func findings(s *state.State, r *core.Report) Node {
 	const inView = 6
-	list := slices.DeleteFunc(slices.Clone(r.Findings), func(f finding.Finding) bool { return f.Code == "dangerous-pickle" })
+	list := slices.DeleteFunc(slices.Clone(r.Findings), func(f finding.Finding) bool { return f.Code == "dangerous-pickle" || isMisfit(f) })
 	if len(list) == 0 {
 		return nil
 	}

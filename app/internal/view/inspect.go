@@ -25,6 +25,7 @@ func inspectScreen(s *state.State) Node {
 		problem(s),
 		If(suspect, calls(r.Globals)),
 		If(hasTensors, overview(s, r.Summary)),
+		wholeness(s, r),
 		findings(s, r),
 		If(hasTensors, tensorTable(s)),
 		tensorDetail(s),

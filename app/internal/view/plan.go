@@ -30,6 +30,7 @@ func writingScreen(s *state.State, title, verb string, form, details Node) Node 
 		problem(s, proposals(s)),
 		If(s.Problem() == "", proposals(s)),
 		If(s.Problem() == "" && s.TooLarge() != "", callout(caution, testID("too-large"), P(text(s.TooLarge())))),
+		wholeness(s, r),
 		details,
 		findings(s, r),
 		plan(s, r.Plan),

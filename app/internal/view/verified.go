@@ -22,10 +22,11 @@ func verified(s *state.State, o *state.Outcome) Node {
 	// A faithful copy may still be no usable model, so warnings come before the downloads.
 	warned := worstTone(r.Findings) != neutral
 	return Group{
-		Section(Class("card outcome"),
-			H2(landmark(state.OutcomeID), good.icon(), Text("Verified")),
+		Section(Class("card outcome "+string(fitTone(r.Fit))),
+			H2(landmark(state.OutcomeID), fitTone(r.Fit).icon(), text(r.Verification.Headline)),
 			P(Class("caption"), text(fmt.Sprintf("%s. Written and checked in %s.", r.Plan.Title, duration(o.Took)))),
 			pair(s),
+			wholeness(s, r),
 			If(warned, findings(s, r)),
 			If(o.Folder != "", P(testID("saved"), text("Saved in the folder “"+o.Folder+"”."))),
 			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {

@@ -56,6 +56,10 @@ func preview(ctx context.Context, c *checkpoint.Checkpoint, row int) Reply {
 func abridge(whole *core.Report) *core.Report {
 	r := *whole
 	r.Tensors = nil
+	if r.Fit != nil {
+		r.Fit = new(*r.Fit)
+		r.Fit.Missing, r.Fit.Unexpected, r.Fit.Misshaped = Abridged(r.Fit.Missing), Abridged(r.Fit.Unexpected), Abridged(r.Fit.Misshaped)
+	}
 	if r.Ghost != nil {
 		r.Ghost = new(*r.Ghost)
 		r.Ghost.PerParam = Abridged(r.Ghost.PerParam)

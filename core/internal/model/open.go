@@ -2,6 +2,7 @@ package model
 
 import (
 	"context"
+	"slices"
 	"strings"
 
 	"depickle/core/checkpoint"
@@ -63,9 +64,39 @@ func Native(config tree.Node, tensors []tensor.Named) (*Model, error) {
 		case !m.Family.IsBuffer(t.Name):
 			m.Tensors = append(m.Tensors, Tensor{Name: t.Name, Source: t.Tensor})
 		}
-		if t.Name == m.Family.Prefix+m.Family.Embedding {
+		if strings.HasPrefix(t.Name, m.Family.Prefix) {
 			m.Prefix = m.Family.Prefix
 		}
 	}
+	if !slices.ContainsFunc(m.Tensors, func(t Tensor) bool { return t.Name == m.EmbeddingName() }) { // It is stored as the tied head.
+		m.Tensors = append(m.Tensors, Tensor{Name: m.EmbeddingName(), Source: m.Head.Tensor})
+	}
 	return m, nil
+}
+
+// FitOfLayout judges a model in a trainer's layout by what it converts to.
+func FitOfLayout(ctx context.Context, layout Layout) *fit.Result {
+	m, _, err := layout.Model(ctx, Answers{})
+	if err != nil {
+		fault := finding.FromError(finding.Warning, "", err)
+		if slices.Contains([]string{"missing-tensor", "wrong-shape", "config-mismatch"}, fault.Code) {
+			return fit.Faulty(fault.Message)
+		}
+		return fit.NotChecked("", fault.Message)
+	}
+	if m.Unanswered != nil {
+		return fit.NotChecked(m.Family.Causal, finding.FromError(finding.Info, "", m.Unanswered).Message)
+	}
+	var tensors []tensor.Named
+	for _, t := range m.Tensors {
+		tensors = append(tensors, tensor.Named{Name: t.Name, Tensor: t.Value()})
+	}
+	if m.Head.Tensor != nil {
+		tensors = append(tensors, tensor.Named{Name: family.Head, Tensor: m.Head.Tensor})
+	}
+	verdict := fit.Check(m.Config, tensors)
+	if verdict.IsWhole() {
+		verdict.Summary = "In its trainer's layout it has all that " + verdict.Class + " needs, and it can be converted to that."
+	}
+	return verdict
 }

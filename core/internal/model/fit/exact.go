@@ -31,7 +31,10 @@ func (r *Result) checkExactly(config family.Config, tensors []tensor.Named) bool
 	r.Class = class
 	r.compare(append(expected, heads...), tensors, f)
 	if config.Bool("tie_word_embeddings") {
-		r.Missing = slices.DeleteFunc(r.Missing, func(name string) bool { return name == family.Head })
+		r.allowTie(prefix+f.Embedding, class == f.Causal && hasPrefix(tensors, family.Head))
+	}
+	if prefix == "" && len(heads) > 0 && hasPrefix(tensors, heads[0].Name) {
+		r.only5 = fmt.Sprintf("The names of the body lack their prefix %q, although there is a head.", f.Prefix)
 	}
 	if r.hasFaults() {
 		r.reject()
@@ -40,6 +43,15 @@ func (r *Result) checkExactly(config family.Config, tensors []tensor.Named) bool
 	r.Verdict = finding.Fits
 	r.Summary = fmt.Sprintf("The names and shapes are exactly those that %s expects for its config.json.", class)
 	return true
+}
+
+// allowTie lets either of two tied tensors stand for both.
+func (r *Result) allowTie(embedding string, hasHead bool) {
+	spare := family.Head
+	if hasHead && slices.Contains(r.Missing, embedding) {
+		spare, r.only5 = embedding, "The tied embedding is stored only under the head's name."
+	}
+	r.Missing = slices.DeleteFunc(r.Missing, func(name string) bool { return name == spare })
 }
 
 func (r *Result) compare(expected []family.Parameter, tensors []tensor.Named, f *family.Family) {

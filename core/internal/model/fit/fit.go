@@ -21,6 +21,7 @@ type Result struct {
 	finding.Fit
 	diagnosis
 	shapes []string // each misshaped tensor in words
+	only5  string   // what transformers 4 cannot load, in a model that fits
 }
 
 // Check gives the verdict on tensors that transformers would load with this config, which may be absent.
@@ -53,12 +54,24 @@ func NotChecked(class, reason string) *Result {
 	}}
 }
 
+// OfAdapter returns the verdict on an adapter, which is no model by itself.
+func OfAdapter() *Result {
+	return NotChecked("", "It is an adapter, which the LoRA jobs check against its base.")
+}
+
 // Incomplete returns the verdict on a model that is known to lack these tensors, such as from its index.
 func Incomplete(config tree.Node, missing []string) *Result {
 	class, _ := config.Get("architectures").At(0).Text()
 	r := NotChecked(class, "")
 	r.Missing, r.diagnosis = missing, partOfModel
 	r.reject()
+	return r
+}
+
+// Faulty returns the verdict on a model in a trainer's layout that has this fault.
+func Faulty(fault string) *Result {
+	r := NotChecked("", fault)
+	r.Verdict, r.fix = finding.DoesNotFit, "Check that these are all of its files, and that they are from one save."
 	return r
 }
 
@@ -120,13 +133,20 @@ func (r *Result) reject() {
 
 func (r *Result) className() string { return cmp.Or(r.Class, "the model of its config") }
 
-// Findings has the warning for a verdict of does-not-fit, and nothing for the others.
+// Findings has the warning that goes with the verdict, if any does.
 func (r *Result) Findings() []finding.Finding {
+	if r.IsWhole() && r.only5 != "" {
+		return []finding.Finding{{
+			Severity: finding.Warning, Code: "needs-transformers-5", Message: r.only5 + " transformers 5 loads that, and 4 does not.",
+			Fix: "For transformers 4, load it in 5 and save it again.",
+		}}
+	}
 	if r.Verdict != finding.DoesNotFit {
 		return nil
 	}
 	return []finding.Finding{{
-		Severity: finding.Warning, Code: string(r.Verdict), Message: r.Summary + " " + r.cause, Fix: r.fix, Question: r.question,
+		Severity: finding.Warning, Code: string(r.Verdict), Message: strings.TrimSpace(r.Summary + " " + r.cause),
+		Fix: r.fix, Question: r.question,
 	}}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"depickle/core/ghost"
 	"depickle/internal/fixture"
 )
 
@@ -69,5 +70,17 @@ func TestShortLayerLabelsAreAllShown(t *testing.T) {
 	wide := regexp.MustCompile(`class="ticks wide">.*?</g>`).FindString(html.String())
 	if got := strings.Count(wide, "<text"); got != 12 {
 		t.Errorf("%d of 12 layers are labelled in %s", got, wide)
+	}
+}
+
+func TestCurvesOfNoPointsAndOfExtremeSteps(t *testing.T) {
+	if curves(series{"Loss", nil}) != nil {
+		t.Error("nothing is drawn as something")
+	}
+	for _, ends := range [][2]int64{{0, 0}, {math.MinInt64, math.MaxInt64}, {math.MaxInt64, math.MaxInt64}, {-5, -5}} {
+		steps, _ := curveAxes([]series{{"Loss", []ghost.Point{{Step: ends[0]}, {Step: ends[1]}}}})
+		if len(steps.ticks) < 2 || len(steps.ticks) > 7 {
+			t.Errorf("%v has the axis %v", ends, steps)
+		}
 	}
 }

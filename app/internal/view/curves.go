@@ -21,6 +21,9 @@ type series struct {
 
 // curves draws logged values over the steps: the first series solid, the second dashed.
 func curves(all ...series) Node {
+	if !slices.ContainsFunc(all, func(s series) bool { return len(s.points) > 0 }) {
+		return nil
+	}
 	steps, levels := curveAxes(all)
 	p := plot{axis: "Step", levels: levels, ticks: steps.ticks}
 	var marks, legend Group

@@ -36,7 +36,7 @@ func nameBlobs(ctx context.Context, f *Folder) {
 	}
 	// A blob with an extension is a download that is under way, or its lock.
 	blobs := lists.Where(f.Files, func(file source.File) bool { return isBlob(file) && path.Ext(file.Name) == "" })
-	named, err := identifyBlobs(ctx, blobs)
+	named, err := identifyBlobs(ctx, blobs, f.Files)
 	if err != nil {
 		refused := &Part{Name: path.Base(f.Name), Files: f.Files}
 		refused.fail(finding.Problemf("cache-without-links",
@@ -49,7 +49,7 @@ func nameBlobs(ctx context.Context, f *Folder) {
 		f.Take(refused)
 		return
 	}
-	f.Files = slices.DeleteFunc(slices.Clone(f.Files), isBlob)
+	f.Files = nil
 	names := slices.Sorted(maps.Keys(named))
 	for _, name := range names {
 		file := named[name]
@@ -65,7 +65,7 @@ func nameBlobs(ctx context.Context, f *Folder) {
 }
 
 // identifyBlobs returns the blobs by name. One that is not recognised keeps its hash.
-func identifyBlobs(ctx context.Context, blobs []source.File) (map[string]source.File, error) {
+func identifyBlobs(ctx context.Context, blobs, all []source.File) (map[string]source.File, error) {
 	named := map[string]source.File{}
 	give := func(name string, file source.File) error {
 		if _, taken := named[name]; taken {
@@ -86,6 +86,11 @@ func identifyBlobs(ctx context.Context, blobs []source.File) (map[string]source.
 		shards = append(shards, listed...)
 		if err := give(cmp.Or(name, p.Name), blob); err != nil {
 			return nil, err
+		}
+	}
+	for _, file := range all { // What the user gave by name comes first.
+		if name := path.Base(file.Name); !blobName.MatchString(name) {
+			named[name] = file
 		}
 	}
 	_, isAdapter := named["adapter_config.json"]

@@ -1,12 +1,9 @@
 package assemble
 
 import (
-	"archive/zip"
 	"bytes"
-	"io"
 	"path"
 	"regexp"
-	"slices"
 
 	"depickle/core/source"
 )
@@ -50,38 +47,4 @@ func looksAlike(a, b source.File) bool {
 		}
 	}
 	return true
-}
-
-// SameChecksums reports whether two files record the same checksum for each of their entries.
-// One can then stand for the other, because reading checks the bytes against that record.
-func SameChecksums(a, b source.File) bool {
-	if a.Size != b.Size {
-		return false
-	}
-	recorded := checksums(a)
-	return recorded != nil && slices.Equal(recorded, checksums(b))
-}
-
-// checksums returns those of a torch zip, or of the run of them in a .distcp file.
-// It returns nil if there is an entry without one.
-func checksums(file source.File) (sums []uint32) {
-	const longestHeader = 512 // No whole zip fits before a first entry that starts so early.
-	for end := file.Size; end > longestHeader; {
-		archive, err := zip.NewReader(io.NewSectionReader(file, 0, end), end)
-		if err != nil || len(archive.File) == 0 {
-			return nil
-		}
-		for _, entry := range archive.File {
-			if entry.CRC32 == 0 && entry.UncompressedSize64 > 0 {
-				return nil
-			}
-			sums = append(sums, entry.CRC32)
-		}
-		start, err := archive.File[0].DataOffset()
-		if err != nil || start >= end {
-			return nil
-		}
-		end = start
-	}
-	return sums
 }

@@ -10,6 +10,7 @@ import (
 
 	"depickle/core/internal/assemble/shard"
 	"depickle/core/internal/format/pickle"
+	"depickle/internal/checksums"
 	"depickle/internal/lists"
 )
 
@@ -71,7 +72,8 @@ func dropRepeatedRanks(f *Folder) {
 	for _, namesakes := range lists.GroupBy(single, place) {
 		kept := slices.MinFunc(namesakes, func(a, b *Part) int { return cmp.Compare(len(a.Name), len(b.Name)) })
 		for _, p := range namesakes {
-			if p != kept && p.rank != nil && SameChecksums(p.Files[0], kept.Files[0]) {
+			a, b := p.Files[0], kept.Files[0]
+			if p != kept && p.rank != nil && a.Size == b.Size && checksums.Same(a, b, a.Size) {
 				kept.setAside(p, wanted{}, kept)
 				f.replace([]*Part{p})
 			}

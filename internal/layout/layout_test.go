@@ -36,7 +36,10 @@ var layers = [][]string{
 	{"core/internal/tree"},
 	{"core/tensor"},
 	{"core/internal/compute", "core/internal/report", "core/source", "core/finding"},
-	{"internal/gpt2vocab", "internal/human", "internal/lists", "internal/option", "internal/progress", "internal/rival", "internal/scratch"},
+	{
+		"internal/checksums", "internal/gpt2vocab", "internal/human", "internal/lists",
+		"internal/option", "internal/progress", "internal/rival", "internal/scratch",
+	},
 }
 
 // reserved says who alone may import a package, or one below it.

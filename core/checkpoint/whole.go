@@ -25,7 +25,7 @@ func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 		root = lead.Root
 	}
 	if empty := placeholders(w.Tensors); len(empty) > 0 && root.Get("param_shapes").Exists() {
-		return finding.Problemf("placeholders", "Run the zero_to_fp32.py that lies in the checkpoint's folder, and open its output.",
+		return finding.Problemf("placeholders", "Give the whole folder, which is then gathered as zero_to_fp32.py would.",
 			"this is a DeepSpeed ZeRO-3 file, whose weights are empty placeholders: their values are spread over the ranks' optimizer files")
 	} else if len(empty) > 0 {
 		warn("placeholders", "If it was trained with DeepSpeed ZeRO-3 or FSDP, gather the parameters and save again.",

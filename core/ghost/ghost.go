@@ -33,6 +33,9 @@ func Judge(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Rep
 	case !j.run.Optimizer.Usable():
 		r.Verdict, r.Reason = Skip, "There is no training state."
 		r.Summary = "There is no optimizer state here, so nothing was judged. Add training_state.pt or optimizer.pt, or give the checkpoint that holds it."
+		if j.run.Optimizer.NotRead != "" {
+			r.Reason, r.Summary = "The training state was not read.", "The optimizer state is in a form that was not read, so nothing was judged."
+		}
 		j.drawHistory(ctx)
 		return r, j.findings, nil
 	}

@@ -8,8 +8,6 @@ import (
 	"depickle/core/finding"
 	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/tree"
-	"depickle/internal/human"
-	"depickle/internal/lists"
 )
 
 const mostPoints = 1000
@@ -24,13 +22,7 @@ func (j *judge) drawHistory(ctx context.Context) {
 	}
 	log := state.Get("log_history")
 	j.report.Best = j.best(ctx, state)
-	for _, key := range []string{"loss", "eval_loss", "grad_norm"} {
-		points := curve(log, key)
-		if broken := lists.Where(points, func(p Point) bool { return !p.Value.Finite() }); len(broken) > 0 {
-			j.findings = append(j.findings, historyNonFinite.At(trainer.StateFile, key, len(broken), human.Count(len(points), "time"), human.Int(broken[0].Step)))
-			break
-		}
-	}
+	j.dateDivergence(log)
 	h := History{Loss: thin(curve(log, "loss")), EvalLoss: thin(curve(log, "eval_loss")), LearningRate: thin(curve(log, "learning_rate"))}
 	if len(h.Loss)+len(h.EvalLoss)+len(h.LearningRate) > 0 {
 		j.report.History = &h

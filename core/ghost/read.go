@@ -25,6 +25,7 @@ func (j *judge) read(ctx context.Context) (err error) {
 		j.run.Optimizer = dlmOptimizer(trainer.DLMPart(j.checkpoint))
 	}
 	saved := j.run.Optimizer
+	j.findings = append(j.findings, j.run.Unread()...)
 	if saved.Source == "" {
 		if err := mayHideState(j.checkpoint); err != nil {
 			return err

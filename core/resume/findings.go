@@ -47,6 +47,8 @@ var (
 		Code: "unreadable-part", Severity: finding.Error,
 		Message: "The %s cannot be used: %s",
 	}
+	layoutNotRead = message.Template{Code: "state-not-read", Severity: finding.Warning, Basis: finding.NotChecked, Message: "%s"}
+
 	deepSpeedElsewhere = message.Template{
 		Code: "deepspeed", Severity: finding.Warning, Basis: finding.NotChecked,
 		Message: "DeepSpeed keeps its optimizer in files that end in optim_states.pt, and none of them is here.",

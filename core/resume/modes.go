@@ -92,6 +92,8 @@ func (p *planner) summary(position string) string {
 		return why + "The weights can go on " + position + " with a fresh optimizer."
 	case r.WeightsRestart.OK:
 		return why + "The weights can start a new run."
+	case r.WeightsRestart.Undecided:
+		return strings.TrimSpace(why)
 	default:
 		return why + "Without weights no mode works."
 	}

@@ -111,6 +111,9 @@ func (p *planner) readOptimizer(ctx context.Context) (err error) {
 	return nil
 }
 
+// notUnderstood are the codes of refusals that say nothing against the files: their trainer may well load them.
+var notUnderstood = []string{"model-parallel", "unsupported-zero", "unsupported-shards", "flat-parameter", "compressed-shards"}
+
 func (p *planner) addPart(name PartName, s training.Saved) {
 	part := Part{Name: name, Status: Missing, Source: s.Source, Consequence: consequences[name]}
 	if listed := p.run.Progress.Node().Get("lr_schedulers"); name == Scheduler && p.run.Trainer.NeedsNoScheduler {
@@ -119,12 +122,15 @@ func (p *planner) addPart(name PartName, s training.Saved) {
 		part.Consequence = "No scheduler: nothing is lost, since the run had none."
 	}
 	switch {
+	case slices.Contains(notUnderstood, finding.CodeOf(s.Err)):
+		part.Status, part.Consequence = NotRead, finding.Sentence(s.Err.Error())
+		p.add(layoutNotRead.At(s.Source, finding.Sentence(s.Err.Error())))
 	case s.Err != nil:
 		part.Status, part.Detail = Unreadable, p.reportUnreadable(name, s.Err)
 	case s.Usable():
 		part.Status, part.Detail, part.Consequence = Present, p.describe(name, s), ""
 	case s.NotRead != "":
-		part.Status, part.Consequence = NotRead, finding.Sentence(s.NotRead)
+		part.Status, part.Consequence = NotRead, finding.Sentence(s.NotRead)+"."
 	}
 	p.report.Parts = append(p.report.Parts, part)
 }

@@ -105,7 +105,8 @@ def loop(run: Run, rank: int) -> dict[str, Any]:
         engine.step()
     engine.save_checkpoint("run", exclude_frozen_parameters=run.exclude_frozen)
     full = {"ok": True, "step": engine.global_steps, "skip_samples": engine.global_samples, "gradient_accumulation_steps": ACCUMULATION}
-    return ask(engine) | {"resume": {"full": full, "agree": True}, "next_lr": engine.get_lr()[0]}
+    rate = None if run.zero.get("elastic_checkpoint") else engine.get_lr()[0]  # That form does not record it.
+    return ask(engine) | {"resume": {"full": full, "agree": True}, "next_lr": rate}
 
 
 def with_trainer(run: Run, _rank: int) -> dict[str, Any]:

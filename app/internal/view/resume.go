@@ -20,9 +20,12 @@ func resumeScreen(s *state.State) Node {
 	}
 	r := report.Resume
 	t := worstTone(report.Findings)
-	if !r.Full.OK {
+	switch {
+	case r.Full.Undecided:
+		t = caution
+	case !r.Full.OK:
 		t = bad
-	} else if t == neutral {
+	case t == neutral:
 		t = good
 	}
 	return Group{
@@ -44,6 +47,8 @@ func mode(m resume.Mode) Node {
 	possible := badge(bad, "Not possible")
 	if m.OK {
 		possible = badge(good, "Possible")
+	} else if m.Undecided {
+		possible = badge(caution, "Not known")
 	}
 	return Div(Class("mode"), testID("mode"),
 		H3(text(m.Title)),
@@ -71,7 +76,7 @@ func partList(parts []resume.PartName) string {
 }
 
 func part(p resume.Part) Node {
-	t := map[resume.Status]tone{resume.Present: good, resume.Missing: caution, resume.Unreadable: bad}[p.Status]
+	t := map[resume.Status]tone{resume.Present: good, resume.Missing: caution, resume.NotRead: caution, resume.Unreadable: bad}[p.Status]
 	return Tr(cell(string(p.Name)), Td(badge(t, string(p.Status))),
 		Td(Class("wide"), If(p.Source != "", P(Class("name"), text(p.Source))), caption(p.Detail), If(p.Consequence != "", P(text(p.Consequence)))))
 }

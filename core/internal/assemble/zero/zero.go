@@ -3,7 +3,7 @@
 package zero
 
 import (
-	"cmp"
+	"slices"
 	"context"
 	"fmt"
 
@@ -57,7 +57,7 @@ func Gather(ctx context.Context, files []File) Save {
 		save.Model = Half{models[0].Root, models[0].Err}
 	}
 	if err := refuseParallelism(files); err != nil {
-		save.Model.Err, save.Optimizer.Err = err, err
+		save.Model, save.Optimizer.Err = Half{withoutWeights(models), err}, err
 		return save
 	}
 	r := &run{models: models, optimizers: optimizers, stage: stageOf(models, optimizers)}
@@ -66,15 +66,24 @@ func Gather(ctx context.Context, files []File) Save {
 	module, save.Optimizer.Root, save.Optimizer.Err = r.gather(ctx)
 	save.Findings = r.findings
 	if r.stage == 3 { // Its files hold placeholders where the others have a copy of the weights.
-		save.Model.Err = cmp.Or(save.Model.Err, save.Optimizer.Err)
+		save.Model = Half{withoutWeights(models), save.Optimizer.Err}
 	}
-	if r.stage == 3 && save.Model.Err == nil {
-		root := tree.Copy(save.Model.Root)
+	if root := tree.Unwrap(save.Model.Root); r.stage == 3 && save.Model.Err == nil {
 		root.Put("module", module)
-		root.Put("frozen_param_fragments", nil)
-		save.Model.Root = tree.Of(root)
 	}
 	return save
+}
+
+// withoutWeights returns a copy of the first file that has the counters, less the pieces that would pass for the model.
+func withoutWeights(models []rankFile) tree.Node {
+	first := slices.IndexFunc(models, func(file rankFile) bool { return file.Root.Get("module").Exists() })
+	if first < 0 {
+		return tree.Node{}
+	}
+	root := tree.Copy(models[first].Root)
+	root.Put("module", nil)
+	root.Put("frozen_param_fragments", nil)
+	return tree.Of(root)
 }
 
 // A run is the files of one save, each list in the order of the ranks.

@@ -62,6 +62,10 @@ type Report struct {
 	Compare *compare.Report `json:"compare,omitempty"`
 	LoRA    *lora.Report    `json:"lora,omitempty"`
 
+	Model *ModelFacts `json:"model,omitempty"`
+	Run   *Generation `json:"run,omitempty"`
+	Score *Score      `json:"score,omitempty"`
+
 	// afterWrite completes the report with what only writing shows.
 	afterWrite func(*Report)
 }

@@ -41,10 +41,15 @@ and bytes. The files appear only once they are verified.`,
 	}
 	outputFlag(command, &folder)
 	exportFlags(command, &options.Options)
-	command.Flags().StringVar(&options.Select, "select", "", "export the subtree at this `TREE.PATH`, as inspect spells it")
-	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 that does not record them")
+	modelFlags(command, &options)
 	command.Flags().BoolVar(&options.Plain, "plain", false, "export a GPT-2 unchanged, like any other model")
 	command.Flags().StringVar(&options.To, "to", "", "`transformers`: write a folder that loads there, or else refuse")
 	command.Flags().BoolVar(&options.Strict, "strict", false, "write nothing, and exit with status 1, if the model does not fit its config")
 	return command
+}
+
+// modelFlags adds those that say what a model is, which run and score take too.
+func modelFlags(command *cobra.Command, options *convert.Options) {
+	command.Flags().StringVar(&options.Select, "select", "", "take the subtree at this `TREE.PATH`, as inspect spells it")
+	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 that does not record them")
 }

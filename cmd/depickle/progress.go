@@ -27,12 +27,17 @@ func withProgressBar(ctx context.Context, w io.Writer) (_ context.Context, finis
 	finish = func() {
 		if bar != nil {
 			_ = bar.Clear()
+			bar = nil
 		}
 	}
 	if terminalWidth(w) == 0 {
 		return ctx, finish
 	}
 	return core.WithProgress(ctx, func(p core.Progress) {
+		if p.Done == p.Total { // The line is free for what the job prints next.
+			finish()
+			return
+		}
 		if bar == nil || p.Done == 0 {
 			finish()
 			bar = progressbar.NewOptions64(max(p.Total, 1),

@@ -78,7 +78,7 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 			j.noteUnknownChanges(a)
 			j.noteAll(incomplete, m.uncovered(a.config))
 		}
-		return j.planMerge(m, s, a)
+		return j.planMerge(ctx, m, s, a)
 	})
 }
 
@@ -103,7 +103,7 @@ func (m *model) uncovered(config adapter.Config) (names []string) {
 	return names
 }
 
-func (j *job) planMerge(m *model, base *state, a *selection) error {
+func (j *job) planMerge(ctx context.Context, m *model, base *state, a *selection) error {
 	transposed, err := j.transposed(m, a.config.On("fan_in_fan_out"))
 	if err != nil {
 		return err
@@ -125,6 +125,10 @@ func (j *job) planMerge(m *model, base *state, a *selection) error {
 			return finding.Problemf("lora-quantized", fixQuantized, "%s is %s in the adapter and %s in the base, so one of them is quantized", s.name, entry.DType(), s.base.DType())
 		}
 		recipe.Entries = append(recipe.Entries, entry)
+	}
+	if merged := adapter.Wanted(ctx); merged != nil {
+		m.handOver(merged, recipe.Entries, transposed)
+		return nil
 	}
 	if slices.ContainsFunc(targets, func(t target) bool { return t.wide }) {
 		j.note(narrowed)

@@ -20,7 +20,7 @@ import (
 )
 
 // commandLineOnly lists the flags that the page has no use for.
-var commandLineOnly = []string{"json"}
+var commandLineOnly = []string{"json", "ids", "max-memory"}
 
 var flagName = regexp.MustCompile(`\B--([a-z][a-z-]*)`)
 

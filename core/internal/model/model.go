@@ -94,8 +94,12 @@ var recognisers = []recogniser{recogniseGPT2}
 // but resemble one, doubt says what stands in the way.
 func Recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (layout Layout, doubt *finding.Finding) {
 	given, _ := c.JSON(configName)
+	return source{c, weights, given}.recognise()
+}
+
+func (s source) recognise() (layout Layout, doubt *finding.Finding) {
 	for _, recognise := range recognisers {
-		if layout, doubt = recognise(source{c, weights, given}); layout != nil || doubt != nil {
+		if layout, doubt = recognise(s); layout != nil || doubt != nil {
 			break
 		}
 	}

@@ -1,0 +1,164 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/internal/human"
+)
+
+func init() { commands = append(commands, runCommand) }
+
+func runCommand(s *session) *cobra.Command {
+	var model core.ModelOptions
+	options, live := core.DefaultRunOptions(), &liveText{printer: newPrinter(s.stdout)}
+	command := &cobra.Command{
+		Use:   "run MODEL [ADAPTER] (--prompt TEXT | --ids 1,2,3)",
+		Short: "Generate text with a model, without converting it",
+		Long: `Generate text with a GPT-2, Llama, Mistral, Qwen2 or Qwen3, without converting it.
+
+The prompt is taken as it is: no chat template is applied. The same seed gives the
+same text on the same machine.`,
+		Example: `  depickle run out/ckpt.pt --prompt "Once upon a time"
+  depickle run base/ adapter/ --prompt "Q: " --temperature 0 --with-base
+  depickle run consolidated/ --ids 1,450,4996 --tokens 8 --json`,
+		Args: paths(1, 0, "a model, or a model and an adapter"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			return open.withModel(ctx, "run", args, model, func(m *core.Model) *core.Report {
+				if s.json {
+					return m.Run(ctx, options, nil)
+				}
+				live.prompt = options.Prompt
+				defer live.endLine()
+				return m.Run(ctx, options, live.write)
+			})
+		}, func(p *printer, r *core.Report) {
+			p.started = live.printer.started
+			if r.Run != nil {
+				p.generation(r.Run, len(options.IDs) > 0)
+			}
+		}),
+	}
+	flags := command.Flags()
+	flags.StringVar(&options.Prompt, "prompt", "", "the `TEXT` to go on from")
+	idsFlag(command, &options.IDs, "prompt")
+	flags.IntVar(&options.Tokens, "tokens", options.Tokens, "write at most `N` tokens")
+	flags.Float64Var(&options.Temperature, "temperature", options.Temperature, "a higher `X` is more varied, and 0 always takes the likeliest token")
+	flags.IntVar(&options.TopK, "top-k", 0, "draw only from the `N` likeliest tokens")
+	flags.Uint64Var(&options.Seed, "seed", 0, "the `N` that settles the draws")
+	flags.BoolVar(&options.WithBase, "with-base", false, "then generate once more, without the adapter")
+	runnableFlags(command, &model)
+	return command
+}
+
+// runnableFlags adds those that say what a model and its adapter are, and how much memory they may take.
+func runnableFlags(command *cobra.Command, options *core.ModelOptions) {
+	modelFlags(command, &options.Convert)
+	command.Flags().StringVar(&options.LoRA.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state")
+	command.Flags().StringVar((*string)(&options.LoRA.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if it asks")
+	scaleFlags(command, &options.LoRA)
+	renameFlag(command, &options.LoRA)
+	command.Flags().Func("max-memory", "refuse a job that would hold more than this `SIZE` (default 8GiB)", func(text string) (err error) {
+		options.Budget, err = human.ParseBytes(text)
+		return err
+	})
+}
+
+// idsFlag adds --ids, which takes the place of another flag.
+func idsFlag(command *cobra.Command, ids *[]int, instead string) {
+	command.Flags().Func("ids", "token ids such as `1,2,3`, in place of --"+instead+"; nothing is added to them", func(text string) error {
+		for field := range strings.SplitSeq(strings.Trim(text, "[] "), ",") {
+			id, err := strconv.Atoi(strings.TrimSpace(field))
+			if err != nil {
+				return errors.New("give whole numbers with commas between them")
+			}
+			*ids = append(*ids, id)
+		}
+		return nil
+	})
+	command.PreRunE = func(*cobra.Command, []string) error {
+		if command.Flags().Changed("ids") == command.Flags().Changed(instead) {
+			return fmt.Errorf("one of --%s and --ids is needed, and not both", instead)
+		}
+		return nil
+	}
+}
+
+// withModel opens paths as a model and its adapter, if they hold one, and does a job with it.
+func (o *opener) withModel(
+	ctx context.Context, job string, paths []string, options core.ModelOptions, do func(*core.Model) *core.Report,
+) (*core.Report, error) {
+	base, adapter, err := o.oneOrTwo(ctx, paths)
+	if err != nil {
+		return nil, err
+	}
+	if adapter != nil && adapterRank(base) > adapterRank(adapter) {
+		base, adapter = adapter, base
+	}
+	m, report := core.OpenModel(ctx, base, adapter, options)
+	if m == nil {
+		report.Job = job
+		return report, nil
+	}
+	return do(m), nil
+}
+
+// A liveText shows generated text as it comes, after its prompt. Of control characters it lets only line ends and tabs through.
+type liveText struct {
+	printer *printer
+	prompt  string
+	open    bool // a text has been started, and its last line not ended
+	base    bool // it is the base's
+}
+
+func (l *liveText) write(text string, base bool) {
+	if base && !l.base {
+		l.endLine()
+		l.printer.heading("Without the adapter")
+		l.base = true
+	}
+	if !l.open && l.prompt+text != "" {
+		text, l.open, l.printer.started = l.prompt+text, true, true
+	}
+	for _, r := range text {
+		if r == '\n' || r == '\t' {
+			l.printer.out.WriteRune(r)
+		} else {
+			l.printer.out.WriteString(human.Printable(string(r)))
+		}
+	}
+	_ = l.printer.flush() // Printing the report meets the same fault, and reports it.
+}
+
+func (l *liveText) endLine() {
+	if l.open {
+		l.printer.line("")
+		_ = l.printer.flush()
+	}
+	l.open = false
+}
+
+func (p *printer) generation(g *core.Generation, showIDs bool) {
+	endings := map[string]string{"end-of-text": ", the last of which ends the text", "stopped": ", then stopped"}
+	line := human.Count(len(g.OutputIDs), "token") + endings[g.Ended]
+	if g.TokensPerSecond > 0 {
+		line += fmt.Sprintf(" · %.1f a second", g.TokensPerSecond)
+	}
+	p.heading("%s", line)
+	if showIDs {
+		p.line("  ids: %s", joinIDs(g.OutputIDs))
+	}
+	if showIDs && g.Base != nil {
+		p.line("  without the adapter: %s", joinIDs(g.Base.OutputIDs))
+	}
+}
+
+func joinIDs(ids []int) string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(ids), "[]"), " ", ",")
+}

@@ -1,0 +1,224 @@
+package core
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+
+	"depickle/core/checkpoint"
+	"depickle/core/convert"
+	"depickle/core/finding"
+	"depickle/core/internal/model"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/model/infer"
+	"depickle/core/internal/model/tokenizer"
+	"depickle/core/internal/report/message"
+	"depickle/core/lora"
+	"depickle/internal/human"
+)
+
+// ModelOptions say what a model is, where its files leave that open.
+type ModelOptions struct {
+	// Convert is read as a conversion reads it, but for the options that only shape an output.
+	Convert convert.Options `json:"convert,omitzero"`
+	// LoRA is read as a merge reads it, with Convert's Select.
+	LoRA lora.Options `json:"lora,omitzero"`
+	// Budget is the most bytes that generating may hold. The default is 2 GiB in the page and 8 GiB elsewhere.
+	Budget int64 `json:"budget,omitempty"`
+}
+
+// ModelFacts describe a model that can run.
+type ModelFacts struct {
+	Family     string `json:"family"`
+	Adapter    bool   `json:"adapter"`
+	Vocabulary int    `json:"vocabulary"`
+	Context    int    `json:"context"` // the most tokens that it sees at once
+	Window     int    `json:"window"`  // the default of [ScoreOptions]
+
+	WeightBytes int64 `json:"weight_bytes"` // that generating holds
+	Budget      int64 `json:"budget"`
+	// TooLarge says why the model can score but not generate, and the way out.
+	TooLarge string `json:"too_large,omitempty"`
+}
+
+// A Model generates and scores text. It reads its checkpoints as it needs them, so they have to stay open.
+// Weights that it has loaded stay until it is dropped. It does one job at a time.
+type Model struct {
+	facts    ModelFacts
+	summary  *Summary
+	recorded *finding.Number // the loss in the adapter's checkpoint, or without one in the model's
+	findings []finding.Finding
+
+	store         infer.Store
+	network, base *infer.Network // base is nil without an adapter
+	described     *model.Model
+	tokenizer     func() (*tokenizer.Tokenizer, error)
+	endTokens     []int // that the configs name
+}
+
+// OpenModel makes a model ready to run, with an adapter if that is not nil or the model holds its own. If the model
+// is nil, the report says why it cannot run. It reads an adapter, but of the model only the headers.
+func OpenModel(ctx context.Context, base, adapter *checkpoint.Checkpoint, options ModelOptions) (*Model, *Report) {
+	m := new(Model)
+	report := run(ctx, "open-model", []*checkpoint.Checkpoint{base, adapter}, func(ctx context.Context, r *Report) error {
+		r.Summary = Describe(ctx, base)
+		if err := m.open(ctx, r, base, adapter, options); err != nil {
+			return err
+		}
+		r.Model, m.summary, m.recorded = &m.facts, r.Summary, r.Summary.Loss
+		if adapter != nil {
+			m.recorded = Describe(ctx, adapter).Loss
+		}
+		return nil
+	})
+	if report.Status != Done {
+		return nil, report
+	}
+	m.findings = report.Findings
+	return m, report
+}
+
+func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.Checkpoint, options ModelOptions) error {
+	variants, err := readVariants(ctx, r, base, adapter, options)
+	if err != nil {
+		return err
+	}
+	for _, v := range variants {
+		described, findings, err := model.Describe(ctx, base, v.weights, v.config, model.Answers{NHead: options.Convert.NHead})
+		r.Findings = append(r.Findings, findings...)
+		if err != nil {
+			return err
+		}
+		if described.Unanswered != nil {
+			return described.Unanswered
+		}
+		network, err := m.store.New(described, v.updates)
+		if err != nil {
+			return err
+		}
+		m.base, m.network, m.described = m.network, network, described
+	}
+
+	m.facts = ModelFacts{
+		Family: m.described.Family.Name, Adapter: m.base != nil, Vocabulary: m.network.Vocabulary, Context: m.network.Context,
+		Window: m.network.Window(), WeightBytes: m.store.Bytes(), Budget: cmp.Or(options.Budget, defaultBudget()),
+	}
+	if err := m.checkBudget(1, 1); err != nil {
+		m.facts.TooLarge = finding.Sentence(err.Error())
+	}
+	sources := slices.DeleteFunc([]*checkpoint.Checkpoint{adapter, base}, func(c *checkpoint.Checkpoint) bool { return c == nil })
+	hints := tokenizer.Hints{Rows: int64(m.network.Vocabulary), GPT2: m.described.Family == family.GPT2, Config: m.described.Config}
+	m.tokenizer = sync.OnceValues(func() (*tokenizer.Tokenizer, error) { return tokenizer.Find(hints, sources...) })
+	generation, _ := base.JSON(tokenizer.GenerationName) // A damaged one is the tokenizer's to report.
+	m.endTokens = endTokens(generation, m.described.Config)
+	return nil
+}
+
+const inPage = runtime.GOARCH == "wasm"
+
+// WebAssembly has 4 GiB, and the garbage collector needs some of it.
+func defaultBudget() int64 {
+	if inPage {
+		return 2 << 30
+	}
+	return 8 << 30
+}
+
+// checkBudget refuses to generate if that would hold more than the budget.
+func (m *Model) checkBudget(prompt, tokens int) error {
+	need := m.facts.WeightBytes + m.network.GeneratingBytes(prompt, tokens)
+	if need <= m.facts.Budget {
+		return nil
+	}
+	fix := "Score a text instead, which works at any size"
+	if m.facts.WeightBytes+m.network.GeneratingBytes(1, 1) <= m.facts.Budget {
+		fix = "Give a shorter prompt or ask for fewer tokens"
+	}
+	if inPage {
+		fix += ", or use `depickle run` on the command line."
+	} else {
+		fix += ", or raise the budget (--max-memory)."
+	}
+	return finding.Problemf("too-large", fix, "this needs %s of memory to generate, %s of it for the weights, and the budget is %s",
+		human.Bytes(need), human.Bytes(m.facts.WeightBytes), human.Bytes(m.facts.Budget))
+}
+
+// job gives a model's jobs the frame of all others, and what opening it found.
+func (m *Model) job(ctx context.Context, name string, do func(context.Context, *Report) error) *Report {
+	return run(ctx, name, nil, func(ctx context.Context, r *Report) error {
+		r.Summary, r.Model, r.Findings = m.summary, &m.facts, slices.Clone(m.findings)
+		return do(ctx, r)
+	})
+}
+
+// check proves, once, what describing the model had to assume.
+func (m *Model) check(ctx context.Context) error {
+	for ; len(m.described.Checks) > 0; m.described.Checks = m.described.Checks[1:] {
+		if _, err := m.described.Checks[0](ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+var chatTemplate = message.Template{
+	Code: "chat-template", Severity: finding.Info,
+	Message: "This model has a chat template, which is not applied: it sees your text as it is.",
+	Fix:     "Write the template's special tokens into the text yourself to get its chat behaviour.",
+}
+
+// encode returns the ids that were given, or else those of the text. The tokenizer is nil if there is none, which only ids can do without.
+func (m *Model) encode(r *Report, text string, ids []int) ([]int, *tokenizer.Tokenizer, error) {
+	if text != "" && len(ids) > 0 {
+		return nil, nil, finding.Problemf("bad-option", "Give only one of them.", "there is both a text and a list of ids")
+	}
+	words, err := m.tokenizer()
+	switch {
+	case len(ids) > 0 && err != nil:
+		if !errors.Is(err, tokenizer.ErrNone) {
+			r.Findings = append(r.Findings, finding.FromError(finding.Info, "", err))
+		}
+		return ids, nil, m.checkIDs(ids, "Give ids of this model's tokenizer.")
+	case err != nil && !inPage:
+		return nil, nil, fmt.Errorf("%w Token ids (--ids) need no tokenizer.", err) //nolint:revive,staticcheck // It ends in the remedy, as all do.
+	case err != nil:
+		return nil, nil, err
+	}
+	r.Findings = append(r.Findings, words.Findings...)
+	if len(ids) == 0 {
+		if ids, err = words.Prompt(text); err != nil {
+			return nil, nil, err
+		}
+		if words.ChatTemplate {
+			r.Findings = append(r.Findings, chatTemplate.At(""))
+		}
+	}
+	return ids, words, m.checkIDs(ids, "Check that the ids and the tokenizer are this model's.")
+}
+
+func (m *Model) checkIDs(ids []int, fix string) error {
+	for _, id := range ids {
+		if id < 0 || id >= m.facts.Vocabulary {
+			return finding.Problemf("bad-ids", fix, "the model has no token %d: its ids go from 0 to %d", id, m.facts.Vocabulary-1)
+		}
+	}
+	return nil
+}
+
+var newTokens = message.Template{
+	Code: "base-lacks-tokens", Severity: finding.Info,
+	Message: "The text has tokens that only the adapter knows, so there is no result for the base.",
+}
+
+// baseReads reports whether there is a base, and it has all these ids.
+func (m *Model) baseReads(r *Report, ids []int) bool {
+	if m.base != nil && slices.Max(ids) >= m.base.Vocabulary {
+		r.Findings = append(r.Findings, newTokens.At(""))
+		return false
+	}
+	return m.base != nil
+}

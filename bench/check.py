@@ -40,6 +40,10 @@ def check(job: str, ours: Path, theirs: Path) -> None:
             assert listing(ours) == listing(theirs), "the lists of tensors differ"
         case "ghost":
             torch.testing.assert_close(moments(ours), moments(theirs), rtol=1e-4, atol=0)
+        case "run":
+            assert report(ours)["run"]["output_ids"] == report(theirs)["run"]["output_ids"], "the generated tokens differ"
+        case "score":
+            torch.testing.assert_close(report(ours)["score"]["logprobs"], report(theirs)["score"]["logprobs"], rtol=0, atol=1e-3)
         case _:
             raise ValueError(job)
 

@@ -98,12 +98,41 @@ def meta_ranks(path: Path, ranks: int) -> None:
     (path / "params.json").write_text(json.dumps(params | {"norm_eps": 1e-5, "rope_theta": 500000.0}))
 
 
+def save_text(path: Path, tokens: list[tuple[str, int]]) -> None:
+    (path / "text.txt").write_text("".join(text for text, _ in tokens))
+    (path / "ids.json").write_text(json.dumps([number for _, number in tokens]))
+
+
+def gpt2_and_text(path: Path) -> None:
+    """GPT-2 124M as transformers saves it, and 512 words with their ids in its vocabulary."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    GPT2LMHeadModel(GPT2Config()).save_pretrained(path / "model")
+    words = [(" the", 262), (" of", 286), (" and", 290), (" to", 284), (" a", 257), (" in", 287)]
+    save_text(path, [("The", 464), *(words * 86)[:511]])
+
+
+def llama_and_text(path: Path) -> None:
+    """The bf16 model in the shape of Llama 3.2 1B, with a tokenizer of letters, and enough of them to fill a window."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16).save_pretrained(path / "model")
+    letters = [(chr(ord("a") + number), number) for number in range(26)]
+    tokenizer = Tokenizer(models.BPE(dict(letters), []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(path / "model" / "tokenizer.json"))
+    save_text(path, (letters * 40)[:1025])
+
+
 INPUTS: dict[str, Callable[[Path], None]] = {
     "gpt2-124m.pt": partial(gpt2, layers=12, width=768),
     "gpt2-1250m.pt": partial(gpt2, layers=38, width=1600),
     # A 4.3 GB embedding, and two 2 GB matrices to transpose.
     "gpt2-wide.pt": partial(gpt2, layers=1, width=11264, vocabulary=96000, training=False),
     "training_state.pt": training_state,
+    "gpt2-and-text": gpt2_and_text,
+    "llama-1b-and-text": llama_and_text,
     "llama-1b": llama_with_adapter,
     "meta-1b": partial(meta_ranks, ranks=2),
 }

@@ -20,7 +20,8 @@ import (
 
 func main() {
 	log.SetFlags(0)
-	names := flag.String("rows", "convert,open,ghost,merge,ranks", "the rows to run; there are also ten-times and wide (24 GB of memory, 60 GB of disk)")
+	names := flag.String("rows", "convert,open,ghost,merge,ranks,generate,score,score-1b",
+		"the rows to run; there are also ten-times and wide (24 GB of memory, 60 GB of disk)")
 	rounds := flag.Int("rounds", 3, "how often to run each route")
 	dir := flag.String("dir", filepath.Join(".cache", "bench"), "where PyTorch, the inputs and the outputs go")
 	flag.Parse()
@@ -46,15 +47,25 @@ func run(ctx context.Context, names string, rounds int, dir string) error {
 	}
 	defer os.RemoveAll(b.scratch)
 
-	var results []result
+	var results, forward []result
 	for _, row := range rows {
 		r, err := b.measure(ctx, row, rounds)
 		if err != nil {
 			return fmt.Errorf("%s: %w", row.name, err)
 		}
-		results = append(results, r)
+		if row.runsModel() {
+			forward = append(forward, r)
+		} else {
+			results = append(results, r)
+		}
 	}
-	fmt.Printf("\nMedian times and worst peaks of %s. Ratios are to the Python route.\n\n%s", human.Count(rounds, "round"), table(results))
+	fmt.Printf("\nMedian times and worst peaks of %s. Ratios are to the Python route.\n", human.Count(rounds, "round"))
+	if len(results) > 0 {
+		fmt.Print("\n", table(results))
+	}
+	if len(forward) > 0 {
+		fmt.Print("\n", forwardTable(forward))
+	}
 	return nil
 }
 

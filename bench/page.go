@@ -54,12 +54,14 @@ func pageJob(tab *chrome.Tab, row row, input, out string) (s sample, err error) 
 		return s, err
 	}
 	switch row.job {
+	case "run", "score":
+		return pageForward(tab, row, input)
 	case "inspect":
 		err = await(tab, "[data-state=ready]")
 	case "ghost":
 		err = await(tab, "[data-testid=ghost-verdict]")
 	default:
-		err = startAndVerify(tab, "[data-testid="+row.button()+"]")
+		err = startAndVerify(tab, row.button())
 	}
 	s.time = time.Since(start)
 	if err == nil && row.writes() {
@@ -70,13 +72,19 @@ func pageJob(tab *chrome.Tab, row row, input, out string) (s sample, err error) 
 }
 
 func startAndVerify(tab *chrome.Tab, button string) error {
-	if err := await(tab, button+":enabled"); err != nil {
-		return err
-	}
-	if err := tab.Click(button); err != nil {
+	if err := click(tab, button); err != nil {
 		return err
 	}
 	return await(tab, "[data-state=verified]")
+}
+
+// click waits for a button, given by its test id, to be enabled.
+func click(tab *chrome.Tab, id string) error {
+	button := "[data-testid=" + id + "]"
+	if err := await(tab, button+":enabled"); err != nil {
+		return err
+	}
+	return tab.Click(button)
 }
 
 // await returns as soon as an element matches, or with the page's error. Polling would add its interval to the time.

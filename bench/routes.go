@@ -36,6 +36,7 @@ type sample struct {
 	time           time.Duration
 	withoutImports time.Duration // for Python
 	onDisk         time.Duration // for the page, when there is something to download
+	loaded         time.Duration // for running a model, without loading it
 	memory         int64
 }
 
@@ -47,6 +48,9 @@ func (s sample) String() string {
 }
 
 func (b *bench) routes(row row) []route {
+	if row.runsModel() {
+		return b.forwardRoutes()
+	}
 	ours := []route{{commandLine, runCommandLine}, {page, b.runPage}}
 	if row.mapped {
 		return append([]route{{plainPython, b.pythonRoute("--mmap")}}, ours...)
@@ -68,6 +72,9 @@ func (b *bench) pythonRoute(flags ...string) func(context.Context, row, string, 
 
 func runCommandLine(ctx context.Context, row row, input, out string) (sample, error) {
 	args := slices.Concat(row.command(), []string{"--json"}, row.paths(input))
+	if row.runsModel() {
+		args = append(args, row.forwardFlags(input)...)
+	}
 	if row.writes() {
 		args = append(args, "-o", out)
 	}

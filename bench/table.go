@@ -30,6 +30,7 @@ func (r result) median(route string) sample {
 		time:           middle(func(s sample) time.Duration { return s.time }),
 		withoutImports: middle(func(s sample) time.Duration { return s.withoutImports }),
 		onDisk:         middle(func(s sample) time.Duration { return s.onDisk }),
+		loaded:         middle(func(s sample) time.Duration { return s.loaded }),
 		memory:         slices.MaxFunc(samples, func(a, b sample) int { return cmp.Compare(a.memory, b.memory) }).memory,
 	}
 }
@@ -60,14 +61,17 @@ func ratio(ours, python time.Duration, goal float64) string {
 		return ""
 	}
 	share := float64(ours) / float64(python)
-	text := fmt.Sprintf("%s, **%.2g×**", seconds(ours), share)
+	return fmt.Sprintf("%s, **%.2g×**%s", seconds(ours), share, goalNote(goal, share <= goal))
+}
+
+func goalNote(goal float64, met bool) string {
 	switch {
 	case goal == 0:
-		return text
-	case share > goal:
-		return fmt.Sprintf("%s (misses %g×)", text, goal)
+		return ""
+	case met:
+		return fmt.Sprintf(" (goal %g×)", goal)
 	default:
-		return fmt.Sprintf("%s (goal %g×)", text, goal)
+		return fmt.Sprintf(" (misses %g×)", goal)
 	}
 }
 

@@ -27,3 +27,20 @@ func TestTableGivesMedianTimesWorstMemoryAndMisses(t *testing.T) {
 		}
 	}
 }
+
+func TestForwardTableComparesSpeeds(t *testing.T) {
+	const s = time.Second
+	got := forwardTable([]result{{
+		row: row{title: "Job", job: "score", tokens: 100, page: 0.4, commandLine: 0.6},
+		samples: map[string][]sample{
+			plainPython: {{time: 9 * s, withoutImports: 2 * s, loaded: s}},
+			oneThread:   {{loaded: 2 * s}},
+			page:        {{time: 20 * s, loaded: 10 * s, memory: 513 << 20}},
+			commandLine: {{time: s, memory: 100 << 20}},
+		},
+	}})
+	const rates = "| Job | 100.0 | 50.0 | 100.0, **2×** (goal 0.6×) | 50.0 | 10.0, **0.2×** (misses 0.4×) |\n"
+	if !strings.Contains(got, rates) || !strings.Contains(got, "| Job |  | 513 MiB (misses 512 MiB) | 100 MiB |\n") {
+		t.Errorf("got\n%s", got)
+	}
+}

@@ -9,8 +9,9 @@ import copy
 import json
 from typing import Any
 
+import common
 import torch
-from common import VOCAB, Case, Family, save_adapter, save_safetensors, train, with_lora, write_json
+from common import VOCAB, Case, Family
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -102,7 +103,7 @@ def expect(case: Case, about: str, model: Any, ids: list[int] | None = None) -> 
     if hasattr(model, "peft_config"):
         with model.disable_adapter():
             expected |= {"inputs": ["model", "adapter"], "base": results(model, ids)}
-    save_safetensors({"logits": logits_of(model, ids)}, case.path("logits.safetensors"))
+    common.save_safetensors({"logits": logits_of(model, ids)}, case.path("logits.safetensors"))
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items())
     case.path("expected.json").write_text("{\n" + lines + "\n}\n")
 
@@ -115,7 +116,7 @@ def older_config(case: Case) -> None:
     scaling = config.pop("rope_parameters")
     del config["layer_types"], config["head_dim"]
     config["rope_theta"], scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
-    write_json(path, {**config, "rope_scaling": scaling})
+    common.write_json(path, {**config, "rope_scaling": scaling})
     expect(case, "A config with the keys of transformers 4.", AutoModelForCausalLM.from_pretrained(case.path("model")))
 
 
@@ -131,7 +132,7 @@ def trained(case: Case, model_type: str, **settings: Any) -> None:
         ids = repeats(32)
         return model(input_ids=ids, labels=ids).loss
 
-    train(model, 600, loss, torch.optim.AdamW(model.parameters(), lr=0.01))
+    common.train(model, 600, loss, torch.optim.AdamW(model.parameters(), lr=0.01))
     save(model, case)
     expect(case, "Trained to repeat three tokens.", model, [3, 17, 8] * 8 + [3, 17])
 
@@ -156,8 +157,8 @@ def generate(family: Family) -> None:
         case, model = family(name), shake(build(model_type))
         save(model, case, torch.bfloat16 if "bf16" in name else torch.float32)
         model.name_or_path = "model"
-        adapted = shake(with_lora(model, lora_alpha=3, **settings))
-        save_adapter(adapted, case.path("adapter"), save_embedding_layers=False)
+        adapted = shake(common.with_lora(model, lora_alpha=3, **settings))
+        common.save_adapter(adapted, case.path("adapter"), save_embedding_layers=False)
         expect(case, f"A {model_type} with an adapter of {settings}, which PEFT ran unmerged.", adapted)
 
     older_config(family("older-config"))

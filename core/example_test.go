@@ -43,4 +43,5 @@ func Example() {
 	// 114 tensors, 2 heads
 	// verified model.safetensors
 	// verified config.json
+	// verified generation_config.json
 }

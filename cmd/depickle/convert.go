@@ -52,4 +52,5 @@ and bytes. The files appear only once they are verified.`,
 func modelFlags(command *cobra.Command, options *convert.Options) {
 	command.Flags().StringVar(&options.Select, "select", "", "take the subtree at this `TREE.PATH`, as inspect spells it")
 	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 that does not record them")
+	command.Flags().StringVar(&options.Tokenizer, "tokenizer", "", "`gpt2` for its built-in vocabulary, or none (default: the model's own)")
 }

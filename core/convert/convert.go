@@ -28,6 +28,9 @@ type Options struct {
 	NHead int64 `json:"n_head,omitempty"`
 	// Plain exports a GPT-2 like any other model, with names and bytes unchanged.
 	Plain bool `json:"plain,omitempty"`
+	// Tokenizer is "gpt2" for GPT-2's built-in vocabulary, or "none" to write no tokenizer. By
+	// default a GPT-2 or Llama gets the one that its files hold or its trainer uses.
+	Tokenizer string `json:"tokenizer,omitempty"`
 	// To is empty, or "transformers" for a folder that loads there. Such a plan fails rather than write one that would not.
 	To string `json:"to,omitempty"`
 	// Strict makes package core answer no to a model that does not fit its config, in place of the plan.
@@ -49,6 +52,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*expo
 		return nil, j.findings, err
 	}
 	output.Options, output.Source, output.MustLoad = options.Options, c, j.wantsTransformers()
+	output.Tokenizer, output.Plain = options.Tokenizer, options.Plain
 	plan, findings, err := finish.Plan(output)
 	if j.doubt != nil && (plan == nil || plan.Fit.Verdict != finding.Fits) {
 		j.note(*j.doubt)
@@ -98,7 +102,7 @@ func (j *job) output(ctx context.Context) (_ finish.Output, err error) {
 	switch layout, doubt := model.Recognise(j.checkpoint, j.weights); {
 	case layout != nil:
 		recipe, err := j.modelRecipe(ctx, layout)
-		return finish.Output{Recipe: recipe}, err
+		return finish.Output{Recipe: recipe, Converted: true}, err
 	case doubt != nil:
 		j.doubt = doubt
 	case j.options.NHead != 0:

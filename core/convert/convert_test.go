@@ -67,7 +67,9 @@ func TestPlanListsWhatChanges(t *testing.T) {
 		Count int    `json:"count"`
 	}
 	// Two layers: 15 parameters and the head, three optimizer tensors for each parameter, and the loss.
-	fixture.Holds(t, "changes", p.Changes, []line{{"kept", 16}, {"renamed", 16}, {"transposed", 8}, {"added", 13}, {"left-out", 45}, {"left-out", 1}, {"left-out", 1}})
+	fixture.Holds(t, "changes", p.Changes, []line{
+		{"kept", 16}, {"renamed", 16}, {"transposed", 8}, {"added", 13}, {"left-out", 45}, {"left-out", 1}, {"left-out", 1}, {"added", 0},
+	})
 }
 
 func TestTokenizerIsCarriedOver(t *testing.T) {

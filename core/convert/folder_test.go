@@ -39,10 +39,11 @@ func fileNames(p *export.Plan) string {
 	return strings.Join(names, " ")
 }
 
+// warnings leaves out that of the missing tokenizer, which most small models get.
 func warnings(findings []finding.Finding) string {
 	var codes []string
 	for _, f := range findings {
-		if f.Severity == finding.Warning {
+		if f.Severity == finding.Warning && f.Code != "no-tokenizer" {
 			codes = append(codes, f.Code)
 		}
 	}

@@ -91,6 +91,12 @@ var options = []Option{
 		idle: isPlain,
 	},
 	{
+		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: jobs{worker.Convert},
+		Kind: Menu, Choices: []Choice{{"", "Automatic"}, {option.TokenizerGPT2, "GPT-2’s"}, {option.TokenizerNone, "None"}},
+		read:    as(word, func(q *worker.Query, choice string) { q.Convert.Tokenizer = choice }),
+		offered: func(in inputs) bool { return in.of.IsGPT2 }, idle: isPlain,
+	},
+	{
 		Field: Plain, Label: "Keep names and layout", Help: "Export it as it is, not as a Hugging Face GPT-2.", Jobs: jobs{worker.Convert},
 		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.Plain = true }),
 		offered: func(in inputs) bool { return in.of.IsGPT2 },

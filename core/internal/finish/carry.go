@@ -43,18 +43,25 @@ var (
 func (f *finishing) note(note finding.Finding) { f.findings = append(f.findings, note) }
 
 // carry adds the files that the model is loaded with, and says what is still missing.
-func (f *finishing) carry(l loader) (hasTokenizer bool, err error) {
-	from, also := []*checkpoint.Checkpoint{f.Source}, []string{l.needs}
-	if f.Adapter != nil { // Training may have added tokens.
-		from = slices.Insert(from, 0, f.Adapter)
+func (f *finishing) carry(l loader) error {
+	var from []*checkpoint.Checkpoint
+	for _, c := range f.sources() {
+		from = append(from, &checkpoint.Checkpoint{Files: slices.DeleteFunc(slices.Clone(c.Files), f.replaces)})
 	}
-	if f.CarriesConfig {
+	also := []string{l.needs}
+	if f.CarriesConfig && len(f.specialIDs) == 0 {
 		also = append(also, configName)
 	}
-	if hasTokenizer, err = f.added.Carry(from, also...); err != nil {
-		return false, err
+	if f.text != nil {
+		also = append(also, f.text.unread)
 	}
-	if !hasTokenizer && f.config.Get("vocab_size").IsSet() {
+	hasTokenizer, err := f.added.Carry(from, also...)
+	if err != nil {
+		return err
+	}
+	if f.text != nil {
+		f.added.Extras = append(f.added.Extras, f.text.written...)
+	} else if !hasTokenizer && f.config.Get("vocab_size").IsSet() {
 		f.note(noTokenizer)
 	}
 	if slices.ContainsFunc(f.added.Extras, func(file source.File) bool { return path.Ext(file.Name) == ".py" }) {
@@ -63,13 +70,16 @@ func (f *finishing) carry(l loader) (hasTokenizer bool, err error) {
 		f.note(missingCode)
 	}
 	f.noteLeftBehind()
-	return hasTokenizer, f.noteCutJSON()
+	return f.noteCutJSON()
 }
 
 func (f *finishing) noteLeftBehind() {
 	carried := map[string]bool{configName: true}
 	for _, file := range f.added.Extras {
 		carried[path.Base(file.Name)] = true
+	}
+	if f.text != nil && f.text.found != nil {
+		carried[f.text.found.FileName()] = true // The plan says what was made from it.
 	}
 	var names []string
 	for _, file := range f.Source.Files {

@@ -28,6 +28,11 @@ type Output struct {
 	CarriesConfig bool
 	// MustLoad refuses an output that is known not to load in transformers.
 	MustLoad bool
+	// Converted says that the recipe's config was made here, from a layout that is known.
+	Converted bool
+	// Tokenizer is the value of option.Tokenizer. Plain adds none, whatever the model.
+	Tokenizer string
+	Plain     bool
 }
 
 // A finishing is an output with what is added to it: files, lines of the plan, and findings.
@@ -36,6 +41,9 @@ type finishing struct {
 	config   tree.Node // that the output is loaded with
 	added    export.Recipe
 	findings []finding.Finding
+
+	text       *textPlan   // nil unless it is a model of a known family
+	specialIDs []tree.Item // that the config gains
 }
 
 // Plan completes the output. The findings hold beside an error too.
@@ -45,22 +53,26 @@ func Plan(output Output) (*export.Plan, []finding.Finding, error) {
 		f.config, _ = f.Source.JSON(configName) // The job has read it already.
 	}
 	loader := f.loader()
-	verdict := loader.judge(f.config, outputs(f.Recipe.Entries))
+	tensors := outputs(f.Recipe.Entries)
+	verdict := loader.judge(f.config, tensors)
 	if f.MustLoad {
 		if err := cmp.Or(verdict.Refusal(), loader.refuseUnlessTransformers()); err != nil {
 			return nil, nil, err
 		}
 	}
 	f.findings = verdict.Findings()
-	hasTokenizer, err := f.carry(loader)
-	if err != nil {
+	if err := f.planText(loader, verdict); err != nil {
 		return nil, f.findings, err
 	}
+	if err := f.carry(loader); err != nil {
+		return nil, f.findings, err
+	}
+	f.noteExcessTokens(tensors)
 	if loader.oneFileOnly && f.Options.MaxShardSize > 0 {
 		f.Options.MaxShardSize = 0
 		f.note(unusedShardSize)
 	}
-	f.added.FileName, f.added.Snippet = loader.fileName, f.snippet(loader, verdict, hasTokenizer)
+	f.added.FileName, f.added.Snippet = loader.fileName, f.snippet(loader, verdict)
 	f.added.Checks = append(f.added.Checks, checkWritten(loader, verdict))
 	plan, err := export.New(f.complete(*f.Recipe, verdict), f.Options)
 	return plan, f.findings, err
@@ -68,6 +80,9 @@ func Plan(output Output) (*export.Plan, []finding.Finding, error) {
 
 func (f *finishing) complete(r export.Recipe, verdict *fit.Result) export.Recipe {
 	r.FileName, r.Snippet, r.Fit = f.added.FileName, f.added.Snippet, &verdict.Fit
+	if len(f.specialIDs) > 0 {
+		r.Config = f.withSpecialIDs(cmp.Or(r.Config, f.config))
+	}
 	r.Extras = slices.Concat(r.Extras, f.added.Extras)
 	r.Changes = slices.Concat(r.Changes, f.added.Changes)
 	r.Checks = slices.Concat(r.Checks, f.added.Checks)

@@ -69,7 +69,7 @@ func (l loader) refuseUnlessTransformers() error {
 
 // snippet returns the lines that load the output. One that does not fit gets no from_pretrained,
 // which would fill the gaps with random values and carry on.
-func (f *finishing) snippet(l loader, verdict *fit.Result, hasTokenizer bool) string {
+func (f *finishing) snippet(l loader, verdict *fit.Result) string {
 	known, isKnown := family.Of(f.config)
 	switch {
 	case l == stateDict || verdict.Verdict == finding.DoesNotFit:
@@ -77,7 +77,7 @@ func (f *finishing) snippet(l loader, verdict *fit.Result, hasTokenizer bool) st
 	case l != transformers:
 		return l.snippet
 	case verdict.IsWhole() && isKnown && verdict.Class == known.Family.Causal:
-		return causalSnippet(known.Family.Causal, hasTokenizer)
+		return f.causalSnippet(known.Family.Causal)
 	}
 	return export.TransformersSnippet(f.config)
 }
@@ -90,10 +90,10 @@ func stateDictSnippet(sharded bool) string {
 	return "from safetensors.torch import load_file\n\nstate_dict = load_file(\"OUTPUT/model.safetensors\")"
 }
 
-func causalSnippet(class string, hasTokenizer bool) string {
+func (f *finishing) causalSnippet(class string) string {
 	load := "model = " + class + `.from_pretrained("OUTPUT")`
-	if hasTokenizer {
-		return "from transformers import AutoTokenizer, " + class + "\n\n" + load + "\ntokenizer = AutoTokenizer.from_pretrained(\"OUTPUT\")"
+	if f.text != nil && f.text.usable {
+		return "from transformers import AutoTokenizer, " + class + "\n\n" + load + "\n" + f.text.generatingLines()
 	}
 	return "from transformers import " + class + "\n\n" + load
 }

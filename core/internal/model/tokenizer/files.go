@@ -41,8 +41,8 @@ func Loads(c *checkpoint.Checkpoint) bool {
 	return !needsJSON && otherVocabulary([]*checkpoint.Checkpoint{c}) != "" && (!has(c, "vocab.json") || has(c, "merges.txt"))
 }
 
-// File returns the base name of the file that the tokenizer was read from, which the built-in one has not.
-func (f *Found) File() (name string, ok bool) { return path.Base(f.file.Name), f.file.Name != "" }
+// FileName returns the base name of the file that the tokenizer was read from, or "." for the built-in one.
+func (f *Found) FileName() string { return path.Base(f.file.Name) }
 
 // Size returns one more than the highest id.
 func (f *Found) Size() int { return f.size() }

@@ -45,7 +45,8 @@ func (p *Plan) describeChecks(proofs []proof.Record) []Check {
 		human.Count(len(p.Files), "file"), human.Count(len(p.items), "tensor"))}}
 	if copied > 0 {
 		detail := human.Count(copied, "tensor") +
-			" compared with a fresh read of the source: every bit is equal, and so is every checksum that the source records."
+			" compared with a fresh read of the source: every bit is equal. So is every checksum that the source records; " +
+			"safetensors and legacy files record none."
 		if rounded > 0 {
 			detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), p.options.DType.Torch())
 		}

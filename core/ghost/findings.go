@@ -66,17 +66,19 @@ var (
 	}
 	layersNotMapped = message.Template{
 		Code: "layers-not-mapped", Severity: finding.Info, Basis: finding.NotChecked,
-		Message: "sway's rule compared no layers, because %s.",
+		Message: "No layers were compared by " + ruleOfThumb + ", because %s.",
 	}
 	layersShifted = message.Template{
 		Code: "layers-shifted", Severity: finding.Warning, Basis: finding.Heuristic,
-		Message: "sway's rule deals ids out over the layers in order, which misplaces %s here, starting with %s. By name, it would flag %s.",
-		Fix:     "Go by the bars, which follow the names.",
+		Message: "Ids are dealt out over the layers in order by " + ruleOfThumb +
+			", which misplaces %s here, starting with %s. By name, it would flag %s.",
+		Fix: "Go by the bars, which follow the names.",
 	}
 	layersUneven = message.Template{
 		Code: "layers-uneven", Severity: finding.Info, Basis: finding.Heuristic,
-		Message: "sway's rule flags %s. In our calibration it flagged layers in nearly every run, whether or not the loss had levelled off.",
-		Fix:     "Do not discard a run on this alone: look at its validation loss.",
+		Message: "Flagged by " + ruleOfThumb + ": %s. " +
+			"In our calibration it flagged layers in nearly every run, whether or not the loss had levelled off.",
+		Fix: "Do not discard a run on this alone: look at its validation loss.",
 	}
 	namesUnknown = message.Template{
 		Code: "names-unknown", Severity: finding.Info, Basis: finding.NotChecked,
@@ -89,8 +91,9 @@ var (
 	}
 	noSecondMoment = message.Template{
 		Code: "no-second-moment", Severity: finding.Warning, Basis: finding.NotChecked,
-		Message: "The state has no plain exp_avg_sq for %s, so the size of their gradients cannot be judged, and sway's rule sees only the step count there.",
-		Fix:     "Their floating-point state was still checked for NaN, Inf and zeros.",
+		Message: "The state has no plain exp_avg_sq for %s, so the size of their gradients cannot be judged, and " +
+			ruleOfThumb + " sees only the step count there.",
+		Fix: "Their floating-point state was still checked for NaN, Inf and zeros.",
 	}
 	namesInferred = message.Template{
 		Code: "names-inferred", Severity: finding.Info, Basis: finding.Heuristic,

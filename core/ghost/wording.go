@@ -12,6 +12,9 @@ import (
 	"depickle/internal/lists"
 )
 
+// ruleOfThumb names sway's rule in sentences that a newcomer reads before the rule itself.
+const ruleOfThumb = "the tool dlm-sway's rule of thumb for undertrained runs"
+
 // share spells "3 of 16 parameters".
 func share(some, all []*param) string {
 	return human.Int(len(some)) + " of " + human.Count(len(all), "parameter")
@@ -82,7 +85,8 @@ func (j *judge) summary() string {
 	case len(scanned) == 0:
 		return "The optimizer holds no moments that can be checked, so the run's health cannot be judged."
 	case len(faulty) > 0 && j.report.Verdict != Fail:
-		return fmt.Sprintf("Something went wrong in this run: %s moments in %s. sway's rule does not fail that.", strings.Join(kinds, " or "), share(faulty, j.rows))
+		const missed = "Something went wrong in this run: %s moments in %s. That is missed by " + ruleOfThumb + "."
+		return fmt.Sprintf(missed, strings.Join(kinds, " or "), share(faulty, j.rows))
 	case len(faulty) > 0:
 		return fmt.Sprintf("Something went wrong in this run: %s moments in %s.", strings.Join(kinds, " or "), share(faulty, j.rows))
 	case len(j.withSecondMoment()) == 0:

@@ -84,3 +84,10 @@ func TestCurvesOfNoPointsAndOfExtremeSteps(t *testing.T) {
 		}
 	}
 }
+
+func TestLayerLabelsKeepWhatTellsThemApart(t *testing.T) {
+	chart := barChart{bars: []bar{{label: "model.encoder.layers.0"}, {label: "model.decoder.layers.11"}, {label: "other"}}}
+	if got := strings.Join(chart.tickLabels(), " "); got != "encoder.0 decoder.11 other" {
+		t.Errorf("got %q", got)
+	}
+}

@@ -3,6 +3,7 @@ package view
 import (
 	"fmt"
 	"slices"
+	"unicode/utf8"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -57,6 +58,7 @@ func arguments(args string) Node {
 	}
 	return Group{
 		scroller("Arguments", paragraph),
+		If(shown == args, caption(human.Count(utf8.RuneCountInString(args), "character")+" in all.")),
 		If(shown != args, caption("These are the first "+human.Int(longest)+" characters. “Download report” has the rest.")),
 	}
 }

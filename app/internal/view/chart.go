@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -99,14 +100,28 @@ func (c barChart) levels() axis {
 	return valueAxis(0, high)
 }
 
-// tickLabel keeps the end of a long name, where a layer's number is.
-func tickLabel(name string) string {
+// tickLabels drops the parts that all dotted labels share, so "model.encoder.layers.3" becomes
+// "encoder.3". Of what is still long it keeps the end, where a layer's number is.
+func (c barChart) tickLabels() (labels []string) {
 	const most = 12
-	label := []rune(human.Printable(name))
-	if len(label) > most {
-		return "…" + string(label[len(label)-most+1:])
+	dotted, holders := 0, map[string]int{}
+	for _, b := range c.bars {
+		if parts := strings.Split(b.label, "."); len(parts) > 1 {
+			dotted++
+			for _, part := range slices.Compact(slices.Sorted(slices.Values(parts[:len(parts)-1]))) {
+				holders[part]++
+			}
+		}
 	}
-	return string(label)
+	for _, b := range c.bars {
+		parts := slices.DeleteFunc(strings.Split(b.label, "."), func(part string) bool { return dotted > 1 && holders[part] == dotted })
+		label := []rune(human.Printable(strings.Join(parts, ".")))
+		if len(label) > most {
+			label = append([]rune("…"), label[len(label)-most+1:]...)
+		}
+		labels = append(labels, string(label))
+	}
+	return labels
 }
 
 func (c barChart) render() Node {
@@ -115,9 +130,10 @@ func (c barChart) render() Node {
 	}
 	p := plot{about: c.about + " The values follow in a table.", levels: c.levels(), axis: c.axis}
 	var marks Group
+	labels := c.tickLabels()
 	for i, b := range c.bars {
 		middle := (float64(i) + 0.5) / float64(len(c.bars))
-		p.ticks = append(p.ticks, tick{middle, tickLabel(b.label)})
+		p.ticks = append(p.ticks, tick{middle, labels[i]})
 		sign := func(value float64, s string) Node {
 			return El("text", Class("sign"), at("x", middle), at("y", p.y(value)), Attr("dy", "-4"), Text(s))
 		}
@@ -140,7 +156,7 @@ func (c barChart) legend() Node {
 	return Ul(Class("legend"),
 		If(c.threshold > 0, legendKey("dashed", "Threshold: "+c.spell(c.threshold))),
 		If(slices.ContainsFunc(c.bars, func(b bar) bool { return b.flagged }), Li(Text("▼ Above the threshold"))),
-		If(slices.ContainsFunc(c.bars, func(b bar) bool { return !isFinite(b.value) }), Li(Text("× No finite value"))),
+		If(slices.ContainsFunc(c.bars, func(b bar) bool { return !isFinite(b.value) }), Li(Text("× Unknown or not finite"))),
 	)
 }
 

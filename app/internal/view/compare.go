@@ -76,6 +76,6 @@ func tensorGroup(g compare.Group) Node {
 }
 
 func tensorDifference(t compare.Tensor) Node {
-	what := Td(Class("wide"), text(wording.Difference(t)), caption(t.Note))
+	what := Td(text(wording.Difference(t)), caption(t.Note))
 	return Tr(nameCell(t.Name), what, numberCell(scientific(t.Largest)), numberCell(percent(t.Relative)))
 }

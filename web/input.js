@@ -1,10 +1,17 @@
 // Passes what the user does to Go. These listeners are in place before the first
 // screen shows, so nothing done while the program starts is lost.
 
+/**
+ * What the first click of a double click was on. The second must not press what has appeared there since.
+ * @type {Element | null}
+ */
+let firstClicked = null;
+
 for (const type of ["click", "input", "change", "keydown", "scroll"]) {
   addEventListener(type, (event) => {
     const element = event.target.closest?.(`[data-on-${type}]`);
-    if (!element) return;
+    if (type === "click" && event.detail === 1) firstClicked = element;
+    if (!element || (type === "click" && event.detail > 1 && element !== firstClicked)) return;
     if (type === "keydown") {
       if (event.ctrlKey || event.metaKey || event.altKey) return;
       if (!element.dataset.keys?.split(" ").includes(event.key)) return;

@@ -84,13 +84,8 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 		return nil, err
 	}
 	w.stripPrefix()
-	if others := slices.DeleteFunc(c.Candidates(), func(other string) bool { return other == w.Path }); path == "" && len(others) > 0 {
-		w.Findings = append(w.Findings, finding.Finding{
-			Severity: finding.Warning, Code: "several-candidates", Path: w.Path,
-			Message:  fmt.Sprintf("There are several candidates for the weights. Taken: %s. Also there: %s.", describePath(w.Path), human.List(others, 8)),
-			Fix:      "Select another if you want that one alone.",
-			Question: ask.For(option.Select, others...),
-		})
+	if path == "" {
+		c.noteChoice(w)
 	}
 	return w, nil
 }

@@ -80,12 +80,12 @@ func Printable(text string) string {
 	return out.String()
 }
 
-// ParseBytes reads a size such as "5GB", "500 MiB" or "1000000".
+// ParseBytes reads a size such as "5GB", "5G", "500 MiB" or "1000000".
 func ParseBytes(text string) (int64, error) {
 	upper := strings.ToUpper(strings.TrimSpace(text))
 	number := strings.TrimRightFunc(upper, unicode.IsLetter)
 	factor := map[string]float64{
-		"": 1, "B": 1, "KB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12,
+		"": 1, "B": 1, "K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "KB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12,
 		"KIB": 1 << 10, "MIB": 1 << 20, "GIB": 1 << 30, "TIB": 1 << 40,
 	}[upper[len(number):]]
 	value, err := strconv.ParseFloat(strings.TrimSpace(number), 64)

@@ -21,7 +21,10 @@ func TestWording(t *testing.T) {
 }
 
 func TestParseBytes(t *testing.T) {
-	for text, want := range map[string]int64{"5GB": 5e9, "1.5 gib": 3 << 29, "200": 200, "0": 0, "-1GB": 0, "5 parsecs": 0, "": 0, "1e30": 0} {
+	for text, want := range map[string]int64{
+		"5GB": 5e9, "5G": 5e9, "500m": 5e8, "1.5 gib": 3 << 29, "200": 200,
+		"0": 0, "-1GB": 0, "1,5G": 0, "5 parsecs": 0, "": 0, "1e30": 0,
+	} {
 		if got, err := human.ParseBytes(text); got != want || (err == nil) != (want > 0) {
 			t.Errorf("%q gives %d, %v; want %d", text, got, err, want)
 		}

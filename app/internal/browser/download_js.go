@@ -63,6 +63,16 @@ func (p *Page) SaveOffline() {
 	download("depickle.html", global.Get("Blob").New([]any{host.Call("source")}))
 }
 
+// Discard removes the staged outputs of one job, as soon as their download has had time to finish.
+func (p *Page) Discard(outputs ...Output) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, output := range outputs {
+		p.staging.release(p.staged[output.ID].area)
+		delete(p.staged, output.ID)
+	}
+}
+
 // Clear removes every staged output, each as soon as its download has had time to finish.
 func (p *Page) Clear() {
 	p.mu.Lock()

@@ -111,6 +111,15 @@ func (s *staging) hold(area string) {
 	s.held[area] = true
 }
 
+func (s *staging) release(area string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.held[area] {
+		delete(s.held, area)
+		go s.remove(area)
+	}
+}
+
 func (s *staging) clear() {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -17,6 +17,7 @@ const (
 	Choose       Action = "choose"      // a checkpoint, as RefText spells it
 	Close        Action = "close"       // likewise
 	RemoveFile   Action = "remove-file" // its ID
+	Undo         Action = "undo"        // the last replacement of a file
 	Clear        Action = "clear"
 	Show         Action = "show"          // a job
 	Edit         Action = "edit"          // the Field that takes the control's value
@@ -27,8 +28,10 @@ const (
 	WriteFolder  Action = "write-folder"
 	Cancel       Action = "cancel"
 	Retry        Action = "retry"
-	Revise       Action = "revise"   // give up the output and go back to the options
-	Download     Action = "download" // an output's name, or nothing for all
+	Revise       Action = "revise"        // go back from the output to its options
+	Download     Action = "download"      // an output's name, or nothing for all
+	DownloadKept Action = "download-kept" // an Outcome's ID
+	DiscardKept  Action = "discard-kept"  // likewise
 	SaveReport   Action = "save-report"
 	SaveOffline  Action = "save-offline"
 	Copy         Action = "copy" // the text
@@ -48,14 +51,15 @@ const (
 
 // The elements that the state moves the keyboard or the scroll position to.
 const (
-	HeadingID = "heading"
-	OutcomeID = "outcome"
-	ProblemID = "problem"
-	WriteID   = "write"
-	CancelID  = "cancel"
-	TableID   = "tensors"
-	DetailID  = "detail"
-	CallsID   = "calls"
+	HeadingID  = "heading"
+	OutcomeID  = "outcome"
+	ProblemID  = "problem"
+	WriteID    = "write"
+	ProgressID = "progress"
+	CancelID   = "cancel"
+	TableID    = "tensors"
+	DetailID   = "detail"
+	CallsID    = "calls"
 )
 
 // TabID returns the ID of the button that shows a job.
@@ -67,13 +71,19 @@ func (s *State) act(a browser.Action) {
 		s.cancel()
 	case Clear:
 		s.clear()
+	case DownloadKept:
+		s.downloadKept(a.Arg)
+	case DiscardKept:
+		unwanted := s.keptByID(a.Arg)
+		s.discard(func(o *Outcome) bool { return o == unwanted })
+		s.focus("#" + HeadingID)
 	case Copy:
 		s.Copied = a.Arg
 		s.host.Copy(a.Arg)
 	case SaveOffline:
 		s.host.SaveOffline()
 	case OpenSample:
-		s.host.OpenSample(a.Arg)
+		s.openSample(a.Arg)
 	case Retry:
 		s.forgive()
 		s.focus("#" + HeadingID)
@@ -93,6 +103,8 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 	case RemoveFile:
 		id, _ := strconv.Atoi(a.Arg)
 		s.removeFiles(func(_ *worker.Set, f browser.File) bool { return f.ID == id })
+	case Undo:
+		s.undoReplacement()
 	case Show:
 		s.show(worker.Job(a.Arg))
 		s.focus("#" + TabID(s.Job)) // A link that led here has gone.
@@ -118,10 +130,10 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 	case WriteFolder:
 		s.host.PickFolder()
 	case Revise:
-		s.discardOutcome()
+		s.revise()
 		s.focus("#" + WriteID)
 	case Download:
-		s.download(a.Arg)
+		s.download(s.Verified(), a.Arg)
 	case SaveReport:
 		s.saveReport()
 	default:
@@ -138,6 +150,12 @@ func (s *State) show(job worker.Job) {
 }
 
 func (s *State) edit(field Field, value string) {
+	if value == OtherPath {
+		s.typed[field] = true
+		s.focus("#" + string(field))
+		return
+	}
+	s.typed[field] = s.typed[field] && value != ""
 	// Pressing a button ends an edit. If the notice above it went, the button would move before it is released.
 	notice := s.Notice
 	s.forgive()

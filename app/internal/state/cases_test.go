@@ -17,11 +17,12 @@ import (
 // eachCase opens every case of a job in three ways, none of which may change what follows.
 func eachCase(t *testing.T, job string, test func(*session, fixture.Case)) {
 	t.Helper()
+	cases := slices.DeleteFunc(fixture.Glob(t, "*/*"), func(c fixture.Case) bool { return c.Job != job })
+	if len(cases) == 0 {
+		t.Fatalf("no case has the job %s", job)
+	}
 	shared := newSession(t)
-	for _, c := range fixture.Glob(t, "*/*") {
-		if c.Job != job {
-			continue
-		}
+	for _, c := range cases {
 		t.Run(c.Name+"/dropped", func(t *testing.T) {
 			s := newSession(t)
 			s.drop(c.Paths()...)
@@ -31,7 +32,7 @@ func eachCase(t *testing.T, job string, test func(*session, fixture.Case)) {
 			s, files := newSession(t), fixture.Files(t, c.Paths()...)
 			for i, f := range files {
 				if files[i].Name = path.Base(f.Name); strings.Count(f.Name, "/") > 1 {
-					return // Subfolders need "Choose folder".
+					t.Skip(`subfolders need "Choose folder"`)
 				}
 			}
 			s.event(s.dropping(files...))
@@ -121,6 +122,9 @@ func TestEveryExtractAndLoad(t *testing.T) {
 	for name, job := range map[string]worker.Job{"lora-extract": worker.Extract, "lora-load": worker.Load} {
 		eachCase(t, name, func(s *session, c fixture.Case) {
 			if s.Current.LoRA.Role == lora.RoleNone && c.Lora["ok"] == false {
+				if slices.Contains(s.Jobs, worker.Extract) {
+					s.t.Errorf("extracting is offered for %s, which has no adapter", s.Current.Name)
+				}
 				return
 			}
 			if s.open(job); job == worker.Extract {
@@ -164,9 +168,25 @@ func TestEveryOfferedScreenComesToRest(t *testing.T) {
 				t.Errorf("%s: %s is %s with the report %+v", c.Name, job, s.Phase(), r)
 			}
 			if job == worker.Inspect {
-				s.do(state.PickRow, "0")
-				s.do(state.Toggle, "/0")
+				s.lookInside(c)
 			}
 		}
+	}
+}
+
+// lookInside opens the first tensor and the first branch, where there are any.
+func (s *session) lookInside(c fixture.Case) {
+	s.t.Helper()
+	s.do(state.PickRow, "0")
+	if preview, problem := s.Preview(); s.Table.Window.Matching > 0 && preview == nil && problem == "" {
+		s.t.Errorf("%s: the first tensor has neither values nor a reason", c.Name)
+	}
+	top := s.Tree[""].List
+	if len(top) == 0 || top[0].Children == 0 {
+		return
+	}
+	s.do(state.Toggle, "/0")
+	if opened := s.Tree["/0"]; opened.Total != top[0].Children || len(opened.List) == 0 {
+		s.t.Errorf("%s: %s has %d children, and opens to %d of %d", c.Name, top[0].Path, top[0].Children, len(opened.List), opened.Total)
 	}
 }

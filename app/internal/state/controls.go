@@ -15,11 +15,13 @@ type Option struct {
 	Jobs                     jobs
 	Kind                     Kind
 	Choices                  []Choice // of a Menu; the first is its default
+	More                     []Choice // the unlikely ones, which stand apart
 
-	read    reader                // is not called for an empty field
-	found   func(inputs) []string // further choices, which the files give
-	offered func(inputs) bool     // without it, the control shows only while it is asked for or set
-	idle    func(inputs) bool     // another option leaves this one without effect
+	read    reader                     // is not called for an empty field
+	found   func(inputs) []string      // further choices, which the files give
+	holder  func(inputs) *worker.Entry // of the tree in which it names a path
+	offered func(inputs) bool          // without it, the control shows only while it is asked for or set
+	idle    func(inputs) bool          // another option leaves this one without effect
 
 	answers    string // the option that jobs ask for, where that is not Field
 	neededBy   string // the code of the refusal that only waits for this
@@ -43,6 +45,9 @@ const (
 // A Choice is one value of an option.
 type Choice struct{ Value, Label string }
 
+// OtherPath is the choice that turns a menu of paths into a field to type one in.
+const OtherPath = "…"
+
 func (o Option) isAskedBy(q finding.Question) bool {
 	return q.Option == string(o.Field) || q.Option == o.answers
 }
@@ -64,14 +69,33 @@ func (s *State) Controls() (controls []Option) {
 		if !slices.Contains(o.Jobs, s.Job) {
 			continue
 		}
-		_, asked := questionAbout(o, s.Report(s.Job))
+		_, asked := questionAbout(o, s.lastReport(s.Job))
 		wanted := s.Fields.On(o.Field) || o.offered != nil && o.offered(in)
 		if asked || wanted && !o.isIdle(in) {
 			o.Choices = s.choices(o, in)
+			if o.holder != nil {
+				o = s.withBranches(o, o.holder(in))
+			}
 			controls = append(controls, o)
 		}
 	}
 	return controls
+}
+
+// withBranches lets an option take any path of a checkpoint's tree.
+func (s *State) withBranches(o Option, e *worker.Entry) Option {
+	for _, path := range e.Branches {
+		if !slices.Contains(o.Choices, Choice{path, path}) {
+			o.More = append(o.More, Choice{path, path})
+		}
+	}
+	if s.typed[o.Field] {
+		o.Kind, o.Choices, o.More = Typed, slices.Concat(o.Choices[1:], o.More), nil
+		o.Placeholder, o.Help = "Automatic", "A path as “Inspect” spells it."
+		return o
+	}
+	o.More = append(o.More, Choice{OtherPath, "Another path…"})
+	return o
 }
 
 func (o Option) isIdle(in inputs) bool { return o.idle != nil && o.idle(in) }
@@ -93,7 +117,7 @@ func (s *State) choices(o Option, in inputs) []Choice {
 	if o.found != nil {
 		values = o.found(in)
 	}
-	question, _ := questionAbout(o, s.Report(s.Job))
+	question, _ := questionAbout(o, s.lastReport(s.Job))
 	values = slices.Concat(values, question.Choices, s.proposed[o.Field])
 	if o.Kind == Menu {
 		values = append(values, s.Fields[o.Field])
@@ -110,7 +134,7 @@ func (s *State) choices(o Option, in inputs) []Choice {
 // keepChoices remembers what a question proposed, since the report that follows its answer no longer asks.
 func (s *State) keepChoices(field Field) {
 	for _, o := range options {
-		if question, asked := questionAbout(o, s.Report(s.Job)); asked && o.Field == field && o.Kind != Proposal {
+		if question, asked := questionAbout(o, s.lastReport(s.Job)); asked && o.Field == field && o.Kind != Proposal {
 			s.proposed[field] = question.Choices
 		}
 	}

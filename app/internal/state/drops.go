@@ -34,9 +34,17 @@ func (s *State) stopListing() {
 	}
 }
 
+// openSample opens one, however many clicks come before its files do.
+func (s *State) openSample(name string) {
+	if !s.sampling && !s.Opening() && s.Current == nil {
+		s.sampling = true
+		s.host.OpenSample(name)
+	}
+}
+
 func (s *State) listed(event browser.Dropped) {
 	done := s.line.listings[0]
-	s.line.listings = s.line.listings[1:]
+	s.line.listings, s.sampling = s.line.listings[1:], false
 	switch {
 	case done.unwanted:
 	case event.Err != nil:
@@ -62,14 +70,20 @@ func (s *State) dropped(files []browser.File) {
 		return
 	}
 	s.forgive()
-	s.discardOutcome()
 	s.drops = append(s.drops, drops...)
 }
 
 var adapterFile = regexp.MustCompile(`adapter|training_state|trainer_state|optim|sched|scaler|rng`)
 
-// completable lists the checkpoints on screen that new files may belong to, the likeliest first.
+// completable lists the checkpoints that new files may belong to, the likeliest first.
 func (s *State) completable(files []browser.File) []worker.Ref {
+	if s.early != nil && s.set(s.early.ID) != nil {
+		return append([]worker.Ref{s.early.Checkpoints[0].Ref}, s.onScreen(files)...)
+	}
+	return s.onScreen(files)
+}
+
+func (s *State) onScreen(files []browser.File) []worker.Ref {
 	if s.Current == nil {
 		return nil
 	}
@@ -85,25 +99,47 @@ func (s *State) completable(files []browser.File) []worker.Ref {
 
 // opened takes in the set that a drop or a removal made.
 func (s *State) opened(task *Task, set *worker.Set) {
-	if completed := s.Entry(set.Completes); completed != nil {
+	isWrongDrop := set.Refusal != "" && task.replaces == 0
+	if o := s.Verified(); isWrongDrop && o != nil && !o.Taken() {
+		s.Notice = "That was not opened. " + set.Refusal
+		return
+	}
+	if !isWrongDrop {
+		s.discard((*Outcome).Taken)
+	}
+	switch completed, old := s.Entry(set.Completes), s.set(task.replaces); {
+	case completed != nil:
+		if s.IsEarly(completed) {
+			s.choose(completed)
+		}
+		s.forgetEarly()
 		s.completed(task, completed, set)
-	} else if old := s.set(task.replaces); old != nil {
+	case old != nil:
 		s.replace(old, set)
-	} else {
+	case set.Misfit != "":
+		s.forgetEarly()
+		s.keepForItsWeights(set)
+	default:
+		s.forgetEarly()
 		s.add(set)
 	}
 	s.focus("#" + HeadingID)
 }
 
 func (s *State) add(set *worker.Set) {
-	s.Sets = slices.DeleteFunc(s.Sets, isDeadEnd)
+	s.leave() // While its partner is still the same.
+	s.Current, s.Sets = nil, slices.DeleteFunc(s.Sets, isDeadEnd)
 	s.makeNamesUnique(set)
 	s.Sets = append(s.Sets, set)
-	switch s.choose(likeliest(set)); {
-	case s.Current.Broken || s.usesTwo():
+	s.see(set.Checkpoints...)
+	s.choose(likeliest(set))
+	_, with := s.Pair()
+	bothInUse := len(set.Checkpoints) == 2 && with != nil && s.Partner(s.Job).Set == set.ID
+	switch {
+	case s.Current.Broken || bothInUse:
 	case len(set.Checkpoints) > 1:
 		s.Notice = fmt.Sprintf("There are %d checkpoints here. Choose another under “Open checkpoints”.", len(set.Checkpoints))
-	case len(s.Sets) > 1:
+	case len(s.Sets) > 1 && with == nil:
 		s.Notice = "Opened by itself. What you dropped before is still under “Open checkpoints”."
 	}
 }
@@ -111,6 +147,7 @@ func (s *State) add(set *worker.Set) {
 // completed takes in a set that is the one of e with the task's files added.
 func (s *State) completed(task *Task, e *worker.Entry, set *worker.Set) {
 	old, added := s.set(e.Set), task.request.Open.Files
+	s.replacement = newReplacement(old, set, s.Fields)
 	s.replace(old, set)
 	for _, f := range set.Files {
 		if slices.Contains(added, f.ID) {
@@ -121,9 +158,6 @@ func (s *State) completed(task *Task, e *worker.Entry, set *worker.Set) {
 	s.Notice = fmt.Sprintf("Added %s to %s.", task.subject, human.Clip(whole.Name, 80))
 	if !e.HasWeights && whole.HasWeights { // It has the name of the new files now.
 		s.Notice = fmt.Sprintf("Opened %s together with %s, which you dropped before.", task.subject, human.Clip(e.Name, 80))
-	}
-	if lost := len(old.Files) + len(added) - len(set.Files); lost > 0 {
-		s.Notice += fmt.Sprintf(" That replaces %s of the same name.", human.Count(lost, "file"))
 	}
 	if whole == s.Current && whole.Summary.OptimizerBytes > 0 && e.Summary.OptimizerBytes == 0 && e.HasWeights && !e.Broken {
 		s.show(worker.Health)
@@ -138,6 +172,7 @@ func (s *State) replace(old, set *worker.Set) {
 	s.Sets = slices.Delete(s.Sets, at, at+1)
 	s.makeNamesUnique(set)
 	s.Sets = slices.Insert(s.Sets, at, set)
+	s.inherit(old, set)
 
 	survived := true
 	follow := func(e *worker.Entry) *worker.Entry {

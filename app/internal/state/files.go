@@ -59,13 +59,10 @@ func (s *State) removeFiles(unwanted func(*worker.Set, browser.File) bool) {
 			s.forgive()
 			s.open(rest, nil, set.ID)
 		case len(s.Sets) == 1:
-			s.clear()
+			s.closeAll()
 		default:
 			s.Sets = slices.Delete(s.Sets, i, i+1)
 			s.afterClosing(set)
-		}
-		if o := s.Outcome; o != nil && (o.query.Of.Set == set.ID || o.query.With.Set == set.ID) {
-			s.discardOutcome()
 		}
 		return
 	}
@@ -87,13 +84,18 @@ func (s *State) afterClosing(closed *worker.Set) {
 	}
 }
 
-// clear returns to the first screen. Ending the worker gives back its memory.
 func (s *State) clear() {
+	s.closeAll()
+	s.host.Clear()
+	s.kept = nil
+}
+
+// closeAll returns to the first screen. Ending the worker gives back its memory.
+func (s *State) closeAll() {
 	s.stopListing()
 	s.restartWorker()
-	s.host.Clear()
 	fresh := New(s.host, s.Version)
-	fresh.Abilities, fresh.line = s.Abilities, s.line
+	fresh.Abilities, fresh.line, fresh.kept = s.Abilities, s.line, s.kept
 	*s = *fresh
 	s.focus("#" + HeadingID)
 }

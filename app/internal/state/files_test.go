@@ -147,6 +147,7 @@ func TestRemovingFiles(t *testing.T) {
 	s := newSession(t)
 	s.drop("sharded/ranks/model_rank_0.pt", "sharded/ranks/model_rank_1.pt")
 	s.write("sharded/ranks")
+	s.do(state.Download, "")
 	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[1].ID))
 	if s.expect(state.PhaseFailed, worker.Convert); s.clears != 1 {
 		t.Errorf("the output was cleared %d times, want once", s.clears)

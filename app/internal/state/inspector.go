@@ -75,17 +75,17 @@ func (s *State) Preview() (*core.Preview, string) {
 	if s.Picked == nil || !s.isAnswered(s.previewQuery()) {
 		return nil, ""
 	}
-	if known := s.results[worker.Preview]; known.Preview == nil {
+	known := s.results[slotOf(s.previewQuery())]
+	if known.Preview == nil {
 		return nil, known.Report.Error
 	}
-	return s.results[worker.Preview].Preview, ""
+	return known.Preview, ""
 }
 
 // Scanned reports whether the visible inspection has read every tensor.
-func (s *State) Scanned() bool {
-	known := s.results[worker.Inspect].query
-	return known.Scan && known.Of == s.Current.Ref
-}
+func (s *State) Scanned() bool { return s.inspection().query.Scan }
+
+func (s *State) inspection() result { return s.results[slot{worker.Inspect, s.Current.Ref}] }
 
 func (s *State) previewQuery() worker.Query {
 	return worker.Query{Job: worker.Preview, Of: s.Current.Ref, Tensor: s.Picked.Index}
@@ -206,7 +206,12 @@ func (s *State) nextLookup() (worker.Request, bool) {
 		Offset: max(s.Table.top-spareRows, 0) / step * step, Limit: visibleRows + 2*spareRows + step,
 	}
 	if rows != s.Table.shown {
-		return worker.Request{Rows: &rows}, true
+		request := worker.Request{Rows: &rows}
+		if last := s.line.rows; last.Of != rows.Of || last.Scanned != rows.Scanned {
+			request.Faults = s.inspection().Faults
+		}
+		s.line.rows = rows
+		return request, true
 	}
 	for place, node := range s.Tree {
 		if node.wantsMore {

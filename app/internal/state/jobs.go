@@ -3,7 +3,6 @@ package state
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -19,9 +18,21 @@ func isFull(e *worker.Entry) bool    { return e.LoRA.Role == lora.RoleFull }
 func isBase(e *worker.Entry) bool    { return e.HasWeights && !isAdapter(e) && !isFull(e) }
 
 // likeliest returns the checkpoint that a set was probably dropped for: an adapter
-// before its base, sound weights before others, and the last step of a run.
+// before its base, sound weights before others, and the last step of a run. Unless its
+// base came with it, an adapter that has training state goes before one that has none.
 func likeliest(set *worker.Set) *worker.Entry {
-	best := set.Checkpoints[0]
+	best, hasBase := set.Checkpoints[0], slices.ContainsFunc(set.Checkpoints, isBase)
+	promise := func(e *worker.Entry) int {
+		switch {
+		case e.Broken || !e.HasWeights:
+			return 0
+		case !isAdapter(e):
+			return 1
+		case !e.HasState || hasBase:
+			return 2
+		}
+		return 3
+	}
 	for _, e := range set.Checkpoints[1:] {
 		// Of two copies in one folder, transformers too takes the safetensors.
 		isUsual := path.Dir(e.Name) == path.Dir(best.Name) && strings.HasPrefix(path.Base(e.Name), "model.safetensors")
@@ -31,16 +42,6 @@ func likeliest(set *worker.Set) *worker.Entry {
 		}
 	}
 	return best
-}
-
-func promise(e *worker.Entry) int {
-	switch {
-	case e.Broken || !e.HasWeights:
-		return 0
-	case isAdapter(e):
-		return 2
-	}
-	return 1
 }
 
 func isEarlier(a, b *worker.Entry) bool {
@@ -55,30 +56,6 @@ func isPair(set *worker.Set) bool {
 	a, b := set.Checkpoints[0], set.Checkpoints[1]
 	top := func(e *worker.Entry) string { name, _, _ := strings.Cut(e.Name, "/"); return name }
 	return !a.Broken && !b.Broken && top(a) != top(b) && isAdapter(a) == isAdapter(b) && a.HasWeights == b.HasWeights
-}
-
-// choose shows a checkpoint. Options start afresh, since one model's head count is not
-// another's, unless it has an output waiting.
-func (s *State) choose(e *worker.Entry) {
-	if e == nil || e == s.Current {
-		return
-	}
-	s.forgive()
-	s.Current, s.Fields, s.Inspector, s.proposed = e, Fields{}, Inspector{}, map[Field][]string{}
-	if s.Outcome != nil && s.Outcome.shown == e {
-		s.Fields = maps.Clone(s.Outcome.fields)
-	}
-	s.Jobs = s.fittingJobs()
-	s.Job, s.guessed = s.Jobs[0], true
-}
-
-// switchTo keeps the question when the user goes from one checkpoint to the next.
-func (s *State) switchTo(e *worker.Entry) {
-	job, chosen := s.Job, !s.guessed
-	if s.choose(e); chosen && !s.Current.Broken && !job.Writes() {
-		s.show(job)
-		s.guessed = false
-	}
 }
 
 func (s *State) fittingJobs() (jobs []worker.Job) {
@@ -156,7 +133,7 @@ func (s *State) Partners(job worker.Job) []*worker.Entry {
 	return slices.DeleteFunc(s.neighbours(), func(e *worker.Entry) bool { return !canPair(job, s.Current, e) })
 }
 
-// neighbours lists the other checkpoints: those of the same drop first, and the nearest in the list before others.
+// neighbours lists the other checkpoints: those of the same drop first, then the last on screen, then the nearest in the list.
 func (s *State) neighbours() []*worker.Entry {
 	var siblings, others []*worker.Entry
 	entries := s.Entries()
@@ -172,6 +149,9 @@ func (s *State) neighbours() []*worker.Entry {
 			}
 		}
 	}
+	lastSeenFirst := func(a, b *worker.Entry) int { return s.seen[b.Ref] - s.seen[a.Ref] }
+	slices.SortStableFunc(siblings, lastSeenFirst)
+	slices.SortStableFunc(others, lastSeenFirst)
 	return append(siblings, others...)
 }
 
@@ -198,9 +178,4 @@ func (s *State) pair(job worker.Job) (of, with *worker.Entry) {
 		return with, of
 	}
 	return of, with
-}
-
-func (s *State) usesTwo() bool {
-	_, with := s.Pair()
-	return with != nil
 }

@@ -143,10 +143,10 @@ var options = []Option{
 // subtree returns the row that chooses the weights inside one of a job's checkpoints.
 func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Entry, set func(*worker.Query, string)) Option {
 	return Option{
-		Field: field, Label: label, Help: "The subtree to take.", Jobs: in, answers: option.Select,
+		Field: field, Label: label, Help: "The part of the file to take.", Jobs: in, holder: holder, answers: option.Select,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, found: func(in inputs) []string { return holder(in).Summary.Candidates },
 		read:    as(word, set),
-		offered: func(in inputs) bool { return len(holder(in).Summary.Candidates) > 1 }, ofPair: field != Select,
+		offered: func(in inputs) bool { return len(holder(in).Branches) > 0 }, ofPair: field != Select,
 	}
 }
 

@@ -2,6 +2,7 @@ package state
 
 import (
 	"maps"
+	"slices"
 	"time"
 
 	"depickle/app/internal/browser"
@@ -13,31 +14,39 @@ import (
 // An Outcome is how a job that wrote ended.
 type Outcome struct {
 	browser.Saved
+	ID     int
 	Report *core.Report
 	Took   time.Duration
+	Source string // the names of its checkpoints, which may have been closed since
 
-	query  worker.Query
-	shown  *worker.Entry // the checkpoint that was on screen
-	fields Fields        // with these options
+	query      worker.Query
+	downloaded map[string]bool // by name
+	setAside   bool            // the user went back to the options
+	fromList   bool            // it was downloaded from [State.Waiting]
 }
 
 // A wish to write waits until the plan for the options on screen is there.
 type wish struct{ folder *browser.Folder }
 
-// outcome returns the last outcome if it is that of the job, checkpoints and options on screen.
+// outcome returns that of the job, checkpoints and options on screen, or nil.
 func (s *State) outcome() *Outcome {
-	if s.Outcome == nil || s.Current == nil || s.Outcome.query.Job != s.Job {
+	if s.Current == nil || !s.Job.Writes() {
 		return nil
 	}
-	if q, mistakes := s.query(s.Job); len(mistakes) > 0 || q.Key() != s.Outcome.query.Key() {
+	q, mistakes := s.query(s.Job)
+	if len(mistakes) > 0 {
 		return nil
 	}
-	return s.Outcome
+	matches := func(o *Outcome) bool { return o != nil && !o.setAside && o.query.Key() == q.Key() }
+	if matches(s.unverified) {
+		return s.unverified
+	}
+	return find(s.kept, matches)
 }
 
 // Verified returns the output that the visible screen offers, or nil.
 func (s *State) Verified() *Outcome {
-	if o := s.outcome(); o != nil && o.Report.Verification != nil && !s.isListing() {
+	if o := s.outcome(); o != nil && o.Report.Verification != nil && !s.Opening() {
 		return o
 	}
 	return nil
@@ -55,8 +64,8 @@ func (s *State) write() {
 	folder := s.wish.folder
 	s.wish = nil
 	q, mistakes := s.query(s.Job)
-	for field := range mistakes {
-		s.focus("#" + string(field))
+	if len(mistakes) > 0 {
+		s.focus("#" + string(slices.Min(slices.Collect(maps.Keys(mistakes)))))
 		return
 	}
 	planned := s.Report(s.Job)
@@ -67,9 +76,10 @@ func (s *State) write() {
 		s.focus("#" + ProblemID)
 		return
 	}
-	s.discardOutcome()
+	s.revise()
+	s.discard((*Outcome).Taken)
 	s.start(worker.Request{Query: &q, Write: true}, folder)
-	s.focus("#" + CancelID)
+	s.focus("#" + ProgressID) // On "Cancel", a second Enter would undo the first.
 }
 
 // TooLarge says why this browser cannot stage the planned output for download, if so.
@@ -88,8 +98,8 @@ func (s *State) saved(event browser.Saved) {
 		s.Task.saved = event
 	case event.Folder != "": // From here on, the cancel came a moment too late.
 		s.Notice = "The job had just finished. Its verified files are in the folder “" + event.Folder + "”."
-	case s.Outcome == nil:
-		s.host.Clear()
+	default:
+		s.host.Discard(event.Outputs...)
 	}
 }
 
@@ -98,38 +108,22 @@ func (t *Task) hasCommitted() bool { return t != nil && len(t.saved.Outputs) > 0
 
 func (s *State) written(task *Task, reply worker.Reply) {
 	s.Notice, s.Copied = "", ""
-	s.Outcome = &Outcome{
-		Saved: task.saved, Report: reply.Report, Took: reply.Took,
-		query: *task.request.Query, shown: s.Current, fields: maps.Clone(s.Fields),
+	q := *task.request.Query
+	o := &Outcome{
+		Saved: task.saved, ID: task.request.ID, Report: reply.Report, Took: reply.Took, Source: s.Entry(q.Of).Name,
+		query: q, downloaded: map[string]bool{},
 	}
 	if reply.Report.Verification == nil {
-		s.failure = refusal(reply.Report)
+		s.unverified, s.failure = o, refusal(reply.Report)
 		s.focus("#" + ProblemID)
 		return
 	}
-	s.used[task.request.Query.With] = true
+	if with := s.Entry(q.With); with != nil {
+		o.Source += " with " + with.Name
+	}
+	s.discard(func(earlier *Outcome) bool { return earlier.query.Key() == q.Key() })
+	s.kept, s.used[q.With] = append(s.kept, o), true
 	s.focus("#" + OutcomeID)
-}
-
-func (s *State) discardOutcome() {
-	if s.Outcome != nil {
-		s.host.Clear()
-	}
-	s.Outcome = nil
-}
-
-func (s *State) download(name string) {
-	o := s.Verified()
-	if o == nil || o.Folder != "" {
-		return
-	}
-	var wanted []browser.Output
-	for _, output := range o.Outputs {
-		if name == "" || name == output.Name {
-			wanted = append(wanted, output)
-		}
-	}
-	s.host.Download(wanted...)
 }
 
 // saveReport gives the report of the visible job. Until a conversion has run, that

@@ -3,6 +3,7 @@ package state
 import (
 	"fmt"
 	"math"
+	"regexp"
 	"strconv"
 	"strings"
 
@@ -34,8 +35,14 @@ func on(set func(*worker.Query)) reader {
 
 func word(text string) (string, error) { return text, nil }
 
+// A separator counts only between groups of three digits. Elsewhere it may be a decimal comma.
+var grouped = regexp.MustCompile(`^[1-9]\d{0,2}([,_ ]\d{3})+$`)
+
 func whole(text string) (int64, error) {
-	n, err := strconv.ParseInt(strings.NewReplacer(",", "", "_", "", " ", "").Replace(text), 10, 64)
+	if grouped.MatchString(text) {
+		text = strings.NewReplacer(",", "", "_", "", " ", "").Replace(text)
+	}
+	n, err := strconv.ParseInt(text, 10, 64)
 	if err != nil || n < 0 {
 		return 0, mistake("Give a whole number, such as 12.")
 	}
@@ -54,6 +61,9 @@ func size(text string) (int64, error) {
 	bytes, err := human.ParseBytes(text)
 	if err != nil {
 		return 0, mistake("Give a size, such as 5GB or 500MB.")
+	}
+	if _, err := strconv.ParseFloat(text, 64); err == nil && bytes < 1000 {
+		return 0, mistake(fmt.Sprintf("Is that %[1]sGB or %[1]sMB? Add the unit.", text))
 	}
 	return bytes, nil
 }

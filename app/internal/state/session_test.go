@@ -31,6 +31,8 @@ type session struct {
 	scratch  string
 	sent     int
 	clears   int
+	samples  int
+	warns    bool              // on leaving
 	stops    int               // of listings
 	texts    map[string][]byte // downloaded
 }
@@ -64,16 +66,17 @@ func (h host) Cancel() {
 
 func (h host) Clear()                                { h.s.clears++ }
 func (h host) DownloadText(name string, text []byte) { h.s.texts[name] = text }
+func (h host) WarnOnLeave(warn bool)                 { h.s.warns = warn }
+func (h host) OpenSample(string)                     { h.s.samples++ }
+func (h host) Discard(...browser.Output)             { h.s.clears++ }
 func (host) Copy(string)                             {}
 func (host) Download(...browser.Output)              {}
 func (host) Focus(string)                            {}
-func (host) OpenSample(string)                       {}
 func (host) PickFolder()                             {}
 func (host) Reveal(string)                           {}
 func (host) SaveOffline()                            {}
 func (host) ScrollTo(string, float64)                {}
 func (host) SetTitle(string)                         {}
-func (host) WarnOnLeave(bool)                        {}
 
 type sink struct {
 	source.Sink

@@ -17,6 +17,7 @@ type Host interface {
 	Cancel()
 	Clear()
 	Copy(text string)
+	Discard(outputs ...browser.Output)
 	Download(outputs ...browser.Output)
 	DownloadText(name string, text []byte)
 	Focus(selector string)
@@ -41,21 +42,32 @@ type State struct {
 	Fields  Fields
 	Inspector
 
-	Task    *Task    // what the worker is busy with
-	Outcome *Outcome // of the last job that wrote
-	Notice  string   // what the last drop or cancel did
-	Stopped bool     // the screen's job was cancelled or died, and waits to be asked again
-	Copied  string   // the text that was last put on the clipboard
+	Task    *Task  // what the worker is busy with
+	Notice  string // what the last drop or cancel did
+	Stopped bool   // the screen's job was cancelled or died, and waits to be asked again
+	Copied  string // the text that was last put on the clipboard
 
 	host     Host
 	line     line
-	results  map[worker.Job]result
+	results  map[slot]result
 	failure  string
 	proposed map[Field][]string // by the questions that have been answered
 	drops    [][]browser.File   // waiting for the one before to open
 	wish     *wish
 	guessed  bool                // Job was not the user's choice
 	used     map[worker.Ref]bool // adapters that have been merged or loaded
+	typed    map[Field]bool      // paths that the user spells out instead of choosing them
+
+	desks map[worker.Ref]desk
+	seen  map[worker.Ref]int // by clock, when each checkpoint was last dropped or shown
+	clock int
+
+	replacement *Replacement
+	early       *worker.Set // a config that came before its weights
+
+	kept       []*Outcome // verified, oldest first
+	unverified *Outcome   // of a write that has just failed
+	sampling   bool       // a sample has been asked for, and its files have not come yet
 
 	afterRender []func()
 }
@@ -65,7 +77,10 @@ func Loading(version string) *State { return &State{Version: version} }
 
 // New returns the state of the first screen.
 func New(host Host, version string) *State {
-	return &State{Version: version, host: host, Fields: Fields{}, results: map[worker.Job]result{}, used: map[worker.Ref]bool{}}
+	return &State{
+		Version: version, host: host, Fields: Fields{},
+		results: map[slot]result{}, used: map[worker.Ref]bool{}, desks: map[worker.Ref]desk{}, seen: map[worker.Ref]int{},
+	}
 }
 
 // Update applies one event, and reports whether the page may now look different.
@@ -90,6 +105,7 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	case browser.Abilities:
 		s.Abilities = event
 	}
+	s.forgetClosed()
 	s.advance()
 	// Scrolling comes with every frame, and shows nothing new until the rows arrive.
 	action, _ := event.(browser.Action)
@@ -98,7 +114,7 @@ func (s *State) Update(event browser.Event) (changed bool) {
 
 // Rendered does what has to wait until the document shows this state.
 func (s *State) Rendered() {
-	s.host.WarnOnLeave(s.Writing() || s.Task != nil && s.Task.Progress != nil)
+	s.host.WarnOnLeave(s.Writing() || s.hasUntaken() || s.Task != nil && s.Task.Progress != nil)
 	s.host.SetTitle(s.title())
 	for _, do := range s.afterRender {
 		do()
@@ -121,8 +137,5 @@ func (s *State) mishap(message string) {
 
 // forgive clears what went wrong before, because the user has moved on.
 func (s *State) forgive() {
-	s.failure, s.Stopped, s.wish, s.Notice = "", false, nil, ""
-	if s.Outcome != nil && s.Outcome.Report.Verification == nil {
-		s.Outcome = nil
-	}
+	s.failure, s.Stopped, s.wish, s.Notice, s.unverified = "", false, nil, "", nil
 }

@@ -21,7 +21,15 @@ type Task struct {
 	saved    browser.Saved // what a write has committed
 }
 
-// A result is the latest answer to one job.
+// A slot holds the latest answer to one job about one checkpoint.
+type slot struct {
+	job worker.Job
+	of  worker.Ref
+}
+
+func slotOf(q worker.Query) slot { return slot{q.Job, q.Of} }
+
+// A result is an answer with its question.
 type result struct {
 	query worker.Query
 	worker.Reply
@@ -32,17 +40,26 @@ type line struct {
 	lastID   int   // of requests and of sets, so that neither is ever mistaken for an older one
 	known    []int // the sets that this worker has opened
 	lookup   *worker.Request
-	listings []listing // oldest first
+	rows     worker.RowsQuery // the last that this worker was asked
+	listings []listing        // oldest first
 }
 
 // Report returns the latest report of a job on the checkpoints on screen, or nil.
 // While changed options are being worked out, it is still that of the old ones.
+// While one of them cannot be read, there is none.
 func (s *State) Report(job worker.Job) *core.Report {
-	known := s.results[job]
-	if q, _ := s.query(job); known.query.Of != q.Of || known.query.With != q.With {
+	if _, mistakes := s.query(job); len(mistakes) > 0 {
 		return nil
 	}
-	return known.Report
+	return s.lastReport(job)
+}
+
+func (s *State) lastReport(job worker.Job) *core.Report {
+	q, _ := s.query(job)
+	if known := s.results[slotOf(q)]; known.query.With == q.With {
+		return known.Report
+	}
+	return nil
 }
 
 // Writing reports whether files are being written, or about to be.
@@ -95,7 +112,7 @@ func (s *State) needs() (queries []worker.Query) {
 	return queries
 }
 
-func (s *State) isAnswered(q worker.Query) bool { return s.results[q.Job].query.Key() == q.Key() }
+func (s *State) isAnswered(q worker.Query) bool { return s.results[slotOf(q)].query.Key() == q.Key() }
 
 // advance starts whatever the page needs next.
 func (s *State) advance() {
@@ -208,7 +225,7 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 	case request.AsFile:
 		s.host.DownloadText(reportName(request.Query.Job), reply.File)
 	default:
-		s.results[request.Query.Job] = result{*request.Query, reply}
+		s.results[slotOf(*request.Query)] = result{*request.Query, reply}
 		s.reconsider(*request.Query, reply.Report)
 	}
 }
@@ -244,13 +261,14 @@ func (s *State) restartWorker() {
 
 func (s *State) workerGone() {
 	s.Task, s.wish, s.drops, s.line.known, s.line.lookup = nil, nil, nil, nil, nil
+	s.line.rows = worker.RowsQuery{}
 }
 
 // crashed waits for the user, since asking again at once might crash again for ever.
 func (s *State) crashed(err error) {
 	busy := s.Task != nil || s.line.lookup != nil
 	if s.Task.hasCommitted() { // Without its report, the output cannot be offered.
-		s.host.Clear()
+		s.host.Discard(s.Task.saved.Outputs...)
 	}
 	s.workerGone()
 	if busy {

@@ -46,12 +46,21 @@ func extractScreen(s *state.State) Node {
 
 func loadScreen(s *state.State) Node {
 	form := controls(s, counterpartMenu(s, "Full state"))
-	return writingScreen(s, "Load the adapter into a full state", "Load and verify", form, Group{fit(s, "How it fits"), healthInBrief(s)})
+	return writingScreen(s, "Load the adapter into a full state", bothInputs(s, "Load"), form, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 func mergeScreen(s *state.State) Node {
 	form := controls(s, counterpartMenu(s, "Base model"))
-	return writingScreen(s, "Merge the adapter into its base", "Merge and verify", form, Group{fit(s, "How it fits"), healthInBrief(s)})
+	return writingScreen(s, "Merge the adapter into its base", bothInputs(s, "Merge"), form, Group{fit(s, "How it fits"), healthInBrief(s)})
+}
+
+// bothInputs words a button, so that nobody starts a job on another checkpoint than they think.
+func bothInputs(s *state.State, verb string) string {
+	model, adapter := s.Pair()
+	if adapter == nil {
+		return verb + " and verify"
+	}
+	return verb + " " + shorten(adapter.Name) + " into " + shorten(model.Name)
 }
 
 func counterpartMenu(s *state.State, model string) Node {

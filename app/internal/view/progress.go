@@ -25,7 +25,7 @@ func floatingProgress(s *state.State) Node {
 
 func progress(t *state.Task) Node {
 	done, known := t.Percent()
-	return Div(Class("progress"), testID("progress"),
+	return Div(Class("progress"), testID("progress"), landmark(state.ProgressID),
 		P(Strong(text(t.Activity())), If(known, Span(Textf("%d%%", done)))),
 		Progress(Aria("label", t.Activity()), Max("100"), If(known, Value(strconv.Itoa(done)))),
 		P(Class("caption"), Text(pace(t.Progress))),

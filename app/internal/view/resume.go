@@ -16,7 +16,7 @@ func resumeScreen(s *state.State) Node {
 	report := s.Report(worker.Resume)
 	form := controls(s)
 	if report == nil || report.Resume == nil {
-		return Group{problem(s), pending(s), If(report != nil || s.Fields.On(state.DatasetSize), form)}
+		return Group{problem(s), pending(s), If(report != nil || s.Fields.On(state.DatasetSize), card("Where it picks up", testID("figures"), form))}
 	}
 	r := report.Resume
 	t := worstTone(report.Findings)

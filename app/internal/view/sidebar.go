@@ -19,6 +19,7 @@ import (
 func sidebar(s *state.State) Node {
 	roles := rolesOf(s)
 	return Aside(Class("sidebar"), Aria("label", "Files"),
+		waiting(s),
 		FieldSet(Class("bare"), If(s.Writing(), Disabled()),
 			H2(Text("Open checkpoints")),
 			Ul(Class("entries"), Map(s.Entries(), func(e *worker.Entry) Node { return entry(s, e, roles[e]) })),
@@ -49,6 +50,10 @@ func invitation(s *state.State) string {
 
 func entry(s *state.State, e *worker.Entry, role string) Node {
 	ref, size := state.RefText(e.Ref), human.Bytes(e.Summary.Bytes)
+	kind := e.Summary.Kind
+	if s.IsEarly(e) {
+		kind = "Waits for its weights"
+	}
 	if e.Summary.Step != nil {
 		size = "step " + human.Int(*e.Summary.Step) + " · " + size
 	}
@@ -56,7 +61,7 @@ func entry(s *state.State, e *worker.Entry, role string) Node {
 		Button(Type("button"), Class("entry"), click(state.Choose, ref), testID("checkpoint"), Title(human.Printable(e.Name)),
 			If(e == s.Current, Aria("current", "true")),
 			Span(Class("label"), text(shorten(e.Name))),
-			Span(Class("caption"), text(e.Summary.Kind)),
+			Span(Class("caption"), text(kind)),
 			If(e.Summary.Bytes > 0, Span(Class("caption"), Text(size))),
 			Span(Class("tags"), If(role != "", badge(neutral, role)), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
 		),

@@ -35,9 +35,9 @@ func verified(s *state.State, o *state.Outcome) Node {
 			})),
 			Div(Class("actions"),
 				If(o.Folder == "", button("primary", downloadAll(o), click(state.Download), testID("download-all"))),
-				button("quiet", "Change options", click(state.Revise), testID("revise"), Title("Gives up this output")),
+				button("quiet", "Change options", click(state.Revise), testID("revise")),
 			),
-			If(o.Folder == "", caption("The browser keeps these until you clear the page or open another file.")),
+			If(o.Folder == "", caption(keeping(o))),
 		),
 		If(!warned, findings(s, r)),
 		card("What was checked", testID("verification"),
@@ -51,6 +51,13 @@ func verified(s *state.State, o *state.Outcome) Node {
 		),
 		snippet(s, o),
 	}
+}
+
+func keeping(o *state.Outcome) string {
+	if o.Taken() {
+		return "Handed to the browser’s downloads. The page’s copy goes when you open or write something else."
+	}
+	return "Until you download these, the page keeps them, whatever else you open. They go with “Clear”, or when you leave the page."
 }
 
 func downloadAll(o *state.Outcome) string {

@@ -22,6 +22,7 @@ func welcome(s *state.State) Node {
 		P(Class("lede"), Text("See what is inside, how it trained and what its pickle would run. Any size, and no Python.")),
 		problem(s),
 		notice(s),
+		waiting(s),
 		Div(Class("dropzone large"), testID("drop-zone"),
 			icon(iconDrop),
 			P(Strong(Text("Drop a checkpoint or its folder here"))),

@@ -36,6 +36,7 @@ func workspace(s *state.State) Node {
 				button("plain small", "Download report", click(state.SaveReport), testID("download-report"), If(s.Locked(), Disabled())),
 			),
 			notice(s),
+			replaced(s),
 			If(len(s.Jobs) > 1, jobs(s)),
 			// The key makes another screen start with fresh controls and scroll positions.
 			Div(Class("screen"), Data("key", state.RefText(s.Current.Ref)+string(s.Job)),
@@ -70,6 +71,17 @@ func dangers(s *state.State) Node {
 
 func notice(s *state.State) Node {
 	return Div(Class("notice"), Aria("live", "polite"), If(s.Notice != "", P(testID("notice"), icon(iconInfo), Span(text(s.Notice)))))
+}
+
+func replaced(s *state.State) Node {
+	r := s.Replaced()
+	if r == nil {
+		return nil
+	}
+	return callout(caution, testID("replaced"), P(
+		text("What you dropped replaces the earlier "+human.List(r.Names, 3)+". "),
+		button("link", "Undo", click(state.Undo), testID("undo"), If(s.Locked(), Disabled())),
+	))
 }
 
 // problem shows why the visible job cannot go on: a failure, or a question for the user.

@@ -72,6 +72,7 @@ type Request struct {
 	Write  bool // carry out the query's plan
 	AsFile bool // answer with the query's whole report in Reply.File
 	Rows   *RowsQuery
+	Faults []Row // what a scan found, with the first Rows about its checkpoint
 	Browse *BrowseQuery
 }
 
@@ -89,6 +90,8 @@ type Set struct {
 	Files       []browser.File
 	Checkpoints []*Entry // never empty
 	Completes   Ref      // the checkpoint whose set this one replaces, if any
+	Misfit      string   // a config among them that is not of the checkpoints which they might have completed
+	Refusal     string   // why the files are nothing to open or to keep for later, if so
 }
 
 // An Entry is what the headers tell about a checkpoint, and so which jobs fit it.
@@ -100,6 +103,9 @@ type Entry struct {
 	Broken  bool     // its weights cannot be used, or it is no checkpoint
 	// Dangerous names what its pickles would call that can run code or reach files.
 	Dangerous []string
+	// Branches are the upper paths of its tree that hold tensors. Preferred is the one to convert, if the default is unwise.
+	Branches  []string
+	Preferred string
 
 	HasWeights bool
 	HasState   bool // of an optimizer, whose health can be judged
@@ -118,6 +124,7 @@ type Reply struct {
 	Set      *Set
 	Report   *core.Report // without the long lists that the page does not show
 	Preview  *core.Preview
+	Faults   []Row // of a scan
 	Rows     *Rows
 	Branches *Branches
 	File     []byte `json:"-"`

@@ -43,7 +43,12 @@ func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
 	}
 	opened, described := newSet(ctx, members), &Set{ID: o.Set}
 	for _, ref := range o.Into {
-		if whole := w.sets[ref.Set].completedBy(ctx, w.checkpoint(ref), opened); whole != nil {
+		whole := w.sets[ref.Set].completedBy(ctx, w.checkpoint(ref), opened)
+		if whole == nil {
+			continue
+		}
+		described.Misfit = whole.misfit(ctx, w.checkpoint(ref), opened)
+		if described.Misfit == "" {
 			opened, described.Completes = whole, ref
 			break
 		}
@@ -55,7 +60,21 @@ func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
 	for i, c := range opened.checkpoints {
 		described.Checkpoints = append(described.Checkpoints, describe(ctx, Ref{o.Set, i}, c))
 	}
+	if len(opened.checkpoints) == 1 && described.Completes == (Ref{}) {
+		described.Refusal = opened.refusal(described.Checkpoints[0])
+	}
 	return described
+}
+
+// refusal says why a set of one checkpoint has nothing to show and waits for nothing, or is empty.
+func (s *set) refusal(e *Entry) string {
+	err := s.checkpoints[0].Err()
+	waits := strings.HasPrefix(finding.CodeOf(err), "missing-") ||
+		slices.ContainsFunc(s.members, func(m member) bool { return textName.MatchString(m.Name) })
+	if err == nil || waits || e.Summary.Tensors > 0 || len(e.Dangerous) > 0 {
+		return ""
+	}
+	return finding.Sentence(err.Error())
 }
 
 func describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
@@ -75,7 +94,13 @@ func describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
 			e.Dangerous = append(e.Dangerous, global.Name)
 		}
 	}
-	if weights, err := c.Weights(""); err == nil {
+	e.Branches = branchesOf(c)
+	weights, err := c.Weights("")
+	if err == nil && preferredOf(weights) != "" {
+		e.Preferred = preferredOf(weights)
+		weights, err = c.Weights(e.Preferred)
+	}
+	if err == nil {
 		_, _, e.IsGPT2 = convert.Describe(c, weights)
 	}
 	return e

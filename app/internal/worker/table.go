@@ -55,21 +55,44 @@ type Row struct {
 func (r Row) Note() string { return cmp.Or(r.Problem, wording.Tie(r.TensorInfo)) }
 
 type table struct {
-	report *core.Report
-	order  Order
-	rows   []int // into report.Tensors
+	of      Ref
+	scanned bool
+	tensors []core.TensorInfo
+	order   Order
+	rows    []int // into tensors
 }
 
-func (w *Worker) rows(q RowsQuery) *Rows {
-	known := w.recall(Inspect)
-	if known.query.Of != q.Of {
-		known.query = Query{Job: Inspect, Of: q.Of}
-		known.report = run(context.Background(), known.query, w.checkpoint(q.Of), nil)
-		w.remember(known)
+// faultsOf returns the rows that only a scan can tell. The page keeps them, since it outlives its workers.
+func faultsOf(q Query, r *core.Report) (faults []Row) {
+	for i, t := range r.Tensors {
+		if q.Scan && t.Problem != "" {
+			faults = append(faults, Row{i, t})
+		}
 	}
-	tensors := known.report.Tensors
-	if w.table.report != known.report || w.table.order != q.Order {
-		w.table = table{known.report, q.Order, arrange(tensors, q.Order)}
+	return faults
+}
+
+func (w *Worker) newTable(q RowsQuery, faults []Row) table {
+	known := w.recall(Inspect)
+	if known.query.Of != q.Of || known.query.Scan && !q.Scanned {
+		known.report = run(context.Background(), Query{Job: Inspect, Of: q.Of}, w.checkpoint(q.Of), nil)
+	}
+	tensors := slices.Clone(known.report.Tensors)
+	for _, fault := range faults {
+		if fault.Index < len(tensors) { // The file may have changed since.
+			tensors[fault.Index] = fault.TensorInfo
+		}
+	}
+	return table{q.Of, q.Scanned, tensors, q.Order, arrange(tensors, q.Order)}
+}
+
+func (w *Worker) rows(q RowsQuery, faults []Row) *Rows {
+	if w.table.of != q.Of || w.table.scanned != q.Scanned {
+		w.table = w.newTable(q, faults)
+	}
+	tensors := w.table.tensors
+	if w.table.order != q.Order {
+		w.table.order, w.table.rows = q.Order, arrange(tensors, q.Order)
 	}
 	window := &Rows{Offset: min(q.Offset, len(w.table.rows)), Matching: len(w.table.rows)}
 	for _, i := range w.table.rows[window.Offset:min(window.Offset+q.Limit, window.Matching)] {

@@ -55,7 +55,7 @@ func (w *Worker) Handle(body []byte, files []source.File, sink source.Sink) {
 		w.stop()
 		reply.Set = w.open(context.Background(), *r.Open, files)
 	case r.Rows != nil:
-		reply.Rows = w.rows(*r.Rows)
+		reply.Rows = w.rows(*r.Rows, r.Faults)
 	case r.Browse != nil:
 		reply.Branches = browse(w.checkpoint(r.Browse.Of), *r.Browse)
 	}
@@ -119,7 +119,7 @@ func (w *Worker) answer(ctx context.Context, r Request, of, with *checkpoint.Che
 	case r.AsFile:
 		return Reply{File: ReportFile(report)}
 	}
-	return Reply{Report: abridge(report)}
+	return Reply{Report: abridge(report), Faults: faultsOf(q, report)}
 }
 
 func (w *Worker) recall(job Job) answer {

@@ -1,0 +1,72 @@
+package browsertests
+
+import (
+	"path/filepath"
+	"testing"
+
+	"depickle/internal/fixture"
+)
+
+func TestThePagePreselectsTheWeightsBesideAnOptimizer(t *testing.T) {
+	p := open(t)
+	p.give("ready", fixture.Path(t, "field/ultralytics/ckpt/last.pt"))
+	p.waitText(id("plan"), "65 tensors")
+	p.check(element(id("select")) + `.value === "ema"`)
+	p.look("preselected")
+	p.pick(id("select"), "")
+	p.waitText("[data-code=optimizer-among-weights]", "102 of the 167")
+	p.look("optimizer-among-weights")
+}
+
+func TestAnyBranchCanBeChosenAndCompareFindsIt(t *testing.T) {
+	p := open(t)
+	p.give("ready", fixture.Path(t, "interrupted/lightning/last.ckpt"))
+	p.pick(id("select"), "state_dict.nets")
+	p.waitText(id("plan"), `"state_dict.nets"`)
+	p.pick(id("select"), "…")
+	p.wait(`document.activeElement.matches("input#select")`)
+	p.fill(id("select"), "state_dict.nets.0\t")
+	p.waitText(id("plan"), `"state_dict.nets.0"`)
+	p.look("another-path")
+	export := filepath.Join(p.write("convert"), "model.safetensors")
+	if tensors, _ := fixture.Safetensors(t, export); len(tensors) != 2 || tensors["weight"].DType != "F32" {
+		t.Errorf("the export holds %v", tensors)
+	}
+
+	p.give("ready", export)
+	p.show("compare")
+	p.waitText(id("compare-verdict"), "The same model")
+	p.waitText(id("compare-verdict"), "state_dict.nets.0")
+	p.look("compare-subtree")
+	p.pick(id("select-a"), "state_dict.nets")
+	p.waitText(id("compare-verdict"), "Different weights")
+}
+
+func TestTheLoRAJobsTakeABranchToo(t *testing.T) {
+	p := open(t)
+	p.giveCase("lora/merge-plain")
+	p.pick(id("select-lora"), "model.layers")
+	p.waitState("failed")
+	p.pick(id("select-lora"), "")
+	p.wait(element(id("plan")))
+}
+
+func TestAFieldThatCannotBeReadHidesTheOldAnswer(t *testing.T) {
+	p := open(t)
+	p.giveCase("gpt2/bare-state-dict")
+	p.fill(id("n-head"), "7\t")
+	p.waitState("failed")
+	p.fill(id("n-head"), "1,5\t")
+	p.waitText("#n-head-help", "whole number")
+	p.check("!" + element(id("error")))
+
+	p.fill(id("n-head"), "2\t")
+	for _, size := range []string{"5G", "500M"} {
+		p.fill(id("max-shard-size"), "5\t")
+		p.waitText("#max-shard-size-help", "5GB or 5MB?")
+		p.check("!" + element(id("plan")))
+		p.look("mistake")
+		p.fill(id("max-shard-size"), size+"\t")
+		p.wait(element(id("plan")))
+	}
+}

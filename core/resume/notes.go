@@ -34,6 +34,9 @@ func (p *planner) addNotes() {
 	if p.run.Trainer.Resumes != "" {
 		p.note("%s", p.run.Trainer.Resumes)
 	}
+	if ranks, files := p.recordedProcesses(), len(p.run.RNG.Nodes); ranks != nil && !p.lacks(RNG) && int64(files) < *ranks {
+		p.add(rngIncomplete.At(p.run.RNG.Source, processes(*ranks), files))
+	}
 	at := p.run.Progress
 	switch p.run.Trainer {
 	case trainer.Twinkle:
@@ -58,9 +61,6 @@ func (p *planner) noteTrainer() {
 	}
 	if end := trainer.Positive(at.Node().Get("max_steps")); end != nil && at.Step != nil && *at.Step >= *end {
 		p.note("The run has reached its max_steps of %s. Raise max_steps or num_train_epochs to go on.", human.Int(*end))
-	}
-	if ranks, files := p.recordedProcesses(), len(p.run.RNG.Nodes); ranks != nil && !p.lacks(RNG) && int64(files) < *ranks {
-		p.add(rngIncomplete.At(p.run.RNG.Source, processes(*ranks), files))
 	}
 }
 

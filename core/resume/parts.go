@@ -77,7 +77,9 @@ func (p *planner) openWeights() training.Saved {
 	if err != nil {
 		return training.Saved{Source: main.Name, Err: err}
 	}
-	p.weights = w.Tensors
+	p.weights = lists.Where(w.Tensors, func(t tensor.Named) bool {
+		return !slices.ContainsFunc(p.run.Trainer.AmongWeights, func(start string) bool { return strings.HasPrefix(t.Name, start) })
+	})
 	return training.Saved{Source: trainer.Source(main, w.Path), Nodes: []tree.Node{main.Root}, Parts: []*checkpoint.Part{main}}
 }
 

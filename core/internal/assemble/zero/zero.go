@@ -57,7 +57,7 @@ func Gather(ctx context.Context, files []File) Save {
 		save.Model = Half{models[0].Root, models[0].Err}
 	}
 	if err := refuseParallelism(files); err != nil {
-		save.Model, save.Optimizer.Err = Half{withoutWeights(models), err}, err
+		save.Model, save.Optimizer.Err = Half{withModule(models, tree.Of(nil)), err}, err
 		return save
 	}
 	r := &run{models: models, optimizers: optimizers, stage: stageOf(models, optimizers)}
@@ -65,24 +65,33 @@ func Gather(ctx context.Context, files []File) Save {
 	var module tree.Node
 	module, save.Optimizer.Root, save.Optimizer.Err = r.gather(ctx)
 	save.Findings = r.findings
-	if r.stage == 3 { // Its files hold placeholders where the others have a copy of the weights.
-		save.Model = Half{withoutWeights(models), save.Optimizer.Err}
-	}
-	if root := tree.Unwrap(save.Model.Root); r.stage == 3 && save.Model.Err == nil {
-		root.Put("module", module)
+	switch {
+	case save.Optimizer.Err == nil && r.stage == 3:
+		save.Model.Root = withModule(models, module)
+	case save.Optimizer.Err == nil:
+		save.Model.Root = withModule(models, save.Model.Root.Get("module"))
+	case r.stage == 3: // Its files hold placeholders where the others have a copy of the weights.
+		save.Model = Half{withModule(models, tree.Of(nil)), save.Optimizer.Err}
 	}
 	return save
 }
 
-// withoutWeights returns a copy of the first file that has the counters, less the pieces that would pass for the model.
-func withoutWeights(models []rankFile) tree.Node {
+// bookkeeping is of use only for gathering. The fragments would pass for a second model.
+var bookkeeping = []string{"param_shapes", "frozen_param_shapes", "frozen_param_fragments"}
+
+// withModule returns the first file that has the counters, with other weights.
+func withModule(models []rankFile, module tree.Node) tree.Node {
 	first := slices.IndexFunc(models, func(file rankFile) bool { return file.Root.Get("module").Exists() })
 	if first < 0 {
 		return tree.Node{}
 	}
-	root := tree.Copy(models[first].Root)
-	root.Put("module", nil)
-	root.Put("frozen_param_fragments", nil)
+	root := tree.NewDict()
+	for item := range tree.Items(models[first].Root) {
+		if !slices.Contains(bookkeeping, item.Key.String()) {
+			root.PutItem(item)
+		}
+	}
+	root.Put("module", module)
 	return tree.Of(root)
 }
 

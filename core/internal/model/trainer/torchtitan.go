@@ -12,17 +12,20 @@ var Torchtitan = &Trainer{
 	Name:               "torchtitan",
 	state:              torchtitanState,
 	Position:           inLoaderState,
-	Resumes:            "torchtitan resumes in full from the last step in its checkpoint folder, on any number of ranks.",
+	Resumes:            "torchtitan resumes in full from the last step in its checkpoint folder.",
 	SchedulesPerUpdate: true,
+	AmongWeights:       torchtitanStateNames,
 
 	llama: &llamaCode{names: metaNames, settings: torchtitanSettings},
 }
+
+var torchtitanStateNames = []string{"optimizer.", "train_state.", "dataloader.", "lr_scheduler."}
 
 // torchtitan saves no settings. Its code scales the rotary embedding since October 2025, and did not before.
 func torchtitanSettings(_ *checkpoint.Checkpoint, root tree.Node) (Llama, bool) {
 	return Llama{
 		Fixed: Numerics{Epsilon: 1e-5}, AdjacentPairs: true,
-		State: []string{"optimizer.", "train_state.", "dataloader.", "lr_scheduler."},
+		State: torchtitanStateNames,
 	}, root.Get("train_state", "step").Exists()
 }
 

@@ -29,6 +29,9 @@ type Trainer struct {
 	// NeedsNoScheduler is set if it works out the learning rate from the step.
 	NeedsNoScheduler bool
 
+	// AmongWeights starts the names of the training state that it may save in one dict with the weights.
+	AmongWeights []string
+
 	// Position derives the micro-batches per update and the samples consumed from its record of progress.
 	Position func(record tree.Node, step *int64) (accumulation, samples Count)
 	// Rate is set if its optimizer still holds the learning rate of the step before.

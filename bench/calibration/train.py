@@ -1,4 +1,4 @@
-"""Train the calibration runs and record their checkpoints: python calibration/train.py
+"""Train the calibration runs and record their checkpoints: python bench/calibration/train.py
 
 Writes checkpoints.csv, which score.py turns into the table in docs/training-health.md.
 """

@@ -1,4 +1,4 @@
-"""Print how often each signal is right: python calibration/score.py
+"""Print how often each signal is right: python bench/calibration/score.py
 
 A checkpoint was still learning when later training lowered its validation loss by more than 0.25,
 and had levelled off when it gained less than 0.1. Those in between are counted but not scored.

@@ -111,7 +111,9 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 		m.facts.TooLarge = finding.Sentence(err.Error())
 	}
 	sources := slices.DeleteFunc([]*checkpoint.Checkpoint{adapter, base}, func(c *checkpoint.Checkpoint) bool { return c == nil })
-	hints := tokenizer.Hints{Rows: int64(m.network.Vocabulary), GPT2: m.described.Family == family.GPT2, Config: m.described.Config}
+	hints := tokenizer.Hints{
+		Rows: int64(m.network.Vocabulary), GPT2: m.described.Family == family.GPT2, Choice: options.Convert.Tokenizer, Config: m.described.Config,
+	}
 	m.tokenizer = sync.OnceValues(func() (*tokenizer.Tokenizer, error) { return tokenizer.Find(hints, sources...) })
 	generation, _ := base.JSON(tokenizer.GenerationName) // A damaged one is the tokenizer's to report.
 	m.endTokens = endTokens(generation, m.described.Config)

@@ -2,10 +2,8 @@ package tokenizer
 
 import (
 	"path"
-	"slices"
 	"strings"
 
-	"depickle/core/checkpoint"
 	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -16,30 +14,13 @@ const (
 	JSONName       = "tokenizer.json"
 	ConfigName     = "tokenizer_config.json"
 	GenerationName = "generation_config.json"
+
+	vocabName, mergesName = "vocab.json", "merges.txt"
 )
 
 // plainClass runs tokenizer.json as it is. The classes of GPT-2 and Llama, which transformers 5 falls
 // back on, keep only its vocabulary and merges, and so lose a character model's spaces.
 const plainClass = "PreTrainedTokenizerFast"
-
-// abstractClasses are named by some configs, but load nothing.
-var abstractClasses = []string{"", "PreTrainedTokenizer", "PreTrainedTokenizerBase", "PythonBackend"}
-
-// Loads reports whether transformers loads a tokenizer from a checkpoint's files as they are.
-func Loads(c *checkpoint.Checkpoint) bool {
-	settings, _ := c.JSON(ConfigName)
-	class := textAt(settings, "tokenizer_class")
-	switch {
-	case settings.Get("auto_map").Len() > 0:
-		return true
-	case slices.Contains(abstractClasses, class):
-		return class == "" && !has(c, JSONName) && has(c, "vocab.json") && has(c, "merges.txt")
-	case has(c, JSONName):
-		return true
-	}
-	needsJSON := class == plainClass || class == "TokenizersBackend"
-	return !needsJSON && otherVocabulary([]*checkpoint.Checkpoint{c}) != "" && (!has(c, "vocab.json") || has(c, "merges.txt"))
-}
 
 // FileName returns the base name of the file that the tokenizer was read from, or "." for the built-in one.
 func (f *Found) FileName() string { return path.Base(f.file.Name) }

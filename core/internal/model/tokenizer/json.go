@@ -153,23 +153,20 @@ func readTokenizerJSON(file source.File) (*definition, error) {
 }
 
 // readVocabAndMerges reads the older pair of files, which leave the rest to the tokenizer's class.
-func readVocabAndMerges(vocab, merges source.File, class string) (*definition, error) {
+func readVocabAndMerges(vocab, merges source.File, isQwen bool) (*definition, error) {
 	d := byteLevel(gpt2Words)
-	switch {
-	case strings.HasPrefix(class, "gpt2"):
-		d.bos, d.eos = endOfText, endOfText
-	case strings.HasPrefix(class, "qwen"):
+	d.bos = endOfText
+	if isQwen {
 		d = byteLevel(qwenWords)
-		d.Normalizer, d.eos = &step{Type: "NFC"}, endOfText
-	default:
-		return nil, unsupported("vocab.json and merges.txt as %s reads them", human.Clip(class, 60))
+		d.Normalizer = &step{Type: "NFC"}
 	}
+	d.eos = endOfText
 	if err := unmarshalFile(vocab, (*vocabulary)(&d.tokens)); err != nil {
-		return nil, inFile("vocab.json", err)
+		return nil, inFile(vocabName, err)
 	}
 	text, err := readText(merges)
 	if err != nil {
-		return nil, inFile("merges.txt", err)
+		return nil, inFile(mergesName, err)
 	}
 	for number, fields := range fieldsOfLines(text) {
 		switch {
@@ -177,7 +174,7 @@ func readVocabAndMerges(vocab, merges source.File, class string) (*definition, e
 		case len(fields) == 2:
 			d.merges = append(d.merges, merge(fields))
 		default:
-			return nil, inFile("merges.txt", damaged("line %d is not two tokens", number))
+			return nil, inFile(mergesName, damaged("line %d is not two tokens", number))
 		}
 	}
 	return d, nil

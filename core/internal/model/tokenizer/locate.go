@@ -94,7 +94,7 @@ func question() *finding.Question {
 	return ask.For(option.Tokenizer, option.TokenizerGPT2, option.TokenizerNone)
 }
 
-// Locate reads the tokenizer that Find would return.
+// Locate reads the tokenizer that Find would return. There has to be a checkpoint.
 func Locate(hints Hints, from ...*checkpoint.Checkpoint) (*Found, error) {
 	switch hints.Choice {
 	case "":
@@ -105,7 +105,7 @@ func Locate(hints Hints, from ...*checkpoint.Checkpoint) (*Found, error) {
 			return nil, ask.With(finding.Problemf("tokenizer-too-large", "Leave that choice out (--tokenizer), and add the model's own tokenizer.",
 				"GPT-2's vocabulary has %s, and the embedding has only %s", human.Count(gpt2Size, "token"), human.Count(hints.Rows, "row")), question())
 		}
-		return foundBuiltIn(hints), nil
+		return withBuiltIn(&checkpoint.Checkpoint{}, hints)
 	default:
 		return nil, CheckChoice(hints.Choice)
 	}
@@ -124,20 +124,22 @@ func Locate(hints Hints, from ...*checkpoint.Checkpoint) (*Found, error) {
 	return assume(hints, from)
 }
 
-func foundBuiltIn(hints Hints) *Found {
+// withBuiltIn returns GPT-2's tokenizer, with the settings that a checkpoint has for it.
+func withBuiltIn(c *checkpoint.Checkpoint, hints Hints) (*Found, error) {
 	found := &Found{Source: "GPT-2's built-in vocabulary", definition: new(builtIn())}
-	found.nameSpecialTokens(hints.Config)
-	found.checkSize(hints.Rows)
-	return found
+	return found, found.complete(c, hints, nil)
 }
 
 // assume stands in for a tokenizer that no file holds.
 func assume(hints Hints, from []*checkpoint.Checkpoint) (*Found, error) {
 	if name := otherVocabulary(from); name != "" {
-		return nil, unsupported("tokenizers of the kind that %s belongs to", name)
+		return nil, none("Add the rest of that tokenizer's files, or its tokenizer.json.", "%s is no tokenizer that can be read by itself", name)
 	}
 	if hints.GPT2 && isPadded(gpt2Size, hints.Rows) {
-		found := foundBuiltIn(hints)
+		found, err := withBuiltIn(from[len(from)-1], hints)
+		if err != nil {
+			return nil, err
+		}
 		assumed := assumedGPT2.At("", human.Int(hints.Rows))
 		assumed.Question = question()
 		found.Findings = append(found.Findings, assumed)
@@ -168,7 +170,7 @@ func tablePath(from []*checkpoint.Checkpoint) string {
 // otherVocabulary names a file that rules out GPT-2's vocabulary, although it is not read here.
 func otherVocabulary(from []*checkpoint.Checkpoint) string {
 	for _, c := range from {
-		for _, name := range []string{"vocab.txt", "vocab.json", "tekken.json", "tokenizer.model", "spiece.model"} {
+		for _, name := range []string{vocabName, mergesName, "vocab.txt", "tekken.json", "tokenizer.model", "spiece.model"} {
 			if has(c, name) {
 				return name
 			}
@@ -187,16 +189,19 @@ func locateIn(c *checkpoint.Checkpoint, hints Hints) (*Found, error) {
 	if file, ok := c.File(JSONName); ok {
 		return read(file, tokenizerJSON, hints)
 	}
-	vocab, hasVocab := c.File("vocab.json")
-	merges, hasMerges := c.File("merges.txt")
+	class, _ := classOf(c)
+	if classFiles[class] == nil {
+		return nil, unsupported("a tokenizer that is loaded by %s and has no tokenizer.json", human.Clip(class, 60))
+	}
+	vocab, hasVocab := c.File(vocabName)
+	merges, hasMerges := c.File(mergesName)
 	if hasVocab && hasMerges {
-		settings, _ := c.JSON(ConfigName) // complete reports its faults.
-		class := cmp.Or(textAt(settings, "tokenizer_class"), textAt(hints.Config, "model_type"), "gpt2")
-		d, err := readVocabAndMerges(vocab, merges, strings.ToLower(class))
+		isQwen := strings.HasPrefix(strings.ToLower(cmp.Or(class, textAt(hints.Config, "model_type"))), "qwen")
+		d, err := readVocabAndMerges(vocab, merges, isQwen)
 		if err != nil {
 			return nil, err
 		}
-		return &Found{Source: "vocab.json", definition: d, file: vocab}, nil
+		return &Found{Source: vocabName, definition: d, file: vocab}, nil
 	}
 	var candidates []*Found
 	var firstErr error

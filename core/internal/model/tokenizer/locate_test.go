@@ -117,7 +117,8 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		{split(`a(?=b)`), codeUnsupported, "a(?=b)"},
 		{split(`\\w+`), codeUnsupported, `\w+`},
 		{text("meta.pkl", table("a", "the")), codeUnsupported, "'the'"},
-		{text("vocab.txt", "[PAD]\n"), codeUnsupported, "vocab.txt"},
+		{text("vocab.txt", "[PAD]\n"), codeNone, "vocab.txt"},
+		{text(ConfigName, `{"tokenizer_class": "XGLMTokenizer"}`), codeUnsupported, "XGLMTokenizer"},
 
 		{source.Bytes("m", pieces[:len(pieces)/2]), codeDamaged, "cut short"},
 		{text(JSONName, "{\n\"model\": {"), codeDamaged, "line 2"},
@@ -133,6 +134,36 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		if finding.CodeOf(err) != test.code || !strings.Contains(fmt.Sprint(err), test.mentions) {
 			t.Errorf("got %v, want %s that mentions %s", err, test.code, test.mentions)
 		}
+	}
+}
+
+func TestWhatTransformersLoadsIsLeftAlone(t *testing.T) {
+	for files, want := range map[string]bool{
+		"vocab.json merges.txt": true, "vocab.json merges.txt tokenizer.json": true, "tokenizer.json": false, "tokenizer.model": false,
+		"LlamaTokenizer tokenizer.model": true, "LlamaTokenizerFast tokenizer.json": true, "GPT2Tokenizer vocab.json": false,
+		"PreTrainedTokenizerFast tokenizer.json": true, "PreTrainedTokenizerFast tokenizer.model": false,
+		"PreTrainedTokenizer tokenizer.json": false, "ByT5Tokenizer": true, "XGLMTokenizer sentencepiece.bpe.model": true,
+	} {
+		c := holding()
+		for name := range strings.FieldsSeq(files) {
+			file := text(name, "{}")
+			if !strings.Contains(name, ".") {
+				file = text(ConfigName, `{"tokenizer_class": "`+name+`"}`)
+			}
+			c.Files = append(c.Files, file)
+		}
+		if Loads(c) != want {
+			t.Errorf("%s: loads has to be %t", files, want)
+		}
+	}
+}
+
+func TestSettingsDoNotReachTheBuiltInVocabularysNextUser(t *testing.T) {
+	hints := Hints{Rows: gpt2Size, GPT2: true}
+	spaced, _ := mustFind(t, hints, text(ConfigName, `{"add_prefix_space": true}`)).Encode("Hello")
+	plain, _ := mustFind(t, hints).Encode("Hello Hello")
+	if len(plain) != 2 || plain[0] == plain[1] || !slices.Equal(spaced, plain[1:]) {
+		t.Errorf("with a prefix space it gives %v, and then %v", spaced, plain)
 	}
 }
 

@@ -59,8 +59,10 @@ func (f *Found) applyClassSettings() {
 	} else if stated {
 		f.PostProcessor = nil
 	}
-	if addsSpace, _ := f.settings.Get("add_prefix_space").Bool(); addsSpace && f.kind == nil {
-		f.Decoder.AddPrefixSpace = new(true) // It is the pre-tokenizer's step too.
+	if addsSpace, _ := f.settings.Get("add_prefix_space").Bool(); addsSpace && f.PreTokenizer == f.Decoder {
+		spell := *f.Decoder // Every user of the built-in vocabulary shares its steps.
+		spell.AddPrefixSpace = new(true)
+		f.PreTokenizer = &spell
 	}
 }
 

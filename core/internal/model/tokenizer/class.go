@@ -1,0 +1,45 @@
+package tokenizer
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+)
+
+// classFiles has the classes whose ids are those of their files, each with the files that it loads without a
+// tokenizer.json. Any other class may shift the ids, or prepare the text, in code of its own.
+var classFiles = map[string][]string{
+	"":                    {vocabName, mergesName}, // that of the model
+	"GPT2Tokenizer":       {vocabName, mergesName},
+	"Qwen2Tokenizer":      {vocabName, mergesName},
+	"LlamaTokenizer":      {"tokenizer.model"},
+	"PreTrainedTokenizer": {JSONName},
+	"TokenizersBackend":   {JSONName},
+}
+
+// classOf returns the class that a checkpoint's files name, less any "Fast" at its end.
+func classOf(c *checkpoint.Checkpoint) (class string, fast bool) {
+	settings, _ := c.JSON(ConfigName)
+	config, _ := c.JSON("config.json")
+	if settings.Get("auto_map").Len() > 0 {
+		return "code of its own", false
+	}
+	return strings.CutSuffix(cmp.Or(textAt(settings, "tokenizer_class"), textAt(config, "tokenizer_class")), "Fast")
+}
+
+// Loads reports whether transformers loads a tokenizer from a checkpoint's files as they are.
+func Loads(c *checkpoint.Checkpoint) bool {
+	class, fast := classOf(c)
+	needed, isKnown := classFiles[class]
+	switch {
+	case !isKnown:
+		return true
+	case class == "PreTrainedTokenizer" && !fast: // It is abstract.
+		return false
+	case class != "" && has(c, JSONName):
+		return true
+	}
+	return !slices.ContainsFunc(needed, func(name string) bool { return !has(c, name) })
+}

@@ -173,6 +173,9 @@ func TestRemediesAskForTheFlagsThatTheyName(t *testing.T) {
 		if err != nil || !entry.IsDir() {
 			return err
 		}
+		if entry.Name() == "trainer" { // Its table gives the flags of other programs.
+			return fs.SkipDir
+		}
 		all := declarationsIn(t, dir)
 		for _, fault := range all.unasked(constants) {
 			t.Error(fault)

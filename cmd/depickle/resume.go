@@ -12,6 +12,7 @@ import (
 	"depickle/core"
 	"depickle/core/resume"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 func init() { commands = append(commands, resumeCommand) }
@@ -55,14 +56,7 @@ func (v resumeView) report() {
 	v.paragraph("", v.Summary)
 	v.modes()
 	v.parts()
-	switch {
-	case v.Agree == nil:
-		v.figures("Counters: too few to compare", v.Counters)
-	case *v.Agree:
-		v.figures("Counters: they agree", v.Counters)
-	default:
-		v.figures("Counters: they disagree", v.Counters)
-	}
+	v.figures("Counters: "+strings.ToLower(wording.Agreement(v.Agree)), v.Counters)
 	v.figures("Position", v.Figures)
 	if len(v.Notes) > 0 {
 		v.heading("Notes")

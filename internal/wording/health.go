@@ -69,3 +69,14 @@ func Logged(p ghost.Point) string {
 	}
 	return value + " at step " + human.Int(p.Step)
 }
+
+// Agreement says whether a run's step counters agree. Nil stands for fewer than two.
+func Agreement(agree *bool) string {
+	switch {
+	case agree == nil:
+		return "Too few to compare"
+	case *agree:
+		return "They agree"
+	}
+	return "They disagree"
+}

@@ -10,6 +10,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core/resume"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 func resumeScreen(s *state.State) Node {
@@ -84,11 +85,11 @@ func part(p resume.Part) Node {
 func agreement(agree *bool) Node {
 	switch {
 	case agree == nil:
-		return P(basisBadge("not-checked"), Text(" Fewer than two counters are known."))
+		return P(basisBadge("not-checked"), Text(" "+wording.Agreement(agree)))
 	case *agree:
-		return P(badge(good, "They agree"))
+		return P(badge(good, wording.Agreement(agree)))
 	}
-	return P(badge(bad, "They disagree"))
+	return P(badge(bad, wording.Agreement(agree)))
 }
 
 func figures(label string, list []resume.Figure) Node {

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import zero
 from torch import Tensor, nn
 
 LLAMA_1B = {
@@ -135,6 +136,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "llama-1b-and-text": llama_and_text,
     "llama-1b": llama_with_adapter,
     "meta-1b": partial(meta_ranks, ranks=2),
+    "zero3-1b": partial(zero.write_save, config=LLAMA_1B, ranks=8),
 }
 
 if __name__ == "__main__":

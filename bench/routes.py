@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import zero
 
 Work = Callable[[], None]
 TRANSPOSED = ("attn.c_attn.weight", "attn.c_proj.weight", "mlp.c_fc.weight", "mlp.c_proj.weight")
@@ -119,7 +120,7 @@ def ranks(source: Path, out: Path, mmap: bool) -> Work:
 
 
 if __name__ == "__main__":
-    job = {"convert": convert, "inspect": inspect, "ghost": ghost, "merge": merge, "ranks": ranks}[sys.argv[1]]
+    job = {"convert": convert, "inspect": inspect, "ghost": ghost, "merge": merge, "ranks": ranks, "zero": zero.gather}[sys.argv[1]]
     run = job(Path(sys.argv[2]), Path(sys.argv[3]), "--mmap" in sys.argv)
     start = time.perf_counter()
     run()

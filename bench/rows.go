@@ -32,6 +32,7 @@ var allRows = []row{
 	{name: "generate", title: "Generate with GPT-2 124M", job: "run", input: "gpt2-and-text", tokens: newTokens, page: 0.7, commandLine: 1},
 	{name: "score", title: "Score 512 tokens with it", job: "score", input: "gpt2-and-text", tokens: 512, page: 0.4, commandLine: 0.6},
 	{name: "score-1b", title: "Score a full window with 1B bf16", job: "score", input: "llama-1b-and-text", tokens: 1025},
+	{name: "zero", title: "Convert ZeRO-3, 1B on eight ranks", job: "zero", input: "zero3-1b", mapped: true},
 	{name: "ten-times", title: "Convert 15 GB into 5 GB", job: "convert", input: "gpt2-1250m.pt", mapped: true},
 	{name: "wide", title: "Convert 10 GB with a 4.3 GB tensor", job: "convert", input: "gpt2-wide.pt", mapped: true},
 }
@@ -52,7 +53,7 @@ func (r row) writes() bool { return r.button() == "convert" || r.job == "merge" 
 
 // button returns the test id that starts the job in the page.
 func (r row) button() string {
-	if r.job == "ranks" {
+	if r.job == "ranks" || r.job == "zero" {
 		return "convert"
 	}
 	return r.job
@@ -65,6 +66,8 @@ func (r row) command() []string {
 		return []string{"lora", "merge"}
 	case "ranks":
 		return []string{"convert", "--to", "transformers"}
+	case "zero":
+		return []string{"convert"}
 	}
 	return []string{r.job}
 }

@@ -87,16 +87,12 @@ func newTable(c *checkpoint.Checkpoint) *table {
 	tensors, roles := c.Tensors(), c.Roles()
 	t := &table{
 		tensors: tensors, parts: c.Parts,
-		rows: make([]TensorInfo, len(tensors)), original: make([]int, len(tensors)), problems: make([]finding.Finding, len(tensors)),
+		rows: make([]TensorInfo, len(tensors)), original: tensor.Originals(tensors), problems: make([]finding.Finding, len(tensors)),
 	}
-	first := map[any]int{}
 	for i, named := range tensors {
 		t.rows[i] = TensorInfo{Path: named.Name, DType: named.DType(), Shape: named.Shape(), Bytes: named.Size(), Role: roles[i]}
-		identity := named.Identity()
-		if original, tied := first[identity]; tied {
-			t.original[i], t.rows[i].TiedTo = original, human.Clip(tensors[original].Name, 300)
-		} else {
-			t.original[i], first[identity] = i, i
+		if original := t.original[i]; original != i {
+			t.rows[i].TiedTo = human.Clip(tensors[original].Name, 300)
 		}
 		if err := named.Err(); err != nil {
 			t.fail(i, err)

@@ -76,20 +76,18 @@ func (s *Summary) count(c *checkpoint.Checkpoint) {
 	tensors, roles := c.Tensors(), c.Roles()
 	s.Tensors = len(tensors)
 	totals := map[checkpoint.Role]*int64{checkpoint.RoleWeights: &s.WeightBytes, checkpoint.RoleOptimizer: &s.OptimizerBytes, checkpoint.RoleOther: &s.OtherBytes}
-	shares, weights, seen := map[tensor.DType]DTypeShare{}, map[tensor.DType]int64{}, map[any]bool{}
+	shares, weights, originals := map[tensor.DType]DTypeShare{}, map[tensor.DType]int64{}, tensor.Originals(tensors)
 	// A weight that is also reached by another path, as through a bound method, counts as a weight.
-	isWeight := make(map[any]bool, len(tensors))
-	for i, t := range tensors {
-		if roles[i] == checkpoint.RoleWeights {
-			isWeight[t.Identity()] = true
-		}
+	isWeight, isCounted := make([]bool, len(tensors)), make([]bool, len(tensors))
+	for i, original := range originals {
+		isWeight[original] = isWeight[original] || roles[i] == checkpoint.RoleWeights
 	}
 	for i, t := range tensors {
-		identity := t.Identity()
-		if seen[identity] || isWeight[identity] && roles[i] != checkpoint.RoleWeights {
+		original := originals[i]
+		if isCounted[original] || isWeight[original] && roles[i] != checkpoint.RoleWeights {
 			continue
 		}
-		seen[identity] = true
+		isCounted[original] = true
 		share := shares[t.DType()]
 		shares[t.DType()] = DTypeShare{DType: t.DType(), Tensors: share.Tensors + 1, Bytes: share.Bytes + t.Size()}
 		if *totals[roles[i]] += t.Size(); roles[i] == checkpoint.RoleWeights {

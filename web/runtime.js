@@ -8,6 +8,20 @@
 globalThis.host = { inbox: [], deliver: (event) => void host.inbox.push(event) };
 
 /**
+ * Go grows its memory in small steps, and each one makes the browser collect its own garbage.
+ * Go uses what it finds at the start first, and pages that it never touches take no memory.
+ * @param {WebAssembly.Memory} memory
+ */
+function reserve(memory) {
+  const pages = (384 << 20) / 65536;
+  try {
+    memory.grow(pages);
+  } catch {
+    // A small device may refuse, and Go then grows it as it needs.
+  }
+}
+
+/**
  * Runs the program, and calls died with the reason if it ever stops.
  * @param {{program: WebAssembly.Module, simd: ArrayBuffer}} modules
  * @param {(reason: string) => void} died
@@ -25,6 +39,7 @@ async function runGo(modules, died) {
   try {
     const instance = await instantiateWithSIMD(modules.program, go.importObject, modules.simd);
     host.memory = instance.exports.mem;
+    if (!globalThis.document) reserve(instance.exports.mem);
     await go.run(instance);
   } catch (error) {
     died(String(error));

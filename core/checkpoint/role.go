@@ -23,6 +23,7 @@ const (
 func (c *Checkpoint) Roles() []Role {
 	var roles []Role
 	for _, p := range c.Parts {
+		roles = slices.Grow(roles, len(p.leaves))
 		wrappers, holdsWeights, fallback := p.wrappers(), p == c.Main || p.holdsWeights(), roleOfName(p.Name)
 		if c.Main != nil && p != c.Main {
 			wrappers, holdsWeights = nil, false

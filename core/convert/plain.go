@@ -14,13 +14,11 @@ import (
 func (j *job) plainOutput() finish.Output {
 	r := j.start(j.plainTitle())
 	var repeats []tensor.Named
-	seen := map[any]bool{}
-	for _, t := range j.weights.Tensors {
-		r.Entries = append(r.Entries, export.Entry{Named: t})
-		if identity := t.Identity(); seen[identity] {
-			repeats = append(repeats, t)
-		} else {
-			seen[identity] = true
+	r.Entries = make([]export.Entry, len(j.weights.Tensors))
+	for i, original := range tensor.Originals(j.weights.Tensors) {
+		r.Entries[i].Named = j.weights.Tensors[i]
+		if original != i {
+			repeats = append(repeats, j.weights.Tensors[i])
 		}
 	}
 	change(r, export.Added, "copies of tied tensors", "Tied tensors are each written in full, because safetensors cannot share bytes.", repeats)

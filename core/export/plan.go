@@ -200,6 +200,7 @@ func refuseUnreadable(items []item) error {
 
 func (p *Plan) addItems() {
 	var cast []tensor.Named
+	p.items = make([]item, 0, len(p.recipe.Entries))
 	for _, e := range p.recipe.Entries {
 		it := item{Entry: e, rounded: p.round(e.Tensor)}
 		if e.Transform != nil {

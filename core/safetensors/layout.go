@@ -3,9 +3,9 @@ package safetensors
 import (
 	"cmp"
 	"encoding/binary"
-	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 
 	"depickle/core/finding"
@@ -36,7 +36,10 @@ func (f *File) Layout() (*Layout, error) {
 		entries[i] = entry{name: t.Name, DType: t.DType(), Shape: t.Shape()}
 	}
 	slices.SortFunc(entries, func(a, b entry) int {
-		return cmp.Or(cmp.Compare(slices.Index(dtypeOrder, a.DType), slices.Index(dtypeOrder, b.DType)), strings.Compare(a.name, b.name))
+		if a.DType == b.DType {
+			return strings.Compare(a.name, b.name)
+		}
+		return cmp.Compare(slices.Index(dtypeOrder, a.DType), slices.Index(dtypeOrder, b.DType))
 	})
 	var end int64
 	for i, e := range entries {
@@ -59,7 +62,8 @@ func (f *File) Layout() (*Layout, error) {
 }
 
 func encode(entries []entry, metadata map[string]string) []byte {
-	out := append(make([]byte, 8), '{')
+	const usualEntry = 100
+	out := append(make([]byte, 8, 16+usualEntry*len(entries)), '{')
 	key := func(name string) {
 		if out[len(out)-1] != '{' {
 			out = append(out, ',')
@@ -77,8 +81,9 @@ func encode(entries []entry, metadata map[string]string) []byte {
 	}
 	for _, e := range entries {
 		key(e.name)
-		out = fmt.Appendf(out, `{"dtype":"%s","shape":%s,"data_offsets":[%d,%d]}`,
-			e.DType, strings.ReplaceAll(e.Shape.String(), " ", ""), e.Offsets[0], e.Offsets[1])
+		out = append(append(out, `{"dtype":"`...), e.DType...)
+		out = appendList(append(out, `","shape":`...), e.Shape)
+		out = append(appendList(append(out, `,"data_offsets":`...), e.Offsets), '}')
 	}
 	out = append(out, '}')
 	for len(out)%8 != 0 {
@@ -86,4 +91,15 @@ func encode(entries []entry, metadata map[string]string) []byte {
 	}
 	binary.LittleEndian.PutUint64(out, uint64(len(out)-8))
 	return out
+}
+
+func appendList(out []byte, numbers []int64) []byte {
+	out = append(out, '[')
+	for i, number := range numbers {
+		if i > 0 {
+			out = append(out, ',')
+		}
+		out = strconv.AppendInt(out, number, 10)
+	}
+	return append(out, ']')
 }

@@ -66,7 +66,15 @@ func ParseDType(name string) (DType, bool) {
 }
 
 // Bits returns the width of one element, or 0 for an unknown dtype.
-func (d DType) Bits() int64 { return dtypes[d].bits }
+func (d DType) Bits() int64 {
+	switch d { // Every size goes through here, and under wasm a map is slow.
+	case F32:
+		return 32
+	case BF16, F16:
+		return 16
+	}
+	return dtypes[d].bits
+}
 
 // Bytes returns the size of n elements.
 func (d DType) Bytes(n int64) int64 { return n * d.Bits() / 8 }

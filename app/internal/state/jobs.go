@@ -24,7 +24,7 @@ func likeliest(set *worker.Set) *worker.Entry {
 	best, hasBase := set.Checkpoints[0], slices.ContainsFunc(set.Checkpoints, isBase)
 	promise := func(e *worker.Entry) int {
 		switch {
-		case e.Broken || !e.HasWeights:
+		case e.Broken || e.Incomplete || !e.HasWeights:
 			return 0
 		case !isAdapter(e):
 			return 1

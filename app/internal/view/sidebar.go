@@ -63,10 +63,20 @@ func entry(s *state.State, e *worker.Entry, role string) Node {
 			Span(Class("label"), text(shorten(e.Name))),
 			Span(Class("caption"), text(kind)),
 			If(e.Summary.Bytes > 0, Span(Class("caption"), Text(size))),
-			Span(Class("tags"), If(role != "", badge(neutral, role)), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
+			Span(Class("tags"), If(role != "", badge(neutral, role)), fault(e), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
 		),
 		removeButton("Close "+e.Name, click(state.Close, ref), testID("close-checkpoint")),
 	)
+}
+
+func fault(e *worker.Entry) Node {
+	switch {
+	case e.Incomplete:
+		return badge(caution, "Incomplete")
+	case e.Broken && e.HasWeights:
+		return badge(bad, "Unreadable")
+	}
+	return nil
 }
 
 // rolesOf tells which part each checkpoint plays in a job that takes two.

@@ -23,6 +23,9 @@ var (
 // checkpoint c: missing shards or ranks, a sound copy of a broken file, a config,
 // training state. It returns nil for files that stand by themselves.
 func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *set) *set {
+	if whole := s.withPieces(ctx, c, drop); whole != nil {
+		return whole
+	}
 	added, moved := drop.placedBeside(c)
 	// A folder of tensors is whole. At most it takes up loose files that wait for their weights.
 	if !moved && (c.Main != nil || path.Dir(s.members[0].Name) != loose) {

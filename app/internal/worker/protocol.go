@@ -101,6 +101,8 @@ type Entry struct {
 	Summary *core.Summary
 	Files   []string // the names of those that it uses
 	Broken  bool     // its weights cannot be used, or it is no checkpoint
+	// Incomplete is set while shards or ranks are missing.
+	Incomplete bool
 	// Dangerous names what its pickles would call that can run code or reach files.
 	Dangerous []string
 	// Branches are the upper paths of its tree that hold tensors. Preferred is the one to convert, if the default is unwise.

@@ -2,6 +2,8 @@ package worker
 
 import (
 	"context"
+	"io"
+	"runtime/debug"
 	"slices"
 	"strings"
 
@@ -20,6 +22,7 @@ import (
 type set struct {
 	members     []member
 	checkpoints []*checkpoint.Checkpoint
+	names       map[io.ReaderAt]string // as they were given: a cache's blobs have others in their checkpoint
 }
 
 type member struct {
@@ -28,12 +31,14 @@ type member struct {
 }
 
 func newSet(ctx context.Context, members []member) *set {
-	files := make([]source.File, len(members))
+	// Headers make many small objects and no buffers, so here collecting as often as a job does would take most of the time.
+	defer debug.SetGCPercent(debug.SetGCPercent(100))
+	files, names := make([]source.File, len(members)), make(map[io.ReaderAt]string, len(members))
 	for i, m := range members {
-		files[i] = m.File
+		files[i], names[m.ReaderAt] = m.File, m.Name
 	}
 	found, _ := checkpoint.Find(ctx, files) // Only a cancelled context fails it, and opening is never cancelled.
-	return &set{members: members, checkpoints: found}
+	return &set{members: members, checkpoints: found, names: names}
 }
 
 func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
@@ -58,7 +63,7 @@ func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
 		described.Files = append(described.Files, browser.File{ID: m.id, Name: m.Name, Size: m.Size})
 	}
 	for i, c := range opened.checkpoints {
-		described.Checkpoints = append(described.Checkpoints, describe(ctx, Ref{o.Set, i}, c))
+		described.Checkpoints = append(described.Checkpoints, opened.describe(ctx, Ref{o.Set, i}, c))
 	}
 	if len(opened.checkpoints) == 1 && described.Completes == (Ref{}) {
 		described.Refusal = opened.refusal(described.Checkpoints[0])
@@ -77,8 +82,9 @@ func (s *set) refusal(e *Entry) string {
 	return finding.Sentence(err.Error())
 }
 
-func describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
+func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
 	e := &Entry{Ref: ref, Name: c.Name, Summary: core.Describe(ctx, c), Broken: c.Err() != nil, HasWeights: c.Main != nil}
+	e.Incomplete = isIncomplete(c)
 	e.HasState, e.Resumable, e.LoRA = ghost.Applies(c), resume.Applies(c), lora.Identify(c)
 	logged, _ := c.JSON("trainer_state.json") // Inspect tells if it is unreadable.
 	e.HasHistory = logged.Get("log_history").Len() > 0
@@ -87,7 +93,7 @@ func describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
 		e.LoRA = lora.Contents{Role: lora.RoleNone}
 	}
 	for _, file := range filesOf(c) {
-		e.Files = append(e.Files, file.Name)
+		e.Files = append(e.Files, s.names[file.ReaderAt])
 	}
 	for _, global := range c.Globals() {
 		if global.Class == finding.Dangerous {

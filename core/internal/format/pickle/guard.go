@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"runtime"
 	"strings"
 
 	"depickle/core/internal/tree"
@@ -24,6 +25,7 @@ type guard struct {
 	out     []byte
 	buffer  [16]byte
 	pending step
+	steps   int
 	stored  map[int64]uint64 // the memo ids in use, 64 to a word
 	puts    int64            // how many there are, which is how MEMOIZE numbers the next
 }
@@ -47,10 +49,21 @@ func (g *guard) ReadByte() (byte, error) {
 			return 0, g.machine.err
 		}
 		g.rest = rest
+		g.yield()
 	}
 	b := g.out[0]
 	g.out = g.out[1:]
 	return b, nil
+}
+
+// yield lets the collector finish. Under wasm nothing else interrupts this loop, so a
+// collection that had begun would free nothing until the whole pickle was read.
+func (g *guard) yield() {
+	const every = 1 << 14
+	g.steps++
+	if g.steps%every == 0 {
+		runtime.Gosched()
+	}
 }
 
 // Read serves operands, which are always in the buffer.

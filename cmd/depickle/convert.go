@@ -44,6 +44,7 @@ and bytes. The files appear only once they are verified.`,
 	modelFlags(command, &options)
 	command.Flags().BoolVar(&options.Plain, "plain", false, "export a GPT-2 unchanged, like any other model")
 	command.Flags().StringVar(&options.To, "to", "", "`transformers`: write a folder that loads there, or else refuse")
+	command.Flags().BoolVar(&options.Salvage, "salvage", false, "export what survives of a file that is cut short")
 	command.Flags().BoolVar(&options.Strict, "strict", false, "write nothing, and exit with status 1, if the model does not fit its config")
 	return command
 }

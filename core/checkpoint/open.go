@@ -40,6 +40,9 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 		folders = append(folders, sortParts(f))
 	}
 	found := checkpointsIn(folders)
+	for _, c := range found {
+		c.explainCut()
+	}
 	if len(found) == 0 {
 		found = append(found, nothingIn(folders))
 	}
@@ -92,6 +95,7 @@ func groupByFolder(files []source.File) map[string][]source.File {
 			byFolder[path.Dir(file.Name)] = append(byFolder[path.Dir(file.Name)], file)
 		}
 	}
+	assemble.HoistUnzipped(byFolder)
 	for _, name := range slices.Collect(maps.Keys(byFolder)) {
 		if path.Base(name) == "blobs" && assemble.IsCache(path.Dir(name)) {
 			resolveCache(byFolder, path.Dir(name))

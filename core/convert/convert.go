@@ -9,6 +9,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/export"
 	"depickle/core/finding"
+	"depickle/core/internal/assemble"
 	"depickle/core/internal/finish"
 	"depickle/core/internal/model"
 	"depickle/core/internal/report/ask"
@@ -33,6 +34,8 @@ type Options struct {
 	Tokenizer string `json:"tokenizer,omitempty"`
 	// To is empty, or "transformers" for a folder that loads there. Such a plan fails rather than write one that would not.
 	To string `json:"to,omitempty"`
+	// Salvage exports what survives of a file that is cut short. A lost tensor is never filled in.
+	Salvage bool `json:"salvage,omitempty"`
 	// Strict makes package core answer no to a model that does not fit its config, in place of the plan.
 	Strict bool `json:"strict,omitempty"`
 }
@@ -42,17 +45,24 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*expo
 	if err := options.validate(); err != nil {
 		return nil, nil, err
 	}
+	wasCut := assemble.IsCut(c.Err())
+	if options.Salvage {
+		c = overlookingCuts(c)
+	}
 	weights, err := c.Weights(options.Select)
 	if err != nil {
 		return nil, nil, err
 	}
 	j := &job{checkpoint: c, weights: weights, options: options, findings: weights.Findings}
+	if err := j.salvage(wasCut); err != nil {
+		return nil, j.findings, err
+	}
 	output, err := j.output(ctx)
 	if err != nil {
 		return nil, j.findings, err
 	}
 	output.Options, output.Source, output.MustLoad = options.Options, c, j.wantsTransformers()
-	output.Tokenizer, output.Plain = options.Tokenizer, options.Plain
+	output.Tokenizer, output.Plain, output.Lost = options.Tokenizer, options.Plain, j.lostWeights()
 	plan, findings, err := finish.Plan(output)
 	if j.doubt != nil && (plan == nil || plan.Fit.Verdict != finding.Fits) {
 		j.note(*j.doubt)
@@ -83,6 +93,7 @@ type job struct {
 
 	unwrapped []tensor.Named // whose names lost a wrapper's step
 	outside   []tensor.Named // the tensors of a wrapper whose prefix was removed
+	lost      []tensor.Named // those that a salvage goes without
 }
 
 func (j *job) wantsTransformers() bool { return j.options.To == option.ToTransformers }
@@ -99,6 +110,9 @@ func (j *job) output(ctx context.Context) (_ finish.Output, err error) {
 		return j.plainOutput(), nil
 	}
 	j.unwrap(ctx)
+	if len(j.lost) > 0 { // A layout would take a lost bias for one that the model never had.
+		return j.plainOutput(), nil
+	}
 	switch layout, doubt := model.Recognise(j.checkpoint, j.weights); {
 	case layout != nil:
 		recipe, err := j.modelRecipe(ctx, layout)
@@ -129,6 +143,7 @@ func (j *job) start(title string) *export.Recipe {
 }
 
 func (j *job) leaveOut(r *export.Recipe) {
+	change(r, export.LeftOut, "lost tensors", "These tensors are lost: the file does not hold their bytes.", j.lost)
 	change(r, export.LeftOut, "the wrapper's tensors", "Other tensors belong to the module around the model.", j.outside)
 	change(r, export.LeftOut, "optimizer state", "The optimizer state is needed only to resume training.", j.weights.Optimizer)
 	change(r, export.LeftOut, "other tensors", "Other tensors lie outside the state dict that was taken.", j.weights.Other)

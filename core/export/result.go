@@ -57,7 +57,7 @@ func (p *Plan) headline() string {
 	case p.Fit.Verdict == finding.Fits:
 		return "Verified: a whole " + p.Fit.Class
 	case p.Fit.Verdict == finding.DoesNotFit:
-		return proved + " that will not load as " + cmp.Or(p.Fit.Class, "the model of its config")
+		return proved + " that will not load as " + cmp.Or(p.Fit.Class, "a whole model")
 	}
 	return proved + ", not checked for wholeness"
 }

@@ -41,6 +41,7 @@ type entry struct {
 }
 
 // Read parses and validates the header. The tensors are read when they are streamed.
+// Beside the error for a file that is cut short it returns the content, in which the lost tensors are unreadable.
 func Read(file source.File) (*File, error) {
 	header, err := readHeader(file)
 	if err != nil {
@@ -58,17 +59,19 @@ func Read(file source.File) (*File, error) {
 		return nil, err
 	}
 	start := 8 + int64(len(header))
-	if stored := file.Size - start; stored < size {
-		return nil, pickle.ErrTruncated
-	} else if stored > size {
+	stored := file.Size - start
+	if stored > size {
 		return nil, damaged("%s follow the last tensor", human.Count(stored-size, "stray byte"))
 	}
 	result := &File{Tensors: make([]tensor.Named, len(entries)), Metadata: metadata}
 	for i, e := range entries {
 		storage := tensor.FileStorage(file, start+e.Offsets[0], e.Offsets[1]-e.Offsets[0])
 		result.Tensors[i] = tensor.Named{Name: e.name, Tensor: tensor.View(e.DType, e.Shape, storage, 0, nil)}
+		if e.Offsets[1] > stored && e.Offsets[1] > e.Offsets[0] {
+			result.Tensors[i].Tensor, err = tensor.Unreadable(e.DType, e.Shape, pickle.ErrLost), pickle.ErrTruncated
+		}
 	}
-	return result, nil
+	return result, err
 }
 
 func readHeader(file source.File) ([]byte, error) {

@@ -21,6 +21,7 @@ const Loose = "."
 // read one by one, and those after it join parts that are open.
 var assemblers = []func(context.Context, *Folder){
 	nameBlobs,
+	openUnzipped,
 	openDistributed,
 	openIndexed,
 	openNumbered,

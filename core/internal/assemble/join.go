@@ -169,7 +169,7 @@ func (p *Part) unite(shards []*Part, places []wanted) tree.Node {
 		if p.Metadata == nil {
 			p.Metadata = shard.Metadata
 		}
-		if shard.Err != nil {
+		if shard.Err != nil && !IsCut(shard.Err) {
 			continue
 		}
 		p.Format = shard.Format + " shards"

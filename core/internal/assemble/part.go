@@ -1,7 +1,6 @@
 package assemble
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 
@@ -46,12 +45,20 @@ func (p *Part) include(other *Part) {
 	p.Files = append(p.Files, other.Files...)
 	p.Globals = append(p.Globals, other.Globals...)
 	p.Findings = append(p.Findings, other.Findings...)
-	p.Err = cmp.Or(p.Err, other.Err)
+	if p.yieldsTo(other.Err) {
+		p.Err = other.Err
+	}
 }
 
-// fail records the part's first error.
+// yieldsTo reports whether an error replaces the part's. The first stands, unless it is only
+// a cut: salvaging that must not hide a worse fault.
+func (p *Part) yieldsTo(err error) bool {
+	return err != nil && (p.Err == nil || IsCut(p.Err) && !IsCut(err))
+}
+
+// fail records an error.
 func (p *Part) fail(err error) {
-	if p.Err == nil && err != nil {
+	if p.yieldsTo(err) {
 		p.Err = fmt.Errorf("%s: %w", p.Name, err)
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"depickle/core/finding"
+	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/format/torch"
 	"depickle/core/internal/tree"
 	"depickle/core/safetensors"
@@ -23,7 +24,7 @@ func openEach(ctx context.Context, f *Folder) {
 			return
 		}
 		switch p, recognised := openFile(ctx, file); {
-		case recognised && (p.Err == nil || HasCheckpointName(p.Name)), p.isBrokenCheckpoint(f.Name == Loose):
+		case recognised && (p.Err == nil || HasCheckpointName(p.Name) || f.Name == Loose && IsCut(p.Err)), p.isBrokenCheckpoint(f.Name == Loose):
 			p.scanRank()
 			f.Parts = append(f.Parts, p)
 		case IsBrokenTokenizer(p.Name, p.Err):
@@ -53,12 +54,20 @@ func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) 
 		p.fail(err)
 		return p, false
 	}
+	p.setContent(read, err)
+	return p, true
+}
+
+// setContent takes over what a reader returned.
+func (p *Part) setContent(read torch.File, err error) {
 	p.Format, p.Globals, p.Findings = read.Format, read.Globals, read.Findings
+	if errors.Is(err, pickle.ErrTruncated) && read.Root.Exists() {
+		err = AsCut(err)
+	}
 	p.fail(err)
-	if err == nil {
+	if err == nil || IsCut(err) {
 		p.setRoot(read.Root)
 	}
-	return p, true
 }
 
 func isSafetensors(head []byte) bool {
@@ -67,14 +76,14 @@ func isSafetensors(head []byte) bool {
 
 func readSafetensors(file source.File) (torch.File, map[string]string, error) {
 	content, err := safetensors.Read(file)
-	if err != nil {
+	if content == nil {
 		return torch.File{Format: "safetensors"}, nil, err
 	}
 	root := tree.NewDict()
 	for _, t := range content.Tensors {
 		root.Put(t.Name, t.Tensor)
 	}
-	return torch.File{Format: "safetensors", Root: tree.Of(root)}, content.Metadata, nil
+	return torch.File{Format: "safetensors", Root: tree.Of(root)}, content.Metadata, err
 }
 
 // isBrokenCheckpoint tells a failed download, which has to be reported, from a

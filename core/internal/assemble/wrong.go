@@ -5,6 +5,7 @@ import (
 	"errors"
 	"regexp"
 	"slices"
+	"strings"
 	"sync"
 
 	"depickle/core/finding"
@@ -54,8 +55,20 @@ var ErrUnknown = finding.Problemf("unknown-format",
 	"this is not a checkpoint in any format that depickle knows")
 
 var errPlainPickle = finding.Problemf("plain-pickle",
-	"If you trust it, load it with pickle.load and save its tensors with torch.save.",
+	"Loading a pickle runs code, so do that only if you trust its author. Then save its tensors with torch.save.",
 	"this is a plain pickle, written by pickle.dump or joblib and not by torch.save")
+
+var errLoosePickle = finding.Problemf("unzipped-pickle",
+	"Give the whole folder that it was unpacked to, or the file as it was before.",
+	"this is the pickle from inside a torch.save file, and the bytes of its tensors lie in the folder called data beside it")
+
+// needsStorages reports whether a pickle rebuilds tensors whose bytes it does not hold.
+func needsStorages(globals []finding.Global) bool {
+	has := func(part string) bool {
+		return slices.ContainsFunc(globals, func(g finding.Global) bool { return strings.Contains(g.Name, part) })
+	}
+	return has("torch._utils._rebuild_tensor") && !has("._load_from_bytes")
+}
 
 // wrongPatterns are compiled on first use, to keep the page's start quick.
 var wrongPatterns = sync.OnceValue(func() (patterns []*regexp.Regexp) {
@@ -68,6 +81,9 @@ var wrongPatterns = sync.OnceValue(func() (patterns []*regexp.Regexp) {
 // nameWrongFile says what a file is that is no checkpoint. Of a plain pickle it also lists the globals.
 func nameWrongFile(file source.File, head []byte) ([]finding.Global, error) {
 	globals, err := readPlainPickle(file, head)
+	if needsStorages(globals) {
+		return globals, errLoosePickle
+	}
 	if slices.ContainsFunc(globals, IsDangerous) {
 		return globals, errPlainPickle
 	}

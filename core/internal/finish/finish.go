@@ -33,6 +33,8 @@ type Output struct {
 	// Tokenizer is the value of option.Tokenizer. Plain adds none, whatever the model.
 	Tokenizer string
 	Plain     bool
+	// Lost names the weights that the source has lost.
+	Lost []string
 }
 
 // A finishing is an output with what is added to it: files, lines of the plan, and findings.
@@ -54,7 +56,7 @@ func Plan(output Output) (*export.Plan, []finding.Finding, error) {
 	}
 	loader := f.loader()
 	tensors := outputs(f.Recipe.Entries)
-	verdict := loader.judge(f.config, tensors)
+	verdict := f.judge(loader, f.config, tensors)
 	if f.MustLoad {
 		if err := cmp.Or(verdict.Refusal(), loader.refuseUnlessTransformers()); err != nil {
 			return nil, nil, err
@@ -73,7 +75,7 @@ func Plan(output Output) (*export.Plan, []finding.Finding, error) {
 		f.note(unusedShardSize)
 	}
 	f.added.FileName, f.added.Snippet = loader.fileName, f.snippet(loader, verdict)
-	f.added.Checks = append(f.added.Checks, checkWritten(loader, verdict))
+	f.added.Checks = append(f.added.Checks, f.checkWritten(loader, verdict))
 	plan, err := export.New(f.complete(*f.Recipe, verdict), f.Options)
 	return plan, f.findings, err
 }
@@ -108,7 +110,7 @@ func outputs(entries []export.Entry) []tensor.Named {
 }
 
 // checkWritten judges the fit again, from nothing but the stored config and headers.
-func checkWritten(l loader, planned *fit.Result) func(context.Context, *export.Written) (export.Check, error) {
+func (f *finishing) checkWritten(l loader, planned *fit.Result) func(context.Context, *export.Written) (export.Check, error) {
 	return func(_ context.Context, written *export.Written) (check export.Check, err error) {
 		var config tree.Node
 		if file, stored := written.Files[configName]; stored {
@@ -120,7 +122,7 @@ func checkWritten(l loader, planned *fit.Result) func(context.Context, *export.W
 		for name, t := range written.Tensors {
 			tensors = append(tensors, tensor.Named{Name: name, Tensor: t})
 		}
-		verdict := l.judge(config, tensors)
+		verdict := f.judge(l, config, tensors)
 		if verdict.Verdict != planned.Verdict {
 			return check, export.Failure("the plan's fit was %s, and that of the written files is %s", planned.Verdict, verdict.Verdict)
 		}

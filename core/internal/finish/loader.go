@@ -49,11 +49,15 @@ func (f *finishing) loader() loader {
 	return stateDict
 }
 
-func (l loader) judge(config tree.Node, tensors []tensor.Named) *fit.Result {
-	if l == peft {
-		return fit.NotChecked("", "It is an adapter, which is checked against its base by the LoRA jobs.")
+func (f *finishing) judge(l loader, config tree.Node, tensors []tensor.Named) *fit.Result {
+	verdict := fit.OfAdapter()
+	if l != peft {
+		verdict = fit.Check(config, tensors)
 	}
-	return fit.Check(config, tensors)
+	if len(f.Lost) > 0 && !verdict.IsWhole() { // A tied head can be lost without harm.
+		return fit.CutShort(config, f.Lost)
+	}
+	return verdict
 }
 
 func (l loader) refuseUnlessTransformers() error {

@@ -3,9 +3,9 @@
 package zero
 
 import (
-	"slices"
 	"context"
 	"fmt"
+	"slices"
 
 	"depickle/core/finding"
 	"depickle/core/internal/tree"

@@ -12,6 +12,10 @@ func classify(name string) (class finding.Class, reason string) {
 	if known[name] {
 		return finding.Known, ""
 	}
+	// TorchScript's classes are the archive's own. Python has no such module to import.
+	if strings.HasPrefix(name, "__torch__.") {
+		return finding.Unknown, ""
+	}
 	if strings.Count(name, ".") > deepestName {
 		return finding.Dangerous, hidden
 	}

@@ -44,6 +44,13 @@ var ErrTruncated error = &finding.Problem{
 	Fix:   "The download or the save was cut short. Get the file again and compare its size with the original's.",
 }
 
+// ErrLost is the error of a tensor that such a file no longer holds in full.
+var ErrLost error = &finding.Problem{
+	Code:  "lost",
+	Cause: "it is lost: the file ends before its bytes do",
+	Fix:   "Take it from an earlier checkpoint, or get the file again.",
+}
+
 // Read loads the pickle that starts at offset in a file, and says where it ends.
 // The log receives the globals, also those before an error.
 func Read(file source.File, offset int64, dialect Dialect, log *Log) (_ tree.Node, end int64, err error) {

@@ -9,24 +9,38 @@ import (
 	"depickle/core/internal/compute/buffer"
 	"depickle/core/internal/compute/kernel"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/source"
 	"depickle/internal/human"
 )
 
-// An entryStorage is one entry of the zip. torch.load checks no CRC; this one
+// An entry is one member of an archive: in a zip, or a file by itself.
+type entry struct {
+	file         source.File // that holds it
+	name         string
+	size, stored int64  // before and after compression
+	crc          uint32 // 0 if none was recorded
+	method       uint16
+	encrypted    bool
+
+	start  int64                 // of its bytes in the file, unless locate is set
+	locate func() (int64, error) // costs a read
+}
+
+// An entryStorage reads an entry. torch.load checks no CRC; this one
 // hashes the bytes as they stream past, so that checking rarely costs a read.
 type entryStorage struct {
-	archive *archive
-	entry   *zip.File
+	entry *entry
 
 	mu       sync.Mutex
-	start    int64 // of the data in the file; 0 until it is looked up, which costs a read
+	located  bool
+	start    int64
 	inflater *inflater
 	hashed   int64
 	crc      uint32
 }
 
-func (s *entryStorage) Size() int64      { return int64(s.entry.UncompressedSize64) }
-func (s *entryStorage) Checksum() uint32 { return s.entry.CRC32 }
+func (s *entryStorage) Size() int64      { return s.entry.size }
+func (s *entryStorage) Checksum() uint32 { return s.entry.crc }
 
 func (s *entryStorage) Fill(ctx context.Context, p []byte, offset int64) error {
 	s.mu.Lock()
@@ -35,7 +49,7 @@ func (s *entryStorage) Fill(ctx context.Context, p []byte, offset int64) error {
 }
 
 func (s *entryStorage) fill(ctx context.Context, p []byte, offset int64) (err error) {
-	if s.start == 0 {
+	if !s.located {
 		if err := s.locate(); err != nil {
 			return err
 		}
@@ -43,7 +57,7 @@ func (s *entryStorage) fill(ctx context.Context, p []byte, offset int64) (err er
 	if s.inflater != nil {
 		err = s.inflater.fill(ctx, p, offset)
 	} else {
-		err = s.archive.file.Fill(p, s.start+offset)
+		err = s.entry.file.Fill(p, s.start+offset)
 	}
 	if err == nil {
 		s.hash(p, offset)
@@ -52,23 +66,27 @@ func (s *entryStorage) fill(ctx context.Context, p []byte, offset int64) (err er
 }
 
 func (s *entryStorage) hash(p []byte, offset int64) {
-	if end := offset + int64(len(p)); s.entry.CRC32 != 0 && offset <= s.hashed && s.hashed < end {
+	if end := offset + int64(len(p)); s.entry.crc != 0 && offset <= s.hashed && s.hashed < end {
 		s.crc, s.hashed = kernel.CRC32(s.crc, p[s.hashed-offset:]), end
 	}
 }
 
-func (s *entryStorage) locate() error {
-	start, err := s.entry.DataOffset()
+func (s *entryStorage) locate() (err error) {
+	start := s.entry.start
+	if s.entry.locate != nil {
+		start, err = s.entry.locate()
+	}
 	if finding.CodeOf(err) != "" {
 		return err
 	}
 	if err != nil {
 		return s.damaged("the header of %s is unreadable")
 	}
-	if start+int64(s.entry.CompressedSize64) > s.archive.file.Size {
+	if start+s.entry.stored > s.entry.file.Size {
 		return pickle.ErrTruncated
 	}
-	if s.start = start; s.entry.Method == zip.Deflate {
+	s.start, s.located = start, true
+	if s.entry.method == zip.Deflate {
 		s.inflater = &inflater{storage: s}
 	}
 	return nil
@@ -78,7 +96,7 @@ func (s *entryStorage) locate() error {
 func (s *entryStorage) Check(ctx context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.entry.CRC32 == 0 {
+	if s.entry.crc == 0 {
 		return nil
 	}
 	chunk := buffer.Get(min(s.Size()-s.hashed, buffer.Chunk))
@@ -91,7 +109,7 @@ func (s *entryStorage) Check(ctx context.Context) error {
 			return err
 		}
 	}
-	if s.crc != s.entry.CRC32 {
+	if s.crc != s.entry.crc {
 		return s.damaged("the CRC-32 checksum of %s does not match its bytes")
 	}
 	return nil
@@ -99,5 +117,5 @@ func (s *entryStorage) Check(ctx context.Context) error {
 
 func (s *entryStorage) damaged(format string) error {
 	return finding.Problemf("bad-checksum", "The file changed after it was saved. "+fixDamaged,
-		"the data is damaged: "+format, human.Clip(s.entry.Name, 200))
+		"the data is damaged: "+format, human.Clip(s.entry.name, 200))
 }

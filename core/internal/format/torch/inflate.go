@@ -46,8 +46,8 @@ func (z *inflater) fill(ctx context.Context, p []byte, offset int64) error {
 
 func (z *inflater) restart(ctx context.Context) error {
 	s := z.storage
-	size := int64(s.entry.CompressedSize64)
-	compressed := bufio.NewReaderSize(io.NewSectionReader(s.archive.file, s.start, size), int(min(size, 256<<10)))
+	size := s.entry.stored
+	compressed := bufio.NewReaderSize(io.NewSectionReader(s.entry.file, s.start, size), int(min(size, 256<<10)))
 	z.stream, z.position = flate.NewReader(compressed), 0
 	if z.inflated-z.served <= maxPasses*max(s.Size(), 64<<10) {
 		return nil

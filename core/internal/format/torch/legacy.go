@@ -1,8 +1,11 @@
 package torch
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
+	"strconv"
+	"strings"
 
 	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
@@ -15,8 +18,48 @@ import (
 // ReadLegacy reads the container from before torch 1.6: five pickles (a magic
 // number, a version, system facts, the data and the storages' keys), then each
 // storage as an element count and little-endian bytes.
-func ReadLegacy(file source.File) (result File, err error) {
-	result.Format = "torch legacy"
+// Beside the error for a file that is cut short among its storages it returns the tree.
+func ReadLegacy(file source.File) (File, error) {
+	if isTar, err := isAlsoTar(file); err != nil || isTar {
+		return File{Format: legacyFormat}, cmp.Or(err, errAlsoTar)
+	}
+	result, lost, err := readLegacy(file, nil)
+	if err != nil || len(lost) == 0 {
+		return result, err
+	}
+	// Which storages are lost shows only after the tensors have been built on them.
+	result, _, err = readLegacy(file, lost)
+	return result, cmp.Or(err, pickle.ErrTruncated)
+}
+
+const legacyFormat = "torch legacy"
+
+var errAlsoTar = finding.Problemf("damaged-legacy", "PyTorch never writes that, so do not load the file. "+fixDamaged,
+	"the file is also a tar archive, and torch.load would run the pickles in that instead")
+
+// isAlsoTar goes by the checksum of the first block, which is all that Python's tarfile asks for.
+func isAlsoTar(file source.File) (bool, error) {
+	const blockSize, fieldStart, fieldEnd = 512, 148, 156
+	block, err := readUpTo(file, 0, blockSize)
+	if err != nil || len(block) < blockSize {
+		return false, err
+	}
+	field, _, _ := strings.Cut(string(block[fieldStart:fieldEnd]), "\x00")
+	recorded, _ := strconv.ParseInt(strings.TrimSpace(field), 8, 64)
+	if block[fieldStart] == 0x80 { // GNU's base 256
+		recorded = int64(binary.BigEndian.Uint64(block[fieldStart:]) << 8 >> 8)
+	}
+	copy(block[fieldStart:fieldEnd], "        ")
+	var signed, unsigned int64
+	for _, b := range block {
+		signed, unsigned = signed+int64(int8(b)), unsigned+int64(b)
+	}
+	return recorded == signed || recorded == unsigned, nil
+}
+
+// readLegacy returns the keys of the storages that the file ends before. The tensors of those that are known to be lost are unreadable.
+func readLegacy(file source.File, knownLost map[string]bool) (result File, lost map[string]bool, err error) {
+	result.Format = legacyFormat
 	var log pickle.Log
 	defer func() { result.Globals = log.Globals() }()
 
@@ -25,33 +68,38 @@ func ReadLegacy(file source.File) (result File, err error) {
 		if storages[key] == nil {
 			storages[key] = &legacyStorage{file: file, size: size}
 		}
+		if knownLost[key] {
+			return nil, pickle.ErrLost
+		}
 		return storages[key], nil
 	}}
 	var pickles [5]tree.Node
 	var offset int64
 	for i := range pickles {
 		if pickles[i], offset, err = pickle.Read(file, offset, d, &log); err != nil {
-			return result, err
+			return result, nil, err
 		}
 	}
+	lost = map[string]bool{}
 	for _, key := range pickles[4].Children() {
 		storage := storages[key.String()]
 		if storage == nil || storage.start != 0 {
-			return result, finding.Problemf("damaged-legacy", fixDamaged, "the file is damaged: its list of storages does not fit its tensors")
-		}
-		if storage.size > file.Size-offset-8 {
-			return result, pickle.ErrTruncated
+			return result, nil, finding.Problemf("damaged-legacy", fixDamaged, "the file is damaged: its list of storages does not fit its tensors")
 		}
 		storage.start = offset + 8
-		offset = storage.start + storage.size
+		if storage.size > file.Size-storage.start {
+			lost[key.String()] = true
+		}
+		offset = min(storage.start+storage.size, file.Size)
 	}
 	for key, storage := range storages {
 		if storage.start == 0 {
-			return result, finding.Problemf("missing-storage", fixDamaged, "the file is incomplete: its storage %s is missing", human.Clip(key, 100))
+			return result, nil, finding.Problemf("missing-storage", fixDamaged,
+				"the file is incomplete: its storage %s is missing", human.Clip(key, 100))
 		}
 	}
 	result.Root, result.Findings = pickles[3], []finding.Finding{noChecksums}
-	return result, nil
+	return result, lost, nil
 }
 
 // A legacyStorage learns its place only after the pickle, when the keys are read.

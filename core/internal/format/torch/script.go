@@ -55,7 +55,7 @@ func scriptedClasses(ctx context.Context, a *archive) (map[string]map[string]boo
 		if total += len(code); total > pickle.MaxSize/4 {
 			return nil, tree.TooLarge("its TorchScript code is larger than %d MiB", pickle.MaxSize/4>>20)
 		}
-		_, file, _ := strings.Cut("/"+entry.Name, "/code/__torch__")
+		_, file, _ := strings.Cut("/"+entry.name, "/code/__torch__")
 		module := "__torch__" + strings.ReplaceAll(strings.TrimSuffix(file, ".py"), "/", ".")
 		for _, class := range moduleClass.FindAllStringSubmatch(code, -1) {
 			saved := map[string]bool{}

@@ -28,7 +28,7 @@ var noChecksums = finding.Finding{
 
 // IsZip reports whether a file that starts with head is a zip archive.
 func IsZip(head []byte) bool {
-	return bytes.HasPrefix(head, []byte("PK\x03\x04")) || bytes.HasPrefix(head, []byte("PK\x05\x06"))
+	return bytes.HasPrefix(head, []byte(localSignature)) || bytes.HasPrefix(head, []byte(endSignature))
 }
 
 // IsLegacy reports whether head starts with the pickled magic number of the

@@ -198,7 +198,9 @@ func requireExplained(t *testing.T, err error) {
 func FuzzContainer(f *testing.F) {
 	for _, data := range seeds(f) {
 		f.Add(data)
+		f.Add(data[:len(data)*2/3])
 	}
+	f.Add(fixture.Read(f, fixture.Path(f, "salvage/exported/model.pt2")))
 	f.Fuzz(func(t *testing.T, data []byte) { requireExplained(t, hashAll(t.Context(), data)) })
 }
 

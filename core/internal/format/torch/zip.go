@@ -2,7 +2,6 @@ package torch
 
 import (
 	"archive/zip"
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -19,146 +18,136 @@ import (
 )
 
 // ReadZip reads the zip container. It touches the directory and the pickle, and no tensor data.
+// Beside the error for a file that is cut short it returns the tree, if that survives.
 func ReadZip(ctx context.Context, file source.File) (result File, err error) {
-	result.Format = "torch zip"
-	a, err := openArchive(file)
+	entries, err := readDirectory(file)
+	switch {
+	case errors.Is(err, pickle.ErrTruncated):
+		result, err = readCut(ctx, file)
+	case err == nil:
+		result, err = readEntries(ctx, file, entries)
+	}
+	result.Format = cmp.Or(result.Format, "torch zip")
+	return result, err
+}
+
+func readEntries(ctx context.Context, file source.File, entries []*entry) (File, error) {
+	var signature [4]byte
+	if err := file.Fill(signature[:], 0); err != nil {
+		return File{}, err
+	}
+	// torch.load would read such a file as a tar archive or a bare pickle.
+	if len(entries) > 0 && string(signature[:]) != localSignature {
+		return File{}, ambiguous("it does not start with an entry")
+	}
+	// torch.load goes by data.pkl, whatever else is there.
+	hasPickle := slices.ContainsFunc(entries, func(e *entry) bool { return strings.EqualFold(path.Base(e.name), "data.pkl") })
+	root, isExported := exportedRoot(entries)
+	if hasPickle || !isExported {
+		return readSaved(ctx, entries)
+	}
+	a, err := newArchive(root, entries)
+	if err != nil {
+		return File{}, err
+	}
+	return readExported(ctx, a)
+}
+
+// ReadUnzipped reads the files of an archive that someone unpacked. Its checksums stayed behind.
+func ReadUnzipped(ctx context.Context, files []source.File) (File, error) {
+	entries := make([]*entry, len(files))
+	for i, file := range files {
+		entries[i] = &entry{file: file, name: file.Name, size: file.Size, stored: file.Size}
+	}
+	result, err := readSaved(ctx, entries)
+	result.Format = "unzipped " + cmp.Or(result.Format, "torch zip")
+	return result, err
+}
+
+// readSaved reads what torch.save or torch.jit.save wrote.
+func readSaved(ctx context.Context, entries []*entry) (File, error) {
+	root, err := rootFolder(entries)
+	if err != nil {
+		return File{}, err
+	}
+	a, err := newArchive(root, entries)
+	if err != nil {
+		return File{}, err
+	}
+	return a.read(ctx)
+}
+
+// An archive is the entries below a torch zip's root folder, by their names in lower case.
+type archive struct {
+	entries map[string]*entry
+	isCut   bool
+}
+
+func newArchive(root string, entries []*entry) (*archive, error) {
+	a := &archive{entries: make(map[string]*entry, len(entries))}
+	var zipped int64
+	for _, e := range entries {
+		name, ok := strings.CutPrefix(strings.ToLower(e.name), strings.ToLower(root))
+		if !ok {
+			continue
+		}
+		if e.locate != nil {
+			zipped += min(e.stored, e.file.Size)
+			// Entries that share their bytes would make a small file take hours to check.
+			if zipped > 2*e.file.Size {
+				return nil, finding.Problemf("damaged-zip", fixDamaged, "the archive is damaged: its entries overlap")
+			}
+		}
+		if a.entries[name] != nil {
+			return nil, ambiguous("it holds " + human.Clip(e.name, 200) + " twice")
+		}
+		a.entries[name] = e
+	}
+	return a, nil
+}
+
+func (a *archive) dialect(ctx context.Context) (*dialect, error) {
+	if a.entries["byteorder"] == nil {
+		return &dialect{}, nil
+	}
+	order, err := a.text(ctx, "byteorder")
+	if err == nil && order != "big" && order != "little" {
+		err = finding.Problemf("damaged-zip", fixDamaged, "its byte order is %q", human.Clip(order, 20))
+	}
+	return &dialect{bigEndian: order == "big"}, err
+}
+
+func (a *archive) read(ctx context.Context) (result File, err error) {
+	d, err := a.dialect(ctx)
 	if err != nil {
 		return result, err
-	}
-	d := &dialect{}
-	if _, ok := a.entries["byteorder"]; ok {
-		order, err := a.text(ctx, "byteorder")
-		if err != nil {
-			return result, err
-		}
-		if d.bigEndian = order == "big"; !d.bigEndian && order != "little" {
-			return result, finding.Problemf("damaged-zip", fixDamaged, "its byte order is %q", human.Clip(order, 20))
-		}
 	}
 	var log pickle.Log
 	defer func() { result.Globals = log.Globals() }()
 	if _, scripted := a.entries["constants.pkl"]; scripted {
 		return readScript(ctx, a, d, &log)
 	}
-	if a.entries["data.pkl"].CRC32 == 0 {
+	if a.entries["data.pkl"].crc == 0 {
 		result.Findings = append(result.Findings, noChecksums)
 	}
 	result.Root, err = a.load(ctx, "data", d, &log)
 	return result, err
 }
 
-// An archive is the entries below a torch zip's root folder.
-type archive struct {
-	file    source.File
-	entries map[string]*zip.File
-}
-
-func openArchive(file source.File) (*archive, error) {
-	directory := &rationed{File: file, left: maxDirectory}
-	reader, err := zip.NewReader(directory, file.Size)
-	directory.opened = true
-	if err != nil && !errors.Is(err, zip.ErrInsecurePath) {
-		return nil, explainZip(file, err)
-	}
-	root, err := rootFolder(reader.File)
-	if err != nil {
-		return nil, err
-	}
-	a := &archive{file: file, entries: make(map[string]*zip.File, len(reader.File))}
-	var stored uint64
-	for _, entry := range reader.File {
-		name, ok := strings.CutPrefix(strings.ToLower(entry.Name), strings.ToLower(root))
-		if !ok {
-			continue
-		}
-		// Entries that share their bytes would make a small file take hours to check.
-		if stored += min(entry.CompressedSize64, uint64(file.Size)); stored > 2*uint64(file.Size) {
-			return nil, finding.Problemf("damaged-zip", fixDamaged, "the archive is damaged: its entries overlap")
-		}
-		// Readers disagree on which of two equal names counts, which could hide a pickle from us.
-		if a.entries[name] != nil {
-			return nil, finding.Problemf("damaged-zip", "PyTorch never writes that, so do not load the file. "+fixDamaged,
-				"the archive holds %s twice", human.Clip(entry.Name, 200))
-		}
-		a.entries[name] = entry
-	}
-	return a, nil
-}
-
-// maxDirectory is room for 500,000 entries. archive/zip would hold any number.
-const maxDirectory = 64 << 20
-
-// A rationed file gives out only so many bytes until the archive is opened.
-type rationed struct {
-	source.File
-	left   int
-	opened bool
-}
-
-func (r *rationed) ReadAt(p []byte, offset int64) (int, error) {
-	if !r.opened {
-		if r.left -= len(p); r.left < 0 {
-			return 0, tree.TooLarge("the archive's directory is larger than %d MiB", maxDirectory>>20)
-		}
-	}
-	return r.File.ReadAt(p, offset)
-}
-
-// rootFolder finds the folder that holds data.pkl. Its name is arbitrary.
-func rootFolder(entries []*zip.File) (string, error) {
-	var roots, names []string
-	for _, entry := range entries {
-		if folder, name := path.Split(entry.Name); strings.EqualFold(name, "data.pkl") {
-			roots = append(roots, folder)
-		}
-		if len(names) < 100 {
-			names = append(names, entry.Name)
-		}
-	}
-	switch joined := strings.Join(names, "\n") + "\n"; {
-	case len(roots) > 0 && !slices.ContainsFunc(roots, func(root string) bool { return root != roots[0] }):
-		return roots[0], nil
-	case len(roots) > 1:
-		return "", finding.Problemf("other-zip", "Zip each folder by itself.", "the archive holds several checkpoints: %s", human.List(roots, 3))
-	case strings.Contains(joined, ".weights.h5\n"):
-		return "", finding.Problemf("keras", "Open it with Keras.", "this is a Keras model, not a PyTorch checkpoint")
-	case strings.Contains(joined, ".npy\n"):
-		return "", finding.Problemf("numpy", "Open it with numpy.load.", "this is a NumPy .npz archive, not a PyTorch checkpoint")
-	}
-	return "", finding.Problemf("other-zip", "If a checkpoint is inside, unpack the archive and open that.",
-		"this zip archive was not written by torch.save: it has no data.pkl, but holds [%s]", human.List(names[:min(len(names), 3)], 3))
-}
-
-// explainZip tells a cut from other damage by the directory's last record, which is written last.
-func explainZip(file source.File, err error) error {
-	if finding.CodeOf(err) != "" {
-		return err
-	}
-	const recordSize = 22
-	tail := make([]byte, min(file.Size, 64<<10+recordSize))
-	if err := file.Fill(tail, file.Size-int64(len(tail))); err != nil {
-		return err
-	}
-	if at := bytes.LastIndex(tail, []byte("PK\x05\x06")); at < 0 || len(tail)-at < recordSize {
-		return pickle.ErrTruncated
-	}
-	return finding.Problemf("damaged-zip", fixDamaged, "the archive's directory is damaged")
-}
-
 // storage returns an entry's bytes. Like torch, it ignores the case of the name.
 func (a *archive) storage(name string) (*entryStorage, error) {
-	const encrypted = 1
-	switch entry := a.entries[strings.ToLower(name)]; {
-	case entry == nil:
+	switch e := a.entries[strings.ToLower(name)]; {
+	case e == nil && a.isCut:
+		return nil, pickle.ErrLost
+	case e == nil:
 		return nil, finding.Problemf("missing-storage", fixDamaged, "the archive is incomplete: its storage %s is missing", human.Clip(name, 100))
-	case entry.Flags&encrypted != 0 || entry.Method != zip.Store && entry.Method != zip.Deflate:
+	case e.encrypted || e.method != zip.Store && e.method != zip.Deflate:
 		return nil, finding.Problemf("zip-method", "Unpack it and zip the folder again with `zip -0 -r`.",
 			"the archive is encrypted, or compressed with another method than deflate")
-	case entry.CompressedSize64 > uint64(a.file.Size) || entry.UncompressedSize64 > 1<<50 ||
-		entry.Method == zip.Store && entry.CompressedSize64 != entry.UncompressedSize64:
+	case e.stored > e.file.Size || e.size > 1<<50 || e.method == zip.Store && e.stored != e.size:
 		return nil, finding.Problemf("damaged-zip", fixDamaged, "the archive is damaged: the size of %s is impossible", human.Clip(name, 100))
 	default:
-		return &entryStorage{archive: a, entry: entry}, nil
+		return &entryStorage{entry: e}, nil
 	}
 }
 

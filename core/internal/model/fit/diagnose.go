@@ -55,6 +55,10 @@ var (
 		cause: "Probably this is one part of a model, or a save that left out its frozen weights.",
 		fix:   "Give all the model's files together. transformers would fill the gaps with random values.",
 	}
+	cutShort = diagnosis{
+		cause: "The save or the download was cut short.",
+		fix:   "Load it over an earlier checkpoint of the run, with strict=False, or get the file again.",
+	}
 	extraTensors = diagnosis{
 		cause: "Probably it was trained with another head or with changed code, and transformers would drop those tensors.",
 		fix:   "Load it with the code that trained it, or name its class under architectures in config.json.",

@@ -68,6 +68,13 @@ func Incomplete(config tree.Node, missing []string) *Result {
 	return r
 }
 
+// CutShort returns the verdict on what survives of a model that has lost these tensors.
+func CutShort(config tree.Node, lost []string) *Result {
+	r := Incomplete(config, lost)
+	r.diagnosis = cutShort
+	return r
+}
+
 // Faulty returns the verdict on a model in a trainer's layout that has this fault.
 func Faulty(fault string) *Result {
 	r := NotChecked("", fault)
@@ -131,7 +138,7 @@ func (r *Result) reject() {
 	r.Verdict, r.Summary = finding.DoesNotFit, strings.Join(sentences, " ")
 }
 
-func (r *Result) className() string { return cmp.Or(r.Class, "the model of its config") }
+func (r *Result) className() string { return cmp.Or(r.Class, "a whole model") }
 
 // Findings has the warning that goes with the verdict, if any does.
 func (r *Result) Findings() []finding.Finding {

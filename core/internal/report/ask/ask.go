@@ -19,17 +19,19 @@ type questionError struct {
 	questions []*finding.Question
 }
 
-func (e questionError) Unwrap() error { return e.error }
+func (e *questionError) Unwrap() error { return e.error }
 
 // With returns err with the questions whose answers would remedy it.
 func With(err error, questions ...*finding.Question) error {
-	return questionError{err, questions}
+	return &questionError{err, questions}
 }
 
 // All lists what a job's error and findings ask, each option once.
 func All(err error, findings []finding.Finding) (all []finding.Question) {
-	asking, _ := errors.AsType[questionError](err)
-	questions := slices.Clone(asking.questions)
+	var questions []*finding.Question
+	if asking, ok := errors.AsType[*questionError](err); ok {
+		questions = slices.Clone(asking.questions)
+	}
 	for _, f := range findings {
 		questions = append(questions, f.Question)
 	}

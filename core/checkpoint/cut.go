@@ -1,0 +1,50 @@
+package checkpoint
+
+import (
+	"fmt"
+	"path"
+	"strings"
+
+	"depickle/core/finding"
+	"depickle/core/internal/assemble"
+	"depickle/core/internal/report/ask"
+	"depickle/internal/human"
+	"depickle/internal/option"
+)
+
+// explainCut gives the weights of a file that is cut short an error that says how many of them survive.
+func (c *Checkpoint) explainCut() {
+	if c.Main == nil || !assemble.IsCut(c.Main.Err) {
+		return
+	}
+	var weights int
+	var lost []string
+	for i, role := range c.Roles()[:len(c.Main.leaves)] {
+		if leaf := c.Main.leaves[i]; role == RoleWeights {
+			weights++
+			if assemble.IsLost(leaf.Tensor) {
+				lost = append(lost, leaf.Name)
+			}
+		}
+	}
+	if len(lost) == weights {
+		return
+	}
+	survivors, fix := fmt.Sprintf("All its weights survive (%s)", human.Count(weights, "tensor")), "Export them (--salvage)."
+	if len(lost) > 0 {
+		survivors = fmt.Sprintf("Only %s of its %s weight tensors survive. Lost: %s", human.Int(weights-len(lost)), human.Int(weights), human.List(lost, 3))
+		fix = "If it is a download, get the file again. If the save was cut short, export what survives (--salvage)."
+	}
+	problem := &finding.Problem{Code: "truncated", Cause: "the file is truncated: it ends before its data does. " + survivors, Fix: fix}
+	c.Main.Err = assemble.AsCut(ask.With(fmt.Errorf("%s: %w", cutName(c.Main), problem), ask.For(option.Salvage)))
+}
+
+// cutName returns the name that the part's error starts with, which in a set is that of the file that is cut.
+func cutName(p *Part) string {
+	for _, file := range p.Files {
+		if name := path.Base(file.Name); strings.HasPrefix(p.Err.Error(), name+": ") {
+			return name
+		}
+	}
+	return p.Name
+}

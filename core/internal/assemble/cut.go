@@ -1,0 +1,29 @@
+package assemble
+
+import (
+	"errors"
+
+	"depickle/core/finding"
+	"depickle/core/tensor"
+)
+
+// A cutError is that of a file that is cut short after its list of tensors, so that some of them may survive.
+type cutError struct{ error }
+
+func (e cutError) Unwrap() error { return e.error }
+
+// IsCut reports whether the only fault of a part with this error is that it has lost tensors. Its tree is whole.
+func IsCut(err error) bool {
+	_, isCut := errors.AsType[cutError](err)
+	return isCut
+}
+
+// AsCut marks an error as one that [IsCut] knows.
+func AsCut(err error) error { return cutError{err} }
+
+// IsLost reports whether a tensor's bytes are not in the file: it ends before them, or its writer
+// was interrupted and closed the archive without them.
+func IsLost(t *tensor.Tensor) bool {
+	code := finding.CodeOf(t.Err())
+	return code == "lost" || code == "missing-storage"
+}

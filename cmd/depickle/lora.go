@@ -56,6 +56,7 @@ to see whether it fits and how large the update is beside each weight.`,
 	}
 	adapterFlags(command, &options)
 	scaleFlags(command, &options)
+	strengthFlag(command, &options)
 	renameFlag(command, &options)
 	return command
 }
@@ -139,9 +140,13 @@ func loraMerge(s *session) *cobra.Command {
 		Long: `Merge an adapter into its base, and verify the result.
 
 Without ADAPTER, BASE is a full state that holds its own. Nothing is written
-unless every module matches, and the files appear only once they are verified.`,
+unless every module matches, and the files appear only once they are verified.
+
+The LoRA of an image model, from kohya or diffusers, merges into one component of
+the pipeline at a time: give the folder unet, transformer or text_encoder as BASE.`,
 		Example: `  depickle lora merge base/ adapter/ -o merged
   depickle lora merge base/ adapter/ --dtype f32 --max-shard-size 5GB -o merged
+  depickle lora merge pipeline/unet style.safetensors --strength 0.8 -o unet
   depickle lora merge state.pt config.json --alpha 32 -o merged`,
 		Args: paths(1, 0, "a base and an adapter, or one full state"),
 		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
@@ -156,7 +161,9 @@ unless every module matches, and the files appear only once they are verified.`,
 			return core.Write(ctx, plan, source.Dir(folder)), nil
 		}, func(p *printer, r *core.Report) {
 			p.started = r.Plan != nil
-			if !p.started { // With a plan, the summary was announced.
+			if p.started { // With a plan, the summary was announced.
+				p.loraInputs(r.LoRA)
+			} else {
 				p.loraSummary(r.LoRA)
 			}
 			p.output(r, folder)
@@ -170,6 +177,7 @@ unless every module matches, and the files appear only once they are verified.`,
 	exportFlags(command, &options.Options)
 	adapterFlags(command, &options)
 	scaleFlags(command, &options)
+	strengthFlag(command, &options)
 	renameFlag(command, &options)
 	command.Flags().BoolVar(&options.Strict, "strict", false, "write nothing, and exit with status 1, if the merged model does not fit its config")
 	command.Flags().StringVar((*string)(&options.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if the merge asks")
@@ -177,20 +185,29 @@ unless every module matches, and the files appear only once they are verified.`,
 }
 
 func adapterFlags(command *cobra.Command, options *lora.Options) {
-	command.Flags().StringVar(&options.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state")
+	command.Flags().StringVar(&options.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state, or of a pipeline's component")
 	command.Flags().StringVar(&options.Select, "select", "", "take the weights at this `TREE.PATH`, as inspect spells it")
 }
 
 func scaleFlags(command *cobra.Command, options *lora.Options) {
-	command.Flags().Func("alpha", "the run's lora_alpha, `N`; it overrides that of an adapter_config.json", func(text string) error {
-		alpha, err := strconv.ParseFloat(text, 64)
-		options.Alpha = &alpha
+	command.Flags().Func("alpha", "the run's lora_alpha, `N`; it overrides what the adapter's files say", setNumber(&options.Alpha))
+	command.Flags().BoolVar(&options.RSLoRA, "rslora", false, "the scale is alpha/√r, if no adapter_config.json says so")
+}
+
+func strengthFlag(command *cobra.Command, options *lora.Options) {
+	command.Flags().Func("strength", "multiply the update by `X`, as the weight of an image model's LoRA does (default 1)",
+		setNumber(&options.Strength))
+}
+
+func setNumber(option **float64) func(string) error {
+	return func(text string) error {
+		number, err := strconv.ParseFloat(text, 64)
 		if err != nil {
 			return errors.New("give a number")
 		}
+		*option = &number
 		return nil
-	})
-	command.Flags().BoolVar(&options.RSLoRA, "rslora", false, "the scale is alpha/√r, if no adapter_config.json says so")
+	}
 }
 
 func renameFlag(command *cobra.Command, options *lora.Options) {

@@ -6,6 +6,7 @@ import (
 	"math"
 	"regexp"
 	"slices"
+	"strings"
 
 	"depickle/core/lora"
 	"depickle/internal/human"
@@ -22,6 +23,13 @@ func (s *session) announce(summary string) {
 func (p *printer) loraSummary(r *lora.Report) {
 	if r != nil && r.Summary != "" {
 		p.paragraph("", r.Summary)
+		p.loraInputs(r)
+	}
+}
+
+func (p *printer) loraInputs(r *lora.Report) {
+	for _, in := range r.Inputs {
+		p.paragraph("", in.String())
 	}
 }
 
@@ -34,11 +42,12 @@ func (p *printer) loraModules(r *lora.Report) {
 		p.line("Matched %d of %d in the base.", r.Matched, r.Total)
 	}
 	rows := [][]string{{"MODULE", "COUNT", "KIND", "RANK", "SCALE"}}
-	for _, set := range lists.GroupBy(r.Modules, func(m lora.Module) [4]string { return [4]string{m.Adapter, anyLayer(m.Name), m.Kind, m.Formula} }) {
+	alike := func(m lora.Module) [4]string { return [4]string{m.Adapter, anyLayer(m), m.Kind, m.Formula} }
+	for _, set := range lists.GroupBy(r.Modules, alike) {
 		s := set[0]
 		name, kind, rank := s.Name, s.Kind, "-"
 		if len(set) > 1 {
-			name = anyLayer(name)
+			name = anyLayer(s)
 		}
 		if len(r.Adapters) > 1 {
 			name = s.Adapter + ": " + name
@@ -55,9 +64,18 @@ func (p *printer) loraModules(r *lora.Report) {
 	p.table(rows...)
 }
 
-func anyLayer(name string) string { return numberedStep.ReplaceAllString(name, ".*.") }
+// anyLayer returns a module's name without its layer, or in an image model without any of the blocks around it.
+func anyLayer(m lora.Module) string {
+	if m.Component != "" {
+		return m.Component + "." + blocks.ReplaceAllString(strings.TrimPrefix(m.Name, m.Component+"."), "*.")
+	}
+	return numberedStep.ReplaceAllString(m.Name, ".*.")
+}
 
-var numberedStep = regexp.MustCompile(`\.\d+\.`)
+var (
+	numberedStep = regexp.MustCompile(`\.\d+\.`)
+	blocks       = regexp.MustCompile(`^.*(s|block)\.\d+\.`)
+)
 
 // loraHeatMap puts a shade before each figure, so that an outlier stands out without colour.
 func (p *printer) loraHeatMap(r *lora.Report) {
@@ -74,6 +92,9 @@ func (p *printer) loraHeatMap(r *lora.Report) {
 	columns := min(len(h.Modules), mostColumns)
 	rows := [][]string{append([]string{"LAYER"}, h.Modules[:columns]...)}
 	for i, values := range h.Values {
+		if !slices.ContainsFunc(values[:columns], func(value *float64) bool { return value != nil }) {
+			continue
+		}
 		row := []string{h.Layers[i]}
 		for _, value := range values[:columns] {
 			switch {

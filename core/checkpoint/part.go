@@ -53,6 +53,10 @@ func (p *Part) holdsWeights() bool {
 	if roleOfName(p.Name) != RoleWeights {
 		return len(p.wrappers()) > 0
 	}
+	// A loader takes a file of its own name even if that is empty, so no other file may stand in for it unnoticed.
+	if len(p.leaves) == 0 && slices.Contains(assemble.UsualNames, p.Name) {
+		return true
+	}
 	return !p.Root.Exists() || p.Err != nil || slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return roleOf(leaf) == RoleWeights })
 }
 

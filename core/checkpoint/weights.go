@@ -163,6 +163,9 @@ func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
 	cause := fmt.Sprintf("there are no tensors under %q", human.Clip(path, 200))
 	if path == "" {
 		cause = c.Name + " holds no tensors to use as weights"
+		if c.Main != nil && len(c.Main.leaves) == 0 && c.Main.Name != c.Name {
+			cause += ": " + c.Main.Name + " has none"
+		}
 	}
 	candidates := c.Candidates()
 	if len(candidates) == 0 {

@@ -2,12 +2,11 @@ package lora
 
 import (
 	"cmp"
-	"fmt"
+	"context"
 	"strconv"
 
 	"depickle/core/finding"
 	"depickle/core/internal/model/adapter"
-	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
 	"depickle/core/lora/internal/update"
 	"depickle/core/tensor"
@@ -17,21 +16,27 @@ import (
 // A selection is the chosen adapter among a state's, or all of them if none was chosen.
 type selection struct {
 	*state
-	name    string
-	config  adapter.Config
-	rslora  bool
-	lora    []entry
-	foreign []string // those of its LoRA tensors that are not in PEFT's form
-	modules []*module
-	resized map[string]bool // the tensors of a full state whose vocabulary is not the base's; nil if unknown
+	name string
+	// configs has one for each component of a pipeline. Any other adapter has one, under "".
+	configs   map[string]adapter.Config
+	config    adapter.Config // that one, or the bound component's
+	bound     bool           // to one model of a pipeline, the component
+	component string
+	lora      []entry
+	foreign   []string // those of its LoRA tensors whose meaning is unknown
+	modules   []*module
+	resized   map[string]bool // the tensors of a full state whose vocabulary is not the base's; nil if unknown
 }
 
 // A module is a layer's LoRA tensors.
 type module struct {
 	Module
-	owner string // its name for the config
-	parts map[adapter.Part]*tensor.Tensor
-	a, b  *tensor.Tensor
+	owner   string // its name for the config
+	config  adapter.Config
+	scaled  adapter.Scaled
+	stacked bool // A holds several factors, and B does not show which rows are whose
+	parts   map[adapter.Part]*tensor.Tensor
+	a, b    *tensor.Tensor
 	// product says that the factors can be multiplied; grouped, that this is why they cannot.
 	product, grouped bool
 }
@@ -46,11 +51,6 @@ func (m *module) update() update.Update {
 }
 
 var (
-	alphaOverridden = message.Template{
-		Code: "lora-alpha-overridden", Severity: finding.Warning,
-		Message: "Alpha %s is used in place of the config's lora_alpha, %s.",
-		Fix:     "Leave it out to get the model as it was trained.",
-	}
 	configUnused = message.Template{
 		Code: "lora-config-unused", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "adapter_config.json describes one adapter, and the state has %d.",
@@ -69,30 +69,41 @@ var (
 )
 
 // readAdapter gathers an adapter's modules from the headers and the config.
-func (j *job) readAdapter(s *state, name string) (a *selection, err error) {
+func (j *job) readAdapter(ctx context.Context, s *state, name string) (a *selection, err error) {
 	a = &selection{state: s, name: name}
-	if a.config, err = s.config(); err != nil {
+	if a.configs, err = s.configs(); err != nil {
 		return nil, err
 	}
-	if several := a.config.Exists() && len(s.adapters) > 1; several && name == "" {
-		a.config = adapter.Config{}
+	if several := a.configs[""].Exists() && len(s.adapters) > 1; several && name == "" {
+		a.configs = nil
 		j.note(asking(configUnused, option.Adapter, s.adapters...), len(s.adapters))
 	} else if several {
 		j.note(configAssumed, name)
 	}
-	a.rslora = j.RSLoRA || a.config.On("use_rslora")
-	if a.config.Exists() && a.rslora != a.config.On("use_rslora") {
-		err := finding.Problemf("bad-option", "Leave out --rslora, or the config.", "%s says that the adapter does not use rsLoRA", adapter.ConfigName)
-		return nil, ask.With(err, ask.For(option.RSLoRA))
-	}
+	a.config = a.configs[""]
 	if j.Alpha != nil {
-		if own := a.config.DefaultAlpha(); own != nil && *own != *j.Alpha {
-			j.note(alphaOverridden, number(*j.Alpha), number(*own))
-		}
 		a.config = a.config.WithAlpha(*j.Alpha)
 	}
-	j.noteAll(duplicate, a.gatherModules())
-	j.Report.NeedsAlpha = len(a.modules) > 0 && a.config.DefaultAlpha() == nil
+	modules, duplicates := s.dialect.Modules(a.gatherTensors())
+	if err := j.scale(ctx, a, modules); err != nil {
+		return nil, err
+	}
+	for _, m := range modules {
+		reported := Module{
+			Name: m.Target, Adapter: m.Adapter, Component: m.Component, Kind: m.Kind,
+			DoRA: m.Parts[adapter.Magnitude] != nil, Rank: m.Rank, Alpha: m.Alpha,
+		}
+		reported.Scale, reported.Formula = j.scaled(m)
+		a.modules = append(a.modules, &module{
+			Module: reported, owner: m.Owner, config: a.configs[m.Component], scaled: m.Scaled, stacked: m.Stacked > 1,
+			parts: m.Parts, a: m.A, b: m.B,
+		})
+	}
+	j.noteAll(duplicate, duplicates)
+	j.Report.NeedsAlpha = a.needsAlpha()
+	if len(a.lora) > 0 {
+		j.Report.Dialect = s.dialect.Name
+	}
 	return a, a.findResized(s)
 }
 
@@ -101,8 +112,8 @@ func (a *selection) owns(key adapter.Key) bool {
 	return a.name == "" || key.Adapter == "" || key.Adapter == a.name
 }
 
-func (a *selection) gatherModules() (duplicates []string) {
-	var tensors []adapter.Tensor
+// gatherTensors sorts the adapter's LoRA tensors, and returns those that make up its modules.
+func (a *selection) gatherTensors() (tensors []adapter.Tensor) {
 	for _, e := range a.entries {
 		if !e.key.Part.IsLoRA() || !a.owns(e.key) {
 			continue
@@ -110,35 +121,12 @@ func (a *selection) gatherModules() (duplicates []string) {
 		a.lora = append(a.lora, e)
 		if e.key.Part == adapter.Foreign {
 			a.foreign = append(a.foreign, e.Name)
-			continue
+		} else if e.key.Part != adapter.Training {
+			e.key.Adapter = cmp.Or(e.key.Adapter, a.name)
+			tensors = append(tensors, adapter.Tensor{Named: e.Named, Key: e.key, Target: a.plainName(e.key)})
 		}
-		e.key.Adapter = cmp.Or(e.key.Adapter, a.name)
-		tensors = append(tensors, adapter.Tensor{Named: e.Named, Key: e.key, Target: a.plainName(e.key)})
 	}
-	modules, duplicates := adapter.Modules(tensors, a.config, a.rslora)
-	for _, m := range modules {
-		reported := Module{
-			Name: m.Target, Adapter: m.Adapter, Kind: m.Kind, DoRA: m.Parts[adapter.Magnitude] != nil,
-			Rank: m.Rank, Alpha: m.Alpha, Scale: m.Scale, Formula: a.formula(m),
-		}
-		a.modules = append(a.modules, &module{Module: reported, owner: m.Owner, parts: m.Parts, a: m.A, b: m.B})
-	}
-	return duplicates
-}
-
-// formula derives a module's scale, as far as it is known.
-func (a *selection) formula(m *adapter.Module) string {
-	root := ""
-	if a.rslora {
-		root = "√"
-	}
-	switch {
-	case m.Rank == 0:
-		return ""
-	case m.Scale == nil:
-		return fmt.Sprintf("alpha / %sr = ? / %[1]s%d", root, m.Rank)
-	}
-	return fmt.Sprintf("alpha / %sr = %s / %[1]s%[3]d = %s", root, number(*m.Alpha), m.Rank, number(*m.Scale))
+	return tensors
 }
 
 // companions returns what an adapter holds besides its LoRA tensors. From a full
@@ -157,7 +145,7 @@ func (a *selection) companions() (found []entry) {
 		}
 	}
 	for _, e := range a.entries {
-		if e.key.Part.IsLoRA() || e.key.Part == adapter.Saved {
+		if e.key.Part.IsLoRA() || e.key.Part == adapter.Saved || !a.covers(e.key) {
 			continue
 		}
 		module, _ := splitLeaf(e.key.Name)

@@ -10,6 +10,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/report/ask"
 	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
@@ -24,6 +25,11 @@ var (
 		Message:  "Alpha is not in the tensors, so the scale is unknown.",
 		Fix:      "Add the run's adapter_config.json, or give alpha (--alpha).",
 		Question: ask.For(option.Alpha),
+	}
+	checkedAlone = message.Template{
+		Code: "lora-dialect", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "This is an adapter of %s. Checked: that the factors pair up, are finite and are not zero. " +
+			"Not checked: that it fits a base, or a config's ranks and targets. depickle does not merge it.",
 	}
 	unmergeable = message.Template{
 		Code: "lora-unmergeable", Severity: finding.Warning,
@@ -43,22 +49,42 @@ func Check(ctx context.Context, source, base *checkpoint.Checkpoint, options Opt
 		if err != nil {
 			return err
 		}
-		a, err := j.readAdapter(s, name)
+		a, err := j.readAdapter(ctx, s, name)
 		if err != nil {
 			return err
+		}
+		bound := a
+		if base != nil {
+			if s, err = j.open(base, ""); err != nil {
+				return err
+			}
+			bound, err = j.bind(ctx, a, s)
+			if err != nil {
+				return err
+			}
 		}
 		// A saved head that is NaN spoils the model as surely as a factor does.
 		if err := j.examine(ctx, a, slices.Concat(a.lora, a.companions()), failOnAny); err != nil || len(a.lora) == 0 {
 			return err
 		}
 		j.count(a.lora)
-		if j.Report.NeedsAlpha {
+		if j.Report.NeedsAlpha && a.dialect == adapter.PEFT {
 			j.note(alphaUnknown)
+		} else if j.Report.NeedsAlpha {
+			j.note(alphaUnknown.WithFix("Give the run's alpha (--alpha)."))
 		}
-		j.warnOfRefusal(cmp.Or(s.onlyLoRA(a.config), a.config.Mergeable(s.role == RoleFull && base == nil), a.refuseLayers()))
-		if err := j.relate(ctx, a, base); err != nil {
+		j.noteScales(a, finding.Info)
+		j.checkLoading(a)
+		j.noteOutside(bound, finding.Info)
+		if a.dialect.MergeWith != "" {
+			j.note(checkedAlone.WithFix(a.dialect.MergeWith), a.dialect.Name)
+		} else {
+			j.warnOfRefusal(cmp.Or(bound.mergeable(a.role == RoleFull && base == nil), a.refuseLayers()))
+		}
+		if err := j.relate(ctx, bound, s); err != nil {
 			return err
 		}
+		j.show(a)
 		j.summariseCheck(a)
 		return nil
 	})
@@ -75,15 +101,11 @@ func (j *job) warnOfRefusal(err error) {
 }
 
 // relate sets each update against its base weight, where there is one.
-func (j *job) relate(ctx context.Context, a *selection, base *checkpoint.Checkpoint) error {
-	s, rename := a.state, (*Rename)(nil)
-	if base != nil {
-		var err error
-		if s, err = j.open(base, ""); err != nil {
-			return err
-		}
+func (j *job) relate(ctx context.Context, a *selection, s *state) error {
+	var rename *Rename
+	if s != a.state {
 		rename = j.Rename
-		if a.name != "" || len(a.adapters) < 2 {
+		if a.dialect.MergeWith == "" && (a.name != "" || len(a.adapters) < 2) {
 			_, err := j.fitWhole(ctx, s, a)
 			j.warnOfRefusal(cmp.Or(refuseQuantized(s), err))
 		}
@@ -99,18 +121,17 @@ func (j *job) relate(ctx context.Context, a *selection, base *checkpoint.Checkpo
 	var size int64
 	for _, module := range a.modules {
 		slot := m.find(rename, m.weightName(module, rename))
-		if slot != nil && module.Norm != nil && slot.base.DType().IsFloat() && slot.base.Elements() == module.weightShape().Elements() {
+		measured := module.product && module.Norm != nil
+		if measured && slot != nil && slot.base.DType().IsFloat() && slot.base.Elements() == module.weightShape().Elements() {
 			modules, weights, size = append(modules, module), append(weights, slot.base), size+slot.base.Size()
 		}
 	}
 	progress.Start(ctx, "Measuring the base", size)
-	err = tensor.Each(ctx, weights, func(ctx context.Context, i int) error {
+	return tensor.Each(ctx, weights, func(ctx context.Context, i int) error {
 		_, squares, err := weights[i].Sums(ctx)
 		modules[i].Relative = finite(*modules[i].Norm / math.Sqrt(squares))
 		return about(modules[i].Name, err)
 	})
-	j.show(a)
-	return err
 }
 
 func (j *job) summariseCheck(a *selection) {

@@ -89,14 +89,7 @@ func (m *model) hasBody(f family.Classifier) bool {
 // changeHead puts a classifier's head in place of the one that the base was pretrained with.
 func (m *model) changeHead(f family.Classifier, task string, head []tensor.Named) error {
 	if !m.hasBody(f) {
-		m.prefix = f.Body
-		clear(m.byName)
-		for _, s := range m.slots {
-			if !under(s.name, f.Drops) {
-				s.name = f.Body + s.name
-			}
-			m.byName[s.name] = s
-		}
+		m.addPrefix(f.Body, f.Drops)
 	}
 	m.replaceHead(f.Drops, head)
 	needs := f.Needs(task)

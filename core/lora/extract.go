@@ -26,6 +26,12 @@ var (
 		Fix:      "For PEFT, extract with its names (--names peft).",
 		Question: ask.For(option.Names, string(NamesPEFT)),
 	}
+	deadNamesKept = message.Template{
+		Code: deadCode, Severity: finding.Warning,
+		Message:  "PEFT would skip %s of the %s, because their names hold %q: %s. The output keeps its names.",
+		Fix:      "For PEFT, extract with its names (--names peft).",
+		Question: ask.For(option.Names, string(NamesPEFT)),
+	}
 	companionsLeft = message.Template{
 		Code: "lora-companions-left", Severity: finding.Warning,
 		Message:  "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
@@ -57,8 +63,9 @@ var (
 
 // Extract plans to write only the adapter of a full state.
 func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options) (Result, error) {
+	options.Strength = nil
 	return run(options, func(j *job) error {
-		a, err := j.openOne(state, j.Select)
+		a, err := j.openOne(ctx, state, j.Select)
 		if err != nil {
 			return err
 		}
@@ -68,6 +75,7 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options)
 				return err
 			}
 			taken = slices.Concat(a.lora, a.companions())
+			taken = slices.DeleteFunc(taken, func(e entry) bool { return e.key.Part == adapter.Training })
 		}
 		if err := j.examine(ctx, a, taken, failOnTensors); err != nil || j.fault() != nil {
 			return err
@@ -90,10 +98,10 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options)
 
 // noteAssumptions says what stands in for a missing config.
 func (j *job) noteAssumptions(a *selection) {
-	if a.config.Exists() || j.Report.NeedsAlpha {
+	if a.config.Exists() || j.Report.NeedsAlpha || a.dialect != adapter.PEFT {
 		return
 	}
-	if a.rslora {
+	if j.RSLoRA {
 		j.note(assumedScale, "alpha / √r")
 	} else {
 		j.note(asking(assumedScale, option.RSLoRA), "alpha / r, not rsLoRA's (--rslora)")
@@ -130,7 +138,9 @@ func (j *job) asKept(recipe *export.Recipe, a *selection) {
 		recipe.Entries = append(recipe.Entries, export.Entry{Named: e.Named})
 	}
 	recipe.Changes = slices.Insert(recipe.Changes, 0, export.NewChange(export.Kept, "the LoRA tensors", "The LoRA tensors keep their names and bytes.", named(a.lora)))
-	if a.name != "" {
+	if a.name == "" {
+		j.noteDeadNames(a, deadNamesKept)
+	} else {
 		j.note(namesKept, human.Clip(a.name, 60))
 	}
 	j.noteAll(companionsLeft, namesOf(a.companions()))
@@ -149,6 +159,8 @@ func (j *job) asPEFT(recipe *export.Recipe, a *selection, taken []entry) error {
 	}
 	recipe.Changes = slices.Insert(recipe.Changes, 0,
 		export.NewChange(export.Renamed, "the adapter", "The adapter's tensors get the names that PEFT saves them under.", named(taken)))
+	j.noteDeadNames(a, deadNamesRepaired)
+	j.noteScales(a, finding.Warning)
 	j.noteAssumptions(a)
 	j.noteUnknownChanges(a)
 	if j.Report.NeedsAlpha {

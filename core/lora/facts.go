@@ -33,7 +33,7 @@ func (a *selection) confirmConfig(_ context.Context, written *export.Written) (e
 
 // facts gathers what a config has to say about the tensors.
 func (a *selection) facts(taken []entry) (adapter.Facts, error) {
-	facts := adapter.Facts{Ranks: map[string]int64{}, RSLoRA: a.rslora, DoRA: a.modules[0].DoRA}
+	facts := adapter.Facts{Ranks: map[string]int64{}, RSLoRA: a.modules[0].scaled.RSLoRA, DoRA: a.modules[0].DoRA}
 	biased := func(m *module) bool { return m.parts[adapter.BiasB] != nil }
 	facts.Bias = slices.ContainsFunc(a.modules, biased)
 	m, err := newModel(a.state)

@@ -6,6 +6,7 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/family"
 	"depickle/core/internal/report/message"
 )
 
@@ -46,15 +47,28 @@ var (
 		Code: "lora-grouped", Severity: finding.Info, Basis: finding.NotChecked,
 		Message: "The update of a grouped convolution is not measured: %s.",
 	}
+	stacked = message.Template{
+		Code: "lora-stacked", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "The file does not show where query, key and value part, so these updates were checked for being zero and not measured: %s.",
+	}
 	foreign = message.Template{
 		Code: "lora-foreign", Severity: finding.Warning, Basis: finding.NotChecked,
-		Message: "Some LoRA tensors are not named as PEFT's LoRA names them, so they were checked for NaN and Inf only: %s.",
+		Message: "Some LoRA tensors have no meaning in plain LoRA, so they were checked for NaN and Inf only: %s.",
 	}
 
 	configRank = message.Template{
 		Code: "lora-config-rank", Severity: finding.Error,
 		Message: "The rank differs from the config's in %s.",
 		Fix:     fixConfig,
+	}
+	reordered = message.Template{
+		Code: "lora-config-rank", Severity: finding.Warning,
+		Message: "The rank is that of a later key of rank_pattern, which PEFT sorted on saving, so PEFT cannot load %s.",
+		Fix:     "Extracting it with PEFT's names writes a config that loads. A merge goes by the tensors.",
+	}
+	patternsUnmatched = message.Template{
+		Code: "lora-patterns", Severity: finding.Info, Basis: finding.NotChecked,
+		Message: "The ranks and targets of %s were not all held against the tensors: %v.",
 	}
 	configVariant = message.Template{
 		Code: "lora-config-variant", Severity: finding.Error,
@@ -85,8 +99,8 @@ func (j *job) findFaults(a *selection, failOn strictness) {
 		kind, detail := m.shapeFault()
 		m.product, m.grouped = kind == sound, kind == grouped
 		if m.product {
-			kind, detail = m.configFault(a.config)
-			if failOn != failOnAny && kind != sound {
+			kind, detail = m.configFault(m.config)
+			if failOn != failOnAny && kind.Severity == finding.Error {
 				kind.Severity, kind.Fix = finding.Warning, "The tensors were followed. Make sure that the config's alpha is theirs."
 			}
 		}
@@ -105,6 +119,9 @@ func (j *job) findFaults(a *selection, failOn strictness) {
 		j.noteAll(kind, details[kind])
 	}
 	j.noteAll(foreign, a.foreign)
+	if err := a.config.Unmatched(); err != nil {
+		j.note(patternsUnmatched, a.config.Source(), err)
+	}
 }
 
 func (m *module) shapeFault() (kind message.Template, detail string) {
@@ -116,11 +133,14 @@ func (m *module) shapeFault() (kind message.Template, detail string) {
 	}
 	a, b := m.a.Shape(), m.b.Shape()
 	detail = fmt.Sprintf(" (A %s, B %s)", a, b)
+	mixed := m.parts[adapter.EmbeddingA] != nil && (len(a) > 2 || m.parts[adapter.A] != nil || m.parts[adapter.B] != nil)
 	switch {
 	case len(a) < 2 || len(b) < 2 || m.a.Elements() == 0 || m.b.Elements() == 0:
 		return flat, detail
-	case len(a) != len(b) || m.b.Elements() != b[0]*b[1], m.parts[adapter.EmbeddingA] != nil && (len(a) > 2 || m.parts[adapter.A] != nil || m.parts[adapter.B] != nil):
+	case len(a) != len(b) || m.b.Elements() != b[0]*b[1] || mixed:
 		return misshapen, detail
+	case m.stacked:
+		return stacked, ""
 	case a[0] != b[1] && len(a) > 2 && a[0]%b[1] == 0:
 		return grouped, ""
 	case a[0] != b[1]:
@@ -131,8 +151,11 @@ func (m *module) shapeFault() (kind message.Template, detail string) {
 			return misshapen, fmt.Sprintf(" (B %s, %s %s)", b, part, t.Shape())
 		}
 	}
-	for _, t := range m.parts {
-		if !t.DType().IsFloat() {
+	if alpha := m.parts[adapter.Alpha]; alpha != nil && alpha.Elements() != 1 {
+		return misshapen, fmt.Sprintf(" (alpha %s)", alpha.Shape())
+	}
+	for part, t := range m.parts {
+		if !t.DType().IsFloat() && part != adapter.Alpha {
 			return notFloat, ""
 		}
 	}
@@ -146,8 +169,9 @@ func (m *module) configFault(config adapter.Config) (kind message.Template, deta
 	if !config.Exists() || config.Method() != "" || config.TargetsParameters() {
 		return sound, ""
 	}
-	if rank, ok := config.Rank(m.owner); ok && rank != float64(m.Rank) {
-		return configRank, fmt.Sprintf(" (%d, config %s)", m.Rank, number(rank))
+	ranks := config.Ranks(m.owner)
+	if len(ranks) > 0 && !slices.Contains(ranks, float64(m.Rank)) {
+		return configRank, fmt.Sprintf(" (%d, config %s)", m.Rank, number(ranks[0]))
 	}
 	if config.On("use_dora") != m.DoRA {
 		return configVariant, fmt.Sprintf(" (use_dora is %v)", !m.DoRA)
@@ -155,8 +179,13 @@ func (m *module) configFault(config adapter.Config) (kind message.Template, deta
 	if bias := m.parts[adapter.BiasB] != nil; config.On("lora_bias") != bias && m.Kind != adapter.Embedding {
 		return configVariant, fmt.Sprintf(" (lora_bias is %v)", !bias)
 	}
-	if targeted, known := config.Targets(m.owner); known && !targeted {
+	// PEFT takes a head that it ties out of the list of targets.
+	tiedHead := family.NamesHead(m.owner) && config.TiesTargets()
+	if t := config.Targeting(m.owner); t.Known && !t.Old && !t.New && !tiedHead {
 		return untargeted, ""
+	}
+	if len(ranks) > 0 && ranks[0] != float64(m.Rank) {
+		return reordered, ""
 	}
 	return sound, ""
 }

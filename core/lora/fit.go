@@ -46,7 +46,7 @@ func fit(ctx context.Context, base *state, a *selection, rename *Rename) (*model
 		}
 	}
 	for _, s := range m.slots {
-		m.checkShapes(s, a.config.On("fan_in_fan_out"))
+		m.checkShapes(s, !a.dialect.Pipeline && (a.config.On("fan_in_fan_out") || m.mayBeConv1D(s)))
 	}
 	slices.Sort(m.match.Unexpected)
 	slices.Sort(m.match.Mismatched)
@@ -83,7 +83,7 @@ func (m *model) find(rename *Rename, name string) *slot {
 
 func (m *model) replace(s *slot, e entry, a *selection) {
 	private := e.key.Part == adapter.Saved || e.key.Part == adapter.Plain && a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.key.Name))
-	if !private || a.config.On("ensure_weight_tying") && e.key.Part != adapter.Frozen {
+	if !private || a.config.TiesSaved() && e.key.Part != adapter.Frozen {
 		s.shared = e.Tensor
 	}
 	if private || !s.private {
@@ -116,7 +116,7 @@ func (m *model) attach(module *module, rename *Rename) {
 	s.module, s.isBias = module, true
 }
 
-func (m *model) checkShapes(s *slot, fanInFanOut bool) {
+func (m *model) checkShapes(s *slot, mayBeConv1D bool) {
 	misfit := func(name string, want tensor.Shape, have *tensor.Tensor) {
 		m.match.Mismatched = append(m.match.Mismatched, name)
 		m.misfits = append(m.misfits, fmt.Sprintf("%s is %s in the adapter and %s in the base", name, want, have.Shape()))
@@ -131,7 +131,7 @@ func (m *model) checkShapes(s *slot, fanInFanOut bool) {
 	if s.isBias {
 		want = s.module.b.Shape()[:1]
 	}
-	asConv1D := s.module.Kind == adapter.Linear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && (fanInFanOut || m.mayBeConv1D(s))
+	asConv1D := s.module.Kind == adapter.Linear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && mayBeConv1D
 	if !slices.Equal(want, have) && (s.isBias || !asConv1D) {
 		misfit(s.module.Name, want, s.start())
 	}
@@ -168,14 +168,17 @@ func (j *job) fitWhole(ctx context.Context, base *state, a *selection) (*model, 
 		}
 		return other.match.misses(), other.orphaned
 	})
-	return nil, m.mismatch()
+	return nil, m.mismatch(a)
 }
 
 // mismatch explains an incomplete match.
-func (m *model) mismatch() error {
+func (m *model) mismatch(a *selection) error {
 	p := &finding.Problem{
 		Code: "lora-no-match", Cause: fmt.Sprintf("the adapter does not fit the base: matched %d of %d", m.match.Matched, m.match.Total),
 		Fix: "Use the base that the adapter was trained on, saved with the same head and vocabulary.",
+	}
+	if components := a.components(); len(components) > 0 {
+		p.Fix = "Give one model of the pipeline that it was trained for, as diffusers saves it: the folder " + human.List(components, 4) + "."
 	}
 	if len(m.match.Unexpected) > 0 {
 		p.Cause += "; the base has no " + human.List(m.match.Unexpected, 3)

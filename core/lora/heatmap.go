@@ -3,8 +3,11 @@ package lora
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/layer"
 	"depickle/internal/lists"
 )
@@ -33,7 +36,15 @@ func heatMap(all []Module) *HeatMap {
 	}
 
 	rows, columns := place(modules)
+	if modules[0].Component != "" {
+		rows, columns = placeInPipeline(modules)
+	}
 	rowOf, columnOf := map[string]int{}, map[string]int{}
+	if modules[0].Component != "" {
+		for _, column := range commonestFirst(columns) {
+			h.Modules = enrol(h.Modules, columnOf, column)
+		}
+	}
 	for i := range modules {
 		h.Layers, h.Modules = enrol(h.Layers, rowOf, rows[i]), enrol(h.Modules, columnOf, columns[i])
 	}
@@ -73,6 +84,28 @@ func place(modules []Module) (rows, columns []string) {
 		}
 	}
 	return layer.Labels(places), columns
+}
+
+// placeInPipeline gives each innermost block a row, under its component's name if there are several.
+func placeInPipeline(modules []Module) (rows, columns []string) {
+	several := slices.ContainsFunc(modules, func(m Module) bool { return m.Component != modules[0].Component })
+	for _, m := range modules {
+		row, column := adapter.Block(strings.TrimPrefix(m.Name, m.Component+"."))
+		if several {
+			row = m.Component + " " + row
+		}
+		rows, columns = append(rows, row), append(columns, column)
+	}
+	return rows, columns
+}
+
+// commonestFirst keeps the columns that most blocks have together, since an image model has blocks of several kinds.
+func commonestFirst(columns []string) []string {
+	counts := map[string]int{}
+	for _, column := range columns {
+		counts[column]++
+	}
+	return slices.SortedFunc(maps.Keys(counts), func(x, y string) int { return cmp.Or(counts[y]-counts[x], cmp.Compare(x, y)) })
 }
 
 // enrol appends a label unless it has a place already.

@@ -64,11 +64,13 @@ func editJSON(t *testing.T, data []byte, change func(object)) []byte {
 }
 
 // configured sets keys in config.json or adapter_config.json.
-func configured(changes object) edit {
-	return rewrite("config.json", func(t *testing.T, data []byte) []byte {
+func configured(changes object) edit { return rewrite("config.json", withKeys(changes)) }
+
+func withKeys(changes object) func(*testing.T, []byte) []byte {
+	return func(t *testing.T, data []byte) []byte {
 		t.Helper()
 		return editJSON(t, data, func(config object) { maps.Copy(config, changes) })
-	})
+	}
 }
 
 // header changes the header of the safetensors file.

@@ -1,6 +1,7 @@
 package lora
 
 import (
+	"math"
 	"slices"
 
 	"depickle/core/export"
@@ -42,10 +43,12 @@ func run(options Options, do func(*job) error) (Result, error) {
 }
 
 func (o Options) validate() error {
-	const code = "bad-option"
+	const code, mostStrength = "bad-option", 1e6
 	switch {
 	case o.Alpha != nil && !finding.Number(*o.Alpha).Finite():
 		return finding.Problemf(code, "Give the lora_alpha of the training run, such as 16.", "alpha cannot be %v", *o.Alpha)
+	case o.Strength != nil && !(math.Abs(*o.Strength) <= mostStrength):
+		return finding.Problemf(code, "Give a number near 1, such as 0.8.", "the strength cannot be %v", *o.Strength)
 	case !slices.Contains([]Names{"", NamesKeep, NamesPEFT}, o.Names):
 		return finding.Problemf(code, "Choose keep or peft.", "%q is no way of naming", o.Names)
 	case !slices.Contains([]Layout{"", LayoutLinear, LayoutConv1D}, o.Layout):

@@ -44,6 +44,7 @@ var (
 
 // Load plans to write a full state with an adapter's values in it.
 func Load(ctx context.Context, model, source *checkpoint.Checkpoint, options Options) (Result, error) {
+	options.Strength = nil
 	return run(options, func(j *job) error {
 		into, err := j.open(model, j.Select)
 		if err != nil {
@@ -53,7 +54,7 @@ func Load(ctx context.Context, model, source *checkpoint.Checkpoint, options Opt
 		if err != nil {
 			return err
 		}
-		l, err := j.pair(into, from)
+		l, err := j.pair(ctx, into, from)
 		if err != nil {
 			return err
 		}

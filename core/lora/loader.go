@@ -2,6 +2,7 @@ package lora
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 
@@ -32,7 +33,7 @@ func addressOf(key adapter.Key, name, adapterName string) address {
 }
 
 // pair settles which adapter of the source goes into which of the state.
-func (j *job) pair(into, from *state) (l *loader, err error) {
+func (j *job) pair(ctx context.Context, into, from *state) (l *loader, err error) {
 	l = &loader{into: into, byName: map[string]int{}, byKey: map[address]int{}}
 	for i, e := range into.entries {
 		l.byName[e.Name], l.byKey[addressOf(e.key, into.plainName(e.key), e.key.Adapter)] = i, i
@@ -56,13 +57,19 @@ func (j *job) pair(into, from *state) (l *loader, err error) {
 		}
 	}
 	j.Report.Adapter = cmp.Or(l.target, name)
-	l.from, err = j.readAdapter(from, name)
+	l.from, err = j.readAdapter(ctx, from, name)
 	return l, err
+}
+
+// goesByName reports whether a tensor has no other spelling than its own.
+func (l *loader) goesByName(e entry) bool {
+	likePEFT := l.from.dialect == adapter.PEFT || l.from.dialect == adapter.Diffusers
+	return !likePEFT || slices.Contains([]adapter.Part{adapter.Foreign, adapter.Training, adapter.Alpha}, e.key.Part)
 }
 
 // locate returns the index in the state of the tensor that e replaces.
 func (l *loader) locate(e entry, rename *Rename) (int, bool) {
-	if e.key.Part == adapter.Foreign {
+	if l.goesByName(e) {
 		i, ok := l.byName[e.Name]
 		return i, ok
 	}
@@ -134,7 +141,7 @@ func (l *loader) expects(name string) bool {
 
 // spell names a tensor as PEFT reports it when it has no place.
 func (l *loader) spell(e entry) string {
-	if e.key.Adapter != "" || l.target == "" || !e.key.Part.IsLoRA() || e.key.Part == adapter.Foreign {
+	if e.key.Adapter != "" || l.target == "" || !e.key.Part.IsLoRA() || l.goesByName(e) {
 		return e.Name
 	}
 	return e.key.InState(l.target)

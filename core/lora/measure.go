@@ -31,7 +31,7 @@ var (
 	}
 	untrained = message.Template{
 		Code: "lora-untrained", Severity: finding.Warning,
-		Message: "Every B is zero, as PEFT initialises it (in an embedding, A): the adapter was never trained.",
+		Message: "Every update is zero, as it is before the first step: the adapter was never trained.",
 		Fix:     "Check that the optimizer was given the LoRA parameters, and that the file was saved after training.",
 	}
 	partlyUntrained = message.Template{
@@ -120,24 +120,23 @@ func (j *job) scan(ctx context.Context, entries []entry) error {
 // measure finds the norm of each update, holding one module's factors at a time.
 func (j *job) measure(ctx context.Context, a *selection) error {
 	var size int64
-	modules := lists.Where(a.modules, func(m *module) bool { return m.product })
+	modules := lists.Where(a.modules, func(m *module) bool { return m.product || m.stacked })
 	for _, m := range modules {
 		size += m.a.Size() + m.b.Size()
 	}
 	progress.Start(ctx, "Measuring the update", size)
 	var zero, off []string
 	for _, m := range modules {
-		u := m.update()
-		norm, err := u.Norm(ctx)
+		norm, err := m.unscaledNorm(ctx)
 		if err != nil {
 			return about(m.Name, err)
 		}
 		progress.Add(ctx, m.a.Size()+m.b.Size())
-		m.Norm = finite(math.Abs(u.Scale) * norm)
+		m.Norm = finite(math.Abs(m.update().Scale) * norm)
 		if norm == 0 {
 			zero = append(zero, m.Name)
 		}
-		if u.Scale == 0 {
+		if m.Alpha != nil && *m.Alpha == 0 {
 			off = append(off, m.Name)
 		}
 	}
@@ -148,6 +147,19 @@ func (j *job) measure(ctx context.Context, a *selection) error {
 	}
 	j.noteAll(alphaZero, off)
 	return nil
+}
+
+// unscaledNorm returns the norm of B·A. For stacked factors it is 0 if one of them is, and otherwise NaN, for unknown.
+func (m *module) unscaledNorm(ctx context.Context) (float64, error) {
+	if !m.stacked {
+		return m.update().Norm(ctx)
+	}
+	for _, factor := range []*tensor.Tensor{m.a, m.b} {
+		if _, squares, err := factor.Sums(progress.Muted(ctx)); err != nil || squares == 0 {
+			return 0, err
+		}
+	}
+	return math.NaN(), nil
 }
 
 // show puts the modules, as far as they are known, into the report.

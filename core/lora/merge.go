@@ -42,12 +42,16 @@ var ownBaseUnused = message.Template{
 // the base is a full state that holds its own adapter.
 func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Options) (Result, error) {
 	return run(options, func(j *job) error {
-		s, a, err := j.openPair(base, source)
+		s, a, err := j.openPair(ctx, base, source)
 		if err != nil {
 			return err
 		}
+		if a, err = j.bind(ctx, a, s); err != nil {
+			return err
+		}
+		j.Report.NeedsAlpha = a.needsAlpha()
 		ownBase := s == a.state
-		if err := cmp.Or(a.inPEFTForm(), a.config.Mergeable(ownBase), refuseQuantized(s)); err != nil {
+		if err := cmp.Or(a.mergeable(ownBase), refuseQuantized(s)); err != nil {
 			return err
 		}
 		if err := j.examine(ctx, a, slices.Concat(a.lora, a.companions()), failOnAny); err != nil || j.fault() != nil {
@@ -61,15 +65,17 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 			return err
 		}
 		if slices.ContainsFunc(a.modules, func(m *module) bool { return m.Scale == nil }) {
-			err := finding.Problemf("lora-alpha-missing", "Add the run's adapter_config.json, or give alpha (--alpha).",
-				"the adapter's alpha is not in its tensors, and a guess could give a wrong model")
-			return ask.With(err, ask.For(option.Alpha))
+			return a.askForAlpha()
 		}
 		if err := j.resize(m, ownBase); err != nil {
 			return err
 		}
 		j.untie(m)
+		m.joinHeadBiases()
 		j.noteClassifier(m, a.config)
+		j.noteOutside(a, finding.Warning)
+		j.noteDeadNames(a, deadNamesMerged)
+		j.noteScales(a, finding.Warning)
 		j.noteAssumptions(a)
 		if !ownBase {
 			if a.role == RoleFull {
@@ -78,8 +84,19 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Opt
 			j.noteUnknownChanges(a)
 			j.noteAll(incomplete, m.uncovered(a.config))
 		}
+		m.encloseBody(a.config, j.Rename)
 		return j.planMerge(ctx, m, s, a)
 	})
+}
+
+func (a *selection) askForAlpha() error {
+	err := finding.Problemf("lora-alpha-missing", "Add the run's adapter_config.json, or give alpha (--alpha).",
+		"the adapter's alpha is not in its tensors, and a guess could give a wrong model")
+	if a.dialect.Pipeline {
+		err = finding.Problemf("lora-alpha-missing", "Give the run's alpha (--alpha).",
+			"the file records no alpha and its ranks differ, and loaders do not agree on the scale of such a file")
+	}
+	return ask.With(err, ask.For(option.Alpha))
 }
 
 // uncovered lists what the config promises and the adapter lacks.
@@ -96,7 +113,7 @@ func (m *model) uncovered(config adapter.Config) (names []string) {
 		if s.touched() || leaf != "weight" || s == m.head && m.headAdded || fused && isExpert(s) {
 			continue
 		}
-		if targeted, _ := config.Targets(module); targeted && len(s.base.Shape()) > 1 || config.Saves(s.name) {
+		if len(s.base.Shape()) > 1 && config.Targets(module) || config.Saves(s.name) {
 			names = append(names, module)
 		}
 	}
@@ -136,6 +153,10 @@ func (j *job) planMerge(ctx context.Context, m *model, base *state, a *selection
 	used := lists.Where(base.entries, func(e entry) bool { return a.owns(e.key) })
 	recipe.Changes = slices.Concat(m.changes(),
 		[]export.Change{export.NewChange(export.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))}, base.leftOut(used))
+	if outside := named(a.outside()); len(outside) > 0 {
+		const text = "The adapter's tensors for other models of the pipeline are not merged."
+		recipe.Changes = append(recipe.Changes, export.NewChange(export.LeftOut, "other components", text, outside))
+	}
 	recipe.Checks = append(recipe.Checks, j.describeMerge(a, targets))
 	if a.state != base {
 		recipe.SourceBytes += a.Size()
@@ -177,7 +198,7 @@ func (m *model) changes() []export.Change {
 		export.NewChange(export.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
 		export.NewChange(export.Added, "the classifier", "The adapter's classification head is added.", classifier),
 		export.NewChange(export.LeftOut, "the base's head", "The classifier has no use for the base's own head.", m.oldHead),
-		export.NewChange(export.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a classifier.", m.prefix), prefixed),
+		export.NewChange(export.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", m.prefix), prefixed),
 		export.NewChange(export.Kept, "the rest", "The other tensors keep their values.", kept),
 	}, func(c export.Change) bool { return c.Count == 0 })
 }

@@ -20,6 +20,7 @@ import (
 
 func TestMergeRefuses(t *testing.T) {
 	const plain, q = "lora/merge-plain", "model.layers.0.self_attn.q_proj.weight"
+	ensured := object{"ensure_weight_tying": true, "peft_version": "0.19.0"}
 	set := func(key string, value any) edit {
 		return header(func(tensors object) { tensors[q].(object)[key] = value })
 	}
@@ -34,7 +35,7 @@ func TestMergeRefuses(t *testing.T) {
 		"rsLoRA denied":    {plain, nil, nil, lora.Options{RSLoRA: true}, "bad-option", "rsLoRA"},
 		"no such adapter":  {plain, nil, nil, lora.Options{Adapter: "poems"}, "lora-adapter", "poems"},
 		"unknown option":   {plain, nil, []edit{configured(object{"use_magic": 1})}, lora.Options{}, "lora-option", "use_magic"},
-		"foreign names":    {plain, nil, []edit{renamed("lora_A", "lora_a")}, lora.Options{}, "lora-foreign", "lora_a"},
+		"foreign names":    {plain, nil, []edit{renamed("lora_A", "lora_x")}, lora.Options{}, "lora-foreign", "lora_x"},
 		"GPTQ config":      {plain, []edit{configured(object{"quantization_config": object{"quant_method": "gptq"}})}, nil, lora.Options{}, "lora-quantized", "gptq"},
 		"bitsandbytes":     {plain, []edit{renamed("k_proj.weight", "k_proj.weight.absmax")}, nil, lora.Options{}, "lora-quantized", "absmax"},
 		"integer target":   {plain, []edit{set("dtype", "I32")}, nil, lora.Options{}, "lora-quantized", "int32"},
@@ -43,7 +44,7 @@ func TestMergeRefuses(t *testing.T) {
 		"headless base":    {"merges/tied-head", []edit{configured(object{"tie_word_embeddings": false})}, nil, lora.Options{}, "lora-no-match", "lm_head"},
 		"unknown head":     {"merges/tied-embedding", []edit{configured(object{"architectures": []string{"TrOCRForCausalLM"}})}, nil, lora.Options{}, "lora-tied", "head"},
 		"head stored only": {"merges/tied-head", []edit{renamed("model.embed_tokens", "lm_head")}, nil, lora.Options{}, "lora-tied", "only the head"},
-		"ensured update":   {"merges/tied-head", nil, []edit{configured(object{"ensure_weight_tying": true})}, lora.Options{}, "lora-option", "ensure_weight_tying"},
+		"ensured update":   {"merges/tied-head", nil, []edit{configured(ensured)}, lora.Options{}, "lora-option", "ensure_weight_tying"},
 		"unknown family":   {"merges/classifier", []edit{configured(object{"model_type": "albert"})}, nil, lora.Options{}, "lora-no-match", "score"},
 		"another task":     {"merges/classifier", nil, []edit{configured(object{"task_type": "QUESTION_ANS"})}, lora.Options{}, "lora-no-match", "score"},
 		"no dense layer":   {"architectures/roberta-token", []edit{configured(object{"model_type": "modernbert"})}, nil, lora.Options{}, "lora-classifier", "head.dense"},

@@ -2,10 +2,12 @@ package lora
 
 import (
 	"cmp"
+	"context"
 	"slices"
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
+	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/report/ask"
 	"depickle/internal/human"
 	"depickle/internal/option"
@@ -16,14 +18,43 @@ func (j *job) open(c *checkpoint.Checkpoint, path string) (*state, error) {
 	s, err := readState(c, path)
 	if err == nil {
 		j.Findings = append(j.Findings, s.weights.Findings...)
+		j.Report.Inputs = append(j.Report.Inputs, s.input())
 	}
 	return s, err
+}
+
+// input names the files that a state comes from, and the other files of tensors that were given with them.
+func (s *state) input() Input {
+	in, own := Input{PassedOver: []string{}}, s.part()
+	for _, p := range s.Parts {
+		for _, file := range p.Files {
+			if p == own {
+				in.Taken = append(in.Taken, file.Name)
+			} else {
+				in.PassedOver = append(in.PassedOver, file.Name)
+			}
+		}
+	}
+	if file, ok := s.File(adapter.ConfigName); ok && s.role != RoleNone && !s.dialect.Pipeline {
+		in.Taken = append(in.Taken, file.Name)
+	} else if ok {
+		in.PassedOver = append(in.PassedOver, file.Name)
+	}
+	if file, ok := s.File(modelConfigName); ok && s.role != RoleAdapter {
+		in.Taken = append(in.Taken, file.Name)
+	}
+	return in
 }
 
 // pick returns the chosen adapter's name, or "" if there is no choice yet or no name.
 func (j *job) pick(s *state) (string, error) {
 	j.Report.Adapters = s.adapters
-	switch {
+	switch components := s.components(); {
+	case slices.Contains(components, j.Adapter):
+	case j.Adapter != "" && len(components) > 0:
+		err := finding.Problemf("lora-adapter", "Pick one of them (--adapter).",
+			"%s has no part for %q, only for %s", s.Name, j.Adapter, human.List(components, 10))
+		return "", ask.With(err, ask.For(option.Adapter, components...))
 	case j.Adapter != "" && len(s.adapters) > 0 && !slices.Contains(s.adapters, j.Adapter):
 		j.Report.NeedsAdapter = true
 		err := finding.Problemf("lora-adapter", "Pick one of them (--adapter).", "%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
@@ -50,7 +81,7 @@ func (j *job) needOne(s *state, name string) error {
 }
 
 // openOne opens a checkpoint's only adapter, or the chosen one.
-func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*selection, error) {
+func (j *job) openOne(ctx context.Context, c *checkpoint.Checkpoint, path string) (*selection, error) {
 	s, err := j.open(c, path)
 	if err != nil {
 		return nil, err
@@ -62,16 +93,16 @@ func (j *job) openOne(c *checkpoint.Checkpoint, path string) (*selection, error)
 	if err := j.needOne(s, name); err != nil {
 		return nil, err
 	}
-	return j.readAdapter(s, name)
+	return j.readAdapter(ctx, s, name)
 }
 
 // openPair opens a base and its adapter, and refuses roles that make no merge.
-func (j *job) openPair(base, source *checkpoint.Checkpoint) (*state, *selection, error) {
+func (j *job) openPair(ctx context.Context, base, source *checkpoint.Checkpoint) (*state, *selection, error) {
 	inside := ""
 	if source == nil {
 		inside = j.Select
 	}
-	a, err := j.openOne(cmp.Or(source, base), inside)
+	a, err := j.openOne(ctx, cmp.Or(source, base), inside)
 	if err != nil {
 		return nil, nil, err
 	}

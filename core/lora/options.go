@@ -1,4 +1,5 @@
 // Package lora checks, extracts, loads and merges LoRA adapters as PEFT defines them.
+// It also checks and merges those of kohya and diffusers, and checks those of torchtune and litgpt.
 //
 // [Identify] reads headers only. [Check] answers a question. [Extract], [Load]
 // and [Merge] build plans, which package export writes and verifies.
@@ -11,11 +12,14 @@ type Options struct {
 	// Select is the path of the weights inside the job's first checkpoint, as for a conversion.
 	Select string `json:"select,omitempty"`
 	// Adapter picks one of [Report.Adapters]. It is needed when there are several.
+	// In the adapter of an image pipeline, it names the component that the base is.
 	Adapter string `json:"adapter,omitempty"`
-	// Alpha is lora_alpha, which no tensor records. It overrides adapter_config.json.
+	// Alpha is lora_alpha, which none of PEFT's tensors records. It overrides what the files say.
 	Alpha *float64 `json:"alpha,omitempty"`
 	// RSLoRA says that the scale is alpha/√r, for an adapter that has no config to say so.
 	RSLoRA bool `json:"rslora,omitempty"`
+	// Strength multiplies the scale in Check and Merge. Nil stands for 1.
+	Strength *float64 `json:"strength,omitempty"`
 
 	// Names is the naming that Extract writes. The default is NamesKeep.
 	Names Names `json:"names,omitempty"`

@@ -2,6 +2,7 @@ package lora
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 
 	"depickle/core/checkpoint"
@@ -15,7 +16,11 @@ import (
 // onlyLoRA refuses another PEFT method, and several wrapped models in one state.
 func (s *state) onlyLoRA(config adapter.Config) error {
 	if method := s.otherMethod(config); method != "" {
-		return finding.Problemf("lora-method", "Use PEFT itself for it.", "%s uses %s, and depickle implements LoRA and DoRA only", s.Name, method)
+		fix := "Use PEFT itself for it."
+		if s.dialect.Pipeline {
+			fix = "Merge it with the library that trained it."
+		}
+		return finding.Problemf("lora-method", fix, "%s uses %s, and depickle implements LoRA and DoRA only", s.Name, method)
 	}
 	if len(s.outers) > 1 {
 		err := finding.Problemf("lora-several-models", "Save each model's state_dict() by itself, or choose one with --select.",
@@ -27,11 +32,35 @@ func (s *state) onlyLoRA(config adapter.Config) error {
 
 // inPEFTForm refuses an adapter whose tensors are not all those of PEFT's LoRA.
 func (a *selection) inPEFTForm() error {
+	if err := a.understood(); err != nil || a.dialect == adapter.PEFT {
+		return err
+	}
+	return finding.Problemf("lora-foreign", "Keep the names, or convert the adapter with the library that trained it.",
+		"%s is named as %s names an adapter, and depickle does not translate that to PEFT's names", a.Name, a.dialect.Name)
+}
+
+// mergeable refuses, by name, an adapter whose update we cannot compute. OwnBase is as in [adapter.Config.Mergeable].
+func (a *selection) mergeable(ownBase bool) error {
+	if a.dialect.MergeWith != "" {
+		return finding.Problemf("lora-foreign", a.dialect.MergeWith, "%s is an adapter of %s, which depickle checks and does not merge",
+			a.Name, a.dialect.Name)
+	}
+	err := a.understood()
+	for _, component := range slices.Sorted(maps.Keys(a.configs)) {
+		if a.covers(adapter.Key{Component: component}) {
+			err = cmp.Or(err, a.configs[component].Mergeable(ownBase))
+		}
+	}
+	return err
+}
+
+// understood refuses an adapter that has a tensor of unknown meaning.
+func (a *selection) understood() error {
 	if err := a.onlyLoRA(a.config); err != nil || len(a.foreign) == 0 {
 		return err
 	}
 	return finding.Problemf("lora-foreign", "Convert the adapter with the library that trained it.",
-		"these are not named as PEFT's LoRA names its tensors, so their meaning is unknown: %s", human.List(a.foreign, 3))
+		"these are not named as a LoRA tensor is in any dialect that depickle knows, so their meaning is unknown: %s", human.List(a.foreign, 3))
 }
 
 // refuseLayers refuses the kinds of layer that do not merge as W + scale·B·A.
@@ -40,7 +69,7 @@ func (a *selection) refuseLayers() error {
 		if m.grouped {
 			return finding.Problemf("lora-grouped", "Keep the adapter separate; PEFT cannot merge it either.", "%s is a grouped convolution", m.Name)
 		}
-		if m.owner != m.Name {
+		if m.owner != m.Name && a.dialect == adapter.PEFT {
 			return finding.Problemf("lora-nested", "Use PEFT itself for this adapter.",
 				"%s holds nested LoRA layers, as an nn.MultiheadAttention does, and PEFT's own arithmetic for those is irregular", m.owner)
 		}

@@ -1,5 +1,7 @@
 package lora
 
+import "depickle/internal/human"
+
 // Role says what a checkpoint is to the jobs of this package.
 type Role string
 
@@ -18,8 +20,10 @@ type Contents struct {
 	// Adapters lists the adapter names in the tensors, such as "default".
 	// PEFT's own files have none.
 	Adapters []string `json:"adapters"`
-	// NeedsAlpha is set when no adapter_config.json gives alpha.
+	// NeedsAlpha is set when no file gives alpha, and the dialect has no rule for it.
 	NeedsAlpha bool `json:"needs_alpha"`
+	// NeedsExtract is set for an adapter of PEFT's that PEFT cannot load as it is, and that Extract can repair.
+	NeedsExtract bool `json:"needs_extract,omitempty"`
 }
 
 // A Report is the result of any of the four jobs. A job that is refused still
@@ -29,6 +33,11 @@ type Report struct {
 	OK bool `json:"ok"`
 	// Summary is the result in one sentence.
 	Summary string `json:"summary"`
+
+	// Dialect names the library whose names the adapter has: "PEFT", "kohya", "diffusers", "torchtune" or "litgpt".
+	Dialect string `json:"dialect,omitempty"`
+	// Inputs has one entry for each checkpoint that was read.
+	Inputs []Input `json:"inputs,omitempty"`
 
 	// Adapters lists the names that [Options.Adapter] can take, and Adapter is the one in use.
 	Adapters []string `json:"adapters"`
@@ -58,6 +67,21 @@ type Report struct {
 	Rounding *Rounding `json:"rounding,omitempty"`
 }
 
+// An Input names the files of a checkpoint that a job took, and those of tensors or of an adapter's config that it did not.
+type Input struct {
+	Taken      []string `json:"taken"`
+	PassedOver []string `json:"passed_over"`
+}
+
+// String says it in a sentence or two.
+func (in Input) String() string {
+	text := "Read " + human.List(in.Taken, 3) + "."
+	if len(in.PassedOver) > 0 {
+		text += " Passed over " + human.List(in.PassedOver, 3) + "."
+	}
+	return text
+}
+
 // A Match says how an adapter fits a model: "matched N of M".
 // Load counts tensors. Merge and Check count modules and tensors replaced whole.
 type Match struct {
@@ -79,11 +103,13 @@ type Module struct {
 	Name string `json:"name"`
 	// Adapter is the adapter's name, when the tensors carry one.
 	Adapter string `json:"adapter,omitempty"`
+	// Component is the model of an image pipeline that the layer is in, such as "unet".
+	Component string `json:"component,omitempty"`
 	// Kind is "linear", "embedding" or "conv".
 	Kind string `json:"kind"`
 	DoRA bool   `json:"dora"`
 	Rank int64  `json:"rank"`
-	// Alpha and Scale are nil when alpha is unknown.
+	// Alpha and Scale are nil when alpha is unknown. Scale includes [Options.Strength].
 	Alpha *float64 `json:"alpha"`
 	Scale *float64 `json:"scale"`
 	// Formula derives the scale: "alpha / √r = 16 / √4 = 8".

@@ -3,11 +3,14 @@ package lora
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/export"
+	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/model/adapter"
 	"depickle/core/internal/model/family"
+	"depickle/core/source"
 	"depickle/core/tensor"
 )
 
@@ -17,10 +20,11 @@ type entry struct {
 	key adapter.Key
 }
 
-// A state is the weights of a checkpoint, as PEFT would understand their names.
+// A state is the weights of a checkpoint, with their names taken apart.
 type state struct {
 	*checkpoint.Checkpoint
 	weights  *checkpoint.Weights
+	dialect  *adapter.Dialect
 	entries  []entry
 	adapters []string // the names that its LoRA tensors carry
 	outers   []string // what their names start with: one prefix for each wrapped model
@@ -35,9 +39,16 @@ func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
 	}
 	setOptimizerAside(c, weights)
 	s := &state{Checkpoint: c, weights: weights, adapters: []string{}}
-	for _, named := range weights.Tensors {
-		key := adapter.Parse(named.Name)
-		s.entries, s.method = append(s.entries, entry{named, key}), cmp.Or(s.method, adapter.OtherMethod(named.Name))
+	var file adapter.File
+	_, file.Configured = c.File(adapter.ConfigName)
+	file.Metadata = s.part().Metadata
+	for _, t := range weights.Tensors {
+		file.Names = append(file.Names, t.Name)
+	}
+	var keys []adapter.Key
+	s.dialect, keys = adapter.Read(file)
+	for i, key := range keys {
+		s.entries, s.method = append(s.entries, entry{weights.Tensors[i], key}), cmp.Or(s.method, key.Method)
 		if key.Part.IsLoRA() {
 			s.outers = append(s.outers, key.Outer)
 			if key.Adapter != "" {
@@ -107,13 +118,40 @@ func (s *state) plainName(key adapter.Key) string {
 	return key.Outer + key.Name
 }
 
-// config reads the adapter_config.json that came along, if any.
-func (s *state) config() (adapter.Config, error) {
+// part returns the part that the weights were taken from.
+func (s *state) part() *checkpoint.Part {
+	for _, p := range s.Parts {
+		if prefix := s.Prefix(p); prefix != "" && strings.HasPrefix(s.weights.Path+".", prefix) {
+			return p
+		}
+	}
+	return s.Parts[0]
+}
+
+// configs reads the configs that the state's dialect goes by.
+func (s *state) configs() (map[string]adapter.Config, error) {
+	if text := s.part().Metadata[adapter.MetadataKey]; text != "" && s.dialect == adapter.Diffusers {
+		root, err := pyjson.Read(source.Bytes(adapter.MetadataKey, []byte(text)))
+		if err != nil {
+			return nil, err
+		}
+		return adapter.ComponentConfigs(root)
+	}
+	if s.dialect.Pipeline {
+		return nil, nil
+	}
 	root, err := s.JSON(adapter.ConfigName)
 	if err != nil || !root.Exists() {
-		return adapter.Config{}, err
+		return nil, err
 	}
-	return adapter.NewConfig(root)
+	config, err := adapter.NewConfig(root)
+	if alpha := config.DefaultAlpha(); s.dialect != adapter.PEFT {
+		config = adapter.Config{} // Its targets are those of a copy in PEFT's names.
+		if alpha != nil {
+			config = config.WithAlpha(*alpha)
+		}
+	}
+	return map[string]adapter.Config{"": config}, err
 }
 
 // otherMethod names the PEFT method that the state uses, unless that is LoRA.
@@ -132,11 +170,19 @@ func Identify(c *checkpoint.Checkpoint) Contents {
 	if err != nil {
 		return none
 	}
-	config, _ := s.config() // A broken config gives no alpha, and the jobs say why.
+	configs, _ := s.configs() // A broken config gives no alpha, and the jobs say why.
+	config := configs[""]
 	if s.role == RoleNone && config.Method() != "" {
 		s.role = RoleAdapter
 	}
-	return Contents{Role: s.role, Method: s.otherMethod(config), Adapters: s.adapters, NeedsAlpha: s.role != RoleNone && config.DefaultAlpha() == nil}
+	found := Contents{Role: s.role, Method: s.otherMethod(config), Adapters: s.adapters}
+	found.NeedsAlpha = s.role != RoleNone && !s.dialect.Pipeline && config.DefaultAlpha() == nil
+	if s.role == RoleAdapter && s.dialect == adapter.PEFT {
+		found.NeedsExtract = found.NeedsAlpha || slices.ContainsFunc(s.entries, func(e entry) bool {
+			return e.key.Part.IsLoRA() && (e.key.Outer == "" || adapter.Obstacle(s.storedName(e)) != "")
+		})
+	}
+	return found
 }
 
 func named(entries []entry) []tensor.Named {

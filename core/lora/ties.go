@@ -21,8 +21,20 @@ const tieOption = "tie_word_embeddings"
 // configTies reports whether transformers may tie the head to the embedding.
 // It leaves the option out of config.json when that is true.
 func (m *model) configTies() bool {
-	tied, given := m.option(tieOption).Bool()
+	tied, given := m.tieSetting()
 	return tied || !given && m.config.Get("model_type").IsSet()
+}
+
+// tieSetting reads the option, which a multimodal model has twice. transformers 4 goes by the one in
+// text_config, and transformers 5 ties if either says so.
+func (m *model) tieSetting() (tied, given bool) {
+	top, givenAtTop := m.config.Get(tieOption).Bool()
+	text, givenInText := m.config.Get("text_config", tieOption).Bool()
+	lacksHead := m.head == nil || m.headAdded
+	if m.config.Get("text_config").Len() > 0 && !givenInText && !top && lacksHead {
+		return false, false // The text model's default may be to tie, and the missing head says that it is.
+	}
+	return top || text, givenAtTop || givenInText
 }
 
 // unstoredHead adds the head that a tied base leaves out, if name can be that head's.
@@ -104,9 +116,10 @@ func (m *model) followTies(ctx context.Context, config adapter.Config) error {
 		return err
 	}
 	for _, group := range groups {
-		if config.On("ensure_weight_tying") && slices.ContainsFunc(group, func(s *slot) bool { return s.module != nil }) {
-			return finding.Problemf("lora-option", "Use PEFT itself for this adapter.",
-				"%s sets ensure_weight_tying and updates the tied %s, which asks for one update on both sides", adapter.ConfigName, group[0].name)
+		updated := lists.Where(group, func(s *slot) bool { return s.module != nil })
+		if config.TiesTargets() && len(updated) > 0 && len(updated) < len(group) {
+			return finding.Problemf("lora-option", "Save the adapter again with PEFT, which writes the update for each side.",
+				"%s sets ensure_weight_tying, and of the tied weights only %s has an update", config.Source(), updated[0].name)
 		}
 		if err := m.followTie(ctx, group); err != nil {
 			return err
@@ -118,7 +131,7 @@ func (m *model) followTies(ctx context.Context, config adapter.Config) error {
 // tiedGroups lists the sets of tied tensors of which the adapter touches any.
 func (m *model) tiedGroups(ctx context.Context) (_ [][]*slot, err error) {
 	identity := func(s *slot) any { return s.base.Identity() }
-	if tied, given := m.option(tieOption).Bool(); m.head != nil {
+	if tied, given := m.tieSetting(); m.head != nil {
 		embedding, shared := m.embeddings[0], false
 		// Only their values show that the two were tied, if a distributed checkpoint stored each.
 		if (m.configTies() || !m.config.Exists()) && (m.head.touched() || embedding.touched()) {
@@ -150,12 +163,19 @@ func (m *model) followTie(ctx context.Context, group []*slot) error {
 			s.replacement = cmp.Or(s.replacement, group[i].shared)
 		}
 	}
+	sameUpdate := false
+	if len(group) == 2 && slices.Contains(group, m.head) && slices.Contains(group, m.embeddings[0]) {
+		var err error
+		if sameUpdate, err = shareUpdate(ctx, m.head.module, m.embeddings[0].module); err != nil {
+			return about(m.head.name, err)
+		}
+	}
 	for _, s := range group {
 		equal, err := equalTensors(ctx, s.start(), group[0].start())
 		if err != nil {
 			return about(s.name, err)
 		}
-		if !equal || s.module != nil {
+		if !equal || s.module != nil && !sameUpdate {
 			m.untied = append(m.untied, group...)
 			return nil
 		}

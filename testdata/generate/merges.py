@@ -169,8 +169,8 @@ def layouts(new: Family) -> None:
     edit(case, "expected.json", options={"layout": "conv1d"})
 
     merge(case := new("prefix"), "GPT-2 as the hub stores it, without `transformer.`.", gpt2(), tied=False, target_modules=["c_attn", "lm_head"])
-    for name in ("base/model.safetensors", "merged.safetensors"):
-        save_safetensors({key.removeprefix("transformer."): value for key, value in load_file(case.path(name)).items()}, case.path(name))
+    stored = case.path("base/model.safetensors")
+    save_safetensors({key.removeprefix("transformer."): value for key, value in load_file(stored).items()}, stored)
     edit(case, "expected.json", options={"rename": "transformer.="})
 
     def as_linear(state: State) -> dict[str, Tensor]:

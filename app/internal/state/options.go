@@ -40,7 +40,7 @@ var options = []Option{
 
 	// What an adapter's files may leave open.
 	{
-		Field: Adapter, Label: "Adapter name", Help: "Of those in the state.", Jobs: loraJobs,
+		Field: Adapter, Label: "Adapter name", Help: "Of those in the file.", Jobs: loraJobs,
 		Kind: Menu, Choices: []Choice{{"", "Choose…"}}, found: func(in inputs) []string { return in.adapter().LoRA.Adapters },
 		read:    as(word, func(q *worker.Query, name string) { q.LoRA.Adapter = name }),
 		offered: func(in inputs) bool { return len(in.adapter().LoRA.Adapters) > 1 }, neededBy: "lora-adapter", ofPair: true,
@@ -54,6 +54,11 @@ var options = []Option{
 		Field: RSLoRA, Label: "rsLoRA", Help: "The scale is alpha / √r.", Jobs: scaledJobs, Kind: Switch,
 		read:    on(func(q *worker.Query) { q.LoRA.RSLoRA = true }),
 		offered: lacksScale, idle: keepsNames, answeredBy: "adapter_config.json", ofPair: true,
+	},
+	{
+		Field: option.Strength, Label: "Strength", Help: "Multiplies the update.", Placeholder: "1", Jobs: jobs{worker.Merge},
+		read:    as(number, func(q *worker.Query, strength float64) { q.LoRA.Strength = &strength }),
+		offered: always, ofPair: true,
 	},
 	{
 		Field: Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: jobs{worker.Merge}, Kind: Menu,

@@ -26,10 +26,12 @@ func checkScreen(s *state.State) Node {
 			verdict(okTone(r.LoRA.OK), "lora-verdict", r.LoRA.Summary),
 			facts(
 				fact("LoRA tensors", human.Int(r.LoRA.Count)), fact("Elements", human.Int(r.LoRA.Elements)),
+				If(r.LoRA.Dialect != "", fact("Format", r.LoRA.Dialect)),
 				fact("Modules", moduleCount(r.LoRA)), fact("Scale", cmp.Or(r.LoRA.Scale, unknown)),
 			),
 			renamed(s),
 			form,
+			inputs(r.LoRA),
 		),
 		problem(s),
 		proposals(s),
@@ -91,8 +93,13 @@ func fit(s *state.State, title string) Node {
 		keys("missing from the adapter", match.Missing),
 		keys("not in the model", match.Unexpected),
 		keys("of another shape", match.Mismatched),
+		inputs(r),
 		If(len(r.Modules) > 0, disclosure("Rank and scale by module", modules(r))),
 	)
+}
+
+func inputs(r *lora.Report) Node {
+	return Div(testID("lora-inputs"), Map(r.Inputs, func(in lora.Input) Node { return P(Class("caption"), text(in.String())) }))
 }
 
 func keys(what string, list []string) Node {

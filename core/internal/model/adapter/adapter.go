@@ -19,7 +19,9 @@ const (
 	EmbeddingA Part = "lora_embedding_A"
 	EmbeddingB Part = "lora_embedding_B"
 	Magnitude  Part = "lora_magnitude_vector"
-	Foreign    Part = "lora_" // a LoRA tensor by its name, but not one of PEFT's LoRA
+	Alpha      Part = "lora_alpha"    // one number, in the dialects that store it
+	Training   Part = "lora_training" // used only while training, by VeLoRA and MonteCLoRA
+	Foreign    Part = "lora_"         // a LoRA tensor by its name, whose meaning is unknown
 )
 
 // IsLoRA reports whether the part is a LoRA tensor.
@@ -37,6 +39,10 @@ type Key struct {
 	Name string
 	// Owner is the module by which the config knows a LoRA or a saved tensor.
 	Owner string
+	// Component is the model of a pipeline that Name starts with, such as "unet".
+	Component string
+	// Method names the method other than LoRA that the tensor belongs to.
+	Method string
 
 	path string // Name with its base_layer steps
 }

@@ -2,7 +2,6 @@ package adapter
 
 import (
 	"cmp"
-	"math"
 	"slices"
 
 	"depickle/core/internal/model/layer"
@@ -18,16 +17,17 @@ const (
 
 // A Module is the update of one layer: Scale·B·A.
 type Module struct {
-	Target  string // the layer's path in the plain model
-	Owner   string // its name for the config
-	Adapter string
-	Kind    string
-	Parts   map[Part]*tensor.Tensor
+	Target             string // the layer's path in the plain model
+	Owner              string // its name for the config
+	Adapter, Component string
+	Kind               string
+	Parts              map[Part]*tensor.Tensor
 	// A and B are nil if they are missing, and Rank is 0 unless A is a matrix.
 	A, B *tensor.Tensor
 	Rank int64
-	// Alpha and Scale are nil when alpha is unknown.
-	Alpha, Scale *float64
+	// Stacked counts the factors that lie in A one below the other. It is 1 but in fused layers.
+	Stacked int64
+	Scaled
 }
 
 // A Tensor is one of an adapter's, with the layer that it updates.
@@ -39,13 +39,13 @@ type Tensor struct {
 
 // Modules puts the tensors of each layer together, in the order of the layers.
 // It also names the tensors that claim a place which another has.
-func Modules(tensors []Tensor, config Config, rslora bool) (modules []*Module, duplicates []string) {
+func (d *Dialect) Modules(tensors []Tensor) (modules []*Module, duplicates []string) {
 	byName := map[[2]string]*Module{}
 	for _, t := range tensors {
 		name := [2]string{t.Target, t.Adapter}
 		m := byName[name]
 		if m == nil {
-			m = &Module{Target: t.Target, Owner: t.Owner, Adapter: t.Adapter, Parts: map[Part]*tensor.Tensor{}}
+			m = &Module{Target: t.Target, Owner: t.Owner, Adapter: t.Adapter, Component: t.Component, Parts: map[Part]*tensor.Tensor{}}
 			byName[name], modules = m, append(modules, m)
 		}
 		if m.Parts[t.Part] != nil {
@@ -53,17 +53,22 @@ func Modules(tensors []Tensor, config Config, rslora bool) (modules []*Module, d
 		}
 		m.Parts[t.Part] = t.Tensor
 	}
-	slices.SortStableFunc(modules, func(x, y *Module) int {
-		return cmp.Or(cmp.Compare(x.Adapter, y.Adapter), layer.Of(x.Target).Compare(layer.Of(y.Target)), cmp.Compare(x.Target, y.Target))
-	})
+	places, order := map[*Module]layer.Place{}, map[*Module]string{}
 	for _, m := range modules {
-		m.findFactors()
-		m.findScale(config, rslora)
+		m.findFactors(d)
+		if d.Pipeline {
+			order[m] = blockOrder(m.Target)
+		} else {
+			places[m], order[m] = layer.Of(m.Target), m.Target
+		}
 	}
+	slices.SortStableFunc(modules, func(x, y *Module) int {
+		return cmp.Or(cmp.Compare(x.Adapter, y.Adapter), places[x].Compare(places[y]), cmp.Compare(order[x], order[y]))
+	})
 	return modules, duplicates
 }
 
-func (m *Module) findFactors() {
+func (m *Module) findFactors(d *Dialect) {
 	m.A, m.B, m.Kind = m.Parts[A], m.Parts[B], Linear
 	if m.Parts[EmbeddingA] != nil || m.Parts[EmbeddingB] != nil {
 		m.A, m.B, m.Kind = m.Parts[EmbeddingA], m.Parts[EmbeddingB], Embedding
@@ -71,20 +76,13 @@ func (m *Module) findFactors() {
 	if m.A == nil || len(m.A.Shape()) < 2 || m.A.Elements() == 0 {
 		return
 	}
-	m.Rank = m.A.Shape()[0]
+	m.Rank, m.Stacked = m.A.Shape()[0], 1
+	if d.Stacks && m.B != nil && len(m.B.Shape()) == 2 {
+		if rank := m.B.Shape()[1]; m.Rank == 2*rank || m.Rank == 3*rank {
+			m.Rank, m.Stacked = rank, m.Rank/rank
+		}
+	}
 	if len(m.A.Shape()) > 2 {
 		m.Kind = Conv
 	}
-}
-
-func (m *Module) findScale(config Config, rslora bool) {
-	alpha, known := config.Alpha(m.Owner)
-	if !known || m.Rank == 0 || config.TargetsParameters() {
-		return
-	}
-	divisor := float64(m.Rank)
-	if rslora {
-		divisor = math.Sqrt(divisor)
-	}
-	m.Alpha, m.Scale = &alpha, new(alpha/divisor)
 }

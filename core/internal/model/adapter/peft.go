@@ -6,6 +6,15 @@ import (
 	"strings"
 )
 
+// PEFT is the dialect of Hugging Face's PEFT library, in its own files and in a model's state dict.
+var PEFT = &Dialect{Name: "PEFT", read: func(f File) []Key {
+	keys := make([]Key, len(f.Names))
+	for i, name := range f.Names {
+		keys[i] = Parse(name)
+	}
+	return keys
+}}
+
 // The files that PEFT saves. Its weights were once a pickle, under the same stem.
 const (
 	WeightsStem = "adapter_model"
@@ -20,10 +29,8 @@ const Wrapper = "base_model.model."
 
 // Parse takes apart a name from a state dict or from one of PEFT's files.
 func Parse(name string) Key {
-	steps := slices.DeleteFunc(strings.Split(name, "."), func(step string) bool {
-		return step == "_orig_mod" || step == "_fsdp_wrapped_module" || step == "_checkpoint_wrapped_module"
-	})
-	var key Key
+	steps := slices.DeleteFunc(strings.Split(name, "."), func(step string) bool { return slices.Contains(wrapperSteps, step) })
+	key := Key{Method: otherMethod(name)}
 	for i := 2; i < len(steps); i++ {
 		if steps[i-2] == "base_model" && steps[i-1] == "model" {
 			key.Outer, steps = strings.Join(steps[:i], ".")+".", steps[i:]
@@ -70,6 +77,12 @@ func loraStep(steps []string) int {
 }
 
 func loraPart(step string, tail []string) (part Part, adapter string) {
+	switch {
+	case step == "lora_velora_embed":
+		return Training, strings.Join(tail, "")
+	case step == "lora_monteclora_sampler" && len(tail) > 0:
+		return Training, strings.Join(tail[:len(tail)-1], "")
+	}
 	if last := len(tail) - 1; last >= 0 && (tail[last] == "weight" || tail[last] == "bias") {
 		if step != string(Magnitude) || tail[last] != "weight" {
 			step += "." + tail[last]
@@ -82,7 +95,7 @@ func loraPart(step string, tail []string) (part Part, adapter string) {
 	return Part(step), strings.Join(tail, "")
 }
 
-// InFile returns the name in adapter_model.safetensors. The part is not [Foreign].
+// InFile returns the name in adapter_model.safetensors. The part is neither [Foreign] nor [Training].
 func (k Key) InFile() string {
 	if k.Part.IsLoRA() {
 		return Wrapper + k.path + "." + string(k.Part)
@@ -98,9 +111,6 @@ func (k Key) InState(adapter string) string {
 	}
 	return strings.TrimSuffix(k.Outer+k.path+"."+step+"."+adapter+"."+leaf, ".")
 }
-
-// MayBeLoRA rules out most names without parsing them.
-func MayBeLoRA(name string) bool { return strings.Contains(name, "lora_") }
 
 var (
 	namedFactor  = regexp.MustCompile(`\.lora_[AB]\.([^.]{1,200})\.weight$`)
@@ -125,11 +135,14 @@ var methods = []struct{ prefix, method string }{
 	{"waveft_", "WaveFT"}, {"hra_u", "HRA"}, {"bone_block", "Bone"}, {"miss_block", "MiSS"}, {"c3a_kernel", "C3A"},
 	{"shira_", "SHiRA"}, {"road_theta", "RoAd"}, {"poly_lora_", "Poly"}, {"internal_xlora_classifier", "X-LoRA"},
 	{"ln_tuning_layers", "LN tuning"}, {"adaption_prompt", "adaption prompts"}, {"prompt_embeddings", "prompt tuning"},
+	{"lora_diag", "KaSA"}, {"adamss_", "AdaMSS"}, {"beft_bias", "BEFT"}, {"deft_", "DEFT"}, {"frod_", "FRoD"}, {"glora_", "GLoRA"},
+	{"gralora_", "GraLoRA"}, {"hira_", "HiRA"}, {"lily_", "Lily"}, {"osf_svd_params", "OSF"}, {"peanut_", "PEANuT"}, {"psoft_", "PSOFT"},
+	{"pvera_", "PVeRA"}, {"supertuning_", "Super-Tuning"}, {"tinylora_", "TinyLoRA"}, {"unilora_", "UniLoRA"},
 	{"trainable_tokens_", "trainable tokens (trainable_token_indices)"},
 }
 
-// OtherMethod names the PEFT method other than LoRA that a tensor belongs to, if any.
-func OtherMethod(name string) string {
+// otherMethod names the PEFT method other than LoRA that a tensor belongs to, if any.
+func otherMethod(name string) string {
 	for step := range strings.SplitSeq(name, ".") {
 		for _, m := range methods {
 			if strings.HasPrefix(step, m.prefix) {

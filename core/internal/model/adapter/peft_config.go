@@ -2,6 +2,7 @@ package adapter
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -13,37 +14,46 @@ import (
 // ConfigName is the name of the file that holds a Config.
 const ConfigName = "adapter_config.json"
 
-// A Config is an adapter_config.json. The zero Config stands for a missing one, and knows nothing.
+// A Config is PEFT's LoraConfig. The zero Config stands for a missing one, and knows nothing.
+// Matching its patterns spends a budget, so it is for one job and one goroutine.
 type Config struct {
 	root          tree.Node
+	source        string // where it is from, for messages
 	ranks, alphas setting
-	targets       targets
+	targets       *targets
+	saved         map[string]bool // modules_to_save
 }
 
-// NewConfig checks the types of the options that we read.
-func NewConfig(root tree.Node) (Config, error) {
+// NewConfig reads an adapter_config.json, and checks the types of the options that we use.
+func NewConfig(root tree.Node) (Config, error) { return newConfig(root, ConfigName) }
+
+func newConfig(root tree.Node, source string) (c Config, err error) {
+	c = Config{root: root, source: source}
 	if root.Kind() != tree.Dict {
-		return Config{}, badConfig("it holds %s where an object belongs", tree.Repr(root, 60))
+		return Config{}, c.bad("it holds %s where an object belongs", tree.Repr(root, 60))
 	}
 	for _, name := range []string{"use_rslora", "use_dora", "fan_in_fan_out", "lora_bias", "ensure_weight_tying"} {
 		if value := root.Get(name); value.IsSet() && value.Kind() != tree.Bool {
-			return Config{}, badConfig("%s is %s, not true or false", name, tree.Repr(value, 60))
+			return Config{}, c.bad("%s is %s, not true or false", name, tree.Repr(value, 60))
 		}
 	}
-	ranks, err := newSetting(root, "r", "rank_pattern")
-	if err != nil && (Config{root: root}).Method() == "" {
+	if c.ranks, err = c.newSetting("r", "rank_pattern"); err != nil && c.Method() == "" {
 		return Config{}, err
 	}
-	alphas, err := newSetting(root, "lora_alpha", "alpha_pattern")
-	return Config{root: root, ranks: ranks, alphas: alphas, targets: newTargets(root)}, err
+	c.targets, c.saved = newTargets(root), selectorOf(texts(root.Get("modules_to_save"))).names
+	c.alphas, err = c.newSetting("lora_alpha", "alpha_pattern")
+	return c, err
 }
 
-func badConfig(format string, args ...any) error {
-	return finding.Problemf("lora-config", "Use the file that PEFT saved with the adapter.", ConfigName+": "+format, args...)
+func (c Config) bad(format string, args ...any) error {
+	return finding.Problemf("lora-config", "Use the file that PEFT saved with the adapter.", c.source+": "+format, args...)
 }
 
 // Exists reports whether there is a config.
 func (c Config) Exists() bool { return c.root.Exists() }
+
+// Source names the file, or the part of one, that the config is from.
+func (c Config) Source() string { return c.source }
 
 // On reports whether a boolean option is true.
 func (c Config) On(option string) bool {
@@ -65,11 +75,18 @@ func (c Config) Method() string {
 	return ""
 }
 
-// Rank returns the rank that the config gives a module.
-func (c Config) Rank(module string) (float64, bool) { return c.ranks.of(module) }
+// since reports whether the config was saved by PEFT 0.minor or later. Versions before 0.18 do not say.
+func (c Config) since(minor int) bool {
+	var own [2]int
+	_, _ = fmt.Sscanf(c.Text("peft_version"), "%d.%d", &own[0], &own[1])
+	return own[0] > 0 || own[1] >= minor
+}
 
-// Alpha returns the alpha that the config gives a module.
-func (c Config) Alpha(module string) (float64, bool) { return c.alphas.of(module) }
+// Ranks returns the rank of each key that matches a module, or else r. PEFT takes the first.
+func (c Config) Ranks(module string) []float64 { return c.ranks.of(module) }
+
+// Alphas is as [Config.Ranks].
+func (c Config) Alphas(module string) []float64 { return c.alphas.of(module) }
 
 // DefaultAlpha returns lora_alpha, or nil. PEFT would assume 8; we do not.
 func (c Config) DefaultAlpha() *float64 { return c.alphas.fallback }
@@ -80,69 +97,71 @@ func (c Config) WithAlpha(alpha float64) Config {
 	return c
 }
 
-// Targets reports whether PEFT would adapt a module, if the config tells.
-func (c Config) Targets(module string) (targeted, known bool) { return c.targets.match(module) }
+// Targeting says which versions of PEFT would adapt a module.
+func (c Config) Targeting(module string) Targeting { return c.targets.match(module) }
 
-// Saves reports whether a tensor lies in one of the modules_to_save.
+// Targets reports whether the PEFT that saved the config is known to adapt a module.
+func (c Config) Targets(module string) bool {
+	if c.since(20) {
+		return c.Targeting(module).New
+	}
+	return c.Targeting(module).Old
+}
+
+// Unmatched says why ranks or targets could not be held against the modules so far, if so.
+func (c Config) Unmatched() error { return cmp.Or(c.ranks.err("rank_pattern"), c.targets.err()) }
+
+// Saves reports whether a tensor lies in one of the modules_to_save, which PEFT matches by any ending.
 func (c Config) Saves(name string) bool {
-	return slices.ContainsFunc(texts(c.root.Get("modules_to_save")), func(module string) bool {
-		return strings.Contains(name, module+".")
-	})
+	const longest = 200 // of an ending that is tried
+	for end := 0; end < len(name) && len(c.saved) > 0; end++ {
+		for start := max(end-longest, 0); start < end && name[end] == '.'; start++ {
+			if c.saved[name[start:end]] {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// tiedNames are the only layers for which PEFT acts on ensure_weight_tying.
+var tiedNames = []string{"embed_tokens", "lm_head"}
+
+func namesTied(module string) bool {
+	return slices.Contains(tiedNames, module[strings.LastIndexByte(module, '.')+1:])
+}
+
+// TiesSaved reports whether ensure_weight_tying made the head use the saved copy of the embedding.
+// PEFT 0.18 wants one of its names exactly, and later versions also take it at the end of a path.
+func (c Config) TiesSaved() bool {
+	known := func(module string) bool {
+		return slices.Contains(tiedNames, module) || c.since(19) && namesTied(module)
+	}
+	return c.On("ensure_weight_tying") && slices.ContainsFunc(texts(c.root.Get("modules_to_save")), known)
+}
+
+// TiesTargets reports whether ensure_weight_tying gave the head the embedding's update, as it does since PEFT 0.19.
+func (c Config) TiesTargets() bool {
+	if !c.On("ensure_weight_tying") || !c.since(19) || c.TiesSaved() || c.targets == nil {
+		return false
+	}
+	if c.targets.include.whole != nil {
+		return slices.ContainsFunc(tiedNames, c.targets.include.selects)
+	}
+	return slices.ContainsFunc(texts(c.root.Get("target_modules")), namesTied)
 }
 
 // TrainsBias reports whether the bias option trains a tensor, whose module may be adapted.
 // "all" goes by the whole name, and so takes in T5's relative_attention_bias.weight.
 func (c Config) TrainsBias(name string, adapted bool) bool {
-	return c.Text("bias") == "all" && strings.Contains(name, "bias") || c.Text("bias") == "lora_only" && adapted && strings.HasSuffix(name, ".bias")
+	if c.Text("bias") == "all" {
+		return strings.Contains(name, "bias")
+	}
+	return c.Text("bias") == "lora_only" && adapted && strings.HasSuffix(name, ".bias")
 }
 
 // TargetsParameters reports whether the adapter updates bare parameters, such as fused experts.
 func (c Config) TargetsParameters() bool { return truthy(c.root.Get("target_parameters")) }
-
-// understood lists the options that we implement, and those with no bearing on a merge.
-var understood = []string{
-	"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias", "fan_in_fan_out",
-	"bias", "modules_to_save", "ensure_weight_tying", "init_lora_weights",
-	"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
-
-	"peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode",
-	"lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "eva_config", "corda_config", "loftq_config",
-	"merge_weights",                                // early versions of PEFT
-	"lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", // ms-swift
-}
-
-// unsupported says what each refused option does.
-var unsupported = map[string]string{
-	"alora_invocation_tokens": "activated LoRA applies only after certain tokens, so no weight can hold it",
-	"arrow_config":            "Arrow routes each token among several adapters, so no weight can hold it",
-	"use_qalora":              "QA-LoRA pools its input and needs a quantized base",
-	"layer_replication":       "it adds layers to the model",
-	"megatron_config":         "its layers are split across tensor-parallel ranks",
-	"target_parameters":       "it updates bare parameters, such as fused experts",
-	"trainable_token_indices": "it replaces single rows of the embedding",
-}
-
-// Mergeable refuses whatever would make a merge differ from PEFT's. OwnBase says
-// that the base weights were saved with the adapter, as training left them.
-func (c Config) Mergeable(ownBase bool) error {
-	const fix = "Use PEFT itself for this adapter."
-	for key, value := range c.root.Children() {
-		if name := key.String(); truthy(value) && !slices.Contains(understood, name) {
-			return finding.Problemf("lora-option", fix, "%s sets %s, which depickle does not implement: %s", ConfigName, human.Clip(name, 60),
-				cmp.Or(unsupported[name], "it is unknown here and may change the arithmetic"))
-		}
-	}
-	if init := c.Text("init_lora_weights"); !ownBase && !slices.Contains([]string{"", "gaussian", "eva", "orthogonal"}, strings.ToLower(init)) {
-		return finding.Problemf("lora-option",
-			"Merge the full training state instead, or turn it into plain LoRA with PEFT's save_pretrained(path_initial_model_for_weight_conversion=…).",
-			"%s sets init_lora_weights to %q: such an adapter is trained on altered base weights, and does not fit the original ones", ConfigName, human.Clip(init, 60))
-	}
-	// A rank pattern that we cannot match does no harm: PEFT loads only tensors of the rank that it gives.
-	if err := c.alphas.err; err != nil {
-		return finding.Problemf("lora-option", "Rewrite that key without look-arounds or back-references, or list the modules by name.", "%s: %v", ConfigName, err)
-	}
-	return nil
-}
 
 // truthy is Python's bool().
 func truthy(n tree.Node) bool {

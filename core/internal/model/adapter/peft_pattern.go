@@ -4,90 +4,205 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"regexp/syntax"
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/tree"
+	"depickle/internal/human"
 )
 
-// A setting is a number with exceptions by module: r with rank_pattern, or
-// lora_alpha with alpha_pattern.
-type setting struct {
-	fallback *float64
-	patterns []pattern
-	err      error // a pattern that we cannot match as Python would
+// The budget of one option's regular expressions. Keys that only spell a name cost none of it.
+const (
+	maxInstructions = 100_000
+	maxSteps        = 50_000_000 // an instruction on a character of a module's name
+)
+
+var errBudget = errors.New("the regular expressions are over depickle's budget")
+
+// A budget bounds the memory and time that expressions from a file can take. Once err is set, nothing matches.
+type budget struct {
+	instructions, steps int
+	err                 error
 }
 
-func newSetting(root tree.Node, name, patternName string) (s setting, err error) {
-	number := func(where string, n tree.Node) (float64, error) {
-		if value, ok := n.Float(); ok && finding.Number(value).Finite() {
-			return value, nil
-		}
-		return 0, badConfig("%s is %s, not a number", where, tree.Repr(n, 60))
-	}
-	if given := root.Get(name); given.IsSet() {
-		value, err := number(name, given)
-		if err != nil {
-			return s, err
-		}
-		s.fallback = &value
-	}
-	patterns := root.Get(patternName)
-	if truthy(patterns) && patterns.Kind() != tree.Dict {
-		return s, badConfig("%s is %s, not an object", patternName, tree.Repr(patterns, 60))
-	}
-	for key, given := range patterns.Children() {
-		p := pattern{key: key.String()}
-		if p.value, err = number(fmt.Sprintf("%s[%s]", patternName, tree.Repr(key, 60)), given); err != nil {
-			return s, err
-		}
-		if p.regexp, err = compile(`(.*\.)?(` + p.key + `)$`); err != nil {
-			s.err = fmt.Errorf("depickle cannot match the %s key %s as Python would", patternName, tree.Repr(key, 100))
-		}
-		s.patterns = append(s.patterns, p)
-	}
-	return s, nil
-}
-
-// of follows PEFT: the first pattern that matches wins, and then a key that is the module's very name.
-func (s setting) of(module string) (float64, bool) {
-	if s.err != nil {
-		return 0, false
-	}
-	if i := slices.IndexFunc(s.patterns, func(p pattern) bool { return p.matches(module) }); i >= 0 {
-		return s.patterns[i].value, true
-	}
-	if i := slices.IndexFunc(s.patterns, func(p pattern) bool { return p.key == module }); i >= 0 {
-		return s.patterns[i].value, true
-	}
-	if s.fallback == nil {
-		return 0, false
-	}
-	return *s.fallback, true
-}
-
-type pattern struct {
-	key    string
+// An expression is one of Python's, to be matched from the start of a name.
+type expression struct {
 	regexp *regexp.Regexp
-	value  float64
+	size   int
+	ending string // what every name that matches ends in
 }
 
-// matches first rules out most modules cheaply, since a config may list thousands by name.
-func (p pattern) matches(module string) bool {
-	if last := p.key[strings.LastIndexByte(p.key, '.')+1:]; !strings.HasSuffix(module, last) && !strings.ContainsAny(p.key, `\+*?()|[]{}^$`) {
+// readDifferently finds what both Go and Python compile, to different effect.
+var readDifferently = regexp.MustCompile(`\{,|\[:`)
+
+// compile joins a key from the file with what PEFT puts around it.
+func (b *budget) compile(before, key, after string) expression {
+	if b.err == nil && len(key) > maxInstructions {
+		b.err = errBudget
+	}
+	if b.err != nil {
+		return expression{}
+	}
+	text := `^(?:` + before + key + after + `)`
+	parsed, err := syntax.Parse(text, syntax.Perl)
+	if err != nil || readDifferently.MatchString(key) {
+		b.err = fmt.Errorf("depickle cannot match %q as Python would", human.Clip(key, 100))
+		return expression{}
+	}
+	e := expression{size: sizeOf(parsed), ending: endingOf(parsed)}
+	b.instructions += e.size
+	if b.instructions > maxInstructions {
+		b.err = errBudget
+		return expression{}
+	}
+	e.regexp, b.err = regexp.Compile(text)
+	return e
+}
+
+// sizeOf estimates the instructions of an expression without writing out its repetitions.
+func sizeOf(re *syntax.Regexp) int {
+	size := 1
+	if re.Op == syntax.OpLiteral {
+		size = len(re.Rune)
+	} else if re.Op == syntax.OpCharClass {
+		size += len(re.Rune) / 8
+	}
+	for _, sub := range re.Sub {
+		size += sizeOf(sub)
+	}
+	if re.Op == syntax.OpRepeat {
+		size *= max(re.Min, re.Max, 1)
+	}
+	return min(size, maxInstructions+1)
+}
+
+// endingOf returns the text that stands right before an expression's final $, if it is literal.
+func endingOf(re *syntax.Regexp) string {
+	last := len(re.Sub) - 1
+	if re.Op != syntax.OpConcat || last < 1 || re.Sub[last].Op != syntax.OpEndText {
+		return ""
+	}
+	re = re.Sub[last-1]
+	for re.Op == syntax.OpConcat || re.Op == syntax.OpCapture {
+		re = re.Sub[len(re.Sub)-1]
+	}
+	if re.Op != syntax.OpLiteral || re.Flags&syntax.FoldCase != 0 {
+		return ""
+	}
+	return string(re.Rune)
+}
+
+// allows charges for running an expression on a name, and reports whether to run it.
+func (b *budget) allows(e expression, name string) bool {
+	b.steps++
+	possible := strings.HasSuffix(name, e.ending)
+	if possible {
+		b.steps += e.size * len(name)
+	}
+	if b.err == nil && b.steps > maxSteps {
+		b.err = errBudget
+	}
+	return possible && b.err == nil
+}
+
+// patterns finds the keys that match a module, as re.match(rf"(.*\.)?({key})$", module) does.
+//
+// A config may have a key for each of thousands of modules. Such a key is a name whose dots match any
+// character, so it is looked up: each tail of the module, with a blank wherever keys of that length have a dot.
+type patterns struct {
+	budget
+	names       map[string][]int // with their blanks, and after a ^ if they have one
+	blanks      map[int][][]int  // by length: the positions in which names have theirs
+	expressions []keyedExpression
+}
+
+type keyedExpression struct {
+	expression
+	index int
+}
+
+const (
+	blank = '\x00'
+	// mostLayouts bounds the lookups for one tail. A key with yet other blanks becomes an expression.
+	mostLayouts = 32
+)
+
+func newPatterns(keys []string) *patterns {
+	p := &patterns{names: map[string][]int{}, blanks: map[int][][]int{}}
+	for i, key := range keys {
+		if !p.addName(i, key) && p.err == nil {
+			p.expressions = append(p.expressions, keyedExpression{p.compile(`(?:.*\.)?(?:`, key, `)$`), i})
+		}
+	}
+	return p
+}
+
+func (p *patterns) addName(index int, key string) bool {
+	key, anchored := strings.CutPrefix(key, "^")
+	name, blanks, ok := spelledName(strings.TrimSuffix(key, "$"))
+	if !ok {
 		return false
 	}
-	return p.regexp.MatchString(module)
+	layouts := p.blanks[len(name)]
+	if !slices.ContainsFunc(layouts, func(layout []int) bool { return slices.Equal(layout, blanks) }) {
+		if len(layouts) == mostLayouts {
+			return false
+		}
+		p.blanks[len(name)] = append(layouts, blanks)
+	}
+	text := string(name)
+	if anchored {
+		text = "^" + text
+	}
+	p.names[text] = append(p.names[text], index)
+	return true
 }
 
-// dialect finds what both Go and Python compile, and read differently.
-var dialect = regexp.MustCompile(`\{,|\[:`)
-
-// compile returns an expression that matches as Python's re.match does.
-func compile(python string) (*regexp.Regexp, error) {
-	if dialect.MatchString(python) {
-		return nil, errors.ErrUnsupported
+// spelledName returns the characters of a key that has no operator but the dot.
+func spelledName(key string) (name []rune, blanks []int, ok bool) {
+	escaped := false
+	for _, r := range key {
+		switch {
+		case escaped && r != '.' && r != '-' && r != '_', r == blank, strings.ContainsRune(`+*?()|[]{}^$`, r):
+			return nil, nil, false
+		case escaped:
+			name, escaped = append(name, r), false
+		case r == '\\':
+			escaped = true
+		case r == '.':
+			name, blanks = append(name, blank), append(blanks, len(name))
+		default:
+			name = append(name, r)
+		}
 	}
-	return regexp.Compile(`^(?:` + python + `)`)
+	return name, blanks, !escaped
+}
+
+// matching returns the indices of the keys that match, in order.
+func (p *patterns) matching(module string) (found []int) {
+	name := []rune(module)
+	for start := range len(name) + 1 {
+		if start > 0 && name[start-1] != '.' {
+			continue
+		}
+		for _, blanks := range p.blanks[len(name)-start] {
+			tail := slices.Clone(name[start:])
+			for _, i := range blanks {
+				tail[i] = blank
+			}
+			found = append(found, p.names[string(tail)]...)
+			if start == 0 {
+				found = append(found, p.names["^"+string(tail)]...)
+			}
+		}
+	}
+	for _, e := range p.expressions {
+		if p.allows(e.expression, module) && e.regexp.MatchString(module) {
+			found = append(found, e.index)
+		} else if p.err != nil {
+			break
+		}
+	}
+	slices.Sort(found)
+	return slices.Compact(found)
 }

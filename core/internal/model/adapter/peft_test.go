@@ -51,7 +51,7 @@ func TestAlphaPattern(t *testing.T) {
 	for module, want := range map[string]float64{
 		"q": 2, "a.q": 1, "q_proj": 1, "a.proj": 3, "proj.a": 1, "h.0.q": 4, "h.10.q": 6, "h.v": 5, "kk": 1, "x0": 7, "x[0]": 7, "h.a_b": 8,
 	} {
-		if got, ok := c.Alpha(module); !ok || got != want {
+		if got := c.Alphas(module); got[0] != want {
 			t.Errorf("%s: got %v, want %v", module, got, want)
 		}
 	}
@@ -60,7 +60,8 @@ func TestAlphaPattern(t *testing.T) {
 func TestRefusalsNameTheOption(t *testing.T) {
 	for _, option := range []string{
 		`"alora_invocation_tokens": [1]`, `"arrow_config": {"top_k": 3}`, `"use_qalora": true`, `"layer_replication": [[0, 2]]`,
-		`"megatron_config": {"a": 1}`, `"target_parameters": ["up"]`, `"use_next_years_lora": true`, `"init_lora_weights": "OLoRA"`,
+		`"megatron_config": {"a": 1}`, `"target_parameters": ["up"]`, `"use_next_years_lora": true`,
+		`"kasa_config": {"beta": 1}`, `"use_bdlora": {"nblocks": 2}`, `"init_lora_weights": "lora_ga"`, `"init_lora_weights": "OLoRA"`,
 		`"init_lora_weights": "pissa_niter_4"`, `"init_lora_weights": "corda"`, `"init_lora_weights": "loftq"`,
 		`"alpha_pattern": {"(?!v)q": 1}`, `"alpha_pattern": {"q{,2}": 1}`, `"lora_alpha": "16"`, `"lora_alpha": NaN`, `"use_rslora": "false"`, `"alpha_pattern": [1]`,
 	} {
@@ -89,13 +90,13 @@ func TestDescribeSelectsExactlyTheModules(t *testing.T) {
 			t.Fatal(err)
 		}
 		for module, want := range facts.Ranks {
-			targeted, _ := c.Targets(module)
-			if rank, _ := c.Rank(module); !targeted || rank != float64(want) {
+			targeted := c.Targets(module)
+			if rank := c.Ranks(module)[0]; !targeted || rank != float64(want) {
 				t.Errorf("%s: targeted is %v and the rank %v, want %d", module, targeted, rank, want)
 			}
 		}
 		for _, module := range facts.Others {
-			if targeted, known := c.Targets(module); targeted || !known {
+			if c.Targets(module) || !c.Targeting(module).Known {
 				t.Errorf("%s is targeted", module)
 			}
 		}

@@ -37,6 +37,13 @@ func (c Config) Describe(f Facts) tree.Node {
 	if f.Bias || c.On("lora_bias") {
 		options["lora_bias"] = f.Bias // Older versions of PEFT do not know the key.
 	}
+	if given := c.root.Get("alpha_pattern"); given.Kind() == tree.Dict {
+		alphas := tree.NewDict()
+		for key, alpha := range given.Children() {
+			alphas.Put(unwrapped.Replace(key.String()), alpha)
+		}
+		options["alpha_pattern"] = alphas
+	}
 	options["target_modules"] = f.targets()
 	options["r"], options["rank_pattern"] = f.ranks()
 	options["modules_to_save"] = nil

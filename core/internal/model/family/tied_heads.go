@@ -1,6 +1,9 @@
 package family
 
-import "regexp"
+import (
+	"regexp"
+	"strings"
+)
 
 // These follow the _tied_weights_keys of transformers' model classes.
 var (
@@ -20,6 +23,15 @@ var (
 
 // LacksHead reports whether a class has no output layer over the vocabulary.
 func LacksHead(class string) bool { return headless.MatchString(class) && !hasHead.MatchString(class) }
+
+// WithLMHead returns the class of the causal model around a body's class.
+func WithLMHead(body string) string {
+	stem := strings.TrimSuffix(body, "Model")
+	if stem == "GPT2" || stem == "OpenAIGPT" || stem == "CTRL" {
+		return stem + "LMHeadModel"
+	}
+	return stem + "ForCausalLM"
+}
 
 // OwnHeadName returns the module that a class ties to its embedding in place of lm_head, or "".
 func OwnHeadName(class string) string { return ownHeadNames[class] }

@@ -1,0 +1,4 @@
+package option
+
+// Strength multiplies the update of an adapter.
+const Strength = "strength"

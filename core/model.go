@@ -161,7 +161,7 @@ func (m *Model) job(ctx context.Context, name string, do func(context.Context, *
 func (m *Model) check(ctx context.Context) error {
 	for ; len(m.described.Checks) > 0; m.described.Checks = m.described.Checks[1:] {
 		if _, err := m.described.Checks[0](ctx); err != nil {
-			return err
+			return model.WithoutExport(err)
 		}
 	}
 	return nil

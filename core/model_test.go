@@ -304,3 +304,39 @@ func TestWhatCannotRunSaysWhy(t *testing.T) {
 		}
 	}
 }
+
+// Scoring merges an update into the weights as they stream by, and generating keeps it apart. So each checks the other.
+func TestEveryKindOfAdapterGivesTheSameLoadedAsStreamed(t *testing.T) {
+	ids, ran := []int{1, 7, 2, 3, 11, 5}, 0
+	for _, c := range slices.Concat(fixture.Glob(t, "merges/*"), fixture.Glob(t, "lora/merge-*")) {
+		if len(c.Inputs) > 2 {
+			continue
+		}
+		m, _ := openModel(t, ModelOptions{}, c.Paths()...)
+		if m == nil {
+			continue
+		}
+		ran++
+		streamed := succeeded(t, m.Score(t.Context(), ScoreOptions{IDs: ids})).Score
+		succeeded(t, m.Run(t.Context(), RunOptions{IDs: ids, Tokens: 1}, nil))
+		loaded := succeeded(t, m.Score(t.Context(), ScoreOptions{IDs: ids})).Score
+		if !cmp.Equal(streamed.Logprobs, loaded.Logprobs, cmpopts.EquateApprox(0, 1e-4)) || streamed.Loss == streamed.Base.Loss {
+			t.Errorf("%s: streamed %v, loaded %v, base %v", c.Name, streamed.Logprobs, loaded.Logprobs, streamed.Base.Logprobs)
+		}
+	}
+	if ran < 35 {
+		t.Errorf("only %d cases ran", ran)
+	}
+}
+
+func TestRefusalsToRunDoNotOfferAnExport(t *testing.T) {
+	for _, name := range []string{"edges/gpt2-missing-weight", "edges/gpt2-sliding-window"} {
+		m, r := openModel(t, ModelOptions{}, fixture.Load(t, name).Paths()...)
+		if m != nil {
+			r = m.Score(t.Context(), ScoreOptions{IDs: []int{1, 2}})
+		}
+		if !strings.Contains(r.Error, "run it with the code") || len(r.Questions) > 0 {
+			t.Errorf("%s: %q asks %v", name, r.Error, r.Questions)
+		}
+	}
+}

@@ -38,17 +38,21 @@ func (g *pathGroup) takes(path string, c *checkpoint.Checkpoint) bool {
 }
 
 // oneOrTwo opens paths as one checkpoint or as two, in their order. Rank files or shards
-// that follow each other belong together, and a JSON file goes with the checkpoint
+// that follow each other belong together, and a config or a tokenizer goes with the checkpoint
 // that it describes. The second is nil if there is only one.
 func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *checkpoint.Checkpoint, err error) {
 	var groups []*pathGroup
 	var configs []string
 	for _, path := range paths {
-		if isJSON(path) && !strings.HasSuffix(path, ".index.json") {
+		if isJSON(path) && !strings.HasSuffix(path, ".index.json") || filepath.Ext(path) == ".yaml" {
 			configs = append(configs, path)
 			continue
 		}
 		c, err := o.checkpoint(ctx, path)
+		if isTokenizer(c, err) {
+			configs = append(configs, path)
+			continue
+		}
 		if err != nil {
 			return nil, nil, err
 		}
@@ -84,6 +88,14 @@ func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *c
 		}
 	}
 	return groups[0].opened, groups[1].opened, err
+}
+
+// isTokenizer takes the result of opening a path by itself.
+func isTokenizer(c *checkpoint.Checkpoint, err error) bool {
+	if err == nil {
+		err = c.Err()
+	}
+	return finding.CodeOf(err) == "tokenizer-file"
 }
 
 func lacksRanks(c *checkpoint.Checkpoint) bool {

@@ -118,12 +118,15 @@ type liveText struct {
 }
 
 func (l *liveText) write(text string, base bool) {
+	if l.prompt+text == "" {
+		return
+	}
 	if base && !l.base {
 		l.endLine()
 		l.printer.heading("Without the adapter")
 		l.base = true
 	}
-	if !l.open && l.prompt+text != "" {
+	if !l.open {
 		text, l.open, l.printer.started = l.prompt+text, true, true
 	}
 	for _, r := range text {

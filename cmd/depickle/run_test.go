@@ -1,0 +1,66 @@
+package main
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"depickle/core"
+	"depickle/internal/fixture"
+)
+
+func TestRunPrintsThePromptAndWhatFollows(t *testing.T) {
+	dir := fixture.Path(t, "field/nanogpt-char/ckpt")
+	_, report := callJSON(t, "run", dir, "--prompt", "The ", "--seed", "3")
+	text := report["run"].(map[string]any)["text"].(string)
+	status, stdout, stderr := call(t, "run", filepath.Join(dir, "meta.pkl"), filepath.Join(dir, "ckpt.pt"), "--prompt", "The ", "--seed", "3")
+	if status != core.Done || len(text) < 64 || !strings.HasPrefix(stdout, "The "+text+"\n\n64 tokens") {
+		t.Errorf("status %d, %q, %q; want the text %q", status, stdout, stderr, text)
+	}
+}
+
+func TestGeneratedTextCannotSteerTheTerminal(t *testing.T) {
+	var out bytes.Buffer
+	live := &liveText{printer: newPrinter(&out), prompt: "Q:"}
+	live.write("a\x1b[2J\r\n\tb", false)
+	live.write("c", true)
+	live.endLine()
+	if got, want := out.String(), "Q:a\\x1b[2J\\r\n\tb\n\nWithout the adapter\nQ:c\n"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestScoreTakesAFileAndAnAdapterInAnyOrder(t *testing.T) {
+	text := filepath.Join(t.TempDir(), "text.txt")
+	if err := os.WriteFile(text, []byte("The end\r\n"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if _, stdout, stderr := call(t, "score", fixture.Path(t, "field/nanogpt-char/ckpt"), "--text", text); !strings.Contains(stdout, "over 8 tokens") {
+		t.Errorf("got %q, %q", stdout, stderr)
+	}
+	paths := fixture.Load(t, "forward/dora").Paths()
+	_, stdout, stderr := call(t, "score", paths[1], paths[0], "--ids", "[1, 2, 3]")
+	if !strings.Contains(stdout, "The adapter") || !strings.Contains(stdout, "id 3") {
+		t.Errorf("got %q, %q", stdout, stderr)
+	}
+}
+
+func TestRunAndScoreRefuseBadUsage(t *testing.T) {
+	model := fixture.Path(t, "forward/gpt2/model")
+	for phrase, args := range map[string][]string{
+		"--prompt and --ids": {"run", model},
+		"--text and --ids":   {"score", model, "--ids", "1,2", "--text", "a.txt"},
+		"whole numbers":      {"run", model, "--ids", "1,,2"},
+		"path of a text":     {"score", model, "--text", "Once upon a time"},
+		"--max-memory":       {"run", model, "--ids", "1", "--max-memory", "1000"},
+		"--ids":              {"run", model, "--prompt", "Once"},
+		"--n-head":           {"score", filepath.Join(model, "model.safetensors"), "--ids", "1,2"},
+	} {
+		status, report := callJSON(t, args...)
+		if message, _ := report["error"].(string); status != core.Failed || report["job"] != args[0] || !strings.Contains(message, phrase) {
+			t.Errorf("%v: status %d, %v", args, status, report)
+		}
+	}
+}

@@ -151,6 +151,9 @@ func TestSpecialIDsFollowTheTokenizer(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := publish(t, convert.Options{}, slices.Concat(model, test.files)...)
+			if !p.has("tokenizer.json") {
+				t.Error("there is no tokenizer.json")
+			}
 			p.holds("config.json", test.ids)
 			p.holds("generation_config.json", test.ids)
 			p.holds("tokenizer_config.json", `{"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "KEPT"}`)

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"path"
 	"regexp"
-	"slices"
 	"strings"
 
 	"depickle/core/checkpoint"
@@ -63,7 +62,7 @@ func (f *finishing) planText(l loader, verdict *fit.Result) error {
 func (f *finishing) planTokenizer() error {
 	config := f.text.config
 	hints := tokenizer.Hints{Rows: config.Int("vocab_size"), GPT2: config.Family == family.GPT2, Choice: f.Tokenizer, Config: f.config}
-	if f.Tokenizer != option.TokenizerGPT2 && slices.ContainsFunc(f.sources(), tokenizer.Loads) {
+	if f.Tokenizer != option.TokenizerGPT2 && tokenizer.Loads(f.sources()...) {
 		f.text.usable = true
 		if f.Converted && !f.generationConfig().Exists() {
 			f.text.found, _ = tokenizer.Locate(hints, f.sources()...) // It is wanted only for its special ids.
@@ -86,7 +85,7 @@ func (f *finishing) planTokenizer() error {
 	f.findings = append(f.findings, found.Findings...)
 	text := fmt.Sprintf("tokenizer.json and tokenizer_config.json are made from %s, with its %s.", found.Source, human.Count(found.Size(), "token"))
 	if found.FileName() == tokenizer.JSONName {
-		text = "tokenizer.json is carried over, with a tokenizer_config.json that has transformers run it as it is."
+		text = "tokenizer_config.json has transformers run tokenizer.json as it is."
 	}
 	if found.IsCharacters() {
 		text += " Each is one character, and transformers skips any other character in a text."
@@ -130,7 +129,7 @@ func (f *finishing) replaces(file source.File) bool {
 		return false
 	}
 	name := path.Base(file.Name)
-	return name == tokenizer.JSONName || name == tokenizer.ConfigName || f.Tokenizer == option.TokenizerGPT2 && tokenizerFile.MatchString(name)
+	return name == tokenizer.ConfigName || f.Tokenizer == option.TokenizerGPT2 && tokenizerFile.MatchString(name)
 }
 
 // noteExcessTokens holds a tokenizer that is carried over against the largest token embedding, in a model of any kind.

@@ -29,8 +29,20 @@ func classOf(c *checkpoint.Checkpoint) (class string, fast bool) {
 	return strings.CutSuffix(cmp.Or(textAt(settings, "tokenizer_class"), textAt(config, "tokenizer_class")), "Fast")
 }
 
-// Loads reports whether transformers loads a tokenizer from a checkpoint's files as they are.
-func Loads(c *checkpoint.Checkpoint) bool {
+// Loads reports whether transformers loads a tokenizer from the files as they are. The first checkpoint that has a vocabulary decides.
+func Loads(from ...*checkpoint.Checkpoint) bool {
+	for _, c := range from {
+		if loads(c) {
+			return true
+		}
+		if has(c, JSONName) || has(c, "tokenizer.model") {
+			break
+		}
+	}
+	return false
+}
+
+func loads(c *checkpoint.Checkpoint) bool {
 	class, fast := classOf(c)
 	needed, isKnown := classFiles[class]
 	switch {

@@ -37,13 +37,13 @@ func (f *Found) Spells(text string) bool {
 // IsCharacters reports whether each token is one character, and no other character has an id.
 func (f *Found) IsCharacters() bool { return f.kind == characters }
 
-// Files returns tokenizer.json and tokenizer_config.json, for a model that takes so many tokens at once.
+// Files returns tokenizer_config.json, for a model that takes so many tokens at once, and tokenizer.json unless that was the source.
 func (f *Found) Files(context int64) ([]source.File, error) {
-	vocabulary, err := f.jsonFile()
-	if err != nil {
-		return nil, err
-	}
 	config, err := pyjson.Write(f.config(context))
+	if err != nil || f.FileName() == JSONName {
+		return []source.File{source.Bytes(ConfigName, config)}, err
+	}
+	vocabulary, err := f.jsonFile()
 	return []source.File{vocabulary, source.Bytes(ConfigName, config)}, err
 }
 

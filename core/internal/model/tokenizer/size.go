@@ -29,7 +29,7 @@ func isPadded(tokens int, rows int64) bool {
 // checkSize doubts a tokenizer that does not match the embedding. Those in transformers' own files
 // often have spare rows, which are kept for tokens to come.
 func (f *Found) checkSize(rows int64) {
-	isNative := f.kind == tokenizerJSON || f.Source == "vocab.json"
+	isNative := f.kind == tokenizerJSON || f.Source == vocabName
 	switch size := f.size(); {
 	case rows <= 0:
 	case int64(size) > rows:
@@ -62,7 +62,7 @@ func Excess(files []source.File, rows int64) []finding.Finding {
 var counters = map[string]func(source.File) int{
 	JSONName:            countJSON,
 	ConfigName:          countSettings,
-	"vocab.json":        countIDs,
+	vocabName:           countIDs,
 	"added_tokens.json": countIDs,
 	"vocab.txt":         countLines,
 	"tokenizer.model":   countPieces,

@@ -20,7 +20,7 @@ func (c *Checkpoint) noteChoice(w *Weights) {
 	if mixedIn > 0 {
 		fix := "To leave it out, select the weights alone (--select), such as " + human.List(others, 8) + "."
 		if len(others) == 1 {
-			fix = "To leave it out, take the weights alone (--select " + human.Clip(others[0], 200) + ")."
+			fix = fmt.Sprintf("To leave it out, take %[1]q alone (--select %[1]s).", human.Clip(others[0], 200))
 		}
 		w.Findings = append(w.Findings, finding.Finding{
 			Severity: finding.Warning, Code: "optimizer-among-weights", Fix: fix, Question: ask.For(option.Select, others...),

@@ -21,7 +21,7 @@ type Replacement struct {
 // Replaced returns the replacement in the checkpoints on screen, or nil.
 func (s *State) Replaced() *Replacement {
 	r := s.replacement
-	if r == nil || s.Current == nil || s.Current.Set != r.after.ID && s.partnerRef().Set != r.after.ID {
+	if r == nil || s.Current == nil || s.Current.Set != r.after.ID && s.partnerRef(s.Job).Set != r.after.ID {
 		return nil
 	}
 	return r

@@ -9,8 +9,8 @@ import (
 
 // A desk is what the user did with a checkpoint. It waits while another is on screen.
 type desk struct {
-	job       worker.Job // empty unless the user chose it
-	partner   worker.Ref // that the fields were given for
+	job       worker.Job   // empty unless the user chose it
+	partners  []worker.Ref // that the fields were given for
 	fields    Fields
 	proposed  map[Field][]string
 	inspector Inspector
@@ -35,7 +35,7 @@ func (s *State) choose(e *worker.Entry) {
 	if slices.Contains(s.Jobs, d.job) {
 		s.Job, s.guessed = d.job, false
 	}
-	if s.partnerRef() != d.partner {
+	if !slices.Equal(s.allPartners(), d.partners) {
 		s.Fields.forgetPair()
 	}
 	if q, _ := s.query(s.Job); s.isAnswered(q) {
@@ -47,7 +47,7 @@ func (s *State) leave() {
 	if s.Current == nil || s.Entry(s.Current.Ref) == nil {
 		return
 	}
-	d := desk{partner: s.partnerRef(), fields: maps.Clone(s.Fields), proposed: s.proposed, inspector: s.Inspector}
+	d := desk{partners: s.allPartners(), fields: maps.Clone(s.Fields), proposed: s.proposed, inspector: s.Inspector}
 	if !s.guessed {
 		d.job = s.Job
 	}
@@ -59,11 +59,16 @@ func (s *State) leave() {
 	s.desks[s.Current.Ref] = d
 }
 
-func (s *State) partnerRef() worker.Ref {
-	if partner := s.Partner(s.Job); partner != nil {
+func (s *State) partnerRef(job worker.Job) worker.Ref {
+	if partner := s.Partner(job); partner != nil {
 		return partner.Ref
 	}
 	return worker.Ref{}
+}
+
+// allPartners includes those of the tabs that are not visible, whose fields are kept too.
+func (s *State) allPartners() []worker.Ref {
+	return []worker.Ref{s.partnerRef(worker.Merge), s.partnerRef(worker.Load), s.partnerRef(worker.Compare)}
 }
 
 // see notes that checkpoints have just been before the user's eyes.

@@ -61,8 +61,10 @@ func TestAnAlphaDoesNotPassToAnotherAdapter(t *testing.T) {
 	s.drop("lora/merge-plain/base")
 	base := s.Current
 	s.set(state.Alpha, "1")
+	s.open(worker.Inspect)
 	s.drop("lora/merge-rslora/adapter")
 	s.do(state.Choose, state.RefText(base.Ref))
+	s.open(worker.Merge)
 	if _, adapter := s.Pair(); adapter.Name != "adapter" || s.Fields.On(state.Alpha) {
 		t.Errorf("it pairs with %s, and the options are %v", adapter.Name, s.Fields)
 	}

@@ -88,7 +88,9 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 		return err
 	}
 	for _, v := range variants {
-		described, findings, err := model.Describe(ctx, base, v.weights, v.config, model.Answers{NHead: options.Convert.NHead})
+		o := options.Convert
+		answers := model.Answers{NHead: o.NHead, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
+		described, findings, err := model.Describe(ctx, base, v.weights, v.config, answers)
 		r.Findings = append(r.Findings, findings...)
 		if err != nil {
 			return err

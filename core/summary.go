@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/convert"
 	"depickle/core/finding"
+	"depickle/core/internal/model"
 	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/tree"
 	"depickle/core/lora"
@@ -110,9 +110,9 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 	}
 	weights, err := c.Weights("")
 	if err == nil {
-		if kind, parameters, ok := convert.Describe(c, weights); ok {
-			s.Parameters = parameters
-			return kind
+		if layout, _ := model.Recognise(c, weights); layout != nil {
+			s.Parameters = layout.Parameters()
+			return layout.Kind()
 		}
 	}
 	config, _ := c.JSON("config.json")

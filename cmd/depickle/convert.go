@@ -20,9 +20,11 @@ func convertCommand(s *session) *cobra.Command {
 		Short: "Convert a checkpoint to safetensors, and verify the result",
 		Long: `Convert a checkpoint to safetensors, and verify the result.
 
-A GPT-2 becomes a folder that transformers loads. Any other model keeps its names
-and bytes. The files appear only once they are verified.`,
+A GPT-2 becomes a folder that transformers loads. With --to transformers, so does a
+Llama from Meta, torchtune, llama2.c, torchtitan or litgpt. Any other model keeps its
+names and bytes. The files appear only once they are verified.`,
 		Example: `  depickle convert out/ckpt.pt -o my-gpt2
+  depickle convert Llama-2-13b --to transformers -o llama
   depickle convert epoch=3.ckpt --select ema --dtype bf16 -o weights
   depickle convert model_rank_*.pt --max-shard-size 5GB -o gathered`,
 		Args: paths(1, 0, "a checkpoint's files or folder"),
@@ -52,6 +54,9 @@ and bytes. The files appear only once they are verified.`,
 // modelFlags adds those that say what a model is, which run and score take too.
 func modelFlags(command *cobra.Command, options *convert.Options) {
 	command.Flags().StringVar(&options.Select, "select", "", "take the subtree at this `TREE.PATH`, as inspect spells it")
-	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 that does not record them")
+	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 or Llama that does not record them")
+	command.Flags().Float64Var(&options.RopeTheta, "rope-theta", 0, "the rotary base `X` of a Llama that does not record it")
+	command.Flags().Float64Var(&options.RopeFactor, "rope-factor", 0, "its rotary scaling factor `X`, as in Llama 3.1; 1 for no scaling")
+	command.Flags().Float64Var(&options.NormEps, "norm-eps", 0, "its norms' epsilon `X`, in place of the one that is assumed")
 	command.Flags().StringVar(&options.Tokenizer, "tokenizer", "", "`gpt2` for its built-in vocabulary, or none (default: the model's own)")
 }

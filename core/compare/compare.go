@@ -34,6 +34,7 @@ type side struct {
 type comparison struct {
 	Report
 	sides    [2]*side
+	llamas   []*llamaSide // both sides, if they are Llamas in different layouts
 	pairs    []*pair
 	differ   *differ
 	findings []finding.Finding
@@ -58,6 +59,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 		}
 	}
 	c.unwrapSides()
+	c.findLlamas(ctx)
 	c.matchWeights()
 	c.hideTensorsFromSettings()
 	c.compareModules()

@@ -31,6 +31,9 @@ func (c *comparison) compareConfigs(ctx context.Context) error {
 	names := []string{configName, adapterConfigName}
 	if c.bothGPT2() && c.compareGPT2Configs(progress.Muted(ctx)) {
 		names = names[1:]
+	} else if c.llamas != nil {
+		c.compareLlamaConfigs()
+		names = names[1:]
 	}
 	c.differ.isModel = changesModel
 	defer func() { c.differ.isModel = nil }()

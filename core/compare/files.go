@@ -36,6 +36,7 @@ func (c *comparison) compareFiles(ctx context.Context) error {
 		delete(byName[i], configName)
 		delete(byName[i], adapterConfigName)
 	}
+	c.skipRewritten(byName)
 	for i, files := range byName {
 		var alone []string
 		for _, name := range slices.Sorted(maps.Keys(files)) {

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model"
 	"depickle/core/internal/report/message"
 	"depickle/core/tensor"
 	"depickle/internal/human"
@@ -18,8 +19,8 @@ import (
 type pair struct {
 	name, kind string
 	of         [2]*tensor.Tensor
-	// turned holds the stored form of a matrix that was transposed to match the other.
-	turned [2]*tensor.Tensor
+	// derived has a transform where a tensor was rearranged to match the other, and holds its stored form.
+	derived [2]model.Tensor
 	// supplied says what stands in for a tensor that one side leaves out.
 	supplied string
 
@@ -89,7 +90,7 @@ func readAll(ctx context.Context, pairs []*pair) error {
 		}
 		if p.classify() {
 			toRead, total = append(toRead, p), total+p.of[0].Size()
-			if p.turned[1] != nil {
+			if p.derived[1].Transform != nil {
 				heaviest = append(heaviest, p.of[1])
 			} else {
 				heaviest = append(heaviest, p.of[0])
@@ -124,13 +125,13 @@ func (p *pair) differs() bool { return p.status != Equal && p.status != Unread }
 
 func (p *pair) read(ctx context.Context) (err error) {
 	a, b := p.of[0], p.of[1]
-	for side, stored := range p.turned {
-		if stored == nil {
+	for side, stored := range p.derived {
+		if stored.Transform == nil {
 			continue
 		}
-		// This route shares no code with the transpose that an export is written by.
+		// This route shares no code with the transform that an export is written by.
 		other := p.of[1-side]
-		same, err := other.IsTransposed(progress.Muted(ctx), stored)
+		same, err := stored.Transform.Check(progress.Muted(ctx), other, stored.Source)
 		if err != nil {
 			return err
 		}

@@ -5,7 +5,9 @@ import (
 	"strings"
 
 	"depickle/core/finding"
+	"depickle/core/internal/model"
 	"depickle/core/internal/model/family"
+	"depickle/core/internal/model/transform"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 )
@@ -58,6 +60,10 @@ func (c *comparison) matchWeights() {
 		if s.weights.Prefix != "" && a.Prefix != b.Prefix {
 			c.seeThrough("The names in %s start with %q.", labels[i], s.weights.Prefix)
 		}
+	}
+	if c.llamas != nil {
+		c.matchLlamas(lists)
+		return
 	}
 	if !c.bothGPT2() {
 		c.pairs = match(kindWeights, lists)
@@ -153,7 +159,8 @@ func (c *comparison) alignLayout() {
 		turned := 0
 		for _, p := range c.pairs {
 			if t := p.of[i]; t != nil && p.of[1-i] != nil && len(t.Shape()) == 2 && gpt2Name(p.name).Conv1D {
-				p.of[i], p.turned[i] = t.Transposed(), t
+				p.derived[i] = model.Tensor{Source: t, Transform: transform.Transpose{}}
+				p.of[i] = p.derived[i].Value()
 				turned++
 			}
 		}

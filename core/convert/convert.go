@@ -1,5 +1,5 @@
-// Package convert plans the conversion of a checkpoint to safetensors: a GPT-2
-// becomes a Hugging Face model, and anything else is exported as it is.
+// Package convert plans the conversion of a checkpoint to safetensors: a GPT-2 becomes a
+// Hugging Face model, and so does a Llama if that is asked for. Anything else is exported as it is.
 package convert
 
 import (
@@ -24,9 +24,14 @@ type Options struct {
 	// Select is the path of the subtree to export, such as "ema". By default the
 	// weights are found as [checkpoint.Checkpoint.Weights] finds them.
 	Select string `json:"select,omitempty"`
-	// NHead is the head count of a GPT-2 whose files do not record it. Without it
+	// NHead is the head count of a GPT-2 or Llama whose files do not record it. Without it
 	// such a plan fails with the code "need-n-head".
 	NHead int64 `json:"n_head,omitempty"`
+	// RopeTheta and RopeFactor are a Llama's rotary base and scaling factor, and are asked for
+	// in the same way. A factor of 1 is no scaling. NormEps replaces an epsilon that would be assumed.
+	RopeTheta  float64 `json:"rope_theta,omitempty"`
+	RopeFactor float64 `json:"rope_factor,omitempty"`
+	NormEps    float64 `json:"norm_eps,omitempty"`
 	// Plain exports a GPT-2 like any other model, with names and bytes unchanged.
 	Plain bool `json:"plain,omitempty"`
 	// Tokenizer is "gpt2" for GPT-2's built-in vocabulary, or "none" to write no tokenizer. By
@@ -82,6 +87,10 @@ func (o Options) validate() error {
 	return nil
 }
 
+func (o Options) answers() model.Answers {
+	return model.Answers{NHead: o.NHead, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
+}
+
 // A job is one plan in the making.
 type job struct {
 	checkpoint *checkpoint.Checkpoint
@@ -113,14 +122,19 @@ func (j *job) output(ctx context.Context) (_ finish.Output, err error) {
 	if len(j.lost) > 0 { // A layout would take a lost bias for one that the model never had.
 		return j.plainOutput(), nil
 	}
-	switch layout, doubt := model.Recognise(j.checkpoint, j.weights); {
+	layout, doubt := model.Recognise(j.checkpoint, j.weights)
+	j.noteUnusedAnswers(layout, doubt)
+	lookAlike := model.RefuseLookAlike(doubt, j.given)
+	switch {
+	case layout != nil && layout.Optional() && !j.wantsTransformers():
+		j.offerFolder(ctx, layout)
 	case layout != nil:
 		recipe, err := j.modelRecipe(ctx, layout)
 		return finish.Output{Recipe: recipe, Converted: true}, err
+	case lookAlike != nil && j.wantsTransformers():
+		return finish.Output{}, lookAlike
 	case doubt != nil:
 		j.doubt = doubt
-	case j.options.NHead != 0:
-		j.note(finding.Finding{Severity: finding.Info, Code: "unused-option", Message: "The head count is not used, because this is no GPT-2."})
 	}
 	return j.plainOutput(), nil
 }
@@ -160,7 +174,7 @@ func change(r *export.Recipe, kind export.ChangeKind, subject, text string, tens
 // have, if they are of a family that is converted rather than copied. It reads no tensor.
 func Describe(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (kind string, parameters int64, ok bool) {
 	layout, _ := model.Recognise(c, weights)
-	if layout == nil {
+	if layout == nil || layout.Optional() {
 		return "", 0, false
 	}
 	return layout.Kind(), layout.Parameters(), true

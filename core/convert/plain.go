@@ -23,6 +23,7 @@ func (j *job) plainOutput() finish.Output {
 	}
 	change(r, export.Added, "copies of tied tensors", "Tied tensors are each written in full, because safetensors cannot share bytes.", repeats)
 	j.leaveOut(r)
+	j.leaveOutSettings(r)
 
 	if main := j.checkpoint.Main; main != nil {
 		r.Metadata = main.Metadata

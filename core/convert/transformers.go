@@ -16,7 +16,7 @@ import (
 
 // modelRecipe writes a model of a known family as the folder that transformers loads.
 func (j *job) modelRecipe(ctx context.Context, layout model.Layout) (*export.Recipe, error) {
-	m, findings, err := layout.Model(ctx, model.Answers{NHead: j.options.NHead})
+	m, findings, err := layout.Model(ctx, j.options.answers())
 	if err == nil && m.Unanswered != nil {
 		return nil, m.Unanswered
 	}

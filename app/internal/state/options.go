@@ -37,6 +37,21 @@ var options = []Option{
 		read: as(whole, func(q *worker.Query, n int64) { q.Convert.NHead = n }),
 		idle: isPlain, neededBy: "need-n-head", answeredBy: "config.json",
 	},
+	{
+		Field: option.RopeTheta, Label: "Rotary base", Help: "10000 for Llama 2, 500000 for Llama 3.", Jobs: jobs{worker.Convert},
+		read: as(number, func(q *worker.Query, x float64) { q.Convert.RopeTheta = x }),
+		idle: isPlain, neededBy: "need-rope-theta", answeredBy: "params.json", ofPair: true,
+	},
+	{
+		Field: option.RopeFactor, Label: "Rotary scaling factor", Help: "1 means no scaling.", Jobs: jobs{worker.Convert},
+		read: as(number, func(q *worker.Query, x float64) { q.Convert.RopeFactor = x }),
+		idle: isPlain, neededBy: "need-rope-factor", answeredBy: "config.json", ofPair: true,
+	},
+	{
+		Field: option.NormEps, Label: "Norm epsilon", Help: "In place of the one that is assumed.", Jobs: jobs{worker.Convert},
+		Placeholder: "1e-5", read: as(number, func(q *worker.Query, x float64) { q.Convert.NormEps = x }),
+		idle: isPlain, answeredBy: "params.json", ofPair: true,
+	},
 
 	// What an adapter's files may leave open.
 	{

@@ -126,6 +126,8 @@ func (g *gpt2) measure() (doubt string) {
 
 func (g *gpt2) Kind() string { return family.GPT2.Name + " (" + g.origin.name + ")" }
 
+func (*gpt2) Optional() bool { return false }
+
 func (g *gpt2) Parameters() (count int64) {
 	for _, t := range g.tensors {
 		count += t.Elements()

@@ -19,6 +19,8 @@ import (
 // Answers are what the user says of a model whose files leave it open.
 type Answers struct {
 	NHead int64
+	// RopeTheta, RopeFactor and NormEps are a Llama's. A factor of 1 is no scaling.
+	RopeTheta, RopeFactor, NormEps float64
 }
 
 // A Model is a whole causal language model.
@@ -74,6 +76,8 @@ type Layout interface {
 	Kind() string
 	// Parameters counts tied tensors once.
 	Parameters() int64
+	// Optional reports whether a conversion keeps the layout unless a transformers folder is asked for.
+	Optional() bool
 	// Model refuses what is incomplete or contradicts itself. The findings hold beside an error too.
 	Model(ctx context.Context, answers Answers) (*Model, []finding.Finding, error)
 }
@@ -88,7 +92,7 @@ type source struct {
 // A recogniser returns the layout that a source is in. If the source only resembles one, the finding says so.
 type recogniser func(source) (Layout, *finding.Finding)
 
-var recognisers = []recogniser{recogniseGPT2}
+var recognisers = []recogniser{recogniseGPT2, recogniseLlama}
 
 // Recognise returns the layout of the weights, from the headers alone. If they have none
 // but resemble one, doubt says what stands in the way.

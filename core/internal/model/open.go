@@ -79,7 +79,7 @@ func FitOfLayout(ctx context.Context, layout Layout) *fit.Result {
 	m, _, err := layout.Model(ctx, Answers{})
 	if err != nil {
 		fault := finding.FromError(finding.Warning, "", err)
-		if slices.Contains([]string{"missing-tensor", "wrong-shape", "config-mismatch"}, fault.Code) {
+		if slices.Contains([]string{"missing-tensor", "wrong-shape", "config-mismatch", "missing-rank"}, fault.Code) {
 			return fit.Faulty(fault.Message)
 		}
 		return fit.NotChecked("", fault.Message)

@@ -2,10 +2,11 @@ package trainer
 
 import (
 	"regexp"
-	"strings"
+	"slices"
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/tree"
+	"depickle/core/tensor"
 )
 
 // A llamaCode is a trainer's own implementation of Llama.
@@ -77,35 +78,44 @@ func Llama31(factor float64) Scaling {
 	return Scaling{Kind: Llama3Scaling, Factor: factor, Low: 1, High: 4, OriginalContext: 8192}
 }
 
-// OfLlama returns the trainer whose names for a Llama the weights have, with what comes before those names.
-// Meta's names are so widely copied that the trainer may be Unknown. Without such names it is nil.
-func OfLlama(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (t *Trainer, l Llama, prefix string) {
+// Node returns the scaling as a config's rope_scaling.
+func (s Scaling) Node() tree.Node {
+	if s.Kind == "" || s.Kind == Unscaled {
+		return tree.Of(nil)
+	}
+	scaling := tree.NewDict()
+	scaling.Put("rope_type", s.Kind)
+	scaling.Put("factor", s.Factor)
+	if s.Kind == Llama3Scaling {
+		scaling.Put("low_freq_factor", s.Low)
+		scaling.Put("high_freq_factor", s.High)
+		scaling.Put("original_max_position_embeddings", s.OriginalContext)
+	}
+	return tree.Of(scaling)
+}
+
+// OfLlama returns the trainer whose names for a Llama the weights have, or nil.
+// Meta's names are so widely copied that the trainer may be Unknown.
+func OfLlama(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (*Trainer, Llama) {
 	var root tree.Node
 	if c.Main != nil {
 		root = c.Main.Root
 	}
-	for _, candidate := range trainers {
-		if candidate.llama == nil {
+	for _, t := range trainers {
+		if t.llama == nil || !t.llama.names.occurIn(weights) {
 			continue
 		}
-		if prefix, found := candidate.llama.names.find(weights); found {
-			if l, wrote := candidate.llama.settings(c, root); wrote {
-				l.Names = candidate.llama.names
-				return candidate, l, prefix
-			}
+		if l, wrote := t.llama.settings(c, root); wrote {
+			l.Names = t.llama.names
+			return t, l
 		}
 	}
-	if prefix, found := metaNames.find(weights); found {
-		return Unknown, Llama{Names: metaNames, AdjacentPairs: true}, prefix
+	if metaNames.occurIn(weights) {
+		return Unknown, Llama{Names: metaNames, AdjacentPairs: true}
 	}
-	return nil, Llama{}, ""
+	return nil, Llama{}
 }
 
-func (n *LlamaNames) find(weights *checkpoint.Weights) (prefix string, found bool) {
-	for _, t := range weights.Tensors {
-		if prefix, found := strings.CutSuffix(t.Name, n.Landmark); found && (prefix == "" || strings.HasSuffix(prefix, ".")) {
-			return prefix, true
-		}
-	}
-	return "", false
+func (n *LlamaNames) occurIn(weights *checkpoint.Weights) bool {
+	return slices.ContainsFunc(weights.Tensors, func(t tensor.Named) bool { return t.Name == n.Landmark })
 }

@@ -1,0 +1,206 @@
+package model
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"slices"
+
+	"depickle/core/finding"
+	"depickle/core/internal/model/family"
+	"depickle/core/internal/model/trainer"
+	"depickle/core/internal/report/ask"
+	"depickle/core/internal/tree"
+	"depickle/core/tensor"
+	"depickle/internal/option"
+)
+
+// A llamaConfig is config.json in the making. A number that is still 0, or a scaling of no kind, has to be asked for.
+type llamaConfig struct {
+	llamaSizes
+	trainer.Numerics
+	context int64
+	dtype   tensor.DType
+	trainer *trainer.Trainer
+	given   tree.Node // config.json, if it is a Llama's
+
+	read    []string // the sources of settings
+	typed   []string // what rests on the user's word alone
+	fixed   []string // what rests on the trainer's code
+	usual   []string // what rests on custom
+	guessed bool     // the context
+}
+
+// newConfig takes each setting from the first that has it: the trainer's own record, the rotary
+// table, a config.json, the user, and the trainer's code. The user may not contradict the files.
+func (l *llama) newConfig(ctx context.Context, answers Answers) (*llamaConfig, error) {
+	sizes, err := l.measure()
+	if err != nil {
+		return nil, err
+	}
+	c := &llamaConfig{llamaSizes: sizes, trainer: l.trainer, dtype: l.part(family.Llama.Embedding).DType()}
+	table, err := l.readRotaryTable(ctx, c.queries)
+	if err != nil {
+		return nil, err
+	}
+	records := []trainer.Llama{l.settings, table}
+	if l.given.Get("model_type").String() == family.Llama.ModelType {
+		c.given, records = l.given, append(records, trainer.LlamaOfConfig(l.given))
+	}
+	known, err := c.merge(records)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.refuseSlice(known); err != nil {
+		return nil, err
+	}
+	if err := c.takeAnswers(&known, answers); err != nil {
+		return nil, err
+	}
+	if known.Heads != 0 {
+		if err := c.split(known.Heads); err != nil {
+			return nil, err
+		}
+	}
+	for _, record := range records {
+		if err := c.agree(record); err != nil {
+			return nil, err
+		}
+	}
+	c.Numerics, c.context = known.Stated, known.Context
+	c.assume(l.settings.Fixed)
+	return c, nil
+}
+
+func (c *llamaConfig) merge(records []trainer.Llama) (known trainer.Llama, err error) {
+	for _, r := range records {
+		if r.Err != nil {
+			return known, r.Err
+		}
+		if len(r.Foreign) > 0 {
+			return known, refuseOrPlain("config-mismatch", "Check that it belongs to these weights.", "%s has %s, which this Llama has not", r.Source, r.Foreign[0])
+		}
+		if r.Source != "" {
+			c.read = append(c.read, r.Source)
+		}
+		known.Heads, known.HeadSize, known.Context = cmp.Or(known.Heads, r.Heads), cmp.Or(known.HeadSize, r.HeadSize), cmp.Or(known.Context, r.Context)
+		stated := &known.Stated
+		stated.Epsilon, stated.Theta = cmp.Or(stated.Epsilon, r.Stated.Epsilon), cmp.Or(stated.Theta, r.Stated.Theta)
+		lacksFactor := stated.Scaling.Kind == trainer.Llama3Scaling && stated.Scaling.Factor == 0
+		if stated.Scaling.Kind == "" || lacksFactor && r.Stated.Scaling.Kind == trainer.Llama3Scaling {
+			stated.Scaling = r.Stated.Scaling
+		}
+	}
+	return known, nil
+}
+
+func (c *llamaConfig) takeAnswers(known *trainer.Llama, answers Answers) error {
+	heads, stated := float64(known.Heads), &known.Stated
+	factor := stated.Scaling.Factor
+	if stated.Scaling.Kind == trainer.Unscaled {
+		factor = 1
+	}
+	for _, a := range []struct {
+		option, name  string
+		answer, least float64
+		value         *float64
+	}{
+		{option.NHead, "the number of heads", float64(answers.NHead), 1, &heads},
+		{option.RopeTheta, "the rotary base", answers.RopeTheta, 1, &stated.Theta},
+		{option.RopeFactor, "the rotary scaling factor", answers.RopeFactor, 1, &factor},
+		{option.NormEps, "the norms' epsilon", answers.NormEps, 1e-30, &stated.Epsilon},
+	} {
+		switch {
+		case a.answer == 0 || a.answer == *a.value:
+		case math.IsNaN(a.answer) || math.IsInf(a.answer, 0) || a.answer < a.least:
+			return ask.With(finding.Problemf("bad-"+a.option, "Give the value that it was trained with.",
+				"%s cannot be %s", a.name, spell(a.answer)), ask.For(a.option))
+		case *a.value != 0:
+			return ask.With(finding.Problemf("config-mismatch", "Leave it out, or correct the file.",
+				"the files say that %s is %s, but %s was given", a.name, spell(*a.value), spell(a.answer)), ask.For(a.option))
+		default:
+			*a.value, c.typed = a.answer, append(c.typed, a.name+" ("+spell(a.answer)+")")
+		}
+	}
+	known.Heads = int64(heads)
+	switch {
+	case factor == 1:
+		stated.Scaling = trainer.Scaling{Kind: trainer.Unscaled}
+	case stated.Scaling.Kind != "":
+		stated.Scaling.Factor = factor
+	case factor != 0:
+		stated.Scaling = trainer.Llama31(factor)
+	}
+	return nil
+}
+
+// llama3Theta is the only base that is usually scaled.
+const llama3Theta = 500_000
+
+func (c *llamaConfig) assume(fixed trainer.Numerics) {
+	if c.Epsilon == 0 && fixed.Epsilon != 0 {
+		c.Epsilon, c.fixed = fixed.Epsilon, append(c.fixed, "RMS norms with an epsilon of "+spell(fixed.Epsilon))
+	}
+	if c.Epsilon == 0 {
+		c.Epsilon, c.usual = 1e-5, append(c.usual, "RMS norms with an epsilon of 1e-05")
+	}
+	if c.Theta == 0 && fixed.Theta != 0 {
+		c.Theta, c.fixed = fixed.Theta, append(c.fixed, "a rotary base of "+spell(fixed.Theta))
+	}
+	c.Scaling = cmp.Or(c.Scaling, fixed.Scaling)
+	if c.Scaling.Kind == "" && c.trainer == trainer.Unknown && c.Theta != 0 && c.Theta != llama3Theta {
+		c.Scaling.Kind, c.usual = trainer.Unscaled, append(c.usual, "no rotary scaling")
+	}
+	if c.guessed = c.context == 0; c.guessed {
+		c.context = c.usualContext()
+	}
+}
+
+// usualContext is that of Meta's release with these rotary settings. It does not change the logits.
+func (c *llamaConfig) usualContext() int64 {
+	switch {
+	case c.Scaling.Kind == trainer.Llama3Scaling:
+		return 131_072 // Llama 3.1
+	case c.Theta == llama3Theta:
+		return 8192
+	case c.Theta > llama3Theta:
+		return 16_384 // Code Llama
+	}
+	return 4096
+}
+
+// node spells the rotary settings as transformers 4 does, which 5 reads too.
+func (c *llamaConfig) node(tied bool) tree.Node {
+	config := tree.NewDict()
+	config.Put("architectures", tree.Sequence(tree.List, tree.Of(family.Llama.Causal)))
+	for _, field := range []struct {
+		key   string
+		value any
+	}{
+		{"model_type", family.Llama.ModelType}, {"vocab_size", c.vocab}, {"hidden_size", c.width}, {"intermediate_size", c.inner},
+		{"num_hidden_layers", c.layers}, {"num_attention_heads", c.heads}, {"num_key_value_heads", c.keyHeads}, {"head_dim", c.headSize},
+		{"hidden_act", "silu"}, {"attention_bias", false}, {"mlp_bias", false}, {"rms_norm_eps", c.Epsilon},
+		{"max_position_embeddings", c.context}, {"rope_theta", c.Theta}, {"rope_scaling", c.Scaling.Node()},
+		{"tie_word_embeddings", tied}, {"torch_dtype", c.dtype.Torch()},
+	} {
+		config.Put(field.key, field.value)
+	}
+	// transformers would take Llama 2's ids, which in another vocabulary end a text at an ordinary token.
+	for _, key := range []string{"bos_token_id", "eos_token_id"} {
+		config.Put(key, nil)
+	}
+	for key, value := range c.given.Children() {
+		if slices.Contains([]string{"bos_token_id", "eos_token_id", "pad_token_id"}, key.String()) {
+			config.Put(key, value)
+		}
+	}
+	return tree.Of(config)
+}
+
+func spell(number float64) string {
+	if number == math.Trunc(number) && math.Abs(number) < 1e15 {
+		return fmt.Sprintf("%.0f", number)
+	}
+	return fmt.Sprint(number)
+}

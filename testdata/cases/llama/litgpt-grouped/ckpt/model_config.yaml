@@ -1,0 +1,41 @@
+attention_logit_softcapping: null
+attention_scores_scalar: null
+attn_bias: false
+bias: false
+block_size: 64
+final_logit_softcapping: null
+gelu_approximate: none
+head_size: 6
+hf_config:
+  name: Meta-Llama-3.1-8B
+  org: meta-llama
+intermediate_size: 16
+lm_head_bias: false
+mlp_class_name: LLaMAMLP
+n_embd: 24
+n_expert: 0
+n_expert_per_token: 0
+n_head: 4
+n_layer: 2
+n_query_groups: 2
+name: Llama-3.1-8B
+norm_class_name: RMSNorm
+norm_eps: 1.0e-05
+padded_vocab_size: 64
+padding_multiple: 512
+parallel_residual: false
+post_attention_norm: false
+post_mlp_norm: false
+rope_adjustments:
+  factor: 8.0
+  high_freq_factor: 4.0
+  low_freq_factor: 1.0
+  original_max_seq_len: 32
+rope_base: 500000
+rope_condense_ratio: 1
+rotary_percentage: 1.0
+scale_embeddings: false
+shared_attention_norm: false
+sliding_window_layer_placing: null
+sliding_window_size: null
+vocab_size: 60

@@ -16,10 +16,14 @@ type opener struct{ closers []io.Closer }
 
 func (o *opener) files(paths ...string) ([]source.File, error) {
 	files, closer, err := source.Open(paths...)
-	if err == nil {
-		o.closers = append(o.closers, closer)
+	if err != nil {
+		return nil, err
 	}
-	return files, err
+	o.closers = append(o.closers, closer)
+	if len(paths) == 1 {
+		files = append(files, o.above(paths[0])...)
+	}
+	return files, nil
 }
 
 // checkpoint opens the paths as one checkpoint.

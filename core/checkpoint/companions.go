@@ -21,7 +21,10 @@ var (
 	tokenizing = regexp.MustCompile(`^((tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json|merges\.txt|chat_template\.jinja)$`)
 )
 
-const configName = "config.json"
+const (
+	configName = "config.json"
+	outside    = ".." // the folder above the one that was given
+)
 
 func isConfigFile(file source.File) bool { return configFile.MatchString(path.Base(file.Name)) }
 func isVocabulary(file source.File) bool { return vocabulary.MatchString(path.Base(file.Name)) }
@@ -67,8 +70,8 @@ type lending struct {
 	used   map[string]bool // the folders that gave something
 }
 
-func newLending(folders []*folder) *lending {
-	l := &lending{byName: map[string]*folder{}, used: map[string]bool{}}
+func newLending(folders []*folder, above *folder) *lending {
+	l := &lending{byName: map[string]*folder{outside: above}, used: map[string]bool{}}
 	occupied := map[string]bool{}
 	for _, f := range folders {
 		top, _, _ := strings.Cut(f.name, "/")
@@ -88,8 +91,11 @@ func (l *lending) serve(c *Checkpoint, home string, isAlone bool) {
 		return
 	}
 	above := path.Dir(home)
+	if above == loose {
+		above = outside
+	}
 	for _, name := range []string{home + "/huggingface", above, above + "/huggingface"} {
-		if f := l.byName[name]; f != nil && name != loose && name != home {
+		if f := l.byName[name]; f != nil && name != home {
 			l.lendNear(c, f)
 		}
 	}
@@ -111,7 +117,8 @@ func (l *lending) lendNamed(c *Checkpoint, f *folder, replace bool) {
 
 func (l *lending) lendNear(c *Checkpoint, f *folder) {
 	_, hasConfig := c.File(configName)
-	lendsConfig := !hasConfig && f.hasModelConfig()
+	_, isAdapter := c.File("adapter_config.json")
+	lendsConfig := !hasConfig && !isAdapter && f.hasModelConfig()
 	lendsTokenizer := !slices.ContainsFunc(c.Files, isVocabulary) && slices.ContainsFunc(f.files, isVocabulary)
 	if !lendsConfig && !lendsTokenizer {
 		return
@@ -142,9 +149,13 @@ func (l *lending) take(c *Checkpoint, from *folder, wanted func(source.File) boo
 		return
 	}
 	l.used[from.name] = true
+	place := from.name
+	if place == outside {
+		place = "above"
+	}
 	c.findings = append(c.findings, finding.Finding{
 		Severity: finding.Info, Code: "files-from-elsewhere", Path: from.name,
-		Message: fmt.Sprintf("Taken from the folder %s, and not from beside the weights: %s.", from.name, human.List(names, 8)),
+		Message: fmt.Sprintf("Taken from the folder %s, and not from beside the weights: %s.", place, human.List(names, 8)),
 	})
 }
 

@@ -142,6 +142,9 @@ func TestConfigAndTokenizerFromAnotherFolder(t *testing.T) {
 	expectOutline(t, "r/1/2", weights("r/1/2/w.pt"), config("r"))
 	expectOutline(t, "r/1 +r/1/vocab.txt", weights("r/1/w.pt"), text("r/1/vocab.txt", "a"), words("r"))
 
+	expectOutline(t, "a"+lent+" +../config.json", weights("a/w.pt"), config(".."))
+	expectOutline(t, "a", weights("a/w.pt"), config(".."), stateDict(t, "../model.bin", 1, "fc.weight", 8))
+
 	// Beside weights they serve only other saves of those.
 	expectOutline(t, "r +r/tokenizer.json; r/1"+lent+" +r/tokenizer.json", weights("r/w.pt"), words("r"), weights("r/1/w.pt"))
 	expectOutline(t, "r +r/config.json; r/1", weights("r/w.pt"), config("r"), stateDict(t, "r/1/w.pt", 1, "fc.weight", 8))
@@ -179,6 +182,7 @@ func TestACacheWithoutItsLinks(t *testing.T) {
 
 	one, other := stateDict(t, "", 1, "fc.weight", 4), stateDict(t, "", 2, "fc.weight", 4)
 	expectOutline(t, cache+" ?cache-blobs +"+cache+"/config.json", asBlobs(one, config)...)
+	expectOutline(t, cache+" ?cache-blobs +"+cache+"/config.json", append(asBlobs(one), under(cache+"/config.json", config))...)
 	for _, doubtful := range [][]source.File{
 		{one}, {config}, {one, other, config}, {one, config, config}, append(slices.Clone(shards), shards[0]),
 		append(without(shards, "pytorch_model.bin.index.json"), config),

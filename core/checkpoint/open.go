@@ -21,8 +21,11 @@ import (
 // Find opens every checkpoint among the files, those nearest the top first. There
 // is always one: if no file is a checkpoint, its Err says what they are instead.
 // Two folders of one name cannot be told apart, so if they share a file's name, it says that.
+// Files named "../NAME" lie above the folder that was given. They only lend a config or a tokenizer.
 func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 	byFolder := groupByFolder(files)
+	above := sortParts(assemble.Open(ctx, outside, byFolder[outside]))
+	delete(byFolder, outside)
 	if len(byFolder) == 0 {
 		return []*Checkpoint{{}}, nil
 	}
@@ -39,7 +42,7 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 	for _, f := range assemble.JoinRankFolders(ctx, assembled) {
 		folders = append(folders, sortParts(f))
 	}
-	found := checkpointsIn(folders)
+	found := checkpointsIn(folders, above)
 	for _, c := range found {
 		c.explainCut()
 	}
@@ -50,8 +53,8 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 }
 
 // checkpointsIn gives each folder's checkpoints what belongs to them in other folders.
-func checkpointsIn(folders []*folder) (found []*Checkpoint) {
-	lending := newLending(folders)
+func checkpointsIn(folders []*folder, above *folder) (found []*Checkpoint) {
+	lending := newLending(folders, above)
 	kept := lend(joinRecipeState(joinTags(joinDistributedState(folders))))
 	homes := lists.Where(kept, func(f *folder) bool { return !f.isEmpty() })
 	own := map[*folder][]*Checkpoint{}
@@ -115,7 +118,7 @@ func resolveCache(byFolder map[string][]source.File, cache string) {
 		}
 	}
 	maps.DeleteFunc(byFolder, func(name string, _ []source.File) bool { return strings.HasPrefix(name, cache+"/") })
-	byFolder[cache] = blobs
+	byFolder[cache] = append(byFolder[cache], blobs...)
 }
 
 func isAppleDouble(file source.File) bool {

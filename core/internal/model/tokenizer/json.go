@@ -6,8 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -176,6 +178,10 @@ func readVocabAndMerges(vocab, merges source.File, isQwen bool) (*definition, er
 		default:
 			return nil, inFile(mergesName, damaged("line %d is not two tokens", number))
 		}
+	}
+	isMerged := func(token string) bool { return utf8.RuneCountInString(token) == 2 }
+	if len(d.merges) == 0 && slices.ContainsFunc(d.tokens, isMerged) {
+		return nil, inFile(mergesName, damaged("it has no line with a merge, although %s has merged tokens", vocabName))
 	}
 	return d, nil
 }

@@ -137,6 +137,15 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 	}
 }
 
+func TestMergesThatAreLostAreNotTakenForNone(t *testing.T) {
+	for _, merges := range []string{"", "#version: 0.2\ra b\r"} {
+		_, err := Find(Hints{}, holding(text(vocabName, `{"a": 0, "b": 1, "ab": 2}`), text(mergesName, merges)))
+		if finding.CodeOf(err) != codeDamaged {
+			t.Errorf("%q gives %v", merges, err)
+		}
+	}
+}
+
 func TestWhatTransformersLoadsIsLeftAlone(t *testing.T) {
 	for files, want := range map[string]bool{
 		"vocab.json merges.txt": true, "vocab.json merges.txt tokenizer.json": true, "tokenizer.json": false, "tokenizer.model": false,

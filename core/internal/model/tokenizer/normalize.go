@@ -72,6 +72,9 @@ func compileEach[T any](sequence *step, compile func(*step) (T, error)) ([]T, er
 	compiled := make([]T, len(steps))
 	growth := 1
 	for i, s := range steps {
+		if s.Type == "" {
+			return nil, damaged("a step has no type")
+		}
 		growth *= max(2, len(valueOr(s.Content, "")), len(s.Replacement))
 		if growth > maxGrowth {
 			return nil, unsupported("steps that could make a text more than %s times as long", human.Int(maxGrowth))

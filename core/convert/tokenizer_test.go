@@ -102,7 +102,7 @@ func TestACharacterModelGetsItsTable(t *testing.T) {
 	p.holds("tokenizer_config.json", `{"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}`)
 	p.holds("generation_config.json", `{"max_length": 16}`)
 	p.holds("config.json", `{"bos_token_id": null, "eos_token_id": null}`)
-	if len(p.findings) > 0 || !strings.Contains(p.Snippet, "max_new_tokens=11,") {
+	if len(p.findings) > 0 || !strings.Contains(p.Snippet, "max_length=16,") {
 		t.Errorf("the findings are %v, and the lines are\n%s", p.findings, p.Snippet)
 	}
 }

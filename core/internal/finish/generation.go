@@ -132,13 +132,14 @@ func (f *finishing) withSpecialIDs(config tree.Node) tree.Node {
 
 // generatingLines has the loaded model continue a word, within its context.
 func (t *textPlan) generatingLines() string {
-	const word, itsTokens, usual = "The", 5, 50
+	const word, enough = "The", 64
+	key, length := defaultLength(t.context()) // With the other key, transformers would warn that both are set.
 	prompt := `"` + word + `"`
 	if t.found != nil && !t.found.Spells(word) {
 		prompt = "tokenizer.decode([0])"
 	}
 	return fmt.Sprintf("tokenizer = AutoTokenizer.from_pretrained(\"OUTPUT\")\n"+
 		"inputs = tokenizer(%s, return_tensors=\"pt\", return_token_type_ids=False)\n"+
-		"print(tokenizer.decode(model.generate(**inputs, max_new_tokens=%d, do_sample=True)[0]))",
-		prompt, max(1, min(usual, t.context()-itsTokens)))
+		"print(tokenizer.decode(model.generate(**inputs, %s=%d, do_sample=True)[0]))",
+		prompt, key, min(length, enough))
 }

@@ -44,7 +44,8 @@ func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *c
 	var groups []*pathGroup
 	var configs []string
 	for _, path := range paths {
-		if isJSON(path) && !strings.HasSuffix(path, ".index.json") || filepath.Ext(path) == ".yaml" {
+		isConfig := isJSON(path) && !strings.HasSuffix(path, ".index.json") || filepath.Ext(path) == ".yaml"
+		if isConfig || filepath.Base(path) == "merges.txt" {
 			configs = append(configs, path)
 			continue
 		}

@@ -24,6 +24,8 @@ type Options struct {
 	// Select is the path of the subtree to export, such as "ema". By default the
 	// weights are found as [checkpoint.Checkpoint.Weights] finds them.
 	Select string `json:"select,omitempty"`
+	// MasterWeights takes the float32 weights that DeepSpeed's ranks hold, and not the model's own copy.
+	MasterWeights bool `json:"master_weights,omitempty"`
 	// NHead is the head count of a GPT-2 or Llama whose files do not record it. Without it
 	// such a plan fails with the code "need-n-head".
 	NHead int64 `json:"n_head,omitempty"`
@@ -54,7 +56,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*expo
 	if options.Salvage {
 		c = overlookingCuts(c)
 	}
-	weights, err := c.Weights(options.Select)
+	weights, err := chooseWeights(c, options)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -147,6 +149,9 @@ func (j *job) start(title string) *export.Recipe {
 	taken := "The tensors at the top of the file are taken."
 	if j.weights.Path != "" {
 		taken = fmt.Sprintf("The weights are taken from %q.", human.Clip(j.weights.Path, 200))
+	}
+	if gathered, ok := j.describeGathered(); ok {
+		taken = gathered
 	}
 	change(r, export.Kept, "weights", taken, j.weights.Tensors)
 	if j.weights.Prefix != "" {

@@ -31,6 +31,11 @@ var options = []Option{
 	subtree(SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, func(q *worker.Query, path string) { q.Compare.SelectA = path }),
 	subtree(SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, func(q *worker.Query, path string) { q.Compare.SelectB = path }),
 
+	{
+		Field: option.MasterWeights, Label: "Master weights", Help: "Take DeepSpeed’s float32 weights.", Jobs: jobs{worker.Convert},
+		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.MasterWeights = true }),
+	},
+
 	// What a model's files may leave open.
 	{
 		Field: NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: jobs{worker.Convert},

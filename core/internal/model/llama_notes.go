@@ -46,10 +46,7 @@ func (c *llamaConfig) unanswered() error {
 }
 
 func (c *llamaConfig) changes() []export.Change {
-	text := "config.json is written from the shapes."
-	if len(c.read) > 0 {
-		text = "config.json is written from " + human.List(append([]string{"the shapes"}, c.read...), 4) + "."
-	}
+	text := "config.json is written from " + strings.Join(append([]string{"the shapes"}, c.read...), " and ") + "."
 	return []export.Change{{Kind: export.Added, Subject: "config.json", Text: text}}
 }
 

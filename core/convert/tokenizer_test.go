@@ -93,7 +93,8 @@ func (p published) encodes(name string) {
 func TestACharacterModelGetsItsTable(t *testing.T) {
 	alone := publish(t, convert.Options{}, loose(t, "texts/characters/ckpt.pt")...)
 	missing := alone.findings["no-tokenizer"]
-	if missing.Severity != finding.Warning || !strings.Contains(missing.Fix, "data/counting/meta.pkl") || strings.Contains(alone.Snippet, "Tokenizer") {
+	namesTheFile := strings.Contains(missing.Fix, "data/counting/meta.pkl")
+	if missing.Severity != finding.Warning || !namesTheFile || strings.Contains(alone.Snippet, "Tokenizer") {
 		t.Errorf("without its table the finding is %+v, and the lines are\n%s", missing, alone.Snippet)
 	}
 

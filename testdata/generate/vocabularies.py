@@ -27,7 +27,10 @@ from common import Case, Family
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 BATCH = 50
-WORDS = "the then there these other a an and in into ring string sing aaa aaaa banana model Model MODEL token naïve café Ångström İstanbul ſ"
+WORDS = (
+    "the then there these other a an and in into ring string sing aaa aaaa banana model Model MODEL token "
+    "naïve café Ångström İstanbul ſ"
+)
 ATOMS = [
     WORDS.split(),
     WORDS.split(),
@@ -191,7 +194,8 @@ def generate(new: Family) -> None:
     save_pair(new("pair-gpt2"), "vocab.json and merges.txt of GPT-2's class.", small, tokenizer_class="GPT2Tokenizer")
     small.add_tokens([AddedToken("<mask>", lstrip=True), AddedToken("<sep>", rstrip=True), AddedToken("ring", single_word=True), "<sep>>"])
     small.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel()])
-    save(new("json-gpt2"), "GPT-2's words after single digits, a prefix space, and every kind of added token.", small, old_merges=True, **end)
+    about = "GPT-2's words after single digits, a prefix space, and every kind of added token."
+    save(new("json-gpt2"), about, small, old_merges=True, **end)
 
     qwen = trained(words(LLAMA3.replace("{1,3}", "")), ["<|endoftext|>", "<|im_end|>"])
     qwen.normalizer = normalizers.NFC()

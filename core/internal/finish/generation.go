@@ -50,7 +50,8 @@ func (f *finishing) planGeneration(generates bool) error {
 	f.text.written = append(f.text.written, source.Bytes(tokenizer.GenerationName, data))
 	f.added.Changes = append(f.added.Changes, export.Change{
 		Kind: export.Added, Subject: "generation settings",
-		Text: fmt.Sprintf("generation_config.json has the special ids of config.json, and a %s of %d, which fits the model's context.", key, length),
+		Text: fmt.Sprintf("generation_config.json has the special ids of config.json, and a %s of %d, which fits the model's context.",
+			key, length),
 	})
 	return err
 }

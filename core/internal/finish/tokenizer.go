@@ -83,7 +83,8 @@ func (f *finishing) planTokenizer() error {
 	}
 	f.text.found, f.text.usable, f.text.isMade = found, true, true
 	f.findings = append(f.findings, found.Findings...)
-	text := fmt.Sprintf("tokenizer.json and tokenizer_config.json are made from %s, with its %s.", found.Source, human.Count(found.Size(), "token"))
+	text := fmt.Sprintf("tokenizer.json and tokenizer_config.json are made from %s, with its %s.",
+		found.Source, human.Count(found.Size(), "token"))
 	if found.FileName() == tokenizer.JSONName {
 		text = "tokenizer_config.json has transformers run tokenizer.json as it is."
 	}

@@ -157,9 +157,9 @@ func (b *bpe) encode(ids []int, word string, m *merger) ([]int, error) {
 		return append(ids, int(id)), nil
 	}
 	afterUnknown := false
-	for start, end := 0, 0; start < len(word); start = end {
-		character, size := utf8.DecodeRuneInString(word[start:])
-		end = start + size
+	for start, character := range word {
+		_, size := utf8.DecodeRuneInString(word[start:])
+		end := start + size
 		if b.appendKnown(m, word[start:end], start) {
 			afterUnknown = false
 			continue

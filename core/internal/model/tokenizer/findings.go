@@ -19,7 +19,7 @@ var (
 	tooManyTokens = message.Template{
 		Severity: finding.Warning, Code: "tokenizer-too-large",
 		Message: "The tokenizer has %s tokens, but the embedding has only %s rows. A text with one of the higher ids makes the model fail.",
-		Fix:     "Check that this is the model's own tokenizer. If tokens were added to it, use the weights whose embedding was resized for them.",
+		Fix:     "Check that this is the model's own tokenizer. If tokens were added to it, use the weights that were resized for them.",
 	}
 	tooFewTokens = message.Template{
 		Severity: finding.Warning, Code: "tokenizer-too-small", Basis: finding.Heuristic,

@@ -121,7 +121,8 @@ func (m *merge) UnmarshalJSON(data []byte) error {
 
 // isTokenizerJSON knows the file under any name, such as the one that a browser gives a second download.
 func isTokenizerJSON(name string, head []byte) bool {
-	return strings.HasSuffix(name, ".json") && bytes.Contains(head, []byte(`"added_tokens"`)) && bytes.Contains(head, []byte(`"truncation"`))
+	hasItsKeys := bytes.Contains(head, []byte(`"added_tokens"`)) && bytes.Contains(head, []byte(`"truncation"`))
+	return strings.HasSuffix(name, ".json") && hasItsKeys
 }
 
 // readTokenizerJSON reads the file of the tokenizers library. It leaves to compile what cannot be run.

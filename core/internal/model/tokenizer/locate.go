@@ -102,8 +102,9 @@ func Locate(hints Hints, from ...*checkpoint.Checkpoint) (*Found, error) {
 		return nil, ask.With(none("To have one, leave that choice out (--tokenizer).", "no tokenizer was wanted"), question())
 	case option.TokenizerGPT2:
 		if hints.Rows < gpt2Size {
-			return nil, ask.With(finding.Problemf("tokenizer-too-large", "Leave that choice out (--tokenizer), and add the model's own tokenizer.",
-				"GPT-2's vocabulary has %s, and the embedding has only %s", human.Count(gpt2Size, "token"), human.Count(hints.Rows, "row")), question())
+			err := finding.Problemf("tokenizer-too-large", "Leave that choice out (--tokenizer), and add the model's own tokenizer.",
+				"GPT-2's vocabulary has %s tokens, and the embedding has only %s", human.Int(gpt2Size), human.Count(hints.Rows, "row"))
+			return nil, ask.With(err, question())
 		}
 		return withBuiltIn(&checkpoint.Checkpoint{}, hints)
 	default:
@@ -133,7 +134,7 @@ func withBuiltIn(c *checkpoint.Checkpoint, hints Hints) (*Found, error) {
 // assume stands in for a tokenizer that no file holds.
 func assume(hints Hints, from []*checkpoint.Checkpoint) (*Found, error) {
 	if name := otherVocabulary(from); name != "" {
-		return nil, none("Add the rest of that tokenizer's files, or its tokenizer.json.", "%s is no tokenizer that can be read by itself", name)
+		return nil, none("Add the rest of that tokenizer's files, or its tokenizer.json.", "%s cannot be read by itself", name)
 	}
 	if hints.GPT2 && isPadded(gpt2Size, hints.Rows) {
 		found, err := withBuiltIn(from[len(from)-1], hints)
@@ -145,10 +146,11 @@ func assume(hints Hints, from []*checkpoint.Checkpoint) (*Found, error) {
 		found.Findings = append(found.Findings, assumed)
 		return found, nil
 	}
-	fix := "Add the file of the tokenizer that it was trained with: tokenizer.json, or the tokenizer.model of SentencePiece or Llama 3."
+	other := "the tokenizer.model of SentencePiece or Llama 3"
 	if hints.GPT2 {
-		fix = "Add the file of the tokenizer that it was trained with: tokenizer.json, or for a character model nanoGPT's " + tablePath(from) + "."
+		other = "for a character model nanoGPT's " + tablePath(from)
 	}
+	fix := "Add the file of the tokenizer that it was trained with: tokenizer.json, or " + other + "."
 	const cause = "no tokenizer came with the checkpoint"
 	if hints.Rows < gpt2Size || hints.Rows > gpt2Size+mostPadding {
 		return nil, none(fix, cause)

@@ -205,7 +205,8 @@ func TestAChatTemplateIsNoticed(t *testing.T) {
 		t.Error("the one in tokenizer_config.json was missed")
 	}
 	plain := filesOf(t, "json-llama3")
-	if mustFind(t, Hints{}, plain...).ChatTemplate || !mustFind(t, Hints{}, append(plain, text("chat_template.jinja", "x"))...).ChatTemplate {
+	withTemplate := append(slices.Clone(plain), text("chat_template.jinja", "x"))
+	if mustFind(t, Hints{}, plain...).ChatTemplate || !mustFind(t, Hints{}, withTemplate...).ChatTemplate {
 		t.Error("chat_template.jinja has to make the difference")
 	}
 }

@@ -7,8 +7,8 @@ import (
 )
 
 // deriveMerges lists the merges of a vocabulary that only ranks its tokens, as those of tiktoken and
-// SentencePiece do: they join any two neighbours that spell a token, the best ranked first. A token
-// that is empty takes no part.
+// SentencePiece do: they join any two neighbours that spell a token, the best ranked first. The tokens
+// are valid UTF-8, and one that is empty takes no part.
 //
 // One merge for each token is enough. Wherever a token arises, no merge has crossed its ends, so its
 // characters were merged as they are when it stands alone, and the last two parts are the same.
@@ -27,10 +27,8 @@ func deriveMerges(tokens []string, rank func(id int) int32) []merge {
 	found := make([]derived, 0, len(tokens))
 	for id := range tokens {
 		token = tokens[id]
-		for start, end := 0, 0; start < len(token); start = end {
-			_, size := utf8.DecodeRuneInString(token[start:])
-			end = start + size
-			m.append(0, start, end)
+		for start, character := range token {
+			m.append(0, start, start+utf8.RuneLen(character))
 		}
 		parts := m.run()
 		if len(parts) != 2 {

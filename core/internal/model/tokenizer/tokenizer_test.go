@@ -57,7 +57,8 @@ func (want reference) check(t *testing.T, tokenizer *Tokenizer, texts []string) 
 		t.Errorf("the prompt is %v (%v), want %v", prompt, err, want.Prompt)
 	}
 	if tokenizer.Size() != want.Size || tokenizer.BOS != want.BOS || !slices.Equal(tokenizer.EOS, want.EOS) {
-		t.Errorf("size, BOS and EOS are %d, %d, %v, want %d, %d, %v", tokenizer.Size(), tokenizer.BOS, tokenizer.EOS, want.Size, want.BOS, want.EOS)
+		t.Errorf("size, BOS and EOS are %d, %d, %v, want %d, %d, %v",
+			tokenizer.Size(), tokenizer.BOS, tokenizer.EOS, want.Size, want.BOS, want.EOS)
 	}
 	size := len(texts) / len(want.IDs)
 	for batch := range want.IDs {

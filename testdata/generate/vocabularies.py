@@ -24,7 +24,17 @@ import sentencepiece
 import tiktoken
 import transformers
 from common import Case, Family
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 BATCH = 50
 WORDS = (

@@ -29,14 +29,14 @@ func TestConvertLlamaOnTwoRanks(t *testing.T) {
 		map[string]any{"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2})
 	// Its source is the same model, which the tests of the command line hold against Meta's own logits.
 	p.give("ready", dir)
-	p.click(id("tab-compare"))
+	p.show("compare")
 	p.waitText("body", "The same model")
 }
 
 func TestLlamaWithOpenQuestions(t *testing.T) {
 	p := open(t)
 	p.give("ready", fixture.Path(t, "llama/torchtitan-scaled/ckpt"))
-	p.click(id("tab-convert"))
+	p.show("convert")
 	p.waitText(id("plan"), "model.safetensors")
 	if got := p.chosenOutput(); got != "" {
 		t.Errorf("the output starts on %q, with questions open", got)

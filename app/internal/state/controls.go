@@ -22,6 +22,7 @@ type Option struct {
 	holder  func(inputs) *worker.Entry // of the tree in which it names a path
 	offered func(inputs) bool          // without it, the control shows only while it is asked for or set
 	idle    func(inputs) bool          // another option leaves this one without effect
+	preset  func(inputs) string        // its value until the user has chosen one
 
 	answers    string // the option that jobs ask for, where that is not Field
 	neededBy   string // the code of the refusal that only waits for this
@@ -96,6 +97,16 @@ func (s *State) withBranches(o Option, e *worker.Entry) Option {
 	}
 	o.More = append(o.More, Choice{OtherPath, "Another path…"})
 	return o
+}
+
+// Value returns what an option of the visible screen is set to.
+func (s *State) Value(o Option) string { return o.value(s.inputs(s.Job)) }
+
+func (o Option) value(in inputs) string {
+	if text, chosen := in.fields[o.Field]; chosen || o.preset == nil {
+		return text
+	}
+	return o.preset(in)
 }
 
 func (o Option) isIdle(in inputs) bool { return o.idle != nil && o.idle(in) }

@@ -93,7 +93,7 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 	}
 	mistakes := map[Field]string{}
 	for _, o := range options {
-		text := s.Fields[o.Field]
+		text := o.value(in)
 		if o.Kind == Typed {
 			text = strings.TrimSpace(text)
 		}

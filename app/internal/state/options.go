@@ -112,8 +112,8 @@ var options = []Option{
 	{
 		Field: option.To, Label: "Output", Help: "A transformers folder is written only if it loads.", Jobs: jobs{worker.Convert},
 		Kind: Menu, Choices: []Choice{{"", "The weights as they are"}, {option.ToTransformers, "A transformers folder"}},
-		read: as(word, func(q *worker.Query, to string) { q.Convert.To = to }),
-		idle: isPlain,
+		read:    as(word, func(q *worker.Query, to string) { q.Convert.To = to }),
+		offered: func(in inputs) bool { return in.of.OffersFolder }, idle: isPlain, preset: readyFolder,
 	},
 	{
 		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: jobs{worker.Convert},
@@ -196,6 +196,14 @@ func (in inputs) adapter() *worker.Entry {
 func always(inputs) bool        { return true }
 func isPlain(in inputs) bool    { return in.fields.On(Plain) }
 func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
+
+// readyFolder starts on the transformers folder where the files answer every question. Another subtree may be no such model.
+func readyFolder(in inputs) string {
+	if in.of.FolderIsReady && cmp.Or(in.fields[Select], in.of.Preferred) == in.of.Preferred {
+		return option.ToTransformers
+	}
+	return ""
+}
 
 func keepsNames(in inputs) bool {
 	return in.job == worker.Extract && in.fields[Names] == string(lora.NamesKeep)

@@ -31,7 +31,7 @@ func optionControl(s *state.State, o state.Option) Node {
 	case state.Switch:
 		return checkbox(s, o)
 	case state.Menu:
-		return control(s, o, Select, options(o.Choices, s.Fields[o.Field]),
+		return control(s, o, Select, options(o.Choices, s.Value(o)),
 			If(len(o.More) > 0, OptGroup(Attr("label", "Other parts"), options(o.More, s.Fields[o.Field]))))
 	default:
 		return nil // A proposal stands beside its remedy.

@@ -115,6 +115,9 @@ type Entry struct {
 	Resumable  bool
 	IsGPT2     bool
 	LoRA       lora.Contents
+
+	// OffersFolder is set if it becomes a transformers folder on request, and FolderIsReady if that needs no answers.
+	OffersFolder, FolderIsReady bool
 }
 
 // A Reply answers the request with its ID. Any number with Progress come before the last.

@@ -108,6 +108,7 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 	}
 	if err == nil {
 		_, _, e.IsGPT2 = convert.Describe(c, weights)
+		e.OffersFolder, e.FolderIsReady = convert.Offer(ctx, c, weights)
 	}
 	return e
 }

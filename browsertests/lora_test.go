@@ -100,3 +100,35 @@ func TestLooseFilesWithTwoConfigsAreRefused(t *testing.T) {
 	p.waitState("failed")
 	p.waitText(id("error"), "several are called adapter_config.json")
 }
+
+func TestMergeAKohyaFile(t *testing.T) {
+	p, c := open(t), fixture.Load(t, "dialects/kohya")
+	p.give("ready", filepath.Join(c.Dir, "style.safetensors"))
+	p.show("check")
+	p.wait(element(id("lora-verdict") + ".good"))
+	p.waitText(id("heat-map"), "attn2.to_k")
+	p.screenshot("kohya-check")
+
+	p.give("ready", filepath.Join(c.Dir, "unet"))
+	p.show("merge")
+	p.waitText(id("findings"), "text_encoder")
+	p.fill(id("strength"), "0.75\t")
+	p.waitText("main", "0.375")
+	p.screenshot("kohya-merge")
+	c.Steps(t)[1].CheckOutput(t, c, p.write("merge"))
+}
+
+func TestRepairNamesThatPEFTSkips(t *testing.T) {
+	p := open(t)
+	p.give("ready", fixture.Path(t, "field/dead-names/compiled-blocks"))
+	p.show("check")
+	p.wait(element(id("lora-verdict") + ".bad"))
+	p.waitText(id("findings"), "_orig_mod")
+	p.waitText(id("lora-inputs"), "adapter_model.safetensors")
+	p.screenshot("dead-names")
+	p.show("extract")
+	repaired, _ := fixture.Safetensors(t, filepath.Join(p.write("extract"), "*.safetensors"))
+	if _, ok := repaired["base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"]; !ok {
+		t.Error("the names were not repaired")
+	}
+}

@@ -63,6 +63,7 @@ func runnableFlags(command *cobra.Command, options *core.ModelOptions) {
 	command.Flags().StringVar(&options.LoRA.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state")
 	command.Flags().StringVar((*string)(&options.LoRA.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if it asks")
 	scaleFlags(command, &options.LoRA)
+	strengthFlag(command, &options.LoRA)
 	renameFlag(command, &options.LoRA)
 	command.Flags().Func("max-memory", "refuse a job that would hold more than this `SIZE` (default 8GiB)", func(text string) (err error) {
 		options.Budget, err = human.ParseBytes(text)

@@ -8,7 +8,12 @@ from typing import Any
 import peft
 import torch
 from common import Case, Family, State, save_safetensors, write_json
-from diffusers import FluxPipeline, FluxTransformer2DModel, StableDiffusionXLPipeline, UNet2DConditionModel
+from diffusers import (
+    FluxPipeline,
+    FluxTransformer2DModel,
+    StableDiffusionXLPipeline,
+    UNet2DConditionModel,
+)
 from merges import shaken
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaModel

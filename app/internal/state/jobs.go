@@ -83,7 +83,7 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 		offer(len(s.Partners(job)) > 0 && !c.Broken, job)
 	}
 	offer(isAdapter(c), worker.Convert)
-	offer(isAdapter(c) && (c.LoRA.NeedsAlpha || len(c.LoRA.Adapters) > 0), worker.Extract) // PEFT cannot load it as it is.
+	offer(c.LoRA.NeedsExtract, worker.Extract)
 	return jobs
 }
 

@@ -11,10 +11,11 @@ func HasCheckpointName(name string) bool {
 	return slices.Contains([]string{".pt", ".pth", ".bin", ".ckpt", ".safetensors"}, strings.ToLower(path.Ext(name)))
 }
 
-// UsualNames are those that transformers and PEFT look for, in their order of preference.
+// UsualNames are those that transformers, PEFT and diffusers look for, in their order of preference.
 var UsualNames = []string{
 	"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
 	"adapter_model.safetensors", "adapter_model.bin",
+	"diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.bin",
 }
 
 // A Role is what a name says that a file or a tensor is for.

@@ -26,10 +26,11 @@ type handle struct {
 	err   error // it was closed for good, or closing it failed
 }
 
-var pool struct {
+var pool = struct {
 	sync.Mutex
 	idle []*handle // open and unused, the oldest first
-}
+	room int
+}{room: maxIdle}
 
 // use calls do with the open file.
 func (h *handle) use(do func(*os.File) error) error {
@@ -50,7 +51,8 @@ func (h *handle) acquire() (_ *os.File, err error) {
 	for h.file == nil {
 		h.file, err = os.OpenFile(h.path, h.flag, 0o666)
 		if errors.Is(err, syscall.EMFILE) && len(pool.idle) > 0 {
-			pool.idle[0].shut()
+			pool.room = len(pool.idle) / 2 // The rest of the program opens files too.
+			trimPool()
 		} else if err != nil {
 			return nil, err
 		}
@@ -67,7 +69,11 @@ func (h *handle) release() {
 	if h.users == 0 && h.file != nil {
 		pool.idle = append(pool.idle, h)
 	}
-	if len(pool.idle) > maxIdle {
+	trimPool()
+}
+
+func trimPool() {
+	for len(pool.idle) > pool.room {
 		pool.idle[0].shut()
 	}
 }

@@ -38,6 +38,7 @@ type comparison struct {
 	pairs    []*pair
 	differ   *differ
 	findings []finding.Finding
+	scope    string // ends the summary, if a side was narrowed without the user's word
 }
 
 // Run compares two checkpoints. It reads every tensor that both hold. The findings
@@ -54,11 +55,17 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 			return nil, nil, err
 		}
 		for _, f := range c.sides[i].weights.Findings {
+			if f.Code == "optimizer-among-weights" { // That is a fault of an export, not of a comparison.
+				continue
+			}
 			f.Message, f.Question = labels[i]+": "+f.Message, forSide(i, f.Question)
 			c.findings = append(c.findings, f)
 		}
 	}
 	c.unwrapSides()
+	if err := c.findSubtree(ctx, [2]string{options.SelectA, options.SelectB}); err != nil {
+		return nil, nil, err
+	}
 	c.findLlamas(ctx)
 	c.matchWeights()
 	c.hideTensorsFromSettings()
@@ -183,6 +190,7 @@ func (c *comparison) conclude() {
 		rest = append(rest, human.Count(others, "setting"))
 	}
 	c.Verdict, c.Summary = c.judge(model, rest)
+	c.Summary += c.scope
 }
 
 // judge gives the verdict, knowing the settings of the model and the other things that differ.

@@ -1,6 +1,7 @@
 package browsertests
 
 import (
+	"encoding/json"
 	"path/filepath"
 	"testing"
 
@@ -69,4 +70,19 @@ func TestAFieldThatCannotBeReadHidesTheOldAnswer(t *testing.T) {
 		p.fill(id("max-shard-size"), size+"\t")
 		p.wait(element(id("plan")))
 	}
+}
+
+func TestTheActivationOfABareGPT2(t *testing.T) {
+	p := open(t)
+	p.giveCase("gpt2/bare-state-dict")
+	p.fill(id("n-head"), "2\t")
+	p.waitText(id("config"), `"gelu_new"`)
+	p.look("activation")
+	p.click("[data-code=assumed-activation] button")
+	p.wait("document.activeElement === " + element(id("activation")))
+	p.pick(id("activation"), "gelu")
+	p.waitText(id("config"), `"gelu"`)
+	p.check(element(id("activation")+` option[value="relu"]`) + " !== null")
+	config := fixture.Read(t, filepath.Join(p.write("convert"), "config.json"))
+	fixture.Holds(t, "config", json.RawMessage(config), map[string]string{"activation_function": "gelu"})
 }

@@ -89,7 +89,7 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 	}
 	for _, v := range variants {
 		o := options.Convert
-		answers := model.Answers{NHead: o.NHead, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
+		answers := model.Answers{NHead: o.NHead, Activation: o.Activation, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
 		described, findings, err := model.Describe(ctx, base, v.weights, v.config, answers)
 		r.Findings = append(r.Findings, findings...)
 		if err != nil {

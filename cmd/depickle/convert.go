@@ -55,6 +55,7 @@ names and bytes. The files appear only once they are verified.`,
 func modelFlags(command *cobra.Command, options *convert.Options) {
 	command.Flags().StringVar(&options.Select, "select", "", "take the subtree at this `TREE.PATH`, as inspect spells it")
 	command.Flags().BoolVar(&options.MasterWeights, "master-weights", false, "take the float32 weights of DeepSpeed ZeRO stage 1 or 2")
+	command.Flags().StringVar(&options.Activation, "activation", "", "the `NAME` of a GPT-2's activation if no file records it, such as gelu")
 	command.Flags().Int64Var(&options.NHead, "n-head", 0, "the `N` attention heads of a GPT-2 or Llama that does not record them")
 	command.Flags().Float64Var(&options.RopeTheta, "rope-theta", 0, "the rotary base `X` of a Llama that does not record it")
 	command.Flags().Float64Var(&options.RopeFactor, "rope-factor", 0, "its rotary scaling factor `X`, as in Llama 3.1; 1 for no scaling")

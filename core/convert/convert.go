@@ -34,6 +34,8 @@ type Options struct {
 	RopeTheta  float64 `json:"rope_theta,omitempty"`
 	RopeFactor float64 `json:"rope_factor,omitempty"`
 	NormEps    float64 `json:"norm_eps,omitempty"`
+	// Activation is that of a GPT-2 whose files do not record it, as transformers calls it. The default is its trainer's.
+	Activation string `json:"activation,omitempty"`
 	// Plain exports a GPT-2 like any other model, with names and bytes unchanged.
 	Plain bool `json:"plain,omitempty"`
 	// Tokenizer is "gpt2" for GPT-2's built-in vocabulary, or "none" to write no tokenizer. By
@@ -90,7 +92,7 @@ func (o Options) validate() error {
 }
 
 func (o Options) answers() model.Answers {
-	return model.Answers{NHead: o.NHead, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
+	return model.Answers{NHead: o.NHead, Activation: o.Activation, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
 }
 
 // A job is one plan in the making.

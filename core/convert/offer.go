@@ -40,12 +40,15 @@ func (j *job) noteUnusedAnswers(layout model.Layout, doubt *finding.Finding) {
 		j.note(finding.Finding{Severity: finding.Info, Code: "unused-option", Message: message})
 	}
 	isLlama := layout != nil && layout.Optional()
-	hasLlamaSettings := j.options.answers() != model.Answers{NHead: j.options.NHead}
+	hasLlamaSettings := j.options.answers() != model.Answers{NHead: j.options.NHead, Activation: j.options.Activation}
 	switch {
 	case isLlama && !j.wantsTransformers() && (hasLlamaSettings || j.options.NHead != 0):
 		unused("The model's settings are not used, because no config is written.")
 	case !isLlama && hasLlamaSettings:
 		unused("The rotary settings and the epsilon are not used, because this is no Llama in a trainer's layout.")
+	}
+	if (layout == nil || isLlama) && j.options.Activation != "" {
+		unused("The activation is not used, because this is no GPT-2.")
 	}
 	if layout == nil && doubt == nil && j.options.NHead != 0 {
 		unused("The head count is not used, because this is no GPT-2 or Llama in a trainer's layout.")

@@ -89,7 +89,10 @@ func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, e
 			c.dict.Put(key, g.tensors[family.GPT2Landmark].DType().Torch())
 		}
 	}
-	c.noteAssumptions(from)
+	c.noteAssumptions(from, answers)
+	if err := c.takeActivation(answers.Activation, from); err != nil {
+		return c, err
+	}
 	c.noteAbsentBiases(g)
 	c.fallBack("activation_function", from.activation)
 	if epsilon := from.body.Get("ln_f", "eps"); epsilon.Kind() == tree.Float {

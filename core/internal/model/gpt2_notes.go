@@ -16,9 +16,9 @@ import (
 func (c *gpt2Config) note(f finding.Finding) { c.findings = append(c.findings, f) }
 
 // noteAssumptions says what the tensors cannot show: a checkpoint holds no forward pass.
-func (c *gpt2Config) noteAssumptions(from origin) {
+func (c *gpt2Config) noteAssumptions(from origin, answers Answers) {
 	activation := c.fields.Get("activation_function")
-	assumed := !activation.IsSet() && from.pickledActivation() == ""
+	assumed := !activation.IsSet() && from.pickledActivation() == "" && answers.Activation == ""
 	fromAnotherFile := activation.IsSet() && from.model.Exists() && !from.model.Get("activation_function").IsSet()
 	hasNanoGPTSettings := from.model.Get("bias").Exists() || from.model.Get("dropout").Exists()
 	switch {
@@ -31,14 +31,16 @@ func (c *gpt2Config) noteAssumptions(from origin) {
 	case assumed && from.activation != "gelu" && from.name != huggingFace && hasNanoGPTSettings:
 		c.note(finding.Finding{
 			Severity: finding.Warning, Code: "assumed-activation", Basis: finding.Heuristic,
-			Message: fmt.Sprintf("The file is laid out like %s's, so config.json gets gelu_new. But its config has the settings of nanoGPT, which uses the exact GELU.", from.name),
-			Fix:     "If the model is built on nn.GELU(), set activation_function to gelu.",
+			Message:  fmt.Sprintf("The file is laid out like %s's, so config.json gets gelu_new. But its config has the settings of nanoGPT, which uses the exact GELU.", from.name),
+			Fix:      "If the model is built on nn.GELU(), choose gelu (--activation gelu).",
+			Question: askActivation(),
 		})
 	case assumed && !from.model.Exists():
 		c.note(finding.Finding{
 			Severity: finding.Info, Code: "assumed-activation", Basis: finding.Heuristic,
-			Message: "Nothing records the activation, so config.json gets GPT-2's own, gelu_new.",
-			Fix:     "If the model was trained with the exact GELU, as karpathy's nanoGPT is, set activation_function to gelu.",
+			Message:  "Nothing records the activation, so config.json gets GPT-2's own, gelu_new.",
+			Fix:      "If the model was trained with the exact GELU, as karpathy's nanoGPT is, choose gelu (--activation gelu).",
+			Question: askActivation(),
 		})
 	}
 	var unknown []string

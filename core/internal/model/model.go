@@ -19,6 +19,8 @@ import (
 // Answers are what the user says of a model whose files leave it open.
 type Answers struct {
 	NHead int64
+	// Activation is a GPT-2's, as transformers calls it.
+	Activation string
 	// RopeTheta, RopeFactor and NormEps are a Llama's. A factor of 1 is no scaling.
 	RopeTheta, RopeFactor, NormEps float64
 }

@@ -8,6 +8,7 @@ import (
 	"depickle/core/export"
 	"depickle/core/finding"
 	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/lora"
 	"depickle/core/tensor"
 )
@@ -25,7 +26,12 @@ func readVariants(ctx context.Context, r *Report, base, update *checkpoint.Check
 	if update == nil && role == lora.RoleAdapter {
 		return nil, finding.Problemf("lora-no-base", "Give its base model too.", "this is an adapter, which cannot run by itself")
 	}
-	weights, err := base.Weights(options.Convert.Select)
+	selected, err := trainer.Selection(base, options.Convert.Select, options.Convert.MasterWeights)
+	if err != nil {
+		return nil, err
+	}
+	options.Convert.Select = selected
+	weights, err := base.Weights(selected)
 	if err != nil {
 		return nil, err
 	}

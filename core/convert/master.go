@@ -3,64 +3,33 @@ package convert
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/finding"
 	"depickle/core/internal/assemble/zero"
-	"depickle/core/internal/model/adapter"
+	"depickle/core/internal/model/trainer"
 	"depickle/core/internal/report/ask"
 	"depickle/core/tensor"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
 
-const masterPath = zero.OptimizerPart + "." + zero.MasterKey
-
 // chooseWeights returns the state dict that the options ask for.
 func chooseWeights(c *checkpoint.Checkpoint, options Options) (*checkpoint.Weights, error) {
-	if !options.MasterWeights {
-		weights, err := c.Weights(options.Select)
-		if err == nil && options.Select == "" {
-			weights.Findings = append(weights.Findings, offerMaster(c, weights)...)
-		}
-		return weights, err
-	}
-	if options.Select != "" {
-		err := finding.Problemf("bad-option", "Choose one of the two.", "the master weights cannot be taken together with a selection")
-		return nil, ask.With(err, ask.For(option.MasterWeights), ask.For(option.Select))
-	}
-	path, err := findMaster(c)
+	path, err := trainer.Selection(c, options.Select, options.MasterWeights)
 	if err != nil {
-		return nil, ask.With(err, ask.For(option.MasterWeights))
+		return nil, err
 	}
-	return c.Weights(path)
-}
-
-// findMaster returns the path of the float32 weights of a DeepSpeed save.
-func findMaster(c *checkpoint.Checkpoint) (path string, err error) {
-	optimizer := c.Part(zero.OptimizerPart)
-	model := slices.IndexFunc(c.Parts, func(p *checkpoint.Part) bool { return p.Name == zero.ModelPart || zero.IsModel(p.Name) })
-	switch {
-	case c.Err() != nil:
-		return "", c.Err()
-	case optimizer == nil:
-		return "", finding.Problemf("no-master-weights", "Give DeepSpeed's whole folder, or convert the weights that are here.",
-			"master weights lie in the optim_states.pt files of DeepSpeed's ranks, and there are none here")
-	case optimizer.Err != nil:
-		return "", optimizer.Err
-	case strings.HasPrefix(c.Main.Name, adapter.WeightsStem):
-		return "", finding.Problemf("no-master-weights", "Convert the adapter as it is, or extract one from DeepSpeed's subfolder.",
-			"the master weights are not named as PEFT loads an adapter")
-	case optimizer.Root.Get(zero.MasterKey).Exists():
-		return masterPath, nil
+	weights, err := c.Weights(path)
+	if err == nil && path == "" {
+		weights.Findings = append(weights.Findings, offerMaster(c, weights)...)
 	}
-	return c.Parts[model].Name, nil // In stage 3 the model has no others.
+	return weights, err
 }
 
 // offerMaster tells of float32 weights that are more exact than those which were taken.
 func offerMaster(c *checkpoint.Checkpoint, weights *checkpoint.Weights) []finding.Finding {
-	path, err := findMaster(c)
+	path, err := trainer.Selection(c, "", true)
 	rounded := slices.IndexFunc(weights.Tensors, func(t tensor.Named) bool { return t.DType() == tensor.F16 || t.DType() == tensor.BF16 })
 	if err != nil || rounded < 0 || path == c.Main.Name {
 		return nil
@@ -81,6 +50,6 @@ func (j *job) describeGathered() (text string, isGathered bool) {
 	}
 	isStage3 := optimizer.Err == nil && !optimizer.Root.Get(zero.MasterKey).Exists()
 	isGathered = j.options.MasterWeights || isStage3 && j.weights.Path == "module"
-	return fmt.Sprintf("The float32 weights are gathered from %s of DeepSpeed. Frozen weights and buffers keep their dtype.",
+	return fmt.Sprintf("The float32 weights are gathered from %s of DeepSpeed. Any frozen weights and buffers are widened to match.",
 		human.Count(len(optimizer.Files), "rank")), isGathered
 }

@@ -127,3 +127,20 @@ func TestADivergedRunIsNotCalledResumable(t *testing.T) {
 		t.Errorf("got %q with %v", r.Summary, got)
 	}
 }
+
+func TestTorchtitanAndLlama2CAsTheyWroteIt(t *testing.T) {
+	for name, want := range map[string]struct {
+		layout, weights, optimizer string
+		figures                    object
+	}{
+		"llama/torchtitan": {"torchtitan", "22 tensors", "21 of 21", object{"trainer_step": 5, "optimizer_step": 5, "next_lr": 0.0008}},
+		"llama/llama2c":    {"llama2.c", "21 tensors", "20 of 20", object{"trainer_step": 200, "samples": 200 * 8}},
+	} {
+		r, findings := plan(t, fixture.Files(t, fixture.Path(t, name+"/ckpt")), 0)
+		fixture.Holds(t, name, figures(r), want.figures)
+		isWhole := strings.Contains(r.Parts[0].Detail, want.weights) && strings.Contains(r.Parts[2].Detail, want.optimizer)
+		if r.Layout != want.layout || !r.Full.OK || !isWhole || len(findings) > 0 {
+			t.Errorf("%s: got %s, %+v and %v", name, r.Layout, r.Parts, findings)
+		}
+	}
+}

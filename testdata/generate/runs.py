@@ -153,7 +153,8 @@ def unknown(new: Family) -> None:
 
 
 def generate(new: Family) -> None:
-    on_ranks(new("nanochat-two-ranks"), "Written by karpathy/nanochat 92d63d4's model, optimizer and saver, on two ranks.", nanochat, ["run"])
+    about = "Written by karpathy/nanochat 92d63d4's model, optimizer and saver, on two ranks."
+    on_ranks(new("nanochat-two-ranks"), about, nanochat, ["run"])
     on_ranks(new("verl"), "An imitation of verl's files, from a real FSDP2 run with two updates in each step.", verl, ["global_step_3"])
     torchtune(new)
     unknown(new)

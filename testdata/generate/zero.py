@@ -84,7 +84,8 @@ def ask(engine: deepspeed.DeepSpeedEngine) -> dict[str, Any]:
             master[name] = safe_get_full_fp32_param(p)
         else:
             with deepspeed.zero.GatheredParameters([] if p is None else [p]):
-                master[name] = (value if p is None else p).detach().clone()
+                own = (value if p is None else p).detach().clone()
+            master[name] = own.float() if own.is_floating_point() else own
     for name, p in model.named_parameters():
         for key in ("exp_avg", "exp_avg_sq") if p.requires_grad else ():
             moments[f"{name}.{key}"] = safe_get_full_optimizer_state(p, key)

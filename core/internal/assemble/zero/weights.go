@@ -26,7 +26,6 @@ var (
 )
 
 // weights returns the model's state dict, in its order, with the float32 values of what was trained.
-// Frozen weights and buffers keep the dtype that they were saved in.
 func (r *run) weights() (tree.Node, error) {
 	first := r.models[0]
 	module := first.Root.Get("module")
@@ -59,7 +58,24 @@ func (r *run) weights() (tree.Node, error) {
 	if r.stage > 1 && first.Root.Get("frozen_param_shapes").Kind() == tree.None {
 		r.findings = append(r.findings, frozenNotSaved.At(first.Name))
 	}
+	widen(weights)
 	return tree.Of(weights), nil
+}
+
+// widen casts what was saved only in 16 bits, which is exact. A loader may take the dtype of
+// the first tensor for that of all, and would then round the float32 weights again.
+func widen(weights *tree.Container) {
+	wide := map[any]*tensor.Tensor{} // so that ties stay
+	for i, item := range weights.Items {
+		t := item.Value.Tensor()
+		if t == nil || t.DType() != tensor.F16 && t.DType() != tensor.BF16 {
+			continue
+		}
+		if wide[t.Identity()] == nil {
+			wide[t.Identity()] = t.Cast(tensor.F32)
+		}
+		weights.Items[i].Value = tree.Of(wide[t.Identity()])
+	}
 }
 
 // fillIn replaces the module's tensors by those that were gathered. It leaves out, and names, the placeholders that remain.

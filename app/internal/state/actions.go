@@ -6,6 +6,7 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
+	"depickle/internal/option"
 )
 
 // An Action is something that a view lets the user do. The comments tell what its argument is.
@@ -24,6 +25,7 @@ const (
 	Tick         Action = "tick"          // the Field that a checkbox sets
 	GoTo         Action = "go-to"         // a Field
 	AcceptRename Action = "accept-rename" // as lora.Rename spells it
+	Salvage      Action = "salvage"
 	Write        Action = "write"
 	WriteFolder  Action = "write-folder"
 	Cancel       Action = "cancel"
@@ -124,6 +126,10 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 		s.focus("#" + a.Arg)
 	case AcceptRename:
 		s.edit(Rename, a.Arg)
+		s.focus("#" + WriteID)
+	case Salvage:
+		s.edit(option.Salvage, "on")
+		s.show(worker.Convert)
 		s.focus("#" + WriteID)
 	case Write:
 		s.wishToWrite(nil)

@@ -16,6 +16,7 @@ type Option struct {
 	Kind                     Kind
 	Choices                  []Choice // of a Menu; the first is its default
 	More                     []Choice // the unlikely ones, which stand apart
+	Accept                   Action   // of a Proposal
 
 	read    reader                     // is not called for an empty field
 	found   func(inputs) []string      // further choices, which the files give
@@ -40,7 +41,7 @@ const (
 	Typed    Kind = iota // a line of text, with its choices as suggestions
 	Switch               // a checkbox
 	Menu                 // one of its choices
-	Proposal             // a button beside the remedy, which accepts the first choice
+	Proposal             // a button beside the remedy, which accepts the first choice if there is one
 )
 
 // A Choice is one value of an option.
@@ -81,6 +82,14 @@ func (s *State) Controls() (controls []Option) {
 		}
 	}
 	return controls
+}
+
+// Proposals lists the options that the visible job has worked out, and only needs the user's word for.
+func (s *State) Proposals() []Option {
+	return slices.DeleteFunc(s.Controls(), func(o Option) bool {
+		_, asked := questionAbout(o, s.lastReport(s.Job))
+		return o.Kind != Proposal || !asked
+	})
 }
 
 // withBranches lets an option take any path of a checkpoint's tree.

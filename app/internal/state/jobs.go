@@ -74,7 +74,7 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 	offer(c.HasState && (isAdapter(c) || !c.HasWeights), worker.Health)
 	offer(isAdapter(c) && !strings.Contains(c.Summary.Format, "safetensors"), worker.Convert)
 	offer(isAdapter(c), worker.Check)
-	offer(!c.Broken && !isAdapter(c), worker.Convert)
+	offer(!c.Broken && !isAdapter(c) || c.Salvageable, worker.Convert)
 	offer(isFull(c), worker.Extract, worker.Merge, worker.Check)
 	offer(true, worker.Inspect)
 	offer(c.HasState || c.HasHistory, worker.Health)

@@ -35,12 +35,22 @@ var options = []Option{
 		Field: option.MasterWeights, Label: "Master weights", Help: "Take DeepSpeed’s float32 weights.", Jobs: jobs{worker.Convert},
 		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.MasterWeights = true }),
 	},
+	{
+		Field: option.Salvage, Label: "Export what survives", Jobs: jobs{worker.Convert, worker.Inspect},
+		Kind: Proposal, Accept: Salvage, read: on(func(q *worker.Query) { q.Convert.Salvage = q.Job == worker.Convert }),
+		ofPair: true,
+	},
 
 	// What a model's files may leave open.
 	{
 		Field: NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: jobs{worker.Convert},
 		read: as(whole, func(q *worker.Query, n int64) { q.Convert.NHead = n }),
 		idle: isPlain, neededBy: "need-n-head", answeredBy: "config.json",
+	},
+	{
+		Field: option.Activation, Label: "Activation", Help: "The weights do not tell.", Jobs: jobs{worker.Convert},
+		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, read: as(word, func(q *worker.Query, name string) { q.Convert.Activation = name }),
+		idle: isPlain, answeredBy: "config.json", ofPair: true,
 	},
 	{
 		Field: option.RopeTheta, Label: "Rotary base", Help: "10000 for Llama 2, 500000 for Llama 3.", Jobs: jobs{worker.Convert},
@@ -87,7 +97,8 @@ var options = []Option{
 		neededBy: "lora-layout", ofPair: true,
 	},
 	{
-		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge}, Kind: Proposal,
+		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge},
+		Kind: Proposal, Accept: AcceptRename,
 		read:   as(lora.ParseRename, func(q *worker.Query, rename *lora.Rename) { q.LoRA.Rename = rename }),
 		ofPair: true,
 	},

@@ -10,6 +10,9 @@ import (
 	"depickle/core/finding"
 )
 
+// IsProved reports whether the output is more than an exact copy: a whole model, or no model at all.
+func (o *Outcome) IsProved() bool { return o.Report.Fit == nil || o.Report.Fit.Verdict == finding.Fits }
+
 // A Phase is the page's state as scripts see it, in the data-state of its status element.
 type Phase string
 
@@ -130,8 +133,10 @@ func (s *State) title() string {
 		if percent, known := s.Task.Percent(); known {
 			return fmt.Sprintf("%d%% · %s", percent, name)
 		}
-	} else if s.Verified() != nil {
+	} else if o := s.Verified(); o != nil && o.IsProved() {
 		return "Verified · " + name
+	} else if o != nil {
+		return "Written · " + name
 	}
 	return name
 }

@@ -16,13 +16,13 @@ import (
 func inspectScreen(s *state.State) Node {
 	r := s.Report(worker.Inspect)
 	if r == nil || r.Summary == nil {
-		return Group{problem(s), pending(s)}
+		return Group{problem(s, proposals(s)), pending(s)}
 	}
 	// Calls that need a look come before everything else.
 	suspect := slices.ContainsFunc(r.Globals, func(g finding.Global) bool { return g.Class != finding.Known })
 	hasTensors := r.Summary.Tensors > 0
 	return Group{
-		problem(s),
+		problem(s, proposals(s)),
 		If(suspect, calls(r.Globals)),
 		If(hasTensors, overview(s, r.Summary)),
 		wholeness(s, r),

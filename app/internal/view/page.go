@@ -42,7 +42,11 @@ func status(s *state.State) Node {
 		state.PhaseLoading: "Starting", state.PhaseEmpty: "Runs in this tab", state.PhaseWorking: "Working",
 		state.PhaseReady: "Ready", state.PhaseVerified: "Verified", state.PhaseFailed: "Failed",
 	}[phase]
-	return P(Class("status"), testID("status"), Data("state", string(phase)), Role("status"),
+	class := "status"
+	if phase == state.PhaseVerified && !s.Verified().IsProved() {
+		class, word = "status unproved", "Written"
+	}
+	return P(Class(class), testID("status"), Data("state", string(phase)), Role("status"),
 		Text(word), unseen(". "+announcement(s)))
 }
 
@@ -55,6 +59,8 @@ func announcement(s *state.State) string {
 		return task.Activity()
 	case s.Current == nil || s.Problem() != "":
 		return ""
+	case s.Verified() != nil && !s.Verified().IsProved():
+		return s.Verified().Report.Verification.Headline
 	case s.Verified() != nil:
 		return "The output has passed every check."
 	}

@@ -58,13 +58,12 @@ func fixOf(s *state.State, f finding.Finding) Node {
 	return remedy(s, f.Fix, *f.Question)
 }
 
-// proposals offers each value that the job worked out, and only needs the user's word for.
 func proposals(s *state.State) Node {
-	var offers Group
-	for _, o := range s.Controls() {
-		if id := string(o.Field); o.Kind == state.Proposal && len(o.Choices) > 0 {
-			offers = append(offers, Div(button("plain", o.Label, ID(id), click(state.AcceptRename, o.Choices[0].Value), testID("accept-"+id))))
+	return Map(s.Proposals(), func(o state.Option) Node {
+		id, value := string(o.Field), ""
+		if len(o.Choices) > 0 {
+			value = o.Choices[0].Value
 		}
-	}
-	return offers
+		return Div(button("plain", o.Label, ID(id), click(o.Accept, value), testID("accept-"+id)))
+	})
 }

@@ -103,6 +103,8 @@ type Entry struct {
 	Broken  bool     // its weights cannot be used, or it is no checkpoint
 	// Incomplete is set while shards or ranks are missing.
 	Incomplete bool
+	// Salvageable is set if it is cut short, and some of its weights survive.
+	Salvageable bool
 	// Dangerous names what its pickles would call that can run code or reach files.
 	Dangerous []string
 	// Branches are the upper paths of its tree that hold tensors. Preferred is the one to convert, if the default is unwise.

@@ -16,6 +16,7 @@ import (
 	"depickle/core/lora"
 	"depickle/core/resume"
 	"depickle/core/source"
+	"depickle/internal/option"
 )
 
 // A set is the worker's side of a [Set].
@@ -85,6 +86,7 @@ func (s *set) refusal(e *Entry) string {
 func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
 	e := &Entry{Ref: ref, Name: c.Name, Summary: core.Describe(ctx, c), Broken: c.Err() != nil, HasWeights: c.Main != nil}
 	e.Incomplete = isIncomplete(c)
+	e.Salvageable = isSalvageable(c)
 	e.HasState, e.Resumable, e.LoRA = ghost.Applies(c), resume.Applies(c), lora.Identify(c)
 	logged, _ := c.JSON("trainer_state.json") // Inspect tells if it is unreadable.
 	e.HasHistory = logged.Get("log_history").Len() > 0
@@ -111,6 +113,11 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 		e.OffersFolder, e.FolderIsReady = convert.Offer(ctx, c, weights)
 	}
 	return e
+}
+
+func isSalvageable(c *checkpoint.Checkpoint) bool {
+	asked := core.Failure(string(Inspect), c.Err()).Questions
+	return slices.ContainsFunc(asked, func(q finding.Question) bool { return q.Option == option.Salvage })
 }
 
 // filesOf lists the files of a checkpoint, those of its weights first.

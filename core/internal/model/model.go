@@ -16,6 +16,8 @@ import (
 	"depickle/core/tensor"
 )
 
+const configName = "config.json"
+
 // Answers are what the user says of a model whose files leave it open.
 type Answers struct {
 	NHead int64

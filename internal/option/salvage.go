@@ -1,4 +1,0 @@
-package option
-
-// Salvage exports what survives of a file that is cut short.
-const Salvage = "salvage"

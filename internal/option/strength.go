@@ -1,4 +1,0 @@
-package option
-
-// Strength multiplies the update of an adapter.
-const Strength = "strength"

@@ -58,7 +58,9 @@ func TestAnAdapterIsExtractedFromZeRO3(t *testing.T) {
 	if status, report := callJSON(t, "lora", "extract", c.Paths()[0], "--names", "keep", "-o", out); status != core.Done {
 		t.Fatal(report["error"])
 	}
-	var want struct{ Master map[string]fixture.Fingerprint }
+	var want struct {
+		Master map[string]fixture.Fingerprint
+	}
 	if err := json.Unmarshal(fixture.Read(t, filepath.Join(c.Dir, "expected.json")), &want); err != nil {
 		t.Fatal(err)
 	}

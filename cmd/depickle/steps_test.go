@@ -14,13 +14,18 @@ import (
 
 // TestSteps runs the cases that are lists of commands.
 func TestSteps(t *testing.T) {
+	count := 0
 	for _, c := range fixture.Glob(t, "*/*") {
 		for i, step := range c.Steps(t) {
+			count++
 			t.Run(fmt.Sprintf("%s/%d", c.Name, i+1), func(t *testing.T) {
 				t.Parallel()
 				runStep(t, c, step)
 			})
 		}
+	}
+	if count == 0 {
+		t.Error("no case has steps")
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 
 func TestEveryExportIsItsSource(t *testing.T) {
 	for _, c := range fixture.Glob(t, "*/*") {
-		if c.Job != "convert" {
+		if c.Job != "convert" || c.Options["salvage"] != nil { // What was lost cannot be compared.
 			continue
 		}
 		t.Run(c.Name, func(t *testing.T) {

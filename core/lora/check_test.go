@@ -19,7 +19,7 @@ func TestIdentify(t *testing.T) {
 		"lora/merge-plain/adapter":            {Role: lora.RoleAdapter, Adapters: none},
 		"lora/merge-trained-bias/adapter":     {Role: lora.RoleAdapter, Adapters: none},
 		"merges/tied-both/adapter":            {Role: lora.RoleAdapter, Adapters: none}, // It holds both base weights.
-		"lora/load-complete/lora.safetensors": {Role: lora.RoleAdapter, Adapters: named, NeedsAlpha: true},
+		"lora/load-complete/lora.safetensors": {Role: lora.RoleAdapter, Adapters: named, NeedsAlpha: true, NeedsExtract: true},
 		"merges/refuse-ia3/adapter":           {Role: lora.RoleAdapter, Method: "IA3", Adapters: none, NeedsAlpha: true},
 		"merges/single-tied/run":              {Role: lora.RoleFull, Adapters: named},
 		"merges/single-several/state.pt":      {Role: lora.RoleFull, Adapters: []string{"default", "poems"}, NeedsAlpha: true},

@@ -177,7 +177,7 @@ func Identify(c *checkpoint.Checkpoint) Contents {
 	}
 	found := Contents{Role: s.role, Method: s.otherMethod(config), Adapters: s.adapters}
 	found.NeedsAlpha = s.role != RoleNone && !s.dialect.Pipeline && config.DefaultAlpha() == nil
-	if s.role == RoleAdapter && s.dialect == adapter.PEFT {
+	if s.role == RoleAdapter && s.dialect == adapter.PEFT && found.Method == "" {
 		found.NeedsExtract = found.NeedsAlpha || slices.ContainsFunc(s.entries, func(e entry) bool {
 			return e.key.Part.IsLoRA() && (e.key.Outer == "" || adapter.Obstacle(s.storedName(e)) != "")
 		})

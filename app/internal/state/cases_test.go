@@ -62,6 +62,10 @@ func (s *session) fillIn(c fixture.Case) {
 	if dtype, ok := c.Options["dtype"]; ok {
 		s.set(state.DType, strings.ToUpper(dtype.(string)))
 	}
+	if _, ok := c.Options["salvage"]; ok {
+		s.shows(`data-testid="accept-salvage"`)
+		s.do(state.Salvage, "")
+	}
 	if _, ok := c.Options["rename"]; ok {
 		s.shows(`data-testid="accept-rename"`)
 		s.do(state.AcceptRename, s.Report(s.Job).LoRA.Rename.String())

@@ -23,6 +23,7 @@ func inspectScreen(s *state.State) Node {
 	hasTensors := r.Summary.Tensors > 0
 	return Group{
 		problem(s, proposals(s)),
+		If(s.Problem() == "", proposals(s)),
 		If(suspect, calls(r.Globals)),
 		If(hasTensors, overview(s, r.Summary)),
 		wholeness(s, r),

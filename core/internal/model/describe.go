@@ -2,7 +2,6 @@ package model
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"strings"
 
@@ -44,16 +43,6 @@ func (s source) describe(ctx context.Context, answers Answers) (*Model, []findin
 		return m, nil, err
 	}
 	return nil, nil, s.explainUnknown(doubt)
-}
-
-// WithoutExport gives a refusal that offers to export the weights as they are a remedy for one who wants to run them.
-func WithoutExport(err error) error {
-	problem, ok := errors.AsType[*finding.Problem](err)
-	if !ok || !strings.HasSuffix(problem.Fix, fixPlain) {
-		return err
-	}
-	fix := strings.TrimSuffix(problem.Fix, fixPlain) + "If that is as it should be, run it with the code that trained it."
-	return finding.Problemf(problem.Code, fix, "%s", problem.Cause)
 }
 
 const onlyKnownFamilies = "Only GPT-2, Llama, Mistral, Qwen2 and Qwen3 can run here."

@@ -11,18 +11,9 @@ import (
 	"depickle/core/internal/model/family"
 	"depickle/core/internal/model/layer"
 	"depickle/core/internal/model/transform"
-	"depickle/core/internal/report/ask"
 	"depickle/core/tensor"
-	"depickle/internal/option"
 	"depickle/internal/progress"
 )
-
-const fixPlain = "If that is as it should be, export it unchanged (--plain) and load it with the code that trained it."
-
-// refuseOrPlain returns an error whose remedy, after any other, is to export the weights as they are.
-func refuseOrPlain(code, otherFix, format string, args ...any) error {
-	return ask.With(finding.Problemf(code, strings.TrimSpace(otherFix+" "+fixPlain), format, args...), ask.For(option.Plain))
-}
 
 func (g *gpt2) Model(ctx context.Context, answers Answers) (*Model, []finding.Finding, error) {
 	if err := g.checkShapes(); err != nil {

@@ -16,15 +16,25 @@ var derivations = [proof.Kinds]struct{ title, noun, detail string }{
 	proof.Rounded:    {"Rounding", "cast tensor", "found to hold the nearest value to each of the source's, by other code than cast them."},
 }
 
-func (p *Plan) describeChecks(proofs []proof.Record) []Check {
-	var copied, rounded int
+func (r *run) describeChecks(proofs []proof.Record) []Check {
+	var copied, rounded, summed, turned, borrowed int
 	var derived [proof.Kinds]int
 	var ties []Check
-	for i, it := range p.items {
+	for i, it := range r.items {
 		if it.Verify != nil {
 			continue
 		}
-		copied++
+		if r.borrowed.has(i) {
+			borrowed++
+		}
+		switch {
+		case !r.byChecksum(i):
+			copied++
+		case it.Transpose:
+			turned++
+		default:
+			summed++
+		}
 		if it.rounded != it.Tensor {
 			rounded++
 		}
@@ -42,13 +52,26 @@ func (p *Plan) describeChecks(proofs []proof.Record) []Check {
 		}
 	}
 	checks := []Check{{"Read back", fmt.Sprintf("%s read back after the last write. The safetensors header parses and lists %s.",
-		human.Count(len(p.Files), "file"), human.Count(len(p.items), "tensor"))}}
+		human.Count(len(r.Files), "file"), human.Count(len(r.items), "tensor"))}}
+	if borrowed > 0 {
+		checks[0].Detail += fmt.Sprintf(" The output takes %s (%s) straight from the source file, and was read back in that form.",
+			human.Count(borrowed, "unchanged tensor"), human.Bytes(r.borrowed.total))
+	}
+	if summed > 0 {
+		checks = append(checks, Check{"Checksums", human.Count(summed, "tensor") +
+			" read back and found to have the CRC-32 that the source records for each."})
+	}
+	if turned > 0 {
+		checks = append(checks, Check{"Transposes, by checksum", human.Count(turned, "transposed tensor") +
+			" read back, transposed again and found to have the CRC-32 that the source records for each. " +
+			"Other code confirmed that second transpose element by element."})
+	}
 	if copied > 0 {
 		detail := human.Count(copied, "tensor") +
 			" compared with a fresh read of the source: every bit is equal. So is every checksum that the source records; " +
 			"safetensors and legacy files record none."
 		if rounded > 0 {
-			detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), p.options.DType.Torch())
+			detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), r.options.DType.Torch())
 		}
 		checks = append(checks, Check{"Bit for bit", detail})
 	}

@@ -140,6 +140,8 @@ type item struct {
 	shard   *shard
 }
 
+func (it item) offset() int64 { return it.shard.layout.Offsets[it.Name] }
+
 // uncast returns the output as it would be in the source's dtype.
 func (it item) uncast() *tensor.Tensor { return it.steps.Apply(it.Tensor) }
 

@@ -52,22 +52,33 @@ func (p *Plan) writeUntied(ctx context.Context, sink source.Sink) (*Result, erro
 	return untied.writeAndVerify(ctx, sink)
 }
 
+// A run is one writing of a plan.
+type run struct {
+	*Plan
+	borrowed borrowing
+	counts   []nonFinite // by item, counted as it is written or, if it is borrowed, as it is read back
+}
+
 func (p *Plan) writeAndVerify(ctx context.Context, sink source.Sink) (*Result, error) {
 	if len(p.shards) == 0 {
 		return nil, errors.New("this plan was not made by export.New")
 	}
+	r := &run{Plan: p, borrowed: p.borrowing(sink), counts: make([]nonFinite, len(p.items))}
+	loans, err := p.locate(ctx, r.borrowed)
+	if err != nil {
+		return nil, err
+	}
 	// All are created first, so that a name that is taken stops the job at once.
 	outputs := map[string]source.Output{}
 	for _, file := range p.Files {
-		output, err := sink.Create(file.Name, file.Size)
+		output, err := create(sink, file, loans[file.Name])
 		if err != nil {
 			return nil, err
 		}
 		outputs[file.Name] = output
 	}
-	progress.Start(ctx, "Writing", p.OutputBytes)
-	findings, err := p.write(ctx, outputs)
-	if err != nil {
+	progress.Start(ctx, "Writing", p.OutputBytes-r.borrowed.total)
+	if err := r.write(ctx, outputs); err != nil {
 		return nil, err
 	}
 	stored := map[string]source.File{}
@@ -77,50 +88,59 @@ func (p *Plan) writeAndVerify(ctx context.Context, sink source.Sink) (*Result, e
 		}
 	}
 	progress.Start(ctx, "Verifying", p.OutputBytes)
-	checks, err := p.verify(ctx, stored)
+	checks, err := r.verify(ctx, stored)
 	if err != nil {
 		return nil, err
 	}
-	return p.result(checks, findings), nil
+	return p.result(checks, p.describeNonFinite(r.counts)), nil
 }
 
-func (p *Plan) write(ctx context.Context, outputs map[string]source.Output) ([]finding.Finding, error) {
-	for _, s := range p.shards {
+func (r *run) write(ctx context.Context, outputs map[string]source.Output) error {
+	for _, s := range r.shards {
 		if err := writeAt(outputs[s.name], s.layout.Header, 0); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	for _, extra := range p.extras {
+	for _, extra := range r.extras {
 		if _, err := copyTensor(ctx, outputs[extra.Name], 0, asTensor(extra)); err != nil {
-			return nil, fmt.Errorf("%s: %w", extra.Name, err)
+			return fmt.Errorf("%s: %w", extra.Name, err)
 		}
 	}
-	counts := make([]nonFinite, len(p.items))
-	err := p.eachItem(ctx, func(ctx context.Context, i int, it item) (err error) {
-		counts[i], err = copyTensor(ctx, outputs[it.shard.name], it.shard.layout.Offsets[it.Name], it.output)
-		if err == nil && counts[i].inf > 0 && it.rounded != it.Tensor {
-			counts[i].overflowed, err = overflowed(ctx, it.uncast(), counts[i].inf)
+	_, written := r.split(r.borrowed.has)
+	return r.eachItem(ctx, written, func(ctx context.Context, i int, it item) (err error) {
+		r.counts[i], err = copyTensor(ctx, outputs[it.shard.name], it.offset(), it.output)
+		if err == nil && r.counts[i].inf > 0 && it.rounded != it.Tensor {
+			r.counts[i].overflowed, err = overflowed(ctx, it.uncast(), r.counts[i].inf)
 		}
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
-	return p.describeNonFinite(counts), nil
 }
 
-// eachItem runs do on the items, several at a time, and names the one that fails.
-func (p *Plan) eachItem(ctx context.Context, do func(ctx context.Context, i int, it item) error) error {
-	tensors := make([]*tensor.Tensor, len(p.items))
-	for i, it := range p.items {
-		tensors[i] = it.output
+// split returns the indices of the items that pass a test, and of the others.
+func (p *Plan) split(test func(i int) bool) (passed, others []int) {
+	for i := range p.items {
+		if test(i) {
+			passed = append(passed, i)
+		} else {
+			others = append(others, i)
+		}
 	}
-	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
-		err := do(ctx, i, p.items[i])
+	return passed, others
+}
+
+// eachItem runs do on the items with these indices, several at a time, and names the one that fails.
+func (p *Plan) eachItem(ctx context.Context, indices []int, do func(ctx context.Context, i int, it item) error) error {
+	tensors := make([]*tensor.Tensor, len(indices))
+	for n, i := range indices {
+		tensors[n] = p.items[i].output
+	}
+	return tensor.Each(ctx, tensors, func(ctx context.Context, n int) error {
+		it := p.items[indices[n]]
+		err := do(ctx, indices[n], it)
 		if _, fromSink := errors.AsType[sinkError](err); err == nil || fromSink {
 			return err
 		}
-		return fmt.Errorf("tensor %s: %w", human.Clip(p.items[i].Name, 200), err)
+		return fmt.Errorf("tensor %s: %w", human.Clip(it.Name, 200), err)
 	})
 }
 
@@ -146,10 +166,14 @@ func asTensor(file source.File) *tensor.Tensor {
 
 type nonFinite struct{ nan, inf, overflowed int64 }
 
+func (c *nonFinite) scan(dtype tensor.DType, chunk []byte) {
+	nan, inf := dtype.NonFinite(chunk)
+	c.nan, c.inf = c.nan+nan, c.inf+inf
+}
+
 func copyTensor(ctx context.Context, output io.WriterAt, offset int64, t *tensor.Tensor) (counts nonFinite, err error) {
 	err = tensor.Stream(ctx, 1, func(first int64, chunks [][]byte) error {
-		nan, inf := t.DType().NonFinite(chunks[0])
-		counts.nan, counts.inf = counts.nan+nan, counts.inf+inf
+		counts.scan(t.DType(), chunks[0])
 		return writeAt(output, chunks[0], offset+t.DType().Bytes(first))
 	}, t)
 	return counts, err

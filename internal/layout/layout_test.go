@@ -35,7 +35,7 @@ var layers = [][]string{
 	{"core/internal/model/adapter", "core/internal/model/family", "core/internal/model/fit", "core/internal/model/layer", "core/internal/model/transform"},
 	{"core/internal/tree"},
 	{"core/tensor"},
-	{"core/internal/compute", "core/internal/report", "core/source", "core/finding"},
+	{"core/internal/compute", "core/internal/report", "core/source", "core/finding", "internal/loan"},
 	{
 		"internal/checksums", "internal/gpt2vocab", "internal/human", "internal/lists",
 		"internal/option", "internal/progress", "internal/rival", "internal/scratch",

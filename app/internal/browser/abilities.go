@@ -31,8 +31,8 @@ type Abilities struct {
 	Firefox    bool
 }
 
-// Refuse returns a *finding.Problem that names the way out if outputs of this
-// total size cannot be staged for download. It does not concern a picked folder.
+// Refuse returns a *finding.Problem that names the way out if this many
+// bytes cannot be staged for download. It does not concern a picked folder.
 // Nil is no promise, because no browser tells how much disk is free.
 func (a Abilities) Refuse(size int64) error {
 	limit, reason := a.Room, "this browser lets the page store only %s more"
@@ -45,7 +45,7 @@ func (a Abilities) Refuse(size int64) error {
 	if limit == 0 || size <= limit {
 		return nil
 	}
-	return finding.Problemf("too-large", a.wayOut(), "the output takes %s, but "+reason, human.Bytes(size), human.Bytes(limit))
+	return finding.Problemf("too-large", a.wayOut(), "the output needs %s of storage, but "+reason, human.Bytes(size), human.Bytes(limit))
 }
 
 func (a Abilities) wayOut() string {

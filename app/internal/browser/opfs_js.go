@@ -94,4 +94,7 @@ func (f *opfsFile) Finish() (source.File, error) {
 	return source.File{Name: f.name, Size: int64(size.Float()), ReaderAt: f}, nil
 }
 
-func (f *opfsFile) blob() (js.Value, error) { return call(f.handle, "getFile") }
+func (f *opfsFile) blob() (js.Value, error) {
+	_, _ = try(f.access, "close")
+	return call(f.handle, "getFile")
+}

@@ -10,6 +10,7 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/loan"
 )
 
 // A place holds the files of one job: an OPFS folder, a spool or a picked folder.
@@ -22,7 +23,7 @@ type place interface {
 
 type placedFile interface {
 	source.Output
-	// blob returns the finished file as the user will get it. It comes after release.
+	// blob returns the finished file as the user will get it. Nothing is written after it.
 	blob() (js.Value, error)
 }
 
@@ -34,7 +35,7 @@ type sink struct {
 	area  string
 	place place
 	files []*output
-	total int64
+	total int64 // of the staged bytes
 }
 
 type output struct {
@@ -43,7 +44,12 @@ type output struct {
 	size int64
 }
 
-func (s *sink) Create(name string, size int64) (_ source.Output, err error) {
+func (s *sink) Create(name string, size int64) (source.Output, error) {
+	return s.CreateAround(name, size, nil)
+}
+
+// CreateAround implements [loan.Sink].
+func (s *sink) CreateAround(name string, size int64, loans []loan.Loan) (source.Output, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !fs.ValidPath(name) || name != path.Base(name) || name == "." {
@@ -54,15 +60,20 @@ func (s *sink) Create(name string, size int64) (_ source.Output, err error) {
 			return nil, errExists(name)
 		}
 	}
-	if err := s.makeRoom(size); err != nil {
+	between := newGaps(loans)
+	staged := size - between.totalLent()
+	if err := s.makeRoom(staged); err != nil {
 		return nil, err
 	}
-	file, err := s.place.create(name, size)
+	file, err := s.place.create(name, staged)
 	if err != nil {
 		return nil, err
 	}
+	if len(loans) > 0 {
+		file = &joinedFile{gaps: between, staged: file, name: name}
+	}
 	created := &output{file, name, size}
-	s.files, s.total = append(s.files, created), s.total+size
+	s.files, s.total = append(s.files, created), s.total+staged
 	return created, nil
 }
 
@@ -112,7 +123,11 @@ func (s *sink) Commit() error {
 		if err != nil {
 			return explainStore(err)
 		}
-		saved[i] = object{"name": file.name, "blob": blob}
+		entry := object{"name": file.name, "blob": blob}
+		if joined, ok := file.placedFile.(*joinedFile); ok {
+			entry["witness"] = joined.witness
+		}
+		saved[i] = entry
 	}
 	message := object{"type": "saved", "files": saved, "area": s.area, "folder": ""}
 	if s.folder.Truthy() {
@@ -150,7 +165,7 @@ func explainStore(err error) error {
 	if _, explained := errors.AsType[*finding.Problem](err); explained || err == nil {
 		return err
 	}
-	fix := "Free some disk space: a download needs room for the output twice. A private window has very little room. " + fixedAbilities().wayOut()
+	fix := "Free some disk space: a download may need room for the output twice. A private window has very little room. " + fixedAbilities().wayOut()
 	if threw(err, "QuotaExceededError") || errors.Is(err, io.ErrShortWrite) {
 		return finding.Problemf("no-space", fix, "the browser has no space left for the output")
 	}

@@ -39,13 +39,19 @@ var bestStore = sync.OnceValue(func() Store {
 	return IndexedDB
 })
 
+var userAgent = navigator.Get("userAgent").String()
+
+// streamsSlices is true of Chromium on a desktop. It downloads a Blob made of slices of files
+// straight from them, and fails if one has changed. Firefox would hold it in memory.
+var streamsSlices = strings.Contains(userAgent, "Chrome/") && !strings.Contains(userAgent, "Android")
+
 // fixedAbilities leaves out the room, which changes.
 func fixedAbilities() Abilities {
 	return Abilities{
 		Store:      bestStore(),
 		PickFolder: host.Get("canPickFolder").Bool(),
 		Secure:     global.Get("isSecureContext").Bool(),
-		Firefox:    strings.Contains(navigator.Get("userAgent").String(), "Firefox/"),
+		Firefox:    strings.Contains(userAgent, "Firefox/"),
 	}
 }
 

@@ -17,6 +17,8 @@ import (
 // downloadFolder is where the Python lines expect downloaded files.
 const downloadFolder = "my-model"
 
+const leaveSource = "Leave the source where it is, unchanged, until the download has finished: the download reads from it."
+
 func verified(s *state.State, o *state.Outcome) Node {
 	r := o.Report
 	// A faithful copy may still be no usable model, so warnings come before the downloads.
@@ -37,6 +39,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 				If(o.Folder == "", button("primary", downloadAll(o), click(state.Download), testID("download-all"))),
 				button("quiet", "Change options", click(state.Revise), testID("revise")),
 			),
+			If(o.NeedsSource, P(testID("needs-source"), text(leaveSource))),
 			If(o.Folder == "", caption(keeping(o))),
 		),
 		If(!warned, findings(s, r)),

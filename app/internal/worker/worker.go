@@ -11,6 +11,7 @@ import (
 	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/source"
+	"depickle/internal/loan"
 )
 
 // progressInterval keeps the page from rendering once per chunk.
@@ -119,7 +120,11 @@ func (w *Worker) answer(ctx context.Context, r Request, of, with *checkpoint.Che
 	case r.AsFile:
 		return Reply{File: ReportFile(report)}
 	}
-	return Reply{Report: abridge(report), Faults: faultsOf(q, report)}
+	reply := Reply{Report: abridge(report), Faults: faultsOf(q, report)}
+	if report.Plan != nil {
+		reply.Borrowed = loan.Total(report.Plan, sink)
+	}
+	return reply
 }
 
 func (w *Worker) recall(job Job) answer {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"io"
 	"strconv"
 	"strings"
 
@@ -110,6 +111,10 @@ type legacyStorage struct {
 
 func (s *legacyStorage) Size() int64      { return s.size }
 func (s *legacyStorage) Checksum() uint32 { return 0 }
+
+// File and Start make it a loan.Lender.
+func (s *legacyStorage) File() io.ReaderAt     { return s.file }
+func (s *legacyStorage) Start() (int64, error) { return s.start, nil }
 
 func (s *legacyStorage) Fill(_ context.Context, p []byte, offset int64) error {
 	return s.file.Fill(p, s.start+offset)

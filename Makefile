@@ -8,7 +8,7 @@ LINTER  := .cache/golangci-lint-v2.15.0/golangci-lint
 RELEASE  = depickle-$(VERSION)-$(shell go env GOOS)-$(shell go env GOARCH)
 
 # Go's own cache knows what is up to date.
-.PHONY: build run test test-firefox test-webkit lint bench install dist simd check-simd clean dist/index.html bin/depickle bin/depickle-serve
+.PHONY: build run test test-firefox test-webkit lint lint-python bench install dist simd check-simd clean dist/index.html bin/depickle bin/depickle-serve
 
 build: dist/index.html bin/depickle bin/depickle-serve
 
@@ -44,6 +44,9 @@ lint: $(LINTER)
 	GOOS=js GOARCH=wasm go vet $(WASM_PACKAGES)
 	$(LINTER) run --build-tags firefox,webkit ./...
 	GOOS=js GOARCH=wasm $(LINTER) run $(WASM_PACKAGES)
+
+lint-python:
+	@.ci/lint-python
 
 WASM_PACKAGES := ./app/... ./cmd/wasm/... ./core/...
 

@@ -23,7 +23,10 @@ import torch  # noqa: E402
 import transformers as hf  # noqa: E402
 from transformers.models.auto import modeling_auto as auto  # noqa: E402
 
-HEADS = ["CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "CTC"]
+HEADS = [
+    "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ",
+    "MASKED_LM", "IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "CTC",
+]
 LAYER_KEY = re.compile(r"(^|_)(n_layers?|layers|depth)$")
 EXPERT_KEYS = ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"]
 SMALL = {"vocab_size": 24, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": None}

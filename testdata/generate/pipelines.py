@@ -108,7 +108,8 @@ def own_names(case: Case, base: UNet2DConditionModel) -> list[dict[str, Any]]:
     old = renamed(case, "processors.safetensors", layers, in_processor)
     return [
         {"run": ["lora", "verify", "whole"], "exit": [0], "report": {"lora": {"dialect": "diffusers", "needs_alpha": False}}},
-        merge("unet", "whole", fused(case, f"whole/{WEIGHTS}", base, "weaker.safetensors", 0.6), "--strength", "0.6", warns=["text_encoder_2"]),
+        merge("unet", "whole", fused(case, f"whole/{WEIGHTS}", base, "weaker.safetensors", 0.6), "--strength", "0.6",
+              warns=["text_encoder_2"]),
         merge("encoder", "whole", "encoder-fused.safetensors", warns=["unet"]),
         merge("unet", "dora", fused(case, f"dora/{WEIGHTS}", base, "dora-fused.safetensors"), never=["other models"]),
         merge("unet", bare, fused(case, old, base, "no-alpha-fused.safetensors"), warns=["records no alpha"]),
@@ -160,7 +161,8 @@ def generate(new: Family) -> None:
     case, base = new("unet"), unet()
     base.save_pretrained(case.path("unet"))
     write_json(case.path("expected.json"), {
-        "about": "Files of save_lora_weights, and imitations of older ones and of kohya's for SDXL. Small Llamas stand in for the text encoders.",
+        "about": "Files of save_lora_weights, and imitations of older ones and of kohya's for SDXL. "
+                 "Small Llamas stand in for the text encoders.",
         "steps": own_names(case, base) + original_names(case, base),
     })
     flux(new("flux"))

@@ -46,7 +46,8 @@ def generate(family: Family) -> None:
             case.save(weights, "model.pt")
         except KeyboardInterrupt:
             survivors = fingerprints({name: weights[name] for name in ("w0", "w1")})
-    case.expect("Ctrl-C in torch.save closes the archive without the later storages.", "convert", ["model.pt"], options={"salvage": True}, tensors=survivors)
+    about = "Ctrl-C in torch.save closes the archive without the later storages."
+    case.expect(about, "convert", ["model.pt"], options={"salvage": True}, tensors=survivors)
 
     case, model = family("exported"), Tied()
     torch.export.save(torch.export.export(model, (torch.arange(3),)), case.path("model.pt2"))

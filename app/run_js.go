@@ -28,6 +28,7 @@ func Run(version string) {
 
 func runWorker() {
 	w := worker.New(browser.Reply)
+	w.Yield = browser.Yield
 	idle, busy := context.WithCancel(context.Background())
 	defer busy()
 	go rehearse(idle)

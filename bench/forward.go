@@ -43,12 +43,9 @@ func (b *bench) forwardPython(flags ...string) func(context.Context, row, string
 	}
 }
 
-// prompt is the first eight tokens of the input's text.
-const prompt = "The the of and to a in the"
-
 func (r row) forwardFlags(input string) []string {
 	if r.job == "run" {
-		return []string{"--prompt", prompt, "--tokens", strconv.Itoa(newTokens), "--temperature", "0"}
+		return []string{"--prompt", r.prompt, "--tokens", strconv.Itoa(newTokens), "--temperature", "0"}
 	}
 	return []string{"--text", filepath.Join(input, "text.txt")}
 }
@@ -67,7 +64,8 @@ func pageForward(tab *chrome.Tab, row row, input string) (s sample, err error) {
 		s.time = s.loaded
 		return s, err
 	}
-	if s.time, err = submit(tab, "generate", map[string]string{"prompt": prompt, "tokens": strconv.Itoa(newTokens), "temperature": "0"}); err != nil {
+	fields := map[string]string{"prompt": row.prompt, "tokens": strconv.Itoa(newTokens), "temperature": "0"}
+	if s.time, err = submit(tab, "generate", fields); err != nil {
 		return s, err
 	}
 	s.loaded, err = submit(tab, "generate", nil)

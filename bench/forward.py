@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GPT2LMHeadModel, LlamaForCausalLM
+from transformers import GPT2LMHeadModel, LlamaForCausalLM, Qwen3ForCausalLM
 
 PROMPT, NEW_TOKENS = 8, 128  # as in forward.go
 
@@ -28,7 +28,7 @@ def score(model: Any, ids: torch.Tensor) -> dict[str, Any]:
 @torch.inference_mode()
 def main(name: str, source: Path, out: Path) -> None:
     job, ids = {"run": run, "score": score}[name], torch.tensor([json.loads((source / "ids.json").read_text())])
-    family: Any = LlamaForCausalLM if "llama" in source.name else GPT2LMHeadModel
+    family: Any = {"gpt2": GPT2LMHeadModel, "llama": LlamaForCausalLM, "qwen3": Qwen3ForCausalLM}[source.name.split("-")[0]]
     start = time.perf_counter()
     model = family.from_pretrained(source / "model", dtype=torch.float32)
     result = job(model, ids)

@@ -115,15 +115,33 @@ def gpt2_and_text(path: Path) -> None:
 
 def llama_and_text(path: Path) -> None:
     """The bf16 model in the shape of Llama 3.2 1B, with a tokenizer of letters, and enough of them to fill a window."""
-    from tokenizers import Tokenizer, decoders, models
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype=torch.bfloat16).save_pretrained(path / "model")
     letters = [(chr(ord("a") + number), number) for number in range(26)]
-    tokenizer = Tokenizer(models.BPE(dict(letters), []))
+    save_tokenizer(path, dict(letters))
+    save_text(path, (letters * 40)[:1025])
+
+
+def qwen3_and_text(path: Path) -> None:
+    """A bf16 model in the shape of Qwen3 0.6B. Its first tokens are letters, and the others spell their number."""
+    from transformers import AutoModelForCausalLM, Qwen3Config
+
+    config = Qwen3Config(
+        hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True,
+    )
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path / "model")
+    names = [chr(ord("a") + number) if number < 26 else f" {number}" for number in range(config.vocab_size)]
+    save_tokenizer(path, {name: number for number, name in enumerate(names)})
+    save_text(path, [(names[number], number) for number in range(8)])
+
+
+def save_tokenizer(path: Path, vocabulary: dict[str, int]) -> None:
+    from tokenizers import Tokenizer, decoders, models
+
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(path / "model" / "tokenizer.json"))
-    save_text(path, (letters * 40)[:1025])
 
 
 INPUTS: dict[str, Callable[[Path], None]] = {
@@ -134,6 +152,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "training_state.pt": training_state,
     "gpt2-and-text": gpt2_and_text,
     "llama-1b-and-text": llama_and_text,
+    "qwen3-and-text": qwen3_and_text,
     "llama-1b": llama_with_adapter,
     "meta-1b": partial(meta_ranks, ranks=2),
     "zero3-1b": partial(zero.write_save, config=LLAMA_1B, ranks=8),

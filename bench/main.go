@@ -21,7 +21,7 @@ import (
 func main() {
 	log.SetFlags(0)
 	names := flag.String("rows", "convert,open,ghost,merge,ranks,generate,score,score-1b",
-		"the rows to run; there are also zero (6 GB for each output), and ten-times and wide (24 GB of memory, 60 GB of disk)")
+		"the rows to run; there are also generate-0.6b, zero (6 GB for each output), and ten-times and wide (24 GB of memory, 60 GB of disk)")
 	rounds := flag.Int("rounds", 3, "how often to run each route")
 	dir := flag.String("dir", filepath.Join(".cache", "bench"), "where PyTorch, the inputs and the outputs go")
 	flag.Parse()

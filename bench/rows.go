@@ -17,7 +17,8 @@ type row struct {
 
 	mapped bool // Python runs only with mmap=True: transformers always does, and the largest inputs need it
 
-	tokens int // that a row which runs a model writes or reads
+	tokens int    // that a row which runs a model writes or reads
+	prompt string // the first eight tokens of the input's text
 
 	// The goals, as shares of Python's time, or with tokens of its speed. Zero is no goal.
 	page, pageOnDisk, commandLine float64
@@ -29,9 +30,13 @@ var allRows = []row{
 	{name: "ghost", title: "gradient_ghost, 50 MB", job: "ghost", input: "training_state.pt", page: 0.2, commandLine: 0.05},
 	{name: "merge", title: "Merge rank 16 into 1B bf16", job: "merge", input: "llama-1b", mapped: true, page: 1.5, commandLine: 0.7},
 	{name: "ranks", title: "Convert Meta's 1B bf16 on two ranks", job: "ranks", input: "meta-1b"},
-	{name: "generate", title: "Generate with GPT-2 124M", job: "run", input: "gpt2-and-text", tokens: newTokens, page: 0.7, commandLine: 1},
+	{
+		name: "generate", title: "Generate with GPT-2 124M", job: "run", input: "gpt2-and-text",
+		tokens: newTokens, prompt: "The the of and to a in the", page: 0.7, commandLine: 1,
+	},
 	{name: "score", title: "Score 512 tokens with it", job: "score", input: "gpt2-and-text", tokens: 512, page: 0.4, commandLine: 0.6},
 	{name: "score-1b", title: "Score a full window with 1B bf16", job: "score", input: "llama-1b-and-text", tokens: 1025},
+	{name: "generate-0.6b", title: "Generate with 0.6B bf16", job: "run", input: "qwen3-and-text", tokens: newTokens, prompt: "abcdefgh"},
 	{name: "zero", title: "Convert ZeRO-3, 1B on eight ranks", job: "zero", input: "zero3-1b", mapped: true},
 	{name: "ten-times", title: "Convert 15 GB into 5 GB", job: "convert", input: "gpt2-1250m.pt", mapped: true},
 	{name: "wide", title: "Convert 10 GB with a 4.3 GB tensor", job: "convert", input: "gpt2-wide.pt", mapped: true},

@@ -59,16 +59,22 @@ func zeros(tb testing.TB, tensors, elements int) (path string) {
 	for i := range entries {
 		entries[i] = fmt.Sprintf(`"layers.%d.weight":{"dtype":"F32","shape":[%d],"data_offsets":[%d,%d]}`, i, elements, 4*i*elements, 4*(i+1)*elements)
 	}
-	header := "{" + strings.Join(entries, ",") + "}"
 	path = filepath.Join(tb.TempDir(), "zeros.safetensors")
+	writeHollow(tb, path, entries, int64(4*tensors*elements))
+	return path
+}
+
+// writeHollow writes the entries of a safetensors header, and a hole of this size after them.
+func writeHollow(tb testing.TB, path string, entries []string, size int64) {
+	tb.Helper()
+	header := "{" + strings.Join(entries, ",") + "}"
 	err := os.WriteFile(path, append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...), 0o666)
 	if err == nil {
-		err = os.Truncate(path, int64(8+len(header)+4*tensors*elements))
+		err = os.Truncate(path, int64(8+len(header))+size)
 	}
 	if err != nil {
 		tb.Fatal(err)
 	}
-	return path
 }
 
 func TestConvertOneModelAfterAnother(t *testing.T) {

@@ -5,6 +5,7 @@ package browsertests
 import (
 	"fmt"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -96,6 +97,48 @@ func (d driven) judge(c fixture.Case) {
 	if got, want := d.text(element(id("ghost-verdict"))), c.Ghost["verdict"].(string); !strings.Contains(got, want) {
 		d.t.Errorf("got the verdict %q, want %s", got, want)
 	}
+}
+
+// fill sets the text of a field, as typing would.
+func (d driven) fill(testID, text string) {
+	d.t.Helper()
+	d.wait(element(id(testID)))
+	d.must(d.Eval(fmt.Sprintf(`((field) => {
+		field.value = %q;
+		for (const type of ["input", "change"]) field.dispatchEvent(new Event(type, {bubbles: true}));
+	})(%s)`, text, element(id(testID))), nil))
+}
+
+// tryAdapter stops a generation, and then generates and scores with an adapter and its base.
+func (d driven) tryAdapter(c fixture.Case) {
+	d.t.Helper()
+	want := c.Forward(d.t)
+	d.give(append(c.Paths(), fixture.LetterTokenizer(d.t))...)
+	d.must(d.Click(id("try")))
+	d.fill("prompt", fixture.Letters(want.IDs[:want.Prompt]))
+	d.fill("temperature", "0")
+	d.fill("tokens", "1000000")
+	d.must(d.Click(id("generate")))
+	d.wait(element(id("generated")) + "?.textContent.length > 50")
+	d.must(d.Click(id("cancel")))
+	d.waitState("ready")
+	if note := d.text(element(id("generated-note"))); !strings.Contains(note, "stopped") {
+		d.t.Errorf("after Stop it says %q", note)
+	}
+
+	d.fill("tokens", strconv.Itoa(len(want.Greedy)))
+	d.must(d.Click(id("generate")))
+	d.wait(element(id("generated-base")) + ".textContent")
+	d.waitState("ready")
+	for result, ids := range map[string][]int{"generated": want.Greedy, "generated-base": want.Base.Greedy} {
+		if got := d.text(element(id(result))); got != fixture.Letters(ids) {
+			d.t.Errorf("%s is %q, want %q", result, got, fixture.Letters(ids))
+		}
+	}
+	d.fill("score-text", fixture.Letters(want.IDs))
+	d.must(d.Click(id("score")))
+	showsLoss(d.t, d.text(element(id("loss"))), want.Loss())
+	showsLoss(d.t, d.text(element(id("base-loss"))), want.Base.Loss())
 }
 
 // send gives a command to the exercise page.

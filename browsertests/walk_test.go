@@ -66,7 +66,7 @@ func TestWalkPublishAModelByKeyboard(t *testing.T) {
 	p.look("verified")
 	tabTo("download-all")
 	dir := t.TempDir()
-	p.must(p.Download(dir, 2, func() error { p.press(kb.Enter); return nil }))
+	p.must(p.Download(dir, p.count(id("download")), func() error { p.press(kb.Enter); return nil }))
 	if tensors, _ := fixture.Safetensors(t, filepath.Join(dir, "model.safetensors")); tensors["transformer.wte.weight"].DType != "F32" {
 		t.Error("the download lacks the embedding")
 	}

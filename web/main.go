@@ -45,11 +45,14 @@ func build(output, program, version string) error {
 }
 
 // notInlined lists packages that have no loop over a tensor's elements. Inlining
-// in them would add 300 kB to the page.
+// in them would add 500 kB to the page.
 var notInlined = []string{
-	"app/...", "core/checkpoint", "core/convert", "core/ghost", "core/resume", "core/lora", "core/internal/model/adapter",
-	"core/internal/report/...", "core/internal/assemble/...", "core/internal/model", "core/internal/model/family",
-	"core/internal/model/trainer", "core/internal/model/training",
+	"depickle/app/...", "depickle/core", "depickle/core/checkpoint", "depickle/core/convert", "depickle/core/ghost",
+	"depickle/core/resume", "depickle/core/lora", "depickle/core/internal/report/...", "depickle/core/internal/assemble/...",
+	"depickle/core/internal/finish", "depickle/core/internal/model", "depickle/core/internal/model/adapter",
+	"depickle/core/internal/model/family", "depickle/core/internal/model/fit", "depickle/core/internal/model/trainer",
+	"depickle/core/internal/model/training", "depickle/core/internal/model/tokenizer",
+	"github.com/dlclark/regexp2/v2/syntax", "go.yaml.in/...", "maragu.dev/...", "math/big", "regexp/syntax",
 }
 
 func compile(program, version string) ([]byte, error) {
@@ -66,7 +69,7 @@ func compile(program, version string) ([]byte, error) {
 	}
 	args = append(args, "-tags=packedvocab", "-overlay="+overlay)
 	for _, pattern := range notInlined {
-		args = append(args, "-gcflags=depickle/"+pattern+"=-l")
+		args = append(args, "-gcflags="+pattern+"=-l")
 	}
 	cmd := exec.Command("go", append(args, program)...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm", "GOWASM=satconv,signext"), os.Stderr

@@ -88,6 +88,13 @@ func (p *Page) SetTitle(title string) { document.Set("title", title) }
 // Focus moves the keyboard to the first element that matches a CSS selector, if there is one.
 func (p *Page) Focus(selector string) { _, _ = try(document.Call("querySelector", selector), "focus") }
 
+// FocusIfLost does the same without scrolling, and only if the element that had the keyboard is gone.
+func (p *Page) FocusIfLost(selector string) {
+	if document.Get("activeElement").Equal(document.Get("body")) {
+		_, _ = try(document.Call("querySelector", selector), "focus", object{"preventScroll": true})
+	}
+}
+
 // Reveal scrolls just enough to show the first element that matches.
 func (p *Page) Reveal(selector string) {
 	_, _ = try(document.Call("querySelector", selector), "scrollIntoView", object{"block": "nearest"})

@@ -49,6 +49,11 @@ const (
 	Export     Action = "export"     // a subtree's path
 	ShowCalls  Action = "show-calls" // a checkpoint
 	Scan       Action = "scan"
+
+	TypePrompt Action = "type-prompt"
+	TypeText   Action = "type-text"
+	ForgetText Action = "forget-text" // a file, or a long text
+	RunModel   Action = "run-model"   // a job that does
 )
 
 // The elements that the state moves the keyboard or the scroll position to.
@@ -62,10 +67,14 @@ const (
 	TableID    = "tensors"
 	DetailID   = "detail"
 	CallsID    = "calls"
+	TextID     = "score-text"
 )
 
 // TabID returns the ID of the button that shows a job.
 func TabID(job worker.Job) string { return "job-" + string(job) }
+
+// ButtonID returns the ID of the button that starts a job which runs a model.
+func ButtonID(job worker.Job) string { return "start-" + string(job) }
 
 func (s *State) act(a browser.Action) {
 	switch Action(a.Name) {
@@ -143,7 +152,7 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 	case SaveReport:
 		s.saveReport()
 	default:
-		s.inspect(a)
+		s.actOnTrial(a)
 	}
 }
 

@@ -65,14 +65,17 @@ func OptionFor(job worker.Job, q finding.Question) (Option, bool) {
 }
 
 // Controls lists the options that the visible screen shows, with all their choices.
-func (s *State) Controls() (controls []Option) {
-	in := s.inputs(s.Job)
+func (s *State) Controls() []Option { return s.ControlsOf(s.Job) }
+
+// ControlsOf lists those of a job that is part of the visible screen.
+func (s *State) ControlsOf(job worker.Job) (controls []Option) {
+	in := s.inputs(job)
 	for _, o := range options {
-		if !slices.Contains(o.Jobs, s.Job) {
+		if !slices.Contains(o.Jobs, job) {
 			continue
 		}
 		_, asked := questionAbout(o, s.lastReport(s.Job))
-		wanted := s.Fields.On(o.Field) || o.offered != nil && o.offered(in)
+		wanted := in.fields.On(o.Field) || o.offered != nil && o.offered(in)
 		if asked || wanted && !o.isIdle(in) {
 			o.Choices = s.choices(o, in)
 			if o.holder != nil {
@@ -140,7 +143,7 @@ func (s *State) choices(o Option, in inputs) []Choice {
 	question, _ := questionAbout(o, s.lastReport(s.Job))
 	values = slices.Concat(values, question.Choices, s.proposed[o.Field])
 	if o.Kind == Menu {
-		values = append(values, s.Fields[o.Field])
+		values = append(values, in.fields[o.Field])
 	}
 	choices := slices.Clone(o.Choices)
 	for _, value := range values {
@@ -162,7 +165,7 @@ func (s *State) keepChoices(field Field) {
 
 // isQuestion reports a refusal that only waits for the user to say what the files do not.
 func isQuestion(r *core.Report) bool {
-	return r.ErrorCode != "" && slices.ContainsFunc(options, func(o Option) bool {
+	return worker.LacksTokenizer(r) || r.ErrorCode != "" && slices.ContainsFunc(options, func(o Option) bool {
 		_, asked := questionAbout(o, r)
 		return asked && o.neededBy == r.ErrorCode
 	})

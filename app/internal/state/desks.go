@@ -68,7 +68,7 @@ func (s *State) partnerRef(job worker.Job) worker.Ref {
 
 // allPartners includes those of the tabs that are not visible, whose fields are kept too.
 func (s *State) allPartners() []worker.Ref {
-	return []worker.Ref{s.partnerRef(worker.Merge), s.partnerRef(worker.Load), s.partnerRef(worker.Compare)}
+	return []worker.Ref{s.partnerRef(worker.Merge), s.partnerRef(worker.Load), s.partnerRef(worker.Compare), s.partnerRef(worker.Try)}
 }
 
 // see notes that checkpoints have just been before the user's eyes.

@@ -59,6 +59,9 @@ func (s *State) dropped(files []browser.File) {
 		s.Notice = "Those files were not opened, because a job is running. Let it finish or cancel it, then drop them again."
 		return
 	}
+	if s.takesText(files) {
+		return
+	}
 	drops := [][]browser.File{files}
 	byName := lists.GroupBy(files, func(f browser.File) string { return secondConfig.ReplaceAllString(f.Name, "$1.json") })
 	if len(byName) == 1 {
@@ -89,7 +92,7 @@ func (s *State) onScreen(files []browser.File) []worker.Ref {
 	}
 	q, _ := s.query(s.Job)
 	switch {
-	case q.With == worker.Ref{} || !s.Job.Writes():
+	case q.With == worker.Ref{} || !startsFromModel(s.Job):
 		return []worker.Ref{s.Current.Ref}
 	case adapterFile.MatchString(path.Base(files[0].Name)):
 		return []worker.Ref{q.With, q.Of}

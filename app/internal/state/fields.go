@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"depickle/app/internal/worker"
+	"depickle/core"
 	"depickle/core/ghost"
 	"depickle/core/lora"
 	"depickle/internal/option"
@@ -30,6 +31,12 @@ const (
 	SelectB     Field = option.SelectB
 	WeightsOnly Field = option.WeightsOnly
 	Swap        Field = "swap"
+
+	TrySelect   Field = "select-try"
+	Tokens      Field = "tokens"
+	Temperature Field = "temperature"
+	TopK        Field = "top-k"
+	Seed        Field = "seed"
 
 	LoRASelect Field = "select-lora"
 	Adapter    Field = option.Adapter
@@ -67,11 +74,19 @@ func (f Fields) forgetPair() { f.forget(func(o Option) bool { return o.ofPair })
 
 // Mistakes says what is wrong with each field of the visible job that cannot be read.
 func (s *State) Mistakes() map[Field]string {
-	_, mistakes := s.query(s.Job)
+	job := s.Job
+	if job == worker.Try {
+		job = worker.Generate // It has every field of that screen.
+	}
+	_, mistakes := s.query(job)
 	return mistakes
 }
 
 func (s *State) inputs(job worker.Job) inputs {
+	if job == worker.Try || job.RunsModel() {
+		of, with := s.pair(worker.Try)
+		return inputs{job: worker.Try, of: of, with: with, fields: s.answersForBase(of)}
+	}
 	of, with := s.pair(job)
 	return inputs{job: job, of: of, with: with, fields: s.Fields}
 }
@@ -89,6 +104,8 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 		q.Ghost = ghost.Defaults()
 	case worker.Extract:
 		q.LoRA.Names = lora.NamesPEFT
+	case worker.Generate:
+		q.Run = core.RunOptions{Tokens: defaultTokens, Temperature: core.DefaultRunOptions().Temperature, Seed: s.draws, WithBase: true}
 	default:
 	}
 	mistakes := map[Field]string{}
@@ -97,7 +114,8 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 		if o.Kind == Typed {
 			text = strings.TrimSpace(text)
 		}
-		if text == "" || !slices.Contains(o.Jobs, job) || o.isIdle(in) {
+		applies := slices.Contains(o.Jobs, job) || slices.Contains(o.Jobs, in.job)
+		if text == "" || !applies || o.isIdle(in) {
 			continue
 		}
 		if err := o.read(&q, text); err != nil {

@@ -76,6 +76,7 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 	offer(isAdapter(c), worker.Check)
 	offer(!c.Broken && !isAdapter(c) || c.Salvageable, worker.Convert)
 	offer(isFull(c), worker.Extract, worker.Merge, worker.Check)
+	offer(c.MayRun || len(s.Partners(worker.Try)) > 0 && !c.Broken, worker.Try)
 	offer(true, worker.Inspect)
 	offer(c.HasState || c.HasHistory, worker.Health)
 	offer(c.Resumable, worker.Resume)
@@ -105,6 +106,9 @@ func (s *State) reconsider(q worker.Query, r *core.Report) {
 		return
 	}
 	s.Fields[PartnerOf(worker.Check)] = NoPartner
+	if !isAdapter(s.Current) {
+		s.Fields[PartnerOf(worker.Try)] = NoPartner
+	}
 	if !isAdapter(s.Current) || s.Current.HasState {
 		s.Notice = fmt.Sprintf("Opened beside %s, which it does not fit. The last tab says why.", human.Clip(s.Partner(q.Job).Name, 80))
 		s.Jobs = append(slices.DeleteFunc(s.Jobs, func(job worker.Job) bool { return job == q.Job }), q.Job)
@@ -119,6 +123,8 @@ func canPair(job worker.Job, c, e *worker.Entry) bool {
 		return !c.Broken && !e.Broken && !canPair(worker.Merge, c, e)
 	case worker.Merge:
 		return isAdapter(c) && isBase(e) || isBase(c) && isAdapter(e)
+	case worker.Try:
+		return canPair(worker.Merge, c, e) && (c.MayRun || e.MayRun)
 	case worker.Load:
 		return isAdapter(c) && isFull(e) || isFull(c) && isAdapter(e)
 	case worker.Check:
@@ -158,6 +164,9 @@ func (s *State) neighbours() []*worker.Entry {
 // Partner returns the checkpoint that a job takes beside the current one, or nil.
 func (s *State) Partner(job worker.Job) *worker.Entry {
 	chosen, partners := s.Fields[PartnerOf(job)], s.Partners(job)
+	if job == worker.Try {
+		chosen = cmp.Or(chosen, s.Fields[PartnerOf(worker.Merge)])
+	}
 	if len(partners) == 0 || chosen == NoPartner {
 		return nil
 	}
@@ -167,6 +176,9 @@ func (s *State) Partner(job worker.Job) *worker.Entry {
 // Pair returns the checkpoints of the visible job, as in [worker.Query]. With may be nil.
 func (s *State) Pair() (of, with *worker.Entry) { return s.pair(s.Job) }
 
+// startsFromModel reports whether a job takes a model first and its adapter second.
+func startsFromModel(job worker.Job) bool { return job.Writes() || job == worker.Try }
+
 func (s *State) pair(job worker.Job) (of, with *worker.Entry) {
 	of, with = s.Current, s.Partner(job)
 	if with == nil {
@@ -174,7 +186,7 @@ func (s *State) pair(job worker.Job) (of, with *worker.Entry) {
 	}
 	entries := s.Entries()
 	older := isEarlier(with, of) || !isEarlier(of, with) && slices.Index(entries, with) < slices.Index(entries, of)
-	if job.Writes() && isAdapter(of) || job == worker.Compare && older != s.Fields.On(Swap) {
+	if startsFromModel(job) && isAdapter(of) || job == worker.Compare && older != s.Fields.On(Swap) {
 		return with, of
 	}
 	return of, with

@@ -4,6 +4,7 @@ import (
 	"cmp"
 
 	"depickle/app/internal/worker"
+	"depickle/core"
 	"depickle/core/export"
 	"depickle/core/ghost"
 	"depickle/core/lora"
@@ -13,9 +14,15 @@ import (
 
 var (
 	loraJobs   = jobs{worker.Check, worker.Extract, worker.Load, worker.Merge}
-	scaledJobs = jobs{worker.Check, worker.Extract, worker.Merge}
+	scaledJobs = jobs{worker.Check, worker.Extract, worker.Merge, worker.Try}
 	modelJobs  = jobs{worker.Convert, worker.Merge}
+
+	describingJobs = jobs{worker.Convert, worker.Try} // have to know what a model is
+	applyingJobs   = jobs{worker.Merge, worker.Try}   // add an adapter's update to it
 )
+
+// defaultTokens is more than the command line's, since here a text can be stopped, and a token may be one character.
+const defaultTokens = 200
 
 // options has all that the page knows of each option, in the order of their controls.
 var options = []Option{
@@ -28,11 +35,12 @@ var options = []Option{
 
 	subtree(Select, "Weights", jobs{worker.Convert}, inputs.first, func(q *worker.Query, path string) { q.Convert.Select = path }),
 	subtree(LoRASelect, "Weights", loraJobs, inputs.first, func(q *worker.Query, path string) { q.LoRA.Select = path }),
+	subtree(TrySelect, "Weights", jobs{worker.Try}, inputs.first, func(q *worker.Query, path string) { q.Convert.Select = path }),
 	subtree(SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, func(q *worker.Query, path string) { q.Compare.SelectA = path }),
 	subtree(SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, func(q *worker.Query, path string) { q.Compare.SelectB = path }),
 
 	{
-		Field: option.MasterWeights, Label: "Master weights", Help: "Take DeepSpeed’s float32 weights.", Jobs: jobs{worker.Convert},
+		Field: option.MasterWeights, Label: "Master weights", Help: "Take DeepSpeed’s float32 weights.", Jobs: describingJobs,
 		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.MasterWeights = true }),
 	},
 	{
@@ -43,34 +51,34 @@ var options = []Option{
 
 	// What a model's files may leave open.
 	{
-		Field: NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: jobs{worker.Convert},
+		Field: NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: describingJobs,
 		read: as(whole, func(q *worker.Query, n int64) { q.Convert.NHead = n }),
 		idle: isPlain, neededBy: "need-n-head", answeredBy: "config.json",
 	},
 	{
-		Field: option.Activation, Label: "Activation", Help: "The weights do not tell.", Jobs: jobs{worker.Convert},
+		Field: option.Activation, Label: "Activation", Help: "The weights do not tell.", Jobs: describingJobs,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, read: as(word, func(q *worker.Query, name string) { q.Convert.Activation = name }),
 		idle: isPlain, answeredBy: "config.json", ofPair: true,
 	},
 	{
-		Field: option.RopeTheta, Label: "Rotary base", Help: "10000 for Llama 2, 500000 for Llama 3.", Jobs: jobs{worker.Convert},
+		Field: option.RopeTheta, Label: "Rotary base", Help: "10000 for Llama 2, 500000 for Llama 3.", Jobs: describingJobs,
 		read: as(number, func(q *worker.Query, x float64) { q.Convert.RopeTheta = x }),
 		idle: isPlain, neededBy: "need-rope-theta", answeredBy: "params.json", ofPair: true,
 	},
 	{
-		Field: option.RopeFactor, Label: "Rotary scaling factor", Help: "1 means no scaling.", Jobs: jobs{worker.Convert},
+		Field: option.RopeFactor, Label: "Rotary scaling factor", Help: "1 means no scaling.", Jobs: describingJobs,
 		read: as(number, func(q *worker.Query, x float64) { q.Convert.RopeFactor = x }),
 		idle: isPlain, neededBy: "need-rope-factor", answeredBy: "config.json", ofPair: true,
 	},
 	{
-		Field: option.NormEps, Label: "Norm epsilon", Help: "In place of the one that is assumed.", Jobs: jobs{worker.Convert},
+		Field: option.NormEps, Label: "Norm epsilon", Help: "In place of the one that is assumed.", Jobs: describingJobs,
 		Placeholder: "1e-5", read: as(number, func(q *worker.Query, x float64) { q.Convert.NormEps = x }),
 		idle: isPlain, answeredBy: "params.json", ofPair: true,
 	},
 
 	// What an adapter's files may leave open.
 	{
-		Field: Adapter, Label: "Adapter name", Help: "Of those in the file.", Jobs: loraJobs,
+		Field: Adapter, Label: "Adapter name", Help: "Of those in the file.", Jobs: append(jobs{worker.Try}, loraJobs...),
 		Kind: Menu, Choices: []Choice{{"", "Choose…"}}, found: func(in inputs) []string { return in.adapter().LoRA.Adapters },
 		read:    as(word, func(q *worker.Query, name string) { q.LoRA.Adapter = name }),
 		offered: func(in inputs) bool { return len(in.adapter().LoRA.Adapters) > 1 }, neededBy: "lora-adapter", ofPair: true,
@@ -86,18 +94,18 @@ var options = []Option{
 		offered: lacksScale, idle: keepsNames, answeredBy: "adapter_config.json", ofPair: true,
 	},
 	{
-		Field: option.Strength, Label: "Strength", Help: "Multiplies the update.", Placeholder: "1", Jobs: jobs{worker.Merge},
+		Field: option.Strength, Label: "Strength", Help: "Multiplies the update.", Placeholder: "1", Jobs: applyingJobs,
 		read:    as(number, func(q *worker.Query, strength float64) { q.LoRA.Strength = &strength }),
-		offered: always, ofPair: true,
+		offered: func(in inputs) bool { return in.with != nil || isFull(in.of) }, ofPair: true,
 	},
 	{
-		Field: Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: jobs{worker.Merge}, Kind: Menu,
+		Field: Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: applyingJobs, Kind: Menu,
 		Choices:  []Choice{{"", "Choose…"}, {string(lora.LayoutLinear), "linear: out × in"}, {string(lora.LayoutConv1D), "conv1d: in × out"}},
 		read:     as(word, func(q *worker.Query, layout string) { q.LoRA.Layout = lora.Layout(layout) }),
 		neededBy: "lora-layout", ofPair: true,
 	},
 	{
-		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge},
+		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge, worker.Try},
 		Kind: Proposal, Accept: AcceptRename,
 		read:   as(lora.ParseRename, func(q *worker.Query, rename *lora.Rename) { q.LoRA.Rename = rename }),
 		ofPair: true,
@@ -127,10 +135,10 @@ var options = []Option{
 		offered: func(in inputs) bool { return in.of.OffersFolder }, idle: isPlain, preset: readyFolder,
 	},
 	{
-		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: jobs{worker.Convert},
+		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: describingJobs,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}, {option.TokenizerGPT2, "GPT-2’s"}, {option.TokenizerNone, "None"}},
 		read:    as(word, func(q *worker.Query, choice string) { q.Convert.Tokenizer = choice }),
-		offered: func(in inputs) bool { return in.of.IsGPT2 }, idle: isPlain,
+		offered: func(in inputs) bool { return in.of.IsGPT2 && in.job == worker.Convert }, idle: isPlain,
 	},
 	{
 		Field: Plain, Label: "Keep names and layout", Help: "Export it as it is, not as a Hugging Face GPT-2.", Jobs: jobs{worker.Convert},
@@ -140,6 +148,28 @@ var options = []Option{
 	{
 		Field: Strict, Label: "Strict", Help: "Fail on missing and unexpected keys.", Jobs: jobs{worker.Load},
 		Kind: Switch, read: on(func(q *worker.Query) { q.LoRA.Strict = true }),
+		offered: always,
+	},
+
+	// Generating.
+	{
+		Field: Tokens, Label: "New tokens", Help: "At most.", Jobs: jobs{worker.Generate},
+		Placeholder: spell[int64](defaultTokens), read: as(whole, func(q *worker.Query, n int64) { q.Run.Tokens = int(n) }),
+		offered: always,
+	},
+	{
+		Field: Temperature, Label: "Temperature", Help: "0 takes the likeliest.", Jobs: jobs{worker.Generate},
+		Placeholder: spell(core.DefaultRunOptions().Temperature), read: as(number, func(q *worker.Query, x float64) { q.Run.Temperature = x }),
+		offered: always,
+	},
+	{
+		Field: TopK, Label: "Top-k", Help: "Draws from so many.", Jobs: jobs{worker.Generate},
+		Placeholder: "All", read: as(whole, func(q *worker.Query, n int64) { q.Run.TopK = int(n) }),
+		offered: always,
+	},
+	{
+		Field: Seed, Label: "Seed", Help: "Repeats a text.", Jobs: jobs{worker.Generate},
+		Placeholder: "New each time", read: as(whole, func(q *worker.Query, n int64) { q.Run.Seed = uint64(n) }),
 		offered: always,
 	},
 
@@ -182,8 +212,16 @@ func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Ent
 		Field: field, Label: label, Help: "The part of the file to take.", Jobs: in, holder: holder, answers: option.Select,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, found: func(in inputs) []string { return holder(in).Summary.Candidates },
 		read:    as(word, set),
-		offered: func(in inputs) bool { return len(holder(in).Branches) > 0 }, ofPair: field != Select,
+		offered: func(in inputs) bool { return hasParts(in.job, holder(in)) }, ofPair: field != Select,
 	}
+}
+
+// hasParts reports whether there is something to choose. Only whole models run.
+func hasParts(job worker.Job, e *worker.Entry) bool {
+	if job == worker.Try {
+		return len(e.Summary.Candidates) > 1
+	}
+	return len(e.Branches) > 0
 }
 
 // inputs is what decides whether an option is of use.
@@ -205,7 +243,7 @@ func (in inputs) adapter() *worker.Entry {
 }
 
 func always(inputs) bool        { return true }
-func isPlain(in inputs) bool    { return in.fields.On(Plain) }
+func isPlain(in inputs) bool    { return in.job == worker.Convert && in.fields.On(Plain) }
 func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
 
 // readyFolder starts on the transformers folder where the files answer every question. Another subtree may be no such model.

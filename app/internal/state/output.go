@@ -64,8 +64,7 @@ func (s *State) write() {
 	folder := s.wish.folder
 	s.wish = nil
 	q, mistakes := s.query(s.Job)
-	if len(mistakes) > 0 {
-		s.focus("#" + string(slices.Min(slices.Collect(maps.Keys(mistakes)))))
+	if s.focusMistake(mistakes) {
 		return
 	}
 	planned := s.Report(s.Job)
@@ -80,6 +79,14 @@ func (s *State) write() {
 	s.discard((*Outcome).Taken)
 	s.start(worker.Request{Query: &q, Write: true}, folder)
 	s.focus("#" + ProgressID) // On "Cancel", a second Enter would undo the first.
+}
+
+// focusMistake reports whether there is one.
+func (s *State) focusMistake(mistakes map[Field]string) bool {
+	if len(mistakes) > 0 {
+		s.focus("#" + string(slices.Min(slices.Collect(maps.Keys(mistakes)))))
+	}
+	return len(mistakes) > 0
 }
 
 // TooLarge says why this browser cannot stage the planned output for download, if so.
@@ -139,6 +146,13 @@ func (s *State) saveReport() {
 		s.host.DownloadText(reportName(s.Job), worker.ReportFile(o.Report))
 		return
 	}
+	if s.Running() != "" {
+		return
+	}
+	if tried := s.Tried(s.lastTried); s.Job == worker.Try && tried != nil {
+		s.saveTried(tried)
+		return
+	}
 	job := s.Job
 	if job == worker.Convert && s.Problem() == "" {
 		job = worker.Inspect
@@ -146,6 +160,16 @@ func (s *State) saveReport() {
 	if q, mistakes := s.query(job); len(mistakes) == 0 {
 		s.start(worker.Request{Query: &q, AsFile: true}, nil)
 	}
+}
+
+// saveTried asks the worker only for a score, of which the page has just the start. Generating again would take as long again.
+func (s *State) saveTried(tried *Tried) {
+	if tried.Job == worker.Generate {
+		s.host.DownloadText(reportName(tried.Job), worker.ReportFile(tried.Report))
+		return
+	}
+	s.start(worker.Request{Query: &tried.Query, AsFile: true}, nil)
+	s.line.model = tried.Model().Key()
 }
 
 func reportName(job worker.Job) string { return "depickle-" + string(job) + ".json" }

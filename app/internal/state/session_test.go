@@ -51,7 +51,7 @@ type host struct{ s *session }
 func (h host) Send(body []byte, given []browser.File, _ *browser.Folder) {
 	var files []source.File
 	for _, f := range given {
-		files = append(files, source.File{Name: f.Name, Size: f.Size, ReaderAt: h.s.files[f.ID]})
+		files = append(files, source.File{Name: f.Name, Size: h.s.files[f.ID].Size, ReaderAt: h.s.files[f.ID]})
 	}
 	h.s.sent++
 	dir := filepath.Join(h.s.scratch, strconv.Itoa(h.s.sent))
@@ -72,6 +72,7 @@ func (h host) Discard(...browser.Output)             { h.s.clears++ }
 func (host) Copy(string)                             {}
 func (host) Download(...browser.Output)              {}
 func (host) Focus(string)                            {}
+func (host) FocusIfLost(string)                      {}
 func (host) PickFolder()                             {}
 func (host) Reveal(string)                           {}
 func (host) SaveOffline()                            {}

@@ -21,6 +21,7 @@ type Host interface {
 	Download(outputs ...browser.Output)
 	DownloadText(name string, text []byte)
 	Focus(selector string)
+	FocusIfLost(selector string)
 	OpenSample(name string)
 	PickFolder()
 	Reveal(selector string)
@@ -41,6 +42,7 @@ type State struct {
 	Job     worker.Job    // the visible screen
 	Fields  Fields
 	Inspector
+	Trial
 
 	Task    *Task  // what the worker is busy with
 	Notice  string // what the last drop or cancel did
@@ -57,6 +59,8 @@ type State struct {
 	guessed  bool                // Job was not the user's choice
 	used     map[worker.Ref]bool // adapters that have been merged or loaded
 	typed    map[Field]bool      // paths that the user spells out instead of choosing them
+
+	lastTried worker.Job // whose report "Try it" downloads
 
 	desks map[worker.Ref]desk
 	seen  map[worker.Ref]int // by clock, when each checkpoint was last dropped or shown
@@ -107,9 +111,10 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	}
 	s.forgetClosed()
 	s.advance()
-	// Scrolling comes with every frame, and shows nothing new until the rows arrive.
+	// Scrolling comes with every frame, and shows nothing new until the rows arrive. What is typed shows by itself.
 	action, _ := event.(browser.Action)
-	return Action(action.Name) != Scroll
+	name := Action(action.Name)
+	return name != Scroll && name != TypePrompt && (name != TypeText || len(action.Value) > LongText)
 }
 
 // Rendered does what has to wait until the document shows this state.

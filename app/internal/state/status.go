@@ -95,6 +95,7 @@ var activities = map[worker.Job]string{
 	worker.Resume:  "Opening each part",
 	worker.Compare: "Comparing",
 	worker.Check:   "Checking the adapter",
+	worker.Try:     "Opening the model",
 }
 
 // Activity says in a few words what the worker is doing.
@@ -106,9 +107,11 @@ func (t *Task) Activity() string {
 		return "Listing the files"
 	case r.AsFile:
 		return "Writing the report"
-	case r.Write && t.Progress != nil:
+	case t.Stopping:
+		return "Stopping"
+	case (r.Write || r.Query.Job.RunsModel()) && t.Progress != nil:
 		return t.Progress.Stage
-	case r.Write:
+	case r.Write || r.Query.Job.RunsModel():
 		return "Starting"
 	case r.Query.Job.Writes():
 		return "Planning"

@@ -14,6 +14,7 @@ import (
 // A Task is the one request that the user waits for.
 type Task struct {
 	Progress *worker.Progress // nil until the worker has been at it for a moment
+	Stopping bool             // the worker has been asked to stop its model
 
 	request  worker.Request
 	subject  string        // the files that are being opened
@@ -42,6 +43,9 @@ type line struct {
 	lookup   *worker.Request
 	rows     worker.RowsQuery // the last that this worker was asked
 	listings []listing        // oldest first
+
+	model        string // the key of the one that this worker has run, if any
+	holdsWeights bool   // and whether it has loaded that
 }
 
 // Report returns the latest report of a job on the checkpoints on screen, or nil.
@@ -81,7 +85,7 @@ func (s *State) Locked() bool { return s.Writing() || s.Opening() }
 
 // Outdated reports whether the screen is about to give way to that of other files or options.
 func (s *State) Outdated() bool {
-	if task := s.Awaited(); task == nil || s.Writing() || task.request.AsFile {
+	if task := s.Awaited(); task == nil || s.Writing() || task.request.AsFile || s.Running() != "" {
 		return false
 	}
 	return s.Opening() || s.Job != worker.Inspect && s.Report(s.Job) != nil
@@ -116,6 +120,9 @@ func (s *State) isAnswered(q worker.Query) bool { return s.results[slotOf(q)].qu
 
 // advance starts whatever the page needs next.
 func (s *State) advance() {
+	if !s.Opening() && len(s.drops) == 0 {
+		s.leaveModel()
+	}
 	switch {
 	case s.Opening():
 	case len(s.drops) > 0:
@@ -123,7 +130,7 @@ func (s *State) advance() {
 		s.drops = s.drops[1:]
 		s.open(files, s.completable(files), 0)
 	case s.Current == nil || s.Stopped:
-	case s.Task != nil && (s.Task.request.Write || s.Task.request.AsFile):
+	case s.Task != nil && (s.Task.request.Write || s.Task.request.AsFile) || s.Running() != "":
 	default:
 		s.askForScreen()
 		s.lookUp()
@@ -143,6 +150,8 @@ func (s *State) askForScreen() {
 	}
 	if s.wish != nil {
 		s.write()
+	} else if s.wanted != "" {
+		s.runModel()
 	}
 }
 
@@ -174,7 +183,7 @@ func openRequest(set int, files []browser.File) worker.Request {
 
 func (s *State) start(request worker.Request, folder *browser.Folder) {
 	s.remindWorker()
-	s.Task = &Task{request: s.send(request, nil, folder)}
+	s.Task = &Task{request: s.send(request, filesFor(request.Query), folder)}
 }
 
 // remindWorker gives a new worker the sets that its predecessor had open.
@@ -210,6 +219,9 @@ func (s *State) replied(body []byte) {
 	case task == nil || reply.ID != task.request.ID: // Nobody waits for it any more.
 	case reply.Progress != nil:
 		task.Progress = reply.Progress
+		if more := reply.Progress.Written; more != nil {
+			s.Stream = worker.Written{Text: s.Stream.Text + more.Text, Base: s.Stream.Base + more.Base}
+		}
 	default:
 		s.Task = nil
 		s.finished(task, reply)
@@ -224,6 +236,8 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 		s.written(task, reply)
 	case request.AsFile:
 		s.host.DownloadText(reportName(request.Query.Job), reply.File)
+	case request.Query.Job.RunsModel():
+		s.ranModel(*request.Query, reply)
 	default:
 		s.results[slotOf(*request.Query)] = result{*request.Query, reply}
 		s.reconsider(*request.Query, reply.Report)
@@ -234,6 +248,11 @@ func (s *State) cancel() {
 	if s.Awaited() == nil || s.Task.hasCommitted() {
 		return
 	}
+	if s.Running() != "" {
+		s.stopModel()
+		return
+	}
+	s.wanted = ""
 	request := s.Awaited().request
 	s.stopListing()
 	s.restartWorker()
@@ -261,7 +280,7 @@ func (s *State) restartWorker() {
 
 func (s *State) workerGone() {
 	s.Task, s.wish, s.drops, s.line.known, s.line.lookup = nil, nil, nil, nil, nil
-	s.line.rows = worker.RowsQuery{}
+	s.line.rows, s.line.model, s.line.holdsWeights = worker.RowsQuery{}, "", false
 }
 
 // crashed waits for the user, since asking again at once might crash again for ever.
@@ -271,6 +290,7 @@ func (s *State) crashed(err error) {
 		s.host.Discard(s.Task.saved.Outputs...)
 	}
 	s.workerGone()
+	s.wanted = ""
 	if busy {
 		s.failure, s.Stopped, s.Scanning, s.Picked = finding.Sentence(err.Error()), true, false, nil
 		s.focus("#" + ProblemID)

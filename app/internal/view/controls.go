@@ -14,8 +14,12 @@ import (
 // controls lays out the options of the visible job, which stay as they are while files are opened or written.
 // The menu of its second checkpoint, if there is one, comes first.
 func controls(s *state.State, first ...Node) Node {
+	return controlsOf(s, s.Controls(), first...)
+}
+
+func controlsOf(s *state.State, list []state.Option, first ...Node) Node {
 	children := first
-	for _, o := range s.Controls() {
+	for _, o := range list {
 		children = append(children, optionControl(s, o))
 	}
 	if !slices.ContainsFunc(children, func(n Node) bool { return n != nil }) {
@@ -32,7 +36,7 @@ func optionControl(s *state.State, o state.Option) Node {
 		return checkbox(s, o)
 	case state.Menu:
 		return control(s, o, Select, options(o.Choices, s.Value(o)),
-			If(len(o.More) > 0, OptGroup(Attr("label", "Other parts"), options(o.More, s.Fields[o.Field]))))
+			If(len(o.More) > 0, OptGroup(Attr("label", "Other parts"), options(o.More, s.Value(o)))))
 	default:
 		return nil // A proposal stands beside its remedy.
 	}
@@ -57,7 +61,7 @@ func textField(s *state.State, o state.Option) Node {
 		return Group{Input(Group(attributes), List(list)), DataList(ID(list), options(o.Choices, ""))}
 	}
 	return control(s, o, input,
-		Type("text"), Value(s.Fields[o.Field]), Placeholder(o.Placeholder), AutoComplete("off"), Attr("spellcheck", "false"))
+		Type("text"), Value(s.Value(o)), Placeholder(o.Placeholder), AutoComplete("off"), Attr("spellcheck", "false"))
 }
 
 func options(choices []state.Choice, chosen string) Node {
@@ -69,7 +73,7 @@ func options(choices []state.Choice, chosen string) Node {
 func checkbox(s *state.State, o state.Option) Node {
 	id := string(o.Field)
 	return Div(Class("control check"), Data("key", id),
-		Label(Input(ID(id), testID(id), Type("checkbox"), If(s.Fields.On(o.Field), Checked()),
+		Label(Input(ID(id), testID(id), Type("checkbox"), If(s.Value(o) != "", Checked()),
 			Data("on-change", string(state.Tick)), Data("arg", id), Aria("describedby", id+"-help")), Text(o.Label)),
 		P(ID(id+"-help"), Class("caption"), Text(o.Help)),
 	)

@@ -13,6 +13,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/core/ghost"
+	"depickle/core/lora"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
@@ -32,17 +33,29 @@ func healthScreen(s *state.State) Node {
 	}
 	g := r.Ghost
 	if g.Verdict == ghost.Skip && g.History != nil { // The curves are all that there is to see.
-		return Group{problem(s), history(g.History), card("What the trainer recorded", snapshot(g), findings(s, r), caption(g.Summary))}
+		return Group{problem(s), history(g.History), card("What the trainer recorded", snapshot(g), findings(s, r), caption(g.Summary), towardsTrying(s))}
 	}
 	return Group{
 		problem(s),
-		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary), snapshot(g), findings(s, r)),
+		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary), snapshot(g), findings(s, r), towardsTrying(s)),
 		rule(s, g),
 		history(g.History),
 		layerBars(g.Bars),
 		momentMap(g.HeatMap),
 		parameters(g),
 	}
+}
+
+// towardsTrying points to the one measure that tells whether training has helped.
+func towardsTrying(s *state.State) Node {
+	const why = "Whether it has learned shows only in its loss on a text of yours. "
+	switch {
+	case slices.Contains(s.Jobs, worker.Try):
+		return P(Text(why), button("link", "Score a text", click(state.Show, string(worker.Try)), testID("health-try")))
+	case s.Current.LoRA.Role == lora.RoleAdapter && len(s.Partners(worker.Merge)) == 0:
+		return P(Text(why + "Drop its base model to measure that under “Try it”."))
+	}
+	return nil
 }
 
 // healthInBrief tells on another job's screen how the adapter trained.

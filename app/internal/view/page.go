@@ -64,7 +64,7 @@ func announcement(s *state.State) string {
 	case s.Verified() != nil:
 		return "The output has passed every check."
 	}
-	return cmp.Or(s.Question(), conclusion(s.Report(s.Job)), s.Current.Summary.Line)
+	return cmp.Or(s.Question(), triedInBrief(s), conclusion(s.Report(s.Job)), s.Current.Summary.Line)
 }
 
 func conclusion(r *core.Report) string {

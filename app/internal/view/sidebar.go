@@ -87,6 +87,7 @@ func rolesOf(s *state.State) map[*worker.Entry]string {
 	}
 	roles := map[worker.Job][2]string{
 		worker.Compare: {"A", "B"}, worker.Merge: {"Base", "Adapter"}, worker.Load: {"Full state", "Adapter"}, worker.Check: {"Adapter", "Base"},
+		worker.Try: {"Base", "Adapter"},
 	}[s.Job]
 	return map[*worker.Entry]string{of: roles[0], with: roles[1]}
 }

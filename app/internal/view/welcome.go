@@ -11,9 +11,9 @@ import (
 type sample struct{ name, title, about string }
 
 var samples = []sample{
-	{"nanogpt-run", "Convert a model", "A nanoGPT checkpoint becomes a folder that transformers loads."},
+	{"nanogpt-run", "Convert and run a model", "A tiny nanoGPT tells a tale here, and becomes a folder that transformers loads."},
 	{"trained-adapter", "Judge a training run", "A LoRA adapter with its optimizer state: is it worth evaluating?"},
-	{"base-and-adapter", "Merge an adapter", "A sharded Llama and its adapter become one verified model."},
+	{"base-and-adapter", "Merge an adapter", "See what an adapter changes in a sharded Llama, and make them one verified model."},
 }
 
 func welcome(s *state.State) Node {

@@ -15,13 +15,13 @@ import (
 var jobNames = map[worker.Job]string{
 	worker.Convert: "Convert", worker.Inspect: "Inspect", worker.Health: "Training health", worker.Resume: "Resume",
 	worker.Compare: "Compare", worker.Check: "Check adapter", worker.Extract: "Extract adapter",
-	worker.Load: "Load adapter", worker.Merge: "Merge",
+	worker.Load: "Load adapter", worker.Merge: "Merge", worker.Try: "Try it",
 }
 
 var screens = map[worker.Job]func(*state.State) Node{
 	worker.Convert: convertScreen, worker.Inspect: inspectScreen, worker.Health: healthScreen, worker.Resume: resumeScreen,
 	worker.Compare: compareScreen, worker.Check: checkScreen, worker.Extract: extractScreen,
-	worker.Load: loadScreen, worker.Merge: mergeScreen,
+	worker.Load: loadScreen, worker.Merge: mergeScreen, worker.Try: tryScreen,
 }
 
 func workspace(s *state.State) Node {
@@ -33,7 +33,8 @@ func workspace(s *state.State) Node {
 					H1(landmark(state.HeadingID), Title(human.Printable(s.Current.Name)), text(shorten(s.Current.Name))),
 					P(Class("line"), testID("summary"), text(s.Current.Summary.Line)),
 				),
-				button("plain small", "Download report", click(state.SaveReport), testID("download-report"), If(s.Locked(), Disabled())),
+				button("plain small", "Download report", click(state.SaveReport), testID("download-report"),
+					If(s.Locked() || s.Running() != "", Disabled())),
 			),
 			notice(s),
 			replaced(s),
@@ -48,7 +49,11 @@ func workspace(s *state.State) Node {
 
 func jobs(s *state.State) Node {
 	return Nav(Class("jobs"), Aria("label", "What to do"), Map(s.Jobs, func(job worker.Job) Node {
-		return Button(Type("button"), click(state.Show, string(job)), ID(state.TabID(job)), testID(state.TabID(job)),
+		hook := state.TabID(job)
+		if job == worker.Try {
+			hook = string(job)
+		}
+		return Button(Type("button"), click(state.Show, string(job)), ID(state.TabID(job)), testID(hook),
 			If(job == s.Job, Aria("current", "page")), If(s.Writing(), Disabled()), Text(jobNames[job]))
 	}))
 }
@@ -86,13 +91,14 @@ func replaced(s *state.State) Node {
 
 // problem shows why the visible job cannot go on: a failure, or a question for the user.
 func problem(s *state.State, remedies ...Node) Node {
-	retry := If(s.Stopped && s.Current != nil && (!s.Job.Writes() || s.Report(s.Job) == nil),
+	retry := If(s.Stopped && s.Current != nil && (!s.Job.Writes() && s.Job != worker.Try || s.Report(s.Job) == nil),
 		button("plain", "Try again", click(state.Retry), testID("retry")))
 	switch {
 	case s.Problem() != "":
 		return callout(bad, Group{landmark(state.ProblemID), Role("alert")}, P(testID("error"), remedy(s, s.Problem(), s.Asked()...)), Group(remedies), retry)
 	case s.Current != nil && s.Question() != "":
-		return callout(caution, testID("question"), P(remedy(s, s.Question(), s.Asked()...)))
+		return callout(caution, testID("question"), P(remedy(s, s.Question(), s.Asked()...)),
+			If(worker.LacksTokenizer(s.Report(s.Job)), P(Text("Drop it anywhere on this page, or "), button("link", "choose it", Data("pick", "files")), Text("."))))
 	case s.Stopped:
 		return callout(neutral, nil, P(Text("This was stopped before it had an answer.")), retry)
 	}

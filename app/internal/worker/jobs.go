@@ -75,6 +75,9 @@ func abridge(whole *core.Report) *core.Report {
 			r.Compare.Groups[i].Tensors = Abridged(group.Tensors)
 		}
 	}
+	if r.Score != nil {
+		r.Score = abridgeScore(r.Score)
+	}
 	return &r
 }
 

@@ -22,7 +22,7 @@ import (
 // A Job is something that can be done with a checkpoint.
 type Job string
 
-// The jobs. Each but Preview has a screen.
+// The jobs.
 const (
 	Convert Job = "convert"
 	Inspect Job = "inspect"
@@ -33,8 +33,17 @@ const (
 	Extract Job = "extract"
 	Load    Job = "load"
 	Merge   Job = "merge"
-	Preview Job = "preview"
+	Try     Job = "try"
+
+	// These have no screen of their own.
+	Preview  Job = "preview"
+	Generate Job = "generate"
+	Score    Job = "score"
+	Rank     Job = "rank" // scores every checkpoint of a run
 )
+
+// RunsModel reports whether the job computes with the model that Try opens.
+func (j Job) RunsModel() bool { return j == Generate || j == Score || j == Rank }
 
 // Writes reports whether the job ends in files.
 func (j Job) Writes() bool { return j == Convert || j == Extract || j == Load || j == Merge }
@@ -45,7 +54,7 @@ type Ref struct{ Set, Index int }
 // A Query is a job with all that its answer depends on.
 type Query struct {
 	Job Job
-	// Of and With are a model and an adapter for Load and Merge, an adapter and its
+	// Of and With are a model and an adapter for Load, Merge and Try, an adapter and its
 	// base for Check, and A and B for Compare. Other jobs have only Of.
 	Of, With Ref
 
@@ -56,13 +65,18 @@ type Query struct {
 	LoRA    lora.Options    `json:",omitzero"`
 	Scan    bool            `json:",omitzero"` // of Inspect
 	Tensor  int             `json:",omitzero"` // the row that Preview shows
+
+	Run      core.RunOptions `json:",omitzero"`
+	Text     string          `json:",omitzero"` // to score
+	TextFile int             `json:",omitzero"` // in its place, the ID of the file that comes with the request
+	Series   []Ref           `json:",omitzero"` // the checkpoints to rank
 }
 
 // Key is the same for queries that have the same answer.
 func (q Query) Key() string { return string(marshal(q)) }
 
-// A Request asks for one of Open, Query, Rows and Browse. An Open or a Query
-// cancels the query that is still running.
+// A Request asks for one of Open, Query, Rows, Browse and Stop. An Open, a Query
+// or a Stop cancels the query that is still running. Only that query answers a Stop.
 type Request struct {
 	ID   int
 	Keep []int // the sets that are still open
@@ -74,6 +88,7 @@ type Request struct {
 	Rows   *RowsQuery
 	Faults []Row // what a scan found, with the first Rows about its checkpoint
 	Browse *BrowseQuery
+	Stop   bool
 }
 
 // Open makes a set of the files that come with the request.
@@ -116,6 +131,7 @@ type Entry struct {
 	HasHistory bool // a log of the loss, which can be drawn without an optimizer
 	Resumable  bool
 	IsGPT2     bool
+	MayRun     bool
 	LoRA       lora.Contents
 
 	// OffersFolder is set if it becomes a transformers folder on request, and FolderIsReady if that needs no answers.
@@ -136,12 +152,16 @@ type Reply struct {
 	Rows     *Rows
 	Branches *Branches
 	File     []byte `json:"-"`
+
+	Examples  *Examples  // of Try
+	Standings []Standing // of Rank
 }
 
 // Progress says how far the current stage has come, and in what time.
 type Progress struct {
 	core.Progress
 	Elapsed time.Duration
+	Written *Written // while generating, when Done and Total count tokens
 }
 
 // Encode returns the body of a message to the worker.

@@ -102,7 +102,7 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 			e.Dangerous = append(e.Dangerous, global.Name)
 		}
 	}
-	e.Branches = branchesOf(c)
+	e.Branches, e.MayRun = branchesOf(c), e.LoRA.Role != lora.RoleAdapter && core.MayRun(c)
 	weights, err := c.Weights("")
 	if err == nil && preferredOf(weights) != "" {
 		e.Preferred = preferredOf(weights)

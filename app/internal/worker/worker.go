@@ -19,11 +19,15 @@ const progressInterval = 250 * time.Millisecond
 
 // A Worker answers the page's requests.
 type Worker struct {
+	// Yield lets requests in that came during a computation, where they cannot come at any time.
+	Yield func()
+
 	send func(body []byte)
 	sets map[int]*set
 	stop func() // ends the running query, and waits for it
 	// table is sorted and filtered once, and then read window by window.
-	table table
+	table  table
+	opened openModel
 
 	mu      sync.Mutex
 	answers map[Job]answer // the latest of each job
@@ -36,7 +40,7 @@ type answer struct {
 
 // New returns a worker that passes its replies to send, possibly from several goroutines.
 func New(send func(body []byte)) *Worker {
-	return &Worker{send: send, sets: map[int]*set{}, stop: func() {}, answers: map[Job]answer{}}
+	return &Worker{Yield: func() {}, send: send, sets: map[int]*set{}, stop: func() {}, answers: map[Job]answer{}}
 }
 
 // Handle takes the next request. A query goes on in the background, so that the
@@ -50,7 +54,10 @@ func (w *Worker) Handle(body []byte, files []source.File, sink source.Sink) {
 	reply := Reply{ID: r.ID}
 	switch {
 	case r.Query != nil:
-		w.start(r, sink)
+		w.start(r, files, sink)
+		return
+	case r.Stop:
+		w.stop()
 		return
 	case r.Open != nil:
 		w.stop()
@@ -87,31 +94,47 @@ func (w *Worker) checkpoint(ref Ref) *checkpoint.Checkpoint {
 	return s.checkpoints[ref.Index]
 }
 
-func (w *Worker) start(r Request, sink source.Sink) {
+// inputs are what a query works on. They are looked up before it starts, since later requests change the sets.
+type inputs struct {
+	of, with *checkpoint.Checkpoint
+	series   []*checkpoint.Checkpoint
+	files    []source.File
+}
+
+func (w *Worker) start(r Request, files []source.File, sink source.Sink) {
 	w.stop()
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	w.stop = func() { cancel(); running.Wait() }
-	of, with := w.checkpoint(r.Query.Of), w.checkpoint(r.Query.With)
+	in := inputs{of: w.checkpoint(r.Query.Of), with: w.checkpoint(r.Query.With), files: files}
+	for _, ref := range r.Query.Series {
+		in.series = append(in.series, w.checkpoint(ref))
+	}
 	running.Go(func() {
 		began := time.Now()
-		reply := w.answer(core.WithProgress(ctx, w.progressOf(r.ID)), r, of, with, sink)
+		reply := w.answer(core.WithProgress(ctx, w.progressOf(r.ID)), r, in, sink)
 		reply.ID, reply.Took = r.ID, time.Since(began)
 		w.send(reply.encode())
 	})
 }
 
-func (w *Worker) answer(ctx context.Context, r Request, of, with *checkpoint.Checkpoint, sink source.Sink) Reply {
+func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.Sink) Reply {
 	q := *r.Query
 	if q.Job == Preview {
-		return preview(ctx, of, q.Tensor)
+		return preview(ctx, in.of, q.Tensor)
 	}
 	known := w.recall(q.Job)
-	report := known.report
-	if report == nil || known.query.Key() != q.Key() {
-		if report = run(ctx, q, of, with); ctx.Err() == nil {
-			w.remember(answer{q, report})
-		}
+	reply, triesModel := Reply{Report: known.report}, q.Job == Try || q.Job.RunsModel()
+	switch isKnown := known.report != nil && known.query.Key() == q.Key(); {
+	case triesModel && !(isKnown && r.AsFile):
+		reply = w.tryModel(ctx, r, in)
+	case !isKnown:
+		w.opened = openModel{}
+		reply.Report = run(ctx, q, in.of, in.with)
+	}
+	report := reply.Report
+	if ctx.Err() == nil {
+		w.remember(answer{q, report})
 	}
 	switch {
 	case r.Write:
@@ -120,7 +143,7 @@ func (w *Worker) answer(ctx context.Context, r Request, of, with *checkpoint.Che
 	case r.AsFile:
 		return Reply{File: ReportFile(report)}
 	}
-	reply := Reply{Report: abridge(report), Faults: faultsOf(q, report)}
+	reply.Report, reply.Faults = abridge(report), faultsOf(q, report)
 	if report.Plan != nil {
 		reply.Borrowed = loan.Total(report.Plan, sink)
 	}
@@ -150,7 +173,7 @@ func (w *Worker) progressOf(id int) func(core.Progress) {
 		}
 		if now.Sub(sent) >= progressInterval {
 			sent = now
-			w.send(Reply{ID: id, Progress: &Progress{p, now.Sub(began)}}.encode())
+			w.send(Reply{ID: id, Progress: &Progress{Progress: p, Elapsed: now.Sub(began)}}.encode())
 		}
 	}
 }

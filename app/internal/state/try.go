@@ -1,0 +1,228 @@
+package state
+
+import (
+	"cmp"
+	"maps"
+	"path"
+	"regexp"
+	"slices"
+
+	"depickle/app/internal/browser"
+	"depickle/app/internal/worker"
+	"depickle/core"
+)
+
+// A Trial is what the user gives models on "Try it". It stays from one checkpoint to the next, so that they can be held against each other.
+type Trial struct {
+	File   *browser.File  // that is scored in place of the text
+	Stream worker.Written // what the running generation has written so far
+
+	prompt, text *string    // nil until the user has changed the example
+	wanted       worker.Job // waits until the model is open and the worker free
+	draws        uint64     // how many generations there have been, which is the next seed unless one is given
+}
+
+// LongText is the most bytes that stay in the box for the text. More would slow down every render.
+const LongText = 32 << 10
+
+// Prompt returns the text that the model goes on from.
+func (s *State) Prompt() string { return *cmp.Or(s.prompt, &s.examples().Prompt) }
+
+// Text returns the one to score.
+func (s *State) Text() string { return *cmp.Or(s.text, &s.examples().Text) }
+
+// IsExample reports whether the user has given no text to score.
+func (s *State) IsExample() bool { return s.text == nil && s.File == nil }
+
+func (s *State) examples() *worker.Examples {
+	q, _ := s.query(worker.Try)
+	return cmp.Or(s.results[slotOf(q)].Examples, &worker.Examples{})
+}
+
+// Running returns the job that the model on screen is busy with, if any.
+func (s *State) Running() worker.Job {
+	if s.Task == nil || s.Task.request.Query == nil || s.Task.request.AsFile || !s.Task.request.Query.Job.RunsModel() {
+		return ""
+	}
+	return s.Task.request.Query.Job
+}
+
+// Prompt returns the one that a generation started from, which the user may have changed since.
+func (t *Task) Prompt() string { return t.request.Query.Run.Prompt }
+
+// A Tried is the answer to a job that ran a model.
+type Tried struct {
+	worker.Query
+	worker.Reply
+}
+
+// Tried returns the latest answer to a job that ran the model on screen as it is set now, or nil.
+func (s *State) Tried(job worker.Job) *Tried {
+	q, _ := s.query(worker.Try)
+	known := s.results[slot{job, q.Of}]
+	if known.Report == nil || known.query.Model().Key() != q.Key() {
+		return nil
+	}
+	return &Tried{known.query, known.Reply}
+}
+
+// Series lists the checkpoints of the run that the one on screen belongs to, by step. It is empty unless there are several.
+func (s *State) Series() []*worker.Entry {
+	model, adapter := s.pair(worker.Try)
+	own := cmp.Or(adapter, model)
+	isStranger := func(e *worker.Entry) bool {
+		return e.Broken || e.Summary.Step == nil || e.Summary.Kind != own.Summary.Kind || e.Summary.Parameters != own.Summary.Parameters
+	}
+	series := slices.DeleteFunc(slices.Clone(s.set(own.Set).Checkpoints), isStranger)
+	if len(series) < 2 { // They may have been dropped one by one.
+		series = slices.DeleteFunc(s.Entries(), isStranger)
+	}
+	if len(series) < 2 || !slices.Contains(series, own) {
+		return nil
+	}
+	slices.SortStableFunc(series, func(a, b *worker.Entry) int { return cmp.Compare(*a.Summary.Step, *b.Summary.Step) })
+	return series
+}
+
+func (s *State) actOnTrial(a browser.Action) {
+	switch Action(a.Name) {
+	case TypePrompt:
+		s.prompt = &a.Value
+	case TypeText:
+		s.text = &a.Value
+	case ForgetText:
+		s.text, s.File = new(""), nil
+		s.focus("#" + TextID)
+	case RunModel:
+		if job := worker.Job(a.Arg); job.RunsModel() && s.Job == worker.Try && s.Running() == "" {
+			s.forgive()
+			s.wanted, s.guessed = job, false
+		}
+	default:
+		s.inspect(a)
+	}
+}
+
+var (
+	textName       = regexp.MustCompile(`(?i)\.(txt|text|md|rst|tex|csv|tsv|jsonl|html?|xml|log|py|go|js|ts|c|cpp|h|rs|java|sql)$`)
+	vocabularyName = regexp.MustCompile(`(?i)(merges|vocab|tokens)\.txt$`)
+)
+
+// takesText scores a text file that was dropped by itself on "Try it".
+func (s *State) takesText(files []browser.File) bool {
+	if s.Current == nil || s.Job != worker.Try || len(files) != 1 {
+		return false
+	}
+	if name := path.Base(files[0].Name); !textName.MatchString(name) || vocabularyName.MatchString(name) {
+		return false
+	}
+	s.forgive()
+	s.File, s.wanted, s.guessed = &files[0], worker.Score, false
+	return true
+}
+
+// runModel makes every refusal that it can before the worker starts.
+func (s *State) runModel() {
+	job := s.wanted
+	s.wanted = ""
+	q, mistakes := s.query(job)
+	if s.focusMistake(mistakes) {
+		return
+	}
+	opened := s.Report(worker.Try)
+	if s.failure = opened.Error; s.failure == "" && job == worker.Generate {
+		s.failure = opened.Model.TooLarge
+	}
+	if s.failure != "" {
+		s.focus("#" + ProblemID)
+		return
+	}
+	s.complete(&q)
+	delete(s.results, slotOf(q))
+	s.start(worker.Request{Query: &q}, nil)
+	s.line.model, s.Stream = q.Model().Key(), worker.Written{}
+	s.line.holdsWeights = s.line.holdsWeights || job == worker.Generate
+	s.focus("#" + ProgressID)
+}
+
+// complete adds what no option holds.
+func (s *State) complete(q *worker.Query) {
+	switch {
+	case q.Job == worker.Generate:
+		q.Run.Prompt = s.Prompt()
+		s.draws++
+	case s.File != nil:
+		q.TextFile = s.File.ID
+	default:
+		q.Text = s.Text()
+	}
+	if q.Job == worker.Rank {
+		for _, e := range s.Series() {
+			q.Series = append(q.Series, e.Ref)
+		}
+	}
+}
+
+// filesFor returns those that have to come with a query.
+func filesFor(q *worker.Query) []browser.File {
+	if q == nil || q.TextFile == 0 {
+		return nil
+	}
+	return []browser.File{{ID: q.TextFile, Name: "text"}}
+}
+
+func (s *State) ranModel(q worker.Query, reply worker.Reply) {
+	switch r := reply.Report; {
+	case r.ErrorCode == "cancelled":
+		s.Notice = "Stopped."
+	case r.Status == core.Failed:
+		s.failure = r.Error
+		s.focus("#" + ProblemID)
+		return
+	default:
+		s.results[slotOf(q)], s.lastTried = result{q, reply}, q.Job
+	}
+	s.afterRender = append(s.afterRender, func() { s.host.FocusIfLost("#" + ButtonID(q.Job)) })
+}
+
+// stopModel asks the worker to stop, which keeps the weights that it has loaded. Otherwise, or asked again, it ends the worker.
+func (s *State) stopModel() {
+	if s.wanted = ""; s.line.holdsWeights && !s.Task.Stopping {
+		s.Task.Stopping = true
+		s.send(worker.Request{Stop: true}, nil, nil)
+		return
+	}
+	q := *s.Task.request.Query
+	s.restartWorker()
+	s.ranModel(q, worker.Reply{Report: &core.Report{ErrorCode: "cancelled"}})
+}
+
+// leaveModel ends a worker that has run another model than the one on screen. WebAssembly gives memory back in no other way.
+func (s *State) leaveModel() {
+	onScreen := ""
+	if s.Current != nil && s.Job == worker.Try {
+		q, _ := s.query(worker.Try)
+		onScreen = q.Key()
+	} else {
+		s.wanted = ""
+	}
+	if s.line.model != "" && s.line.model != onScreen {
+		s.restartWorker()
+	}
+}
+
+// answersForBase returns the fields of "Try it". If the checkpoint on screen is the adapter, they start as the user set them for its base.
+func (s *State) answersForBase(base *worker.Entry) Fields {
+	fields, own := Fields{}, s.Fields
+	if base != s.Current {
+		own = s.desks[base.Ref].fields
+	}
+	for _, o := range options {
+		if text, set := own[o.Field]; set && slices.Contains(o.Jobs, worker.Convert) {
+			fields[o.Field] = text
+		}
+	}
+	fields[TrySelect] = cmp.Or(s.Fields[LoRASelect], own[Select], base.Preferred)
+	maps.Copy(fields, s.Fields)
+	return fields
+}

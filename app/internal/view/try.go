@@ -1,0 +1,111 @@
+package view
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	. "maragu.dev/gomponents"
+	. "maragu.dev/gomponents/html"
+
+	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
+	"depickle/core"
+	"depickle/core/finding"
+	"depickle/core/lora"
+	"depickle/internal/human"
+)
+
+func tryScreen(s *state.State) Node {
+	form, r := controls(s, tryPartnerMenu(s)), s.Report(worker.Try)
+	model := If(form != nil, card("Model", pair(s), form))
+	if r == nil {
+		return Group{model, problem(s), pending(s)}
+	}
+	// The buttons stay while a question is open, so that answering it and pressing one is a single move.
+	usable := r.Status == core.Done || s.Question() != "" || s.Problem() != "" && r.Model != nil
+	return Group{
+		model,
+		problem(s, proposals(s)),
+		If(s.Problem() == "", proposals(s)),
+		findings(s, r),
+		Iff(usable, func() Node { return Group{generating(s, r.Model), scoring(s), ranking(s)} }),
+	}
+}
+
+func tryPartnerMenu(s *state.State) Node {
+	if s.Current.LoRA.Role != lora.RoleAdapter {
+		return partnerMenu(s, "Adapter", "Runs beside the base.", state.Choice{Value: state.NoPartner, Label: "None"})
+	}
+	return counterpartMenu(s, "Base model")
+}
+
+// triedInBrief is for screen readers.
+func triedInBrief(s *state.State) string {
+	if scored := s.Tried(worker.Score); s.Job == worker.Try && scored != nil {
+		return scored.Report.Score.Summary
+	}
+	return ""
+}
+
+// starter is a job's button, or its progress while it runs. Others stand beside the button.
+func starter(s *state.State, job worker.Job, kind, label string, others ...Node) Node {
+	if s.Running() != job {
+		return Div(Class("actions"),
+			button(kind, label, ID(state.ButtonID(job)), click(state.RunModel, string(job)), testID(string(job)),
+				If(s.Locked() || s.Running() != "", Disabled())),
+			Group(others))
+	}
+	ending := "Stop"
+	if s.Task.Stopping {
+		ending = "Cancel"
+	}
+	return progressWith(s.Task, modelPace(s.Task.Progress), ending)
+}
+
+// modelPace leaves out the bytes that a pass counts, which tell a user nothing.
+func modelPace(p *worker.Progress) string {
+	switch {
+	case p == nil || p.Done == 0 || p.Elapsed <= 0:
+		return ""
+	case p.Written != nil:
+		return fmt.Sprintf("%s · at most %s left", tokenRate(speed(p)), timeLeft(p))
+	}
+	return timeLeft(p) + " left in this step"
+}
+
+func tokenRate(perSecond float64) string {
+	if perSecond >= 100 {
+		return human.Int(int64(perSecond)) + " tokens a second"
+	}
+	return fmt.Sprintf("%.1f tokens a second", perSecond)
+}
+
+// textBox starts with a line end, since HTML drops the first.
+func textBox(id, label, content string, action state.Action, rows int) Node {
+	return Div(Class("control"),
+		Label(For(id), Text(label)),
+		Textarea(ID(id), testID(id), Rows(fmt.Sprint(rows)), Data("on-input", string(action)), Attr("spellcheck", "false"), Text("\n"+content)),
+	)
+}
+
+// prose is like text, but keeps line ends and tabs.
+func prose(s string) Node {
+	var shown strings.Builder
+	for _, r := range s {
+		if r == '\n' || r == '\t' || r == '\uFFFD' {
+			shown.WriteRune(r)
+		} else {
+			shown.WriteString(human.Printable(string(r)))
+		}
+	}
+	return Text(shown.String())
+}
+
+// newFindings lists those that opening the model did not bring up already.
+func newFindings(s *state.State, r *core.Report) Node {
+	known := s.Report(worker.Try).Findings
+	return findings(s, &core.Report{Findings: slices.DeleteFunc(slices.Clone(r.Findings), func(f finding.Finding) bool {
+		return slices.ContainsFunc(known, func(other finding.Finding) bool { return other.Code == f.Code })
+	})})
+}

@@ -1,0 +1,145 @@
+package worker
+
+import (
+	"context"
+	"io"
+	"slices"
+
+	"depickle/core"
+	"depickle/core/checkpoint"
+	"depickle/core/source"
+)
+
+// Examples are the texts that "Try it" starts with, without the characters that the model lacks.
+type Examples struct{ Prompt, Text string }
+
+const (
+	examplePrompt = "Once upon a time"
+	exampleText   = "Once upon a time there was a little fox who lived deep in the woods. One morning she walked to the river and found " +
+		"a golden feather. A hungry crow came to look at it. They were friends from that day on."
+)
+
+// ShadedTokens is how many tokens of a scored text reach the page.
+const ShadedTokens = 2000
+
+// Model returns the query that opens the model which this one runs.
+func (q Query) Model() Query {
+	return Query{Job: Try, Of: q.Of, With: q.With, Convert: q.Convert, LoRA: q.LoRA}
+}
+
+// An openModel is the one model that the worker keeps, with whatever weights it has loaded.
+type openModel struct {
+	key    string
+	model  *core.Model // nil if it cannot run
+	report *core.Report
+}
+
+func (q Query) open(ctx context.Context, base, adapter *checkpoint.Checkpoint) (*core.Model, *core.Report) {
+	return core.OpenModel(ctx, base, adapter, core.ModelOptions{Convert: q.Convert, LoRA: q.LoRA})
+}
+
+// tryModel answers the queries of "Try it". Only one query runs at a time, so the model needs no lock.
+func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
+	q, pulse := *r.Query, w.newPulse(r.ID)
+	ctx = core.WithProgress(ctx, pulse.advance)
+	if key := q.Model().Key(); w.opened.key != key {
+		w.opened = openModel{}
+		if w.opened.model, w.opened.report = q.open(ctx, in.of, in.with); ctx.Err() == nil {
+			w.opened.key = key
+		}
+	}
+	switch m := w.opened.model; {
+	case m == nil:
+		return Reply{Report: w.opened.report}
+	case q.Job == Try:
+		return Reply{Report: m.CheckTokenizer(ctx), Examples: &Examples{m.Spellable(examplePrompt), m.Spellable(exampleText)}}
+	case q.Job == Generate:
+		pulse.expect(q.Run.Tokens, w.opened.report.Model.Adapter)
+		return Reply{Report: m.Run(ctx, q.Run, pulse.write)}
+	}
+	text, err := textOf(q, in.files)
+	if err != nil {
+		return Reply{Report: core.Failure(string(Score), err)}
+	}
+	if q.Job == Rank {
+		return rank(ctx, q, w.opened.model, in, text, pulse)
+	}
+	return Reply{Report: w.opened.model.Score(ctx, core.ScoreOptions{Text: text})}
+}
+
+// textOf reads one byte more than can be scored, so that the job refuses a longer file.
+func textOf(q Query, files []source.File) ([]byte, error) {
+	if q.TextFile == 0 {
+		return []byte(q.Text), nil
+	}
+	text := make([]byte, min(files[0].Size, core.MaxScoreText+1))
+	_, err := io.ReadFull(io.NewSectionReader(files[0], 0, files[0].Size), text)
+	return text, err
+}
+
+// A Standing is how one checkpoint of a run did on a text.
+type Standing struct {
+	Ref
+	Loss  float64
+	Error string // why it has no loss
+}
+
+// rank scores each checkpoint of a run in the place of the adapter, or without one of the model. The report is that of the open model.
+func rank(ctx context.Context, q Query, open *core.Model, in inputs, text []byte, pulse *pulse) Reply {
+	pulse.rounds = len(q.Series)
+	first := open.Score(ctx, core.ScoreOptions{Text: text})
+	reply := Reply{Report: first}
+	for i := 0; i < len(q.Series) && first.Status == core.Done; i++ {
+		r := first
+		if ref := q.Series[i]; ref != q.Of && ref != q.With {
+			pulse.round++
+			r = scoreLike(ctx, first.Score, q, in.replacing(in.series[i]), text)
+		}
+		if ctx.Err() != nil {
+			return Reply{Report: core.Failure(string(Score), ctx.Err())}
+		}
+		standing := Standing{Ref: q.Series[i], Error: r.Error}
+		switch {
+		case r.Score == nil:
+		case slices.Equal(r.Score.IDs, first.Score.IDs):
+			standing.Loss = r.Score.Loss
+		default:
+			standing.Error = "Its tokenizer cuts the text differently, so its loss cannot be held against the others."
+		}
+		reply.Standings = append(reply.Standings, standing)
+	}
+	return reply
+}
+
+// scoreLike gives a checkpoint that came without a tokenizer the tokens of another's score.
+func scoreLike(ctx context.Context, other *core.Score, q Query, in inputs, text []byte) *core.Report {
+	m, report := q.open(ctx, in.of, in.with)
+	if m == nil {
+		return report
+	}
+	if LacksTokenizer(m.CheckTokenizer(ctx)) {
+		return m.Score(ctx, core.ScoreOptions{IDs: other.IDs})
+	}
+	return m.Score(ctx, core.ScoreOptions{Text: text})
+}
+
+// LacksTokenizer reports a model that can run, and only waits for its tokenizer.
+func LacksTokenizer(r *core.Report) bool { return r.Model != nil && r.ErrorCode == "no-tokenizer" }
+
+func (in inputs) replacing(c *checkpoint.Checkpoint) inputs {
+	if in.with != nil {
+		return inputs{of: in.of, with: c}
+	}
+	return inputs{of: c}
+}
+
+// abridgeScore keeps the tokens that the page shades.
+func abridgeScore(whole *core.Score) *core.Score {
+	s, shown := *whole, min(whole.Tokens, ShadedTokens)
+	s.IDs, s.Pieces, s.Logprobs = nil, s.Pieces[:min(shown, len(s.Pieces))], s.Logprobs[:shown-1]
+	if s.Base != nil {
+		s.Base = new(*s.Base)
+		s.Base.Logprobs = nil
+	}
+	return &s
+}

@@ -1,0 +1,96 @@
+package worker
+
+import (
+	"time"
+
+	"depickle/core"
+)
+
+const (
+	// A model computes without ever waiting, so it makes way this often for a request to stop.
+	yieldInterval = 25 * time.Millisecond
+	// textInterval lets text look as if it streamed.
+	textInterval = 80 * time.Millisecond
+)
+
+// Written is what a model has generated since the last [Progress].
+type Written struct{ Text, Base string }
+
+// A pulse tells the page how a model's work goes, and lets the page's requests in.
+type pulse struct {
+	send  func(*Progress)
+	yield func()
+
+	yielded, sent time.Time
+	stage         string
+	began         time.Time // the stage, or the first of the rounds
+
+	round, rounds int // when one stage is gone through for several checkpoints
+
+	tokens, most int64 // that have been generated, and may be
+	firstToken   time.Time
+	unsent       Written
+}
+
+func (w *Worker) newPulse(id int) *pulse {
+	now := time.Now()
+	send := func(p *Progress) { w.send(Reply{ID: id, Progress: p}.encode()) }
+	return &pulse{send: send, yield: w.Yield, yielded: now, sent: now}
+}
+
+// isDue also makes way for requests, if it is time to.
+func (p *pulse) isDue(interval time.Duration) bool {
+	now := time.Now()
+	if now.Sub(p.yielded) >= yieldInterval {
+		p.yielded = now
+		p.yield()
+	}
+	if now.Sub(p.sent) < interval {
+		return false
+	}
+	p.sent = now
+	return true
+}
+
+func (p *pulse) advance(update core.Progress) {
+	const never = time.Duration(1<<63 - 1)
+	if p.round == 0 && (update.Stage != p.stage || update.Done == 0) {
+		p.stage, p.began = update.Stage, time.Now()
+	}
+	if p.tokens > 0 || update.Stage != p.stage { // Then the tokens tell the progress, or this is an aside to a round.
+		p.isDue(never)
+		return
+	}
+	if p.rounds > 1 {
+		update.Done, update.Total = update.Done+int64(p.round)*update.Total, int64(p.rounds)*update.Total
+	}
+	if p.isDue(progressInterval) {
+		p.send(&Progress{Progress: update, Elapsed: time.Since(p.began)})
+	}
+}
+
+func (p *pulse) expect(tokens int, withBase bool) {
+	p.most = int64(tokens)
+	if withBase {
+		p.most *= 2
+	}
+}
+
+func (p *pulse) write(text string, base bool) {
+	if base {
+		p.unsent.Base += text
+	} else {
+		p.unsent.Text += text
+	}
+	interval := textInterval
+	if p.tokens == 0 {
+		p.firstToken, interval = time.Now(), 0
+	}
+	// Time counts from the first token on, and so does what is done.
+	done := core.Progress{Stage: "Generating", Done: min(p.tokens, p.most), Total: p.most}
+	p.tokens++
+	if p.isDue(interval) {
+		p.send(&Progress{Progress: done, Elapsed: time.Since(p.firstToken), Written: new(p.unsent)})
+		p.unsent = Written{}
+	}
+}

@@ -1,0 +1,233 @@
+package browsertests
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+
+	"depickle/internal/fixture"
+)
+
+// withLetters returns copies of a case's inputs, the first with a tokenizer.
+func withLetters(t *testing.T, c fixture.Case) (paths []string) {
+	t.Helper()
+	dir := t.TempDir()
+	for _, name := range c.Inputs {
+		paths = append(paths, filepath.Join(dir, name))
+	}
+	if err := os.CopyFS(dir, os.DirFS(c.Dir)); err != nil {
+		t.Fatal(err)
+	}
+	if err := os.WriteFile(filepath.Join(paths[0], "tokenizer.json"), fixture.Read(t, fixture.LetterTokenizer(t)), 0o666); err != nil {
+		t.Fatal(err)
+	}
+	return paths
+}
+
+func (p *page) try() {
+	p.t.Helper()
+	p.click(id("try"))
+	p.wait(element(id("generate")))
+	p.waitState("ready")
+}
+
+// runModel presses a button, and returns the text of its result.
+func (p *page) runModel(button, result string) string {
+	p.t.Helper()
+	p.click(id(button))
+	p.wait(element(id(result)))
+	p.waitState("ready")
+	return p.text(id(result))
+}
+
+// showsLoss allows for the three decimals on screen.
+func showsLoss(tb testing.TB, shown string, want float64) {
+	tb.Helper()
+	if got, err := strconv.ParseFloat(shown, 64); err != nil || math.Abs(got-want) > 6e-4 {
+		tb.Errorf("the loss is %q, want %.4f", shown, want)
+	}
+}
+
+func (p *page) generatesAndScores(want fixture.Forward) {
+	p.t.Helper()
+	p.fill(id("prompt"), fixture.Letters(want.IDs[:want.Prompt]))
+	p.fill(id("temperature"), "0")
+	p.fill(id("tokens"), strconv.Itoa(len(want.Greedy)))
+	if got := p.runModel("generate", "generated"); got != fixture.Letters(want.Greedy) {
+		p.t.Errorf("it wrote %q, want %q", got, fixture.Letters(want.Greedy))
+	}
+	p.fill(id("score-text"), fixture.Letters(want.IDs))
+	showsLoss(p.t, p.runModel("score", "loss"), want.Loss())
+}
+
+func TestTryAModelWhoseTokenizerComesLater(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("forward/trained-llama")
+	p.try()
+	p.waitText(id("question"), "tokenizer.json")
+	p.look("try-no-tokenizer")
+	p.drop(fixture.LetterTokenizer(t))
+	p.wait("!" + element(id("question")))
+	p.waitState("ready")
+	p.generatesAndScores(c.Forward(t))
+	p.waitText(id("window-rule"), "one window")
+}
+
+func TestTryAnAdapterBesideItsBase(t *testing.T) {
+	p, c := open(t), fixture.Load(t, "forward/lora-on-bf16")
+	want := c.Forward(t)
+	p.give("ready", withLetters(t, c)...)
+	p.try()
+	p.generatesAndScores(want)
+	if got := p.text(id("generated-base")); got != fixture.Letters(want.Base.Greedy) {
+		t.Errorf("the base wrote %q, want %q", got, fixture.Letters(want.Base.Greedy))
+	}
+	showsLoss(t, p.text(id("base-loss")), want.Base.Loss())
+	p.waitText(id("change"), fmt.Sprintf("by %.3f ±", math.Abs(want.Loss()-want.Base.Loss())))
+	most := 0
+	change := func(i int) float64 { return math.Abs(float64(want.Logprobs[i] - want.Base.Logprobs[i])) }
+	for i := range want.Logprobs {
+		if change(i) > change(most) {
+			most = i
+		}
+	}
+	if got := p.text(id("changed-tokens") + " td"); got != fixture.Letters(want.IDs[:most+2]) {
+		t.Errorf("the token that changed most ends %q, want token %d", got, most+1)
+	}
+}
+
+func TestStopKeepsTheModelLoaded(t *testing.T) {
+	p, c := open(t), fixture.Load(t, "forward/gpt2")
+	paths, want := withLetters(t, c), c.Forward(t)
+	p.give("ready", paths...)
+	p.try()
+	p.fill(id("tokens"), "1000000")
+	p.click(id("generate"))
+	p.wait(element(id("generated")) + "?.textContent.length > 50")
+	p.waitText(id("progress"), "tokens a second")
+	p.waitState("working")
+	p.screenshot("try-streaming")
+	p.click(id("cancel"))
+	p.waitState("ready")
+	p.waitText(id("generated-note"), "stopped")
+
+	p.must(os.RemoveAll(paths[0])) // Only a worker that still holds the weights can go on.
+	p.fill(id("prompt"), fixture.Letters(want.IDs[:want.Prompt]))
+	p.fill(id("temperature"), "0")
+	p.fill(id("tokens"), strconv.Itoa(len(want.Greedy)))
+	p.click(id("generate"))
+	p.wait(fmt.Sprintf("%s?.textContent === %q", element(id("generated")), fixture.Letters(want.Greedy)))
+}
+
+func TestScoreADroppedText(t *testing.T) {
+	p, c := open(t), fixture.Load(t, "forward/long")
+	want, text := c.Forward(t), filepath.Join(t.TempDir(), "mine.txt")
+	p.give("ready", withLetters(t, c)...)
+	p.try()
+	p.must(os.WriteFile(text, []byte(fixture.Letters(want.IDs)), 0o666))
+	p.drop(text)
+	showsLoss(t, p.text(id("loss")), want.Loss())
+	p.waitText(id("findings"), "hardly better than guessing")
+	p.look("try-dropped-text")
+
+	endless := filepath.Join(t.TempDir(), "endless.txt")
+	p.must(os.WriteFile(endless, []byte(strings.Repeat(fixture.Letters(want.IDs), 2000)), 0o666))
+	p.drop(endless)
+	p.waitText(id("progress"), "left in this step")
+	p.click(id("cancel"))
+	p.waitText(id("notice"), "Stopped")
+	p.waitState("ready")
+}
+
+func TestScoreTheCheckpointsOfARun(t *testing.T) {
+	p, c := open(t), fixture.Load(t, "letters/models")
+	want := c.Losses(t)
+	p.give("ready", c.Paths()...)
+	p.try()
+	p.drop(fixture.LetterTokenizer(t))
+	p.wait("!" + element(id("question")))
+	p.waitState("ready")
+	p.fill(id("score-text"), want.Text)
+	p.runModel("rank", "best-checkpoint")
+	rows := eval[[][]string](p, `Array.from(document.querySelectorAll("[data-testid=standings] tbody tr"), r => Array.from(r.cells, c => c.textContent))`)
+	if len(rows) != len(want.Losses) {
+		t.Fatalf("the table has %q", rows)
+	}
+	for _, row := range rows {
+		showsLoss(t, row[2], want.Losses["checkpoint-"+row[1]])
+		if strings.HasSuffix(row[0], "best") != (row[1] == "20") {
+			t.Errorf("the mark is wrong in %q", row)
+		}
+	}
+	p.look("try-run")
+}
+
+// A model's weights are a hole on disk here, and are never read.
+func TestAModelOverTheBudgetSaysSoBeforeStarting(t *testing.T) {
+	const rows, width = 20_000_000, 16 // Two matrices of 1.28 GB.
+	dir := withLetters(t, fixture.Load(t, "forward/trained-llama"))[0]
+	weights, config := filepath.Join(dir, "model.safetensors"), filepath.Join(dir, "config.json")
+	tensors, _ := fixture.Safetensors(t, weights)
+	var entries []string
+	var size int64
+	for name, tensor := range tensors {
+		shape, start, bytes := tensor.Shape, size, int64(4)
+		if strings.Contains(name, "embed_tokens") || strings.Contains(name, "lm_head") {
+			shape = []int64{rows, width}
+		}
+		for _, n := range shape {
+			bytes *= n
+		}
+		size += bytes
+		entries = append(entries, fmt.Sprintf(`%q:{"dtype":"F32","shape":%s,"data_offsets":[%d,%d]}`,
+			name, strings.ReplaceAll(fmt.Sprint(shape), " ", ","), start, size))
+	}
+	p := open(t)
+	writeHollow(t, weights, entries, size)
+	widened := regexp.MustCompile(`"vocab_size": \d+`).ReplaceAll(fixture.Read(t, config), fmt.Append(nil, `"vocab_size": `, rows))
+	p.must(os.WriteFile(config, widened, 0o666))
+	p.give("ready", dir)
+	p.click(id("try"))
+	p.waitText(id("too-large"), "depickle run")
+	p.waitState("ready")
+	if p.count(id("generate")) != 0 || p.count(id("score")) != 1 {
+		t.Error("it has to offer scoring alone")
+	}
+	p.look("try-too-large")
+}
+
+func TestWalkHearTheFirstSampleTalk(t *testing.T) {
+	p := open(t)
+	p.click(id("sample-nanogpt-run"))
+	p.waitState("ready")
+	p.try()
+	if tale := p.runModel("generate", "generated"); !strings.Contains(tale, " there was a ") || !strings.Contains(tale, " and found a ") {
+		t.Errorf("it tells no tale: %q", tale)
+	}
+	p.runModel("score", "loss")
+	if p.count(id("findings")) > 0 {
+		t.Errorf("the example text brings up: %s", p.text(id("findings")))
+	}
+	p.look("try")
+	p.show("health")
+	p.click(id("health-try"))
+	p.wait(element(id("loss")))
+}
+
+func TestWalkSeeWhatTheSampleAdapterChanges(t *testing.T) {
+	p := open(t)
+	p.click(id("sample-base-and-adapter"))
+	p.waitState("ready")
+	p.try()
+	if p.runModel("generate", "generated") == p.text(id("generated-base")) {
+		t.Error("the adapter changes nothing")
+	}
+	p.runModel("score", "loss")
+	p.wait(element(id("change") + ".good"))
+	p.look("try-adapter")
+}

@@ -90,6 +90,7 @@ func TestMetaRanksThatMakeNoModel(t *testing.T) {
 		"consolidated.02.pth is one too many":            {first, second, metaRank(t, "meta-llama2", "01", "consolidated.02.pth")},
 		"are both rank 1":                                {first, second, metaRank(t, "meta-llama2", "00", "consolidated.01 (1).pth")},
 		"and consolidated.01.pth holds 12":               {first, of("meta-llama3", "01")},
+		"hold the same slice":                            {first, metaRank(t, "meta-llama2", "00", "consolidated.01.pth")},
 		"consolidated.01.pth: ":                          {first, cut},
 		"differ in norm.weight":                          {resave(t, "00", "", nil), resave(t, "01", "norm.weight", norm)},
 		"has output.weight as BF16 [64, 32]":             {resave(t, "00", "", nil), resave(t, "01", "output.weight", norm)},

@@ -141,7 +141,8 @@ func TestGPT2sVocabularyIsAssumedAndCanBeOverridden(t *testing.T) {
 
 func TestSpecialIDsFollowTheTokenizer(t *testing.T) {
 	model := loose(t, "texts/padded/ckpt.pt")
-	settings := source.Bytes("tokenizer_config.json", []byte(`{"tokenizer_class": "PreTrainedTokenizer", "chat_template": "KEPT"}`))
+	settings := source.Bytes("tokenizer_config.json", []byte(`{"tokenizer_class": "TokenizersBackend", "chat_template": "KEPT",
+		"extra_special_tokens": []}`))
 	for name, test := range map[string]struct {
 		files []source.File
 		ids   string
@@ -157,7 +158,7 @@ func TestSpecialIDsFollowTheTokenizer(t *testing.T) {
 			}
 			p.holds("config.json", test.ids)
 			p.holds("generation_config.json", test.ids)
-			p.holds("tokenizer_config.json", `{"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "KEPT"}`)
+			p.holds("tokenizer_config.json", `{"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "KEPT", "additional_special_tokens": []}`)
 		})
 	}
 	p := publish(t, convert.Options{}, slices.Concat(model, loose(t, "vocabularies/json-qwen"))...)

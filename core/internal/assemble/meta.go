@@ -30,6 +30,8 @@ var metaRankName = regexp.MustCompile(`^consolidated\.(\d{1,3})(?: ?\(\d+\))?\.(
 
 const (
 	metaEmbedding = "tok_embeddings.weight"
+	metaQueries   = "layers.0.attention.wq.weight"
+	metaNorm      = "layers.0.attention_norm.weight"
 	everyRank     = -1 // in place of a dimension: each rank holds the whole tensor
 )
 
@@ -44,13 +46,13 @@ var metaCuts = []struct {
 }
 
 // joinMeta replaces Meta's consolidated.NN.pth by the one model of which each is a slice.
-func joinMeta(_ context.Context, f *Folder) {
+func joinMeta(ctx context.Context, f *Folder) {
 	params, _ := f.JSON("params.json") // Its faults are for the jobs that need it to report.
 	named := lists.Where(f.Parts, func(p *Part) bool { return metaRankName.MatchString(p.Name) })
 	for _, members := range lists.GroupBy(named, func(p *Part) string { return path.Ext(p.Name) }) {
 		i := slices.IndexFunc(members, func(p *Part) bool { return metaWorldSize(p, params) > 1 })
 		if len(members) > 1 && i >= 0 && len(uncut(members[i])) == 0 {
-			f.replace(members, joinMetaRanks(members, members[i], metaWorldSize(members[i], params)))
+			f.replace(members, joinMetaRanks(ctx, members, members[i], metaWorldSize(members[i], params)))
 		}
 	}
 	for _, p := range f.Parts {
@@ -62,7 +64,7 @@ func joinMeta(_ context.Context, f *Folder) {
 
 // metaWorldSize returns the number of ranks, which no file records. Each holds its share of the queries and all of a norm.
 func metaWorldSize(p *Part, params tree.Node) int64 {
-	queries, norm := p.Root.Get("layers.0.attention.wq.weight").Tensor(), p.Root.Get("layers.0.attention_norm.weight").Tensor()
+	queries, norm := p.Root.Get(metaQueries).Tensor(), p.Root.Get(metaNorm).Tensor()
 	if queries == nil || norm == nil || len(queries.Shape()) != 2 || queries.Elements() == 0 {
 		return 1
 	}
@@ -115,7 +117,7 @@ func metaRankFile(rank int64) string { return fmt.Sprintf("consolidated.%02d.pth
 const fixOneModel = "Give all the files of one model, and no others."
 
 // joinMetaRanks takes the names and shapes from the example, which is one of the members.
-func joinMetaRanks(members []*Part, example *Part, world int64) *Part {
+func joinMetaRanks(ctx context.Context, members []*Part, example *Part, world int64) *Part {
 	whole := &Part{Name: "consolidated.*" + path.Ext(example.Name), Format: Llama3Ranks}
 	for _, p := range members {
 		whole.include(p)
@@ -128,7 +130,7 @@ func joinMetaRanks(members []*Part, example *Part, world int64) *Part {
 	root := tree.NewDict()
 	for _, leaf := range example.Leaves {
 		dim, _ := cutOf(leaf.Name)
-		width := example.Root.Get("layers.0.attention_norm.weight").Tensor().Elements()
+		width := example.Root.Get(metaNorm).Tensor().Elements()
 		if shape := leaf.Shape(); leaf.Name == metaEmbedding && len(shape) == 2 && shape[1] != width {
 			dim, whole.Format = 1, Llama2Ranks
 		}
@@ -139,8 +141,26 @@ func joinMetaRanks(members []*Part, example *Part, world int64) *Part {
 		}
 		root.Put(leaf.Name, joined)
 	}
-	whole.setRoot(tree.Of(root))
+	if whole.fail(refuseRepeatedRank(ctx, ranks)); whole.Err == nil {
+		whole.setRoot(tree.Of(root))
+	}
 	return whole
+}
+
+// refuseRepeatedRank notices one rank's file under another's name, which agrees in every shape and norm.
+func refuseRepeatedRank(ctx context.Context, ranks []*Part) error {
+	seen := map[string]*Part{}
+	for _, p := range ranks {
+		start, err := p.Root.Get(metaQueries).Tensor().Head(progress.Muted(ctx), 64<<10)
+		if err != nil {
+			continue // Whatever reads the tensor reports that.
+		}
+		if twin := seen[string(start)]; twin != nil {
+			return finding.Problemf("mixed-ranks", "Get each rank's own file.", "%s and %s hold the same slice of the model", twin.Name, p.Name)
+		}
+		seen[string(start)] = p
+	}
+	return nil
 }
 
 // orderRanks goes by the files' names. Nothing in a file says which rank it is.
@@ -149,7 +169,8 @@ func orderRanks(members []*Part, world int64) ([]*Part, error) {
 	for _, p := range members {
 		rank, _ := strconv.ParseInt(metaRankName.FindStringSubmatch(p.Name)[1], 10, 64)
 		if rank >= world {
-			return nil, finding.Problemf("mixed-ranks", fixOneModel, "the shapes are those of %d model-parallel ranks, so %s is one too many", world, p.Name)
+			return nil, finding.Problemf("mixed-ranks", fixOneModel,
+				"the shapes are those of %d model-parallel ranks, so %s is one too many", world, p.Name)
 		}
 		if ranks[rank] != nil {
 			return nil, finding.Problemf("mixed-ranks", "Remove one of them.", "%s and %s are both rank %d", ranks[rank].Name, p.Name, rank)

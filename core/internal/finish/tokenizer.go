@@ -61,8 +61,10 @@ func (f *finishing) planText(l loader, verdict *fit.Result) error {
 // planTokenizer writes the tokenizer's files, unless transformers loads those that came along.
 func (f *finishing) planTokenizer() error {
 	config := f.text.config
-	hints := tokenizer.Hints{Rows: config.Int("vocab_size"), GPT2: config.Family == family.GPT2, Choice: f.Tokenizer, Config: f.config}
-	if f.Tokenizer != option.TokenizerGPT2 && tokenizer.Loads(f.sources()...) {
+	hints := tokenizer.Hints{
+		Rows: config.Int("vocab_size"), GPT2: config.Family == family.GPT2, Choice: f.Tokenizer, Config: f.config, Converted: f.Converted,
+	}
+	if f.Tokenizer != option.TokenizerGPT2 && tokenizer.Loads(hints, f.sources()...) {
 		f.text.usable = true
 		if f.Converted && !f.generationConfig().Exists() {
 			f.text.found, _ = tokenizer.Locate(hints, f.sources()...) // It is wanted only for its special ids.

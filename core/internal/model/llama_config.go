@@ -23,7 +23,8 @@ type llamaConfig struct {
 	context int64
 	dtype   tensor.DType
 	trainer *trainer.Trainer
-	given   tree.Node // config.json, if it is a Llama's
+	given   tree.Node // config.json, if it is this Llama's
+	stray   bool      // config.json is another Llama's
 
 	read    []string // the sources of settings
 	typed   []string // what rests on the user's word alone
@@ -46,7 +47,12 @@ func (l *llama) newConfig(ctx context.Context, answers Answers) (*llamaConfig, e
 	}
 	records := []trainer.Llama{l.settings, table}
 	if l.given.Get("model_type").String() == family.Llama.ModelType {
-		c.given, records = l.given, append(records, trainer.LlamaOfConfig(l.given))
+		// litgpt copies the config.json of the model that lent its tokenizer.
+		config := trainer.LlamaOfConfig(l.given)
+		c.stray = l.settings.Source != "" && sizes.agree(config) != nil
+		if !c.stray {
+			c.given, records = l.given, append(records, config)
+		}
 	}
 	known, err := c.merge(records)
 	if err != nil {
@@ -69,7 +75,11 @@ func (l *llama) newConfig(ctx context.Context, answers Answers) (*llamaConfig, e
 		}
 	}
 	c.Numerics, c.context = known.Stated, known.Context
-	c.assume(l.settings.Fixed)
+	fixed := l.settings.Fixed
+	if l.frequenciesRuleOut(ctx, fixed.Theta) {
+		fixed.Theta = 0
+	}
+	c.assume(fixed)
 	return c, nil
 }
 
@@ -79,12 +89,14 @@ func (c *llamaConfig) merge(records []trainer.Llama) (known trainer.Llama, err e
 			return known, r.Err
 		}
 		if len(r.Foreign) > 0 {
-			return known, refuseOrPlain("config-mismatch", "Check that it belongs to these weights.", "%s has %s, which this Llama has not", r.Source, r.Foreign[0])
+			return known, refuseOrPlain("config-mismatch", "Check that it belongs to these weights.",
+				"%s has %s, which this Llama has not", r.Source, r.Foreign[0])
 		}
 		if r.Source != "" {
 			c.read = append(c.read, r.Source)
 		}
-		known.Heads, known.HeadSize, known.Context = cmp.Or(known.Heads, r.Heads), cmp.Or(known.HeadSize, r.HeadSize), cmp.Or(known.Context, r.Context)
+		known.Heads, known.HeadSize = cmp.Or(known.Heads, r.Heads), cmp.Or(known.HeadSize, r.HeadSize)
+		known.Context = cmp.Or(known.Context, r.Context)
 		stated := &known.Stated
 		stated.Epsilon, stated.Theta = cmp.Or(stated.Epsilon, r.Stated.Epsilon), cmp.Or(stated.Theta, r.Stated.Theta)
 		lacksFactor := stated.Scaling.Kind == trainer.Llama3Scaling && stated.Scaling.Factor == 0
@@ -152,8 +164,8 @@ func (c *llamaConfig) assume(fixed trainer.Numerics) {
 	if c.Scaling.Kind == "" && c.trainer == trainer.Unknown && c.Theta != 0 && c.Theta != llama3Theta {
 		c.Scaling.Kind, c.usual = trainer.Unscaled, append(c.usual, "no rotary scaling")
 	}
-	if c.guessed = c.context == 0; c.guessed {
-		c.context = c.usualContext()
+	if c.context == 0 {
+		c.context, c.guessed = c.usualContext(), true
 	}
 }
 

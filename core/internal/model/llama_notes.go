@@ -23,17 +23,19 @@ func (c *llamaConfig) unanswered() error {
 		need("number of attention heads", "Give the number of heads that it was trained with (--n-head).", ask.For(option.NHead))
 	}
 	if c.Theta == 0 {
-		need("rotary base", "Give the base (--rope-theta): 10000 for Llama 2, 500000 for Llama 3.", ask.For(option.RopeTheta, "10000", "500000"))
+		need("rotary base", "Give the base (--rope-theta): 10000 for Llama 2, 500000 for Llama 3.",
+			ask.For(option.RopeTheta, "10000", "500000"))
 	}
-	factors := ask.For(option.RopeFactor, "1", "8", "32")
+	needFactor := func(usual string, choices ...string) {
+		need("rotary scaling factor", "Give the factor (--rope-factor): "+usual, ask.For(option.RopeFactor, choices...))
+	}
 	switch {
 	case c.Scaling.Kind == trainer.Llama3Scaling && c.Scaling.Factor == 0:
-		need("rotary scaling factor", "Give the factor (--rope-factor): 8 for Llama 3.1 and 3.3, 32 for Llama 3.2's 1B and 3B.",
-			ask.For(option.RopeFactor, "8", "32"))
+		needFactor("8 for Llama 3.1 and 3.3, 32 for Llama 3.2's 1B and 3B.", "8", "32")
 	case c.Scaling.Kind == "" && c.trainer == trainer.Torchtitan:
-		need("rotary scaling factor", "Give the factor (--rope-factor): torchtitan's is 8 since October 2025, and was 1, no scaling, before.", factors)
+		needFactor("torchtitan's is 8 since October 2025, and was 1, no scaling, before.", "1", "8", "32")
 	case c.Scaling.Kind == "" && c.Theta != 0:
-		need("rotary scaling factor", "Give the factor (--rope-factor): 1 for Llama 3, 8 for 3.1 and 3.3, 32 for 3.2's 1B and 3B.", factors)
+		needFactor("1 for Llama 3, 8 for 3.1 and 3.3, 32 for 3.2's 1B and 3B.", "1", "8", "32")
 	}
 	if len(open) == 0 {
 		return nil
@@ -52,6 +54,12 @@ func (c *llamaConfig) changes() []export.Change {
 
 // findings say what the config rests on, where that is not the files: a checkpoint holds no forward pass.
 func (c *llamaConfig) findings() (findings []finding.Finding) {
+	if c.stray {
+		findings = append(findings, finding.Finding{
+			Severity: finding.Warning, Code: "config-unused", Path: configName,
+			Message: "This describes a Llama of other sizes, so it is not used. The settings are those of " + c.read[0] + ".",
+		})
+	}
 	if len(c.typed) > 0 {
 		findings = append(findings, finding.Finding{
 			Severity: finding.Info, Code: "unchecked-settings", Basis: finding.NotChecked,
@@ -69,8 +77,8 @@ func (c *llamaConfig) findings() (findings []finding.Finding) {
 	if len(c.usual) > 0 {
 		findings = append(findings, finding.Finding{
 			Severity: finding.Warning, Code: "unknown-trainer", Basis: finding.Heuristic,
-			Message: "The names are Meta's, but nothing says which code wrote them. Assumed, as in Meta's: rotary pairs of neighbouring rows, " +
-				human.List(c.usual, 4) + ".",
+			Message: "The names are Meta's, but nothing says which code wrote them. " +
+				"Assumed, as in Meta's: rotary pairs of neighbouring rows, " + human.List(c.usual, 4) + ".",
 			Fix: "Add its params.json, or give another epsilon (--norm-eps).", Question: ask.For(option.NormEps),
 		})
 	}

@@ -11,6 +11,7 @@ import (
 
 	"depickle/core/internal/model/trainer"
 	"depickle/core/tensor"
+	"depickle/internal/progress"
 )
 
 // readRotaryTable returns what older torchtitan's freqs_cis shows. Its row for position 1 holds one turn
@@ -44,6 +45,23 @@ func (l *llama) readRotaryTable(ctx context.Context, queries int64) (trainer.Lla
 		shown.Stated = trainer.Numerics{Theta: theta, Scaling: trainer.Scaling{Kind: trainer.Unscaled}}
 	}
 	return shown, nil
+}
+
+// frequenciesRuleOut holds a base against Meta's rope.freqs, whose 16 bits are too few to give one.
+func (l *llama) frequenciesRuleOut(ctx context.Context, theta float64) (ruledOut bool) {
+	for _, t := range l.tables {
+		if t.Name != "rope.freqs" {
+			continue
+		}
+		// A table that cannot be read rules out nothing, and is not written.
+		_ = t.Values(progress.Muted(ctx), func(first int64, angles []float64) {
+			for i, angle := range angles {
+				ratio := angle * math.Pow(theta, float64(first+int64(i))/float64(t.Elements()))
+				ruledOut = ruledOut || angle > 0 && math.Abs(ratio-1) > 0.02
+			}
+		})
+	}
+	return ruledOut
 }
 
 // rotaryBase returns the roundest base that gives all the angles, to float32's precision. Scaled ones have none.

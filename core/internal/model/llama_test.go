@@ -1,7 +1,9 @@
 package model_test
 
 import (
+	"encoding/binary"
 	"encoding/json"
+	"math"
 	"path"
 	"slices"
 	"strings"
@@ -72,6 +74,15 @@ func zeros(name string, shape ...int64) tensor.Named {
 	return tensor.Named{Name: name, Tensor: tensor.Zeros(tensor.BF16, shape)}
 }
 
+// frequencies returns the rope.freqs of a head of 8.
+func frequencies(theta float64) tensor.Named {
+	var data []byte
+	for pair := range 4 {
+		data = binary.LittleEndian.AppendUint32(data, math.Float32bits(float32(math.Pow(theta, -float64(pair)/4))))
+	}
+	return tensor.Named{Name: "rope.freqs", Tensor: tensor.FromBytes(tensor.F32, tensor.Shape{4}, data).Cast(tensor.BF16)}
+}
+
 const llama32Config = `{"model_type": "llama", "num_attention_heads": 8, "tie_word_embeddings": true, "eos_token_id": [1, 2],
 	"rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0, "low_freq_factor": 1.0,
 	"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}}`
@@ -101,6 +112,11 @@ func TestLlamaConfigs(t *testing.T) {
 		"a config.json answers, and ties a head that is absent": {
 			llamaVariant{of: "meta-llama3", without: "output.", files: map[string]string{"config.json": llama32Config}},
 			`{"rope_scaling": {"factor": 32}, "tie_word_embeddings": true, "eos_token_id": [1, 2]}`, "assumed-context",
+		},
+		"litgpt has copied another model's config.json": {
+			llamaVariant{of: "litgpt-grouped", files: map[string]string{"config.json": `{"model_type": "llama", "hidden_size": 4096,
+			"num_attention_heads": 32, "eos_token_id": 7}`}},
+			`{"num_attention_heads": 4, "eos_token_id": null}`, "config-unused",
 		},
 		"unknown code": {
 			llamaVariant{of: "meta-llama2", without: "params.json", answers: model.Answers{NHead: 4, RopeTheta: 1e6}},
@@ -138,6 +154,8 @@ func TestLlamaConfigs(t *testing.T) {
 func TestLlamaQuestions(t *testing.T) {
 	for want, v := range map[string]llamaVariant{
 		"n-head rope-theta rope-factor": {of: "torchtitan-scaled"},
+		"rope-theta":                    {of: "meta-llama2", tensor: frequencies(1e6)},
+		"":                              {of: "meta-llama2", tensor: frequencies(1e4)},
 		"n-head rope-theta":             {of: "meta-llama2", without: "params.json"},
 		"rope-factor":                   {of: "meta-llama2", without: "params.json", answers: model.Answers{NHead: 4, RopeTheta: 500_000}},
 		"rope-theta rope-factor":        {of: "torchtitan", tensor: tensor.Named{Name: "freqs_cis", Tensor: tensor.Zeros(tensor.C64, tensor.Shape{32, 3})}},
@@ -172,10 +190,14 @@ func TestLlamaRefusals(t *testing.T) {
 
 		"number of layers is 3, but the tensors say 2":    {of: meta, edit: [2]string{`"n_layers": 2`, `"n_layers": 3`}},
 		"number of key heads is 2, but the tensors say 4": {of: meta, edit: [2]string{`"n_heads": 4`, `"n_heads": 8`}},
-		"layers.1.feed_forward.w1.weight is missing":      {of: meta, without: "layers.1.feed_forward"},
-		"transformer.h.1.attn.qkv.weight is missing":      {of: lit, without: "transformer.h.1.attn.qkv"},
-		"output.weight is missing":                        {of: meta, without: "output."},
-		"norm.weight is BF16 [31]":                        {of: meta, tensor: zeros("norm.weight", 31)},
+		"number of key heads is 4, but the tensors say 2": {of: meta, edit: [2]string{`"n_kv_heads": 2`, `"n_kv_heads": null`}},
+		"config.json says that the width is 4096": {
+			of: meta, without: "params.json", files: map[string]string{"config.json": `{"model_type": "llama", "hidden_size": 4096}`},
+		},
+		"layers.1.feed_forward.w1.weight is missing": {of: meta, without: "layers.1.feed_forward"},
+		"transformer.h.1.attn.qkv.weight is missing": {of: lit, without: "transformer.h.1.attn.qkv"},
+		"output.weight is missing":                   {of: meta, without: "output."},
+		"norm.weight is BF16 [31]":                   {of: meta, tensor: zeros("norm.weight", 31)},
 		"transformer.h.1.attn.qkv.weight is BF16 [128, 24], but the rest of this Llama calls for floats of shape [64, 24]": {
 			of: lit, tensor: zeros("transformer.h.1.attn.qkv.weight", 128, 24),
 		},

@@ -30,19 +30,19 @@ func classOf(c *checkpoint.Checkpoint) (class string, fast bool) {
 }
 
 // Loads reports whether transformers loads a tokenizer from the files as they are. The first checkpoint that has a vocabulary decides.
-func Loads(from ...*checkpoint.Checkpoint) bool {
+func Loads(hints Hints, from ...*checkpoint.Checkpoint) bool {
 	for _, c := range from {
-		if loads(c) {
+		if loads(c, hints) {
 			return true
 		}
-		if has(c, JSONName) || has(c, "tokenizer.model") {
+		if has(c, JSONName) || has(c, vocabName) || has(c, "tokenizer.model") {
 			break
 		}
 	}
 	return false
 }
 
-func loads(c *checkpoint.Checkpoint) bool {
+func loads(c *checkpoint.Checkpoint, hints Hints) bool {
 	class, fast := classOf(c)
 	needed, isKnown := classFiles[class]
 	switch {
@@ -50,8 +50,14 @@ func loads(c *checkpoint.Checkpoint) bool {
 		return true
 	case class == "PreTrainedTokenizer" && !fast: // It is abstract.
 		return false
+	case class == "" && !hints.GPT2 && !hints.isQwen(class): // A Llama's class does not read vocab.json.
+		return false
+	case class == "TokenizersBackend" && hints.Converted: // transformers 4 lacks it.
+		return false
 	case class != "" && has(c, JSONName):
 		return true
+	case class == "LlamaTokenizer" && hints.Converted: // It needs protobuf for tokenizer.model, and changes the ids of some spaces.
+		return false
 	}
 	return !slices.ContainsFunc(needed, func(name string) bool { return !has(c, name) })
 }

@@ -23,6 +23,13 @@ type Hints struct {
 	GPT2   bool      // the trainer uses GPT-2's vocabulary, unless its files say otherwise
 	Choice string    // the value of option.Tokenizer, or empty
 	Config tree.Node // the model's, which may be absent
+	// Converted says that the files lay beside a trainer's own checkpoint, where transformers never loaded them.
+	Converted bool
+}
+
+// isQwen goes by the tokenizer's class, or else by the model.
+func (h Hints) isQwen(class string) bool {
+	return strings.HasPrefix(strings.ToLower(cmp.Or(class, textAt(h.Config, "model_type"))), "qwen")
 }
 
 // Found is a tokenizer that has been read, though not made ready to run.
@@ -198,8 +205,7 @@ func locateIn(c *checkpoint.Checkpoint, hints Hints) (*Found, error) {
 	vocab, hasVocab := c.File(vocabName)
 	merges, hasMerges := c.File(mergesName)
 	if hasVocab && hasMerges {
-		isQwen := strings.HasPrefix(strings.ToLower(cmp.Or(class, textAt(hints.Config, "model_type"))), "qwen")
-		d, err := readVocabAndMerges(vocab, merges, isQwen)
+		d, err := readVocabAndMerges(vocab, merges, hints.isQwen(class))
 		if err != nil {
 			return nil, err
 		}

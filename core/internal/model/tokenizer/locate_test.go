@@ -12,6 +12,7 @@ import (
 
 	"depickle/core/finding"
 	"depickle/core/internal/report/ask"
+	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/fixture"
 )
@@ -138,7 +139,7 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 }
 
 func TestMergesThatAreLostAreNotTakenForNone(t *testing.T) {
-	for _, merges := range []string{"", "#version: 0.2\ra b\r"} {
+	for _, merges := range []string{"", "#version: 0.2\n"} {
 		_, err := Find(Hints{}, holding(text(vocabName, `{"a": 0, "b": 1, "ab": 2}`), text(mergesName, merges)))
 		if finding.CodeOf(err) != codeDamaged {
 			t.Errorf("%q gives %v", merges, err)
@@ -152,16 +153,24 @@ func TestWhatTransformersLoadsIsLeftAlone(t *testing.T) {
 		"LlamaTokenizer tokenizer.model": true, "LlamaTokenizerFast tokenizer.json": true, "GPT2Tokenizer vocab.json": false,
 		"PreTrainedTokenizerFast tokenizer.json": true, "PreTrainedTokenizerFast tokenizer.model": false,
 		"PreTrainedTokenizer tokenizer.json": false, "ByT5Tokenizer": true, "XGLMTokenizer sentencepiece.bpe.model": true,
+		"llama: vocab.json merges.txt": false, "qwen2: vocab.json merges.txt": true, "llama: GPT2Tokenizer vocab.json merges.txt": true,
+		"converted: LlamaTokenizer tokenizer.model": false, "converted: LlamaTokenizer tokenizer.json": true,
+		"converted: TokenizersBackend tokenizer.json": false, "TokenizersBackend tokenizer.json": true,
 	} {
-		c := holding()
-		for name := range strings.FieldsSeq(files) {
+		c, hints, names := holding(), Hints{GPT2: true}, files
+		if model, rest, named := strings.Cut(files, ":"); named {
+			config := tree.NewDict()
+			config.Put("model_type", model)
+			hints, names = Hints{Config: tree.Of(config), Converted: model == "converted"}, rest
+		}
+		for name := range strings.FieldsSeq(names) {
 			file := text(name, "{}")
 			if !strings.Contains(name, ".") {
 				file = text(ConfigName, `{"tokenizer_class": "`+name+`"}`)
 			}
 			c.Files = append(c.Files, file)
 		}
-		if Loads(c) != want {
+		if Loads(hints, c) != want {
 			t.Errorf("%s: loads has to be %t", files, want)
 		}
 	}
@@ -214,12 +223,12 @@ func TestAChatTemplateIsNoticed(t *testing.T) {
 func TestTextFilesAsWindowsSavesThem(t *testing.T) {
 	const sample = "the  banana's 123 東京\n"
 	utf16 := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder()
-	for _, name := range []string{"ranks", "pair-qwen", "json-llama2"} {
+	for name, lineEnd := range map[string]string{"ranks": "\r\n", "pair-qwen": "\r\n", "pair-gpt2": "\r", "json-llama2": "\r\n"} {
 		files := filesOf(t, name)
 		want, _ := mustFind(t, Hints{}, files...).Encode(sample)
 		for i, file := range files {
 			data, _ := readAll(file)
-			data, _ = utf16.Bytes(bytes.ReplaceAll(append(data, '\n'), []byte("\n"), []byte("\r\n")))
+			data, _ = utf16.Bytes(bytes.ReplaceAll(append(data, '\n'), []byte("\n"), []byte(lineEnd)))
 			files[i] = source.Bytes(file.Name, data)
 		}
 		if got, _ := mustFind(t, Hints{}, files...).Encode(sample); len(got) == 0 || !slices.Equal(got, want) {

@@ -115,11 +115,13 @@ func checkDistinct(tokens []string) error {
 	return nil
 }
 
+var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+
 // fieldsOfLines yields the lines that are not blank, with their numbers.
 func fieldsOfLines(text []byte) iter.Seq2[int, []string] {
 	return func(yield func(int, []string) bool) {
 		number := 0
-		for line := range strings.Lines(string(text)) {
+		for line := range strings.Lines(lineEnds.Replace(string(text))) {
 			number++
 			if fields := strings.Fields(line); len(fields) > 0 && !yield(number, fields) {
 				return

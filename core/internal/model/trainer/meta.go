@@ -81,6 +81,7 @@ func readModelArgs(r *reader) Llama {
 		HeadSize: r.size("head_dim"), Inner: r.size("hidden_dim"), Context: r.size("max_seq_len"),
 		Stated: Numerics{Epsilon: r.number("norm_eps")}, Fixed: Numerics{Epsilon: 1e-5}, AdjacentPairs: true,
 	}
+	l.KeyHeads = cmp.Or(l.KeyHeads, l.Heads)
 	r.ignore("vocab_size multiple_of ffn_dim_multiplier max_batch_size dropout")
 	for _, key := range []string{"vision_chunk_size", "vision_num_cross_attention_layers"} {
 		r.require(-1, -1, key)

@@ -15,7 +15,7 @@ import (
 // Applies reports whether a checkpoint has more to resume from than weights. It reads nothing.
 func Applies(c *checkpoint.Checkpoint) bool {
 	_, hasProgress := c.File(trainer.StateFile)
-	return hasProgress || training.HasOptimizer(c)
+	return hasProgress || training.HasOptimizer(c) || slices.Contains(c.Roles(), checkpoint.RoleOptimizer)
 }
 
 // Plan opens each part of a checkpoint and says what each way of resuming would do.

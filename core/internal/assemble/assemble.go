@@ -30,6 +30,7 @@ var assemblers = []func(context.Context, *Folder){
 	gatherRanks,
 	joinMeta,
 	joinDisjoint, // last, because it has the least to go by
+	noteRenamedSettings,
 }
 
 // A Folder is the files of one directory, on their way to becoming parts.

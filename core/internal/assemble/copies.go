@@ -2,9 +2,11 @@ package assemble
 
 import (
 	"bytes"
+	"context"
 	"path"
 	"regexp"
 
+	"depickle/core/finding"
 	"depickle/core/source"
 )
 
@@ -30,6 +32,24 @@ func byOriginalName(files []source.File) map[string][]source.File {
 		}
 	}
 	return groups
+}
+
+var settingsName = regexp.MustCompile(`^(\w*config\.(json|yaml)|params\.json|tokenizer\.(json|model))$`)
+
+// noteRenamedSettings points out a config or a tokenizer that is there only under a copy's name.
+// It is not taken unasked: unlike a shard's, its content does not prove whose it is.
+func noteRenamedSettings(_ context.Context, f *Folder) {
+	copies := byOriginalName(f.Files)
+	for _, file := range f.Files {
+		name := originalName(file)
+		if settingsName.MatchString(name) && isRenamed(copies[name][0]) {
+			f.Findings = append(f.Findings, finding.Finding{
+				Severity: finding.Warning, Code: "renamed-settings", Path: file.Name, Basis: finding.Heuristic,
+				Message: "This looks like " + name + " under the name of a second download, and is not used.",
+				Fix:     "If it belongs to this model, rename it to " + name + ".",
+			})
+		}
+	}
 }
 
 // looksAlike compares the sizes of two files and samples of their bytes. Training

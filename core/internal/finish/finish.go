@@ -69,6 +69,9 @@ func Plan(output Output) (*export.Plan, []finding.Finding, error) {
 	if err := f.carry(loader); err != nil {
 		return nil, f.findings, err
 	}
+	if err := f.respellTokenizer(); err != nil {
+		return nil, f.findings, err
+	}
 	f.noteExcessTokens(tensors)
 	if loader.oneFileOnly && f.Options.MaxShardSize > 0 {
 		f.Options.MaxShardSize = 0
@@ -76,6 +79,9 @@ func Plan(output Output) (*export.Plan, []finding.Finding, error) {
 	}
 	f.added.FileName, f.added.Snippet = loader.fileName, f.snippet(loader, verdict)
 	f.added.Checks = append(f.added.Checks, f.checkWritten(loader, verdict))
+	if head, embedding, ok := tiedPair(f.config, tensors); ok {
+		f.added.Checks = append(f.added.Checks, checkTie(head, embedding))
+	}
 	plan, err := export.New(f.complete(*f.Recipe, verdict), f.Options)
 	return plan, f.findings, err
 }

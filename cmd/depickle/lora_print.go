@@ -1,8 +1,6 @@
 package main
 
 import (
-	"cmp"
-	"fmt"
 	"math"
 	"regexp"
 	"slices"
@@ -11,6 +9,7 @@ import (
 	"depickle/core/lora"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/wording"
 )
 
 // announce prints a plan's summary before the long work of writing begins.
@@ -44,21 +43,12 @@ func (p *printer) loraModules(r *lora.Report) {
 	rows := [][]string{{"MODULE", "COUNT", "KIND", "RANK", "SCALE"}}
 	alike := func(m lora.Module) [4]string { return [4]string{m.Adapter, anyLayer(m), m.Kind, m.Formula} }
 	for _, set := range lists.GroupBy(r.Modules, alike) {
-		s := set[0]
-		name, kind, rank := s.Name, s.Kind, "-"
+		first := set[0]
 		if len(set) > 1 {
-			name = anyLayer(s)
+			first.Name = anyLayer(first)
 		}
-		if len(r.Adapters) > 1 {
-			name = s.Adapter + ": " + name
-		}
-		if s.DoRA {
-			kind += ", DoRA"
-		}
-		if s.Rank > 0 {
-			rank = human.Int(s.Rank)
-		}
-		rows = append(rows, []string{human.Clip(name, 200), human.Int(len(set)), kind, rank, cmp.Or(s.Formula, "-")})
+		words := wording.ModuleOf(r, first)
+		rows = append(rows, []string{human.Clip(words.Name, 200), human.Int(len(set)), words.Kind, words.Rank, words.Scale})
 	}
 	p.heading("Modules")
 	p.table(rows...)
@@ -102,10 +92,8 @@ func (p *printer) loraHeatMap(r *lora.Report) {
 				row = append(row, "")
 			case *value == 0:
 				row = append(row, string(shades[0])+" 0")
-			case h.Relative:
-				row = append(row, fmt.Sprintf("%c %.3g%%", shades[int(math.Ceil(*value/largest*4))], 100**value))
 			default:
-				row = append(row, fmt.Sprintf("%c %.3g", shades[int(math.Ceil(*value/largest*4))], *value))
+				row = append(row, string(shades[int(math.Ceil(*value/largest*4))])+" "+wording.Update(h, *value))
 			}
 		}
 		rows = append(rows, row)
@@ -123,18 +111,15 @@ func (p *printer) loraKeys(r *lora.Report) {
 	if r == nil || r.Match == nil {
 		return
 	}
-	for _, list := range []struct {
-		title string
-		names []string
-	}{{"Wrong shape", r.Mismatched}, {"Missing", r.Missing}, {"Unexpected", r.Unexpected}} {
-		if len(list.names) <= named {
+	for _, list := range wording.Unmatched(r.Match) {
+		if len(list.Names) <= named {
 			continue
 		}
-		p.heading("%s", list.title)
-		for _, name := range list.names[:min(len(list.names), most)] {
+		p.heading("%s %s", human.Int(len(list.Names)), list.Reason)
+		for _, name := range list.Names[:min(len(list.Names), most)] {
 			p.line("  %s", human.Clip(name, 200))
 		}
-		if rest := len(list.names) - most; rest > 0 {
+		if rest := len(list.Names) - most; rest > 0 {
 			p.line("  (--json has %s more)", human.Int(rest))
 		}
 	}

@@ -159,7 +159,8 @@ func (j *job) start(title string) *export.Recipe {
 	if j.weights.Prefix != "" {
 		change(r, export.Renamed, "prefix", fmt.Sprintf("The prefix %q is removed from every name.", j.weights.Prefix), j.weights.Tensors)
 	}
-	change(r, export.Renamed, "wrappers", "The steps that torch.compile, FSDP or activation checkpointing put into the names are removed.", j.unwrapped)
+	change(r, export.Renamed, "wrappers",
+		"The steps that torch.compile, FSDP or activation checkpointing put into the names are removed.", j.unwrapped)
 	return r
 }
 

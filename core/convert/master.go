@@ -36,7 +36,8 @@ func offerMaster(c *checkpoint.Checkpoint, weights *checkpoint.Weights) []findin
 	}
 	return []finding.Finding{{
 		Severity: finding.Info, Code: "master-weights", Question: ask.For(option.MasterWeights),
-		Message: fmt.Sprintf("These are the %s weights that the model ran with. DeepSpeed also saved the float32 ones that they were rounded from.",
+		Message: fmt.Sprintf("These are the %s weights that the model ran with. "+
+			"DeepSpeed also saved the float32 ones that they were rounded from.",
 			weights.Tensors[rounded].DType().Torch()),
 		Fix: "To train further in full precision, take those (--master-weights).",
 	}}

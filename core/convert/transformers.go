@@ -70,7 +70,8 @@ func withHead(r export.Recipe, m *model.Model, tied bool) *export.Recipe {
 		r.Changes = append(r.Changes, left)
 	default:
 		r.Entries = append(r.Entries, export.Entry{Named: tensor.Named{Name: family.Head, Tensor: m.Head.Tensor}})
-		change(&r, export.Kept, "the head", "The head is not tied to the embedding, so it is written, with tie_word_embeddings set to false.", head)
+		change(&r, export.Kept, "the head",
+			"The head is not tied to the embedding, so it is written, with tie_word_embeddings set to false.", head)
 	}
 	return &r
 }

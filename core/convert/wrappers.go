@@ -21,7 +21,8 @@ func (j *job) unwrap(ctx context.Context) {
 	default:
 		j.note(finding.Finding{
 			Severity: finding.Warning, Code: "wrapped-names", Path: human.Clip(renamed[0].Name, 300),
-			Message: fmt.Sprintf("The names of %s hold a wrapper's step, such as %q. They are kept, and the plain model will not load them.",
+			Message: fmt.Sprintf("The names of %s hold a wrapper's step, such as %q. They are kept, "+
+				"and the plain model will not load them.",
 				human.Count(len(renamed), "tensor"), family.WrapperIn(renamed[0].Name)),
 			Fix: "Add the model's config.json, and those steps are removed. Or load it into a model that is wrapped in the same way.",
 		})
@@ -33,8 +34,9 @@ func (j *job) unwrap(ctx context.Context) {
 	if len(j.outside) > 0 {
 		j.note(finding.Finding{
 			Severity: finding.Warning, Code: "outside-the-model",
-			Message: "These lie beside the model in the module that trained it, and are left out: " + human.List(namesOf(j.outside), 4) + ".",
-			Fix:     "If one of them is a head that you trained, export the weights as they are too.",
+			Message: "These lie beside the model in the module that trained it, and are left out: " +
+				human.List(namesOf(j.outside), 4) + ".",
+			Fix: "If one of them is a head that you trained, export the weights as they are too.",
 		})
 	}
 }

@@ -29,8 +29,9 @@ var (
 	}
 	unwrappedNames = message.Template{
 		Code: deadCode, Severity: finding.Warning,
-		Message: `The names do not start with "` + adapter.Wrapper + `", so PeftModel.from_pretrained would load none of them, without an error.`,
-		Fix:     "Extract repairs the names (depickle lora extract, with PEFT's names).",
+		Message: `The names do not start with "` + adapter.Wrapper + `", so PeftModel.from_pretrained would load none of them, ` +
+			`without an error.`,
+		Fix: "Extract repairs the names (depickle lora extract, with PEFT's names).",
 	}
 	versionBound = message.Template{
 		Code: "lora-peft-version", Severity: finding.Warning,

@@ -40,7 +40,8 @@ var (
 	}
 	noAlpha = message.Template{
 		Code: "lora-alpha-missing", Severity: finding.Warning,
-		Message:  "Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.",
+		Message: "Alpha is not in the tensors, so adapter_config.json is missing from the output. " +
+			"PEFT cannot load the weights without it.",
 		Fix:      "Add the run's adapter_config.json, or give alpha (--alpha).",
 		Question: ask.For(option.Alpha),
 	}

@@ -49,7 +49,8 @@ var (
 	}
 	stacked = message.Template{
 		Code: "lora-stacked", Severity: finding.Info, Basis: finding.NotChecked,
-		Message: "The file does not show where query, key and value part, so these updates were checked for being zero and not measured: %s.",
+		Message: "The file does not show where query, key and value part, " +
+			"so these updates were checked for being zero and not measured: %s.",
 	}
 	foreign = message.Template{
 		Code: "lora-foreign", Severity: finding.Warning, Basis: finding.NotChecked,

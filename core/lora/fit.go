@@ -82,7 +82,9 @@ func (m *model) find(rename *Rename, name string) *slot {
 }
 
 func (m *model) replace(s *slot, e entry, a *selection) {
-	private := e.key.Part == adapter.Saved || e.key.Part == adapter.Plain && a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.key.Name))
+	// PEFT's files give a saved copy the plain name.
+	maySave := a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.key.Name))
+	private := e.key.Part == adapter.Saved || e.key.Part == adapter.Plain && maySave
 	if !private || a.config.TiesSaved() && e.key.Part != adapter.Frozen {
 		s.shared = e.Tensor
 	}
@@ -178,7 +180,8 @@ func (m *model) mismatch(a *selection) error {
 		Fix: "Use the base that the adapter was trained on, saved with the same head and vocabulary.",
 	}
 	if components := a.components(); len(components) > 0 {
-		p.Fix = "Give one model of the pipeline that it was trained for, as diffusers saves it: the folder " + human.List(components, 4) + "."
+		p.Fix = "Give one model of the pipeline that it was trained for, as diffusers saves it: the folder " +
+			human.List(components, 4) + "."
 	}
 	if len(m.match.Unexpected) > 0 {
 		p.Cause += "; the base has no " + human.List(m.match.Unexpected, 3)

@@ -161,7 +161,8 @@ func (j *job) planMerge(ctx context.Context, m *model, base *state, a *selection
 	if a.state != base {
 		recipe.SourceBytes += a.Size()
 	}
-	plan, findings, err := finish.Plan(finish.Output{Recipe: &recipe, Options: j.Options.Options, Source: base.Checkpoint, Adapter: a.Checkpoint})
+	output := finish.Output{Recipe: &recipe, Options: j.Options.Options, Source: base.Checkpoint, Adapter: a.Checkpoint}
+	plan, findings, err := finish.Plan(output)
 	j.Plan, j.Findings = plan, append(j.Findings, findings...)
 	if err != nil {
 		return err
@@ -198,7 +199,8 @@ func (m *model) changes() []export.Change {
 		export.NewChange(export.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
 		export.NewChange(export.Added, "the classifier", "The adapter's classification head is added.", classifier),
 		export.NewChange(export.LeftOut, "the base's head", "The classifier has no use for the base's own head.", m.oldHead),
-		export.NewChange(export.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", m.prefix), prefixed),
+		export.NewChange(export.Renamed, "the body",
+			fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", m.prefix), prefixed),
 		export.NewChange(export.Kept, "the rest", "The other tensors keep their values.", kept),
 	}, func(c export.Change) bool { return c.Count == 0 })
 }

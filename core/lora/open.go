@@ -57,7 +57,8 @@ func (j *job) pick(s *state) (string, error) {
 		return "", ask.With(err, ask.For(option.Adapter, components...))
 	case j.Adapter != "" && len(s.adapters) > 0 && !slices.Contains(s.adapters, j.Adapter):
 		j.Report.NeedsAdapter = true
-		err := finding.Problemf("lora-adapter", "Pick one of them (--adapter).", "%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
+		err := finding.Problemf("lora-adapter", "Pick one of them (--adapter).",
+			"%s has no adapter called %q, only %s", s.Name, j.Adapter, human.List(s.adapters, 10))
 		return "", ask.With(err, ask.For(option.Adapter, s.adapters...))
 	case j.Adapter != "" && j.Adapter != "default" && len(s.adapters) == 0 && s.role != RoleNone:
 		return "", finding.Problemf("lora-adapter", "PEFT saves each further adapter in a folder of its name: give that folder.",
@@ -76,7 +77,8 @@ func (j *job) needOne(s *state, name string) error {
 		return nil
 	}
 	j.Report.Adapters, j.Report.NeedsAdapter = s.adapters, true
-	err := finding.Problemf("lora-adapter", "Pick one (--adapter).", "%s holds %s: %s", s.Name, human.Count(len(s.adapters), "adapter"), human.List(s.adapters, 10))
+	err := finding.Problemf("lora-adapter", "Pick one (--adapter).",
+		"%s holds %s: %s", s.Name, human.Count(len(s.adapters), "adapter"), human.List(s.adapters, 10))
 	return ask.With(err, ask.For(option.Adapter, s.adapters...))
 }
 

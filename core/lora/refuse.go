@@ -60,7 +60,8 @@ func (a *selection) understood() error {
 		return err
 	}
 	return finding.Problemf("lora-foreign", "Convert the adapter with the library that trained it.",
-		"these are not named as a LoRA tensor is in any dialect that depickle knows, so their meaning is unknown: %s", human.List(a.foreign, 3))
+		"these are not named as a LoRA tensor is in any dialect that depickle knows, so their meaning is unknown: %s",
+		human.List(a.foreign, 3))
 }
 
 // refuseLayers refuses the kinds of layer that do not merge as W + scale·B·A.

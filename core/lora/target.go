@@ -100,7 +100,8 @@ func (j *job) describeMerge(a *selection, targets []target) func(context.Context
 			collector.Add(ctx, finding.Finding{
 				Severity: finding.Warning, Code: "lora-rounding", Fix: "Merge to float32 (--dtype f32) to keep it, or keep the adapter separate.",
 				Question: ask.For(option.DType, "f32"),
-				Message:  fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.", narrowest.Torch(), percent(j.Report.Rounding.Error)),
+				Message: fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.",
+					narrowest.Torch(), percent(j.Report.Rounding.Error)),
 			})
 		}
 		if len(overflowed) > 0 {

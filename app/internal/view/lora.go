@@ -13,6 +13,7 @@ import (
 	"depickle/core"
 	"depickle/core/lora"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 func checkScreen(s *state.State) Node {
@@ -90,9 +91,7 @@ func fit(s *state.State, title string) Node {
 			If(s.Job != worker.Load, fact("Scale", cmp.Or(r.Scale, unknown))),
 		),
 		renamed(s),
-		keys("missing from the adapter", match.Missing),
-		keys("not in the model", match.Unexpected),
-		keys("of another shape", match.Mismatched),
+		Map(wording.Unmatched(match), keys),
 		inputs(r),
 		If(len(r.Modules) > 0, disclosure("Rank and scale by module", modules(r))),
 	)
@@ -102,9 +101,10 @@ func inputs(r *lora.Report) Node {
 	return Div(testID("lora-inputs"), Map(r.Inputs, func(in lora.Input) Node { return P(Class("caption"), text(in.String())) }))
 }
 
-func keys(what string, list []string) Node {
-	shown := worker.Abridged(list)
-	return If(len(list) > 0, disclosure(human.Int(len(list))+" "+what, scroller("Keys "+what, names(shown)), abridged(len(shown))))
+func keys(k wording.Keys) Node {
+	shown := worker.Abridged(k.Names)
+	return If(len(k.Names) > 0,
+		disclosure(human.Int(len(k.Names))+" "+k.Reason, scroller("Keys "+k.Reason, names(shown)), abridged(len(shown))))
 }
 
 func renamed(s *state.State) Node {
@@ -138,13 +138,8 @@ func modules(r *lora.Report) Node {
 		headings = append(headings, ">Of the base")
 	}
 	return Group{table("Modules", headings, Map(r.Modules, func(m lora.Module) Node {
-		if len(r.Adapters) > 1 {
-			m.Name += " (" + m.Adapter + ")"
-		}
-		if m.DoRA {
-			m.Kind += ", DoRA"
-		}
-		return Tr(nameCell(m.Name), cell(m.Kind), numberCell(human.Int(m.Rank)), cell(cmp.Or(m.Formula, unknown)),
+		words := wording.ModuleOf(r, m)
+		return Tr(nameCell(words.Name), cell(words.Kind), numberCell(words.Rank), cell(words.Scale),
 			If(measured, numberCell(optional(m.Norm, figure))), If(relative, numberCell(optional(m.Relative, percent))))
 	})), abridged(len(r.Modules))}
 }
@@ -156,10 +151,8 @@ func updateMap(m *lora.HeatMap) Node {
 	grid := newLayerGrid(m.Layers, m.Modules)
 	for row, values := range m.Values {
 		for column, value := range values {
-			if value != nil && m.Relative {
-				grid.cells[row][column] = gridCell{value: *value, label: percent(*value)}
-			} else if value != nil {
-				grid.cells[row][column] = gridCell{value: *value, label: figure(*value)}
+			if value != nil {
+				grid.cells[row][column] = gridCell{value: *value, label: wording.Update(m, *value)}
 			}
 		}
 	}

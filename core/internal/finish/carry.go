@@ -31,8 +31,9 @@ var (
 	}
 	sentenceModules = finding.Finding{
 		Severity: finding.Warning, Code: "sentence-modules", Path: "modules.json", Basis: finding.Heuristic,
-		Message: "This is a sentence-transformers model, and only its transformer is written. Its pooling and later steps are not carried over.",
-		Fix:     "To get the same embeddings, put the new weights into a copy of the original folder.",
+		Message: "This is a sentence-transformers model, and only its transformer is written. " +
+			"Its pooling and later steps are not carried over.",
+		Fix: "To get the same embeddings, put the new weights into a copy of the original folder.",
 	}
 	unusedShardSize = finding.Finding{
 		Severity: finding.Info, Code: "unused-option",

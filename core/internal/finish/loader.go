@@ -68,7 +68,8 @@ func (l loader) refuseUnlessTransformers() error {
 		return finding.Problemf("unknown-layout", "Add the config.json that transformers saved with it, or export it as it is.",
 			"no config.json says what model this is, and its names are in no layout that depickle converts")
 	}
-	return finding.Problemf("unknown-layout", "Export it as it is.", "this is for %s, and transformers does not load it as a model", l.library)
+	return finding.Problemf("unknown-layout", "Export it as it is.",
+		"this is for %s, and transformers does not load it as a model", l.library)
 }
 
 // snippet returns the lines that load the output. One that does not fit gets no from_pretrained,

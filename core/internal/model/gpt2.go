@@ -23,7 +23,9 @@ func (g *gpt2) Model(ctx context.Context, answers Answers) (*Model, []finding.Fi
 	if err != nil {
 		return nil, config.findings, err
 	}
-	m := &Model{Family: family.GPT2, Trainer: g.origin.trainer, Prefix: g.prefix, Unanswered: config.unanswered, ConfigChanges: config.changes}
+	m := &Model{
+		Family: family.GPT2, Trainer: g.origin.trainer, Prefix: g.prefix, Unanswered: config.unanswered, ConfigChanges: config.changes,
+	}
 	if g.head != nil {
 		m.Head = tensor.Named{Name: family.Head, Tensor: g.head}
 	}

@@ -52,7 +52,8 @@ func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, e
 	}
 	sources := []tree.Node{from.model, g.given}
 	if g.given.Exists() && g.given.Kind() != tree.Dict {
-		return c, finding.Problemf("bad-config", "Remove it, or replace it with the model's own.", "config.json holds a %s, not an object", g.given.Kind())
+		return c, finding.Problemf("bad-config", "Remove it, or replace it with the model's own.",
+			"config.json holds a %s, not an object", g.given.Kind())
 	}
 	if err := g.agree(sources); err != nil {
 		return c, err
@@ -124,7 +125,8 @@ func (g *gpt2) agree(sources []tree.Node) error {
 					return err
 				}
 				if source.Get(key).IsSet() && stated != fact.size {
-					return refuseOrPlain("config-mismatch", fix, "the config says that %s is %d, but the tensors say %d", key, stated, fact.size)
+					return refuseOrPlain("config-mismatch", fix,
+						"the config says that %s is %d, but the tensors say %d", key, stated, fact.size)
 				}
 			}
 		}
@@ -139,7 +141,8 @@ func (g *gpt2) agree(sources []tree.Node) error {
 func wholeNumber(config tree.Node, key string) (int64, error) {
 	value, isNumber := config.Get(key).Float()
 	if config.Get(key).IsSet() && (!isNumber || value != float64(int64(value))) {
-		return 0, finding.Problemf("bad-config", "Write it as a whole number, without quotes.", "the config gives %s as %s", key, tree.Repr(config.Get(key), 40))
+		return 0, finding.Problemf("bad-config", "Write it as a whole number, without quotes.",
+			"the config gives %s as %s", key, tree.Repr(config.Get(key), 40))
 	}
 	return int64(value), nil
 }
@@ -208,7 +211,8 @@ func (c *gpt2Config) fitTokens(vocab int64) {
 		case isInt && (id < 0 || id >= vocab):
 			c.dict.Put(key, nil)
 			c.changes = append(c.changes, export.Change{
-				Kind: export.Changed, Subject: key, Text: fmt.Sprintf("%s becomes null, because %d is outside the vocabulary of %d.", key, id, vocab),
+				Kind: export.Changed, Subject: key,
+				Text: fmt.Sprintf("%s becomes null, because %d is outside the vocabulary of %d.", key, id, vocab),
 			})
 		case stated.Exists() || key == "pad_token_id":
 		case vocab > endOfText:
@@ -228,7 +232,8 @@ var typedSettings = []struct {
 	{"layer_norm_epsilon initializer_range", "a float", []tree.Kind{tree.Float}},
 	{"activation_function summary_type", "a name", []tree.Kind{tree.Text}},
 	{
-		"scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn add_cross_attention use_cache summary_use_proj summary_proj_to_labels",
+		"scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn add_cross_attention use_cache summary_use_proj " +
+			"summary_proj_to_labels",
 		"true or false", []tree.Kind{tree.Bool},
 	},
 }

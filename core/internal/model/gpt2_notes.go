@@ -31,7 +31,8 @@ func (c *gpt2Config) noteAssumptions(from origin, answers Answers) {
 	case assumed && from.activation != "gelu" && from.name != huggingFace && hasNanoGPTSettings:
 		c.note(finding.Finding{
 			Severity: finding.Warning, Code: "assumed-activation", Basis: finding.Heuristic,
-			Message:  fmt.Sprintf("The file is laid out like %s's, so config.json gets gelu_new. But its config has the settings of nanoGPT, which uses the exact GELU.", from.name),
+			Message: fmt.Sprintf("The file is laid out like %s's, so config.json gets gelu_new. "+
+				"But its config has the settings of nanoGPT, which uses the exact GELU.", from.name),
 			Fix:      "If the model is built on nn.GELU(), choose gelu (--activation gelu).",
 			Question: askActivation(),
 		})

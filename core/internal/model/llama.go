@@ -25,7 +25,9 @@ func (l *llama) Model(ctx context.Context, answers Answers) (*Model, []finding.F
 	if err != nil {
 		return nil, nil, err
 	}
-	m := &Model{Family: family.Llama, Trainer: l.trainer, Prefix: family.Llama.Prefix, Unanswered: c.unanswered(), ConfigChanges: c.changes()}
+	m := &Model{
+		Family: family.Llama, Trainer: l.trainer, Prefix: family.Llama.Prefix, Unanswered: c.unanswered(), ConfigChanges: c.changes(),
+	}
 	if m.Tied, err = l.expectTie(ctx, c); err != nil {
 		return nil, nil, err
 	}
@@ -58,7 +60,8 @@ func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
 }
 
 func wrongShape(t tensor.Named, want tensor.Shape) error {
-	return refuseOrPlain("wrong-shape", "", "%s is %s %s, but the rest of this Llama calls for floats of shape %s", t.Name, t.DType(), t.Shape(), want)
+	return refuseOrPlain("wrong-shape", "",
+		"%s is %s %s, but the rest of this Llama calls for floats of shape %s", t.Name, t.DType(), t.Shape(), want)
 }
 
 func (l *llama) addTensors(m *Model, c *llamaConfig) {

@@ -76,7 +76,8 @@ func notLlama(reason string) *finding.Finding {
 
 // nanochat names the model that is most often taken for a Llama. Its names are no trainer's for one.
 func (s source) nanochat() *finding.Finding {
-	if !slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return strings.HasSuffix(t.Name, "transformer.h.0.attn.c_q.weight") }) {
+	isLandmark := func(t tensor.Named) bool { return strings.HasSuffix(t.Name, "transformer.h.0.attn.c_q.weight") }
+	if !slices.ContainsFunc(s.weights.Tensors, isLandmark) {
 		return nil
 	}
 	return notLlama("it has the layout of nanochat, whose norms, MLP and residual stream are its own")

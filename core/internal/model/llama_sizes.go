@@ -33,7 +33,9 @@ func (l *llama) measure() (llamaSizes, error) {
 		}
 		shapes = append(shapes, p.Shape())
 	}
-	s := llamaSizes{vocab: shapes[0][0], width: shapes[1][0], queries: shapes[1][1], inner: shapes[2][1], keys: shapes[3][0], layers: l.layers}
+	s := llamaSizes{
+		vocab: shapes[0][0], width: shapes[1][0], queries: shapes[1][1], inner: shapes[2][1], keys: shapes[3][0], layers: l.layers,
+	}
 	if l.part("layers.0.self_attn.k_proj.weight").Tensor == nil {
 		s.keys = (s.keys - s.queries) / 2
 	}
@@ -56,7 +58,8 @@ func (s *llamaSizes) split(heads int64) error {
 	wholeHeads := heads > 0 && size*heads == s.queries && size%2 == 0 && s.width%heads == 0
 	if !wholeHeads || s.keys <= 0 || s.keys%size != 0 || heads%(s.keys/size) != 0 {
 		return ask.With(finding.Problemf("bad-n-head", "Give the number of heads that it was trained with (--n-head).",
-			"%d rows of queries and %d of keys, at a width of %d, cannot be split into %d attention heads", s.queries, s.keys, s.width, heads),
+			"%d rows of queries and %d of keys, at a width of %d, cannot be split into %d attention heads",
+			s.queries, s.keys, s.width, heads),
 			ask.For(option.NHead))
 	}
 	s.heads, s.keyHeads, s.headSize = heads, s.keys/size, size

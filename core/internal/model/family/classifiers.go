@@ -49,7 +49,9 @@ var classifiers = map[string]Classifier{
 	"roberta": likeRoberta("Roberta"), "xlm-roberta": likeRoberta("XLMRoberta"),
 	"bert":       {"Bert", "bert.", []string{"cls"}, "bert.pooler.dense", ""},
 	"distilbert": {"DistilBert", "distilbert.", []string{"vocab_transform", "vocab_layer_norm", "vocab_projector"}, "pre_classifier", ""},
-	"electra":    {"Electra", "electra.", []string{"discriminator_predictions", "generator_predictions", "generator_lm_head"}, "classifier.dense", ""},
+	"electra": {
+		"Electra", "electra.", []string{"discriminator_predictions", "generator_predictions", "generator_lm_head"}, "classifier.dense", "",
+	},
 	"deberta-v2": {"DebertaV2", "deberta.", []string{"cls", "lm_predictions", "mask_predictions"}, "pooler.dense", ""},
 	"modernbert": {"ModernBert", "model.", []string{"decoder"}, "head.dense", "head.dense"},
 	"vit":        {"ViT", "vit.", []string{"vit.pooler"}, "", ""},

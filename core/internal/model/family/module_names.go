@@ -10,10 +10,12 @@ import (
 // What transformers calls the token embedding and the output layer.
 var (
 	embeddingNames = []string{
-		"embed_tokens", "wte", "word_embeddings", "word_embedding", "embed_in", "shared", "tok_embeddings", "tokens_embed", "embeddings", "embedding",
+		"embed_tokens", "wte", "word_embeddings", "word_embedding", "embed_in", "shared", "tok_embeddings", "tokens_embed", "embeddings",
+		"embedding",
 	}
 	outputNames = []string{
-		"lm_head", "embed_out", "output", "output_layer", "output_projection", "proj_out", "head", "decoder", "lm_loss", "generator_lm_head", "vocab_projector",
+		"lm_head", "embed_out", "output", "output_layer", "output_projection", "proj_out", "head", "decoder", "lm_loss",
+		"generator_lm_head", "vocab_projector",
 	}
 )
 

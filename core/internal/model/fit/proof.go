@@ -25,8 +25,8 @@ const (
 // quirks is keyed by model_type. The census of transformers' architectures shows which have one.
 var quirks = map[string]quirk{
 	"albert": countsOtherwise, "align": countsOtherwise, "clap": countsOtherwise, "efficientnet": countsOtherwise,
-	"funnel": countsOtherwise, "groupvit": countsOtherwise, "hrm_text": countsOtherwise, "longcat_flash": countsOtherwise, "mask2former": countsOtherwise,
-	"oneformer": countsOtherwise,
+	"funnel": countsOtherwise, "groupvit": countsOtherwise, "hrm_text": countsOtherwise, "longcat_flash": countsOtherwise,
+	"mask2former": countsOtherwise, "oneformer": countsOtherwise,
 
 	"csm": hasSpareRows, "kyutai_speech_to_text": hasSpareRows, "mllama": hasSpareRows, "mllama_text_model": hasSpareRows,
 	"moshi": hasSpareRows,

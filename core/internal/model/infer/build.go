@@ -119,7 +119,8 @@ func (b *builder) check(t model.Tensor, shape []int) {
 func (b *builder) refuseLeftovers() {
 	names := slices.DeleteFunc(slices.Sorted(maps.Keys(b.unused)), b.model.Family.IsBuffer)
 	if len(names) > 0 {
-		b.fail(finding.Problemf("unused-tensor", fixElsewhere, "the forward pass of %s has no place for %s", b.model.Family.Name, human.List(names, 3)))
+		b.fail(finding.Problemf("unused-tensor", fixElsewhere,
+			"the forward pass of %s has no place for %s", b.model.Family.Name, human.List(names, 3)))
 	}
 }
 
@@ -185,7 +186,8 @@ func (b *builder) head() *linear {
 	embedding := n.embeddings[0]
 	if b.model.Head.Tensor == nil {
 		if !b.model.Tied {
-			b.fail(finding.Problemf("missing-tensor", "Give the model with its head.", "the model has no %s to predict tokens with", family.Head))
+			b.fail(finding.Problemf("missing-tensor", "Give the model with its head.",
+				"the model has no %s to predict tokens with", family.Head))
 		}
 		l := &linear{weight: embedding}
 		n.linears = append(n.linears, l)

@@ -53,7 +53,8 @@ func (p *pass) linear(dst, x kernel.Grid, l *linear) {
 
 // eachOutput multiplies x by a layer's weight, a block of outputs at a time and on all cores.
 // It asks place where to put the n outputs from first on, and tells use when they are there.
-func (p *pass) eachOutput(x kernel.Grid, l *linear, place func(first, n int, room *scratch) kernel.Grid, use func(first int, y kernel.Grid)) {
+func (p *pass) eachOutput(x kernel.Grid, l *linear, place func(first, n int, room *scratch) kernel.Grid,
+	use func(first int, y kernel.Grid)) {
 	var reduced kernel.Grid
 	if l.inParts() {
 		p.lowRanks.reset()

@@ -54,7 +54,8 @@ func zeroOptimizer(c *checkpoint.Checkpoint) *Saved {
 	case p.Err != nil:
 		return &Saved{Source: p.Name, Err: p.Err}
 	case p.Name != zero.OptimizerPart:
-		return &Saved{Source: p.Name, Err: finding.Problemf("missing-rank", "Give the whole folder, with the names that DeepSpeed gave the files.",
+		return &Saved{Source: p.Name, Err: finding.Problemf("missing-rank",
+			"Give the whole folder, with the names that DeepSpeed gave the files.",
 			"%s is one rank's stretch of a DeepSpeed optimizer, and says nothing without the other files", p.Name)}
 	case !tree.IsOptimizer(p.Root):
 		return &Saved{Source: p.Name, NotRead: "the ranks' files hold no moments in a form that is known here"}

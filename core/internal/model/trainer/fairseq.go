@@ -10,7 +10,8 @@ var Fairseq = &Trainer{
 	Name:     "fairseq",
 	state:    fairseqState,
 	Position: fairseqPosition,
-	Resumes:  "fairseq resumes in full from checkpoint_last.pt in --save-dir, or from --restore-file. It goes on at the saved batch of the epoch.",
+	Resumes: "fairseq resumes in full from checkpoint_last.pt in --save-dir, or from --restore-file. " +
+		"It goes on at the saved batch of the epoch.",
 }
 
 func fairseqState(c *checkpoint.Checkpoint) *State {

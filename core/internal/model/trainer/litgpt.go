@@ -52,7 +52,8 @@ func litGPTSettings(c *checkpoint.Checkpoint, _ tree.Node) (Llama, bool) {
 	}
 	l := Llama{
 		Width: r.size("n_embd"), Layers: r.size("n_layer"), Heads: r.size("n_head"), KeyHeads: r.size("n_query_groups"),
-		HeadSize: r.size("head_size"), Inner: r.size("intermediate_size"), Vocab: r.size("padded_vocab_size"), Context: r.size("block_size"),
+		HeadSize: r.size("head_size"), Inner: r.size("intermediate_size"),
+		Vocab: r.size("padded_vocab_size"), Context: r.size("block_size"),
 		Stated:        Numerics{Epsilon: r.number("norm_eps"), Theta: r.number("rope_base"), Scaling: litGPTScaling(r)},
 		Fixed:         Numerics{Epsilon: 1e-5, Theta: 10_000},
 		AdjacentPairs: r.flag("rope_interleave"),

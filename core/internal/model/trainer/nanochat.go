@@ -22,7 +22,8 @@ var Nanochat = &Trainer{
 	Rate: func(tree.Node, float64) Rate {
 		return Rate{Basis: "it follows from the step and the length of the run, which nanochat works out anew"}
 	},
-	Resumes:          "nanochat resumes in full with --resume-from-step, on as many ranks as saved it. Its data loader returns to about the same place.",
+	Resumes: "nanochat resumes in full with --resume-from-step, on as many ranks as saved it. " +
+		"Its data loader returns to about the same place.",
 	NeedsNoScheduler: true,
 }
 
@@ -59,7 +60,8 @@ func nanochatPosition(record tree.Node, step *int64) (accumulation, samples Coun
 	if tokens == nil || length == nil {
 		return accumulation, Count{Basis: "not recorded"}
 	}
-	return accumulation, recorded(Product(step, new(*tokens / *length)), "step × total_batch_size ÷ max_seq_len", sampleIsSequence, Unchanged)
+	sequences := Product(step, new(*tokens / *length))
+	return accumulation, recorded(sequences, "step × total_batch_size ÷ max_seq_len", sampleIsSequence, Unchanged)
 }
 
 // nanochatOptimizer gives each parameter its own, whole state.
@@ -74,7 +76,10 @@ func nanochatOptimizer(c *checkpoint.Checkpoint, step string, parts []*checkpoin
 		}
 	}
 	if first.Root.Get("param_groups").At(0).Get("kind").Kind() != tree.Text {
-		return Saved{Source: first.Name, NotRead: "it is not of the one optimizer for AdamW and Muon that nanochat has had since January 2026"}
+		return Saved{
+			Source:  first.Name,
+			NotRead: "it is not of the one optimizer for AdamW and Muon that nanochat has had since January 2026",
+		}
 	}
 	weights, err := c.Weights("")
 	if err != nil {
@@ -89,7 +94,8 @@ func nanochatOptimizer(c *checkpoint.Checkpoint, step string, parts []*checkpoin
 		name := fmt.Sprintf("optim_%s_rank%d.pt", step, rank)
 		p := c.Part(name)
 		if p == nil || rank >= count {
-			return Saved{Source: first.Name, Err: finding.Problemf("missing-rank", "Give the files of all ranks of one run. Each node writes its own.",
+			return Saved{Source: first.Name, Err: finding.Problemf("missing-rank",
+				"Give the files of all ranks of one run. Each node writes its own.",
 				"the optimizer was shared by %s, and %s is missing or from another run", human.Count(count, "rank"), name)}
 		}
 		ranks = append(ranks, statesByID(p.Root))

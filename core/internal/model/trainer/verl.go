@@ -84,7 +84,8 @@ func verlParts(c *checkpoint.Checkpoint, kind string) (s Saved) {
 		}
 	}
 	if len(missing) > 0 && s.Err == nil {
-		s.Err = finding.Problemf("missing-rank", "Give the whole folder.", "each rank loads a file of its own, and there is no %s", human.List(missing, 3))
+		s.Err = finding.Problemf("missing-rank", "Give the whole folder.",
+			"each rank loads a file of its own, and there is no %s", human.List(missing, 3))
 	}
 	return s
 }

@@ -100,7 +100,8 @@ func (r *Run) compareOptimizer(updates, count int64) []finding.Finding {
 		f.Severity, f.Code, f.Basis = finding.Info, "steps-skipped", finding.Heuristic
 		f.Fix = "That is usual with a gradient scaler, which skips an update when gradients overflow."
 	} else if r.Trainer == trainer.Unknown && skipped > 0 {
-		f.Fix = "That is as it should be if " + r.Progress.StepKey + " counts micro-batches. Otherwise the optimizer was reset, or comes from another checkpoint."
+		f.Fix = "That is as it should be if " + r.Progress.StepKey + " counts micro-batches. Otherwise the optimizer was reset, " +
+			"or comes from another checkpoint."
 	}
 	return []finding.Finding{f}
 }
@@ -115,7 +116,8 @@ func (r *Run) compareScheduler(count int64, updates, optimizer *int64) []finding
 	f := finding.Finding{
 		Severity: finding.Warning, Code: "scheduler-disagrees", Path: r.Scheduler.Source,
 		Message: fmt.Sprintf("The scheduler is at step %s after %s.", human.Int(count), human.Count(*optimizer, "update")),
-		Fix:     "It may have been reset, be stepped at another rhythm (per micro-batch, process or epoch), or come from another checkpoint.",
+		Fix: "It may have been reset, be stepped at another rhythm (per micro-batch, process or epoch), " +
+			"or come from another checkpoint.",
 	}
 	switch epoch := r.Progress.Epoch; {
 	case r.Scheduler.Node().Get("patience").IsSet():

@@ -45,7 +45,8 @@ func trainableWeights(c *checkpoint.Checkpoint) (weights []tensor.Named, whyNot 
 	if !strings.HasPrefix(strings.ToLower(main.Format), "torch") {
 		weights = inModelOrder(weights)
 	}
-	return weights, fmt.Sprintf("their order and shapes do not single out any of the %s in %s", human.Count(len(weights), "tensor"), main.Name)
+	return weights, fmt.Sprintf("their order and shapes do not single out any of the %s in %s",
+		human.Count(len(weights), "tensor"), main.Name)
 }
 
 // A matcher pairs parameters with weights. It names only those for which a single choice remains.

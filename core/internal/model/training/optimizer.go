@@ -51,7 +51,8 @@ func (p Param) Shape() (tensor.Shape, bool) {
 	}
 	// Adafactor keeps a matrix's second moment as the means of its rows and of its columns.
 	for _, keys := range [][2]string{{"exp_avg_sq_row", "exp_avg_sq_col"}, {"row_var", "col_var"}} {
-		if rows, columns := p.State.Get(keys[0]).Tensor(), p.State.Get(keys[1]).Tensor(); rows != nil && columns != nil && len(columns.Shape()) > 0 {
+		rows, columns := p.State.Get(keys[0]).Tensor(), p.State.Get(keys[1]).Tensor()
+		if rows != nil && columns != nil && len(columns.Shape()) > 0 {
 			shape, width := slices.Clone(rows.Shape()), columns.Shape()[len(columns.Shape())-1]
 			if keys[0] == "row_var" && len(shape) > 0 { // PyTorch keeps the dimension that it averages over.
 				shape = shape[:len(shape)-1]
@@ -68,7 +69,8 @@ func Params(optimizers Saved) ([]Param, error) {
 	list := lister{budget: 4 << 20}
 	for i, n := range optimizers.Nodes {
 		if state := n.Get("state"); !tree.IsMapping(state) {
-			return nil, finding.Problemf("bad-optimizer", fixSaveAgain, "%s: the optimizer's state is %s, not a dict", optimizers.Source, Describe(state))
+			return nil, finding.Problemf("bad-optimizer", fixSaveAgain,
+				"%s: the optimizer's state is %s, not a dict", optimizers.Source, Describe(state))
 		}
 		list.add(i, n)
 		if list.budget < 0 {
@@ -141,7 +143,8 @@ func Kind(optimizers Saved, params []Param) string {
 	for _, sign := range []struct{ key, kind string }{
 		{"quantized", "8-bit"}, {"state1", "bitsandbytes"}, {"second_momentum_buffer", "Muon and Adam"},
 		{"exp_avg_sq_row", "Adafactor"}, {"row_var", "Adafactor"},
-		{"exp_avg_sq", "Adam"}, {"acc_delta", "Adadelta"}, {"square_avg", "RMSprop"}, {"sum", "Adagrad"}, {"ns_steps", "Muon"}, {"dampening", "SGD"},
+		{"exp_avg_sq", "Adam"}, {"acc_delta", "Adadelta"}, {"square_avg", "RMSprop"}, {"sum", "Adagrad"}, {"ns_steps", "Muon"},
+		{"dampening", "SGD"},
 	} {
 		if keys[sign.key] {
 			return sign.kind

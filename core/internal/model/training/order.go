@@ -39,8 +39,10 @@ var (
 	// OPT, BART, Whisper, CLIP, GPT-J, GPT-Neo and BioGPT define the query after key and value.
 	queryLast = regexp.MustCompile(`(?:(?:coder|biogpt)\.layers|\bh)\.\d+\.`)
 	// What follows the layers, and what precedes them. OPT defines its last norm first.
-	closing = regexp.MustCompile(`\b(norm|ln_f|layer_norm|layernorm_embedding|post_layernorm|final_layer_?norm|pooler|cls|lm_head|embed_out|score|classifier)\.`)
-	opening = regexp.MustCompile(`(?:\b|_)(?:embed(?:_[^o]|dings|\.)|embedding\.[^wb])|emb\.|\b(?:w[tp]e|shared)\.|^model\.decoder\.final_layer_norm`)
+	closing = regexp.MustCompile(`\b(norm|ln_f|layer_norm|layernorm_embedding|post_layernorm|` +
+		`final_layer_?norm|pooler|cls|lm_head|embed_out|score|classifier)\.`)
+	opening = regexp.MustCompile(`(?:\b|_)(?:embed(?:_[^o]|dings|\.)|embedding\.[^wb])|emb\.|\b(?:w[tp]e|shared)\.|` +
+		`^model\.decoder\.final_layer_norm`)
 )
 
 // inModelOrder sorts tensors as a model would list them: embeddings, layers by number, then
@@ -53,7 +55,9 @@ func inModelOrder(tensors []tensor.Named) []tensor.Named {
 		all[i] = model.rank(t)
 	}
 	slices.SortStableFunc(all, func(a, b ranked) int {
-		return slices.CompareFunc(a.key, b.key, func(a, b rank) int { return cmp.Or(cmp.Compare(a.place, b.place), cmp.Compare(a.text, b.text)) })
+		return slices.CompareFunc(a.key, b.key, func(a, b rank) int {
+			return cmp.Or(cmp.Compare(a.place, b.place), cmp.Compare(a.text, b.text))
+		})
 	})
 	sorted, byShape := make([]tensor.Named, len(all)), map[string][]int{}
 	for i, r := range all {
@@ -130,7 +134,8 @@ func newOutline(tensors []tensor.Named) outline {
 	}
 	for _, t := range tensors {
 		stack, _, _, inLayer := layer.Split(t.Name)
-		if tower := stack[:strings.LastIndexByte(stack, '.')+1]; inLayer && len(o.towers) < mostTowers && !slices.Contains(o.towers, tower) {
+		tower := stack[:strings.LastIndexByte(stack, '.')+1]
+		if inLayer && len(o.towers) < mostTowers && !slices.Contains(o.towers, tower) {
 			o.towers = append(o.towers, tower)
 		}
 	}

@@ -84,10 +84,12 @@ func (r *Run) readStateFile(ctx context.Context, c *checkpoint.Checkpoint) {
 func explainNoStep(root tree.Node) error {
 	for _, key := range []string{"cur_step", "global_step"} {
 		if value := root.Get(key); value.Exists() {
-			return finding.Problemf("wrong-content", fixSaveAgain, "%s: %s is %s, not a count of steps", trainer.StateFile, key, Describe(value))
+			return finding.Problemf("wrong-content", fixSaveAgain,
+				"%s: %s is %s, not a count of steps", trainer.StateFile, key, Describe(value))
 		}
 	}
-	return finding.Problemf("wrong-content", fixSaveAgain, "%s holds %s, and neither cur_step nor global_step", trainer.StateFile, Describe(root))
+	return finding.Problemf("wrong-content", fixSaveAgain,
+		"%s holds %s, and neither cur_step nor global_step", trainer.StateFile, Describe(root))
 }
 
 func progressIn(ctx context.Context, file string, root tree.Node) (p Progress) {

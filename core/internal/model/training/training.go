@@ -86,9 +86,12 @@ var (
 		return switchedOff || n.Get("scale").IsSet() && n.Get("growth_factor").IsSet()
 	}}
 	rngRole = role{"random generator state", filesCalled(`rng_states?|random_states`), func(n tree.Node, ownFile bool) bool {
-		return ownFile && (n.Kind() == tree.Tensor || n.Get("cpu").IsSet()) || slices.ContainsFunc(rngKeys, func(key string) bool { return n.Get(key).IsSet() })
+		isState := n.Kind() == tree.Tensor || n.Get("cpu").IsSet()
+		return ownFile && isState || slices.ContainsFunc(rngKeys, func(key string) bool { return n.Get(key).IsSet() })
 	}}
-	rngKeys = []string{"torch_rng_state", "rng_state", "rng_states", "random_rng_state", "torch_manual_seed", "python_rng_state", "numpy_rng_state"}
+	rngKeys = []string{
+		"torch_rng_state", "rng_state", "rng_states", "random_rng_state", "torch_manual_seed", "python_rng_state", "numpy_rng_state",
+	}
 )
 
 // find prefers the files that are named for the role, because a trainer reads no others.

@@ -125,7 +125,7 @@ func TestABorrowingOutputOutlivesItsWorkerAndItsCheckpoint(t *testing.T) {
 	p.waitState("empty")
 	p.giveCase("gpt2/nano-gpt-plain")
 	p.killWorker()
-	p.waitState("failed")
+	p.wait(`navigator.locks.query().then(({held}) => !held.some(lock => lock.name.endsWith(".1")))`)
 	p.waitText(id("waiting"), "Leave the source where it is")
 	l.checkOutput(t, p.download(id("download-kept"), 1))
 }

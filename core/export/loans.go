@@ -39,18 +39,30 @@ func (p *Plan) borrowing(sink source.Sink) borrowing {
 	if !ok {
 		return b
 	}
+	lent := map[*shard]int64{}
 	for i, it := range p.items {
 		least := max(minLoan, it.shard.layout.Size/maxLoans)
 		if it.Verify != nil || it.Size() < least {
 			continue
 		}
 		stretches := loan.Stretches(it.Tensor)
-		if len(stretches) == 0 || slices.ContainsFunc(stretches, func(s loan.Stretch) bool { return s.Size < least || !borrower.Borrows(s.File()) }) {
+		isRefused := func(s loan.Stretch) bool { return s.Size < least || !borrower.Borrows(s.File()) }
+		if len(stretches) == 0 || slices.ContainsFunc(stretches, isRefused) {
 			continue
 		}
 		b.readOnce = true
 		if it.output == it.Tensor {
-			b.stretches[i], b.total = stretches, b.total+it.Size()
+			b.stretches[i] = stretches
+			lent[it.shard] += it.Size()
+		}
+	}
+	// A browser reads a joined file several times slower than a staged one. That outweighs
+	// the copy that loans spare if most of the file has to be staged anyway.
+	for i, it := range p.items {
+		if 2*lent[it.shard] < it.shard.layout.Size-int64(len(it.shard.layout.Header)) {
+			b.stretches[i] = nil
+		} else if b.has(i) {
+			b.total += it.Size()
 		}
 	}
 	return b

@@ -140,7 +140,7 @@ func requireBorrowingFails(t *testing.T, plan *Plan, sink borrowingSink, code st
 
 func TestBorrowingGivesTheSameFiles(t *testing.T) {
 	withAndWithoutChecksums(t, func(t *testing.T, f *lentFile) {
-		for options, lent := range map[Options]int64{{}: 224, {MaxShardSize: 150}: 224, {DType: tensor.F32}: 224, {DType: tensor.BF16}: 0} {
+		for options, lent := range map[Options]int64{{}: 224, {MaxShardSize: 150}: 160, {DType: tensor.F32}: 224, {DType: tensor.BF16}: 0} {
 			plan, copied, joined := f.plan(t, options), t.TempDir(), t.TempDir()
 			sink := borrowingSink{Sink: source.Dir(joined), written: new(atomic.Int64)}
 			if got := loan.Total(plan, sink); got != lent {
@@ -233,15 +233,16 @@ func TestBorrowedTensorIsComparedWithItsTwin(t *testing.T) {
 
 func TestChecksumsSpareTheSecondRead(t *testing.T) {
 	f := newLentFile(t, true)
-	// The matrix takes several strips to transpose back, and the last is narrow.
+	// The matrix takes several strips to transpose back, and the last is narrow. Being most of the file, it rules out loans.
 	entries := []Entry{{Named: f.tensor("same", 0, 100)}, {Named: f.tensor("turned", 400, 150, 37), Transpose: true}, {Named: f.tensor("tiny", 4, 1)}}
 	plan, err := New(Recipe{Entries: entries}, Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
-	result, err := plan.Write(t.Context(), borrowingSink{Sink: source.Dir(t.TempDir())})
-	if err != nil {
-		t.Fatal(err)
+	sink := borrowingSink{Sink: source.Dir(t.TempDir())}
+	result, err := plan.Write(t.Context(), sink)
+	if err != nil || loan.Total(plan, sink) != 0 {
+		t.Fatal(err, loan.Total(plan, sink))
 	}
 	if got, want := f.read.Load(), int64(4*(100+150*37+1)); got != want {
 		t.Errorf("%d bytes of the source were read, want %d", got, want)

@@ -53,6 +53,12 @@ def gpt2(path: Path, layers: int, width: int, vocabulary: int = 50304, training:
     torch.save({"model_state_dict": state, "config": config, "step": 1, "optimizer_state_dict": optimizer}, path)
 
 
+def plain(path: Path) -> None:
+    """The state dict of a model of GPT-2's size that is of no known family, so that nothing in it changes."""
+    layers = [nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(12)]
+    torch.save(nn.Sequential(nn.Embedding(52000, 768), *layers).state_dict(), path)
+
+
 def training_state(path: Path) -> None:
     """dlm's snapshot of a LoRA run on every linear layer of the 1B model. Rank 9 makes it 50 MB."""
     rank, steps = 9, 60
@@ -149,6 +155,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "gpt2-1250m.pt": partial(gpt2, layers=38, width=1600),
     # A 4.3 GB embedding, and two 2 GB matrices to transpose.
     "gpt2-wide.pt": partial(gpt2, layers=1, width=11264, vocabulary=96000, training=False),
+    "plain-500mb.pt": plain,
     "training_state.pt": training_state,
     "gpt2-and-text": gpt2_and_text,
     "llama-1b-and-text": llama_and_text,

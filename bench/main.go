@@ -13,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	"depickle/internal/human"
@@ -20,20 +21,21 @@ import (
 
 func main() {
 	log.SetFlags(0)
-	names := flag.String("rows", "convert,open,ghost,merge,ranks,generate,score,score-1b",
+	names := flag.String("rows", "convert,plain,open,ghost,merge,ranks,generate,score,score-1b",
 		"the rows to run; there are also generate-0.6b, zero (6 GB for each output), and ten-times and wide (24 GB of memory, 60 GB of disk)")
-	rounds := flag.Int("rounds", 3, "how often to run each route")
+	rounds := flag.Int("rounds", 4, "how often to run each route; every other round takes them in reverse")
 	dir := flag.String("dir", filepath.Join(".cache", "bench"), "where PyTorch, the inputs and the outputs go")
+	release := flag.String("release", "", "a built page of release "+releaseCommit+"; by default it is built from the git history")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	err := run(ctx, *names, *rounds, *dir)
+	err := run(ctx, *names, *rounds, *dir, *release)
 	stop()
 	if err != nil {
 		log.Fatal("bench: ", err)
 	}
 }
 
-func run(ctx context.Context, names string, rounds int, dir string) error {
+func run(ctx context.Context, names string, rounds int, dir, release string) error {
 	rows, err := pickRows(names)
 	if err != nil {
 		return err
@@ -46,6 +48,12 @@ func run(ctx context.Context, names string, rounds int, dir string) error {
 		return err
 	}
 	defer os.RemoveAll(b.scratch)
+	wantsRelease := slices.ContainsFunc(rows, func(r row) bool { return r.pageToRelease > 0 })
+	if b.release = release; wantsRelease && release == "" {
+		if b.release, err = b.findRelease(ctx); err != nil {
+			return err
+		}
+	}
 
 	var results, forward []result
 	for _, row := range rows {
@@ -59,9 +67,12 @@ func run(ctx context.Context, names string, rounds int, dir string) error {
 			results = append(results, r)
 		}
 	}
-	fmt.Printf("\nMedian times and worst peaks of %s. Ratios are to the Python route.\n", human.Count(rounds, "round"))
+	fmt.Printf("\nMedian times and worst peaks of %s. Ratios are to Python with mmap, unless the heading names another.\n", human.Count(rounds, "round"))
 	if len(results) > 0 {
 		fmt.Print("\n", table(results))
+	}
+	if wantsRelease && b.release == "" {
+		fmt.Printf("\nRelease %s is left out, because the git history here lacks it. Give a page built from it with -release.\n", releaseCommit)
 	}
 	if len(forward) > 0 {
 		fmt.Print("\n", forwardTable(forward))
@@ -73,6 +84,7 @@ type bench struct {
 	python  python
 	dir     string // keeps the inputs from run to run
 	scratch string
+	release string // the path of the released page, if there is one
 }
 
 func newBench(ctx context.Context, dir string) (*bench, error) {
@@ -105,6 +117,7 @@ func (b *bench) input(ctx context.Context, name string) (string, error) {
 }
 
 // measure runs a row's routes in turn, so that a change in the machine's load falls on them all.
+// Their order alternates, since whichever goes first pays for fresh memory.
 func (b *bench) measure(ctx context.Context, row row, rounds int) (result, error) {
 	r := result{row: row, samples: map[string][]sample{}}
 	input, err := b.input(ctx, row.input)
@@ -113,8 +126,9 @@ func (b *bench) measure(ctx context.Context, row row, rounds int) (result, error
 	}
 	reference := filepath.Join(b.scratch, "reference")
 	defer os.RemoveAll(reference)
+	routes := b.routes(row)
 	for round := range rounds {
-		for _, route := range b.routes(row) {
+		for _, route := range routes {
 			s, err := b.sample(ctx, route, row, input, reference)
 			if err != nil {
 				return r, fmt.Errorf("%s: %w", route.name, err)
@@ -122,6 +136,7 @@ func (b *bench) measure(ctx context.Context, row row, rounds int) (result, error
 			log.Printf("%s, round %d, %s: %s", row.name, round+1, route.name, s)
 			r.samples[route.name] = append(r.samples[route.name], s)
 		}
+		slices.Reverse(routes)
 	}
 	return r, nil
 }
@@ -138,7 +153,7 @@ func (b *bench) sample(ctx context.Context, route route, row row, input, referen
 	if err != nil {
 		return s, err
 	}
-	if route.name == page || route.name == commandLine {
+	if route.name == page || route.name == releasedPage || route.name == commandLine {
 		_, _, err = b.python.run(ctx, "check.py", row.job, out, reference)
 	} else if _, missing := os.Stat(reference); missing != nil {
 		err = os.Rename(out, reference)

@@ -17,9 +17,21 @@ import (
 	"depickle/internal/chrome"
 )
 
-// runPage does the job in a new browser, timing it from the drop.
 func (b *bench) runPage(ctx context.Context, row row, input, out string) (sample, error) {
-	server := httptest.NewServer(http.FileServer(http.Dir("dist")))
+	return b.runInBrowser(ctx, filepath.Join("dist", "index.html"), row, input, out)
+}
+
+func (b *bench) runReleasedPage(ctx context.Context, row row, input, out string) (sample, error) {
+	return b.runInBrowser(ctx, b.release, row, input, out)
+}
+
+// runInBrowser does the job with a built page in a new browser, timing it from the drop.
+func (b *bench) runInBrowser(ctx context.Context, path string, row row, input, out string) (sample, error) {
+	html, err := os.ReadFile(path)
+	if err != nil {
+		return sample{}, err
+	}
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(html) }))
 	defer server.Close()
 	profile := filepath.Join(b.scratch, "browser")
 	defer os.RemoveAll(profile)

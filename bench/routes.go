@@ -22,6 +22,7 @@ const (
 	plainPython  = "Python"
 	mappedPython = "Python with mmap"
 	page         = "page"
+	releasedPage = "released page"
 	commandLine  = "command line"
 )
 
@@ -47,15 +48,20 @@ func (s sample) String() string {
 	return seconds(s.time) + ", " + mebibytes(s.memory)
 }
 
+// routes starts with Python, whose first output is the reference.
 func (b *bench) routes(row row) []route {
 	if row.runsModel() {
 		return b.forwardRoutes()
 	}
-	ours := []route{{commandLine, runCommandLine}, {page, b.runPage}}
-	if row.mapped {
-		return append([]route{{plainPython, b.pythonRoute("--mmap")}}, ours...)
+	routes := []route{{mappedPython, b.pythonRoute("--mmap")}}
+	if !row.mapped {
+		routes = append(routes, route{plainPython, b.pythonRoute()})
 	}
-	return append([]route{{plainPython, b.pythonRoute()}, {mappedPython, b.pythonRoute("--mmap")}}, ours...)
+	routes = append(routes, route{commandLine, runCommandLine})
+	if row.pageToRelease > 0 && b.release != "" {
+		routes = append(routes, route{releasedPage, b.runReleasedPage})
+	}
+	return append(routes, route{page, b.runPage})
 }
 
 func (b *bench) pythonRoute(flags ...string) func(context.Context, row, string, string) (sample, error) {

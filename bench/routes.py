@@ -41,6 +41,18 @@ def convert(source: Path, out: Path, mmap: bool) -> Work:
     return work
 
 
+def plain(source: Path, out: Path, mmap: bool) -> Work:
+    from safetensors.torch import load_file, save_file
+
+    def work() -> None:
+        tensors = torch.load(source, mmap=mmap)
+        save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
+        written = load_file(out / "model.safetensors")
+        assert written.keys() == tensors.keys() and all(torch.equal(written[name], tensors[name]) for name in tensors)
+
+    return work
+
+
 def inspect(source: Path, out: Path, mmap: bool) -> Work:
     def tensors(value: Any, path: tuple[str, ...]) -> Iterator[dict[str, Any]]:
         if isinstance(value, torch.Tensor):
@@ -120,8 +132,8 @@ def ranks(source: Path, out: Path, mmap: bool) -> Work:
 
 
 if __name__ == "__main__":
-    job = {"convert": convert, "inspect": inspect, "ghost": ghost, "merge": merge, "ranks": ranks, "zero": zero.gather}[sys.argv[1]]
-    run = job(Path(sys.argv[2]), Path(sys.argv[3]), "--mmap" in sys.argv)
+    jobs = {"convert": convert, "plain": plain, "inspect": inspect, "ghost": ghost, "merge": merge, "ranks": ranks, "zero": zero.gather}
+    run = jobs[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]), "--mmap" in sys.argv)
     start = time.perf_counter()
     run()
     print(time.perf_counter() - start)

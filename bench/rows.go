@@ -20,13 +20,18 @@ type row struct {
 	tokens int    // that a row which runs a model writes or reads
 	prompt string // the first eight tokens of the input's text
 
-	// The goals, as shares of Python's time, or with tokens of its speed. Zero is no goal.
+	// The goals, as shares of the time of Python with mmap, or with tokens of its speed. Zero is no goal.
 	page, pageOnDisk, commandLine float64
+	pageToRelease                 float64 // as a share of the released page's time, which is measured only for this
 }
 
 var allRows = []row{
-	{name: "convert", title: "Convert GPT-2 124M, 1.6 GB", job: "convert", input: "gpt2-124m.pt", page: 0.5, pageOnDisk: 1.2, commandLine: 0.25},
-	{name: "open", title: "Open it and list its tensors", job: "inspect", input: "gpt2-124m.pt", page: 0.1, commandLine: 0.02},
+	{
+		name: "convert", title: "Convert GPT-2 124M with AdamW state, 1.6 GB", job: "convert", input: "gpt2-124m.pt",
+		page: 0.45, pageToRelease: 0.6, pageOnDisk: 1.2, commandLine: 0.25,
+	},
+	{name: "plain", title: "A plain export of 500 MB", job: "plain", input: "plain-500mb.pt", page: 0.5, pageToRelease: 0.45},
+	{name: "open", title: "Open the GPT-2 and list its tensors", job: "inspect", input: "gpt2-124m.pt", page: 0.1, commandLine: 0.02},
 	{name: "ghost", title: "gradient_ghost, 50 MB", job: "ghost", input: "training_state.pt", page: 0.2, commandLine: 0.05},
 	{name: "merge", title: "Merge rank 16 into 1B bf16", job: "merge", input: "llama-1b", mapped: true, page: 1.5, commandLine: 0.7},
 	{name: "ranks", title: "Convert Meta's 1B bf16 on two ranks", job: "ranks", input: "meta-1b"},
@@ -58,7 +63,7 @@ func (r row) writes() bool { return r.button() == "convert" || r.job == "merge" 
 
 // button returns the test id that starts the job in the page.
 func (r row) button() string {
-	if r.job == "ranks" || r.job == "zero" {
+	if r.job == "plain" || r.job == "ranks" || r.job == "zero" {
 		return "convert"
 	}
 	return r.job
@@ -71,7 +76,7 @@ func (r row) command() []string {
 		return []string{"lora", "merge"}
 	case "ranks":
 		return []string{"convert", "--to", "transformers"}
-	case "zero":
+	case "plain", "zero":
 		return []string{"convert"}
 	}
 	return []string{r.job}

@@ -35,19 +35,28 @@ func (r result) median(route string) sample {
 	}
 }
 
-// table writes the times and the peaks of memory in Markdown.
+// table writes the times, those beside the release's if it ran, and the peaks of memory in Markdown.
 func table(results []result) string {
-	times := heading("Work", "Python", "Without imports", "With `mmap=True`", "Page", "Page, on disk", "Command line")
-	memory := heading("Peak memory", "Python", "With `mmap=True`", "Page, added", "Command line")
+	times := heading("Work", "Python with mmap", "Without imports", "Without mmap", "Page", "Page, on disk", "Command line")
+	memory := heading("Peak memory", "Python with mmap", "Without mmap", "Page, added", "Command line")
+	var targets []string
 	for _, r := range results {
-		python, mapped, inPage, command := r.median(plainPython), r.median(mappedPython), r.median(page), r.median(commandLine)
-		times = append(times, line(r.row.title, seconds(python.time), seconds(python.withoutImports), seconds(mapped.time),
-			ratio(inPage.time, python.time, r.row.page), ratio(inPage.onDisk, python.time, r.row.pageOnDisk),
-			ratio(command.time, python.time, r.row.commandLine)))
-		memory = append(memory, line(r.row.title, mebibytes(python.memory), mebibytes(mapped.memory),
-			capped(inPage.memory, 150<<20), capped(command.memory, 100<<20)))
+		mapped, plain, inPage, command := r.median(mappedPython), r.median(plainPython), r.median(page), r.median(commandLine)
+		toPython := ratio(inPage.time, mapped.time, r.row.page)
+		times = append(times, line(r.row.title, seconds(mapped.time), seconds(mapped.withoutImports), seconds(plain.time),
+			toPython, ratio(inPage.onDisk, mapped.time, r.row.pageOnDisk), ratio(command.time, mapped.time, r.row.commandLine)))
+		memory = append(memory, line(r.row.title, mebibytes(mapped.memory), mebibytes(plain.memory),
+			capped(inPage.memory, 100<<20), capped(command.memory, 100<<20)))
+		if released := r.median(releasedPage).time; released > 0 {
+			targets = append(targets, line(r.row.title, toPython, seconds(released), ratio(inPage.time, released, r.row.pageToRelease)))
+		}
 	}
-	return strings.Join(times, "") + "\n" + strings.Join(memory, "")
+	tables := []string{strings.Join(times, ""), strings.Join(memory, "")}
+	if len(targets) > 0 {
+		top := heading("To “Verified” in the page", "Against Python with mmap", "Release "+releaseCommit, "Against that release")
+		tables = slices.Insert(tables, 0, strings.Join(append(top, targets...), ""))
+	}
+	return strings.Join(tables, "\n")
 }
 
 func line(cells ...string) string { return "| " + strings.Join(cells, " | ") + " |\n" }
@@ -56,11 +65,11 @@ func heading(cells ...string) []string {
 	return []string{line(cells...), line(slices.Repeat([]string{"---"}, len(cells))...)}
 }
 
-func ratio(ours, python time.Duration, goal float64) string {
+func ratio(ours, baseline time.Duration, goal float64) string {
 	if ours == 0 {
 		return ""
 	}
-	share := float64(ours) / float64(python)
+	share := float64(ours) / float64(baseline)
 	return fmt.Sprintf("%s, **%.2g×**%s", seconds(ours), share, goalNote(goal, share <= goal))
 }
 

@@ -11,16 +11,18 @@ import (
 func TestTableGivesMedianTimesWorstMemoryAndMisses(t *testing.T) {
 	const s = time.Second
 	got := table([]result{{
-		row: row{title: "Job", page: 0.5, commandLine: 0.25},
+		row: row{title: "Job", page: 0.5, pageToRelease: 0.6, commandLine: 0.25},
 		samples: map[string][]sample{
-			plainPython: {{time: 90 * s, withoutImports: s}, {time: 4 * s, withoutImports: 3 * s}, {time: 3 * s, withoutImports: 2 * s}},
-			page:        {{time: 3 * s, memory: 20 << 20}, {time: s, memory: 151 << 20}, {time: 5 * s}},
-			commandLine: {{time: s / 2, memory: 100 << 20}},
+			releasedPage: {{time: 6 * s}},
+			mappedPython: {{time: 90 * s, withoutImports: s}, {time: 4 * s, withoutImports: 3 * s}, {time: 3 * s, withoutImports: 2 * s}},
+			page:         {{time: 3 * s, memory: 20 << 20}, {time: s, memory: 101 << 20}, {time: 5 * s}},
+			commandLine:  {{time: s / 2, memory: 100 << 20}},
 		},
 	}})
 	for _, want := range []string{
 		"| Job | 4.00 s | 2.00 s |  | 3.00 s, **0.75×** (misses 0.5×) |  | 500 ms, **0.12×** (goal 0.25×) |\n",
-		"| Job |  |  | 151 MiB (misses 150 MiB) | 100 MiB |\n",
+		"| Job |  |  | 101 MiB (misses 100 MiB) | 100 MiB |\n",
+		"| Job | 3.00 s, **0.75×** (misses 0.5×) | 6.00 s | 3.00 s, **0.5×** (goal 0.6×) |\n",
 	} {
 		if !strings.Contains(got, want) {
 			t.Errorf("the table lacks %q:\n%s", want, got)

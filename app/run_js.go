@@ -10,6 +10,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/view"
 	"depickle/app/internal/worker"
+	"depickle/internal/gpt2vocab"
 )
 
 // Run is the program of both the page and its worker. It never returns.
@@ -46,6 +47,9 @@ func rehearse(ctx context.Context) {
 			return
 		}
 		worker.Rehearse(ctx, file)
+	}
+	if time.Sleep(10 * time.Millisecond); ok && ctx.Err() == nil {
+		gpt2vocab.Prepare()
 	}
 }
 

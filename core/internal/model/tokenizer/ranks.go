@@ -22,6 +22,8 @@ const (
 // builtIn is kept, because the page plans again whenever an option changes.
 var builtIn = sync.OnceValue(func() definition { return *gpt2From(gpt2vocab.Tokens()) })
 
+func init() { gpt2vocab.Prepare = func() { builtIn() } }
+
 func gpt2From(ranked []string) *definition {
 	d := fromRanks(ranked, gpt2Words)
 	d.tokens = append(d.tokens, endOfText)

@@ -33,6 +33,11 @@ var (
 			`without an error.`,
 		Fix: "Extract repairs the names (depickle lora extract, with PEFT's names).",
 	}
+	wrappedTwice = message.Template{
+		Code: deadCode, Severity: finding.Warning,
+		Message: "The model went through get_peft_model twice, so on a plain base PEFT would load none of these names, without an error.",
+		Fix:     "Merge it here, and accept the rename that is proposed.",
+	}
 	versionBound = message.Template{
 		Code: "lora-peft-version", Severity: finding.Warning,
 		Message: "PEFT 0.20 changed which number in a name layers_to_transform means. PEFT %s would skip these without an error: %s.",
@@ -75,6 +80,9 @@ func (j *job) noteDeadNames(a *selection, t message.Template) bool {
 func (j *job) checkLoading(a *selection) {
 	if !j.noteDeadNames(a, deadNames) && a.isPEFTFile() && a.lora[0].key.Outer == "" {
 		j.note(unwrappedNames)
+	}
+	if a.isPEFTFile() && strings.HasPrefix(a.lora[0].key.Name, adapter.Wrapper) {
+		j.note(wrappedTwice)
 	}
 	var needOld, needNew []string
 	for _, m := range a.modules {

@@ -41,8 +41,10 @@ func TestNamesThatPEFTSkipsAreFoundAndRepaired(t *testing.T) {
 		wantFinding(t, result, finding.Warning, "lora-dead-names")
 		fixture.Load(t, "lora/merge-plain").CheckOutput(t, write(t, result, err))
 	}
-	result, _ := lora.Check(t.Context(), open(t, "lora/merge-plain/adapter", renamed("base_model.model.", "")), nil, lora.Options{})
-	wantFinding(t, result, finding.Warning, "lora-dead-names")
+	for _, wrappers := range []string{"", "base_model.model.base_model.model."} {
+		result, _ := lora.Check(t.Context(), open(t, "lora/merge-plain/adapter", renamed("base_model.model.", wrappers)), nil, lora.Options{})
+		wantFinding(t, result, finding.Warning, "lora-dead-names")
+	}
 }
 
 func TestCheckSaysWhichPEFTWouldSkipALayer(t *testing.T) {

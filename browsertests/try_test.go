@@ -39,8 +39,11 @@ func (p *page) try() {
 // runModel presses a button, and returns the text of its result.
 func (p *page) runModel(button, result string) string {
 	p.t.Helper()
+	// The work may be over before a poll sees it.
+	p.run(`window.worked = false; new MutationObserver(() => { window.worked = true }).observe(` + element(id("status")) +
+		`, {attributeFilter: ["data-state"]})`)
 	p.click(id(button))
-	p.wait(element(id(result)))
+	p.wait("window.worked")
 	p.waitState("ready")
 	return p.text(id(result))
 }
@@ -117,11 +120,7 @@ func TestStopKeepsTheModelLoaded(t *testing.T) {
 	p.waitText(id("generated-note"), "stopped")
 
 	p.must(os.RemoveAll(paths[0])) // Only a worker that still holds the weights can go on.
-	p.fill(id("prompt"), fixture.Letters(want.IDs[:want.Prompt]))
-	p.fill(id("temperature"), "0")
-	p.fill(id("tokens"), strconv.Itoa(len(want.Greedy)))
-	p.click(id("generate"))
-	p.wait(fmt.Sprintf("%s?.textContent === %q", element(id("generated")), fixture.Letters(want.Greedy)))
+	p.generatesAndScores(want)
 }
 
 func TestScoreADroppedText(t *testing.T) {
@@ -167,6 +166,23 @@ func TestScoreTheCheckpointsOfARun(t *testing.T) {
 	p.look("try-run")
 }
 
+func TestRunTheWrittenFiles(t *testing.T) {
+	// A conversion borrows most bytes from its source, and a merge stages them.
+	for job, name := range map[string]string{"convert": "forward/trained-gpt2", "merge": "forward/dora-conv1d"} {
+		t.Run(job, func(t *testing.T) {
+			p, c := open(t), fixture.Load(t, name)
+			p.give("ready", withLetters(t, c)...)
+			p.write(job)
+			p.runModel("run-written", "generated")
+			if p.text("h1") != "written" || p.count(id("generated-base")) > 0 {
+				t.Errorf("it runs %s", p.text("main"))
+			}
+			p.look("try-written-" + job)
+			p.generatesAndScores(c.Forward(t))
+		})
+	}
+}
+
 // A model's weights are a hole on disk here, and are never read.
 func TestAModelOverTheBudgetSaysSoBeforeStarting(t *testing.T) {
 	const rows, width = 20_000_000, 16 // Two matrices of 1.28 GB.
@@ -205,8 +221,8 @@ func TestWalkHearTheFirstSampleTalk(t *testing.T) {
 	p := open(t)
 	p.click(id("sample-nanogpt-run"))
 	p.waitState("ready")
-	p.try()
-	if tale := p.runModel("generate", "generated"); !strings.Contains(tale, " there was a ") || !strings.Contains(tale, " and found a ") {
+	p.look("sample")
+	if tale := p.runModel("run-sample", "generated"); !strings.Contains(tale, " there was a ") || !strings.Contains(tale, " and found a ") {
 		t.Errorf("it tells no tale: %q", tale)
 	}
 	p.runModel("score", "loss")

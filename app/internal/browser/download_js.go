@@ -9,7 +9,7 @@ import (
 const downloadGap = 150 * time.Millisecond
 
 type stagedOutput struct {
-	area          string
+	area          string // empty in a picked folder
 	blob, witness js.Value
 }
 
@@ -22,8 +22,8 @@ func (p *Page) saved(message js.Value) Saved {
 		p.outputs++
 		blob := file.Get("blob")
 		saved.Outputs = append(saved.Outputs, Output{ID: p.outputs, Name: file.Get("name").String(), Size: sizeOf(blob)})
+		p.staged[p.outputs] = stagedOutput{area, blob, file.Get("witness")}
 		if area != "" {
-			p.staged[p.outputs] = stagedOutput{area, blob, file.Get("witness")}
 			saved.NeedsSource = saved.NeedsSource || file.Get("witness").Truthy()
 			p.staging.hold(area)
 		}
@@ -57,6 +57,17 @@ func (p *Page) Download(outputs ...Output) {
 			download(output.Name, staged.blob)
 		})
 	}
+}
+
+// Reopen returns outputs as the files of a folder with this name. They can be read until they are discarded.
+func (p *Page) Reopen(folder string, outputs ...Output) (files []File) {
+	for _, output := range outputs {
+		p.mu.Lock()
+		blob := p.staged[output.ID].blob
+		p.mu.Unlock()
+		files = append(files, File{ID: p.keep(blob), Name: folder + "/" + output.Name, Size: output.Size})
+	}
+	return files
 }
 
 // DownloadText hands a small file, such as a report, to the browser.

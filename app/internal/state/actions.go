@@ -54,6 +54,8 @@ const (
 	TypeText   Action = "type-text"
 	ForgetText Action = "forget-text" // a file, or a long text
 	RunModel   Action = "run-model"   // a job that does
+	RunWritten Action = "run-written"
+	RunSample  Action = "run-sample"
 )
 
 // The elements that the state moves the keyboard or the scroll position to.

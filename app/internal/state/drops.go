@@ -44,6 +44,9 @@ func (s *State) openSample(name string) {
 
 func (s *State) listed(event browser.Dropped) {
 	done := s.line.listings[0]
+	if s.sampling && len(event.Files) > 0 {
+		s.sample = event.Files[0].ID
+	}
 	s.line.listings, s.sampling = s.line.listings[1:], false
 	switch {
 	case done.unwanted:

@@ -87,7 +87,7 @@ func (s *State) afterClosing(closed *worker.Set) {
 func (s *State) clear() {
 	s.closeAll()
 	s.host.Clear()
-	s.kept = nil
+	s.kept, s.inUse = nil, nil
 }
 
 // closeAll returns to the first screen. Ending the worker gives back its memory.
@@ -95,7 +95,7 @@ func (s *State) closeAll() {
 	s.stopListing()
 	s.restartWorker()
 	fresh := New(s.host, s.Version)
-	fresh.Abilities, fresh.line, fresh.kept = s.Abilities, s.line, s.kept
+	fresh.Abilities, fresh.line, fresh.kept, fresh.inUse = s.Abilities, s.line, s.kept, s.inUse
 	*s = *fresh
 	s.focus("#" + HeadingID)
 }

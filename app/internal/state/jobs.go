@@ -15,7 +15,7 @@ import (
 
 func isAdapter(e *worker.Entry) bool { return e.LoRA.Role == lora.RoleAdapter }
 func isFull(e *worker.Entry) bool    { return e.LoRA.Role == lora.RoleFull }
-func isBase(e *worker.Entry) bool    { return e.HasWeights && !isAdapter(e) && !isFull(e) }
+func isBase(e *worker.Entry) bool    { return e.HasWeights && !isAdapter(e) && !isFull(e) && !e.Merged }
 
 // likeliest returns the checkpoint that a set was probably dropped for: an adapter
 // before its base, sound weights before others, and the last step of a run. Unless its

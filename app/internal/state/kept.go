@@ -34,7 +34,7 @@ func (s *State) discard(unwanted func(*Outcome) bool) {
 		if !unwanted(o) {
 			return false
 		}
-		s.host.Discard(o.Outputs...)
+		s.inUse = append(s.inUse, o)
 		return true
 	})
 }

@@ -169,7 +169,7 @@ var options = []Option{
 	},
 	{
 		Field: Seed, Label: "Seed", Help: "Repeats a text.", Jobs: jobs{worker.Generate},
-		Placeholder: "New each time", read: as(whole, func(q *worker.Query, n int64) { q.Run.Seed = uint64(n) }),
+		Placeholder: "Varies", read: as(whole, func(q *worker.Query, n int64) { q.Run.Seed = uint64(n) }),
 		offered: always,
 	},
 

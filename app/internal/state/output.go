@@ -23,6 +23,7 @@ type Outcome struct {
 	downloaded map[string]bool // by name
 	setAside   bool            // the user went back to the options
 	fromList   bool            // it was downloaded from [State.Waiting]
+	reopened   []browser.File  // its files, once it has been opened as a checkpoint
 }
 
 // A wish to write waits until the plan for the options on screen is there.

@@ -79,6 +79,15 @@ func (host) SaveOffline()                            {}
 func (host) ScrollTo(string, float64)                {}
 func (host) SetTitle(string)                         {}
 
+func (h host) Reopen(folder string, outputs ...browser.Output) (files []browser.File) {
+	for _, output := range outputs {
+		f := fixture.Files(h.s.t, filepath.Join(h.s.output, output.Name))[0]
+		files = append(files, browser.File{ID: len(h.s.files), Name: folder + "/" + output.Name, Size: f.Size})
+		h.s.files = append(h.s.files, f)
+	}
+	return files
+}
+
 type sink struct {
 	source.Sink
 	dir string

@@ -24,6 +24,7 @@ type Host interface {
 	FocusIfLost(selector string)
 	OpenSample(name string)
 	PickFolder()
+	Reopen(folder string, outputs ...browser.Output) []browser.File
 	Reveal(selector string)
 	SaveOffline()
 	ScrollTo(selector string, top float64)
@@ -70,8 +71,10 @@ type State struct {
 	early       *worker.Set // a config that came before its weights
 
 	kept       []*Outcome // verified, oldest first
+	inUse      []*Outcome // given up, but still open as checkpoints
 	unverified *Outcome   // of a write that has just failed
 	sampling   bool       // a sample has been asked for, and its files have not come yet
+	sample     int        // the ID of the first file of the last sample, until a model has been run
 
 	afterRender []func()
 }
@@ -110,6 +113,7 @@ func (s *State) Update(event browser.Event) (changed bool) {
 		s.Abilities = event
 	}
 	s.forgetClosed()
+	s.releaseUnused()
 	s.advance()
 	// Scrolling comes with every frame, and shows nothing new until the rows arrive. What is typed shows by itself.
 	action, _ := event.(browser.Action)

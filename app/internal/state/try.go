@@ -84,6 +84,12 @@ func (s *State) Series() []*worker.Entry {
 	return series
 }
 
+// InvitesToRun reports a sample that can write text, and has not done so yet.
+func (s *State) InvitesToRun() bool {
+	isSample := s.set(s.Current.Set).Files[0].ID == s.sample
+	return s.sample != 0 && isSample && s.Job != worker.Try && slices.Contains(s.Jobs, worker.Try) && s.Verified() == nil
+}
+
 func (s *State) actOnTrial(a browser.Action) {
 	switch Action(a.Name) {
 	case TypePrompt:
@@ -98,6 +104,10 @@ func (s *State) actOnTrial(a browser.Action) {
 			s.forgive()
 			s.wanted, s.guessed = job, false
 		}
+	case RunWritten:
+		s.runWritten(s.Verified())
+	case RunSample:
+		s.generateNow()
 	default:
 		s.inspect(a)
 	}
@@ -137,6 +147,7 @@ func (s *State) runModel() {
 		s.focus("#" + ProblemID)
 		return
 	}
+	s.sample = 0
 	s.complete(&q)
 	delete(s.results, slotOf(q))
 	s.start(worker.Request{Query: &q}, nil)

@@ -278,3 +278,30 @@ func TestACheckpointWithAnotherTokenizerIsNotRanked(t *testing.T) {
 	s.shows("cuts the text differently")
 	s.shows("at step 5, has the lowest")
 }
+
+func TestAMergedOutputRunsWithoutItsAdapter(t *testing.T) {
+	s, want := trying(t, "forward/dora")
+	s.open(worker.Merge)
+	s.do(state.Write, "")
+	s.do(state.Download, "")
+	discarded := s.clears
+	s.do(state.RunWritten, "")
+	s.expect(state.PhaseReady, worker.Try)
+	s.shows(`data-testid="generated"`)
+	s.hides(`data-testid="generated-base"`)
+	sameLoss(t, s.lossOn(fixture.Letters(want.IDs)), want.Loss())
+
+	written := s.Current
+	for _, e := range s.Entries() {
+		if s.do(state.Choose, state.RefText(e.Ref)); s.Partner(worker.Try) == written || s.Partner(worker.Merge) == written {
+			t.Errorf("%s would take the merged model for a base", e.Name)
+		}
+	}
+	// A downloaded output goes with the next thing that opens, but not from under a checkpoint.
+	if s.clears != discarded {
+		t.Error("the output was removed while it was open")
+	}
+	if s.do(state.Close, state.RefText(written.Ref)); s.clears != discarded+1 {
+		t.Error("the output stays after it was closed")
+	}
+}

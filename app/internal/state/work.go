@@ -20,6 +20,7 @@ type Task struct {
 	subject  string        // the files that are being opened
 	replaces int           // the set that they are left of
 	saved    browser.Saved // what a write has committed
+	thenRuns bool          // the files are an output, which the user wants to hear
 }
 
 // A slot holds the latest answer to one job about one checkpoint.
@@ -156,7 +157,7 @@ func (s *State) askForScreen() {
 }
 
 func (s *State) restartIfLong() {
-	if s.Task.Progress != nil {
+	if s.Task.Progress != nil || s.Running() != "" {
 		s.restartWorker()
 	}
 	s.Task = nil
@@ -231,7 +232,10 @@ func (s *State) replied(body []byte) {
 func (s *State) finished(task *Task, reply worker.Reply) {
 	switch request := task.request; {
 	case request.Open != nil:
-		s.opened(task, reply.Set)
+		s.markWritten(reply.Set)
+		if s.opened(task, reply.Set); task.thenRuns && s.Current.Set == reply.Set.ID {
+			s.generateNow()
+		}
 	case request.Write:
 		s.written(task, reply)
 	case request.AsFile:

@@ -25,12 +25,20 @@ func tryScreen(s *state.State) Node {
 	// The buttons stay while a question is open, so that answering it and pressing one is a single move.
 	usable := r.Status == core.Done || s.Question() != "" || s.Problem() != "" && r.Model != nil
 	return Group{
+		If(s.Current.Written, caption("These are the written files themselves, with their own config and tokenizer.")),
 		model,
 		problem(s, proposals(s)),
 		If(s.Problem() == "", proposals(s)),
 		findings(s, r),
 		Iff(usable, func() Node { return Group{generating(s, r.Model), scoring(s), ranking(s)} }),
 	}
+}
+
+func invitationToRun(s *state.State) Node {
+	return If(s.InvitesToRun(), Div(Class("actions"),
+		button("plain", "Let it tell a tale", click(state.RunSample), testID("run-sample"), If(s.Locked(), Disabled())),
+		caption("This sample is a real model, and runs here in the page."),
+	))
 }
 
 func tryPartnerMenu(s *state.State) Node {

@@ -37,6 +37,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 			})),
 			Div(Class("actions"),
 				If(o.Folder == "", button("primary", downloadAll(o), click(state.Download), testID("download-all"))),
+				If(s.CanRun(o), button("plain", "Run the written files", click(state.RunWritten), testID("run-written"))),
 				button("quiet", "Change options", click(state.Revise), testID("revise")),
 			),
 			If(o.NeedsSource, P(testID("needs-source"), text(leaveSource))),

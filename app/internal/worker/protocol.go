@@ -136,6 +136,9 @@ type Entry struct {
 
 	// OffersFolder is set if it becomes a transformers folder on request, and FolderIsReady if that needs no answers.
 	OffersFolder, FolderIsReady bool
+
+	// The page sets Written for an output that it has opened, and Merged if an adapter went into that.
+	Written, Merged bool `json:"-"`
 }
 
 // A Reply answers the request with its ID. Any number with Progress come before the last.

@@ -8,7 +8,7 @@ import (
 
 const (
 	// A model computes without ever waiting, so it makes way this often for a request to stop.
-	yieldInterval = 25 * time.Millisecond
+	yieldInterval = 40 * time.Millisecond
 	// textInterval lets text look as if it streamed.
 	textInterval = 80 * time.Millisecond
 )
@@ -28,6 +28,7 @@ type pulse struct {
 	round, rounds int // when one stage is gone through for several checkpoints
 
 	tokens, most int64 // that have been generated, and may be
+	steps        int   // since the first of them
 	firstToken   time.Time
 	unsent       Written
 }
@@ -38,27 +39,36 @@ func (w *Worker) newPulse(id int) *pulse {
 	return &pulse{send: send, yield: w.Yield, yielded: now, sent: now}
 }
 
-// isDue also makes way for requests, if it is time to.
-func (p *pulse) isDue(interval time.Duration) bool {
-	now := time.Now()
-	if now.Sub(p.yielded) >= yieldInterval {
-		p.yielded = now
+func (p *pulse) makeWay() {
+	if time.Since(p.yielded) >= yieldInterval {
 		p.yield()
+		p.yielded = time.Now()
 	}
-	if now.Sub(p.sent) < interval {
+}
+
+// isDue makes way, and reports whether it is time for another message.
+func (p *pulse) isDue(interval time.Duration) bool {
+	if p.makeWay(); time.Since(p.sent) < interval {
 		return false
 	}
-	p.sent = now
+	p.sent = time.Now()
 	return true
 }
 
 func (p *pulse) advance(update core.Progress) {
-	const never = time.Duration(1<<63 - 1)
+	// A token is hundreds of quick steps, and in a browser the clock is dear.
+	const stepsPerLook = 8
+	if p.tokens > 0 {
+		if p.steps++; p.steps%stepsPerLook == 0 {
+			p.makeWay()
+		}
+		return
+	}
 	if p.round == 0 && (update.Stage != p.stage || update.Done == 0) {
 		p.stage, p.began = update.Stage, time.Now()
 	}
-	if p.tokens > 0 || update.Stage != p.stage { // Then the tokens tell the progress, or this is an aside to a round.
-		p.isDue(never)
+	if update.Stage != p.stage { // It is an aside to a round.
+		p.makeWay()
 		return
 	}
 	if p.rounds > 1 {

@@ -45,13 +45,13 @@ func build(output, program, version string) error {
 }
 
 // notInlined lists packages that have no loop over a tensor's elements. Inlining
-// in them would add 500 kB to the page.
+// in them would add over 400 kB to the page.
 var notInlined = []string{
 	"depickle/app/...", "depickle/core", "depickle/core/checkpoint", "depickle/core/convert", "depickle/core/ghost",
 	"depickle/core/resume", "depickle/core/lora", "depickle/core/internal/report/...", "depickle/core/internal/assemble/...",
 	"depickle/core/internal/finish", "depickle/core/internal/model", "depickle/core/internal/model/adapter",
 	"depickle/core/internal/model/family", "depickle/core/internal/model/fit", "depickle/core/internal/model/trainer",
-	"depickle/core/internal/model/training", "depickle/core/internal/model/tokenizer",
+	"depickle/core/internal/model/training",
 	"github.com/dlclark/regexp2/v2/syntax", "go.yaml.in/...", "maragu.dev/...", "math/big", "regexp/syntax",
 }
 
@@ -76,7 +76,11 @@ func compile(program, version string) ([]byte, error) {
 	if err := cmd.Run(); err != nil {
 		return nil, fmt.Errorf("compiling %s: %w", program, err)
 	}
-	return os.ReadFile(path)
+	module, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return joinSegments(module)
 }
 
 // packVocabulary writes GPT-2's vocabulary into a folder, and returns an overlay that shows it to the package that embeds it.

@@ -38,8 +38,8 @@ func workspace(s *state.State) Node {
 			),
 			notice(s),
 			replaced(s),
-			invitationToRun(s),
 			If(len(s.Jobs) > 1, jobs(s)),
+			invitationToRun(s),
 			// The key makes another screen start with fresh controls and scroll positions.
 			Div(Class("screen"), Data("key", state.RefText(s.Current.Ref)+string(s.Job)),
 				If(s.Outdated(), Aria("busy", "true")), screens[s.Job](s)),

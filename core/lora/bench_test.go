@@ -13,7 +13,8 @@ import (
 )
 
 // manyModules returns an adapter of 8,000 modules of rank 1, with the given keys in both patterns.
-func manyModules(b *testing.B, keys int, key func(i int) string) *checkpoint.Checkpoint {
+// Check passes only if a key matches each module, or the default rank is 1.
+func manyModules(b *testing.B, defaultRank, keys int, key func(i int) string) *checkpoint.Checkpoint {
 	b.Helper()
 	tensors, patterns, size := object{}, object{}, 0
 	for i := range 8000 {
@@ -26,7 +27,7 @@ func manyModules(b *testing.B, keys int, key func(i int) string) *checkpoint.Che
 		patterns[key(i)] = 1
 	}
 	text, _ := json.Marshal(tensors)
-	config, _ := json.Marshal(object{"r": 2, "lora_alpha": 2, "rank_pattern": patterns, "alpha_pattern": patterns})
+	config, _ := json.Marshal(object{"r": defaultRank, "lora_alpha": 2, "rank_pattern": patterns, "alpha_pattern": patterns})
 	weights := slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(text))), text, slices.Repeat([]byte{0x3F}, size))
 	files := []source.File{source.Bytes("adapter_model.safetensors", weights), source.Bytes("adapter_config.json", config)}
 	c, err := checkpoint.Open(b.Context(), files)
@@ -40,9 +41,9 @@ func expert(i int) string { return fmt.Sprintf("model.layers.%d.mlp.experts.%d.u
 
 func BenchmarkPatterns(b *testing.B) {
 	for name, c := range map[string]*checkpoint.Checkpoint{
-		"key per module":    manyModules(b, 8000, expert),
-		"costly to compile": manyModules(b, 30_000, func(i int) string { return fmt.Sprint("(.?){1000}x", i) }),
-		"costly to match":   manyModules(b, 20, func(i int) string { return fmt.Sprint("(.?){1000}x", i, "+") }),
+		"key per module":    manyModules(b, 2, 8000, expert),
+		"costly to compile": manyModules(b, 1, 30_000, func(i int) string { return fmt.Sprint("(.?){1000}x", i) }),
+		"costly to match":   manyModules(b, 1, 20, func(i int) string { return fmt.Sprint("(.?){1000}x", i, "+") }),
 	} {
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()

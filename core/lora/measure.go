@@ -49,8 +49,9 @@ var (
 // examine makes the checks that every job makes, and scans and counts the given tensors.
 func (j *job) examine(ctx context.Context, a *selection, taken []entry, failOn strictness) error {
 	if len(a.lora) == 0 {
-		none, instead := noLoRA, ""
-		instead, none.Question = a.insteadOfLoRA()
+		instead, question := a.insteadOfLoRA()
+		none := noLoRA
+		none.Question = question
 		j.note(none, a.Name, instead)
 		j.Report.Summary = "There is no LoRA adapter here."
 		return nil

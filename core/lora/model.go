@@ -90,8 +90,9 @@ func (m *model) modelType() string {
 	return modelType
 }
 
-// option reads config.json, where a multimodal model keeps its text options one level down.
-func (m *model) option(name string) checkpoint.Node {
+// vocabSize reads config.json, where a multimodal model keeps its text options one level down.
+func (m *model) vocabSize() checkpoint.Node {
+	const name = "vocab_size"
 	if value := m.config.Get(name); value.IsSet() {
 		return value
 	}

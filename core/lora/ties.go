@@ -94,7 +94,7 @@ func (m *model) prepareToUntie(config adapter.Config) error {
 	switch seq2seq, _ := m.config.Get("is_encoder_decoder").Bool(); {
 	case seq2seq && family.OwnHeadName(m.class()) == "" && (embeddingChanges || parting):
 		return cannotUntie("an encoder-decoder model shares its embedding more widely, and tie_word_embeddings may change its arithmetic")
-	case m.configTies() && len(m.embeddings) == 0 && ownChange(m.byName["lm_head.weight"]) && m.option("vocab_size").IsSet():
+	case m.configTies() && len(m.embeddings) == 0 && ownChange(m.byName["lm_head.weight"]) && m.vocabSize().IsSet():
 		return cannotUntie("the base stores only the head, and the name of its embedding is unknown")
 	case parting && m.head == nil:
 		return m.keepHead(config)

@@ -23,7 +23,7 @@ type vocabulary struct {
 func (m *model) findVocabulary() {
 	m.vocabulary = vocabulary{}
 	var bySize, heads []*slot
-	size, _ := m.option("vocab_size").Int()
+	size, _ := m.vocabSize().Int()
 	likeHead := func(s *slot) bool {
 		head := m.byName["lm_head.weight"]
 		return head != nil && slices.Equal(s.base.Shape(), head.base.Shape())
@@ -70,7 +70,7 @@ func (m *model) mayResize(s *slot) bool {
 
 // outgrown returns the number of tokens that the weights have, if config.json declares another. Otherwise it is 0.
 func (m *model) outgrown() int64 {
-	declared, _ := m.option("vocab_size").Int()
+	declared, _ := m.vocabSize().Int()
 	fits := func(s *slot) bool {
 		return len(s.base.Shape()) == 2 && s.base.Shape()[0] == declared && !inLayer(s.name)
 	}
@@ -129,7 +129,7 @@ var resized = message.Template{
 // resize makes sure that all of the model agrees on the vocabulary, config.json included.
 func (j *job) resize(m *model, ownBase bool) error {
 	changed := slices.IndexFunc(m.slots, func(s *slot) bool { return !slices.Equal(s.start().Shape(), s.base.Shape()) })
-	declared, _ := m.option("vocab_size").Int()
+	declared, _ := m.vocabSize().Int()
 	var before, after int64
 	switch {
 	case changed >= 0:

@@ -220,7 +220,7 @@ func agreedCopy(name string, copies []*tensor.Tensor, ranks []*Part) (*tensor.Te
 	}
 	for i, other := range copies {
 		if other.Err() != nil {
-			return other, nil
+			return other, nil //nolint:nilerr // The tensor carries its error to whatever reads it.
 		}
 		if first.Checksum() != 0 && other.Checksum() != 0 && first.Checksum() != other.Checksum() {
 			return nil, differs(i)

@@ -30,8 +30,9 @@ func readKohya(f File) []Key {
 	}
 	// Other libraries have a lora_down too, and rules of their own for the scale.
 	isFlat := !slices.Equal(names, f.Names)
-	isDotted := slices.ContainsFunc(names, componentPrefix.MatchString) || hasEnding(names, kohyaSiblings)
-	if !isFlat && !(isDotted && hasEnding(names, kohyaFactors)) {
+	forPipeline := slices.ContainsFunc(names, componentPrefix.MatchString) || hasEnding(names, kohyaSiblings)
+	isDotted := forPipeline && hasEnding(names, kohyaFactors)
+	if !isFlat && !isDotted {
 		return nil
 	}
 	keys := readEndings(names, kohyaFactors, kohyaSiblings)

@@ -62,10 +62,12 @@ func (b *budget) compile(before, key, after string) expression {
 // sizeOf estimates the instructions of an expression without writing out its repetitions.
 func sizeOf(re *syntax.Regexp) int {
 	size := 1
-	if re.Op == syntax.OpLiteral {
+	switch re.Op {
+	case syntax.OpLiteral:
 		size = len(re.Rune)
-	} else if re.Op == syntax.OpCharClass {
+	case syntax.OpCharClass:
 		size += len(re.Rune) / 8
+	default:
 	}
 	for _, sub := range re.Sub {
 		size += sizeOf(sub)

@@ -2,6 +2,7 @@ package lora_test
 
 import (
 	"bytes"
+	"encoding/json"
 	"os"
 	"path/filepath"
 	"slices"
@@ -90,6 +91,7 @@ func TestBareBodyGainsItsPrefixWithAHead(t *testing.T) {
 
 func TestTokenizerComesFromOneSource(t *testing.T) {
 	const name = "field/two-tokenizers"
+	forBoth := []byte("PreTrainedTokenizerFast") // transformers 4 and 5
 	withoutVocabulary := func(_ *testing.T, files []source.File) []source.File {
 		return slices.DeleteFunc(files, func(f source.File) bool { return strings.HasSuffix(f.Name, "tokenizer.json") })
 	}
@@ -98,7 +100,10 @@ func TestTokenizerComesFromOneSource(t *testing.T) {
 		dir := write(t, result, err)
 		for _, file := range []string{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"} {
 			got, _ := os.ReadFile(filepath.Join(dir, file))
-			if want, _ := os.ReadFile(fixture.Path(t, name+"/"+owner+"/"+file)); !bytes.Equal(got, want) {
+			want, _ := os.ReadFile(fixture.Path(t, name+"/"+owner+"/"+file))
+			if file == "tokenizer_config.json" {
+				fixture.Holds(t, file, json.RawMessage(got), json.RawMessage(bytes.Replace(want, []byte("TokenizersBackend"), forBoth, 1)))
+			} else if !bytes.Equal(got, want) {
 				t.Errorf("%s is not as in the %s", file, owner)
 			}
 		}

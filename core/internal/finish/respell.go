@@ -12,10 +12,11 @@ import (
 )
 
 // respellTokenizer replaces two spellings of transformers 5, on which 4 fails, by those that both
-// read alike. It is for a merge, and for a folder that has to load: a plain copy stays a copy.
+// read alike. A plain copy stays a copy.
 func (f *finishing) respellTokenizer() error {
 	at := slices.IndexFunc(f.added.Extras, func(file source.File) bool { return path.Base(file.Name) == tokenizer.ConfigName })
-	if at < 0 || f.Adapter == nil && !f.MustLoad {
+	isCopy := f.Adapter == nil && !f.MustLoad && !f.Converted
+	if at < 0 || isCopy {
 		return nil
 	}
 	settings, _ := pyjson.Read(f.added.Extras[at]) // One that is unreadable is carried over as it is.

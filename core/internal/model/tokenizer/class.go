@@ -52,8 +52,6 @@ func loads(c *checkpoint.Checkpoint, hints Hints) bool {
 		return false
 	case class == "" && !hints.GPT2 && !hints.isQwen(class): // A Llama's class does not read vocab.json.
 		return false
-	case class == "TokenizersBackend" && hints.Converted: // transformers 4 lacks it.
-		return false
 	case class != "" && has(c, JSONName):
 		return true
 	case class == "LlamaTokenizer" && hints.Converted: // It needs protobuf for tokenizer.model, and changes the ids of some spaces.

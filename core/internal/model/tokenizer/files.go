@@ -61,9 +61,6 @@ func (f *Found) jsonFile() (source.File, error) {
 func (f *Found) config(context int64) tree.Node {
 	config := tree.NewDict()
 	for key, value := range f.settings.Children() {
-		if key.String() == "extra_special_tokens" && value.Kind() == tree.List { // transformers 4 fails on a list by that name.
-			key = tree.Of("additional_special_tokens")
-		}
 		config.Put(key, value)
 	}
 	config.Put("tokenizer_class", plainClass)

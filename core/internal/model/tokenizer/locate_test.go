@@ -155,7 +155,7 @@ func TestWhatTransformersLoadsIsLeftAlone(t *testing.T) {
 		"PreTrainedTokenizer tokenizer.json": false, "ByT5Tokenizer": true, "XGLMTokenizer sentencepiece.bpe.model": true,
 		"llama: vocab.json merges.txt": false, "qwen2: vocab.json merges.txt": true, "llama: GPT2Tokenizer vocab.json merges.txt": true,
 		"converted: LlamaTokenizer tokenizer.model": false, "converted: LlamaTokenizer tokenizer.json": true,
-		"converted: TokenizersBackend tokenizer.json": false, "TokenizersBackend tokenizer.json": true,
+		"TokenizersBackend tokenizer.json": true,
 	} {
 		c, hints, names := holding(), Hints{GPT2: true}, files
 		if model, rest, named := strings.Cut(files, ":"); named {

@@ -31,20 +31,18 @@ type Layout struct {
 
 // Layout arranges the file byte for byte as the safetensors library's save_file does.
 func (f *File) Layout() (*Layout, error) {
-	entries := make([]entry, len(f.Tensors))
-	for i, t := range f.Tensors {
-		entries[i] = entry{name: t.Name, DType: t.DType(), Shape: t.Shape()}
-	}
-	slices.SortFunc(entries, func(a, b entry) int {
-		if a.DType == b.DType {
-			return strings.Compare(a.name, b.name)
+	tensors := slices.Clone(f.Tensors)
+	slices.SortFunc(tensors, func(a, b tensor.Named) int {
+		if a.DType() == b.DType() {
+			return strings.Compare(a.Name, b.Name)
 		}
-		return cmp.Compare(slices.Index(dtypeOrder, a.DType), slices.Index(dtypeOrder, b.DType))
+		return cmp.Compare(slices.Index(dtypeOrder, a.DType()), slices.Index(dtypeOrder, b.DType()))
 	})
+	entries := make([]entry, len(tensors))
 	var end int64
-	for i, e := range entries {
-		entries[i].Offsets = []int64{end, end + e.DType.Bytes(e.Shape.Elements())}
-		end = entries[i].Offsets[1]
+	for i, t := range tensors {
+		entries[i] = entry{name: t.Name, DType: t.DType(), Shape: t.Shape(), Offsets: []int64{end, end + t.Size()}}
+		end += t.Size()
 	}
 	if _, err := validate(entries); err != nil {
 		return nil, err

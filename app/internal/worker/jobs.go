@@ -16,6 +16,9 @@ const longestList = 300
 
 // run answers a query. A job that writes is only planned.
 func run(ctx context.Context, q Query, of, with *checkpoint.Checkpoint) *core.Report {
+	if q.Job == Convert || q.Job == Inspect && !q.Scan {
+		defer collectSeldom()()
+	}
 	switch q.Job {
 	case Convert:
 		return core.PlanConvert(ctx, of, q.Convert)

@@ -31,9 +31,14 @@ type member struct {
 	id int
 }
 
+// collectSeldom is for work on headers. That makes many small objects and no
+// buffers, so collecting as often as a job does would take most of the time.
+func collectSeldom() (restore func()) {
+	usual := debug.SetGCPercent(100)
+	return func() { debug.SetGCPercent(usual) }
+}
+
 func newSet(ctx context.Context, members []member) *set {
-	// Headers make many small objects and no buffers, so here collecting as often as a job does would take most of the time.
-	defer debug.SetGCPercent(debug.SetGCPercent(100))
 	files, names := make([]source.File, len(members)), make(map[io.ReaderAt]string, len(members))
 	for i, m := range members {
 		files[i], names[m.ReaderAt] = m.File, m.Name
@@ -43,6 +48,7 @@ func newSet(ctx context.Context, members []member) *set {
 }
 
 func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
+	defer collectSeldom()()
 	members := make([]member, len(files))
 	for i, file := range files {
 		members[i] = member{file, o.Files[i]}

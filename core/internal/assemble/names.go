@@ -38,11 +38,31 @@ var stateWords = []struct {
 	{"training_args", Other}, {"training_state", Other}, {"dataloader", Other}, {"sampler", Other},
 }
 
+var stateLetters = func() (sets []uint64) {
+	for _, state := range stateWords {
+		sets = append(sets, lettersOf(state.word))
+	}
+	return sets
+}()
+
+// lettersOf returns a bit for each kind of byte in the text. Some kinds share one.
+func lettersOf(text string) (set uint64) {
+	for i := range len(text) {
+		set |= 1 << (text[i] % 64)
+	}
+	return set
+}
+
 // RoleOfName judges a path or a file name by its whole words: "optimized.pt" holds weights.
 func RoleOfName(name string) Role {
 	name = strings.ToLower(name)
 	isLetter := func(text string) bool { return text != "" && 'a' <= text[0] && text[0] <= 'z' }
-	for _, state := range stateWords {
+	// Searching is slow under wasm, and a file may have 100,000 names. Most lack a letter of each word.
+	letters := lettersOf(name)
+	for i, state := range stateWords {
+		if stateLetters[i]&^letters != 0 {
+			continue
+		}
 		before, after, found := strings.Cut(name, state.word)
 		if found && !isLetter(before[max(len(before)-1, 0):]) && !isLetter(strings.TrimPrefix(after, "s")) {
 			return state.role

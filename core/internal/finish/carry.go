@@ -99,7 +99,8 @@ func (f *finishing) noteLeftBehind() {
 
 func (f *finishing) noteCutJSON() error {
 	for _, file := range f.added.Extras {
-		if path.Ext(file.Name) != ".json" {
+		isMadeHere := f.text != nil && slices.ContainsFunc(f.text.written, func(made source.File) bool { return made.Name == file.Name })
+		if path.Ext(file.Name) != ".json" || isMadeHere {
 			continue
 		}
 		cut, err := pyjson.IsCutShort(file)

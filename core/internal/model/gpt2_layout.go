@@ -52,8 +52,9 @@ func recogniseGPT2(s source) (Layout, *finding.Finding) {
 
 // gpt2Inside points to the GPT-2 that a larger model holds, if there is one.
 func (s source) gpt2Inside() *finding.Finding {
+	landmark := "." + family.GPT2.Prefix + family.GPT2Landmark
 	for _, t := range s.weights.Tensors {
-		if prefix, found := strings.CutSuffix(t.Name, "."+family.GPT2.Prefix+family.GPT2Landmark); found {
+		if prefix, found := strings.CutSuffix(t.Name, landmark); found {
 			path := human.Clip(strings.TrimPrefix(s.weights.Path+"."+s.weights.Prefix+prefix, "."), 300)
 			return &finding.Finding{
 				Severity: finding.Info, Code: "gpt2-inside", Path: path, Basis: finding.Heuristic,

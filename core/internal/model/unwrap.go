@@ -9,6 +9,7 @@ import (
 	"depickle/core/internal/model/family"
 	"depickle/core/internal/model/fit"
 	"depickle/core/tensor"
+	"depickle/internal/lists"
 )
 
 // Unwrap returns a copy of the weights without the steps that torch.compile, FSDP and
@@ -62,14 +63,25 @@ func below(prefix string, weights *checkpoint.Weights) (_ *checkpoint.Weights, o
 	return &inner, outside
 }
 
+// onlyBelow spares a copy of all the tensors outside.
+func onlyBelow(prefix string, weights *checkpoint.Weights) *checkpoint.Weights {
+	some := *weights
+	some.Tensors = lists.Where(weights.Tensors, func(t tensor.Named) bool { return strings.HasPrefix(t.Name, prefix) })
+	inner, _ := below(prefix, &some)
+	return inner
+}
+
 // layoutPrefixes lists the outermost prefixes below which the names are in a trainer's layout.
 func layoutPrefixes(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (found []string) {
 	const deepest, mostTries = 3, 32 // Each try is a pass over all names.
 	tried := map[string]bool{}
 	for depth := 1; depth <= deepest; depth++ {
 		for _, t := range weights.Tensors {
+			if len(tried) == mostTries {
+				return found
+			}
 			steps := strings.SplitAfterN(t.Name, ".", depth+1)
-			if len(steps) <= depth || len(tried) == mostTries {
+			if len(steps) <= depth {
 				continue
 			}
 			prefix := strings.Join(steps[:depth], "")
@@ -79,8 +91,7 @@ func layoutPrefixes(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (foun
 				continue
 			}
 			tried[prefix] = true
-			inner, _ := below(prefix, weights)
-			if layout, _ := Recognise(c, inner); layout != nil {
+			if layout, _ := Recognise(c, onlyBelow(prefix, weights)); layout != nil {
 				found = append(found, prefix)
 			}
 		}

@@ -13,6 +13,9 @@ func IsWrapperStep(step string) bool { return slices.Contains(wrapperSteps, step
 
 // WrapperIn returns the first such step of a name, or "".
 func WrapperIn(name string) string {
+	if !strings.Contains(name, "_mod") { // Each of them has that, and few other names do.
+		return ""
+	}
 	for step := range strings.SplitSeq(name, ".") {
 		if IsWrapperStep(step) {
 			return step

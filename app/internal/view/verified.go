@@ -58,6 +58,9 @@ func verified(s *state.State, o *state.Outcome) Node {
 }
 
 func keeping(o *state.Outcome) string {
+	if o.Taken() && o.NeedsSource {
+		return "Your browser’s downloads show whether it arrived. The page offers it until you open or write something else."
+	}
 	if o.Taken() {
 		return "Handed to the browser’s downloads. The page’s copy goes when you open or write something else."
 	}

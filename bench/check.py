@@ -10,12 +10,15 @@ from safetensors import safe_open
 
 
 def check_tensors(ours: Path, theirs: Path, rtol: float, atol: float) -> None:
-    with safe_open(ours / "model.safetensors", "pt") as got, safe_open(theirs / "model.safetensors", "pt") as want:
-        assert got.keys() == want.keys(), set(got.keys()) ^ set(want.keys())
-        for name in want.keys():
-            a, b = got.get_tensor(name), want.get_tensor(name)
-            if a.dtype != b.dtype or not torch.equal(a, b):
-                torch.testing.assert_close(a, b, rtol=rtol, atol=atol, msg=lambda problem: f"{name}: {problem}")
+    def opened(folder: Path) -> Any:  # Anew for each tensor, so that the pages of two whole models do not add up.
+        return safe_open(folder / "model.safetensors", "pt")
+
+    got, want = opened(ours).keys(), opened(theirs).keys()
+    assert got == want, set(got) ^ set(want)
+    for name in want:
+        a, b = opened(ours).get_tensor(name), opened(theirs).get_tensor(name)
+        if a.dtype != b.dtype or not torch.equal(a, b):
+            torch.testing.assert_close(a, b, rtol=rtol, atol=atol, msg=lambda problem, name=name: f"{name}: {problem}")
 
 
 def listing(folder: Path) -> dict[str, list[int]]:

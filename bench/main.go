@@ -22,7 +22,8 @@ import (
 func main() {
 	log.SetFlags(0)
 	names := flag.String("rows", "convert,plain,open,ghost,merge,ranks,generate,score,score-1b",
-		"the rows to run; there are also generate-0.6b, zero (6 GB for each output), and ten-times and wide (24 GB of memory, 60 GB of disk)")
+		"the rows to run; there are also generate-0.6b, zero (6 GB for each output), "+
+			"and ten-times and wide (24 GB of memory, 60 GB of disk)")
 	rounds := flag.Int("rounds", 4, "how often to run each route; every other round takes them in reverse")
 	dir := flag.String("dir", filepath.Join(".cache", "bench"), "where PyTorch, the inputs and the outputs go")
 	release := flag.String("release", "", "a built page of release "+releaseCommit+"; by default it is built from the git history")
@@ -67,12 +68,14 @@ func run(ctx context.Context, names string, rounds int, dir, release string) err
 			results = append(results, r)
 		}
 	}
-	fmt.Printf("\nMedian times and worst peaks of %s. Ratios are to Python with mmap, unless the heading names another.\n", human.Count(rounds, "round"))
+	fmt.Printf("\nMedian times and worst peaks of %s. Ratios are to Python with mmap, unless the heading names another.\n",
+		human.Count(rounds, "round"))
 	if len(results) > 0 {
 		fmt.Print("\n", table(results))
 	}
 	if wantsRelease && b.release == "" {
-		fmt.Printf("\nRelease %s is left out, because the git history here lacks it. Give a page built from it with -release.\n", releaseCommit)
+		fmt.Printf("\nRelease %s is left out, because the git history here lacks it. Give a page built from it with -release.\n",
+			releaseCommit)
 	}
 	if len(forward) > 0 {
 		fmt.Print("\n", forwardTable(forward))

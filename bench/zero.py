@@ -40,9 +40,13 @@ def gather(source: Path, out: Path, mmap: bool) -> Callable[[], None]:
         folder = source / (source / "latest").read_text()
         model = torch.load(folder / "zero_pp_rank_0_mp_rank_00_model_states.pt")
         paths = [folder / f"bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(model["dp_world_size"])]
-        stretches = [torch.load(path, mmap=mmap)["optimizer_state_dict"]["fp32_flat_groups"][0] for path in paths]
-        state, start = {}, 0
+        stretches: list[torch.Tensor] = []
+        state, start, mapped_at = {}, 0, 0
         for name, shape in model["param_shapes"][0].items():
+            # Mapping the files afresh after each gigabyte lets go of their pages, which keeps the process under 8 GB.
+            if not stretches or (start - mapped_at) * len(paths) * 4 > 1e9:
+                stretches = [torch.load(path, mmap=mmap)["optimizer_state_dict"]["fp32_flat_groups"][0] for path in paths]
+                mapped_at = start
             end = start + -(-shape.numel() // len(stretches))
             state[name] = torch.cat([stretch[start:end] for stretch in stretches])[: shape.numel()].view(shape)
             start = end

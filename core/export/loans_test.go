@@ -234,7 +234,9 @@ func TestBorrowedTensorIsComparedWithItsTwin(t *testing.T) {
 func TestChecksumsSpareTheSecondRead(t *testing.T) {
 	f := newLentFile(t, true)
 	// The matrix takes several strips to transpose back, and the last is narrow. Being most of the file, it rules out loans.
-	entries := []Entry{{Named: f.tensor("same", 0, 100)}, {Named: f.tensor("turned", 400, 150, 37), Transpose: true}, {Named: f.tensor("tiny", 4, 1)}}
+	entries := []Entry{
+		{Named: f.tensor("same", 0, 100)}, {Named: f.tensor("turned", 400, 150, 37), Transpose: true}, {Named: f.tensor("tiny", 4, 1)},
+	}
 	plan, err := New(Recipe{Entries: entries}, Options{})
 	if err != nil {
 		t.Fatal(err)

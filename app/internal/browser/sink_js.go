@@ -165,7 +165,8 @@ func explainStore(err error) error {
 	if _, explained := errors.AsType[*finding.Problem](err); explained || err == nil {
 		return err
 	}
-	fix := "Free some disk space: a download may need room for the output twice. A private window has very little room. " + fixedAbilities().wayOut()
+	fix := "Free some disk space: a download may need room for the output twice. A private window has very little room. " +
+		fixedAbilities().wayOut()
 	if threw(err, "QuotaExceededError") || errors.Is(err, io.ErrShortWrite) {
 		return finding.Problemf("no-space", fix, "the browser has no space left for the output")
 	}

@@ -69,12 +69,16 @@ dist: build
 	rm -r 'dist/$(RELEASE)'
 	@echo 'Wrote dist/$(RELEASE).tar.gz'
 
-# The built module is committed, so only those who edit its source need wabt.
+# The built modules are committed, so only those who edit their source need wabt.
+FUSED := sed -f web/fuse.sed web/simd.wat | wat2wasm --enable-relaxed-simd -
+
 simd:
 	wat2wasm web/simd.wat -o web/simd.wasm
+	$(FUSED) -o web/fused.wasm
 
 check-simd:
 	wat2wasm web/simd.wat --output=- | cmp - web/simd.wasm
+	$(FUSED) --output=- | cmp - web/fused.wasm
 
 clean:
 	rm -rf bin dist cmd/serve/page/index.html

@@ -19,13 +19,15 @@ import (
 
 func TestKernelsUnderWasm(t *testing.T) {
 	tab := openKernelTests(t)
-	t.Run("with SIMD", func(t *testing.T) {
-		if output := runKernelTests(t, tab, true, "-test.v"); !strings.Contains(output, "with vector routines") {
-			t.Errorf("the SIMD module was not used:\n%s", output)
-		}
-	})
+	for _, module := range []string{"simd.wasm", "fused.wasm"} {
+		t.Run("with "+module, func(t *testing.T) {
+			if output := runKernelTests(t, tab, module, "-test.v"); !strings.Contains(output, "with vector routines") {
+				t.Errorf("the SIMD module was not used:\n%s", output)
+			}
+		})
+	}
 	t.Run("without", func(t *testing.T) {
-		if output := runKernelTests(t, tab, false, "-test.v"); strings.Contains(output, "with vector routines") {
+		if output := runKernelTests(t, tab, "simd.wat", "-test.v"); strings.Contains(output, "with vector routines") {
 			t.Errorf("the SIMD module was used:\n%s", output)
 		}
 	})
@@ -33,7 +35,7 @@ func TestKernelsUnderWasm(t *testing.T) {
 
 // BenchmarkKernelsUnderWasm prints the kernel package's own benchmarks, as run in the browser.
 func BenchmarkKernelsUnderWasm(b *testing.B) {
-	fmt.Print(runKernelTests(b, openKernelTests(b), true, "-test.run=^$", "-test.bench=."))
+	fmt.Print(runKernelTests(b, openKernelTests(b), "fused.wasm", "-test.run=^$", "-test.bench=."))
 }
 
 // openKernelTests builds the kernel package's tests for wasm, and opens a tab that can run them.
@@ -78,19 +80,19 @@ func openKernelTests(tb testing.TB) *chrome.Tab {
 }
 
 // runKernelTests returns the output of a run that passed. To a browser
-// without SIMD the module is invalid, so cutting it short imitates one.
-func runKernelTests(tb testing.TB, tab *chrome.Tab, simd bool, args ...string) string {
+// without SIMD the module is invalid, so giving its source instead imitates one.
+func runKernelTests(tb testing.TB, tab *chrome.Tab, module string, args ...string) string {
 	tb.Helper()
 	argv, _ := json.Marshal(append([]string{"tests"}, args...))
-	output, err := chrome.Eval[string](tab, fmt.Sprintf(`(async (argv, simd) => {
+	output, err := chrome.Eval[string](tab, fmt.Sprintf(`(async (argv, name) => {
 		let output = "";
 		fs.writeSync = (fd, bytes) => (output += new TextDecoder().decode(bytes), bytes.length);
 		const go = Object.assign(new Go(), {argv, exit: code => output += "exit status " + code});
 		const program = await WebAssembly.compileStreaming(fetch("tests/tests.wasm"));
-		const module = await (await fetch("web/simd.wasm")).arrayBuffer();
-		await go.run(await instantiateWithSIMD(program, go.importObject, simd ? module : module.slice(0, -1)));
+		const module = await (await fetch("web/" + name)).arrayBuffer();
+		await go.run(await instantiateWithSIMD(program, go.importObject, module));
 		return output;
-	})(%s, %t)`, argv, simd))
+	})(%s, %q)`, argv, module))
 	if err != nil || !strings.HasSuffix(output, "PASS\nexit status 0") {
 		tb.Fatalf("the kernels' tests failed (%v):\n%s", err, output)
 	}

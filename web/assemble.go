@@ -15,7 +15,7 @@ import (
 	"depickle/app"
 )
 
-//go:embed shell.html icon.svg style.css *.js simd.wasm all:samples
+//go:embed shell.html icon.svg style.css *.js *.wasm all:samples
 var assets embed.FS
 
 // parts fills shell.html. Scripts and styles go in verbatim, because the policy holds their hashes.
@@ -23,7 +23,7 @@ type parts struct {
 	Policy, Icon, Style, FirstScreen string
 	Runtime, Page                    string // scripts; the worker runs Runtime too
 	Padding                          string
-	Program, SIMD                    string
+	Program, SIMD, Fused             string
 	Samples                          map[string]string // by "sample/file"
 }
 
@@ -44,6 +44,7 @@ func assemble(wasm []byte, goSupport, version string) ([]byte, error) {
 		Page:        inASCII(text("needs.js", "morph.js", "input.js", "page.js"), `\u{%x}`),
 		Program:     pack(wasm),
 		SIMD:        pack(asset("simd.wasm")),
+		Fused:       pack(asset("fused.wasm")),
 		Samples:     samples,
 	}
 	p.Policy = fmt.Sprintf("default-src 'none'; script-src %s %s 'wasm-unsafe-eval'; style-src %s; "+

@@ -56,9 +56,10 @@ addEventListener("DOMContentLoaded", async () => {
   const missing = missingFeatures();
   if (missing.length > 0) return showFatal(`this browser lacks ${missing.join(", ")}`, `Use ${otherWays}.`);
   try {
+    const fused = await unpack(document.getElementById("fused")).arrayBuffer();
     const modules = {
       program: await WebAssembly.compileStreaming(unpack(document.getElementById("program"), "application/wasm")),
-      simd: await unpack(document.getElementById("simd")).arrayBuffer(),
+      simd: WebAssembly.validate(fused) ? fused : await unpack(document.getElementById("simd")).arrayBuffer(),
     };
     const sample = document.querySelector("[data-sample='nanogpt-run/ckpt.pt']");
     let rehearsal = sample && await unpack(sample).arrayBuffer();

@@ -134,7 +134,8 @@ def qwen3_and_text(path: Path) -> None:
     from transformers import AutoModelForCausalLM, Qwen3Config
 
     config = Qwen3Config(
-        hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8, tie_word_embeddings=True,
+        hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8,
+        tie_word_embeddings=True,
     )
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path / "model")
     names = [chr(ord("a") + number) if number < 26 else f" {number}" for number in range(config.vocab_size)]

@@ -153,7 +153,8 @@ func TestScoreTheCheckpointsOfARun(t *testing.T) {
 	p.waitState("ready")
 	p.fill(id("score-text"), want.Text)
 	p.runModel("rank", "best-checkpoint")
-	rows := eval[[][]string](p, `Array.from(document.querySelectorAll("[data-testid=standings] tbody tr"), r => Array.from(r.cells, c => c.textContent))`)
+	rows := eval[[][]string](p, `Array.from(document.querySelectorAll("[data-testid=standings] tbody tr"),
+		r => Array.from(r.cells, c => c.textContent))`)
 	if len(rows) != len(want.Losses) {
 		t.Fatalf("the table has %q", rows)
 	}

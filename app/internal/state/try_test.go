@@ -149,6 +149,16 @@ func TestAnAnswerInConvertCarriesOver(t *testing.T) {
 	s.run(worker.Score)
 }
 
+func TestAnAnswerForTheBaseHoldsBesideItsAdapter(t *testing.T) {
+	s, want := newSession(t), fixture.Load(t, "forward/dora-conv1d").Forward(t)
+	s.drop("forward/dora-conv1d/model/model.safetensors")
+	s.set(state.NHead, "2")
+	s.drop("forward/dora-conv1d/adapter")
+	s.open(worker.Try)
+	s.drop(fixture.LetterTokenizer(t))
+	sameLoss(t, s.lossOn(fixture.Letters(want.IDs)), want.Loss())
+}
+
 func TestEachGenerationHasANewSeedUnlessOneIsGiven(t *testing.T) {
 	s, _ := trying(t, "forward/gpt2")
 	first, second := s.run(worker.Generate), s.run(worker.Generate)

@@ -33,11 +33,13 @@ func healthScreen(s *state.State) Node {
 	}
 	g := r.Ghost
 	if g.Verdict == ghost.Skip && g.History != nil { // The curves are all that there is to see.
-		return Group{problem(s), history(g.History), card("What the trainer recorded", snapshot(g), findings(s, r), caption(g.Summary), towardsTrying(s))}
+		recorded := card("What the trainer recorded", snapshot(g), findings(s, r), caption(g.Summary), towardsTrying(s))
+		return Group{problem(s), history(g.History), recorded}
 	}
 	return Group{
 		problem(s),
-		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary), snapshot(g), findings(s, r), towardsTrying(s)),
+		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary),
+			snapshot(g), findings(s, r), towardsTrying(s)),
 		rule(s, g),
 		history(g.History),
 		layerBars(g.Bars),

@@ -44,7 +44,8 @@ func standings(s *state.State, all []worker.Standing) Node {
 			if x.Error != "" {
 				result = cell(x.Error)
 			}
-			return Tr(Td(Class("name"), text(shorten(e.Name)+" "), If(x == best, badge(good, "best"))), numberCell(human.Int(*e.Summary.Step)), result)
+			name := Td(Class("name"), text(shorten(e.Name)+" "), If(x == best, badge(good, "best")))
+			return Tr(name, numberCell(human.Int(*e.Summary.Step)), result)
 		}))),
 	}
 }

@@ -35,7 +35,8 @@ func textToScore(s *state.State) Node {
 	} else if size <= state.LongText {
 		return textBox(state.TextID, "Text", s.Text(), state.TypeText, 4)
 	}
-	return Ul(Class("outputs"), testID("score-file"), outputFile(name, size, removeButton("Remove this text", click(state.ForgetText), testID("forget-text"))))
+	remove := removeButton("Remove this text", click(state.ForgetText), testID("forget-text"))
+	return Ul(Class("outputs"), testID("score-file"), outputFile(name, size, remove))
 }
 
 func lossText(loss float64) string { return strconv.FormatFloat(loss, 'f', 3, 64) }

@@ -99,7 +99,8 @@ func problem(s *state.State, remedies ...Node) Node {
 		return callout(bad, Group{landmark(state.ProblemID), Role("alert")}, P(testID("error"), remedy(s, s.Problem(), s.Asked()...)), Group(remedies), retry)
 	case s.Current != nil && s.Question() != "":
 		return callout(caution, testID("question"), P(remedy(s, s.Question(), s.Asked()...)),
-			If(worker.LacksTokenizer(s.Report(s.Job)), P(Text("Drop it anywhere on this page, or "), button("link", "choose it", Data("pick", "files")), Text("."))))
+			If(worker.LacksTokenizer(s.Report(s.Job)),
+				P(Text("Drop it anywhere on this page, or "), button("link", "choose it", Data("pick", "files")), Text("."))))
 	case s.Stopped:
 		return callout(neutral, nil, P(Text("This was stopped before it had an answer.")), retry)
 	}

@@ -140,6 +140,7 @@ func requireBorrowingFails(t *testing.T, plan *Plan, sink borrowingSink, code st
 
 func TestBorrowingGivesTheSameFiles(t *testing.T) {
 	withAndWithoutChecksums(t, func(t *testing.T, f *lentFile) {
+		t.Helper()
 		for options, lent := range map[Options]int64{{}: 224, {MaxShardSize: 150}: 160, {DType: tensor.F32}: 224, {DType: tensor.BF16}: 0} {
 			plan, copied, joined := f.plan(t, options), t.TempDir(), t.TempDir()
 			sink := borrowingSink{Sink: source.Dir(joined), written: new(atomic.Int64)}
@@ -165,6 +166,7 @@ func TestBorrowingGivesTheSameFiles(t *testing.T) {
 
 func TestSliceAtAWrongOffsetFails(t *testing.T) {
 	withAndWithoutChecksums(t, func(t *testing.T, f *lentFile) {
+		t.Helper()
 		for i := range 4 {
 			for _, shift := range []int64{-4, 1, 64} {
 				spoil := func(loans []loan.Loan) { loans[i].Offset += shift }
@@ -207,6 +209,7 @@ func TestDamagedSourceIsNamedWhenBorrowed(t *testing.T) {
 
 func TestBorrowedTensorsAreScanned(t *testing.T) {
 	withAndWithoutChecksums(t, func(t *testing.T, f *lentFile) {
+		t.Helper()
 		for _, offset := range []int{8, 204, 604} {
 			binary.LittleEndian.PutUint32(f.data[offset:], math.Float32bits(float32(math.NaN())))
 		}
@@ -223,6 +226,7 @@ func TestBorrowedTensorsAreScanned(t *testing.T) {
 
 func TestBorrowedTensorIsComparedWithItsTwin(t *testing.T) {
 	withAndWithoutChecksums(t, func(t *testing.T, f *lentFile) {
+		t.Helper()
 		plan, err := New(Recipe{Entries: []Entry{{Named: f.tensor("a", 0, 16), Twin: f.tensor("b", 64, 16)}}}, Options{})
 		if err != nil {
 			t.Fatal(err)

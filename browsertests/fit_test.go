@@ -19,7 +19,8 @@ func TestTheResultSaysWhatItProved(t *testing.T) {
 	}{
 		{"fits", "field/compiled-blocks/base", "Verified: a whole LlamaForCausalLM", "The model is whole", true},
 		{"not-checked", "field/peft-state/state.pt", "An exact copy, not checked for wholeness", "No config.json", false},
-		{"does-not-fit", "field/frozen-left-out/model", "An exact copy that will not load as LlamaForCausalLM", "model.embed_tokens.weight", false},
+		{"does-not-fit", "field/frozen-left-out/model", "An exact copy that will not load as LlamaForCausalLM",
+			"model.embed_tokens.weight", false},
 	} {
 		t.Run(test.verdict, func(t *testing.T) {
 			p := open(t)

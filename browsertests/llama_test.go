@@ -58,7 +58,8 @@ func TestLlamaCanStayAsItIs(t *testing.T) {
 	p.waitText(id("plan"), "split into queries, keys and values")
 	p.pick(id("to"), "")
 	p.waitText("body", "It keeps its own names")
-	if stored, _ := fixture.Safetensors(t, filepath.Join(p.write("convert"), "model.safetensors")); stored["transformer.h.0.attn.attn.weight"].Data == nil {
+	stored, _ := fixture.Safetensors(t, filepath.Join(p.write("convert"), "model.safetensors"))
+	if stored["transformer.h.0.attn.attn.weight"].Data == nil {
 		t.Error("the names have changed")
 	}
 }

@@ -75,7 +75,8 @@ func TestAConfigThatDoesNotFitWaitsForItsWeights(t *testing.T) {
 
 	p.goTo("model")
 	config := fixture.Read(t, filepath.Join(p.write("convert"), "config.json"))
-	fixture.Holds(t, "config", json.RawMessage(config), json.RawMessage(fixture.Read(t, fixture.Path(t, "formats/bin-shards/model/config.json"))))
+	fixture.Holds(t, "config", json.RawMessage(config),
+		json.RawMessage(fixture.Read(t, fixture.Path(t, "formats/bin-shards/model/config.json"))))
 }
 
 func TestAnAdaptersConfigWaitsOrCanBeUndone(t *testing.T) {

@@ -241,7 +241,8 @@ func TestLongPromptIsCutWithAWarning(t *testing.T) {
 func TestTextScoresTheSameHoweverItWasSaved(t *testing.T) {
 	m := characterModel(t)
 	for _, saved := range []string{"a b\nc", "a b\r\nc", "\ufeffa b\nc", "\xff\xfea\x00 \x00b\x00\r\x00\n\x00c\x00"} {
-		if s := succeeded(t, m.Score(t.Context(), ScoreOptions{Text: []byte(saved)})).Score; !slices.Equal(s.Pieces, strings.Split("a b\nc", "")) {
+		s := succeeded(t, m.Score(t.Context(), ScoreOptions{Text: []byte(saved)})).Score
+		if !slices.Equal(s.Pieces, strings.Split("a b\nc", "")) {
 			t.Errorf("%q is read as %q", saved, s.Pieces)
 		}
 	}

@@ -75,7 +75,10 @@ func (s *Score) mostChanged(rises []float64) []ChangedToken {
 }
 
 // studentT holds the 97.5th percentile of Student's t, by degrees of freedom from 2 on.
-var studentT = []float64{4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131, 2.120, 2.110, 2.101, 2.093}
+var studentT = []float64{
+	4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228,
+	2.201, 2.179, 2.160, 2.145, 2.131, 2.120, 2.110, 2.101, 2.093,
+}
 
 // marginOfMean uses batch means. Neighbouring tokens rise and fall together, so it takes √n runs of them, at most 20, as the samples.
 func marginOfMean(values []float64) float64 {

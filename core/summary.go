@@ -65,7 +65,8 @@ func Describe(ctx context.Context, c *checkpoint.Checkpoint) *Summary {
 	if step, ok := firstNumber(ctx, []tree.Node{root, state}, trainer.StepKeys...); ok && step.Finite() {
 		s.Step = new(int64(step))
 	}
-	if loss, ok := firstNumber(ctx, []tree.Node{root, lastLoss(state)}, "val_loss_accum", "val_loss", "best_val_loss", "eval_loss", "loss"); ok {
+	loss, ok := firstNumber(ctx, []tree.Node{root, lastLoss(state)}, "val_loss_accum", "val_loss", "best_val_loss", "eval_loss", "loss")
+	if ok {
 		s.Loss = &loss
 	}
 	s.Line = s.line()

@@ -179,13 +179,15 @@ the pipeline at a time: give the folder unet, transformer or text_encoder as BAS
 	scaleFlags(command, &options)
 	strengthFlag(command, &options)
 	renameFlag(command, &options)
-	command.Flags().BoolVar(&options.Strict, "strict", false, "write nothing, and exit with status 1, if the merged model does not fit its config")
+	command.Flags().BoolVar(&options.Strict, "strict", false,
+		"write nothing, and exit with status 1, if the merged model does not fit its config")
 	command.Flags().StringVar((*string)(&options.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if the merge asks")
 	return command
 }
 
 func adapterFlags(command *cobra.Command, options *lora.Options) {
-	command.Flags().StringVar(&options.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state, or of a pipeline's component")
+	command.Flags().StringVar(&options.Adapter, "adapter", "",
+		"the `NAME` of one of several adapters in a state, or of a pipeline's component")
 	command.Flags().StringVar(&options.Select, "select", "", "take the weights at this `TREE.PATH`, as inspect spells it")
 }
 

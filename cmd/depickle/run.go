@@ -49,7 +49,8 @@ same text on the same machine.`,
 	flags.StringVar(&options.Prompt, "prompt", "", "the `TEXT` to go on from")
 	idsFlag(command, &options.IDs, "prompt")
 	flags.IntVar(&options.Tokens, "tokens", options.Tokens, "write at most `N` tokens")
-	flags.Float64Var(&options.Temperature, "temperature", options.Temperature, "a higher `X` is more varied, and 0 always takes the likeliest token")
+	flags.Float64Var(&options.Temperature, "temperature", options.Temperature,
+		"a higher `X` is more varied, and 0 always takes the likeliest token")
 	flags.IntVar(&options.TopK, "top-k", 0, "draw only from the `N` likeliest tokens")
 	flags.Uint64Var(&options.Seed, "seed", 0, "the `N` that settles the draws")
 	flags.BoolVar(&options.WithBase, "with-base", false, "then generate once more, without the adapter")
@@ -131,11 +132,11 @@ func (l *liveText) write(text string, base bool) {
 		text, l.open, l.printer.started = l.prompt+text, true, true
 	}
 	for _, r := range text {
-		if r == '\n' || r == '\t' {
-			l.printer.out.WriteRune(r)
-		} else {
-			l.printer.out.WriteString(human.Printable(string(r)))
+		shown := string(r)
+		if r != '\n' && r != '\t' {
+			shown = human.Printable(shown)
 		}
+		fmt.Fprint(l.printer.out, shown)
 	}
 	_ = l.printer.flush() // Printing the report meets the same fault, and reports it.
 }

@@ -37,11 +37,12 @@ func TestScoreTakesAFileAndAnAdapterInAnyOrder(t *testing.T) {
 	if err := os.WriteFile(text, []byte("The end\r\n"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	if _, stdout, stderr := call(t, "score", fixture.Path(t, "field/nanogpt-char/ckpt"), "--text", text); !strings.Contains(stdout, "over 8 tokens") {
+	_, stdout, stderr := call(t, "score", fixture.Path(t, "field/nanogpt-char/ckpt"), "--text", text)
+	if !strings.Contains(stdout, "over 8 tokens") {
 		t.Errorf("got %q, %q", stdout, stderr)
 	}
 	paths := fixture.Load(t, "forward/dora").Paths()
-	_, stdout, stderr := call(t, "score", paths[1], paths[0], "--ids", "[1, 2, 3]")
+	_, stdout, stderr = call(t, "score", paths[1], paths[0], "--ids", "[1, 2, 3]")
 	if !strings.Contains(stdout, "The adapter") || !strings.Contains(stdout, "id 3") {
 		t.Errorf("got %q, %q", stdout, stderr)
 	}

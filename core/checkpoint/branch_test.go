@@ -20,8 +20,9 @@ func TestABranchLeavesOutKeysThatOnlyStartLikeIt(t *testing.T) {
 		"beside a dict":    {entry("ema", dict(entry("w", weight))) + entry("ema.decay", decay), "ema", []string{"w"}},
 		"beside a tensor":  {entry("ema", weight) + entry("ema.decay", decay), "ema", []string{"tensor"}},
 		"of the same name": {entry("ema", dict(entry("decay", weight))) + entry("ema.decay", decay), "ema", []string{"decay"}},
-		"a level above":    {entry("a", dict(entry("b", dict(entry("w", weight))))) + entry("a.b.c", dict(entry("d", decay))), "a.b", []string{"w"}},
-		"flat keys":        {entry("ema", "\x88") + entry("ema.w", weight) + entry("ema.v", decay), "ema", []string{"w", "v"}},
+		"a level above": {entry("a", dict(entry("b", dict(entry("w", weight))))) + entry("a.b.c", dict(entry("d", decay))),
+			"a.b", []string{"w"}},
+		"flat keys": {entry("ema", "\x88") + entry("ema.w", weight) + entry("ema.v", decay), "ema", []string{"w", "v"}},
 	} {
 		data := fixture.TorchZip(t, dict(c.entries), map[string][]byte{"0": []byte("12345678"), "1": []byte("87654321")})
 		opened, err := checkpoint.Open(t.Context(), []source.File{source.Bytes("model.pt", data)})

@@ -32,7 +32,8 @@ func (c *Checkpoint) explainCut() {
 	}
 	survivors, fix := fmt.Sprintf("All its weights survive (%s)", human.Count(weights, "tensor")), "Export them (--salvage)."
 	if len(lost) > 0 {
-		survivors = fmt.Sprintf("Only %s of its %s weight tensors survive. Lost: %s", human.Int(weights-len(lost)), human.Int(weights), human.List(lost, 3))
+		survivors = fmt.Sprintf("Only %s of its %s weight tensors survive. Lost: %s",
+			human.Int(weights-len(lost)), human.Int(weights), human.List(lost, 3))
 		fix = "If it is a download, get the file again. If the save was cut short, export what survives (--salvage)."
 	}
 	problem := &finding.Problem{Code: "truncated", Cause: "the file is truncated: it ends before its data does. " + survivors, Fix: fix}

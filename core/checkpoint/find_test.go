@@ -163,7 +163,8 @@ func TestAnExportsConfigIsNotLentToItsSource(t *testing.T) {
 	export, config := as(t, "model.safetensors", "formats/safetensors-input/model.safetensors"), text("config.json", "{}")
 	expectOutline(t, "model.pt ?config-of-another; model.safetensors +config.json", as(t, "model.pt", model), export, config)
 	expectOutline(t, "model.safetensors +config.json; pytorch_model.bin +config.json", as(t, "pytorch_model.bin", model), export, config)
-	expectOutline(t, "adapter_model.bin +config.json; base.pt +config.json", as(t, "base.pt", model), as(t, "adapter_model.bin", model), config)
+	expectOutline(t, "adapter_model.bin +config.json; base.pt +config.json",
+		as(t, "base.pt", model), as(t, "adapter_model.bin", model), config)
 }
 
 func asBlobs(files ...source.File) []source.File {

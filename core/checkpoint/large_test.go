@@ -75,26 +75,30 @@ func TestATensorThatIsListedMillionsOfTimesIsRefusedEarly(t *testing.T) {
 // BenchmarkLarge also reports the heap's size at its largest, so run one at a time.
 func BenchmarkLarge(b *testing.B) {
 	defer debug.SetGCPercent(debug.SetGCPercent(50)) // as the command line has it
-	run := func(name string, inputs func(*testing.B) []source.File, open func(*testing.B, []source.File)) {
-		b.Run(name, func(b *testing.B) {
-			files := fixture.Files(b, fixture.Save(b, inputs(b)...))
-			for b.Loop() {
-				open(b, files)
-			}
-			var memory runtime.MemStats
-			runtime.ReadMemStats(&memory)
-			b.ReportMetric(float64(memory.HeapSys>>20), "peak-MiB")
+	for _, run := range []struct {
+		name           string
+		write          func(testing.TB, int, int) []source.File
+		ranks, tensors int
+	}{{"distributed", fixture.Distributed, 256, 873}, {"million", fixture.Distributed, 1000, 1000}, {"ranks", fixture.Ranks, 256, 290}} {
+		b.Run(run.name, func(b *testing.B) {
+			measure(b, run.write(b, run.ranks, run.tensors), func(files []source.File) { expectEveryRanksRows(b, files, run.ranks, run.tensors) })
 		})
 	}
-	shards := func(name string, write func(testing.TB, int, int) []source.File, ranks, tensors int) {
-		run(name, func(b *testing.B) []source.File { return write(b, ranks, tensors) },
-			func(b *testing.B, files []source.File) { expectEveryRanksRows(b, files, ranks, tensors) })
-	}
-	shards("distributed", fixture.Distributed, 256, 873)
-	shards("million", fixture.Distributed, 1000, 1000)
-	shards("ranks", fixture.Ranks, 256, 290)
 	for name, again := range map[string]string{"repeated": "h\x00", "duplicated": "2"} {
-		run(name, func(b *testing.B) []source.File { return repeated(b, fixture.Vector("0", 1), again) },
-			func(b *testing.B, files []source.File) { expectPastLimit(b, files) })
+		b.Run(name, func(b *testing.B) {
+			measure(b, repeated(b, fixture.Vector("0", 1), again), func(files []source.File) { expectPastLimit(b, files) })
+		})
 	}
+}
+
+// measure opens the inputs from disk.
+func measure(b *testing.B, inputs []source.File, open func([]source.File)) {
+	b.Helper()
+	files := fixture.Files(b, fixture.Save(b, inputs...))
+	for b.Loop() {
+		open(files)
+	}
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	b.ReportMetric(float64(memory.HeapSys>>20), "peak-MiB")
 }

@@ -66,7 +66,8 @@ func TestMetaRanksOpenAsOneModel(t *testing.T) {
 		"Llama 3's cut": {fixture.Files(t, fixture.Path(t, "llama/meta-llama3/ckpt")), "[64, 64]"},
 		"Llama 2's cut": {fixture.Files(t, fixture.Path(t, "llama/meta-llama2/ckpt")), "[128, 32]"},
 		"without params.json, out of order, and one downloaded twice": {
-			[]source.File{metaRank(t, "meta-llama2", "01", "consolidated.01 (1).pth"), metaRank(t, "meta-llama2", "00", "consolidated.00.pth")}, "[128, 32]",
+			[]source.File{metaRank(t, "meta-llama2", "01", "consolidated.01 (1).pth"),
+				metaRank(t, "meta-llama2", "00", "consolidated.00.pth")}, "[128, 32]",
 		},
 	} {
 		c, tensors, err := openWeights(t, test.files...)

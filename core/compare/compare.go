@@ -202,7 +202,8 @@ func (c *comparison) judge(model, rest []string) (Verdict, string) {
 	}
 	unread := len(c.unreadTensors(func(p *pair) bool { return p.kind == kindWeights }))
 	if unread > 0 {
-		same = fmt.Sprintf("%s of %s could not be compared, and no other weight differs", human.Int(unread), human.Count(len(weights.Tensors), "weight"))
+		same = fmt.Sprintf("%s of %s could not be compared, and no other weight differs",
+			human.Int(unread), human.Count(len(weights.Tensors), "weight"))
 	}
 	switch {
 	case weights.Differ > 0 && differences != "":

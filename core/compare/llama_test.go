@@ -57,7 +57,8 @@ func TestFaultyLlamaExportsDiffer(t *testing.T) {
 		delete(config, "rope_theta")
 		config["rope_parameters"] = map[string]any{"rope_type": "default", "rope_theta": 500_000}
 	})
-	if r := run(t, from, open(t, dir)); r.Verdict != compare.Different || len(r.Settings) != 1 || r.Settings[0].Path != "config.json: rope_theta" {
+	r := run(t, from, open(t, dir))
+	if r.Verdict != compare.Different || len(r.Settings) != 1 || r.Settings[0].Path != "config.json: rope_theta" {
 		t.Errorf("another base: %s %v", r.Summary, settings(r))
 	}
 

@@ -69,7 +69,8 @@ func TestSparseStateIsPassedOver(t *testing.T) {
 	opcodes := dict(fixture.Text("state"), state, fixture.Text("param_groups"), groups)
 	data := fixture.TorchZip(t, opcodes, map[string][]byte{"0": []byte("\x00\x00\xc0\x7f1234")})
 	_, findings := judge(t, []source.File{source.Bytes("optimizer.pt", data)}, ghost.Options{})
-	if !strings.Contains(message(findings, "moments-unread"), "parameter 0") || !strings.Contains(message(findings, "moments-nan"), "parameter 1") {
+	if !strings.Contains(message(findings, "moments-unread"), "parameter 0") ||
+		!strings.Contains(message(findings, "moments-nan"), "parameter 1") {
 		t.Errorf("got %v", findings)
 	}
 }

@@ -87,7 +87,8 @@ func (p *planner) arguments() checkpoint.Node {
 // trainerBatch returns the samples in one micro-batch of all processes together.
 func (p *planner) trainerBatch() (batch *int64, basis string, assumes []string) {
 	arguments := p.arguments()
-	each := cmp.Or(trainer.Positive(p.run.Progress.Node().Get("train_batch_size")), trainer.Positive(arguments.Get("per_device_train_batch_size")))
+	each := cmp.Or(trainer.Positive(p.run.Progress.Node().Get("train_batch_size")),
+		trainer.Positive(arguments.Get("per_device_train_batch_size")))
 	if each == nil {
 		return nil, "", nil
 	}

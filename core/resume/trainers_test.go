@@ -87,7 +87,8 @@ func TestAMissingRankIsNamed(t *testing.T) {
 }
 
 func TestOneRankOfZeROIsNoOptimizer(t *testing.T) {
-	files := slices.DeleteFunc(edited(t, "zero/stage-2", nil), func(file source.File) bool { return !strings.Contains(file.Name, "pp_rank_0") })
+	files := slices.DeleteFunc(edited(t, "zero/stage-2", nil),
+		func(file source.File) bool { return !strings.Contains(file.Name, "pp_rank_0") })
 	if r, _ := plan(t, files, 0); r.Parts[2].Status != resume.Unreadable || !strings.Contains(r.Parts[2].Detail, "one rank's stretch") {
 		t.Errorf("got %+v", r.Parts[2])
 	}
@@ -117,7 +118,8 @@ func TestNanochatKeepsToTheStepOfItsModel(t *testing.T) {
 
 func TestVerlCountsByItsSchedulerWithoutItsFolder(t *testing.T) {
 	r, _ := plan(t, fixture.Files(t, fixture.Path(t, "runs/verl/global_step_3/actor")), 0)
-	fixture.Holds(t, "full", r.Full, object{"ok": true, "step": 3, "restores": []string{"weights", "progress", "optimizer", "scheduler", "rng"}})
+	fixture.Holds(t, "full", r.Full, object{"ok": true, "step": 3,
+		"restores": []string{"weights", "progress", "optimizer", "scheduler", "rng"}})
 }
 
 func TestADivergedRunIsNotCalledResumable(t *testing.T) {

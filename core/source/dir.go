@@ -135,7 +135,8 @@ func (d *dirSink) explain(err error) error {
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
 		return finding.Problemf("no-space", "Free some space or choose another disk.", "there is no space left for %s", d.path)
 	case errors.Is(err, syscall.EFBIG):
-		return ask.With(finding.Problemf("file-too-large", "Write smaller files (--max-shard-size 2GB), or choose another disk. FAT32 holds 4 GB in one.",
+		return ask.With(finding.Problemf("file-too-large",
+			"Write smaller files (--max-shard-size 2GB), or choose another disk. FAT32 holds 4 GB in one.",
 			"a file in %s would be larger than its disk or a limit on file sizes allows", d.path), ask.For(option.MaxShardSize))
 	case errors.Is(err, fs.ErrNotExist) && d.staging != "":
 		return finding.Problemf("folder-gone", "Run it again, and leave the folder in place until it is done.",

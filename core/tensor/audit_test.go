@@ -52,7 +52,8 @@ func TestAuditFollowsLinesAcrossChunks(t *testing.T) {
 		want = slices.Concat(want, a[2*row*columns:][:2*columns], b[2*row*columns:][:2*columns])
 	}
 	shape := Shape{rows, 2 * columns}
-	if equal, err := Gather(F16, shape, []Piece{piece(columns, b), piece(0, a)}).Equal(t.Context(), FromBytes(F16, shape, want)); !equal || err != nil {
+	equal, err := Gather(F16, shape, []Piece{piece(columns, b), piece(0, a)}).Equal(t.Context(), FromBytes(F16, shape, want))
+	if !equal || err != nil {
 		t.Errorf("got %v, %v", equal, err)
 	}
 }

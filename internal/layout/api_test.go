@@ -69,7 +69,8 @@ func exportedAPI(t *testing.T) []string {
 		pkg, archive, _ := strings.Cut(strings.TrimSpace(line), " ")
 		archives[pkg] = archive
 	}
-	packages := importer.ForCompiler(token.NewFileSet(), "gc", func(pkg string) (io.ReadCloser, error) { return os.Open(filepath.Clean(archives[pkg])) })
+	packages := importer.ForCompiler(token.NewFileSet(), "gc",
+		func(pkg string) (io.ReadCloser, error) { return os.Open(filepath.Clean(archives[pkg])) })
 	surface := &api{lines: map[string]bool{}, seen: map[*types.TypeName]bool{}}
 	for name, archive := range archives {
 		if archive == "" || !within(name, "depickle") || isInternal(name) {

@@ -59,8 +59,9 @@ func nameBlobs(ctx context.Context, f *Folder) {
 	names = slices.DeleteFunc(names, blobName.MatchString)
 	f.Findings = append(f.Findings, finding.Finding{
 		Severity: finding.Warning, Code: "cache-blobs", Path: f.Name, Basis: finding.Heuristic,
-		Message: "This Hugging Face cache came without the links that name its files. Recognised by their content: " + human.List(names, 12) + ".",
-		Fix:     "For the files exactly as they were published, copy its snapshot, following the links (cp -rL), and open the copy.",
+		Message: "This Hugging Face cache came without the links that name its files. Recognised by their content: " +
+			human.List(names, 12) + ".",
+		Fix: "For the files exactly as they were published, copy its snapshot, following the links (cp -rL), and open the copy.",
 	})
 }
 

@@ -197,8 +197,9 @@ func joinSeries(name string, members []*Part, missing []string) *Part {
 	whole.Globals = pickle.Merge(whole.Globals)
 	whole.Findings = append(whole.Findings, finding.Finding{
 		Severity: finding.Warning, Code: "parts-joined", Path: name, Basis: finding.Heuristic,
-		Message: human.List(namesOf(members), 5) + " are read as one model: no index lists them, but they hold different tensors that fit together.",
-		Fix:     "Nothing in the files says which save they are from. If they are not of one, give only those that are.",
+		Message: human.List(namesOf(members), 5) +
+			" are read as one model: no index lists them, but they hold different tensors that fit together.",
+		Fix: "Nothing in the files says which save they are from. If they are not of one, give only those that are.",
 	})
 	whole.setRoot(root)
 	return whole

@@ -63,7 +63,8 @@ func chooseMetadata(metadata, files []source.File) ([]source.File, error) {
 		}
 	}
 	if len(metadata) == 0 {
-		return nil, finding.Problemf("missing-metadata", fix, "these are pieces of a distributed checkpoint, and its .metadata file is missing or damaged")
+		return nil, finding.Problemf("missing-metadata", fix,
+			"these are pieces of a distributed checkpoint, and its .metadata file is missing or damaged")
 	}
 	// Ranks count from 0, so if every file's rank is below the number of metadata files, none is skipped.
 	for rank := 0; ; rank++ {
@@ -71,7 +72,8 @@ func chooseMetadata(metadata, files []source.File) ([]source.File, error) {
 		if slices.Contains(names, name) {
 			continue
 		}
-		if rank < len(names) || slices.ContainsFunc(files, func(f source.File) bool { return strings.HasPrefix(path.Base(f.Name), fmt.Sprintf("__%d_", rank)) }) {
+		isOfRank := func(f source.File) bool { return strings.HasPrefix(path.Base(f.Name), fmt.Sprintf("__%d_", rank)) }
+		if rank < len(names) || slices.ContainsFunc(files, isOfRank) {
 			return metadata, finding.Problemf("missing-metadata", fix, "the folder is missing %s", name)
 		}
 		return metadata, nil

@@ -120,7 +120,8 @@ func (r *run) checkRanks() error {
 		}
 	}
 	if len(r.models) == 0 {
-		return finding.Problemf("missing-rank", fixMissing, "the model's file (%s) is missing, and only it has the names and shapes", r.modelFile(0))
+		return finding.Problemf("missing-rank", fixMissing,
+			"the model's file (%s) is missing, and only it has the names and shapes", r.modelFile(0))
 	}
 	ranks, err := r.ranks()
 	if err != nil {
@@ -177,12 +178,14 @@ func checkEachOnce(files []rankFile, ranks int, nameOf func(rank int) string) er
 		}
 	}
 	if len(missing) > 0 {
-		return finding.Problemf("missing-rank", fixMissing, "the run had %s, and there is no file of %s", human.Count(ranks, "rank"), human.List(missing, 3))
+		return finding.Problemf("missing-rank", fixMissing, "the run had %s, and there is no file of %s",
+			human.Count(ranks, "rank"), human.List(missing, 3))
 	}
 	return nil
 }
 
 func mixedSaves(first, firstStep, other, otherStep string) error {
-	return finding.Problemf("mixed-saves", "Give the files of one save.", "the files are from different saves: %s is at step %s and %s at step %s",
+	return finding.Problemf("mixed-saves", "Give the files of one save.",
+		"the files are from different saves: %s is at step %s and %s at step %s",
 		first, human.Clip(firstStep, 40), other, human.Clip(otherStep, 40))
 }

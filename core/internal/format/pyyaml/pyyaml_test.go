@@ -25,7 +25,8 @@ func TestRead(t *testing.T) {
 }
 
 func TestFaults(t *testing.T) {
-	for text, want := range map[string]string{"a: 1\nb: [": "x.yaml is not valid yaml: line 2", strings.Repeat("#", maxSize+1): "more than 1 MiB"} {
+	for text, want := range map[string]string{"a: 1\nb: [": "x.yaml is not valid yaml: line 2",
+		strings.Repeat("#", maxSize+1): "more than 1 MiB"} {
 		if _, err := Read(source.Bytes("x.yaml", []byte(text))); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want an error with %q", err, want)
 		}

@@ -70,7 +70,8 @@ func clamp(size uint64) int64 { return int64(min(size, 1<<60)) }
 var errDamagedDirectory = finding.Problemf("damaged-zip", fixDamaged, "the archive's directory is damaged")
 
 func ambiguous(why string) error {
-	return finding.Problemf("damaged-zip", "PyTorch never writes that, and might run a pickle that is not shown here, so do not load the file. "+fixDamaged,
+	return finding.Problemf("damaged-zip",
+		"PyTorch never writes that, and might run a pickle that is not shown here, so do not load the file. "+fixDamaged,
 		"readers would disagree on what this archive holds: %s", why)
 }
 

@@ -16,7 +16,8 @@ import (
 
 func TestArchivesThatReadersTakeDifferentlyAreRefused(t *testing.T) {
 	whole := fixture.Read(t, fixture.Path(t, "salvage/zip/model.pt"))
-	end, end64, locator := bytes.LastIndex(whole, []byte("PK\x05\x06")), bytes.LastIndex(whole, []byte("PK\x06\x06")), bytes.LastIndex(whole, []byte("PK\x06\x07"))
+	end, end64, locator := bytes.LastIndex(whole, []byte("PK\x05\x06")), bytes.LastIndex(whole, []byte("PK\x06\x06")),
+		bytes.LastIndex(whole, []byte("PK\x06\x07"))
 	lower := func(places ...int) []byte {
 		data := slices.Clone(whole)
 		for _, at := range places {

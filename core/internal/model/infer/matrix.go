@@ -82,9 +82,7 @@ func (p *pass) eachBlock(m *matrix, visit func(first int, block kernel.Weights, 
 		return
 	}
 	rows := m.blockRows(cores())
-	next := func(task int, _ *scratch) (int, kernel.Weights, error) {
-		return task * rows, m.held.Band(task*rows, min(rows, m.rows-task*rows)), nil
-	}
+	var stream *blockStream
 	if !m.loaded {
 		reader, err := m.source.Open(p.ctx)
 		if err != nil {
@@ -92,11 +90,13 @@ func (p *pass) eachBlock(m *matrix, visit func(first int, block kernel.Weights, 
 			return
 		}
 		defer reader.Close()
-		next = (&blockStream{matrix: m, reader: reader, step: rows}).next
+		stream = &blockStream{matrix: m, reader: reader, step: rows}
 	}
-	p.inParallel(lots(m.rows, rows), func(task int, room *scratch) error {
-		first, block, err := next(task, room)
-		if err != nil {
+	p.inParallel(lots(m.rows, rows), func(task int, room *scratch) (err error) {
+		first, block := task*rows, kernel.Weights{}
+		if stream == nil {
+			block = m.held.Band(first, min(rows, m.rows-first))
+		} else if first, block, err = stream.next(room); err != nil {
 			return aboutTensor(m.name, err)
 		}
 		visit(first, block, room)
@@ -116,7 +116,7 @@ type blockStream struct {
 	err    error
 }
 
-func (s *blockStream) next(_ int, room *scratch) (first int, block kernel.Weights, err error) {
+func (s *blockStream) next(room *scratch) (first int, block kernel.Weights, err error) {
 	s.turn.Lock()
 	defer s.turn.Unlock()
 	first, rows := s.row, min(s.step, s.rows-s.row)

@@ -100,7 +100,8 @@ func TestMisfitsAreUnreadable(t *testing.T) {
 		"cannot be joined":   {Concat(1, counting(2), counting(2)), Concat(0, counting(2), counting(2, 2))},
 		"pieces do not make": {Concat(0, counting(2, 2), counting(2, 3)), Concat(0, counting(2, 3), counting(2, 2))},
 	} {
-		if i := slices.IndexFunc(results, func(r *tensor.Tensor) bool { return r.Err() == nil || !strings.Contains(r.Err().Error(), want) }); i >= 0 {
+		i := slices.IndexFunc(results, func(r *tensor.Tensor) bool { return r.Err() == nil || !strings.Contains(r.Err().Error(), want) })
+		if i >= 0 {
 			t.Errorf("%q, case %d: got %v", want, i, results[i].Err())
 		}
 	}

@@ -75,7 +75,9 @@ func TestFirefoxJobs(t *testing.T) {
 			t.Run("convert", func(t *testing.T) { write(t, r, "convert", fixture.Load(t, "gpt2/nano-gpt-plain")) })
 			t.Run("merge", func(t *testing.T) { write(t, r, "merge", fixture.Load(t, "lora/merge-plain")) })
 			t.Run("gradient_ghost", func(t *testing.T) { drive(t, browser, r.url(t, product)).judge(fixture.Load(t, "ghost/warn")) })
-			t.Run("try", func(t *testing.T) { drive(t, browser, r.url(t, product)).tryAdapter(fixture.Load(t, "forward/lora-on-bf16")) })
+			t.Run("try", func(t *testing.T) {
+				drive(t, browser, r.url(t, product)).tryAdapter(fixture.Load(t, "forward/lora-on-bf16"))
+			})
 		})
 	}
 }

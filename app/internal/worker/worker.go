@@ -126,7 +126,7 @@ func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.S
 	known := w.recall(q.Job)
 	reply, triesModel := Reply{Report: known.report}, q.Job == Try || q.Job.RunsModel()
 	switch isKnown := known.report != nil && known.query.Key() == q.Key(); {
-	case triesModel && !(isKnown && r.AsFile):
+	case triesModel && (!isKnown || !r.AsFile):
 		reply = w.tryModel(ctx, r, in)
 	case !isKnown:
 		w.opened = openModel{}

@@ -131,17 +131,17 @@ func TestABorrowingOutputOutlivesItsWorkerAndItsCheckpoint(t *testing.T) {
 }
 
 func TestAChangedSourceIsNotDownloaded(t *testing.T) {
-	for name, change := range map[string]func(lender, testing.TB) error{
-		"removed":       func(l lender, _ testing.TB) error { return os.Remove(l.path) },
-		"same size":     lender.rewrite,
-		"same time too": lender.rewriteKeepingTheTime,
+	for name, change := range map[string]func(lender) error{
+		"removed":       func(l lender) error { return os.Remove(l.path) },
+		"same size":     func(l lender) error { return l.rewrite(t) },
+		"same time too": func(l lender) error { return l.rewriteKeepingTheTime(t) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			p, l := open(t), newLender(t, lentSizes)
 			p.give("ready", l.path)
 			p.convertOnly()
 			p.run(`URL.createObjectURL = () => { throw new Error("a download was started") }`)
-			p.must(change(l, t))
+			p.must(change(l))
 			p.click(id("download-all"))
 			p.waitText(id("notice"), "was not downloaded: it is taken from its source, which has changed")
 			if name == "removed" {

@@ -41,7 +41,7 @@ func TestLoadAnAdapter(t *testing.T) {
 	p.giveCase("lora/load-complete").CheckOutput(t, p.write("load"))
 
 	p.giveCase("lora/load-missing-strict")
-	p.waitText(id("fit"), "4 missing")
+	p.waitText(id("match"), "4 missing")
 	p.click(id("strict"))
 	p.waitState("failed")
 	p.screenshot("load-refused")

@@ -24,10 +24,10 @@ func saveAs(t *testing.T, c fixture.Case, name func(i int, old string) string) s
 	return fixture.Save(t, files...)
 }
 
-func (p *page) expectCheckpoints(count int) {
+func (p *page) expectOneCheckpoint() {
 	p.t.Helper()
-	if got := p.count(id("checkpoint")); got != count {
-		p.t.Fatalf("%d checkpoints are open, want %d", got, count)
+	if got := p.count(id("checkpoint")); got != 1 {
+		p.t.Fatalf("%d checkpoints are open", got)
 	}
 }
 
@@ -47,7 +47,7 @@ func TestCacheFolderWithoutItsLinks(t *testing.T) {
 	p.must(os.MkdirAll(snapshot, 0o777))
 	p.must(os.Symlink(blob, filepath.Join(snapshot, "pytorch_model.bin")))
 	p.give("ready", cache)
-	p.expectCheckpoints(1)
+	p.expectOneCheckpoint()
 	p.waitText(id("findings"), "without the links")
 	p.screenshot("cache")
 	c.CheckOutput(t, p.write("convert"))
@@ -86,7 +86,7 @@ func TestRanksInAFolderEach(t *testing.T) {
 	run := filepath.Join(saveAs(t, c, func(i int, _ string) string { return fmt.Sprintf("run/rank_%d/model.pt", i) }), "run")
 	p := open(t)
 	p.give("ready", run)
-	p.expectCheckpoints(1)
+	p.expectOneCheckpoint()
 	c.CheckOutput(t, p.write("convert"))
 
 	for _, inside := range []string{"", "model.pt"} {
@@ -99,7 +99,7 @@ func TestRanksInAFolderEach(t *testing.T) {
 		p.waitText("main", "replaces 1 file")
 		p.screenshot("ranks-incomplete")
 		p.add(filepath.Join(run, "rank_1", inside), 4)
-		p.expectCheckpoints(1)
+		p.expectOneCheckpoint()
 		c.CheckOutput(t, p.write("convert"))
 	}
 }
@@ -121,7 +121,7 @@ func TestASoundCopyReplacesAShardThatFailedItsChecksum(t *testing.T) {
 	p.drop(filepath.Join(fixture.Save(t, source.Bytes(again, sound)), again))
 	p.waitText("main", "replaces 1 file")
 	p.waitState("ready")
-	p.expectCheckpoints(1)
+	p.expectOneCheckpoint()
 	c.CheckOutput(t, p.write("convert"))
 }
 
@@ -145,7 +145,7 @@ func TestABrokenSetIsMarkedAndNotChosen(t *testing.T) {
 func TestPartsAndTheirConfigAreFound(t *testing.T) {
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/numbered-parts/model"))
-	p.expectCheckpoints(1)
+	p.expectOneCheckpoint()
 	p.waitText(id("findings"), "read as one model")
 	p.wait(element(id("fit") + "[data-verdict=fits]"))
 

@@ -109,7 +109,7 @@ func TestWalkMergeIntoAShardedBase(t *testing.T) {
 	p := open(t)
 	p.click(id("sample-base-and-adapter"))
 	p.waitState("ready")
-	p.waitText(id("fit"), "30 of 30")
+	p.waitText(id("match"), "30 of 30")
 	p.look("merge")
 	p.write("merge")
 	p.look("merged")

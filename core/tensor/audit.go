@@ -3,6 +3,7 @@ package tensor
 import (
 	"context"
 	"io"
+	"slices"
 
 	"depickle/core/internal/compute/buffer"
 	"depickle/core/internal/compute/kernel"
@@ -107,7 +108,7 @@ type wheel struct{ position, positions, step int64 }
 func newFollower(piece Piece, whole Shape) *follower {
 	step := piece.Tensor.dtype.Bytes(1)
 	f := &follower{line: step}
-	for dim := len(whole) - 1; dim >= 0; dim-- {
+	for dim := range slices.Backward(whole) {
 		n := piece.Tensor.shape[dim]
 		if f.line == step {
 			f.line *= n

@@ -72,8 +72,9 @@ func (d DType) Bits() int64 {
 		return 32
 	case BF16, F16:
 		return 16
+	default:
+		return dtypes[d].bits
 	}
-	return dtypes[d].bits
 }
 
 // Bytes returns the size of n elements.

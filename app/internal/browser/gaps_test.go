@@ -19,3 +19,14 @@ func TestGapsArePackedAndLoansRefuseWrites(t *testing.T) {
 		}
 	}
 }
+
+func TestAStreamCoversOnlySoManyLoans(t *testing.T) {
+	var loans []loan.Loan
+	for i := range int64(100) {
+		loans = append(loans, loan.Loan{At: 10 * i, Size: 6})
+	}
+	g := newGaps(loans)
+	if first, last, lent := g.reach(0, 1000), g.reach(640, 1000), g.totalLent(); first != 640 || last != 1000 || lent != 600 {
+		t.Errorf("the streams end at %d and %d, and %d bytes are lent", first, last, lent)
+	}
+}

@@ -84,7 +84,7 @@ func fit(s *state.State, title string) Node {
 	}
 	r := report.LoRA
 	match := cmp.Or(r.Match, &lora.Match{})
-	return card(title, testID("fit"),
+	return card(title, testID("match"),
 		facts(
 			If(r.Match != nil, fact("Matched", human.Int(match.Matched)+" of "+human.Int(match.Total))),
 			fact("LoRA tensors", human.Int(r.Count)), fact("Elements", human.Int(r.Elements)),

@@ -93,7 +93,8 @@ func (p *pass) eachBlock(m *matrix, visit func(first int, block kernel.Weights, 
 		stream = &blockStream{matrix: m, reader: reader, step: rows}
 	}
 	p.inParallel(lots(m.rows, rows), func(task int, room *scratch) (err error) {
-		first, block := task*rows, kernel.Weights{}
+		var block kernel.Weights
+		first := task * rows
 		if stream == nil {
 			block = m.held.Band(first, min(rows, m.rows-first))
 		} else if first, block, err = stream.next(room); err != nil {

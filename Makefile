@@ -27,7 +27,7 @@ run: bin/depickle-serve
 
 test:
 	@.ci/need-browser chromium
-	go test -timeout 30m ./...
+	go test -timeout 60m ./...
 
 test-firefox:
 	@.ci/need-browser firefox

@@ -117,7 +117,7 @@ func TestSaveToAFolder(t *testing.T) {
 	p.waitState("ready")
 	p.click(id("save-folder"))
 	p.waitState("verified")
-	p.waitFolder(dir, "config.json", "model.safetensors")
+	p.waitFolder(dir, "config.json", "generation_config.json", "model.safetensors")
 	c.CheckOutput(t, dir)
 	p.waitStaged(0)
 }
@@ -127,7 +127,7 @@ func TestAllOutputsInOneClickGoWithTheNextFile(t *testing.T) {
 	p.drop(c.Paths()...)
 	p.click(id("convert"))
 	p.waitState("verified")
-	c.CheckOutput(t, p.download(id("download-all"), 2))
+	c.CheckOutput(t, p.download(id("download-all"), 3))
 	p.waitStaged(1)
 	p.drop(fixture.Load(t, "formats/tied").Paths()...)
 	p.waitStaged(0)
@@ -136,11 +136,13 @@ func TestAllOutputsInOneClickGoWithTheNextFile(t *testing.T) {
 func TestFullStorageIsNeverVerified(t *testing.T) {
 	for _, r := range []route{viaOPFS, viaHTTP} {
 		t.Run(r.name, func(t *testing.T) {
-			p := newTab(t)
-			p.visit(r.url(t, product))
+			p, url := newTab(t), r.url(t, product)
+			// IndexedDB remembers the room that it first found, so the limit comes before the page, which must not see it.
+			p.limitQuotaOf(strings.TrimSuffix(url, "/"), 5000)
+			p.beforeLoad(`if (navigator.storage) navigator.storage.estimate = async () => ({quota: 1 << 30, usage: 0})`)
+			p.visit(url)
 			p.drop(fixture.Load(t, hostingCase).Paths()...)
 			p.waitState("ready")
-			p.limitQuota(1000)
 			p.click(id("convert"))
 			p.waitState("failed")
 			if message := p.text(id("error")); !strings.Contains(message, "space") || p.count(id("download")) > 0 {

@@ -86,7 +86,7 @@ func TestASecondEnterDoesNotCancel(t *testing.T) {
 	p.press(kb.Enter)
 	p.wait(element(id("cancel")))
 	p.press(kb.Enter)
-	p.waitText(id("status"), "Verified")
+	p.waitState("verified")
 }
 
 func TestADoubleClickOpensASampleOnce(t *testing.T) {

@@ -107,9 +107,12 @@ func TestOffsetsPast4GiB(t *testing.T) {
 
 func (p *page) limitQuota(bytes float64) {
 	p.t.Helper()
-	_, err := chromedp.Call(p.Context, storage.OverrideQuotaForOrigin, storage.OverrideQuotaForOriginParams{
-		Origin: eval[string](p, "location.origin"), QuotaSize: &bytes,
-	})
+	p.limitQuotaOf(eval[string](p, "location.origin"), bytes)
+}
+
+func (p *page) limitQuotaOf(origin string, bytes float64) {
+	p.t.Helper()
+	_, err := chromedp.Call(p.Context, storage.OverrideQuotaForOrigin, storage.OverrideQuotaForOriginParams{Origin: origin, QuotaSize: &bytes})
 	p.must(err)
 }
 

@@ -85,7 +85,7 @@ func (s *State) Series() []*worker.Entry {
 
 // InvitesToRun reports a sample that can write text, and has not done so yet.
 func (s *State) InvitesToRun() bool {
-	isSample := s.set(s.Current.Set).Files[0].ID == s.sample
+	isSample := slices.ContainsFunc(s.set(s.Current.Set).Files, func(f browser.File) bool { return f.ID == s.sample })
 	return s.sample != 0 && isSample && s.Job != worker.Try && slices.Contains(s.Jobs, worker.Try) && s.Verified() == nil
 }
 

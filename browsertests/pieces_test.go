@@ -96,7 +96,7 @@ func TestRanksInAFolderEach(t *testing.T) {
 		}
 		p.waitText(id("checkpoint"), "Incomplete")
 		p.drop(filepath.Join(run, "rank_0", inside))
-		p.waitText("main", "replaces 1 file")
+		p.waitText(id("replaced"), "replaces the earlier")
 		p.screenshot("ranks-incomplete")
 		p.add(filepath.Join(run, "rank_1", inside), 4)
 		p.expectOneCheckpoint()
@@ -119,7 +119,7 @@ func TestASoundCopyReplacesAShardThatFailedItsChecksum(t *testing.T) {
 
 	again := strings.Replace(filepath.Base(shards[0]), ".bin", " (1).bin", 1)
 	p.drop(filepath.Join(fixture.Save(t, source.Bytes(again, sound)), again))
-	p.waitText("main", "replaces 1 file")
+	p.waitText(id("replaced"), "replaces the earlier")
 	p.waitState("ready")
 	p.expectOneCheckpoint()
 	c.CheckOutput(t, p.write("convert"))

@@ -23,7 +23,10 @@ type row struct {
 	// The goals, as shares of the time of Python with mmap, or with tokens of its speed. Zero is no goal.
 	page, pageOnDisk, commandLine float64
 	pageToRelease                 float64 // as a share of the released page's time, which is measured only for this
+	pageMemory                    int64   // that the page may add, if that is not memoryGoal
 }
+
+const memoryGoal = 100 << 20
 
 var allRows = []row{
 	{
@@ -34,7 +37,7 @@ var allRows = []row{
 	{name: "open", title: "Open the GPT-2 and list its tensors", job: "inspect", input: "gpt2-124m.pt", page: 0.1, commandLine: 0.02},
 	{name: "ghost", title: "gradient_ghost, 50 MB", job: "ghost", input: "training_state.pt", page: 0.2, commandLine: 0.05},
 	{name: "merge", title: "Merge rank 16 into 1B bf16", job: "merge", input: "llama-1b", mapped: true, page: 1.5, commandLine: 0.7},
-	{name: "ranks", title: "Convert Meta's 1B bf16 on two ranks", job: "ranks", input: "meta-1b"},
+	{name: "ranks", title: "Convert Meta's 1B bf16 on two ranks", job: "ranks", input: "meta-1b", pageMemory: 150 << 20},
 	{
 		name: "generate", title: "Generate with GPT-2 124M", job: "run", input: "gpt2-and-text",
 		tokens: newTokens, prompt: "The the of and to a in the", page: 0.7, commandLine: 1,

@@ -46,7 +46,7 @@ func table(results []result) string {
 		times = append(times, line(r.row.title, seconds(mapped.time), seconds(mapped.withoutImports), seconds(plain.time),
 			toPython, ratio(inPage.onDisk, mapped.time, r.row.pageOnDisk), ratio(command.time, mapped.time, r.row.commandLine)))
 		memory = append(memory, line(r.row.title, mebibytes(mapped.memory), mebibytes(plain.memory),
-			capped(inPage.memory, 100<<20), capped(command.memory, 100<<20)))
+			capped(inPage.memory, cmp.Or(r.row.pageMemory, memoryGoal)), capped(command.memory, memoryGoal)))
 		if released := r.median(releasedPage).time; released > 0 {
 			targets = append(targets, line(r.row.title, toPython, seconds(released), ratio(inPage.time, released, r.row.pageToRelease)))
 		}

@@ -50,7 +50,10 @@ def generate(family: Family) -> None:
     case.expect(about, "convert", ["model.pt"], options={"salvage": True}, tensors=survivors)
 
     case, model = family("exported"), Tied()
-    torch.export.save(torch.export.export(model, (torch.arange(3),)), case.path("model.pt2"))
+    program = torch.export.export(model, (torch.arange(3),))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds the paths of the machine that wrote it.
+    torch.export.save(program, case.path("model.pt2"))
     case.expect("torch.export with a tie and a transposed buffer.", "convert", ["model.pt2"], tensors=fingerprints(model.state_dict()))
 
     case = family("stable-baselines3")

@@ -131,13 +131,7 @@ func (l *liveText) write(text string, base bool) {
 	if !l.open {
 		text, l.open, l.printer.started = l.prompt+text, true, true
 	}
-	for _, r := range text {
-		shown := string(r)
-		if r != '\n' && r != '\t' {
-			shown = human.Printable(shown)
-		}
-		fmt.Fprint(l.printer.out, shown)
-	}
+	fmt.Fprint(l.printer.out, human.Prose(text))
 	_ = l.printer.flush() // Printing the report meets the same fault, and reports it.
 }
 

@@ -80,6 +80,19 @@ func Printable(text string) string {
 	return out.String()
 }
 
+// Prose is [Printable] for running text, which keeps its line ends and tabs.
+func Prose(text string) string {
+	var out strings.Builder
+	for _, r := range text {
+		if r == '\n' || r == '\t' {
+			out.WriteRune(r)
+		} else {
+			out.WriteString(Printable(string(r)))
+		}
+	}
+	return out.String()
+}
+
 // ParseBytes reads a size such as "5GB", "5G", "500 MiB" or "1000000".
 func ParseBytes(text string) (int64, error) {
 	upper := strings.ToUpper(strings.TrimSpace(text))

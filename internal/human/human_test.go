@@ -13,6 +13,7 @@ func TestWording(t *testing.T) {
 		{human.Count(1, "tensor"), "1 tensor"}, {human.List([]string{"a", "b", "c"}, 2), "a, b and 1 more"},
 		{human.Clip("größe", 3), "grö…"}, {human.Clip("größe", 5), "größe"},
 		{human.Printable("权\x1b[2J\u202e\xff \"x\""), `权\x1b[2J\u202e\xff "x"`},
+		{human.Prose("a\n\tb\r\x1b\u202e\ufffd"), "a\n\tb" + `\r\x1b\u202e` + "\ufffd"},
 	} {
 		if test[0] != test[1] {
 			t.Errorf("got %q, want %q", test[0], test[1])

@@ -22,8 +22,7 @@ func inspectScreen(s *state.State) Node {
 	suspect := slices.ContainsFunc(r.Globals, func(g finding.Global) bool { return g.Class != finding.Known })
 	hasTensors := r.Summary.Tensors > 0
 	return Group{
-		problem(s, proposals(s)),
-		If(s.Problem() == "", proposals(s)),
+		problemAndProposals(s),
 		If(suspect, calls(r.Globals)),
 		If(hasTensors, overview(s, r.Summary)),
 		wholeness(s, r),

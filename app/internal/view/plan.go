@@ -27,8 +27,7 @@ func writingScreen(s *state.State, title, verb string, form, details Node) Node 
 	}
 	return Group{
 		action,
-		problem(s, proposals(s)),
-		If(s.Problem() == "", proposals(s)),
+		problemAndProposals(s),
 		If(s.Problem() == "" && s.TooLarge() != "", callout(caution, testID("too-large"), P(text(s.TooLarge())))),
 		wholeness(s, r),
 		details,

@@ -58,6 +58,12 @@ func fixOf(s *state.State, f finding.Finding) Node {
 	return remedy(s, f.Fix, *f.Question)
 }
 
+// problemAndProposals puts the proposals inside the problem if there is one, and otherwise in its place.
+func problemAndProposals(s *state.State) Node {
+	offers := proposals(s)
+	return Group{problem(s, offers), If(s.Problem() == "", offers)}
+}
+
 func proposals(s *state.State) Node {
 	return Map(s.Proposals(), func(o state.Option) Node {
 		id, value := string(o.Field), ""

@@ -3,7 +3,6 @@ package view
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -27,8 +26,7 @@ func tryScreen(s *state.State) Node {
 	return Group{
 		If(s.Current.Written, caption("These are the written files themselves, with their own config and tokenizer.")),
 		model,
-		problem(s, proposals(s)),
-		If(s.Problem() == "", proposals(s)),
+		problemAndProposals(s),
 		findings(s, r),
 		Iff(usable, func() Node { return Group{generating(s, r.Model), scoring(s), ranking(s)} }),
 	}
@@ -98,17 +96,7 @@ func textBox(id, label, content string, action state.Action, rows int) Node {
 }
 
 // prose is like text, but keeps line ends and tabs.
-func prose(s string) Node {
-	var shown strings.Builder
-	for _, r := range s {
-		if r == '\n' || r == '\t' || r == '\uFFFD' {
-			shown.WriteRune(r)
-		} else {
-			shown.WriteString(human.Printable(string(r)))
-		}
-	}
-	return Text(shown.String())
-}
+func prose(s string) Node { return Text(human.Prose(s)) }
 
 // newFindings lists those that opening the model did not bring up already.
 func newFindings(s *state.State, r *core.Report) Node {

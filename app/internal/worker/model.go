@@ -2,7 +2,6 @@ package worker
 
 import (
 	"context"
-	"io"
 	"slices"
 
 	"depickle/core"
@@ -73,8 +72,7 @@ func textOf(q Query, files []source.File) ([]byte, error) {
 		return []byte(q.Text), nil
 	}
 	text := make([]byte, min(files[0].Size, core.MaxScoreText+1))
-	_, err := io.ReadFull(io.NewSectionReader(files[0], 0, files[0].Size), text)
-	return text, err
+	return text, files[0].Fill(text, 0)
 }
 
 // A Standing is how one checkpoint of a run did on a text.

@@ -29,7 +29,7 @@ var assemblers = []func(context.Context, *Folder){
 	gatherZeRO,
 	gatherRanks,
 	joinMeta,
-	joinDisjoint, // last, because it has the least to go by
+	joinDisjoint, // the last to join, because it has the least to go by
 	noteRenamedSettings,
 }
 

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"depickle/internal/chrome"
+	"depickle/internal/testing/driver"
 )
 
 // The rows that run a model hold the command line against PyTorch on all cores, and the page against one thread.
@@ -51,7 +51,7 @@ func (r row) forwardFlags(input string) []string {
 }
 
 // pageForward times a click, from when the form is filled in. It generates twice, since the first time loads the weights.
-func pageForward(tab *chrome.Tab, row row, input string) (s sample, err error) {
+func pageForward(tab *driver.Tab, row row, input string) (s sample, err error) {
 	text, err := os.ReadFile(filepath.Join(input, "text.txt"))
 	if err != nil {
 		return s, err
@@ -73,13 +73,13 @@ func pageForward(tab *chrome.Tab, row row, input string) (s sample, err error) {
 }
 
 // submit fills in fields by their test ids, and returns how long the page works after a click on the button.
-func submit(tab *chrome.Tab, button string, fields map[string]string) (time.Duration, error) {
+func submit(tab *driver.Tab, button string, fields map[string]string) (time.Duration, error) {
 	for id, value := range fields {
 		selector := "[data-testid=" + id + "]"
 		if err := await(tab, selector); err != nil {
 			return 0, err
 		}
-		if _, err := chrome.Eval[bool](tab, fmt.Sprintf(`((field) => {
+		if _, err := driver.Eval[bool](tab, fmt.Sprintf(`((field) => {
 			field.value = %q;
 			for (const type of ["input", "change"]) field.dispatchEvent(new Event(type, {bubbles: true}));
 			return true;

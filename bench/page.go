@@ -14,7 +14,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/chrome"
+	"depickle/internal/testing/driver"
 )
 
 func (b *bench) runPage(ctx context.Context, row row, input, out string) (sample, error) {
@@ -35,7 +35,7 @@ func (b *bench) runInBrowser(ctx context.Context, path string, row row, input, o
 	defer server.Close()
 	profile := filepath.Join(b.scratch, "browser")
 	defer os.RemoveAll(profile)
-	browser, err := chrome.Launch(profile)
+	browser, err := driver.LaunchChrome(profile)
 	if err != nil {
 		return sample{}, err
 	}
@@ -60,7 +60,7 @@ func (b *bench) runInBrowser(ctx context.Context, path string, row row, input, o
 	return s, err
 }
 
-func pageJob(tab *chrome.Tab, row row, input, out string) (s sample, err error) {
+func pageJob(tab *driver.Tab, row row, input, out string) (s sample, err error) {
 	start := time.Now()
 	if err := tab.Drop(row.paths(input)...); err != nil {
 		return s, err
@@ -83,7 +83,7 @@ func pageJob(tab *chrome.Tab, row row, input, out string) (s sample, err error) 
 	return s, err
 }
 
-func startAndVerify(tab *chrome.Tab, button string) error {
+func startAndVerify(tab *driver.Tab, button string) error {
 	if err := click(tab, button); err != nil {
 		return err
 	}
@@ -91,7 +91,7 @@ func startAndVerify(tab *chrome.Tab, button string) error {
 }
 
 // click waits for a button, given by its test id, to be enabled.
-func click(tab *chrome.Tab, id string) error {
+func click(tab *driver.Tab, id string) error {
 	button := "[data-testid=" + id + "]"
 	if err := await(tab, button+":enabled"); err != nil {
 		return err
@@ -100,8 +100,8 @@ func click(tab *chrome.Tab, id string) error {
 }
 
 // await returns as soon as an element matches, or with the page's error. Polling would add its interval to the time.
-func await(tab *chrome.Tab, selector string) error {
-	_, err := chrome.Eval[bool](tab, fmt.Sprintf(`new Promise((resolve, reject) => {
+func await(tab *driver.Tab, selector string) error {
+	_, err := driver.Eval[bool](tab, fmt.Sprintf(`new Promise((resolve, reject) => {
 		const look = () => {
 			if (document.querySelector(%q)) resolve(true);
 			else if (document.querySelector("[data-state=failed]")) reject(new Error(document.querySelector("[data-testid=error]")?.textContent));
@@ -115,8 +115,8 @@ func await(tab *chrome.Tab, selector string) error {
 	return err
 }
 
-func downloadOutputs(tab *chrome.Tab, out string) error {
-	names, err := chrome.Eval[[]string](tab, `Array.from(document.querySelectorAll("[data-testid=download]"), e => e.dataset.name)`)
+func downloadOutputs(tab *driver.Tab, out string) error {
+	names, err := driver.Eval[[]string](tab, `Array.from(document.querySelectorAll("[data-testid=download]"), e => e.dataset.name)`)
 	if err != nil {
 		return err
 	}
@@ -128,7 +128,7 @@ func downloadOutputs(tab *chrome.Tab, out string) error {
 	})
 }
 
-func saveReport(tab *chrome.Tab, out string) error {
+func saveReport(tab *driver.Tab, out string) error {
 	if err := tab.Download(out, 1, func() error { return tab.Click("[data-testid=download-report]") }); err != nil {
 		return err
 	}

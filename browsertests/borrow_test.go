@@ -14,7 +14,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // A lender is a state dict on disk with tensors that are large enough for an output to borrow, among small ones.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // give drops files and waits until the page has opened them and come to rest in a state.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestConvertAZeRO3Folder(t *testing.T) {

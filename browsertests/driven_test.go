@@ -9,11 +9,11 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
-// A driver works the one tab of a browser other than Chromium.
-type driver interface {
+// A remoteBrowser works the one tab of a browser other than Chromium.
+type remoteBrowser interface {
 	Navigate(url string) error
 	Eval(expression string, value any) error
 	Click(selector string) error
@@ -22,11 +22,11 @@ type driver interface {
 
 // driven is that tab, which fails its test when a step fails.
 type driven struct {
-	driver
+	remoteBrowser
 	t *testing.T
 }
 
-func drive(t *testing.T, browser driver, url string) driven {
+func drive(t *testing.T, browser remoteBrowser, url string) driven {
 	t.Helper()
 	d := driven{browser, t}
 	d.must(d.Navigate(url))

@@ -16,8 +16,8 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/chrome"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/driver"
+	"depickle/internal/testing/fixture"
 )
 
 var exerciseSite = siteOf("./app/internal/browser/exercise")
@@ -41,7 +41,7 @@ var (
 	viaOPFS = route{"opfs", "opfs", func(tb testing.TB, s site) string { tb.Helper(); return s.serve(tb) }}
 	viaHTTP = route{"plain-http", "indexeddb", func(tb testing.TB, s site) string {
 		tb.Helper()
-		return strings.Replace(s.serve(tb), "127.0.0.1", chrome.PlainHost, 1)
+		return strings.Replace(s.serve(tb), "127.0.0.1", driver.PlainHost, 1)
 	}}
 	viaDisk = route{"file", "indexeddb", func(tb testing.TB, s site) string { tb.Helper(); return "file://" + s.path(tb) }}
 )

@@ -10,7 +10,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // inWorkersFirst makes the page's workers run a script ahead of their own.

@@ -8,13 +8,13 @@ import (
 	"testing"
 	"time"
 
-	"depickle/internal/firefox"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/driver"
+	"depickle/internal/testing/fixture"
 )
 
-func launchFirefox(t *testing.T) *firefox.Browser {
+func launchFirefox(t *testing.T) *driver.Firefox {
 	t.Helper()
-	browser, err := firefox.Launch(t.TempDir())
+	browser, err := driver.LaunchFirefox(t.TempDir())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -23,7 +23,7 @@ func launchFirefox(t *testing.T) *firefox.Browser {
 }
 
 // collect waits for downloads to finish, and returns a folder with them.
-func collect(t *testing.T, browser *firefox.Browser, names ...string) (dir string) {
+func collect(t *testing.T, browser *driver.Firefox, names ...string) (dir string) {
 	t.Helper()
 	dir = t.TempDir()
 	for deadline := time.Now().Add(time.Minute); len(names) > 0; time.Sleep(50 * time.Millisecond) {

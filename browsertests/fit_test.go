@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func (p *page) waitFit(verdict string) {

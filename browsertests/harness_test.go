@@ -13,13 +13,13 @@ import (
 	cdppage "github.com/chromedp/cdproto/page"
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/chrome"
+	"depickle/internal/testing/driver"
 )
 
 // A page is a tab that fails its test when a step fails, and on any error in the
 // console, which is where violations of the policy show too.
 type page struct {
-	*chrome.Tab
+	*driver.Tab
 	t testing.TB
 
 	mu      sync.Mutex
@@ -66,7 +66,7 @@ func (p *page) watchConsole(messages func(func(chromedp.ConsoleMessage, error) b
 
 func (p *page) finish() {
 	if p.t.Failed() && p.Context.Err() == nil {
-		text, _ := chrome.Eval[string](p.Tab, "document.body.innerText.slice(0, 3000)")
+		text, _ := driver.Eval[string](p.Tab, "document.body.innerText.slice(0, 3000)")
 		p.t.Logf("the page shows:\n%s", text)
 	}
 	p.Close()
@@ -97,7 +97,7 @@ func element(selector string) string { return fmt.Sprintf("document.querySelecto
 // eval returns the value of a JavaScript expression, waiting for it if it is a promise.
 func eval[T any](p *page, expression string) T {
 	p.t.Helper()
-	value, err := chrome.Eval[T](p.Tab, expression)
+	value, err := driver.Eval[T](p.Tab, expression)
 	p.must(err)
 	return value
 }

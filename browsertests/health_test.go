@@ -3,7 +3,7 @@ package browsertests
 import (
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestHealthFollowsItsThresholds(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	cdppage "github.com/chromedp/cdproto/page"
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 const hostingCase = "gpt2/nano-gpt-plain"

@@ -8,7 +8,7 @@ import (
 
 	"github.com/chromedp/chromedp/kb"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func atPath(testID, path string) string { return fmt.Sprintf("%s[data-path=%q]", id(testID), path) }

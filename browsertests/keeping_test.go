@@ -8,7 +8,7 @@ import (
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 const asksBeforeLeaving = `!dispatchEvent(new Event("beforeunload", {cancelable: true}))`

@@ -14,7 +14,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/chrome"
+	"depickle/internal/testing/driver"
 )
 
 func TestKernelsUnderWasm(t *testing.T) {
@@ -39,7 +39,7 @@ func BenchmarkKernelsUnderWasm(b *testing.B) {
 }
 
 // openKernelTests builds the kernel package's tests for wasm, and opens a tab that can run them.
-func openKernelTests(tb testing.TB) *chrome.Tab {
+func openKernelTests(tb testing.TB) *driver.Tab {
 	tb.Helper()
 	must := func(err error) {
 		tb.Helper()
@@ -48,10 +48,10 @@ func openKernelTests(tb testing.TB) *chrome.Tab {
 		}
 	}
 	// Listing the sources tells go test's cache that the result depends on them.
-	_, err := os.ReadDir("../core/internal/compute/kernel")
+	_, err := os.ReadDir("../core/internal/kernel")
 	must(err)
 	dir := tb.TempDir()
-	build := exec.Command("go", "test", "-c", "-o", filepath.Join(dir, "tests.wasm"), "../core/internal/compute/kernel")
+	build := exec.Command("go", "test", "-c", "-o", filepath.Join(dir, "tests.wasm"), "../core/internal/kernel")
 	build.Env = append(os.Environ(), "GOOS=js", "GOARCH=wasm")
 	if output, err := build.CombinedOutput(); err != nil {
 		tb.Fatalf("building the tests: %v\n%s", err, output)
@@ -81,10 +81,10 @@ func openKernelTests(tb testing.TB) *chrome.Tab {
 
 // runKernelTests returns the output of a run that passed. To a browser
 // without SIMD the module is invalid, so giving its source instead imitates one.
-func runKernelTests(tb testing.TB, tab *chrome.Tab, module string, args ...string) string {
+func runKernelTests(tb testing.TB, tab *driver.Tab, module string, args ...string) string {
 	tb.Helper()
 	argv, _ := json.Marshal(append([]string{"tests"}, args...))
-	output, err := chrome.Eval[string](tab, fmt.Sprintf(`(async (argv, name) => {
+	output, err := driver.Eval[string](tab, fmt.Sprintf(`(async (argv, name) => {
 		let output = "";
 		fs.writeSync = (fd, bytes) => (output += new TextDecoder().decode(bytes), bytes.length);
 		const go = Object.assign(new Go(), {argv, exit: code => output += "exit status " + code});

@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func (p *page) chosenOutput() string { return eval[string](p, element(id("to"))+".value") }

@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestCheckAnAdapter(t *testing.T) {

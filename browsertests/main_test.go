@@ -11,7 +11,7 @@ import (
 	"sync"
 	"testing"
 
-	"depickle/internal/chrome"
+	"depickle/internal/testing/driver"
 )
 
 // workDir holds the built pages and the shared browser's profile.
@@ -30,8 +30,8 @@ func TestMain(m *testing.M) {
 }
 
 // sharedBrowser serves all tests. Each has its own port, and so its own storage.
-var sharedBrowser = sync.OnceValues(func() (*chrome.Browser, error) {
-	browser, err := chrome.Launch(workDir)
+var sharedBrowser = sync.OnceValues(func() (*driver.Chrome, error) {
+	browser, err := driver.LaunchChrome(workDir)
 	if err == nil {
 		closeBrowser = browser.Close
 	}

@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestThePagePreselectsTheWeightsBesideAnOptimizer(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // trainerOutput lays out a Trainer's folder. The case's adapter is that of step 40, and another is at the top and at step 100.

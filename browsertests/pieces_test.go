@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // saveAs writes a case's files under other names, and returns the folder above them.

@@ -15,8 +15,8 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/chrome"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/driver"
+	"depickle/internal/testing/fixture"
 )
 
 // Each way to reach a server is an expression of url that settles when it has been tried.
@@ -58,10 +58,10 @@ func requestsThatArrive(t *testing.T, html []byte, expectAll bool) (arrived, tri
 	p.must(os.WriteFile(path, html, 0o666))
 	p.visit(site(func() (string, error) { return path, nil }).serve(t))
 
-	try := func(tab *chrome.Tab, from string, ways map[string]string) {
+	try := func(tab *driver.Tab, from string, ways map[string]string) {
 		for name, way := range ways {
 			tried = append(tried, "/"+from+"/"+name)
-			_, err := chrome.Eval[chromedp.Void](tab, fmt.Sprintf(`(async (url, load) => { try { await (%s) } catch {} })(%q,
+			_, err := driver.Eval[chromedp.Void](tab, fmt.Sprintf(`(async (url, load) => { try { await (%s) } catch {} })(%q,
 				(tag, fields) => new Promise(done => document.body.append(Object.assign(document.createElement(tag), {onload: done, onerror: done}, fields))))`,
 				way, listener.URL+tried[len(tried)-1]))
 			p.must(err)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // sampleSum repeats the exercise page's "sample" on the disk.

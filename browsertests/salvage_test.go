@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func (p *page) convertsTo(reference string) {

@@ -6,8 +6,8 @@ import (
 	"strconv"
 	"testing"
 
-	"depickle/internal/fixture"
 	"depickle/internal/human"
+	"depickle/internal/testing/fixture"
 )
 
 // BenchmarkOpen times a drop of many tensors until their table shows.

@@ -5,7 +5,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // holdsTokens checks that the tokenizer.json in a folder has these tokens, among others.

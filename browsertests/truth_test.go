@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // writeFile puts a file in a folder, and returns its path.

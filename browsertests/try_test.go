@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // withLetters returns copies of a case's inputs, the first with a tokenizer.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/chromedp/chromedp/kb"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // look checks that the screen fits a phone, and keeps pictures of it if asked to.

@@ -8,14 +8,13 @@ import (
 	"path/filepath"
 	"testing"
 
-	"depickle/internal/chrome"
-	"depickle/internal/fixture"
-	"depickle/internal/webkit"
+	"depickle/internal/testing/driver"
+	"depickle/internal/testing/fixture"
 )
 
-func launchWebKit(t *testing.T) *webkit.Browser {
+func launchWebKit(t *testing.T) *driver.WebKit {
 	t.Helper()
-	browser, err := webkit.Launch(t.TempDir())
+	browser, err := driver.LaunchWebKit(t.TempDir())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -77,7 +76,7 @@ func TestWebKitReadsInBoundedMemory(t *testing.T) {
 			d.expect("Dropped", 0, "noise")
 			d.send(command{"do": "read", "size": 1})
 			d.expect("Replied", 0, "ok")
-			stop := chrome.WatchProcesses(browser.PID())
+			stop := driver.WatchProcesses(browser.PID())
 			d.send(command{"do": "read"})
 			d.expect("Replied", 1, "ok")
 			added := stop()

@@ -7,11 +7,11 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"depickle/internal/chrome"
+	"depickle/internal/testing/driver"
 )
 
 // worker attaches to the page's worker, which can then evaluate JavaScript as a tab does.
-func (p *page) worker() *chrome.Tab {
+func (p *page) worker() *driver.Tab {
 	p.t.Helper()
 	prefix := "blob:" + eval[string](p, "location.origin")
 	for deadline := time.Now().Add(p.Timeout); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
@@ -22,7 +22,7 @@ func (p *page) worker() *chrome.Tab {
 				ctx, cancel := chromedp.NewContext(p.Context, chromedp.WithTargetID(target.TargetID), chromedp.WithDetachOnCancel())
 				p.t.Cleanup(cancel)
 				p.must(chromedp.Do(ctx))
-				return &chrome.Tab{Context: ctx, Timeout: p.Timeout, Close: cancel}
+				return &driver.Tab{Context: ctx, Timeout: p.Timeout, Close: cancel}
 			}
 		}
 	}
@@ -33,7 +33,7 @@ func (p *page) worker() *chrome.Tab {
 // inWorker runs a script in the worker, waiting for it if it gives a promise.
 func (p *page) inWorker(script string) {
 	p.t.Helper()
-	_, err := chrome.Eval[chromedp.Void](p.worker(), script)
+	_, err := driver.Eval[chromedp.Void](p.worker(), script)
 	p.must(err)
 }
 

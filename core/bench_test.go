@@ -7,7 +7,7 @@ import (
 	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // BenchmarkInspect shows that time and memory grow with the number of tensors, and no faster.

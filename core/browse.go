@@ -6,8 +6,8 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
 	"depickle/internal/human"
 )
 

@@ -4,14 +4,14 @@ import (
 	"context"
 
 	"depickle/core/checkpoint"
-	"depickle/core/compare"
-	"depickle/core/finding"
+	"depickle/core/internal/compare"
+	"depickle/internal/diag"
 )
 
 // Compare tells how checkpoint b differs from a. The status is [AnswerNo] if it does.
 func Compare(ctx context.Context, a, b *checkpoint.Checkpoint, options compare.Options) *Report {
 	return run(ctx, "compare", []*checkpoint.Checkpoint{a, b}, func(ctx context.Context, r *Report) (err error) {
-		var findings []finding.Finding
+		var findings []diag.Diagnostic
 		if r.Compare, findings, err = compare.Run(ctx, a, b, options); err != nil {
 			return err
 		}

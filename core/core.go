@@ -14,16 +14,14 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
-	"depickle/core/compare"
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/ghost"
-	"depickle/core/internal/report/ask"
-	"depickle/core/internal/report/collector"
-	"depickle/core/lora"
-	"depickle/core/resume"
+	"depickle/core/internal/compare"
+	"depickle/core/internal/export"
+	"depickle/core/internal/ghost"
+	"depickle/core/internal/lora"
+	"depickle/core/internal/resume"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
-	"depickle/internal/progress"
 )
 
 // A Status is how a job ended. It is also the command line's exit status.
@@ -43,17 +41,17 @@ type Report struct {
 	Status    Status            `json:"status"`
 	Error     string            `json:"error,omitempty"`      // the cause and what to do
 	ErrorCode string            `json:"error_code,omitempty"` // stable, unlike the wording
-	Findings  []finding.Finding `json:"findings"`             // the most serious first
+	Findings  []diag.Diagnostic `json:"findings"`             // the most serious first
 	// Questions are the options that the remedies of the error and the findings ask for.
-	Questions []finding.Question `json:"questions,omitempty"`
+	Questions []diag.Question `json:"questions,omitempty"`
 
-	Summary  *Summary         `json:"summary,omitempty"`
-	Settings []Setting        `json:"settings,omitempty"`
-	Tensors  []TensorInfo     `json:"tensors,omitzero"`
-	Globals  []finding.Global `json:"globals,omitzero"`
+	Summary  *Summary      `json:"summary,omitempty"`
+	Settings []Setting     `json:"settings,omitempty"`
+	Tensors  []TensorInfo  `json:"tensors,omitzero"`
+	Globals  []diag.Global `json:"globals,omitzero"`
 
 	// Fit says whether the model is whole: the one that was inspected, or the one that the plan writes.
-	Fit          *finding.Fit   `json:"fit,omitempty"`
+	Fit          *diag.Fit      `json:"fit,omitempty"`
 	Plan         *export.Plan   `json:"plan,omitempty"`
 	Verification *export.Result `json:"verification,omitempty"`
 
@@ -76,35 +74,35 @@ func Failure(job string, err error) *Report {
 }
 
 // Progress says how many bytes of a job's current stage are done.
-type Progress = progress.Update
+type Progress = tensor.Progress
 
 // WithProgress returns a context whose jobs report to listen. It is called once
 // per chunk, one call at a time, and has to be quick.
 func WithProgress(ctx context.Context, listen func(Progress)) context.Context {
-	return progress.With(ctx, listen)
+	return tensor.WithProgress(ctx, listen)
 }
 
 // run gives every job the same frame: the findings of its inputs, those raised
 // while streaming, and an error in place of a panic.
 func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do func(context.Context, *Report) error) *Report {
-	r := &Report{Schema: 1, Job: job, Findings: []finding.Finding{}}
+	r := &Report{Schema: 1, Job: job, Findings: []diag.Diagnostic{}}
 	for _, c := range inputs {
 		if c != nil {
 			r.Findings = append(r.Findings, c.Findings()...)
 		}
 	}
-	ctx, raised := collector.Start(ctx)
+	ctx, raised := diag.Collect(ctx)
 	err := withoutPanic(func() error { return do(ctx, r) })
 	r.fail(err)
 	r.Findings = tidy(append(r.Findings, raised()...))
-	r.Questions = ask.All(err, r.Findings)
+	r.Questions = diag.Questions(err, r.Findings)
 	return r
 }
 
 func withoutPanic(do func() error) (err error) {
 	defer func() {
 		if recovered := recover(); recovered != nil {
-			err = finding.Problemf("internal", "That is a fault in depickle. Please report it.", "the job stopped unexpectedly: %v", recovered)
+			err = diag.Errorf("internal", "That is a fault in depickle. Please report it.", "the job stopped unexpectedly: %v", recovered)
 		}
 	}()
 	return do()
@@ -112,19 +110,19 @@ func withoutPanic(do func() error) (err error) {
 
 func (r *Report) fail(err error) {
 	if errors.Is(err, context.Canceled) {
-		err = finding.Problemf("cancelled", "Nothing was kept.", "the job was cancelled")
+		err = diag.Errorf("cancelled", "Nothing was kept.", "the job was cancelled")
 	}
 	if err != nil {
-		r.Status, r.Error, r.ErrorCode = Failed, finding.Sentence(err.Error()), finding.CodeOf(err)
+		r.Status, r.Error, r.ErrorCode = Failed, diag.Sentence(err.Error()), diag.CodeOf(err)
 	}
 }
 
 // tidy puts the most serious findings first and drops repeats. A diverged model
 // has a finding for every tensor, so only so many of one code are kept.
-func tidy(findings []finding.Finding) []finding.Finding {
+func tidy(findings []diag.Diagnostic) []diag.Diagnostic {
 	const perCode = 200
-	order := []finding.Severity{finding.Error, finding.Warning, finding.Info}
-	kept, seen, counts := []finding.Finding{}, map[finding.Finding]bool{}, map[string]int{}
+	order := []diag.Severity{diag.Error, diag.Warning, diag.Info}
+	kept, seen, counts := []diag.Diagnostic{}, map[diag.Diagnostic]bool{}, map[string]int{}
 	var overflows []int
 	for _, f := range findings {
 		wording := f
@@ -145,7 +143,7 @@ func tidy(findings []finding.Finding) []finding.Finding {
 			f.Path, f.Message = "", fmt.Sprintf("%s more findings of this kind are not listed.", human.Int(counts[f.Code]-perCode))
 		}
 	}
-	slices.SortStableFunc(kept, func(a, b finding.Finding) int {
+	slices.SortStableFunc(kept, func(a, b diag.Diagnostic) int {
 		return slices.Index(order, a.Severity) - slices.Index(order, b.Severity)
 	})
 	return kept

@@ -8,12 +8,10 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/internal/report/message"
+	"depickle/core/internal/tensor"
 	"depickle/core/source"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
-	"depickle/internal/progress"
 )
 
 // InspectOptions ask for more than the headers tell. Each of them reads every
@@ -45,11 +43,11 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 		r.Summary, r.Settings, r.Globals = Describe(ctx, c), settings(c), c.Globals()
 		for _, p := range c.Parts {
 			if p.Err != nil && !errors.Is(c.Err(), p.Err) {
-				r.Findings = append(r.Findings, finding.FromError(finding.Error, p.Name, p.Err))
+				r.Findings = append(r.Findings, diag.FromError(diag.Error, p.Name, p.Err))
 			}
 			if p.Err != nil && strings.HasPrefix(strings.ToLower(p.Format), "torch") {
-				r.Findings = append(r.Findings, finding.Finding{
-					Severity: finding.Warning, Code: "calls-incomplete", Path: p.Name, Basis: finding.NotChecked,
+				r.Findings = append(r.Findings, diag.Diagnostic{
+					Severity: diag.Warning, Code: "calls-incomplete", Path: p.Name, Basis: diag.NotChecked,
 					Message: "It could not be read in full, so the list of what it would call may be incomplete.",
 					Fix:     "Python may get further than depickle did, so do not take the list for an all-clear.",
 				})
@@ -57,7 +55,7 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 		}
 		for _, name := range []string{"config.json", "adapter_config.json", "trainer_state.json"} {
 			if _, err := c.JSON(name); err != nil {
-				r.Findings = append(r.Findings, finding.FromError(finding.Error, "", err))
+				r.Findings = append(r.Findings, diag.FromError(diag.Error, "", err))
 			}
 		}
 		if verdict := storedFit(ctx, c); verdict != nil {
@@ -78,7 +76,7 @@ type table struct {
 	tensors  []tensor.Named
 	rows     []TensorInfo
 	original []int // the row that each is tied to, or its own
-	problems []finding.Finding
+	problems []diag.Diagnostic
 	scanned  bool
 	parts    []*checkpoint.Part
 }
@@ -87,7 +85,7 @@ func newTable(c *checkpoint.Checkpoint) *table {
 	tensors, roles := c.Tensors(), c.Roles()
 	t := &table{
 		tensors: tensors, parts: c.Parts,
-		rows: make([]TensorInfo, len(tensors)), original: tensor.Originals(tensors), problems: make([]finding.Finding, len(tensors)),
+		rows: make([]TensorInfo, len(tensors)), original: tensor.Originals(tensors), problems: make([]diag.Diagnostic, len(tensors)),
 	}
 	for i, named := range tensors {
 		t.rows[i] = TensorInfo{Path: named.Name, DType: named.DType(), Shape: named.Shape(), Bytes: named.Size(), Role: roles[i]}
@@ -103,12 +101,12 @@ func newTable(c *checkpoint.Checkpoint) *table {
 
 // fail notes why a row's tensor cannot be read.
 func (t *table) fail(i int, err error) {
-	severity := finding.Error
-	if message.Unsupported(err) {
-		severity = finding.Warning
+	severity := diag.Error
+	if diag.Unsupported(err) {
+		severity = diag.Warning
 	}
-	t.problems[i] = finding.FromError(severity, t.rows[i].Path, err)
-	t.rows[i].Fault = strings.ReplaceAll(cmp.Or(finding.CodeOf(err), "unreadable"), "-", " ")
+	t.problems[i] = diag.FromError(severity, t.rows[i].Path, err)
+	t.rows[i].Fault = strings.ReplaceAll(cmp.Or(diag.CodeOf(err), "unreadable"), "-", " ")
 }
 
 func (t *table) read(ctx context.Context, options InspectOptions) error {
@@ -124,11 +122,11 @@ func (t *table) read(ctx context.Context, options InspectOptions) error {
 	if t.scanned && options.Hash {
 		total *= 2
 	}
-	progress.Start(ctx, "Reading", total)
+	tensor.StartStage(ctx, "Reading", total)
 	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
 		row := rows[i]
 		err := t.readRow(ctx, row, options)
-		if err == nil || errors.Is(err, source.ErrChanged) || finding.CodeOf(err) == "" {
+		if err == nil || errors.Is(err, source.ErrChanged) || diag.CodeOf(err) == "" {
 			return err
 		}
 		t.fail(row, err)
@@ -156,8 +154,8 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 	}
 	if kinds := nonFinite(stats.NaN, stats.Inf); len(kinds) > 0 {
 		row.Fault = strings.Join(kinds, ", ")
-		t.problems[i] = finding.Finding{
-			Severity: finding.Warning, Code: "non-finite", Path: row.Path,
+		t.problems[i] = diag.Diagnostic{
+			Severity: diag.Warning, Code: "non-finite", Path: row.Path,
 			Message: fmt.Sprintf("It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)),
 			Fix:     "If these are weights or moments, the run had diverged: try an earlier checkpoint.",
 		}
@@ -167,7 +165,7 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 
 // findings completes the rows of tied tensors, and lists what is wrong. Tensors
 // that fail for one cause, such as a missing rank, share a finding.
-func (t *table) findings() (findings []finding.Finding) {
+func (t *table) findings() (findings []diag.Diagnostic) {
 	others, read, sound := map[string]int{}, 0, true
 	for i, original := range t.original {
 		row := &t.rows[i]
@@ -179,7 +177,7 @@ func (t *table) findings() (findings []finding.Finding) {
 		if row.Problem == "" || original != i {
 			continue
 		}
-		sound = sound && t.problems[i].Severity != finding.Error && t.problems[i].Code != "non-finite"
+		sound = sound && t.problems[i].Severity != diag.Error && t.problems[i].Code != "non-finite"
 		if _, repeated := others[row.Problem]; repeated && t.tensors[i].Err() != nil {
 			others[row.Problem]++
 		} else {

@@ -13,10 +13,10 @@ import (
 	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/finding"
+	"depickle/core/internal/tensor"
 	"depickle/core/source"
-	"depickle/core/tensor"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func openFiles(t *testing.T, files ...source.File) *checkpoint.Checkpoint {
@@ -107,7 +107,7 @@ func TestOnlyAScanFindsAFlippedByte(t *testing.T) {
 
 func TestRandomStateRaisesNoAlarm(t *testing.T) {
 	r := core.Inspect(t.Context(), openCase(t, "ghost/pass"), core.InspectOptions{})
-	if len(r.Globals) == 0 || slices.ContainsFunc(r.Globals, func(g finding.Global) bool { return g.Class != finding.Known }) {
+	if len(r.Globals) == 0 || slices.ContainsFunc(r.Globals, func(g diag.Global) bool { return g.Class != diag.Known }) {
 		t.Errorf("got %+v", r.Globals)
 	}
 }

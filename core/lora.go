@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"depickle/core/checkpoint"
-	"depickle/core/lora"
+	"depickle/core/internal/lora"
 )
 
 // CheckLoRA looks for faults in an adapter, alone or inside a full state. With a

@@ -11,13 +11,12 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/finding"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/lora"
 	"depickle/core/internal/model"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/infer"
-	"depickle/core/internal/model/tokenizer"
-	"depickle/core/internal/report/message"
-	"depickle/core/lora"
+	"depickle/core/internal/nn"
+	"depickle/core/internal/tokenizer"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -50,11 +49,11 @@ type ModelFacts struct {
 type Model struct {
 	facts    ModelFacts
 	summary  *Summary
-	recorded *finding.Number // the loss in the adapter's checkpoint, or without one in the model's
-	findings []finding.Finding
+	recorded *diag.Number // the loss in the adapter's checkpoint, or without one in the model's
+	findings []diag.Diagnostic
 
-	store         infer.Store
-	network, base *infer.Network // base is nil without an adapter
+	store         nn.Store
+	network, base *nn.Network // base is nil without an adapter
 	described     *model.Model
 	tokenizer     func() (*tokenizer.Tokenizer, error)
 	endTokens     []int // that the configs name
@@ -110,11 +109,11 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 		Window: m.network.Window(), WeightBytes: m.store.Bytes(), Budget: cmp.Or(options.Budget, defaultBudget()),
 	}
 	if err := m.checkBudget(1, 1); err != nil {
-		m.facts.TooLarge = finding.Sentence(err.Error())
+		m.facts.TooLarge = diag.Sentence(err.Error())
 	}
 	sources := slices.DeleteFunc([]*checkpoint.Checkpoint{adapter, base}, func(c *checkpoint.Checkpoint) bool { return c == nil })
 	hints := tokenizer.Hints{
-		Rows: int64(m.network.Vocabulary), GPT2: m.described.Family == family.GPT2, Choice: options.Convert.Tokenizer, Config: m.described.Config,
+		Rows: int64(m.network.Vocabulary), GPT2: m.described.Family == hf.GPT2, Choice: options.Convert.Tokenizer, Config: m.described.Config,
 	}
 	m.tokenizer = sync.OnceValues(func() (*tokenizer.Tokenizer, error) { return tokenizer.Find(hints, sources...) })
 	generation, _ := base.JSON(tokenizer.GenerationName) // A damaged one is the tokenizer's to report.
@@ -147,7 +146,7 @@ func (m *Model) checkBudget(prompt, tokens int) error {
 	} else {
 		fix += ", or raise the budget (--max-memory)."
 	}
-	return finding.Problemf("too-large", fix, "this needs %s of memory to generate, %s of it for the weights, and the budget is %s",
+	return diag.Errorf("too-large", fix, "this needs %s of memory to generate, %s of it for the weights, and the budget is %s",
 		human.Bytes(need), human.Bytes(m.facts.WeightBytes), human.Bytes(m.facts.Budget))
 }
 
@@ -169,8 +168,8 @@ func (m *Model) check(ctx context.Context) error {
 	return nil
 }
 
-var chatTemplate = message.Template{
-	Code: "chat-template", Severity: finding.Info,
+var chatTemplate = diag.Template{
+	Code: "chat-template", Severity: diag.Info,
 	Message: "This model has a chat template, which is not applied: it sees your text as it is.",
 	Fix:     "Write the template's special tokens into the text yourself to get its chat behaviour.",
 }
@@ -178,13 +177,13 @@ var chatTemplate = message.Template{
 // encode returns the ids that were given, or else those of the text. The tokenizer is nil if there is none, which only ids can do without.
 func (m *Model) encode(r *Report, text string, ids []int) ([]int, *tokenizer.Tokenizer, error) {
 	if text != "" && len(ids) > 0 {
-		return nil, nil, finding.Problemf("bad-option", "Give only one of them.", "there is both a text and a list of ids")
+		return nil, nil, diag.Errorf("bad-option", "Give only one of them.", "there is both a text and a list of ids")
 	}
 	words, err := m.tokenizer()
 	switch {
 	case len(ids) > 0 && err != nil:
 		if !errors.Is(err, tokenizer.ErrNone) {
-			r.Findings = append(r.Findings, finding.FromError(finding.Info, "", err))
+			r.Findings = append(r.Findings, diag.FromError(diag.Info, "", err))
 		}
 		return ids, nil, m.checkIDs(ids, "Give ids of this model's tokenizer.")
 	case err != nil && !inPage:
@@ -207,14 +206,14 @@ func (m *Model) encode(r *Report, text string, ids []int) ([]int, *tokenizer.Tok
 func (m *Model) checkIDs(ids []int, fix string) error {
 	for _, id := range ids {
 		if id < 0 || id >= m.facts.Vocabulary {
-			return finding.Problemf("bad-ids", fix, "the model has no token %d: its ids go from 0 to %d", id, m.facts.Vocabulary-1)
+			return diag.Errorf("bad-ids", fix, "the model has no token %d: its ids go from 0 to %d", id, m.facts.Vocabulary-1)
 		}
 	}
 	return nil
 }
 
-var newTokens = message.Template{
-	Code: "base-lacks-tokens", Severity: finding.Info,
+var newTokens = diag.Template{
+	Code: "base-lacks-tokens", Severity: diag.Info,
 	Message: "The text has tokens that only the adapter knows, so there is no result for the base.",
 }
 

@@ -5,12 +5,12 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/internal/model/adapter"
-	"depickle/core/internal/model/trainer"
-	"depickle/core/lora"
-	"depickle/core/tensor"
+	"depickle/core/internal/adapter"
+	"depickle/core/internal/export"
+	"depickle/core/internal/lora"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
+	"depickle/internal/diag"
 )
 
 // A variant is a model's weights without its adapter, or with it.
@@ -24,9 +24,9 @@ type variant struct {
 func readVariants(ctx context.Context, r *Report, base, update *checkpoint.Checkpoint, options ModelOptions) ([]variant, error) {
 	role := lora.Identify(base).Role
 	if update == nil && role == lora.RoleAdapter {
-		return nil, finding.Problemf("lora-no-base", "Give its base model too.", "this is an adapter, which cannot run by itself")
+		return nil, diag.Errorf("lora-no-base", "Give its base model too.", "this is an adapter, which cannot run by itself")
 	}
-	selected, err := trainer.Selection(base, options.Convert.Select, options.Convert.MasterWeights)
+	selected, err := train.Selection(base, options.Convert.Select, options.Convert.MasterWeights)
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func (v variant) adapt(ctx context.Context, r *Report, base, update *checkpoint.
 	result, err := lora.Merge(ctx, base, update, options.LoRA)
 	r.Findings = append(r.Findings, result.Findings...)
 	if err == nil && !result.Report.OK {
-		err = finding.Problemf("lora-faulty", "The findings say what is wrong with it.", "the adapter cannot be applied to this model")
+		err = diag.Errorf("lora-faulty", "The findings say what is wrong with it.", "the adapter cannot be applied to this model")
 	}
 	weights := &checkpoint.Weights{Path: v.weights.Path, Prefix: v.weights.Prefix, Tensors: merged.Tensors}
 	return variant{weights, merged.Config, merged.Updates}, err

@@ -6,8 +6,8 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
-	"depickle/core/internal/model/family"
 )
 
 // MayRun reports whether a checkpoint looks like a model of a family that runs. It reads no tensor, and [OpenModel] has the last word.
@@ -16,7 +16,7 @@ func MayRun(c *checkpoint.Checkpoint) bool {
 		return false
 	}
 	config, _ := c.JSON("config.json") // Opening the model tells if it is damaged.
-	if _, known := family.Of(config); known {
+	if _, known := hf.FamilyOf(config); known {
 		return true
 	}
 	const most = 4 // A file may hold any number of candidates.

@@ -14,9 +14,9 @@ import (
 	"github.com/google/go-cmp/cmp/cmpopts"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // openModel opens a model, and its adapter if there is a second path.
@@ -48,7 +48,7 @@ func succeeded(t *testing.T, r *Report) *Report {
 }
 
 func notes(r *Report, code string) bool {
-	return slices.ContainsFunc(r.Findings, func(f finding.Finding) bool { return f.Code == code })
+	return slices.ContainsFunc(r.Findings, func(f diag.Diagnostic) bool { return f.Code == code })
 }
 
 // characterModel has a tokenizer, and a context of a few dozen tokens.
@@ -259,7 +259,7 @@ func TestLossIsHeldAgainstGuessingAndTheRecord(t *testing.T) {
 		t.Errorf("on random tokens: %v", r.Findings)
 	}
 	for loss, want := range map[float64]int{2.4: 0, 2.6: 1} {
-		if got := m.judge(&Score{Likelihood: Likelihood{Loss: loss}, Guessing: 4, Recorded: new(finding.Number(1))}); len(got) != want {
+		if got := m.judge(&Score{Likelihood: Likelihood{Loss: loss}, Guessing: 4, Recorded: new(diag.Number(1))}); len(got) != want {
 			t.Errorf("a loss of %v between 1 and 4: %v", loss, got)
 		}
 	}

@@ -7,10 +7,9 @@ import (
 	"math"
 	"strconv"
 
-	"depickle/core/finding"
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
-	"depickle/internal/progress"
 )
 
 // The sizes of a preview.
@@ -28,8 +27,8 @@ type Preview struct {
 	// HeatMap has a row of cells for each band of rows, if the tensor is a matrix.
 	// A cell is the mean magnitude of its block, or NaN if that holds a NaN or an Inf.
 	// Further dimensions are laid side by side as columns.
-	HeatMap [][]finding.Number `json:"heat_map,omitempty"`
-	First   []string           `json:"first"`
+	HeatMap [][]diag.Number `json:"heat_map,omitempty"`
+	First   []string        `json:"first"`
 }
 
 // NewPreview reads a tensor twice: once for its range, and once for the pictures.
@@ -39,7 +38,7 @@ func NewPreview(ctx context.Context, t tensor.Named) (_ *Preview, err error) {
 			err = fmt.Errorf("tensor %s: %w", human.Clip(t.Name, 200), err)
 		}
 	}()
-	progress.Start(ctx, "Reading", 2*t.Size())
+	tensor.StartStage(ctx, "Reading", 2*t.Size())
 	p := &Preview{Histogram: make([]int64, histogramBins)}
 	if p.Stats, err = t.Stats(ctx); err != nil {
 		return nil, err
@@ -98,11 +97,11 @@ func (g *grid) add(first int64, values []float64) {
 	}
 }
 
-func (g *grid) means() (rows [][]finding.Number) {
+func (g *grid) means() (rows [][]diag.Number) {
 	for y := int64(0); g != nil && y < g.height; y++ {
-		row := make([]finding.Number, g.width)
+		row := make([]diag.Number, g.width)
 		for x := range g.width {
-			row[x] = finding.Number(g.sums[y*g.width+x] / g.counts[y*g.width+x])
+			row[x] = diag.Number(g.sums[y*g.width+x] / g.counts[y*g.width+x])
 		}
 		rows = append(rows, row)
 	}

@@ -7,11 +7,10 @@ import (
 	"time"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/internal/model/infer"
-	"depickle/core/internal/model/tokenizer"
-	"depickle/core/internal/report/message"
+	"depickle/core/internal/nn"
+	"depickle/core/internal/tokenizer"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -37,11 +36,11 @@ func (o RunOptions) validate() error {
 	const code = "bad-option"
 	switch {
 	case o.Tokens < 1 || o.Tokens > mostTokens:
-		return finding.Problemf(code, "Give a number from 1 to "+human.Int(mostTokens)+".", "the number of tokens cannot be %d", o.Tokens)
-	case o.Temperature < 0 || !finding.Number(o.Temperature).Finite():
-		return finding.Problemf(code, "Give 0 for the likeliest text, or a number such as 0.8.", "the temperature cannot be %v", o.Temperature)
+		return diag.Errorf(code, "Give a number from 1 to "+human.Int(mostTokens)+".", "the number of tokens cannot be %d", o.Tokens)
+	case o.Temperature < 0 || !diag.Number(o.Temperature).Finite():
+		return diag.Errorf(code, "Give 0 for the likeliest text, or a number such as 0.8.", "the temperature cannot be %v", o.Temperature)
 	case o.TopK < 0:
-		return finding.Problemf(code, "Give a number such as 40, or 0 for all tokens.", "top-k cannot be %d", o.TopK)
+		return diag.Errorf(code, "Give a number such as 40, or 0 for all tokens.", "top-k cannot be %d", o.TopK)
 	}
 	return nil
 }
@@ -98,8 +97,8 @@ type writer struct {
 	endTokens []int
 }
 
-var promptCut = message.Template{
-	Code: "prompt-cut", Severity: finding.Warning,
+var promptCut = diag.Template{
+	Code: "prompt-cut", Severity: diag.Warning,
 	Message: "The prompt has %s tokens, and the model sees only the last %s.",
 }
 
@@ -122,13 +121,13 @@ func (m *Model) newWriter(r *Report, options RunOptions) (*writer, error) {
 	case len(prompt) == 0 && words.BOS >= 0 && words.BOS < m.facts.Vocabulary:
 		w.prompt = []int{words.BOS}
 	case len(prompt) == 0:
-		return nil, finding.Problemf("no-prompt", "Give it a few words to go on from.",
+		return nil, diag.Errorf("no-prompt", "Give it a few words to go on from.",
 			"the prompt is empty, and this model has no token that starts a text")
 	}
 	return w, m.checkBudget(len(w.prompt), options.Tokens)
 }
 
-func (w *writer) write(ctx context.Context, network *infer.Network, onText func(string)) (*Generation, error) {
+func (w *writer) write(ctx context.Context, network *nn.Network, onText func(string)) (*Generation, error) {
 	g := &Generation{InputIDs: w.prompt, OutputIDs: []int{}, Ended: endedByLength}
 	decode, flush := func(int) string { return "" }, func() string { return "" }
 	if w.words != nil {
@@ -167,7 +166,7 @@ func (w *writer) write(ctx context.Context, network *infer.Network, onText func(
 
 // sampler never draws the rows that only pad an embedding, since they have no text.
 func (w *writer) sampler() func([]float32) int {
-	sample := infer.Sampler(w.Temperature, w.TopK, w.Seed)
+	sample := nn.Sampler(w.Temperature, w.TopK, w.Seed)
 	if len(w.IDs) > 0 || w.Temperature == 0 {
 		return sample
 	}

@@ -6,15 +6,15 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
 
 // scanResult sums up a scan in which every tensor that could be read was sound.
-func scanResult(read, all int, parts []*checkpoint.Part) finding.Finding {
-	f := finding.Finding{Severity: finding.Info, Code: "scan-clean"}
+func scanResult(read, all int, parts []*checkpoint.Part) diag.Diagnostic {
+	f := diag.Diagnostic{Severity: diag.Info, Code: "scan-clean"}
 	count := human.Count(all, "tensor")
 	if read < all {
 		f.Code, count = "scan-partial", human.Int(read)+" of "+count
@@ -39,7 +39,7 @@ func scanResult(read, all int, parts []*checkpoint.Part) finding.Finding {
 // lacksChecksums reports whether damage to some of the part would go unseen.
 func lacksChecksums(p *checkpoint.Part) bool {
 	isSafetensors := func(file source.File) bool { return strings.HasSuffix(file.Name, ".safetensors") }
-	saysSo := func(f finding.Finding) bool { return f.Code == "no-checksums" }
+	saysSo := func(f diag.Diagnostic) bool { return f.Code == "no-checksums" }
 	bareFormat := strings.Contains(p.Format, "safetensors") || strings.HasPrefix(p.Format, "pickle")
 	return bareFormat || slices.ContainsFunc(p.Files, isSafetensors) || slices.ContainsFunc(p.Findings, saysSo)
 }

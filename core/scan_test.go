@@ -6,9 +6,9 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func TestAScanSaysWhatItCovered(t *testing.T) {
@@ -22,7 +22,7 @@ func TestAScanSaysWhatItCovered(t *testing.T) {
 		"refuse/sparse":             "1 of 2 tensors read in full",
 	} {
 		r := core.Inspect(t.Context(), openCase(t, name), core.InspectOptions{Scan: true})
-		if !slices.ContainsFunc(r.Findings, func(f finding.Finding) bool { return strings.Contains(f.Message, want) }) {
+		if !slices.ContainsFunc(r.Findings, func(f diag.Diagnostic) bool { return strings.Contains(f.Message, want) }) {
 			t.Errorf("%s: %q is not among %v", name, want, r.Findings)
 		}
 	}

@@ -12,12 +12,11 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/infer"
-	"depickle/core/internal/report/message"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/nn"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
-	"depickle/internal/progress"
 )
 
 // ScoreOptions say what to score.
@@ -33,9 +32,9 @@ const MaxScoreText = 8 << 20
 
 // A Likelihood says how well one model predicts a text.
 type Likelihood struct {
-	Tokens     int            `json:"tokens"` // the first included, though nothing predicts it
-	Loss       float64        `json:"loss"`   // minus the mean of Logprobs
-	Perplexity finding.Number `json:"perplexity"`
+	Tokens     int         `json:"tokens"` // the first included, though nothing predicts it
+	Loss       float64     `json:"loss"`   // minus the mean of Logprobs
+	Perplexity diag.Number `json:"perplexity"`
 	// Logprobs[i] is the natural log of the probability of token i+1. Its negative is that token's surprise.
 	Logprobs []float32 `json:"logprobs"`
 }
@@ -47,8 +46,8 @@ type Score struct {
 	IDs     []int    `json:"ids"`
 	Pieces  []string `json:"pieces,omitempty"` // the text of each token, if there is a tokenizer
 
-	Guessing float64         `json:"guessing"`           // the loss of giving every token the same chance
-	Recorded *finding.Number `json:"recorded,omitempty"` // the loss that the checkpoint holds
+	Guessing float64      `json:"guessing"`           // the loss of giving every token the same chance
+	Recorded *diag.Number `json:"recorded,omitempty"` // the loss that the checkpoint holds
 
 	Window          int     `json:"window"`
 	Rule            string  `json:"rule"` // how the text went into windows
@@ -73,7 +72,7 @@ func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 		if withBase {
 			work += m.base.ScoringWork(len(s.IDs), s.Window)
 		}
-		progress.Start(ctx, "Scoring", work)
+		tensor.StartStage(ctx, "Scoring", work)
 		start := time.Now()
 		if err := s.measure(ctx, m.network, &s.Likelihood); err != nil {
 			return err
@@ -95,7 +94,7 @@ func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 func (m *Model) newScore(r *Report, options ScoreOptions) (*Score, error) {
 	s := &Score{Guessing: math.Log(float64(m.facts.Vocabulary)), Window: cmp.Or(options.Window, m.facts.Window)}
 	if s.Window < 1 || s.Window > m.facts.Context {
-		return nil, finding.Problemf("bad-option", "Give a number from 1 to the model's context of "+human.Int(m.facts.Context)+".",
+		return nil, diag.Errorf("bad-option", "Give a number from 1 to the model's context of "+human.Int(m.facts.Context)+".",
 			"the window cannot be %d tokens", s.Window)
 	}
 	text, err := decodeText(options.Text)
@@ -107,11 +106,11 @@ func (m *Model) newScore(r *Report, options ScoreOptions) (*Score, error) {
 		return nil, err
 	}
 	if len(ids) < 2 {
-		return nil, finding.Problemf("text-too-short", "Give a longer one.",
+		return nil, diag.Errorf("text-too-short", "Give a longer one.",
 			"the text has %s, and it takes two to predict one from the other", human.Count(len(ids), "token"))
 	}
 	if need := m.network.ActivationBytes(min(s.Window, len(ids))); options.Window != 0 && need > m.facts.Budget {
-		return nil, finding.Problemf("too-large", "Give a smaller window.",
+		return nil, diag.Errorf("too-large", "Give a smaller window.",
 			"a window of %s tokens needs %s of memory, and the budget is %s", human.Int(s.Window), human.Bytes(need), human.Bytes(m.facts.Budget))
 	}
 	s.IDs, s.Rule = ids, windowRule(len(ids), s.Window)
@@ -127,17 +126,17 @@ func (m *Model) newScore(r *Report, options ScoreOptions) (*Score, error) {
 // decodeText ends lines as Python does when it reads a text file, which is how training data gets to a model.
 func decodeText(data []byte) (string, error) {
 	if len(data) > MaxScoreText {
-		return "", finding.Problemf("text-too-long", "Score a part of it.", "the text is over the limit of %s", human.Bytes(MaxScoreText))
+		return "", diag.Errorf("text-too-long", "Score a part of it.", "the text is over the limit of %s", human.Bytes(MaxScoreText))
 	}
 	text, _, err := transform.String(unicode.BOMOverride(transform.Nop), string(data))
 	if err != nil || !utf8.ValidString(text) || strings.ContainsRune(text, 0) {
-		return "", finding.Problemf("not-text", "Save it as plain text in UTF-8.", "this is not text in UTF-8")
+		return "", diag.Errorf("not-text", "Save it as plain text in UTF-8.", "this is not text in UTF-8")
 	}
 	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), nil
 }
 
 func windowRule(tokens, window int) string {
-	windows := infer.Windows(tokens, window)
+	windows := nn.Windows(tokens, window)
 	if windows == 1 {
 		return "The text fits one window, so each token is scored after all those before it."
 	}
@@ -145,14 +144,14 @@ func windowRule(tokens, window int) string {
 		"it follows at least half a window of others.", human.Int(windows), human.Count(window, "token"))
 }
 
-func (s *Score) measure(ctx context.Context, network *infer.Network, l *Likelihood) (err error) {
+func (s *Score) measure(ctx context.Context, network *nn.Network, l *Likelihood) (err error) {
 	if l.Logprobs, err = network.Score(ctx, s.IDs, s.Window); err != nil {
 		return err
 	}
 	for _, logprob := range l.Logprobs {
 		l.Loss -= float64(logprob) / float64(len(l.Logprobs))
 	}
-	l.Tokens, l.Perplexity = len(s.IDs), finding.Number(math.Exp(l.Loss))
+	l.Tokens, l.Perplexity = len(s.IDs), diag.Number(math.Exp(l.Loss))
 	return nil
 }
 
@@ -165,32 +164,32 @@ func (s *Score) summary() string {
 }
 
 var (
-	nearGuessing = message.Template{
-		Code: "near-guessing", Severity: finding.Warning, Basis: finding.Heuristic,
+	nearGuessing = diag.Template{
+		Code: "near-guessing", Severity: diag.Warning, Basis: diag.Heuristic,
 		Message: "The model predicts this text hardly better than guessing, if at all: its loss is %.2f, and guessing gives %.2f.",
 	}
-	aboveRecorded = message.Template{
-		Code: "above-recorded", Severity: finding.Info, Basis: finding.Heuristic,
+	aboveRecorded = diag.Template{
+		Code: "above-recorded", Severity: diag.Info, Basis: diag.Heuristic,
 		Message: "The loss of %.2f is much nearer to guessing than the %.2f that the checkpoint recorded.",
 	}
 )
 
 // judge notes a loss within a tenth of guessing, or one that has lost half of what training recorded as gained.
-func (m *Model) judge(s *Score) []finding.Finding {
+func (m *Model) judge(s *Score) []diag.Diagnostic {
 	const near = 0.9
 	trained := s.Recorded != nil && float64(*s.Recorded) < near*s.Guessing
 	switch {
 	case s.Loss > near*s.Guessing:
-		return []finding.Finding{nearGuessing.WithFix(m.likelyCauses(trained)).At("", s.Loss, s.Guessing)}
+		return []diag.Diagnostic{nearGuessing.WithFix(m.likelyCauses(trained)).At("", s.Loss, s.Guessing)}
 	case trained && s.Loss > (float64(*s.Recorded)+s.Guessing)/2:
-		return []finding.Finding{aboveRecorded.WithFix(m.likelyCauses(trained)).At("", s.Loss, float64(*s.Recorded))}
+		return []diag.Diagnostic{aboveRecorded.WithFix(m.likelyCauses(trained)).At("", s.Loss, float64(*s.Recorded))}
 	}
 	return nil
 }
 
 func (m *Model) likelyCauses(trained bool) string {
 	causes := "a tokenizer that is not the one it was trained with, a wrong number of attention heads, "
-	if m.described.Family != family.GPT2 {
+	if m.described.Family != hf.GPT2 {
 		causes += "a wrong rotary base or order of rotary pairs, "
 	}
 	if m.facts.Adapter {

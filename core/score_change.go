@@ -6,14 +6,14 @@ import (
 	"math"
 	"slices"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // A Change is what an adapter does to the loss on one text.
 type Change struct {
 	Loss float64 `json:"loss"` // the adapted model's less the base's, so below 0 is better
 	// Margin is half the width of a 95% confidence interval around Loss, for more text of the same kind. It is NaN for too short a text.
-	Margin finding.Number `json:"margin"`
+	Margin diag.Number `json:"margin"`
 	// Verdict is "better", "worse", or "unclear" if the interval holds 0.
 	Verdict string `json:"verdict"`
 	Summary string `json:"summary"`
@@ -34,7 +34,7 @@ func (s *Score) change() *Change {
 	for i, logprob := range s.Logprobs {
 		rises[i] = float64(s.Base.Logprobs[i] - logprob)
 	}
-	c := &Change{Loss: s.Loss - s.Base.Loss, Margin: finding.Number(marginOfMean(rises)), Verdict: "unclear", Tokens: s.mostChanged(rises)}
+	c := &Change{Loss: s.Loss - s.Base.Loss, Margin: diag.Number(marginOfMean(rises)), Verdict: "unclear", Tokens: s.mostChanged(rises)}
 	direction, verdict := "lowers", "better"
 	if c.Loss > 0 {
 		direction, verdict = "raises", "worse"

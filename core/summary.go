@@ -8,12 +8,12 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
+	"depickle/core/internal/lora"
 	"depickle/core/internal/model"
-	"depickle/core/internal/model/trainer"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 	"depickle/core/internal/tree"
-	"depickle/core/lora"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -25,11 +25,11 @@ type Summary struct {
 	Format string `json:"format"`
 	Bytes  int64  `json:"bytes"` // of its files
 
-	Tensors    int             `json:"tensors"`
-	Parameters int64           `json:"parameters"`
-	DType      tensor.DType    `json:"dtype,omitempty"` // of most of the weights
-	Step       *int64          `json:"step"`
-	Loss       *finding.Number `json:"loss"`
+	Tensors    int          `json:"tensors"`
+	Parameters int64        `json:"parameters"`
+	DType      tensor.DType `json:"dtype,omitempty"` // of most of the weights
+	Step       *int64       `json:"step"`
+	Loss       *diag.Number `json:"loss"`
 
 	WeightBytes    int64        `json:"weight_bytes"`
 	OptimizerBytes int64        `json:"optimizer_bytes"`
@@ -61,8 +61,8 @@ func Describe(ctx context.Context, c *checkpoint.Checkpoint) *Summary {
 	s.Kind = s.kind(c)
 
 	root := c.Root()
-	state, _ := c.JSON(trainer.StateFile)
-	if step, ok := firstNumber(ctx, []tree.Node{root, state}, trainer.StepKeys...); ok && step.Finite() {
+	state, _ := c.JSON(train.StateFile)
+	if step, ok := firstNumber(ctx, []tree.Node{root, state}, train.StepKeys...); ok && step.Finite() {
 		s.Step = new(int64(step))
 	}
 	loss, ok := firstNumber(ctx, []tree.Node{root, lastLoss(state)}, "val_loss_accum", "val_loss", "best_val_loss", "eval_loss", "loss")
@@ -148,7 +148,7 @@ func lastLoss(state tree.Node) (last tree.Node) {
 	return last
 }
 
-func firstNumber(ctx context.Context, holders []tree.Node, keys ...string) (finding.Number, bool) {
+func firstNumber(ctx context.Context, holders []tree.Node, keys ...string) (diag.Number, bool) {
 	for _, holder := range holders {
 		for _, key := range keys {
 			value, ok := holder.Get(key).Float()
@@ -158,7 +158,7 @@ func firstNumber(ctx context.Context, holders []tree.Node, keys ...string) (find
 				ok = err == nil
 			}
 			if ok {
-				return finding.Number(value), true
+				return diag.Number(value), true
 			}
 		}
 	}

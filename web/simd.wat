@@ -1,4 +1,4 @@
-;; SIMD versions of the inner loops of core/internal/compute/kernel, which explains them and checks
+;; SIMD versions of the inner loops of core/internal/kernel, which explains them and checks
 ;; their bounds. They work in Go's memory. `make simd` builds simd.wasm from this file, and fused.wasm by fuse.sed.
 ;;
 ;; Counts are never zero, and are whole steps: 64 bytes, 16 floats, or 8 rows and columns.

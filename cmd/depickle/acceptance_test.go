@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // call runs the program in this process.

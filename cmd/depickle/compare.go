@@ -10,8 +10,7 @@ import (
 
 	"depickle/core"
 	"depickle/core/checkpoint"
-	"depickle/core/compare"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
@@ -19,7 +18,7 @@ import (
 func init() { commands = append(commands, compareCommand) }
 
 func compareCommand(s *session) *cobra.Command {
-	var options compare.Options
+	var options core.CompareOptions
 	var view compareView
 	command := &cobra.Command{
 		Use:   "compare A B",
@@ -62,7 +61,7 @@ type compareView struct {
 	all   bool
 }
 
-func (v compareView) report(r *compare.Report) {
+func (v compareView) report(r *core.CompareReport) {
 	v.line("A  %s", v.paths[0])
 	v.line("B  %s", v.paths[1])
 	v.line("")
@@ -97,7 +96,7 @@ func (v compareView) shortTable(header []string, rows [][]string, most int) {
 	}
 }
 
-func (v compareView) group(g compare.Group, isWeights bool) {
+func (v compareView) group(g core.CompareGroup, isWeights bool) {
 	v.heading("%s: %s", g.Title, g.Summary)
 	if g.Differ == 0 {
 		return
@@ -117,9 +116,9 @@ func (v compareView) group(g compare.Group, isWeights bool) {
 	}
 }
 
-func (v compareView) chart(layers []compare.Layer) {
+func (v compareView) chart(layers []core.CompareLayer) {
 	const width = 30
-	var tallest finding.Number
+	var tallest diag.Number
 	for _, l := range layers {
 		if l.Relative.Finite() {
 			tallest = max(tallest, l.Relative)
@@ -140,7 +139,7 @@ func (v compareView) chart(layers []compare.Layer) {
 	v.shortTable([]string{"layer", "differ", "relative", ""}, rows, 130)
 }
 
-func (v compareView) settings(r *compare.Report) {
+func (v compareView) settings(r *core.CompareReport) {
 	if len(r.Settings) == 0 {
 		return
 	}

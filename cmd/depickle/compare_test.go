@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestCompareCommand(t *testing.T) {

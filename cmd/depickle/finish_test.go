@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // editedCopy returns a copy of a fixture's folder, with one phrase of one file replaced.

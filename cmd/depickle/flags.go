@@ -6,8 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"depickle/core/export"
-	"depickle/core/tensor"
+	"depickle/core"
 	"depickle/internal/human"
 )
 
@@ -33,10 +32,10 @@ func outputFlag(command *cobra.Command, folder *string) {
 }
 
 // exportFlags adds --dtype and --max-shard-size.
-func exportFlags(command *cobra.Command, options *export.Options) {
+func exportFlags(command *cobra.Command, options *core.OutputOptions) {
 	command.Flags().Func("dtype", "cast floating-point tensors to `f32|f16|bf16`", func(name string) error {
-		dtype, _ := tensor.ParseDType(name)
-		if options.DType = dtype; !dtype.IsFloat() || dtype == tensor.F64 {
+		dtype, _ := core.ParseDType(name)
+		if options.DType = dtype; !dtype.IsFloat() || dtype == core.F64 {
 			return errors.New("choose f32, f16 or bf16")
 		}
 		return nil

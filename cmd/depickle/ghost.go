@@ -6,13 +6,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/core/ghost"
 )
 
 func init() { commands = append(commands, ghostCommand) }
 
 func ghostCommand(s *session) *cobra.Command {
-	options := ghost.Defaults()
+	options := core.GhostDefaults()
 	var strict, all bool
 	command := &cobra.Command{
 		Use:   "ghost PATH...",

@@ -8,24 +8,24 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/ghost"
+	"depickle/core"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
 
 type ghostView struct {
 	*printer
-	*ghost.Report
+	*core.GhostReport
 }
 
-func (v ghostView) report(findings []finding.Finding, all bool) {
+func (v ghostView) report(findings []diag.Diagnostic, all bool) {
 	v.paragraph("", v.Summary)
 	if v.Source != "" && v.Score != nil {
 		v.heading("%s", v.Source)
 	}
 	if v.Score != nil || v.History != nil {
-		v.facts(wording.Snapshot(v.Report))
+		v.facts(wording.Snapshot(v.GhostReport))
 	}
 	v.findings(findings)
 	if v.Score == nil {
@@ -36,7 +36,7 @@ func (v ghostView) report(findings []finding.Finding, all bool) {
 	v.heading("%s: %s, score %g", wording.Rule, v.Verdict, *v.Score)
 	v.paragraph("  ", wording.AboutRule)
 	v.paragraph("  ", v.Reason)
-	v.facts(wording.Evidence(v.Report))
+	v.facts(wording.Evidence(v.GhostReport))
 	v.bars()
 	v.curves()
 	if all {
@@ -53,7 +53,7 @@ func (v ghostView) facts(facts []wording.Fact) {
 	v.table(rows...)
 }
 
-func statistic(n finding.Number) string {
+func statistic(n diag.Number) string {
 	if !n.Finite() {
 		return "not finite"
 	}
@@ -72,7 +72,7 @@ func (v ghostView) bars() {
 			tallest = l.Mean
 		}
 	}
-	cells := func(n finding.Number) int { return min(max(int(math.Round(float64(n/tallest*width))), 1), width) }
+	cells := func(n diag.Number) int { return min(max(int(math.Round(float64(n/tallest*width))), 1), width) }
 	mark := cells(v.Bars.Threshold)
 	rows := [][]string{{"layer", "mean", "ratio", ""}}
 	for _, l := range v.Bars.Layers {
@@ -98,7 +98,7 @@ func (v ghostView) curves() {
 	}
 	var rows [][]string
 	names := []string{"loss", "validation loss", "learning rate"}
-	for i, points := range [][]ghost.Point{v.History.Loss, v.History.EvalLoss, v.History.LearningRate} {
+	for i, points := range [][]core.GhostPoint{v.History.Loss, v.History.EvalLoss, v.History.LearningRate} {
 		if len(points) > 0 {
 			first, last := points[0], points[len(points)-1]
 			rows = append(rows, []string{names[i], sparkline(points), wording.Logged(first) + " → " + wording.Logged(last)})
@@ -109,14 +109,14 @@ func (v ghostView) curves() {
 }
 
 // sparkline shows the mean of each stretch of a curve, and "!" where that is not finite.
-func sparkline(points []ghost.Point) string {
+func sparkline(points []core.GhostPoint) string {
 	const width = 32
-	var means []finding.Number
-	low, high := finding.Number(math.Inf(1)), finding.Number(math.Inf(-1))
+	var means []diag.Number
+	low, high := diag.Number(math.Inf(1)), diag.Number(math.Inf(-1))
 	for stretch := range slices.Chunk(points, (len(points)+width-1)/width) {
-		var mean finding.Number
+		var mean diag.Number
 		for _, p := range stretch {
-			mean += p.Value / finding.Number(len(stretch))
+			mean += p.Value / diag.Number(len(stretch))
 		}
 		means = append(means, mean)
 		if mean.Finite() {

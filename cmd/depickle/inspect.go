@@ -10,7 +10,7 @@ import (
 
 	"depickle/core"
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
@@ -54,7 +54,7 @@ Only headers are read, unless --scan, --stats or --hash asks for the values.`,
 	return command
 }
 
-func (p *printer) summary(s *core.Summary, fit *finding.Fit) {
+func (p *printer) summary(s *core.Summary, fit *diag.Fit) {
 	p.heading("%s: %s", s.Name, s.Line)
 	var dtypes []string
 	for _, share := range s.DTypes {
@@ -120,14 +120,14 @@ func (p *printer) tensors(tensors []core.TensorInfo, options core.InspectOptions
 }
 
 // number spells a statistic to four digits, and one that is unknown as a dash.
-func number(n finding.Number) string {
+func number(n diag.Number) string {
 	if !n.Finite() {
 		return "-"
 	}
 	return fmt.Sprintf("%.4g", float64(n))
 }
 
-func (p *printer) globals(globals []finding.Global) {
+func (p *printer) globals(globals []diag.Global) {
 	if len(globals) == 0 {
 		return
 	}
@@ -139,7 +139,7 @@ func (p *printer) globals(globals []finding.Global) {
 		}
 		p.line("  %-10s %s (%s)", g.Class, g.Name, count)
 		for i, use := range g.Uses {
-			if g.Class == finding.Known || g.Class == finding.Unknown && i == 3 {
+			if g.Class == diag.Known || g.Class == diag.Unknown && i == 3 {
 				break
 			}
 			p.line("  %-10s   in %s, %s: (%s)", "", use.File, wording.Place(use), use.Args)

@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/core/lora"
 	"depickle/core/source"
 )
 
@@ -27,7 +26,7 @@ func loraCommand(s *session) *cobra.Command {
 }
 
 func loraVerify(s *session) *cobra.Command {
-	var options lora.Options
+	var options core.LoRAOptions
 	command := &cobra.Command{
 		Use:   "verify PATH...",
 		Short: "Look for an adapter's faults, and measure its update",
@@ -62,7 +61,7 @@ to see whether it fits and how large the update is beside each weight.`,
 }
 
 func loraExtract(s *session) *cobra.Command {
-	var options lora.Options
+	var options core.LoRAOptions
 	var folder string
 	command := &cobra.Command{
 		Use:   "extract PATH... -o DIR",
@@ -88,7 +87,7 @@ tensor: give --alpha, or the run's adapter_config.json as one of the paths.`,
 	outputFlag(command, &folder)
 	adapterFlags(command, &options)
 	scaleFlags(command, &options)
-	command.Flags().StringVar((*string)(&options.Names), "names", string(lora.NamesKeep), "name the tensors as the state does or as PEFT loads them: `keep|peft`")
+	command.Flags().StringVar((*string)(&options.Names), "names", string(core.LoRANamesKeep), "name the tensors as the state does or as PEFT loads them: `keep|peft`")
 	command.Flags().Func("iteration", "put `N` into the file's name, with --names keep", func(text string) error {
 		iteration, err := strconv.ParseInt(text, 10, 64)
 		options.Iteration = &iteration
@@ -101,7 +100,7 @@ tensor: give --alpha, or the run's adapter_config.json as one of the paths.`,
 }
 
 func loraLoad(s *session) *cobra.Command {
-	var options lora.Options
+	var options core.LoRAOptions
 	var folder string
 	command := &cobra.Command{
 		Use:   "load MODEL ADAPTER -o DIR",
@@ -132,7 +131,7 @@ func loraLoad(s *session) *cobra.Command {
 }
 
 func loraMerge(s *session) *cobra.Command {
-	var options lora.Options
+	var options core.LoRAOptions
 	var folder string
 	command := &cobra.Command{
 		Use:   "merge BASE [ADAPTER] -o DIR",
@@ -185,18 +184,18 @@ the pipeline at a time: give the folder unet, transformer or text_encoder as BAS
 	return command
 }
 
-func adapterFlags(command *cobra.Command, options *lora.Options) {
+func adapterFlags(command *cobra.Command, options *core.LoRAOptions) {
 	command.Flags().StringVar(&options.Adapter, "adapter", "",
 		"the `NAME` of one of several adapters in a state, or of a pipeline's component")
 	command.Flags().StringVar(&options.Select, "select", "", "take the weights at this `TREE.PATH`, as inspect spells it")
 }
 
-func scaleFlags(command *cobra.Command, options *lora.Options) {
+func scaleFlags(command *cobra.Command, options *core.LoRAOptions) {
 	command.Flags().Func("alpha", "the run's lora_alpha, `N`; it overrides what the adapter's files say", setNumber(&options.Alpha))
 	command.Flags().BoolVar(&options.RSLoRA, "rslora", false, "the scale is alpha/√r, if no adapter_config.json says so")
 }
 
-func strengthFlag(command *cobra.Command, options *lora.Options) {
+func strengthFlag(command *cobra.Command, options *core.LoRAOptions) {
 	command.Flags().Func("strength", "multiply the update by `X`, as the weight of an image model's LoRA does (default 1)",
 		setNumber(&options.Strength))
 }
@@ -212,9 +211,9 @@ func setNumber(option **float64) func(string) error {
 	}
 }
 
-func renameFlag(command *cobra.Command, options *lora.Options) {
+func renameFlag(command *cobra.Command, options *core.LoRAOptions) {
 	command.Flags().Func("rename", "replace a prefix of the adapter's names: `FROM=TO`, either of which may be empty; commas separate several", func(text string) (err error) {
-		options.Rename, err = lora.ParseRename(text)
+		options.Rename, err = core.ParseRename(text)
 		return err
 	})
 }

@@ -7,16 +7,14 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core"
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/ghost"
-	"depickle/core/lora"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 )
 
 var (
-	errNoAdapter = finding.Problemf("usage", "Give the full state first, and then the adapter.", "these paths make up one checkpoint")
-	errTooMany   = finding.Problemf("several-checkpoints", "Give one model and one adapter, each as a file or a folder.", "these paths cannot be sorted into a model and an adapter")
+	errNoAdapter = diag.Errorf("usage", "Give the full state first, and then the adapter.", "these paths make up one checkpoint")
+	errTooMany   = diag.Errorf("several-checkpoints", "Give one model and one adapter, each as a file or a folder.", "these paths cannot be sorted into a model and an adapter")
 )
 
 // A pathGroup is the paths of one checkpoint, and what the first of them opens as.
@@ -33,7 +31,7 @@ func (g *pathGroup) takes(path string, c *checkpoint.Checkpoint) bool {
 	if shardName.MatchString(path) && shardName.MatchString(first) {
 		return shardName.ReplaceAllString(path, "") == shardName.ReplaceAllString(first, "")
 	}
-	isTrainingState := c.Main == nil && ghost.Applies(c)
+	isTrainingState := c.Main == nil && core.GhostApplies(c)
 	return lacksRanks(c) && lacksRanks(g.opened) || isTrainingState && filepath.Dir(path) == filepath.Dir(first)
 }
 
@@ -67,7 +65,7 @@ func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *c
 		if len(paths) == 1 && len(groups) == 1 {
 			return groups[0].opened, nil, nil
 		}
-		if first, err = o.checkpoint(ctx, paths...); finding.CodeOf(err) == "several-checkpoints" && len(groups) > 2 {
+		if first, err = o.checkpoint(ctx, paths...); diag.CodeOf(err) == "several-checkpoints" && len(groups) > 2 {
 			err = errTooMany
 		}
 		return first, nil, err
@@ -96,14 +94,14 @@ func isTokenizer(c *checkpoint.Checkpoint, err error) bool {
 	if err == nil {
 		err = c.Err()
 	}
-	return finding.CodeOf(err) == "tokenizer-file"
+	return diag.CodeOf(err) == "tokenizer-file"
 }
 
 func lacksRanks(c *checkpoint.Checkpoint) bool {
-	return slices.ContainsFunc(c.Tensors(), func(t tensor.Named) bool { return finding.CodeOf(t.Err()) == "missing-rank" })
+	return slices.ContainsFunc(c.Tensors(), func(t core.NamedTensor) bool { return diag.CodeOf(t.Err()) == "missing-rank" })
 }
 
 // adapterRank is higher for the one of two checkpoints that is more likely meant as the adapter.
 func adapterRank(c *checkpoint.Checkpoint) int {
-	return slices.Index([]lora.Role{lora.RoleNone, lora.RoleFull, lora.RoleAdapter}, lora.Identify(c).Role)
+	return slices.Index([]core.LoRARole{core.LoRARoleNone, core.LoRARoleFull, core.LoRARoleAdapter}, core.IdentifyLoRA(c).Role)
 }

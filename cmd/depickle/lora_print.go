@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/lora"
+	"depickle/core"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 	"depickle/internal/wording"
@@ -19,21 +19,21 @@ func (s *session) announce(summary string) {
 	_ = p.flush() // A closed output shows again when the report is printed.
 }
 
-func (p *printer) loraSummary(r *lora.Report) {
+func (p *printer) loraSummary(r *core.LoRAReport) {
 	if r != nil && r.Summary != "" {
 		p.paragraph("", r.Summary)
 		p.loraInputs(r)
 	}
 }
 
-func (p *printer) loraInputs(r *lora.Report) {
+func (p *printer) loraInputs(r *core.LoRAReport) {
 	for _, in := range r.Inputs {
 		p.paragraph("", in.String())
 	}
 }
 
 // loraModules gives a line to each set of modules that share a name, a rank and a scale.
-func (p *printer) loraModules(r *lora.Report) {
+func (p *printer) loraModules(r *core.LoRAReport) {
 	if r == nil || len(r.Modules) == 0 {
 		return
 	}
@@ -41,7 +41,7 @@ func (p *printer) loraModules(r *lora.Report) {
 		p.line("Matched %d of %d in the base.", r.Matched, r.Total)
 	}
 	rows := [][]string{{"MODULE", "COUNT", "KIND", "RANK", "SCALE"}}
-	alike := func(m lora.Module) [4]string { return [4]string{m.Adapter, anyLayer(m), m.Kind, m.Formula} }
+	alike := func(m core.LoRAModule) [4]string { return [4]string{m.Adapter, anyLayer(m), m.Kind, m.Formula} }
 	for _, set := range lists.GroupBy(r.Modules, alike) {
 		first := set[0]
 		if len(set) > 1 {
@@ -55,7 +55,7 @@ func (p *printer) loraModules(r *lora.Report) {
 }
 
 // anyLayer returns a module's name without its layer, or in an image model without any of the blocks around it.
-func anyLayer(m lora.Module) string {
+func anyLayer(m core.LoRAModule) string {
 	if m.Component != "" {
 		return m.Component + "." + blocks.ReplaceAllString(strings.TrimPrefix(m.Name, m.Component+"."), "*.")
 	}
@@ -68,7 +68,7 @@ var (
 )
 
 // loraHeatMap puts a shade before each figure, so that an outlier stands out without colour.
-func (p *printer) loraHeatMap(r *lora.Report) {
+func (p *printer) loraHeatMap(r *core.LoRAReport) {
 	const mostColumns = 12
 	if r == nil || r.HeatMap == nil {
 		return
@@ -106,7 +106,7 @@ func (p *printer) loraHeatMap(r *lora.Report) {
 }
 
 // loraKeys lists the keys that did not match, when the findings cannot name them all.
-func (p *printer) loraKeys(r *lora.Report) {
+func (p *printer) loraKeys(r *core.LoRAReport) {
 	const named, most = 3, 20
 	if r == nil || r.Match == nil {
 		return

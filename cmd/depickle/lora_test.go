@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestLoRACommands(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/diag"
 )
 
 // An opener opens paths for one job, and closes them when the job is over.
@@ -36,7 +36,7 @@ func (o *opener) checkpoint(ctx context.Context, paths ...string) (*checkpoint.C
 	for _, file := range files {
 		// Rank files may share a name, and core tells those apart by their content. It refuses folders that clash.
 		if given[file.Name] && path.Dir(file.Name) == "." && isJSON(file.Name) {
-			return nil, finding.Problemf("several-checkpoints", "Give only the one you mean.", "two of these paths lead to a file called %s", file.Name)
+			return nil, diag.Errorf("several-checkpoints", "Give only the one you mean.", "two of these paths lead to a file called %s", file.Name)
 		}
 		given[file.Name] = true
 	}

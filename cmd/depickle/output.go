@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -49,9 +49,9 @@ func (p *printer) output(r *core.Report, folder string) {
 func (p *printer) verdict(r *core.Report) {
 	headline := r.Verification.Headline
 	switch {
-	case r.Fit == nil || r.Fit.Verdict == finding.Fits:
+	case r.Fit == nil || r.Fit.Verdict == diag.Fits:
 		p.heading("%s", headline)
-	case r.Fit.Verdict == finding.DoesNotFit:
+	case r.Fit.Verdict == diag.DoesNotFit:
 		p.warningHeading(headline)
 		p.paragraph("  ✗ ", r.Fit.Summary)
 	default:

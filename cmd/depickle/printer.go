@@ -9,7 +9,7 @@ import (
 	"text/tabwriter"
 	"unicode/utf8"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -81,7 +81,7 @@ func (p *printer) table(rows ...[]string) {
 	}
 }
 
-func (p *printer) findings(findings []finding.Finding) {
+func (p *printer) findings(findings []diag.Diagnostic) {
 	if len(findings) == 0 {
 		return
 	}

@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/core/resume"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
@@ -18,7 +17,7 @@ import (
 func init() { commands = append(commands, resumeCommand) }
 
 func resumeCommand(s *session) *cobra.Command {
-	var options resume.Options
+	var options core.ResumeOptions
 	command := &cobra.Command{
 		Use:   "resume PATH...",
 		Short: "Tell how training would go on from a checkpoint",
@@ -49,7 +48,7 @@ status is 1 unless a full resume is known to be possible.`,
 
 type resumeView struct {
 	*printer
-	*resume.Report
+	*core.ResumeReport
 }
 
 func (v resumeView) report() {
@@ -68,14 +67,14 @@ func (v resumeView) report() {
 
 func (v resumeView) modes() {
 	var rows [][]string
-	row := func(label string, cell func(resume.Mode) string) {
+	row := func(label string, cell func(core.ResumeMode) string) {
 		cells := []string{label}
 		for _, m := range v.Modes() {
 			cells = append(cells, cell(m))
 		}
 		rows = append(rows, cells)
 	}
-	ifPossible := func(m resume.Mode, n *int64) string {
+	ifPossible := func(m core.ResumeMode, n *int64) string {
 		switch {
 		case !m.OK:
 			return "-"
@@ -84,8 +83,8 @@ func (v resumeView) modes() {
 		}
 		return human.Int(*n)
 	}
-	row("", func(m resume.Mode) string { return m.Title })
-	row("possible", func(m resume.Mode) string {
+	row("", func(m core.ResumeMode) string { return m.Title })
+	row("possible", func(m core.ResumeMode) string {
 		switch {
 		case m.OK:
 			return "yes"
@@ -95,7 +94,7 @@ func (v resumeView) modes() {
 		return "no"
 	})
 	for _, part := range v.Parts {
-		row(string(part.Name), func(m resume.Mode) string {
+		row(string(part.Name), func(m core.ResumeMode) string {
 			switch {
 			case slices.Contains(m.Missing, part.Name):
 				return string(part.Status)
@@ -107,11 +106,11 @@ func (v resumeView) modes() {
 			return "-"
 		})
 	}
-	row("step", func(m resume.Mode) string { return ifPossible(m, m.Step) })
-	row("skipped", func(m resume.Mode) string { return ifPossible(m, m.SkipSamples) })
+	row("step", func(m core.ResumeMode) string { return ifPossible(m, m.Step) })
+	row("skipped", func(m core.ResumeMode) string { return ifPossible(m, m.SkipSamples) })
 	label := "twinkle"
 	for i := range v.WeightsRestart.Flags {
-		row(label, func(m resume.Mode) string {
+		row(label, func(m core.ResumeMode) string {
 			if i >= len(m.Flags) {
 				return ""
 			}
@@ -134,7 +133,7 @@ func (v resumeView) parts() {
 	}
 }
 
-func (v resumeView) figures(title string, figures []resume.Figure) {
+func (v resumeView) figures(title string, figures []core.ResumeFigure) {
 	v.heading("%s", title)
 	var rows [][]string
 	var assumptions []string

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // commands is filled by the file of each command.
@@ -36,7 +36,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) core.
 	command, err := root.ExecuteContextC(ctx)
 	if err != nil {
 		s.json = s.json || slices.Contains(args, "--json") // Parsing may have stopped before it.
-		s.report = core.Failure(jobName(command), finding.Problemf("usage", "See `"+command.CommandPath()+" --help`.", "%s", oneLine(err.Error())))
+		s.report = core.Failure(jobName(command), diag.Errorf("usage", "See `"+command.CommandPath()+" --help`.", "%s", oneLine(err.Error())))
 	}
 	if s.report == nil {
 		return core.Done // It was --help or --version.

@@ -13,7 +13,7 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestBadUsageStillGivesAReport(t *testing.T) {

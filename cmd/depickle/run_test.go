@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestRunPrintsThePromptAndWhatFollows(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 func init() { commands = append(commands, scoreCommand) }
@@ -53,7 +53,7 @@ func readText(path string) (text []byte, err error) {
 		text, err = io.ReadAll(io.LimitReader(file, core.MaxScoreText+1))
 	}
 	if err != nil {
-		return nil, finding.Problemf("unreadable", "--text takes the path of a text file.", "the text cannot be read: %v", err)
+		return nil, diag.Errorf("unreadable", "--text takes the path of a text file.", "the text cannot be read: %v", err)
 	}
 	return text, nil
 }

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // TestSteps runs the cases that are lists of commands.

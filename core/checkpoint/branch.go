@@ -3,8 +3,8 @@ package checkpoint
 import (
 	"strings"
 
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
 )
 
 // namedAlike returns the tensors that only seem to lie below a branch of the tree, as

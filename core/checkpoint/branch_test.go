@@ -6,7 +6,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestABranchLeavesOutKeysThatOnlyStartLikeIt(t *testing.T) {

@@ -10,13 +10,12 @@ import (
 	"slices"
 	"sync"
 
-	"depickle/core/finding"
 	"depickle/core/internal/assemble"
 	"depickle/core/internal/format/pickle"
-	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -36,7 +35,7 @@ type Checkpoint struct {
 	// Files are the others, such as config.json and a tokenizer.
 	Files []source.File
 
-	findings []finding.Finding
+	findings []diag.Diagnostic
 	parsed   sync.Map // the JSON files, which several jobs ask for
 	strays   []*Part  // the files that are no checkpoint
 	isLatest bool     // of several DeepSpeed saves
@@ -69,7 +68,7 @@ func (c *Checkpoint) JSON(name string) (Node, error) {
 	if !ok {
 		return Node{}, nil
 	}
-	parse, _ := c.parsed.LoadOrStore(name, sync.OnceValues(func() (Node, error) { return pyjson.Read(file) }))
+	parse, _ := c.parsed.LoadOrStore(name, sync.OnceValues(func() (Node, error) { return tree.ReadJSON(file) }))
 	return parse.(func() (Node, error))()
 }
 
@@ -138,8 +137,8 @@ func named(leaves []tree.Leaf) []tensor.Named {
 }
 
 // Globals lists what the pickles of all files would import and call.
-func (c *Checkpoint) Globals() []finding.Global {
-	var globals []finding.Global
+func (c *Checkpoint) Globals() []diag.Global {
+	var globals []diag.Global
 	for _, p := range slices.Concat(c.Parts, c.strays) {
 		for _, global := range p.Globals {
 			global.Uses = slices.Clone(global.Uses)
@@ -153,11 +152,11 @@ func (c *Checkpoint) Globals() []finding.Global {
 }
 
 // Findings lists what opening noticed, and what every job's user should know.
-func (c *Checkpoint) Findings() []finding.Finding {
+func (c *Checkpoint) Findings() []diag.Diagnostic {
 	findings := slices.Clone(c.findings)
 	for _, p := range c.strays {
 		if p != c.mistaken && p.isMissed() {
-			missed := finding.FromError(finding.Warning, p.Name, p.Err)
+			missed := diag.FromError(diag.Warning, p.Name, p.Err)
 			missed.Code, missed.Message = "unused-file", missed.Message+" It is not used."
 			findings = append(findings, missed)
 		}
@@ -171,8 +170,8 @@ func (c *Checkpoint) Findings() []finding.Finding {
 			}
 		}
 		if len(dangerous) > 0 {
-			findings = append(findings, finding.Finding{
-				Severity: finding.Error, Code: "dangerous-pickle", Path: p.Name,
+			findings = append(findings, diag.Diagnostic{
+				Severity: diag.Error, Code: "dangerous-pickle", Path: p.Name,
 				Message: fmt.Sprintf("Loading this file in Python would reach %s. Nothing was run here.", human.List(dangerous, 5)),
 				Fix:     "Do not load it with weights_only=False unless you trust its author. Its tensors can be exported without running anything.",
 			})

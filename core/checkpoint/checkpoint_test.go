@@ -12,9 +12,9 @@ import (
 	"testing"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // weightsOf returns the error of the first step that fails on the way to the weights.
@@ -158,7 +158,7 @@ func TestOpenNeverPicksInSilence(t *testing.T) {
 func TestTwoFoldersOfOneNameAreNotMixed(t *testing.T) {
 	shards := fixture.Files(t, fixture.Path(t, "formats/bin-shards/model"), fixture.Path(t, "formats/bin-shards/model"))
 	found, err := checkpoint.Find(t.Context(), shards)
-	if err != nil || len(found) != 1 || finding.CodeOf(found[0].Err()) != "several-checkpoints" {
+	if err != nil || len(found) != 1 || diag.CodeOf(found[0].Err()) != "several-checkpoints" {
 		t.Errorf("got %+v, %v", found, err)
 	}
 }
@@ -173,7 +173,7 @@ func TestSeveralCandidatesAreSaid(t *testing.T) {
 func TestASmallFileCannotDeclareAHugeOutput(t *testing.T) {
 	expanded := strings.Replace(fixture.Vector("0", 1), "K\x01\x85K\x01\x85", "J\x00\x00\x00\x10\x85K\x00\x85", 1) // 1 GiB
 	_, err := weightsOf(t, source.Bytes("model.pt", fixture.TorchZip(t, "]("+expanded+strings.Repeat("2", 100)+"e", map[string][]byte{"0": make([]byte, 4)})))
-	if finding.CodeOf(err) != "past-limit" {
+	if diag.CodeOf(err) != "past-limit" {
 		t.Errorf("got %v", err)
 	}
 }
@@ -191,7 +191,7 @@ func TestAFileThatChangesIsRefused(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, err := w.Tensors[0].SHA256(t.Context()); finding.CodeOf(err) != "file-changed" {
+	if _, err := w.Tensors[0].SHA256(t.Context()); diag.CodeOf(err) != "file-changed" {
 		t.Errorf("got %v", err)
 	}
 }
@@ -203,7 +203,7 @@ func TestAnyFileMayBeAPickle(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if globals := c.Globals(); len(globals) != 1 || globals[0].Class != finding.Dangerous || finding.CodeOf(c.Err()) != "plain-pickle" {
+		if globals := c.Globals(); len(globals) != 1 || globals[0].Class != diag.Dangerous || diag.CodeOf(c.Err()) != "plain-pickle" {
 			t.Errorf("%q gives %+v, %v", content, globals, c.Err())
 		}
 	}
@@ -252,7 +252,7 @@ func TestFilesThatAreNotUsedAreSaid(t *testing.T) {
 	if _, carried := c.File("tokenizer.json"); carried || strings.Join(missed, " ") != "best.pth.tar tokenizer.json given" {
 		t.Errorf("got %+v; the tokenizer is carried: %v", c.Findings(), carried)
 	}
-	if !slices.ContainsFunc(c.Globals(), func(g finding.Global) bool { return g.Name == "m.C" }) {
+	if !slices.ContainsFunc(c.Globals(), func(g diag.Global) bool { return g.Name == "m.C" }) {
 		t.Error("the plain pickle's globals are not listed")
 	}
 }

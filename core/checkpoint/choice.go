@@ -4,8 +4,7 @@ import (
 	"fmt"
 	"slices"
 
-	"depickle/core/finding"
-	"depickle/core/internal/report/ask"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
@@ -22,18 +21,18 @@ func (c *Checkpoint) noteChoice(w *Weights) {
 		if len(others) == 1 {
 			fix = fmt.Sprintf("To leave it out, take %[1]q alone (--select %[1]s).", human.Clip(others[0], 200))
 		}
-		w.Findings = append(w.Findings, finding.Finding{
-			Severity: finding.Warning, Code: "optimizer-among-weights", Fix: fix, Question: ask.For(option.Select, others...),
+		w.Findings = append(w.Findings, diag.Diagnostic{
+			Severity: diag.Warning, Code: "optimizer-among-weights", Fix: fix, Question: diag.Ask(option.Select, others...),
 			Message: fmt.Sprintf("No key marks the weights, so everything is taken, and optimizer state makes up %s of the %s.",
 				human.Int(mixedIn), human.Count(len(w.Tensors), "tensor")),
 		})
 	}
-	w.Findings = append(w.Findings, finding.Finding{
-		Severity: finding.Warning, Code: "several-candidates", Path: w.Path,
+	w.Findings = append(w.Findings, diag.Diagnostic{
+		Severity: diag.Warning, Code: "several-candidates", Path: w.Path,
 		Message: fmt.Sprintf("There are several candidates for the weights. Taken: %s. Also there: %s.",
 			describePath(w.Path), human.List(others, 8)),
 		Fix:      "Select another if you want that one alone.",
-		Question: ask.For(option.Select, others...),
+		Question: diag.Ask(option.Select, others...),
 	})
 }
 

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -52,8 +52,8 @@ func (f *folder) withholdConfig(c *Checkpoint) {
 	c.Files = slices.DeleteFunc(slices.Clone(c.Files), func(file source.File) bool {
 		return path.Base(file.Name) == configName || path.Base(file.Name) == "generation_config.json"
 	})
-	c.findings = append(c.findings, finding.Finding{
-		Severity: finding.Info, Code: "config-of-another", Path: c.Main.Name, Basis: finding.Heuristic,
+	c.findings = append(c.findings, diag.Diagnostic{
+		Severity: diag.Info, Code: "config-of-another", Path: c.Main.Name, Basis: diag.Heuristic,
 		Message: fmt.Sprintf("The config.json beside it is taken to describe %s, and is not used for this file.", f.weights[owner].Name),
 		Fix:     "If it describes this file too, give only those two together.",
 	})
@@ -153,8 +153,8 @@ func (l *lending) take(c *Checkpoint, from *folder, wanted func(source.File) boo
 	if place == outside {
 		place = "above"
 	}
-	c.findings = append(c.findings, finding.Finding{
-		Severity: finding.Info, Code: "files-from-elsewhere", Path: from.name,
+	c.findings = append(c.findings, diag.Diagnostic{
+		Severity: diag.Info, Code: "files-from-elsewhere", Path: from.name,
 		Message: fmt.Sprintf("Taken from the folder %s, and not from beside the weights: %s.", place, human.List(names, 8)),
 	})
 }

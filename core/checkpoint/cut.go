@@ -5,9 +5,8 @@ import (
 	"path"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/assemble"
-	"depickle/core/internal/report/ask"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
@@ -36,8 +35,8 @@ func (c *Checkpoint) explainCut() {
 			human.Int(weights-len(lost)), human.Int(weights), human.List(lost, 3))
 		fix = "If it is a download, get the file again. If the save was cut short, export what survives (--salvage)."
 	}
-	problem := &finding.Problem{Code: "truncated", Cause: "the file is truncated: it ends before its data does. " + survivors, Fix: fix}
-	c.Main.Err = assemble.AsCut(ask.With(fmt.Errorf("%s: %w", cutName(c.Main), problem), ask.For(option.Salvage)))
+	problem := &diag.Diagnostic{Code: "truncated", Message: "the file is truncated: it ends before its data does. " + survivors, Fix: fix}
+	c.Main.Err = assemble.AsCut(diag.Asking(fmt.Errorf("%s: %w", cutName(c.Main), problem), diag.Ask(option.Salvage)))
 }
 
 // cutName returns the name that the part's error starts with, which in a set is that of the file that is cut.

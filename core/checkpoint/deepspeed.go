@@ -10,8 +10,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"depickle/core/finding"
-	"depickle/core/internal/assemble/zero"
+	"depickle/core/internal/assemble"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -43,7 +43,7 @@ func joinTags(folders []*folder) []*folder {
 }
 
 func isDeepSpeeds(p *Part) bool {
-	return strings.HasPrefix(p.Format, zero.Format) || zero.IsModel(p.Name) || zero.IsOptimizer(p.Name)
+	return strings.HasPrefix(p.Format, assemble.ZeROFormat) || assemble.IsZeROModel(p.Name) || assemble.IsZeROOptimizer(p.Name)
 }
 
 // latestOf returns the save that the folder stands for, or nil.
@@ -63,8 +63,8 @@ func (f *folder) latestOf(saves []*folder) *folder {
 		return saves[i]
 	}
 	for _, save := range saves {
-		save.findings = append(save.findings, finding.Finding{
-			Severity: finding.Warning, Code: "not-latest", Path: save.name,
+		save.findings = append(save.findings, diag.Diagnostic{
+			Severity: diag.Warning, Code: "not-latest", Path: save.name,
 			Message: fmt.Sprintf("The file latest names %q, which is not here. This is another save.", human.Clip(tag, 100)),
 			Fix:     "Add that folder if you want the run's last state.",
 		})

@@ -12,9 +12,9 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // stateDict returns a torch zip of vectors. Each has the number of elements after its name, and value in every byte.
@@ -48,7 +48,7 @@ func outline(t *testing.T, files ...source.File) string {
 	for _, c := range found {
 		words := []string{c.Name}
 		if c.Err() != nil {
-			words = append(words, "!"+finding.CodeOf(c.Err()))
+			words = append(words, "!"+diag.CodeOf(c.Err()))
 		}
 		for _, f := range c.Findings() {
 			words = append(words, "?"+f.Code)

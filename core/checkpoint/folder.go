@@ -4,10 +4,9 @@ import (
 	"path"
 	"slices"
 
-	"depickle/core/finding"
 	"depickle/core/internal/assemble"
-	"depickle/core/internal/assemble/shard"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -22,7 +21,7 @@ type folder struct {
 	files   []source.File
 	doubts  []*Part // the files that are no checkpoint, each with what it is instead
 
-	findings []finding.Finding
+	findings []diag.Diagnostic
 	isLatest bool // it is the DeepSpeed save that the folder above names
 }
 
@@ -47,7 +46,7 @@ func sortParts(assembled *assemble.Folder) *folder {
 
 // isMissed reports whether the user would expect a file that is no checkpoint to have been used.
 func (p *Part) isMissed() bool {
-	switch finding.CodeOf(p.Err) {
+	switch diag.CodeOf(p.Err) {
 	case "unknown-format", "json", assemble.CodeTokenizer:
 		return false
 	case "truncated", "damaged-zip", "damaged-pickle", "damaged-legacy", "damaged-safetensors", "bad-checksum", "past-limit", "unreadable":
@@ -85,18 +84,18 @@ func (f *folder) checkpoints() (found []*Checkpoint) {
 	return found
 }
 
-func (f *folder) describeUnused(subfolders []string) []finding.Finding {
+func (f *folder) describeUnused(subfolders []string) []diag.Diagnostic {
 	if len(subfolders) == 0 {
 		return nil
 	}
-	unused := finding.Finding{
-		Severity: finding.Info, Code: "unused-folders", Basis: finding.NotChecked, Path: f.name,
+	unused := diag.Diagnostic{
+		Severity: diag.Info, Code: "unused-folders", Basis: diag.NotChecked, Path: f.name,
 		Message: "Subfolders that hold no checkpoint are not used: " + human.List(subfolders, 6) + ".",
 	}
 	if slices.Contains(subfolders, "additional_chat_templates") {
-		unused.Severity, unused.Fix = finding.Warning, "Copy additional_chat_templates into any output, or its tokenizer has only the default template."
+		unused.Severity, unused.Fix = diag.Warning, "Copy additional_chat_templates into any output, or its tokenizer has only the default template."
 	}
-	return []finding.Finding{unused}
+	return []diag.Diagnostic{unused}
 }
 
 // absorb adds the training state and the files of another folder, where it has none of that name.
@@ -114,7 +113,7 @@ func (f *folder) absorb(other *folder) {
 // writes optimizer_0 beside pytorch_model_fsdp_0.
 func joinDistributedState(folders []*folder) []*folder {
 	return slices.DeleteFunc(slices.Clone(folders), func(f *folder) bool {
-		if f.name == loose || len(f.weights) > 0 || !slices.ContainsFunc(f.state, func(p *Part) bool { return p.Format == shard.FolderFormat }) {
+		if f.name == loose || len(f.weights) > 0 || !slices.ContainsFunc(f.state, func(p *Part) bool { return p.Format == assemble.DistributedFormat }) {
 			return false
 		}
 		for _, place := range []func(*folder) string{

@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func expectEveryRanksRows(tb testing.TB, files []source.File, ranks, tensors int) {
@@ -53,7 +53,7 @@ func repeated(tb testing.TB, value, again string) []source.File {
 
 func expectPastLimit(tb testing.TB, files []source.File) {
 	tb.Helper()
-	if c, err := checkpoint.Open(tb.Context(), files); err != nil || finding.CodeOf(c.Err()) != "past-limit" {
+	if c, err := checkpoint.Open(tb.Context(), files); err != nil || diag.CodeOf(c.Err()) != "past-limit" {
 		tb.Fatal(err, c.Err())
 	}
 }

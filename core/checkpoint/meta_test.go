@@ -9,11 +9,11 @@ import (
 	"testing"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/safetensors"
+	"depickle/core/internal/format/safetensors"
+	"depickle/core/internal/tensor"
 	"depickle/core/source"
-	"depickle/core/tensor"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // metaRank returns one rank's file of a case, under another name.
@@ -117,8 +117,8 @@ func TestOneSliceSaysSo(t *testing.T) {
 		if err != nil || len(found) != len(files) {
 			t.Fatalf("got %d checkpoints, %v", len(found), err)
 		}
-		says := func(f finding.Finding) bool {
-			return f.Severity == finding.Warning && strings.Contains(f.Message, want)
+		says := func(f diag.Diagnostic) bool {
+			return f.Severity == diag.Warning && strings.Contains(f.Message, want)
 		}
 		if findings := found[0].Findings(); !slices.ContainsFunc(findings, says) {
 			t.Errorf("got %v, want a warning with %q", findings, want)

@@ -11,9 +11,9 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/assemble"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -80,7 +80,7 @@ func ambiguous(files []source.File) *Checkpoint {
 	seen := make(map[string]bool, len(files))
 	for _, file := range files {
 		if folder := path.Dir(file.Name); seen[file.Name] && folder != loose {
-			err := finding.Problemf("several-checkpoints", "Open one at a time, or rename one of the folders.",
+			err := diag.Errorf("several-checkpoints", "Open one at a time, or rename one of the folders.",
 				"two of the folders have one name, and both hold %s", human.Clip(file.Name, 200))
 			return &Checkpoint{Name: folder, mistaken: &Part{Name: folder, Err: err}}
 		}
@@ -183,7 +183,7 @@ func nothingIn(folders []*folder) *Checkpoint {
 	if c.Name == loose {
 		c.Name = largest.Name
 	}
-	if len(c.strays) == 1 || finding.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, assemble.ErrUnknown) {
+	if len(c.strays) == 1 || diag.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, assemble.ErrUnknown) {
 		c.mistaken = largest
 	}
 	return c
@@ -236,10 +236,10 @@ func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
 		}
 	}
 	if chosen == nil {
-		return nil, finding.Problemf("several-checkpoints", "Give the path of the one you mean.", "there are %d checkpoints here: %s", len(others), human.List(others, 8))
+		return nil, diag.Errorf("several-checkpoints", "Give the path of the one you mean.", "there are %d checkpoints here: %s", len(others), human.List(others, 8))
 	}
-	chosen.findings = append(chosen.findings, finding.Finding{
-		Severity: finding.Warning, Code: "several-checkpoints", Path: chosen.Name,
+	chosen.findings = append(chosen.findings, diag.Diagnostic{
+		Severity: diag.Warning, Code: "several-checkpoints", Path: chosen.Name,
 		Message: "This is the checkpoint that was used. The folder also holds " + human.List(others, 8) + ".",
 		Fix:     "To use one of those, give its path.",
 	})

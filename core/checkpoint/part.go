@@ -4,11 +4,11 @@ import (
 	"path"
 	"slices"
 
-	"depickle/core/finding"
 	"depickle/core/internal/assemble"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 )
 
 // A Part is one file of tensors or pickled values, or a set of shards read as one.
@@ -21,8 +21,8 @@ type Part struct {
 	Err      error
 	Root     Node
 	Metadata map[string]string // of safetensors
-	Globals  []finding.Global
-	Findings []finding.Finding
+	Globals  []diag.Global
+	Findings []diag.Diagnostic
 
 	leaves []tree.Leaf
 }

@@ -15,11 +15,10 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/internal/report/collector"
+	"depickle/core/internal/tensor"
 	"depickle/core/source"
-	"depickle/core/tensor"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func shardFiles(t *testing.T, name string) []source.File {
@@ -189,14 +188,14 @@ func TestFaultyShardSetsAreRefusedByName(t *testing.T) {
 }
 
 func TestCopiesThatDifferAreReported(t *testing.T) {
-	paths := func(findings []finding.Finding) (paths []string) {
+	paths := func(findings []diag.Diagnostic) (paths []string) {
 		for _, f := range findings {
 			paths = append(paths, f.Code+" "+f.Path)
 		}
 		return paths
 	}
 	c := openShards(t, shardFiles(t, "meshes/drifted"))
-	ctx, noticed := collector.Start(t.Context())
+	ctx, noticed := diag.Collect(t.Context())
 	if _, err := hashAll(ctx, c.Tensors()); err != nil {
 		t.Fatal(err)
 	}
@@ -257,7 +256,7 @@ func TestADangerousPieceIsReportedWhenRead(t *testing.T) {
 		hostile := strings.Replace(string(sound), "collections\nOrderedDict", "subprocess\ncheck_output", 1)
 		return strings.NewReplacer(string(sound), hostile, checksum(string(sound)), checksum(hostile)).Replace(data)
 	})
-	ctx, noticed := collector.Start(t.Context())
+	ctx, noticed := diag.Collect(t.Context())
 	if _, err := hashWeights(ctx, files); err != nil || len(noticed()) != 1 || !strings.Contains(noticed()[0].Message, "subprocess.check_output") {
 		t.Errorf("got %v, %v", noticed(), err)
 	}

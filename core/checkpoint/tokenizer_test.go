@@ -4,9 +4,9 @@ import (
 	"testing"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func TestATokenizerIsNamedAloneAndWelcomeBesideAModel(t *testing.T) {
@@ -17,7 +17,7 @@ func TestATokenizerIsNamedAloneAndWelcomeBesideAModel(t *testing.T) {
 		source.Bytes("ranks", fixture.Read(t, fixture.Path(t, "vocabularies/ranks/tokenizer.model"))),
 	} {
 		alone, err := checkpoint.Open(t.Context(), []source.File{file})
-		if err != nil || finding.CodeOf(alone.Err()) != "tokenizer-file" {
+		if err != nil || diag.CodeOf(alone.Err()) != "tokenizer-file" {
 			t.Fatalf("%s alone gives %v, %v", file.Name, err, alone.Err())
 		}
 		both, err := checkpoint.Open(t.Context(), append([]source.File{file}, model...))

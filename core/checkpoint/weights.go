@@ -5,10 +5,9 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/report/ask"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
@@ -20,7 +19,7 @@ type Weights struct {
 	Tensors []tensor.Named // never empty
 	// Optimizer and Other are the tensors that were not taken, under their whole paths.
 	Optimizer, Other []tensor.Named
-	Findings         []finding.Finding
+	Findings         []diag.Diagnostic
 }
 
 // wrapperKeys hold the weights of a training checkpoint. The first that has tensors wins.
@@ -44,7 +43,7 @@ func (c *Checkpoint) Err() error {
 	case c.mistaken != nil:
 		return c.mistaken.Err
 	case len(c.Parts) == 0:
-		return finding.Problemf("no-checkpoint", "Give a .pt, .pth, .bin, .ckpt or .safetensors file, or the folder that holds it.",
+		return diag.Errorf("no-checkpoint", "Give a .pt, .pth, .bin, .ckpt or .safetensors file, or the folder that holds it.",
 			"there is no checkpoint here, and so there are no tensors")
 	case c.lead() != nil:
 		return c.lead().Err
@@ -72,9 +71,9 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 	case from != nil && len(from.wrappers()) > 0:
 		w.Path = c.Prefix(from) + from.wrappers()[0]
 	case from == nil && path == "":
-		err := finding.Problemf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
+		err := diag.Errorf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
 			"there are no weights here, only training state: %s", human.List(c.partNames(), 6))
-		return nil, ask.With(err, ask.For(option.Select, c.partNames()...))
+		return nil, diag.Asking(err, diag.Ask(option.Select, c.partNames()...))
 	}
 	unsaved := c.take(w)
 	if len(w.Tensors) == 0 {
@@ -149,16 +148,16 @@ func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 // isQuantized finds the weights of a quantized module, which keeps them outside
 // its parameters. Leaving them out would give an incomplete model without a word.
 func isQuantized(leaf tree.Leaf) bool {
-	return leaf.Err() != nil && finding.CodeOf(leaf.Err()) == "quantized"
+	return leaf.Err() != nil && diag.CodeOf(leaf.Err()) == "quantized"
 }
 
 func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
 	if len(unsaved) > 0 {
 		head, _, _ := strings.Cut(unsaved[0].Name, ".")
 		fix := fmt.Sprintf("Select %q to export those, or open the model as it was before it was frozen or packed.", human.Clip(head, 200))
-		err := finding.Problemf("no-tensors", fix,
+		err := diag.Errorf("no-tensors", fix,
 			"the module's state_dict() is empty, and its tensors lie in attributes or constants: %s", listNames(unsaved))
-		return ask.With(err, ask.For(option.Select, head))
+		return diag.Asking(err, diag.Ask(option.Select, head))
 	}
 	cause := fmt.Sprintf("there are no tensors under %q", human.Clip(path, 200))
 	if path == "" {
@@ -169,10 +168,10 @@ func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
 	}
 	candidates := c.Candidates()
 	if len(candidates) == 0 {
-		return finding.Problemf("no-tensors", "Look at the tree to see what it holds.", "%s", cause)
+		return diag.Errorf("no-tensors", "Look at the tree to see what it holds.", "%s", cause)
 	}
-	err := finding.Problemf("no-tensors", "These parts hold some: "+human.List(candidates, 8)+".", "%s", cause)
-	return ask.With(err, ask.For(option.Select, candidates...))
+	err := diag.Errorf("no-tensors", "These parts hold some: "+human.List(candidates, 8)+".", "%s", cause)
+	return diag.Asking(err, diag.Ask(option.Select, candidates...))
 }
 
 func (w *Weights) stripPrefix() {

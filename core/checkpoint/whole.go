@@ -5,9 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/report/ask"
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
@@ -16,8 +15,8 @@ import (
 // copy of such a one would pass verification, and be of no use.
 func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 	warn := func(code, fix, format string, args ...any) {
-		w.Findings = append(w.Findings, finding.Finding{
-			Severity: finding.Warning, Code: code, Path: w.Path, Basis: finding.Heuristic, Message: fmt.Sprintf(format, args...), Fix: fix,
+		w.Findings = append(w.Findings, diag.Diagnostic{
+			Severity: diag.Warning, Code: code, Path: w.Path, Basis: diag.Heuristic, Message: fmt.Sprintf(format, args...), Fix: fix,
 		})
 	}
 	var root Node
@@ -25,7 +24,7 @@ func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 		root = lead.Root
 	}
 	if empty := placeholders(w.Tensors); len(empty) > 0 && root.Get("param_shapes").Exists() {
-		return finding.Problemf("placeholders", "Give the whole folder, which is then gathered as zero_to_fp32.py would.",
+		return diag.Errorf("placeholders", "Give the whole folder, which is then gathered as zero_to_fp32.py would.",
 			"this is a DeepSpeed ZeRO-3 file, whose weights are empty placeholders: their values are spread over the ranks' optimizer files")
 	} else if len(empty) > 0 {
 		warn("placeholders", "If it was trained with DeepSpeed ZeRO-3 or FSDP, gather the parameters and save again.",
@@ -44,7 +43,7 @@ func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 	if lost := unaccounted(unsaved, w.Tensors); 10*sizeOf(lost) > sizeOf(w.Tensors) {
 		warn("outside-state-dict", "If they are weights and no cache, select them to export them too.",
 			"The module keeps %s of tensors outside its state_dict(), and they are left out: %s.", human.Bytes(sizeOf(lost)), listNames(lost))
-		w.Findings[len(w.Findings)-1].Question = ask.For(option.Select, strings.TrimPrefix(w.Path+"."+lost[0].Name, "."))
+		w.Findings[len(w.Findings)-1].Question = diag.Ask(option.Select, strings.TrimPrefix(w.Path+"."+lost[0].Name, "."))
 	}
 	return nil
 }

@@ -6,8 +6,8 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/finding"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func TestAGivenActivation(t *testing.T) {
@@ -26,7 +26,7 @@ func TestAGivenActivation(t *testing.T) {
 		}
 		heads, _ := source.Options["n_head"].(float64)
 		plan, _, err := convert.Plan(t.Context(), opened, convert.Options{NHead: int64(heads), Activation: c.given})
-		if finding.CodeOf(err) != c.refusal {
+		if diag.CodeOf(err) != c.refusal {
 			t.Errorf("%s with %q gives %v, want the refusal %q", c.name, c.given, err, c.refusal)
 		} else if err == nil {
 			fixture.Holds(t, c.name, json.RawMessage(plan.Config), map[string]string{"activation_function": c.want})

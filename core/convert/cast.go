@@ -4,19 +4,19 @@ import (
 	"fmt"
 	"regexp"
 
-	"depickle/core/finding"
-	"depickle/core/internal/model/fit"
-	"depickle/core/tensor"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
 // refuseQuantizedCast guards the floats of a quantized model. They are scales, or
 // packed bits that only pose as floats, and its kernels need them as they are.
 func (j *job) refuseQuantizedCast() error {
-	if j.options.DType == "" || !fit.IsQuantized(j.given, j.weights.Tensors) {
+	if j.options.DType == "" || !hf.IsQuantized(j.given, j.weights.Tensors) {
 		return nil
 	}
-	return finding.Problemf("quantized-cast", "Keep the dtypes as they are, or cast the unquantized model.",
+	return diag.Errorf("quantized-cast", "Keep the dtypes as they are, or cast the unquantized model.",
 		"this model is quantized, and a cast would change its scales without dequantizing it")
 }
 
@@ -43,8 +43,8 @@ func (j *job) noteLostPrecision() {
 		}
 	}
 	if len(names) > 0 {
-		j.note(finding.Finding{
-			Severity: finding.Warning, Code: "lost-precision", Basis: finding.Heuristic,
+		j.note(diag.Diagnostic{
+			Severity: diag.Warning, Code: "lost-precision", Basis: diag.Heuristic,
 			Message: fmt.Sprintf("The model seems to keep these in float32 on purpose, and the cast rounds them too: %s.", human.List(names, 3)),
 			Fix:     "To keep them exact, convert without a cast and choose the dtype when loading.",
 		})

@@ -7,13 +7,11 @@ import (
 	"fmt"
 
 	"depickle/core/checkpoint"
-	"depickle/core/export"
-	"depickle/core/finding"
 	"depickle/core/internal/assemble"
-	"depickle/core/internal/finish"
+	"depickle/core/internal/export"
 	"depickle/core/internal/model"
-	"depickle/core/internal/report/ask"
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
@@ -50,7 +48,7 @@ type Options struct {
 }
 
 // Plan says what converting the checkpoint would write. The findings hold beside an error too.
-func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*export.Plan, []finding.Finding, error) {
+func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*export.Plan, []diag.Diagnostic, error) {
 	if err := options.validate(); err != nil {
 		return nil, nil, err
 	}
@@ -72,8 +70,8 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*expo
 	}
 	output.Options, output.Source, output.MustLoad = options.Options, c, j.wantsTransformers()
 	output.Tokenizer, output.Plain, output.Lost = options.Tokenizer, options.Plain, j.lostWeights()
-	plan, findings, err := finish.Plan(output)
-	if j.doubt != nil && (plan == nil || plan.Fit.Verdict != finding.Fits) {
+	plan, findings, err := export.Finish(output)
+	if j.doubt != nil && (plan == nil || plan.Fit.Verdict != diag.Fits) {
 		j.note(*j.doubt)
 	}
 	return plan, append(j.findings, findings...), err
@@ -82,11 +80,11 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*expo
 func (o Options) validate() error {
 	switch {
 	case o.To != "" && o.To != option.ToTransformers:
-		err := finding.Problemf("bad-option", "Choose transformers, or leave the option out.", "%q is nothing to convert to", o.To)
-		return ask.With(err, ask.For(option.To, option.ToTransformers))
+		err := diag.Errorf("bad-option", "Choose transformers, or leave the option out.", "%q is nothing to convert to", o.To)
+		return diag.Asking(err, diag.Ask(option.To, option.ToTransformers))
 	case o.To != "" && o.Plain:
-		err := finding.Problemf("bad-option", "Choose one of the two.", "a transformers folder cannot also keep the names and layout")
-		return ask.With(err, ask.For(option.To, option.ToTransformers), ask.For(option.Plain))
+		err := diag.Errorf("bad-option", "Choose one of the two.", "a transformers folder cannot also keep the names and layout")
+		return diag.Asking(err, diag.Ask(option.To, option.ToTransformers), diag.Ask(option.Plain))
 	}
 	return nil
 }
@@ -101,8 +99,8 @@ type job struct {
 	weights    *checkpoint.Weights
 	options    Options
 	given      checkpoint.Node // config.json, if there is one
-	findings   []finding.Finding
-	doubt      *finding.Finding // why weights that resemble a known layout are not in it
+	findings   []diag.Diagnostic
+	doubt      *diag.Diagnostic // why weights that resemble a known layout are not in it
 
 	unwrapped []tensor.Named // whose names lost a wrapper's step
 	outside   []tensor.Named // the tensors of a wrapper whose prefix was removed
@@ -111,12 +109,12 @@ type job struct {
 
 func (j *job) wantsTransformers() bool { return j.options.To == option.ToTransformers }
 
-func (j *job) output(ctx context.Context) (_ finish.Output, err error) {
+func (j *job) output(ctx context.Context) (_ export.Output, err error) {
 	if j.given, err = j.checkpoint.JSON("config.json"); err != nil {
-		return finish.Output{}, err
+		return export.Output{}, err
 	}
 	if err := j.refuseQuantizedCast(); err != nil {
-		return finish.Output{}, err
+		return export.Output{}, err
 	}
 	j.noteLostPrecision()
 	if j.options.Plain {
@@ -134,16 +132,16 @@ func (j *job) output(ctx context.Context) (_ finish.Output, err error) {
 		j.offerFolder(ctx, layout)
 	case layout != nil:
 		recipe, err := j.modelRecipe(ctx, layout)
-		return finish.Output{Recipe: recipe, Converted: true}, err
+		return export.Output{Recipe: recipe, Converted: true}, err
 	case lookAlike != nil && j.wantsTransformers():
-		return finish.Output{}, lookAlike
+		return export.Output{}, lookAlike
 	case doubt != nil:
 		j.doubt = doubt
 	}
 	return j.plainOutput(), nil
 }
 
-func (j *job) note(f finding.Finding) { j.findings = append(j.findings, f) }
+func (j *job) note(f diag.Diagnostic) { j.findings = append(j.findings, f) }
 
 // start returns a recipe that says which tensors were taken and which were not.
 func (j *job) start(title string) *export.Recipe {

@@ -12,13 +12,13 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/export"
-	"depickle/core/finding"
+	"depickle/core/internal/export"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
-func plan(t *testing.T, options convert.Options, files ...source.File) (*export.Plan, []finding.Finding, error) {
+func plan(t *testing.T, options convert.Options, files ...source.File) (*export.Plan, []diag.Diagnostic, error) {
 	t.Helper()
 	c, err := checkpoint.Open(t.Context(), files)
 	if err != nil {
@@ -88,7 +88,7 @@ func TestHeadCountMustFit(t *testing.T) {
 		{"gpt2/bare-state-dict", 0, "need-n-head"}, {"gpt2/bare-state-dict", 3, "bad-n-head"}, {"gpt2/bare-state-dict", -2, "bad-n-head"},
 		{"gpt2/karpathy-bias", 4, "config-mismatch"}, {"gpt2/hf-lm-head", 4, "config-mismatch"},
 	} {
-		if _, _, err := plan(t, convert.Options{NHead: test.heads}, inputs(t, test.name)...); finding.CodeOf(err) != test.code {
+		if _, _, err := plan(t, convert.Options{NHead: test.heads}, inputs(t, test.name)...); diag.CodeOf(err) != test.code {
 			t.Errorf("%s with %d heads gives %v, want %s", test.name, test.heads, err, test.code)
 		}
 	}
@@ -153,7 +153,7 @@ func TestSizesInAGivenConfig(t *testing.T) {
 		`{"n_head": 2, "layer_norm_epsilon": null}`: "bad-config", `{"n_head": 2, "attn_pdrop": NaN}`: "bad-config",
 	} {
 		p, _, err := plan(t, convert.Options{}, append(inputs(t, "gpt2/bare-state-dict"), source.Bytes("config.json", []byte(config)))...)
-		if finding.CodeOf(err) != code || err == nil && !strings.Contains(p.Config, `"n_head": 2,`) {
+		if diag.CodeOf(err) != code || err == nil && !strings.Contains(p.Config, `"n_head": 2,`) {
 			t.Errorf("%s gives %v, want %q", config, err, code)
 		}
 	}

@@ -6,11 +6,11 @@ import (
 	"testing"
 
 	"depickle/core/convert"
-	"depickle/core/export"
-	"depickle/core/finding"
+	"depickle/core/internal/export"
+	"depickle/core/internal/tensor"
 	"depickle/core/source"
-	"depickle/core/tensor"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // folder returns the files of a model, from names and their contents in turn.
@@ -40,10 +40,10 @@ func fileNames(p *export.Plan) string {
 }
 
 // warnings leaves out that of the missing tokenizer, which most small models get.
-func warnings(findings []finding.Finding) string {
+func warnings(findings []diag.Diagnostic) string {
 	var codes []string
 	for _, f := range findings {
-		if f.Severity == finding.Warning && f.Code != "no-tokenizer" {
+		if f.Severity == diag.Warning && f.Code != "no-tokenizer" {
 			codes = append(codes, f.Code)
 		}
 	}
@@ -152,7 +152,7 @@ func TestAQuantizedModelIsCopiedButNotCast(t *testing.T) {
 		folder("model.pt", stateDict(t, "a.weight", "a.weight.quant_state.bitsandbytes__nf4")),
 	} {
 		mustPlan(t, files...)
-		if _, _, err := plan(t, castTo(tensor.BF16), files...); finding.CodeOf(err) != "quantized-cast" {
+		if _, _, err := plan(t, castTo(tensor.BF16), files...); diag.CodeOf(err) != "quantized-cast" {
 			t.Errorf("got %v", err)
 		}
 	}

@@ -5,18 +5,17 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/internal/assemble/zero"
-	"depickle/core/internal/model/trainer"
-	"depickle/core/internal/report/ask"
-	"depickle/core/tensor"
+	"depickle/core/internal/assemble"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
 
 // chooseWeights returns the state dict that the options ask for.
 func chooseWeights(c *checkpoint.Checkpoint, options Options) (*checkpoint.Weights, error) {
-	path, err := trainer.Selection(c, options.Select, options.MasterWeights)
+	path, err := train.Selection(c, options.Select, options.MasterWeights)
 	if err != nil {
 		return nil, err
 	}
@@ -28,14 +27,14 @@ func chooseWeights(c *checkpoint.Checkpoint, options Options) (*checkpoint.Weigh
 }
 
 // offerMaster tells of float32 weights that are more exact than those which were taken.
-func offerMaster(c *checkpoint.Checkpoint, weights *checkpoint.Weights) []finding.Finding {
-	path, err := trainer.Selection(c, "", true)
+func offerMaster(c *checkpoint.Checkpoint, weights *checkpoint.Weights) []diag.Diagnostic {
+	path, err := train.Selection(c, "", true)
 	rounded := slices.IndexFunc(weights.Tensors, func(t tensor.Named) bool { return t.DType() == tensor.F16 || t.DType() == tensor.BF16 })
 	if err != nil || rounded < 0 || path == c.Main.Name {
 		return nil
 	}
-	return []finding.Finding{{
-		Severity: finding.Info, Code: "master-weights", Question: ask.For(option.MasterWeights),
+	return []diag.Diagnostic{{
+		Severity: diag.Info, Code: "master-weights", Question: diag.Ask(option.MasterWeights),
 		Message: fmt.Sprintf("These are the %s weights that the model ran with. "+
 			"DeepSpeed also saved the float32 ones that they were rounded from.",
 			weights.Tensors[rounded].DType().Torch()),
@@ -45,11 +44,11 @@ func offerMaster(c *checkpoint.Checkpoint, weights *checkpoint.Weights) []findin
 
 // describeGathered says where the weights come from, if DeepSpeed's ranks held them.
 func (j *job) describeGathered() (text string, isGathered bool) {
-	optimizer := j.checkpoint.Part(zero.OptimizerPart)
+	optimizer := j.checkpoint.Part(assemble.ZeROOptimizerPart)
 	if optimizer == nil {
 		return "", false
 	}
-	isStage3 := optimizer.Err == nil && !optimizer.Root.Get(zero.MasterKey).Exists()
+	isStage3 := optimizer.Err == nil && !optimizer.Root.Get(assemble.ZeROMasterKey).Exists()
 	isGathered = j.options.MasterWeights || isStage3 && j.weights.Path == "module"
 	return fmt.Sprintf("The float32 weights are gathered from %s of DeepSpeed. Any frozen weights and buffers are widened to match.",
 		human.Count(len(optimizer.Files), "rank")), isGathered

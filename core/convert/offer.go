@@ -4,9 +4,8 @@ import (
 	"context"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/internal/model"
-	"depickle/core/internal/report/ask"
+	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
@@ -24,20 +23,20 @@ func Offer(ctx context.Context, c *checkpoint.Checkpoint, weights *checkpoint.We
 
 // offerFolder says that there is more to be had than a copy.
 func (j *job) offerFolder(ctx context.Context, layout model.Layout) {
-	if _, _, err := layout.Model(ctx, model.Answers{}); finding.CodeOf(err) == "missing-rank" {
+	if _, _, err := layout.Model(ctx, model.Answers{}); diag.CodeOf(err) == "missing-rank" {
 		return // Opening has warned of that.
 	}
-	j.note(finding.Finding{
-		Severity: finding.Info, Code: "transformers-possible",
+	j.note(diag.Diagnostic{
+		Severity: diag.Info, Code: "transformers-possible",
 		Message: "This is a " + layout.Kind() + ". It keeps its own names and layout, which transformers does not load.",
-		Fix:     "To get a folder for transformers, ask for one (--to transformers).", Question: ask.For(option.To, option.ToTransformers),
+		Fix:     "To get a folder for transformers, ask for one (--to transformers).", Question: diag.Ask(option.To, option.ToTransformers),
 	})
 }
 
 // noteUnusedAnswers names the settings that were given for a config that is not written, or has no place for them.
-func (j *job) noteUnusedAnswers(layout model.Layout, doubt *finding.Finding) {
+func (j *job) noteUnusedAnswers(layout model.Layout, doubt *diag.Diagnostic) {
 	unused := func(message string) {
-		j.note(finding.Finding{Severity: finding.Info, Code: "unused-option", Message: message})
+		j.note(diag.Diagnostic{Severity: diag.Info, Code: "unused-option", Message: message})
 	}
 	isLlama := layout != nil && layout.Optional()
 	hasLlamaSettings := j.options.answers() != model.Answers{NHead: j.options.NHead, Activation: j.options.Activation}

@@ -3,15 +3,14 @@ package convert
 import (
 	"slices"
 
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/internal/finish"
-	"depickle/core/internal/model/fit"
-	"depickle/core/tensor"
+	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 )
 
 // plainOutput exports the weights with their layout unchanged.
-func (j *job) plainOutput() finish.Output {
+func (j *job) plainOutput() export.Output {
 	r := j.start(j.plainTitle())
 	var repeats []tensor.Named
 	r.Entries = make([]export.Entry, len(j.weights.Tensors))
@@ -32,7 +31,7 @@ func (j *job) plainOutput() finish.Output {
 		r.Config = j.given // which export then fits to the output
 	}
 	j.notePartSelected()
-	return finish.Output{Recipe: r, CarriesConfig: !r.Config.Exists()}
+	return export.Output{Recipe: r, CarriesConfig: !r.Config.Exists()}
 }
 
 // notePartSelected warns where the fit may have no proof that the rest is missed.
@@ -40,11 +39,11 @@ func (j *job) notePartSelected() {
 	isWholeStateDict := j.options.Select == "" || len(j.weights.Other) == 0 ||
 		slices.Contains(j.checkpoint.Candidates(), j.weights.Path) || j.checkpoint.Part(j.options.Select) != nil
 	isForLibrary := j.given.Get("model_type").Exists() || j.given.Get("_diffusers_version").Exists()
-	if isWholeStateDict || !isForLibrary || fit.Check(j.given, j.weights.Tensors).Verdict != finding.FitNotChecked {
+	if isWholeStateDict || !isForLibrary || hf.CheckFit(j.given, j.weights.Tensors).Verdict != diag.FitNotChecked {
 		return
 	}
-	j.note(finding.Finding{
-		Severity: finding.Warning, Code: "config-not-checked", Path: "config.json", Basis: finding.NotChecked,
+	j.note(diag.Diagnostic{
+		Severity: diag.Warning, Code: "config-not-checked", Path: "config.json", Basis: diag.NotChecked,
 		Message: "config.json is carried over, but only a part of the state dict is selected.",
 		Fix:     "Load it with the class of that part: transformers fills missing weights with random values.",
 	})

@@ -5,10 +5,9 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/internal/assemble"
-	"depickle/core/internal/report/ask"
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 	"depickle/internal/option"
@@ -41,22 +40,22 @@ func (j *job) salvage(wasCut bool) error {
 	case len(lost) == len(j.weights.Tensors):
 		return fmt.Errorf("no tensor survives, and %s cannot be written: %w", human.Clip(lost[0].Name, 200), lost[0].Err())
 	case len(lost) > 0 && !j.options.Salvage:
-		err := finding.Problemf(finding.CodeOf(lost[0].Err()),
+		err := diag.Errorf(diag.CodeOf(lost[0].Err()),
 			"Get the file again from its source. If the save was interrupted, export what survives (--salvage).",
 			"the archive is incomplete: the storage is missing for %s", human.List(namesOf(lost), 3))
-		return ask.With(err, ask.For(option.Salvage))
+		return diag.Asking(err, diag.Ask(option.Salvage))
 	case len(lost) > 0:
 		j.weights.Tensors = slices.DeleteFunc(j.weights.Tensors, isLost)
 		j.lost = lost
-		j.note(finding.Finding{
-			Severity: finding.Warning, Code: "salvaged",
+		j.note(diag.Diagnostic{
+			Severity: diag.Warning, Code: "salvaged",
 			Message: fmt.Sprintf("Only what survives is written, and nothing is filled in for %s: %s.",
 				human.Count(len(lost), "lost tensor"), human.List(namesOf(lost), 8)),
 			Fix: "Take those from an earlier checkpoint, if you have one.",
 		})
 	case wasCut:
-		j.note(finding.Finding{
-			Severity: finding.Info, Code: "salvaged",
+		j.note(diag.Diagnostic{
+			Severity: diag.Info, Code: "salvaged",
 			Message: "The file is cut short, but these tensors all survive. What is lost lay after them.",
 		})
 	}

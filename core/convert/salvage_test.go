@@ -8,13 +8,13 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // salvaged returns the hashes of what a salvage would write, and nil if it is refused.
-func salvaged(t *testing.T, name string, data []byte) (hashes map[string]string, verdict finding.FitVerdict) {
+func salvaged(t *testing.T, name string, data []byte) (hashes map[string]string, verdict diag.FitVerdict) {
 	t.Helper()
 	planned, _, err := plan(t, convert.Options{Salvage: true}, source.Bytes(name, data))
 	if err != nil {
@@ -41,7 +41,7 @@ func TestEveryCutGivesTrueTensorsOrNone(t *testing.T) {
 					t.Fatalf("%s cut at %d: %s is not PyTorch's", name, size, tensor)
 				}
 			}
-			if isPart := len(hashes) > 0 && len(hashes) < len(c.Tensors); isPart != (verdict == finding.DoesNotFit) {
+			if isPart := len(hashes) > 0 && len(hashes) < len(c.Tensors); isPart != (verdict == diag.DoesNotFit) {
 				t.Fatalf("%s cut at %d: %d tensors, and the fit is %q", name, size, len(hashes), verdict)
 			}
 		}
@@ -72,7 +72,7 @@ func TestSalvageConfirmsChecksums(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, err := planned.Write(t.Context(), source.Dir(t.TempDir())); finding.CodeOf(err) != "bad-checksum" {
+	if _, err := planned.Write(t.Context(), source.Dir(t.TempDir())); diag.CodeOf(err) != "bad-checksum" {
 		t.Errorf("got %v", err)
 	}
 }
@@ -89,7 +89,7 @@ func TestOneCutShardLosesOnlyItsOwnEnd(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if fit := planned.Fit; fit.Verdict != finding.DoesNotFit || len(fit.Missing) != 1 || planned.Tensors != len(c.Tensors())-1 {
+	if fit := planned.Fit; fit.Verdict != diag.DoesNotFit || len(fit.Missing) != 1 || planned.Tensors != len(c.Tensors())-1 {
 		t.Errorf("%d of %d tensors, %+v", planned.Tensors, len(c.Tensors()), fit)
 	}
 }

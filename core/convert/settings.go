@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/export"
+	"depickle/core/internal/export"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 )

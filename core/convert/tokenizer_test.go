@@ -13,11 +13,11 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/internal/model/tokenizer"
+	"depickle/core/internal/export"
+	"depickle/core/internal/tokenizer"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // A published model is a conversion that has been written.
@@ -25,7 +25,7 @@ type published struct {
 	*export.Plan
 	t        *testing.T
 	dir      string
-	findings map[string]finding.Finding
+	findings map[string]diag.Diagnostic
 }
 
 func publish(t *testing.T, options convert.Options, files ...source.File) published {
@@ -34,7 +34,7 @@ func publish(t *testing.T, options convert.Options, files ...source.File) publis
 	if err != nil {
 		t.Fatal(err)
 	}
-	out := published{Plan: p, t: t, dir: filepath.Join(t.TempDir(), "out"), findings: map[string]finding.Finding{}}
+	out := published{Plan: p, t: t, dir: filepath.Join(t.TempDir(), "out"), findings: map[string]diag.Diagnostic{}}
 	for _, f := range findings {
 		out.findings[f.Code] = f
 	}
@@ -94,7 +94,7 @@ func TestACharacterModelGetsItsTable(t *testing.T) {
 	alone := publish(t, convert.Options{}, loose(t, "texts/characters/ckpt.pt")...)
 	missing := alone.findings["no-tokenizer"]
 	namesTheFile := strings.Contains(missing.Fix, "data/counting/meta.pkl")
-	if missing.Severity != finding.Warning || !namesTheFile || strings.Contains(alone.Snippet, "Tokenizer") {
+	if missing.Severity != diag.Warning || !namesTheFile || strings.Contains(alone.Snippet, "Tokenizer") {
 		t.Errorf("without its table the finding is %+v, and the lines are\n%s", missing, alone.Snippet)
 	}
 
@@ -113,7 +113,7 @@ func TestGPT2sVocabularyIsAssumedAndCanBeOverridden(t *testing.T) {
 	p := publish(t, convert.Options{}, model...)
 	p.encodes("texts/padded")
 	p.holds("generation_config.json", `{"bos_token_id": 50256, "eos_token_id": 50256, "max_new_tokens": 256}`)
-	if assumed := p.findings["assumed-tokenizer"]; assumed.Basis != finding.Heuristic || assumed.Question == nil {
+	if assumed := p.findings["assumed-tokenizer"]; assumed.Basis != diag.Heuristic || assumed.Question == nil {
 		t.Errorf("the assumption is %+v", assumed)
 	}
 	for _, options := range []convert.Options{{Tokenizer: "none"}, {Plain: true}} {
@@ -133,7 +133,7 @@ func TestGPT2sVocabularyIsAssumedAndCanBeOverridden(t *testing.T) {
 	}
 
 	for choice, code := range map[string]string{"gpt2": "tokenizer-too-large", "bert": "bad-option"} {
-		if _, _, err := plan(t, convert.Options{Tokenizer: choice}, loose(t, "texts/characters/ckpt.pt")...); finding.CodeOf(err) != code {
+		if _, _, err := plan(t, convert.Options{Tokenizer: choice}, loose(t, "texts/characters/ckpt.pt")...); diag.CodeOf(err) != code {
 			t.Errorf("%s gives %v, want %s", choice, err, code)
 		}
 	}
@@ -185,7 +185,7 @@ func TestMoreTokensThanRowsGetAWarning(t *testing.T) {
 		"carried":   {files: []string{"texts/characters/ckpt.pt", "vocabularies/json-qwen"}},
 		"unchanged": {convert.Options{Plain: true}, []string{"texts/characters/ckpt.pt", "vocabularies/pair-gpt2"}},
 	} {
-		if p := publish(t, test.options, loose(t, test.files...)...); p.findings["tokenizer-too-large"].Severity != finding.Warning {
+		if p := publish(t, test.options, loose(t, test.files...)...); p.findings["tokenizer-too-large"].Severity != diag.Warning {
 			t.Errorf("%s: the findings are %v", name, p.findings)
 		}
 	}

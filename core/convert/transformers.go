@@ -6,12 +6,11 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/export"
+	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/transform"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
 )
 
 // modelRecipe writes a model of a known family as the folder that transformers loads.
@@ -45,7 +44,7 @@ func (j *job) modelRecipe(ctx context.Context, layout model.Layout) (*export.Rec
 
 func entryOf(t model.Tensor) export.Entry {
 	named := tensor.Named{Name: t.Name, Tensor: t.Source}
-	if t.Transform == (transform.Transpose{}) { // Programs that read a plan's entries know a transpose by this field.
+	if t.Transform == (tensor.Transpose{}) { // Programs that read a plan's entries know a transpose by this field.
 		return export.Entry{Named: named, Transpose: true}
 	}
 	return export.Entry{Named: named, Transform: t.Transform}
@@ -69,7 +68,7 @@ func withHead(r export.Recipe, m *model.Model, tied bool) *export.Recipe {
 		}
 		r.Changes = append(r.Changes, left)
 	default:
-		r.Entries = append(r.Entries, export.Entry{Named: tensor.Named{Name: family.Head, Tensor: m.Head.Tensor}})
+		r.Entries = append(r.Entries, export.Entry{Named: tensor.Named{Name: hf.Head, Tensor: m.Head.Tensor}})
 		change(&r, export.Kept, "the head",
 			"The head is not tied to the embedding, so it is written, with tie_word_embeddings set to false.", head)
 	}

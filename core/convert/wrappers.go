@@ -4,10 +4,10 @@ import (
 	"context"
 	"fmt"
 
-	"depickle/core/finding"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
-	"depickle/core/internal/model/family"
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -19,11 +19,11 @@ func (j *job) unwrap(ctx context.Context) {
 	case j.wantsTransformers() || model.IsConfigured(ctx, j.checkpoint, unwrapped):
 		j.weights, j.unwrapped = unwrapped, renamed
 	default:
-		j.note(finding.Finding{
-			Severity: finding.Warning, Code: "wrapped-names", Path: human.Clip(renamed[0].Name, 300),
+		j.note(diag.Diagnostic{
+			Severity: diag.Warning, Code: "wrapped-names", Path: human.Clip(renamed[0].Name, 300),
 			Message: fmt.Sprintf("The names of %s hold a wrapper's step, such as %q. They are kept, "+
 				"and the plain model will not load them.",
-				human.Count(len(renamed), "tensor"), family.WrapperIn(renamed[0].Name)),
+				human.Count(len(renamed), "tensor"), hf.WrapperIn(renamed[0].Name)),
 			Fix: "Add the model's config.json, and those steps are removed. Or load it into a model that is wrapped in the same way.",
 		})
 	}
@@ -32,8 +32,8 @@ func (j *job) unwrap(ctx context.Context) {
 	}
 	j.weights, j.outside = model.Inside(j.checkpoint, j.weights)
 	if len(j.outside) > 0 {
-		j.note(finding.Finding{
-			Severity: finding.Warning, Code: "outside-the-model",
+		j.note(diag.Diagnostic{
+			Severity: diag.Warning, Code: "outside-the-model",
 			Message: "These lie beside the model in the module that trained it, and are left out: " +
 				human.List(namesOf(j.outside), 4) + ".",
 			Fix: "If one of them is a head that you trained, export the weights as they are too.",

@@ -8,10 +8,8 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"depickle/core/finding"
-	"depickle/core/internal/report/ask"
+	"depickle/internal/diag"
 	"depickle/internal/option"
-	"depickle/internal/rival"
 )
 
 // Dir returns a sink that writes into a folder, making it if need be. Files have
@@ -28,9 +26,9 @@ type dirSink struct {
 
 func (d *dirSink) Create(name string, _ int64) (Output, error) {
 	if name != filepath.Base(name) || !filepath.IsLocal(name) {
-		return nil, finding.Problemf("bad-name", "Rename the file.", "%q cannot name an output", name)
+		return nil, diag.Errorf("bad-name", "Rename the file.", "%q cannot name an output", name)
 	}
-	if err := d.refuseTaken(name, rival.Of(name)); err != nil {
+	if err := d.refuseTaken(name, ConflictingName(name)); err != nil {
 		return nil, err
 	}
 	if d.staging == "" {
@@ -97,7 +95,7 @@ func (d *dirSink) publishAll() (published []string, err error) {
 		if err := publish(output.path, filepath.Join(d.path, output.name)); err != nil {
 			return published, err
 		}
-		published, rivals = append(published, output.name), append(rivals, rival.Of(output.name))
+		published, rivals = append(published, output.name), append(rivals, ConflictingName(output.name))
 	}
 	return published, d.refuseTaken(rivals...)
 }
@@ -133,21 +131,21 @@ func (d *dirSink) explain(err error) error {
 	case !ok:
 		return err
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
-		return finding.Problemf("no-space", "Free some space or choose another disk.", "there is no space left for %s", d.path)
+		return diag.Errorf("no-space", "Free some space or choose another disk.", "there is no space left for %s", d.path)
 	case errors.Is(err, syscall.EFBIG):
-		return ask.With(finding.Problemf("file-too-large",
+		return diag.Asking(diag.Errorf("file-too-large",
 			"Write smaller files (--max-shard-size 2GB), or choose another disk. FAT32 holds 4 GB in one.",
-			"a file in %s would be larger than its disk or a limit on file sizes allows", d.path), ask.For(option.MaxShardSize))
+			"a file in %s would be larger than its disk or a limit on file sizes allows", d.path), diag.Ask(option.MaxShardSize))
 	case errors.Is(err, fs.ErrNotExist) && d.staging != "":
-		return finding.Problemf("folder-gone", "Run it again, and leave the folder in place until it is done.",
+		return diag.Errorf("folder-gone", "Run it again, and leave the folder in place until it is done.",
 			"%s was deleted or moved while it was being written", d.path)
 	}
 	return cmp.Or(explainTooManyOpen(err),
-		finding.Problemf("unwritable", "Choose a folder that you can write to.", "cannot write to %s: %v", d.path, cause))
+		diag.Errorf("unwritable", "Choose a folder that you can write to.", "cannot write to %s: %v", d.path, cause))
 }
 
 func errExists(path string) error {
-	return finding.Problemf("output-exists", "Choose another folder or move that file: nothing is overwritten.", "%s exists already", path)
+	return diag.Errorf("output-exists", "Choose another folder or move that file: nothing is overwritten.", "%s exists already", path)
 }
 
 type dirOutput struct {

@@ -12,7 +12,7 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/lists"
 )
 
@@ -49,7 +49,7 @@ func TestOneFolderNeverGetsTwoModels(t *testing.T) {
 		}
 		_, late := Dir(dir).Create(order[1], 1)
 		for _, err := range []error{late, errors.Join(racing.Commit(), racing.Discard())} {
-			if finding.CodeOf(err) != "output-exists" || !slices.Equal(namesIn(dir), order[:1]) {
+			if diag.CodeOf(err) != "output-exists" || !slices.Equal(namesIn(dir), order[:1]) {
 				t.Errorf("%s after %s gives %v and leaves %q", order[1], order[0], err, namesIn(dir))
 			}
 		}
@@ -82,7 +82,7 @@ func TestAFolderThatIsDeletedMeanwhile(t *testing.T) {
 	}
 	_, created := sink.Create("b", 1)
 	for _, err := range []error{created, sink.Commit()} {
-		if finding.CodeOf(err) != "folder-gone" {
+		if diag.CodeOf(err) != "folder-gone" {
 			t.Errorf("got %v", err)
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // maxFiles keeps a mistyped path, such as a home folder, from looking like a hang.
@@ -50,7 +50,7 @@ func (l *listing) addPath(path string) error {
 	case info.IsDir():
 		return l.addFolder(name, path)
 	}
-	return finding.Problemf("not-a-file", "Save it to a file first: a checkpoint is not read front to back.",
+	return diag.Errorf("not-a-file", "Save it to a file first: a checkpoint is not read front to back.",
 		"%s is a pipe or a device", path)
 }
 
@@ -77,7 +77,7 @@ func (l *listing) addFolder(name, path string) error {
 
 func (l *listing) add(name, path string, info fs.FileInfo) error {
 	if len(l.files) == maxFiles {
-		return finding.Problemf("too-many-files", "Give the checkpoint's own folder.", "there are more than %d files", maxFiles)
+		return diag.Errorf("too-many-files", "Give the checkpoint's own folder.", "there are more than %d files", maxFiles)
 	}
 	file := &diskFile{handle: handle{path: path}, listed: info}
 	l.files, l.disk = append(l.files, File{Name: name, Size: info.Size(), ReaderAt: file}), append(l.disk, file)
@@ -123,8 +123,8 @@ func explainRead(err error) error {
 	case !ok:
 		return err
 	case errors.Is(err, fs.ErrNotExist):
-		return finding.Problemf("not-found", "Check the path.", "%s does not exist", failed.Path)
+		return diag.Errorf("not-found", "Check the path.", "%s does not exist", failed.Path)
 	}
 	return cmp.Or(explainTooManyOpen(err),
-		finding.Problemf("unreadable", "Check the path and its permissions.", "%s cannot be read: %v", failed.Path, failed.Err))
+		diag.Errorf("unreadable", "Check the path and its permissions.", "%s cannot be read: %v", failed.Path, failed.Err))
 }

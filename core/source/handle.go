@@ -8,7 +8,7 @@ import (
 	"sync"
 	"syscall"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // maxIdle is how many files stay open between reads or writes. A run has a file for
@@ -108,6 +108,6 @@ func explainTooManyOpen(err error) error {
 	if !errors.Is(err, syscall.EMFILE) && !errors.Is(err, syscall.ENFILE) {
 		return nil
 	}
-	return finding.Problemf("too-many-open-files", "Raise the limit (ulimit -n 1024), or close other programs.",
+	return diag.Errorf("too-many-open-files", "Raise the limit (ulimit -n 1024), or close other programs.",
 		"the system allows no more open files")
 }

@@ -7,7 +7,7 @@ import (
 	"errors"
 	"io"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // A File is an input, or an output that is read back. Reads may be concurrent.
@@ -25,10 +25,10 @@ func Bytes(name string, data []byte) File {
 }
 
 // ErrChanged reports a file that no longer holds what it held when it was opened.
-var ErrChanged error = &finding.Problem{
-	Code:  "file-changed",
-	Cause: "the file changed or was moved after it was opened",
-	Fix:   "Wait until whatever writes it has finished, then open it again.",
+var ErrChanged error = &diag.Diagnostic{
+	Code:    "file-changed",
+	Message: "the file changed or was moved after it was opened",
+	Fix:     "Wait until whatever writes it has finished, then open it again.",
 }
 
 // Fill reads exactly len(p) bytes at offset. The range has to lie within Size.

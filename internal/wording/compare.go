@@ -4,8 +4,7 @@ import (
 	"cmp"
 	"strings"
 
-	"depickle/core/compare"
-	"depickle/core/tensor"
+	"depickle/core"
 	"depickle/internal/human"
 )
 
@@ -18,20 +17,20 @@ const (
 )
 
 // Difference says how a tensor differs.
-func Difference(t compare.Tensor) string {
-	form := func(f *compare.Form) string { return f.DType + " " + tensor.Shape(f.Shape).String() }
+func Difference(t core.ComparedTensor) string {
+	form := func(f *core.TensorForm) string { return f.DType + " " + core.Shape(f.Shape).String() }
 	switch t.Status {
-	case compare.Equal:
+	case core.TensorEqual:
 		return "identical"
-	case compare.Unread:
+	case core.TensorUnread:
 		return "not compared"
-	case compare.OnlyInA:
+	case core.TensorOnlyInA:
 		return "only in A: " + form(t.A)
-	case compare.OnlyInB:
+	case core.TensorOnlyInB:
 		return "only in B: " + form(t.B)
-	case compare.Reshaped:
+	case core.TensorReshaped:
 		return form(t.A) + " → " + form(t.B)
-	case compare.Retyped:
+	case core.TensorRetyped:
 		return t.A.DType + " → " + t.B.DType
 	default:
 		return human.Int(t.Differing) + " of " + human.Count(t.Elements, "value") + " changed"
@@ -39,13 +38,13 @@ func Difference(t compare.Tensor) string {
 }
 
 // SettingValues spells both sides in about so many characters each, and so that they look different.
-func SettingValues(s compare.Setting, most int) (a, b string) {
+func SettingValues(s core.ComparedSetting, most int) (a, b string) {
 	absent := new("(absent)")
 	return human.Contrast(*cmp.Or(s.A, absent), *cmp.Or(s.B, absent), most)
 }
 
 // SettingNote says how much a changed setting weighs, or nothing.
-func SettingNote(s compare.Setting) string {
+func SettingNote(s core.ComparedSetting) string {
 	var notes []string
 	if s.Model {
 		notes = append(notes, "changes the model")

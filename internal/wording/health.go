@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/ghost"
+	"depickle/core"
 	"depickle/internal/human"
 )
 
@@ -18,7 +18,7 @@ const (
 )
 
 // Snapshot lists what the trainer recorded.
-func Snapshot(g *ghost.Report) []Fact {
+func Snapshot(g *core.GhostReport) []Fact {
 	best := Fact{"Best validation loss", Unknown}
 	if g.Best != nil {
 		best = Fact{"Best " + g.Best.Metric, human.Digits(g.Best.Value, 4)}
@@ -43,7 +43,7 @@ func UnlessAbsent(absent []string, key, value string) string {
 }
 
 // Evidence lists what sway's rule saw.
-func Evidence(g *ghost.Report) []Fact {
+func Evidence(g *core.GhostReport) []Fact {
 	e := g.Evidence
 	notFinite := Fact{"Means not finite", human.Int(e.NonFinite) + " of " + human.Int(len(g.PerParam))}
 	if e.Layers == 0 {
@@ -62,7 +62,7 @@ func Evidence(g *ghost.Report) []Fact {
 }
 
 // Logged spells one point of a curve.
-func Logged(p ghost.Point) string {
+func Logged(p core.GhostPoint) string {
 	value := "NaN or Inf"
 	if p.Value.Finite() {
 		value = human.Figure(p.Value)

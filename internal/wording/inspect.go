@@ -4,7 +4,7 @@ import (
 	"cmp"
 
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -17,18 +17,18 @@ func Tie(t core.TensorInfo) string {
 }
 
 // Calls says how often a pickle uses a class or function.
-func Calls(g finding.Global) string {
+func Calls(g diag.Global) string {
 	switch {
 	case !g.Called:
 		return human.Count(g.Count, "mention") + ", never called"
-	case g.Class == finding.Dangerous && len(g.Uses) < g.Count:
+	case g.Class == diag.Dangerous && len(g.Uses) < g.Count:
 		return human.Count(g.Count, "call") + ", of which the first " + human.Int(len(g.Uses)) + " are shown"
 	}
 	return human.Count(g.Count, "call")
 }
 
 // Place says where the result of a call goes.
-func Place(u finding.Use) string {
+func Place(u diag.Use) string {
 	if u.Discarded {
 		return "its result is thrown away"
 	}

@@ -3,7 +3,7 @@ package wording
 import (
 	"cmp"
 
-	"depickle/core/lora"
+	"depickle/core"
 	"depickle/internal/human"
 )
 
@@ -11,7 +11,7 @@ import (
 type Module struct{ Name, Kind, Rank, Scale string }
 
 // ModuleOf words a module of a report.
-func ModuleOf(r *lora.Report, m lora.Module) Module {
+func ModuleOf(r *core.LoRAReport, m core.LoRAModule) Module {
 	cells := Module{Name: m.Name, Kind: m.Kind, Rank: Unknown, Scale: cmp.Or(m.Formula, Unknown)}
 	if len(r.Adapters) > 1 {
 		cells.Name += " (" + m.Adapter + ")"
@@ -26,7 +26,7 @@ func ModuleOf(r *lora.Report, m lora.Module) Module {
 }
 
 // Update spells a value of a heat map.
-func Update(h *lora.HeatMap, value float64) string {
+func Update(h *core.LoRAHeatMap, value float64) string {
 	if h.Relative {
 		return human.Percent(value)
 	}
@@ -40,6 +40,6 @@ type Keys struct {
 }
 
 // Unmatched lists the keys for each reason.
-func Unmatched(m *lora.Match) []Keys {
+func Unmatched(m *core.LoRAMatch) []Keys {
 	return []Keys{{"missing from the adapter", m.Missing}, {"not in the model", m.Unexpected}, {"of another shape", m.Mismatched}}
 }

@@ -1,7 +1,7 @@
 package browser
 
 import (
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -45,7 +45,7 @@ func (a Abilities) Refuse(size int64) error {
 	if limit == 0 || size <= limit {
 		return nil
 	}
-	return finding.Problemf("too-large", a.wayOut(), "the output needs %s of storage, but "+reason, human.Bytes(size), human.Bytes(limit))
+	return diag.Errorf("too-large", a.wayOut(), "the output needs %s of storage, but "+reason, human.Bytes(size), human.Bytes(limit))
 }
 
 func (a Abilities) wayOut() string {

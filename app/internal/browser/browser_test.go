@@ -7,7 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestExtentsActLikeAFile(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"syscall/js"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // maxFiles keeps a stray drop, such as a home folder, from looking like a hang.
@@ -41,13 +41,13 @@ type listing struct {
 }
 
 func (l *listing) result(err error) Dropped {
-	_, explained := errors.AsType[*finding.Problem](err)
+	_, explained := errors.AsType[*diag.Diagnostic](err)
 	switch {
 	case explained:
 	case err != nil:
-		err = finding.Problemf("unreadable", "Try “Choose files” or “Choose folder”.", "the browser could not list what was dropped: %v", err)
+		err = diag.Errorf("unreadable", "Try “Choose files” or “Choose folder”.", "the browser could not list what was dropped: %v", err)
 	case len(l.files) == 0:
-		err = finding.Problemf("no-files", "Browsers pass over symbolic links, which a model cache is made of. Drop the files themselves, or use the command line.",
+		err = diag.Errorf("no-files", "Browsers pass over symbolic links, which a model cache is made of. Drop the files themselves, or use the command line.",
 			"there is no file in that folder")
 	default:
 		return Dropped{Files: l.files}
@@ -168,7 +168,7 @@ func (l *listing) addChild(name string, child js.Value) (err error) {
 
 func (l *listing) add(name string, blob js.Value) error {
 	if len(l.files) == maxFiles {
-		return finding.Problemf("too-many-files", "Give the checkpoint's own folder.", "there are more than %d files", maxFiles)
+		return diag.Errorf("too-many-files", "Give the checkpoint's own folder.", "there are more than %d files", maxFiles)
 	}
 	l.files = append(l.files, File{ID: l.page.keep(blob), Name: name, Size: sizeOf(blob)})
 	return nil

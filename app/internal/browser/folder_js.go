@@ -5,9 +5,8 @@ import (
 	"sync"
 	"syscall/js"
 
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/rival"
+	"depickle/internal/diag"
 )
 
 const folderBufferSize = 4 << 20
@@ -33,7 +32,7 @@ type folderFile struct {
 }
 
 func (d *pickedFolder) create(name string, size int64) (_ placedFile, err error) {
-	if err := d.refuseTaken(name, rival.Of(name)); err != nil {
+	if err := d.refuseTaken(name, source.ConflictingName(name)); err != nil {
 		return nil, err
 	}
 	f := &folderFile{folder: d, name: name}
@@ -94,15 +93,15 @@ func (d *pickedFolder) remove() error {
 
 func (d *pickedFolder) explain(err error) error {
 	switch name := d.handle.Get("name").String(); {
-	case err == nil || finding.CodeOf(err) != "":
+	case err == nil || diag.CodeOf(err) != "":
 		return err
 	case threw(err, "NotFoundError"):
-		return finding.Problemf("folder-gone", "Choose a folder again, and leave it in place until the job is done.",
+		return diag.Errorf("folder-gone", "Choose a folder again, and leave it in place until the job is done.",
 			"the folder %s was deleted or moved", name)
 	case threw(err, "QuotaExceededError"):
-		return finding.Problemf("no-space", "Free some space or choose another disk.", "there is no space left in the folder %s", name)
+		return diag.Errorf("no-space", "Free some space or choose another disk.", "there is no space left in the folder %s", name)
 	default:
-		return finding.Problemf("unwritable", "Choose a folder that you can write to, on a disk that has room.", "cannot write to the folder %s: %v", name, err)
+		return diag.Errorf("unwritable", "Choose a folder that you can write to, on a disk that has room.", "cannot write to the folder %s: %v", name, err)
 	}
 }
 
@@ -159,7 +158,7 @@ func (f *folderFile) Finish() (source.File, error) {
 
 // blob is also the last look at the folder, in which another model may have appeared.
 func (f *folderFile) blob() (js.Value, error) {
-	if err := f.folder.refuseTaken(rival.Of(f.name)); err != nil {
+	if err := f.folder.refuseTaken(source.ConflictingName(f.name)); err != nil {
 		return js.Value{}, err
 	}
 	blob, err := call(f.handle, "getFile")

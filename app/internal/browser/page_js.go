@@ -5,7 +5,7 @@ import (
 	"sync"
 	"syscall/js"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 var document = global.Get("document")
@@ -52,7 +52,7 @@ func (p *Page) Events() <-chan Event { return p.events.out }
 func (p *Page) emit(event Event) { p.events.in <- event }
 
 func (p *Page) fail(code, fix, format string, args ...any) {
-	p.emit(Failed{finding.Problemf(code, fix, format, args...)})
+	p.emit(Failed{diag.Errorf(code, fix, format, args...)})
 }
 
 func (p *Page) handleInput(event js.Value) {

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"syscall/js"
 
-	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/diag"
 )
 
 // Any read from a Blob takes a millisecond, so small ones go through a cache.
@@ -42,7 +42,7 @@ func explainRead(err error) error {
 	if threw(err, "NotReadableError", "NotFoundError", "TypeError", "AbortError") {
 		return source.ErrChanged
 	}
-	return finding.Problemf("unreadable", "Check that the file is still there, then open it again.", "the browser could not read the file: %v", err)
+	return diag.Errorf("unreadable", "Check that the file is still there, then open it again.", "the browser could not read the file: %v", err)
 }
 
 func (b *blobReader) ReadAt(p []byte, offset int64) (int, error) {

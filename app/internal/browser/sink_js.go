@@ -8,8 +8,8 @@ import (
 	"sync"
 	"syscall/js"
 
-	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/loan"
 )
 
@@ -53,7 +53,7 @@ func (s *sink) CreateAround(name string, size int64, loans []loan.Loan) (source.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !fs.ValidPath(name) || name != path.Base(name) || name == "." {
-		return nil, finding.Problemf("bad-name", "Rename the file.", "%q cannot name an output", name)
+		return nil, diag.Errorf("bad-name", "Rename the file.", "%q cannot name an output", name)
 	}
 	for _, file := range s.files {
 		if file.name == name {
@@ -156,19 +156,19 @@ func (s *sink) forget() {
 }
 
 func errExists(name string) error {
-	return finding.Problemf("output-exists", "Choose another folder or move that file: nothing is overwritten.", "%s exists already", name)
+	return diag.Errorf("output-exists", "Choose another folder or move that file: nothing is overwritten.", "%s exists already", name)
 }
 
 // explainStore is for staged outputs and scratch space. Browsers have many names
 // for a full disk, so every failure gets the same advice.
 func explainStore(err error) error {
-	if _, explained := errors.AsType[*finding.Problem](err); explained || err == nil {
+	if _, explained := errors.AsType[*diag.Diagnostic](err); explained || err == nil {
 		return err
 	}
 	fix := "Free some disk space: a download may need room for the output twice. A private window has very little room. " +
 		fixedAbilities().wayOut()
 	if threw(err, "QuotaExceededError") || errors.Is(err, io.ErrShortWrite) {
-		return finding.Problemf("no-space", fix, "the browser has no space left for the output")
+		return diag.Errorf("no-space", fix, "the browser has no space left for the output")
 	}
-	return finding.Problemf("no-space", fix, "the browser could not store the output, most likely for lack of space: %v", err)
+	return diag.Errorf("no-space", fix, "the browser could not store the output, most likely for lack of space: %v", err)
 }

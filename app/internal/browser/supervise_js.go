@@ -4,7 +4,7 @@ import (
 	"strings"
 	"syscall/js"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -111,8 +111,8 @@ func (p *Page) crashed(w *workerHandle, reason string) {
 	first, _, _ := strings.Cut(reason, "\n")
 	switch lower := strings.ToLower(reason); {
 	case strings.Contains(lower, "out of memory"), strings.Contains(lower, "allocation failed"):
-		p.emit(Crashed{finding.Problemf("out-of-memory", fix, "the page's worker ran out of memory")})
+		p.emit(Crashed{diag.Errorf("out-of-memory", fix, "the page's worker ran out of memory")})
 	default:
-		p.emit(Crashed{finding.Problemf("worker-died", fix, "the page's worker stopped (%s)", human.Clip(first, 200))})
+		p.emit(Crashed{diag.Errorf("worker-died", fix, "the page's worker stopped (%s)", human.Clip(first, 200))})
 	}
 }

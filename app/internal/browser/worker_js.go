@@ -7,7 +7,6 @@ import (
 	"syscall/js"
 
 	"depickle/core/source"
-	"depickle/internal/scratch"
 )
 
 // InWorker reports whether this instance of the program is the worker.
@@ -23,7 +22,7 @@ type Request struct {
 
 // Requests returns the page's requests, in order. Call it once, in the worker.
 func Requests() <-chan Request {
-	scratch.Create = createScratch
+	source.CreateScratch = createScratch
 	go func() {
 		if holdLock(host.Get("name").String()) {
 			post(object{"type": "locked"})
@@ -69,7 +68,7 @@ type scratchFile struct {
 	place place
 }
 
-func createScratch(size int64) (scratch.File, error) {
+func createScratch(size int64) (source.Scratch, error) {
 	if bestStore() == Memory && size > memoryLimit {
 		return nil, explainStore(io.ErrShortWrite)
 	}

@@ -10,8 +10,8 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/lora"
-	"depickle/internal/fixture"
+	"depickle/core"
+	"depickle/internal/testing/fixture"
 )
 
 // eachCase opens every case of a job in three ways, none of which may change what follows.
@@ -125,14 +125,14 @@ func TestEveryMerge(t *testing.T) {
 func TestEveryExtractAndLoad(t *testing.T) {
 	for name, job := range map[string]worker.Job{"lora-extract": worker.Extract, "lora-load": worker.Load} {
 		eachCase(t, name, func(s *session, c fixture.Case) {
-			if s.Current.LoRA.Role == lora.RoleNone && c.Lora["ok"] == false {
+			if s.Current.LoRA.Role == core.LoRARoleNone && c.Lora["ok"] == false {
 				if slices.Contains(s.Jobs, worker.Extract) {
 					s.t.Errorf("extracting is offered for %s, which has no adapter", s.Current.Name)
 				}
 				return
 			}
 			if s.open(job); job == worker.Extract {
-				s.set(state.Names, string(lora.NamesKeep))
+				s.set(state.Names, string(core.LoRANamesKeep))
 			}
 			if s.fillIn(c); c.Lora["ok"] == false {
 				s.expect(state.PhaseFailed, job)
@@ -152,7 +152,7 @@ func TestEveryTrainingStateGetsItsVerdict(t *testing.T) {
 			s.shows(`data-testid="ghost-verdict" data-verdict="SKIP"`)
 			return
 		}
-		if s.Current.HasWeights && s.Current.LoRA.Role != lora.RoleAdapter {
+		if s.Current.HasWeights && s.Current.LoRA.Role != core.LoRARoleAdapter {
 			s.open(worker.Health)
 		}
 		s.shows(fmt.Sprintf(`data-testid="ghost-verdict" data-verdict="%s"`, c.Ghost["verdict"]))

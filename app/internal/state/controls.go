@@ -5,7 +5,7 @@ import (
 
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // An Option is a row of the table from which fields are read and controls are built.
@@ -50,12 +50,12 @@ type Choice struct{ Value, Label string }
 // OtherPath is the choice that turns a menu of paths into a field to type one in.
 const OtherPath = "…"
 
-func (o Option) isAskedBy(q finding.Question) bool {
+func (o Option) isAskedBy(q diag.Question) bool {
 	return q.Option == string(o.Field) || q.Option == o.answers
 }
 
 // OptionFor returns the row that answers a job's question.
-func OptionFor(job worker.Job, q finding.Question) (Option, bool) {
+func OptionFor(job worker.Job, q diag.Question) (Option, bool) {
 	for _, o := range options {
 		if slices.Contains(o.Jobs, job) && o.isAskedBy(q) {
 			return o, true
@@ -123,13 +123,13 @@ func (o Option) value(in inputs) string {
 
 func (o Option) isIdle(in inputs) bool { return o.idle != nil && o.idle(in) }
 
-func questionAbout(o Option, r *core.Report) (finding.Question, bool) {
+func questionAbout(o Option, r *core.Report) (diag.Question, bool) {
 	if r != nil {
 		if i := slices.IndexFunc(r.Questions, o.isAskedBy); i >= 0 {
 			return r.Questions[i], true
 		}
 	}
-	return finding.Question{}, false
+	return diag.Question{}, false
 }
 
 func (s *State) choices(o Option, in inputs) []Choice {

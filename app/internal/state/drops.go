@@ -9,7 +9,7 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -51,7 +51,7 @@ func (s *State) listed(event browser.Dropped) {
 	switch {
 	case done.unwanted:
 	case event.Err != nil:
-		s.mishap(finding.Sentence(event.Err.Error()))
+		s.mishap(diag.Sentence(event.Err.Error()))
 	default:
 		s.dropped(event.Files)
 	}

@@ -6,8 +6,6 @@ import (
 
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/ghost"
-	"depickle/core/lora"
 	"depickle/internal/option"
 )
 
@@ -101,9 +99,9 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 	case worker.Inspect:
 		q.Scan = s.Scanning
 	case worker.Health:
-		q.Ghost = ghost.Defaults()
+		q.Ghost = core.GhostDefaults()
 	case worker.Extract:
-		q.LoRA.Names = lora.NamesPEFT
+		q.LoRA.Names = core.LoRANamesPEFT
 	case worker.Generate:
 		q.Run = core.RunOptions{Tokens: defaultTokens, Temperature: core.DefaultRunOptions().Temperature, Seed: s.draws, WithBase: true}
 	default:

@@ -9,7 +9,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func TestMissingFilesCompleteTheCheckpoint(t *testing.T) {

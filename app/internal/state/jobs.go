@@ -9,12 +9,11 @@ import (
 
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/lora"
 	"depickle/internal/human"
 )
 
-func isAdapter(e *worker.Entry) bool { return e.LoRA.Role == lora.RoleAdapter }
-func isFull(e *worker.Entry) bool    { return e.LoRA.Role == lora.RoleFull }
+func isAdapter(e *worker.Entry) bool { return e.LoRA.Role == core.LoRARoleAdapter }
+func isFull(e *worker.Entry) bool    { return e.LoRA.Role == core.LoRARoleFull }
 func isBase(e *worker.Entry) bool    { return e.HasWeights && !isAdapter(e) && !isFull(e) && !e.Merged }
 
 // likeliest returns the checkpoint that a set was probably dropped for: an adapter

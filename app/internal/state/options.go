@@ -5,10 +5,6 @@ import (
 
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/export"
-	"depickle/core/ghost"
-	"depickle/core/lora"
-	"depickle/core/tensor"
 	"depickle/internal/option"
 )
 
@@ -28,8 +24,8 @@ const defaultTokens = 200
 var options = []Option{
 	{
 		Field: Names, Label: "Names", Help: "PEFT loads only its own names.", Jobs: jobs{worker.Extract},
-		Kind: Menu, Choices: []Choice{{string(lora.NamesPEFT), "As PEFT loads them"}, {string(lora.NamesKeep), "Unchanged (MindSpeed)"}},
-		read:    as(word, func(q *worker.Query, names string) { q.LoRA.Names = lora.Names(names) }),
+		Kind: Menu, Choices: []Choice{{string(core.LoRANamesPEFT), "As PEFT loads them"}, {string(core.LoRANamesKeep), "Unchanged (MindSpeed)"}},
+		read:    as(word, func(q *worker.Query, names string) { q.LoRA.Names = core.LoRANames(names) }),
 		offered: always,
 	},
 
@@ -100,14 +96,14 @@ var options = []Option{
 	},
 	{
 		Field: Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: applyingJobs, Kind: Menu,
-		Choices:  []Choice{{"", "Choose…"}, {string(lora.LayoutLinear), "linear: out × in"}, {string(lora.LayoutConv1D), "conv1d: in × out"}},
-		read:     as(word, func(q *worker.Query, layout string) { q.LoRA.Layout = lora.Layout(layout) }),
+		Choices:  []Choice{{"", "Choose…"}, {string(core.LoRALayoutLinear), "linear: out × in"}, {string(core.LoRALayoutConv1D), "conv1d: in × out"}},
+		read:     as(word, func(q *worker.Query, layout string) { q.LoRA.Layout = core.LoRALayout(layout) }),
 		neededBy: "lora-layout", ofPair: true,
 	},
 	{
 		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge, worker.Try},
 		Kind: Proposal, Accept: AcceptRename,
-		read:   as(lora.ParseRename, func(q *worker.Query, rename *lora.Rename) { q.LoRA.Rename = rename }),
+		read:   as(core.ParseRename, func(q *worker.Query, rename *core.Rename) { q.LoRA.Rename = rename }),
 		ofPair: true,
 	},
 
@@ -120,7 +116,7 @@ var options = []Option{
 	{
 		Field: DType, Label: "Precision", Help: "Of floating-point tensors.", Jobs: modelJobs,
 		Kind: Menu, Choices: []Choice{{"", "Unchanged"}, {"F32", "float32"}, {"F16", "float16"}, {"BF16", "bfloat16"}},
-		read:    as(word, func(q *worker.Query, dtype string) { outputOf(q).DType = tensor.DType(dtype) }),
+		read:    as(word, func(q *worker.Query, dtype string) { outputOf(q).DType = core.DType(dtype) }),
 		offered: always,
 	},
 	{
@@ -176,17 +172,17 @@ var options = []Option{
 	// The jobs that only read.
 	{
 		Field: MinSteps, Label: "Fewest steps", Help: "A shorter run fails.", Jobs: jobs{worker.Health},
-		Placeholder: spell(ghost.Defaults().MinSteps), read: as(whole, func(q *worker.Query, n int64) { q.Ghost.MinSteps = n }),
+		Placeholder: spell(core.GhostDefaults().MinSteps), read: as(whole, func(q *worker.Query, n int64) { q.Ghost.MinSteps = n }),
 		offered: always,
 	},
 	{
 		Field: LayerRatio, Label: "Layer ratio", Help: "Flags a layer this far above the lowest.", Jobs: jobs{worker.Health},
-		Placeholder: spell(ghost.Defaults().LayerRatio), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerRatio = x }),
+		Placeholder: spell(core.GhostDefaults().LayerRatio), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerRatio = x }),
 		offered: always,
 	},
 	{
 		Field: LayerFraction, Label: "Flagged share", Help: "More flagged layers fail.", Jobs: jobs{worker.Health},
-		Placeholder: spell(ghost.Defaults().LayerFraction), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerFraction = x }),
+		Placeholder: spell(core.GhostDefaults().LayerFraction), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerFraction = x }),
 		offered: always,
 	},
 	{
@@ -255,10 +251,10 @@ func readyFolder(in inputs) string {
 }
 
 func keepsNames(in inputs) bool {
-	return in.job == worker.Extract && in.fields[Names] == string(lora.NamesKeep)
+	return in.job == worker.Extract && in.fields[Names] == string(core.LoRANamesKeep)
 }
 
-func outputOf(q *worker.Query) *export.Options {
+func outputOf(q *worker.Query) *core.OutputOptions {
 	if q.Job == worker.Convert {
 		return &q.Convert.Options
 	}

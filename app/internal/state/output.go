@@ -8,7 +8,7 @@ import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // An Outcome is how a job that wrote ended.
@@ -94,7 +94,7 @@ func (s *State) focusMistake(mistakes map[Field]string) bool {
 func (s *State) TooLarge() string {
 	if r := s.Report(s.Job); r != nil && r.Plan != nil {
 		if err := s.Abilities.Refuse(r.Plan.OutputBytes - s.Borrowed()); err != nil {
-			return finding.Sentence(err.Error())
+			return diag.Sentence(err.Error())
 		}
 	}
 	return ""

@@ -15,8 +15,8 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/finding"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // commandLineOnly lists the flags that the page has no use for.
@@ -44,7 +44,7 @@ func (s *session) unmetRemedy(page string) string {
 		remedies += " " + f.Fix
 	}
 	for _, flag := range flagsIn(remedies) {
-		if !slices.ContainsFunc(r.Questions, func(q finding.Question) bool { return q.Option == flag }) {
+		if !slices.ContainsFunc(r.Questions, func(q diag.Question) bool { return q.Option == flag }) {
 			return fmt.Sprintf("a remedy names --%s without asking for it: %s", flag, remedies)
 		}
 	}
@@ -216,7 +216,7 @@ func TestRemediesWithoutQuestionsAreCaught(t *testing.T) {
 func TestEveryOptionHasAControl(t *testing.T) {
 	for flag := range optionConstants(t) {
 		offers := func(job worker.Job) bool {
-			_, ok := state.OptionFor(job, finding.Question{Option: flag})
+			_, ok := state.OptionFor(job, diag.Question{Option: flag})
 			return ok
 		}
 		if !slices.Contains(commandLineOnly, flag) && !slices.ContainsFunc(state.JobsWithOptions(), offers) {

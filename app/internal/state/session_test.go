@@ -13,7 +13,7 @@ import (
 	"depickle/app/internal/view"
 	"depickle/app/internal/worker"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // A session is the page without a browser: the real state, views and worker, with

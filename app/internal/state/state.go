@@ -8,7 +8,7 @@ package state
 import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // Host is the part of [browser.Page] that the state drives.
@@ -108,7 +108,7 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	case browser.Crashed:
 		s.crashed(event.Err)
 	case browser.Failed:
-		s.mishap(finding.Sentence(event.Err.Error()))
+		s.mishap(diag.Sentence(event.Err.Error()))
 	case browser.Abilities:
 		s.Abilities = event
 	}

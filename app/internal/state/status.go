@@ -7,11 +7,11 @@ import (
 
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // IsProved reports whether the output is more than an exact copy: a whole model, or no model at all.
-func (o *Outcome) IsProved() bool { return o.Report.Fit == nil || o.Report.Fit.Verdict == finding.Fits }
+func (o *Outcome) IsProved() bool { return o.Report.Fit == nil || o.Report.Fit.Verdict == diag.Fits }
 
 // A Phase is the page's state as scripts see it, in the data-state of its status element.
 type Phase string
@@ -66,7 +66,7 @@ func (s *State) Question() string {
 }
 
 // Asked lists the questions of the visible problem, without those that a finding shows by itself.
-func (s *State) Asked() []finding.Question {
+func (s *State) Asked() []diag.Question {
 	if s.Current == nil || s.Report(s.Job) == nil {
 		return nil
 	}
@@ -74,8 +74,8 @@ func (s *State) Asked() []finding.Question {
 	if s.failure != "" && s.failure != refusal(r) {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(r.Questions), func(q finding.Question) bool {
-		asks := func(f finding.Finding) bool { return f.Question != nil && f.Question.Option == q.Option }
+	return slices.DeleteFunc(slices.Clone(r.Questions), func(q diag.Question) bool {
+		asks := func(f diag.Diagnostic) bool { return f.Question != nil && f.Question.Option == q.Option }
 		return slices.ContainsFunc(r.Findings, asks) && !strings.Contains(refusal(r), "--"+q.Option)
 	})
 }

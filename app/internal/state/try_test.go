@@ -17,8 +17,8 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/core/source"
-	"depickle/internal/fixture"
 	"depickle/internal/option"
+	"depickle/internal/testing/fixture"
 )
 
 // trying opens a case of the family "forward" on "Try it", with a tokenizer.

@@ -12,7 +12,7 @@ import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/state"
 	"depickle/app/internal/view"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 var (

@@ -7,7 +7,7 @@ import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -214,7 +214,7 @@ func (s *State) replied(body []byte) {
 	switch task := s.Task; {
 	case err != nil:
 		s.host.Cancel()
-		s.crashed(finding.Problemf("internal", "That is a fault in depickle. Please report it.", "the worker's answer cannot be read: %v", err))
+		s.crashed(diag.Errorf("internal", "That is a fault in depickle. Please report it.", "the worker's answer cannot be read: %v", err))
 	case s.line.lookup != nil && reply.ID == s.line.lookup.ID:
 		s.lookedUp(reply)
 	case task == nil || reply.ID != task.request.ID: // Nobody waits for it any more.
@@ -296,7 +296,7 @@ func (s *State) crashed(err error) {
 	s.workerGone()
 	s.wanted = ""
 	if busy {
-		s.failure, s.Stopped, s.Scanning, s.Picked = finding.Sentence(err.Error()), true, false, nil
+		s.failure, s.Stopped, s.Scanning, s.Picked = diag.Sentence(err.Error()), true, false, nil
 		s.focus("#" + ProblemID)
 	}
 }

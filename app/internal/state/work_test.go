@@ -10,7 +10,7 @@ import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 func action(name state.Action) browser.Action { return browser.Action{Name: string(name)} }

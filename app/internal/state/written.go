@@ -5,7 +5,7 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // An output can be opened like a drop, to run the very bytes that the user downloads.
@@ -17,7 +17,7 @@ const writtenName = "written"
 func (s *State) CanRun(o *Outcome) bool {
 	source, fit := s.Entry(o.query.Of), o.Report.Fit
 	isModel := o.query.Job == worker.Convert || o.query.Job == worker.Merge
-	return isModel && source != nil && source.MayRun && fit != nil && fit.Verdict == finding.Fits
+	return isModel && source != nil && source.MayRun && fit != nil && fit.Verdict == diag.Fits
 }
 
 func (s *State) runWritten(o *Outcome) {

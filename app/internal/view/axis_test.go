@@ -9,8 +9,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"depickle/core/ghost"
-	"depickle/internal/fixture"
+	"depickle/core"
+	"depickle/internal/testing/fixture"
 )
 
 func labelsOf(ticks []tick) string {
@@ -78,7 +78,7 @@ func TestCurvesOfNoPointsAndOfExtremeSteps(t *testing.T) {
 		t.Error("nothing is drawn as something")
 	}
 	for _, ends := range [][2]int64{{0, 0}, {math.MinInt64, math.MaxInt64}, {math.MaxInt64, math.MaxInt64}, {-5, -5}} {
-		steps, _ := curveAxes([]series{{"Loss", []ghost.Point{{Step: ends[0]}, {Step: ends[1]}}}})
+		steps, _ := curveAxes([]series{{"Loss", []core.GhostPoint{{Step: ends[0]}, {Step: ends[1]}}}})
 		if len(steps.ticks) < 2 || len(steps.ticks) > 7 {
 			t.Errorf("%v has the axis %v", ends, steps)
 		}

@@ -10,19 +10,19 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 	"depickle/internal/wording"
 )
 
 // calls lists what loading the file with pickle would import and run.
-func calls(globals []finding.Global) Node {
-	of := func(class finding.Class) []finding.Global {
-		return lists.Where(globals, func(g finding.Global) bool { return g.Class == class })
+func calls(globals []diag.Global) Node {
+	of := func(class diag.Class) []diag.Global {
+		return lists.Where(globals, func(g diag.Global) bool { return g.Class == class })
 	}
-	dangerous, strange, known := of(finding.Dangerous), of(finding.Unknown), of(finding.Known)
-	list := func(globals []finding.Global) Node {
+	dangerous, strange, known := of(diag.Dangerous), of(diag.Unknown), of(diag.Known)
+	list := func(globals []diag.Global) Node {
 		shown := worker.Abridged(globals)
 		return Group{Ul(Class("calls"), Map(shown, call)), abridged(len(shown))}
 	}
@@ -38,13 +38,13 @@ func calls(globals []finding.Global) Node {
 	)
 }
 
-func call(g finding.Global) Node {
-	t := map[finding.Class]tone{finding.Known: neutral, finding.Unknown: caution, finding.Dangerous: bad}[g.Class]
-	uses := Map(g.Uses, func(u finding.Use) Node { return Li(arguments(u.Args), caption(shorten(u.File)+", "+wording.Place(u))) })
+func call(g diag.Global) Node {
+	t := map[diag.Class]tone{diag.Known: neutral, diag.Unknown: caution, diag.Dangerous: bad}[g.Class]
+	uses := Map(g.Uses, func(u diag.Use) Node { return Li(arguments(u.Args), caption(shorten(u.File)+", "+wording.Place(u))) })
 	return Li(testID("call"), Data("class", string(g.Class)),
 		P(Class("callee"), badge(t, string(g.Class)), Strong(Class("name"), text(g.Name)), Span(Class("caption"), Text(wording.Calls(g)))),
-		If(g.Reason != "", P(text(finding.Sentence(g.Reason)+"."))),
-		If(len(g.Uses) > 0, disclosure("Arguments and places", If(g.Class == finding.Dangerous, Attr("open")), Ul(Class("uses"), uses))),
+		If(g.Reason != "", P(text(diag.Sentence(g.Reason)+"."))),
+		If(len(g.Uses) > 0, disclosure("Arguments and places", If(g.Class == diag.Dangerous, Attr("open")), Ul(Class("uses"), uses))),
 	)
 }
 

@@ -9,7 +9,7 @@ import (
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -69,7 +69,7 @@ func (p plot) column(i, n int, value float64, children ...Node) Node {
 	return El("rect", at("x", left), at("width", width), at("y", top), at("height", 1-top), Group(children))
 }
 
-func isFinite(x float64) bool { return finding.Number(x).Finite() }
+func isFinite(x float64) bool { return diag.Number(x).Finite() }
 
 func legendKey(class, label string) Node { return Li(Span(Class("swatch "+class)), text(label)) }
 
@@ -166,7 +166,7 @@ func (c barChart) table() Node {
 	})))
 }
 
-func histogram(counts []int64, low, high finding.Number) Node {
+func histogram(counts []int64, low, high diag.Number) Node {
 	if !low.Finite() || len(counts) == 0 {
 		return nil
 	}
@@ -180,7 +180,7 @@ func histogram(counts []int64, low, high finding.Number) Node {
 		if count == 0 {
 			continue
 		}
-		from := low + (high-low)*finding.Number(i)/finding.Number(len(counts))
+		from := low + (high-low)*diag.Number(i)/diag.Number(len(counts))
 		height := max(float64(count), p.levels.high/100) // A lone outlier has to show beside a million ordinary values.
 		marks = append(marks, p.column(i, len(counts), height, tooltip(human.Count(count, "value")+" from "+digits(from, 5))))
 	}

@@ -6,7 +6,7 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/compare"
+	"depickle/core"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
@@ -39,7 +39,7 @@ func compareScreen(s *state.State) Node {
 	}
 }
 
-func changedSettings(r *compare.Report) Node {
+func changedSettings(r *core.CompareReport) Node {
 	if len(r.Settings) == 0 {
 		return nil
 	}
@@ -50,7 +50,7 @@ func changedSettings(r *compare.Report) Node {
 	)
 }
 
-func changedSetting(x compare.Setting) Node {
+func changedSetting(x core.ComparedSetting) Node {
 	const mostCharacters = 130
 	t, note := neutral, wording.SettingNote(x)
 	if x.Model {
@@ -60,7 +60,7 @@ func changedSetting(x compare.Setting) Node {
 	return Tr(Td(Class("name"), text(x.Path+" "), If(note != "", badge(t, note))), nameCell(a), nameCell(b))
 }
 
-func tensorGroup(g compare.Group) Node {
+func tensorGroup(g core.CompareGroup) Node {
 	chart := barChart{about: wording.ByLayer, axis: "Layer", spell: percent[float64], inPercent: true}
 	for _, layer := range g.Layers {
 		chart.bars = append(chart.bars, bar{label: layer.Label, value: float64(layer.Relative)})
@@ -75,7 +75,7 @@ func tensorGroup(g compare.Group) Node {
 	)
 }
 
-func tensorDifference(t compare.Tensor) Node {
+func tensorDifference(t core.ComparedTensor) Node {
 	what := Td(text(wording.Difference(t)), caption(t.Note))
 	return Tr(nameCell(t.Name), what, numberCell(scientific(t.Largest)), numberCell(percent(t.Relative)))
 }

@@ -6,12 +6,12 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/lora"
+	"depickle/core"
 )
 
 func convertScreen(s *state.State) Node {
 	return writingScreen(s, "Convert to safetensors", "Convert and verify", controls(s),
-		If(s.Current.LoRA.Role == lora.RoleFull, adaptersInside()))
+		If(s.Current.LoRA.Role == core.LoRARoleFull, adaptersInside()))
 }
 
 func adaptersInside() Node {

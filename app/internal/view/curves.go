@@ -9,14 +9,14 @@ import (
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
 
-	"depickle/core/ghost"
+	"depickle/core"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
 
 type series struct {
 	name   string
-	points []ghost.Point
+	points []core.GhostPoint
 }
 
 // curves draws logged values over the steps: the first series solid, the second dashed.
@@ -40,7 +40,7 @@ func curves(all ...series) Node {
 			about := fmt.Sprintf("Range of every %s values. The line is their mean", human.Int(count))
 			legend = append(legend, legendKey("band "+style+"-band", about))
 		}
-		if bad := slices.IndexFunc(s.points, func(point ghost.Point) bool { return !point.Value.Finite() }); bad >= 0 {
+		if bad := slices.IndexFunc(s.points, func(point core.GhostPoint) bool { return !point.Value.Finite() }); bad >= 0 {
 			step := s.points[bad].Step
 			marks = append(marks, El("text", Class("sign"), at("x", steps.place(float64(step))), at("y", 0), Text("×")))
 			legend = append(legend, Li(Textf("× %s is first NaN or Inf at step %s", s.name, human.Int(step))))
@@ -69,7 +69,7 @@ func curveAxes(all []series) (steps, levels axis) {
 }
 
 // reach returns the lowest and the highest of the values that a point stands for.
-func reach(point ghost.Point) (low, high float64) {
+func reach(point core.GhostPoint) (low, high float64) {
 	if point.Range == nil {
 		return float64(point.Value), float64(point.Value)
 	}
@@ -77,8 +77,8 @@ func reach(point ghost.Point) (low, high float64) {
 }
 
 // curve leaves a gap where a value is not finite. A path takes no percentages, so it has an SVG of its own.
-func curve(steps, levels axis, style string, points []ghost.Point) Node {
-	place := func(point ghost.Point, value float64) string {
+func curve(steps, levels axis, style string, points []core.GhostPoint) Node {
+	place := func(point core.GhostPoint, value float64) string {
 		return fmt.Sprintf("%.1f %.1f", 1000*steps.place(float64(point.Step)), 1000*(1-levels.place(value)))
 	}
 	var line strings.Builder
@@ -103,7 +103,7 @@ func curve(steps, levels axis, style string, points []ghost.Point) Node {
 }
 
 // averaged returns how many logged values a point stands for at most, or 0 if each is drawn.
-func averaged(points []ghost.Point) (count int) {
+func averaged(points []core.GhostPoint) (count int) {
 	for _, point := range points {
 		if point.Range != nil {
 			count = max(count, point.Range.Count)

@@ -11,20 +11,20 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
-var severityTones = map[finding.Severity]tone{finding.Info: neutral, finding.Warning: caution, finding.Error: bad}
+var severityTones = map[diag.Severity]tone{diag.Info: neutral, diag.Warning: caution, diag.Error: bad}
 
 // findings lists a report's remarks, the most serious first. A dangerous call and a misfit have their own banners.
 func findings(s *state.State, r *core.Report) Node {
 	const inView = 6
-	list := slices.DeleteFunc(slices.Clone(r.Findings), func(f finding.Finding) bool { return f.Code == "dangerous-pickle" || isMisfit(f) })
+	list := slices.DeleteFunc(slices.Clone(r.Findings), func(f diag.Diagnostic) bool { return f.Code == "dangerous-pickle" || isMisfit(f) })
 	if len(list) == 0 {
 		return nil
 	}
-	items := func(list []finding.Finding) Node {
-		return Ul(Class("findings"), Map(list, func(f finding.Finding) Node { return oneFinding(s, f) }))
+	items := func(list []diag.Diagnostic) Node {
+		return Ul(Class("findings"), Map(list, func(f diag.Diagnostic) Node { return oneFinding(s, f) }))
 	}
 	if len(list) <= inView+1 {
 		return Div(testID("findings"), items(list))
@@ -33,7 +33,7 @@ func findings(s *state.State, r *core.Report) Node {
 }
 
 // oneFinding tells facts, heuristics and what was not checked apart by a word and by the kind of line.
-func oneFinding(s *state.State, f finding.Finding) Node {
+func oneFinding(s *state.State, f diag.Diagnostic) Node {
 	t := severityTones[f.Severity]
 	basis := cmp.Or(string(f.Basis), "fact")
 	return Li(Class("finding "+string(t)+" "+basis), Data("code", f.Code),
@@ -49,7 +49,7 @@ func oneFinding(s *state.State, f finding.Finding) Node {
 }
 
 // worstTone is that of the first of a report's findings. It is never good: finding no fault proves little.
-func worstTone(list []finding.Finding) tone {
+func worstTone(list []diag.Diagnostic) tone {
 	if len(list) == 0 {
 		return neutral
 	}

@@ -8,20 +8,20 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
-var fitTones = map[finding.FitVerdict]tone{finding.Fits: good, finding.FitNotChecked: neutral, finding.DoesNotFit: caution}
+var fitTones = map[diag.FitVerdict]tone{diag.Fits: good, diag.FitNotChecked: neutral, diag.DoesNotFit: caution}
 
 // fitTone is that of an output: good only if it is no model, or a whole one.
-func fitTone(fit *finding.Fit) tone {
+func fitTone(fit *diag.Fit) tone {
 	if fit == nil {
 		return good
 	}
 	return fitTones[fit.Verdict]
 }
 
-func isMisfit(f finding.Finding) bool { return f.Code == string(finding.DoesNotFit) }
+func isMisfit(f diag.Diagnostic) bool { return f.Code == string(diag.DoesNotFit) }
 
 // wholeness says whether the model is whole. If it is not, the finding that says so is shown here.
 func wholeness(s *state.State, r *core.Report) Node {
@@ -42,8 +42,8 @@ func wholeness(s *state.State, r *core.Report) Node {
 	)
 }
 
-func wholenessInBrief(fit *finding.Fit) string {
-	if fit.Verdict == finding.Fits {
+func wholenessInBrief(fit *diag.Fit) string {
+	if fit.Verdict == diag.Fits {
 		return "The model is whole."
 	}
 	return "Whether the model is whole is not checked."

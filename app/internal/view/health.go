@@ -12,13 +12,11 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/ghost"
-	"depickle/core/lora"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
 
-var verdictTones = map[ghost.Verdict]tone{ghost.Pass: good, ghost.Warn: caution, ghost.Fail: bad, ghost.Error: bad, ghost.Skip: neutral}
+var verdictTones = map[core.GhostVerdict]tone{core.GhostPass: good, core.GhostWarn: caution, core.GhostFail: bad, core.GhostError: bad, core.GhostSkip: neutral}
 
 // healthScreen leads with our own findings. The verdict of sway's rule follows, labelled as the heuristic it is.
 func healthScreen(s *state.State) Node {
@@ -32,7 +30,7 @@ func healthScreen(s *state.State) Node {
 		return Group{problem(s), rule(s, r.Ghost)}
 	}
 	g := r.Ghost
-	if g.Verdict == ghost.Skip && g.History != nil { // The curves are all that there is to see.
+	if g.Verdict == core.GhostSkip && g.History != nil { // The curves are all that there is to see.
 		recorded := card("What the trainer recorded", snapshot(g), findings(s, r), caption(g.Summary), towardsTrying(s))
 		return Group{problem(s), history(g.History), recorded}
 	}
@@ -54,7 +52,7 @@ func towardsTrying(s *state.State) Node {
 	switch {
 	case slices.Contains(s.Jobs, worker.Try):
 		return P(Text(why), button("link", "Score a text", click(state.Show, string(worker.Try)), testID("health-try")))
-	case s.Current.LoRA.Role == lora.RoleAdapter && len(s.Partners(worker.Merge)) == 0:
+	case s.Current.LoRA.Role == core.LoRARoleAdapter && len(s.Partners(worker.Merge)) == 0:
 		return P(Text(why + "Drop its base model to measure that under “Try it”."))
 	}
 	return nil
@@ -74,18 +72,18 @@ func healthInBrief(s *state.State) Node {
 }
 
 // verdictBadge hides a verdict from scripts while it is that of the files or thresholds before.
-func verdictBadge(s *state.State, g *ghost.Report) Node {
+func verdictBadge(s *state.State, g *core.GhostReport) Node {
 	return badge(verdictTones[g.Verdict], string(g.Verdict), If(!s.Outdated(), testID("ghost-verdict")), Data("verdict", string(g.Verdict)))
 }
 
-func snapshot(g *ghost.Report) Node { return facts(factsOf(wording.Snapshot(g))) }
+func snapshot(g *core.GhostReport) Node { return facts(factsOf(wording.Snapshot(g))) }
 
 func factsOf(list []wording.Fact) Node {
 	return Map(list, func(f wording.Fact) Node { return fact(f.Label, f.Value) })
 }
 
 // rule keeps the thresholds on screen even when one of them is why there is no report.
-func rule(s *state.State, g *ghost.Report) Node {
+func rule(s *state.State, g *core.GhostReport) Node {
 	return Section(Class("card heuristic"),
 		Div(Class("heading"), H2(Text(wording.Rule)), basisBadge("heuristic")),
 		P(testID("about-rule"), Text(wording.AboutRule)),
@@ -95,14 +93,14 @@ func rule(s *state.State, g *ghost.Report) Node {
 	)
 }
 
-func ruling(s *state.State, g *ghost.Report) Node {
+func ruling(s *state.State, g *core.GhostReport) Node {
 	return Group{
 		P(Class("ruling"), verdictBadge(s, g), Span(text(g.Reason))),
 		If(g.Score != nil, facts(testID("evidence"), fact("Score", optional(g.Score, figure)), factsOf(wording.Evidence(g)))),
 	}
 }
 
-func layerBars(b *ghost.Bars) Node {
+func layerBars(b *core.GhostBars) Node {
 	if b == nil {
 		return nil
 	}
@@ -113,7 +111,7 @@ func layerBars(b *ghost.Bars) Node {
 	return card("Second moment by layer", testID("layer-bars"), chart.render())
 }
 
-func momentMap(m *ghost.HeatMap) Node {
+func momentMap(m *core.GhostHeatMap) Node {
 	if m == nil {
 		return nil
 	}
@@ -130,7 +128,7 @@ func momentMap(m *ghost.HeatMap) Node {
 
 var faultNames = map[string]string{"nan": "NaN", "inf": "Inf", "zero": "all zero"}
 
-func history(h *ghost.History) Node {
+func history(h *core.GhostHistory) Node {
 	if h == nil {
 		return nil
 	}
@@ -140,14 +138,14 @@ func history(h *ghost.History) Node {
 	))
 }
 
-func parameters(g *ghost.Report) Node {
+func parameters(g *core.GhostReport) Node {
 	if len(g.PerParam) == 0 {
 		return nil
 	}
-	naming := map[ghost.Naming]string{
-		ghost.Recorded: "The names are recorded in the state.",
-		ghost.Inferred: "The names are inferred from the order and shapes of the weights.",
-		ghost.Unnamed:  "The state has only numbers. Drop its weights to get names.",
+	naming := map[core.GhostNaming]string{
+		core.GhostRecorded: "The names are recorded in the state.",
+		core.GhostInferred: "The names are inferred from the order and shapes of the weights.",
+		core.GhostUnnamed:  "The state has only numbers. Drop its weights to get names.",
 	}[g.Naming]
 	return card("Parameters", caption(naming),
 		table("Parameters", []string{">Id", "Name", ">Step", ">‖exp_avg‖", ">Mean exp_avg_sq", ">Elements"}, Map(g.PerParam, parameter)),
@@ -156,7 +154,7 @@ func parameters(g *ghost.Report) Node {
 	)
 }
 
-func parameter(p ghost.Param) Node {
+func parameter(p core.GhostParam) Node {
 	recorded := func(key, value string) Node { return numberCell(wording.UnlessAbsent(p.Absent, key, value)) }
 	return Tr(
 		numberCell(human.Int(p.ID)),
@@ -166,7 +164,7 @@ func parameter(p ghost.Param) Node {
 	)
 }
 
-func provenance(g *ghost.Report) Node {
+func provenance(g *core.GhostReport) Node {
 	same := func(s string) string { return s }
 	return disclosure("What the trainer recorded", facts(
 		fact("State file", g.Source),

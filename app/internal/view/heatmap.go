@@ -10,7 +10,7 @@ import (
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // shades is how many classes heat-0, heat-1, ... the style sheet has.
@@ -99,7 +99,7 @@ func (g layerGrid) render(about string) Node {
 }
 
 // matrixMap draws the mean magnitude of each block of a matrix, with one path for each shade.
-func matrixMap(cells [][]finding.Number) Node {
+func matrixMap(cells [][]diag.Number) Node {
 	if len(cells) == 0 {
 		return nil
 	}

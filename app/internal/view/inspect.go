@@ -9,7 +9,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -19,7 +19,7 @@ func inspectScreen(s *state.State) Node {
 		return Group{problem(s, proposals(s)), pending(s)}
 	}
 	// Calls that need a look come before everything else.
-	suspect := slices.ContainsFunc(r.Globals, func(g finding.Global) bool { return g.Class != finding.Known })
+	suspect := slices.ContainsFunc(r.Globals, func(g diag.Global) bool { return g.Class != diag.Known })
 	hasTensors := r.Summary.Tensors > 0
 	return Group{
 		problemAndProposals(s),

@@ -11,7 +11,6 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/lora"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
@@ -70,7 +69,7 @@ func counterpartMenu(s *state.State, model string) Node {
 	if len(s.Partners(s.Job)) < 2 {
 		return nil
 	}
-	if s.Current.LoRA.Role == lora.RoleAdapter {
+	if s.Current.LoRA.Role == core.LoRARoleAdapter {
 		return partnerMenu(s, model, "Takes the adapter.")
 	}
 	return partnerMenu(s, "Adapter", "Goes into this model.")
@@ -83,7 +82,7 @@ func fit(s *state.State, title string) Node {
 		return nil
 	}
 	r := report.LoRA
-	match := cmp.Or(r.Match, &lora.Match{})
+	match := cmp.Or(r.Match, &core.LoRAMatch{})
 	return card(title, testID("match"),
 		facts(
 			If(r.Match != nil, fact("Matched", human.Int(match.Matched)+" of "+human.Int(match.Total))),
@@ -97,8 +96,8 @@ func fit(s *state.State, title string) Node {
 	)
 }
 
-func inputs(r *lora.Report) Node {
-	return Div(testID("lora-inputs"), Map(r.Inputs, func(in lora.Input) Node { return P(Class("caption"), text(in.String())) }))
+func inputs(r *core.LoRAReport) Node {
+	return Div(testID("lora-inputs"), Map(r.Inputs, func(in core.LoRAInput) Node { return P(Class("caption"), text(in.String())) }))
 }
 
 func keys(k wording.Keys) Node {
@@ -120,16 +119,16 @@ func okTone(ok bool) tone {
 	return bad
 }
 
-func moduleCount(r *lora.Report) string {
+func moduleCount(r *core.LoRAReport) string {
 	if worker.IsAbridged(len(r.Modules)) {
 		return human.Int(len(r.Modules)) + " or more"
 	}
 	return human.Int(len(r.Modules))
 }
 
-func modules(r *lora.Report) Node {
-	measured := slices.ContainsFunc(r.Modules, func(m lora.Module) bool { return m.Norm != nil })
-	relative := slices.ContainsFunc(r.Modules, func(m lora.Module) bool { return m.Relative != nil })
+func modules(r *core.LoRAReport) Node {
+	measured := slices.ContainsFunc(r.Modules, func(m core.LoRAModule) bool { return m.Norm != nil })
+	relative := slices.ContainsFunc(r.Modules, func(m core.LoRAModule) bool { return m.Relative != nil })
 	headings := []string{"Module", "Kind", ">Rank", "Scale"}
 	if measured {
 		headings = append(headings, ">Update’s norm")
@@ -137,14 +136,14 @@ func modules(r *lora.Report) Node {
 	if relative {
 		headings = append(headings, ">Of the base")
 	}
-	return Group{table("Modules", headings, Map(r.Modules, func(m lora.Module) Node {
+	return Group{table("Modules", headings, Map(r.Modules, func(m core.LoRAModule) Node {
 		words := wording.ModuleOf(r, m)
 		return Tr(nameCell(words.Name), cell(words.Kind), numberCell(words.Rank), cell(words.Scale),
 			If(measured, numberCell(optional(m.Norm, figure))), If(relative, numberCell(optional(m.Relative, percent))))
 	})), abridged(len(r.Modules))}
 }
 
-func updateMap(m *lora.HeatMap) Node {
+func updateMap(m *core.LoRAHeatMap) Node {
 	if m == nil {
 		return nil
 	}

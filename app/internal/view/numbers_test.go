@@ -8,8 +8,7 @@ import (
 
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
-	"depickle/core/ghost"
+	"depickle/internal/diag"
 )
 
 func TestNumbersInWords(t *testing.T) {
@@ -34,10 +33,10 @@ func TestNumbersInWords(t *testing.T) {
 func TestChartsOfOddValuesHaveFiniteCoordinates(t *testing.T) {
 	nan := math.NaN()
 	for _, values := range [][]float64{{0}, {0, 0}, {nan}, {nan, 1}, {-3, -3}, {-3, -2}, {2.1, 2.1}, {math.Inf(1), 1e-300}, {math.MaxFloat64, 0}} {
-		chart, points := barChart{spell: figure[float64], threshold: nan}, []ghost.Point{}
+		chart, points := barChart{spell: figure[float64], threshold: nan}, []core.GhostPoint{}
 		for i, value := range values {
 			chart.bars = append(chart.bars, bar{value: math.Abs(value)})
-			points = append(points, ghost.Point{Step: int64(i), Value: finding.Number(value)})
+			points = append(points, core.GhostPoint{Step: int64(i), Value: diag.Number(value)})
 		}
 		var html strings.Builder
 		_ = chart.render().Render(&html)

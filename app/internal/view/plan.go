@@ -9,7 +9,6 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/core"
-	"depickle/core/export"
 	"depickle/internal/human"
 )
 
@@ -56,21 +55,21 @@ func diskNeeded(r *core.Report) Node {
 	return caption(fmt.Sprintf("Writes %s in %s.", human.Bytes(r.Plan.OutputBytes), human.Count(len(r.Plan.Files), "file")))
 }
 
-func plan(s *state.State, p *export.Plan) Node {
+func plan(s *state.State, p *core.Plan) Node {
 	if p == nil {
 		return nil
 	}
 	return card("Plan", testID("plan"),
 		P(Class("lead"), text(fmt.Sprintf("%s: %s, %s from %s.", p.Title, human.Count(p.Tensors, "tensor"), human.Bytes(p.OutputBytes), human.Bytes(p.SourceBytes)))),
 		changes(p),
-		Ul(Class("outputs"), Map(p.Files, func(f export.File) Node { return outputFile(f.Name, f.Size) })),
+		Ul(Class("outputs"), Map(p.Files, func(f core.OutputFile) Node { return outputFile(f.Name, f.Size) })),
 		config(s, p),
 	)
 }
 
 // changes has a line for each change, which opens to the tensors concerned.
-func changes(p *export.Plan) Node {
-	return Ul(Class("changes"), Map(p.Changes, func(c export.Change) Node {
+func changes(p *core.Plan) Node {
+	return Ul(Class("changes"), Map(p.Changes, func(c core.PlanChange) Node {
 		line := Group{Class("change"), Span(Class("kind "+string(c.Kind)), Text(strings.ReplaceAll(string(c.Kind), "-", " "))), Span(text(c.Text))}
 		if c.Count == 0 {
 			return Li(Div(line))
@@ -90,6 +89,6 @@ func outputFile(name string, size int64, children ...Node) Node {
 	return Li(Span(Class("name"), text(name)), Span(Class("caption"), Text(human.Bytes(size))), Group(children))
 }
 
-func config(s *state.State, p *export.Plan) Node {
+func config(s *state.State, p *core.Plan) Node {
 	return If(p.Config != "", disclosure("Show config.json", codeBlock(s, "config", "config.json", p.Config)))
 }

@@ -10,8 +10,8 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/finding"
-	"depickle/core/ghost"
+	"depickle/core"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -51,9 +51,9 @@ func standings(s *state.State, all []worker.Standing) Node {
 }
 
 func lossByStep(s *state.State, sound []worker.Standing, best worker.Standing) Node {
-	var points []ghost.Point
+	var points []core.GhostPoint
 	for _, x := range sound {
-		points = append(points, ghost.Point{Step: *s.Entry(x.Ref).Summary.Step, Value: finding.Number(x.Loss)})
+		points = append(points, core.GhostPoint{Step: *s.Entry(x.Ref).Summary.Step, Value: diag.Number(x.Loss)})
 	}
 	steps, levels := curveAxes([]series{{points: points}})
 	p := plot{about: "Loss against step. The values follow in a table.", axis: "Step", levels: levels, ticks: steps.ticks}

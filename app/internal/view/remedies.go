@@ -8,7 +8,7 @@ import (
 	. "maragu.dev/gomponents/html"
 
 	"depickle/app/internal/state"
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // A flag in brackets may come with values, which its control shows by itself.
@@ -16,13 +16,13 @@ var spelledFlag = regexp.MustCompile(` \(--([a-z-]+)[^)]*\)| --([a-z][a-z-]*)`)
 
 // remedy shows a sentence with a link to the control of each of its questions. The link
 // takes the place of the command line's flag, or else follows the sentence.
-func remedy(s *state.State, sentence string, questions ...finding.Question) Node {
+func remedy(s *state.State, sentence string, questions ...diag.Question) Node {
 	var nodes Group
 	end, unlinked := 0, slices.Clone(questions)
 	for _, at := range spelledFlag.FindAllStringSubmatchIndex(sentence, -1) {
 		flag := string(spelledFlag.ExpandString(nil, "$1$2", sentence, at))
-		isAbout := func(q finding.Question) bool { return q.Option == flag }
-		o, ok := state.OptionFor(s.Job, finding.Question{Option: flag})
+		isAbout := func(q diag.Question) bool { return q.Option == flag }
+		o, ok := state.OptionFor(s.Job, diag.Question{Option: flag})
 		if !ok || !slices.ContainsFunc(questions, isAbout) {
 			continue
 		}
@@ -51,7 +51,7 @@ func linkTo(s *state.State, o state.Option) Node {
 	return button("link", o.Label, click(state.GoTo, string(o.Field)))
 }
 
-func fixOf(s *state.State, f finding.Finding) Node {
+func fixOf(s *state.State, f diag.Diagnostic) Node {
 	if f.Question == nil {
 		return text(f.Fix)
 	}

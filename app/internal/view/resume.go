@@ -8,7 +8,7 @@ import (
 
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/resume"
+	"depickle/core"
 	"depickle/internal/human"
 	"depickle/internal/wording"
 )
@@ -44,7 +44,7 @@ func resumeScreen(s *state.State) Node {
 	}
 }
 
-func mode(m resume.Mode) Node {
+func mode(m core.ResumeMode) Node {
 	possible := badge(bad, "Not possible")
 	if m.OK {
 		possible = badge(good, "Possible")
@@ -68,7 +68,7 @@ func mode(m resume.Mode) Node {
 	)
 }
 
-func partList(parts []resume.PartName) string {
+func partList(parts []core.ResumePartName) string {
 	var list []string
 	for _, name := range parts {
 		list = append(list, string(name))
@@ -76,8 +76,8 @@ func partList(parts []resume.PartName) string {
 	return strings.Join(list, ", ")
 }
 
-func part(p resume.Part) Node {
-	t := map[resume.Status]tone{resume.Present: good, resume.Missing: caution, resume.NotRead: caution, resume.Unreadable: bad}[p.Status]
+func part(p core.ResumePart) Node {
+	t := map[core.ResumeStatus]tone{core.ResumePresent: good, core.ResumeMissing: caution, core.ResumeNotRead: caution, core.ResumeUnreadable: bad}[p.Status]
 	return Tr(cell(string(p.Name)), Td(badge(t, string(p.Status))),
 		Td(Class("wide"), If(p.Source != "", P(Class("name"), text(p.Source))), caption(p.Detail), If(p.Consequence != "", P(text(p.Consequence)))))
 }
@@ -92,8 +92,8 @@ func agreement(agree *bool) Node {
 	return P(badge(bad, wording.Agreement(agree)))
 }
 
-func figures(label string, list []resume.Figure) Node {
-	return table(label, []string{"Figure", ">Value", "From"}, Map(list, func(f resume.Figure) Node {
+func figures(label string, list []core.ResumeFigure) Node {
+	return table(label, []string{"Figure", ">Value", "From"}, Map(list, func(f core.ResumeFigure) Node {
 		return Tr(cell(f.Label), numberCell(f.Text),
 			Td(Class("wide"), P(text(f.Basis)), Map(f.Assumes, func(assumed string) Node { return caption("Assumes: " + assumed) })))
 	}))

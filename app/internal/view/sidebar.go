@@ -12,7 +12,7 @@ import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
-	"depickle/core/lora"
+	"depickle/core"
 	"depickle/internal/human"
 )
 
@@ -40,7 +40,7 @@ func invitation(s *state.State) string {
 	switch {
 	case s.Current.Broken:
 		return "Drop another file"
-	case s.Current.LoRA.Role == lora.RoleAdapter && len(s.Partners(worker.Merge)) == 0:
+	case s.Current.LoRA.Role == core.LoRARoleAdapter && len(s.Partners(worker.Merge)) == 0:
 		return "Drop its base model to merge"
 	case len(s.Entries()) == 1:
 		return "Drop more to compare or merge"

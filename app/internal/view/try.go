@@ -10,8 +10,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
-	"depickle/core/finding"
-	"depickle/core/lora"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -40,7 +39,7 @@ func invitationToRun(s *state.State) Node {
 }
 
 func tryPartnerMenu(s *state.State) Node {
-	if s.Current.LoRA.Role != lora.RoleAdapter {
+	if s.Current.LoRA.Role != core.LoRARoleAdapter {
 		return partnerMenu(s, "Adapter", "Runs beside the base.", state.Choice{Value: state.NoPartner, Label: "None"})
 	}
 	return counterpartMenu(s, "Base model")
@@ -101,7 +100,7 @@ func prose(s string) Node { return Text(human.Prose(s)) }
 // newFindings lists those that opening the model did not bring up already.
 func newFindings(s *state.State, r *core.Report) Node {
 	known := s.Report(worker.Try).Findings
-	return findings(s, &core.Report{Findings: slices.DeleteFunc(slices.Clone(r.Findings), func(f finding.Finding) bool {
-		return slices.ContainsFunc(known, func(other finding.Finding) bool { return other.Code == f.Code })
+	return findings(s, &core.Report{Findings: slices.DeleteFunc(slices.Clone(r.Findings), func(f diag.Diagnostic) bool {
+		return slices.ContainsFunc(known, func(other diag.Diagnostic) bool { return other.Code == f.Code })
 	})})
 }

@@ -9,8 +9,7 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/state"
-	"depickle/core/export"
-	"depickle/core/lora"
+	"depickle/core"
 	"depickle/internal/human"
 )
 
@@ -45,7 +44,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 		),
 		If(!warned, findings(s, r)),
 		card("What was checked", testID("verification"),
-			Ul(Class("checks"), Map(r.Verification.Checks, func(c export.Check) Node {
+			Ul(Class("checks"), Map(r.Verification.Checks, func(c core.Proof) Node {
 				return Li(good.icon(), Div(P(Strong(text(c.Title))), P(Class("caption"), text(c.Detail))))
 			})),
 			P(Class("sizes"), text(r.Verification.Sizes)),
@@ -78,7 +77,7 @@ func downloadAll(o *state.Outcome) string {
 	return fmt.Sprintf("Download all %d files (%s)", len(o.Outputs), size)
 }
 
-func rounding(r *lora.Report) Node {
+func rounding(r *core.LoRAReport) Node {
 	if r == nil || r.Rounding == nil {
 		return nil
 	}

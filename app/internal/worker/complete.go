@@ -6,9 +6,9 @@ import (
 	"regexp"
 	"slices"
 
+	"depickle/core"
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/lora"
+	"depickle/internal/diag"
 )
 
 // loose is the folder of files that were given by themselves.
@@ -80,7 +80,7 @@ func (s *set) parts() int {
 // canJoin is false for a file that is wrong or broken. Among sound ones, its error would go unseen.
 func (s *set) canJoin() bool {
 	c := s.checkpoints[0]
-	if c.Main != nil || finding.CodeOf(c.Err()) == "tokenizer-file" {
+	if c.Main != nil || diag.CodeOf(c.Err()) == "tokenizer-file" {
 		return true
 	}
 	return !slices.ContainsFunc(c.Parts, func(p *checkpoint.Part) bool { return p.Err != nil }) &&
@@ -92,7 +92,7 @@ func (s *set) canJoin() bool {
 // areRivals reports that the training state of a cannot be that of b: b has its own,
 // or it is dlm's, which goes with an adapter, and b is a whole model.
 func areRivals(a, b *checkpoint.Checkpoint) bool {
-	if a.Part("training_state.pt") != nil && b.Main != nil && lora.Identify(b).Role != lora.RoleAdapter {
+	if a.Part("training_state.pt") != nil && b.Main != nil && core.IdentifyLoRA(b).Role != core.LoRARoleAdapter {
 		return true
 	}
 	return hasOptimizer(a) && hasOptimizer(b) || slices.ContainsFunc(a.Parts, func(p *checkpoint.Part) bool { return b.Part(p.Name) != nil })

@@ -9,8 +9,7 @@ import (
 	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/finding"
-	"depickle/core/lora"
+	"depickle/internal/diag"
 )
 
 // contradicts tells, for each kind of config, whether the one that a checkpoint has after a drop is not its own.
@@ -37,7 +36,7 @@ func (s *set) misfit(ctx context.Context, c *checkpoint.Checkpoint, drop *set) s
 }
 
 func contradictsModel(ctx context.Context, before, after *checkpoint.Checkpoint) bool {
-	if lora.Identify(before).Role == lora.RoleAdapter { // It is that of the base, which is yet to come.
+	if core.IdentifyLoRA(before).Role == core.LoRARoleAdapter { // It is that of the base, which is yet to come.
 		return true
 	}
 	now := core.PlanConvert(ctx, after, convert.Options{})
@@ -47,15 +46,15 @@ func contradictsModel(ctx context.Context, before, after *checkpoint.Checkpoint)
 	// Names that are missing may be the fault of the weights. They tell against a config only if the last one had them right.
 	old, _ := before.JSON("config.json")
 	fresh, _ := after.JSON("config.json")
-	if !old.Exists() || verdictOf(now) == finding.Fits {
+	if !old.Exists() || verdictOf(now) == diag.Fits {
 		return false
 	}
 	isOtherKind := old.Get("model_type").String() != fresh.Get("model_type").String()
-	isWorse := verdictOf(now) == finding.DoesNotFit && verdictOf(core.PlanConvert(ctx, before, convert.Options{})) != finding.DoesNotFit
+	isWorse := verdictOf(now) == diag.DoesNotFit && verdictOf(core.PlanConvert(ctx, before, convert.Options{})) != diag.DoesNotFit
 	return isOtherKind || isWorse
 }
 
-func verdictOf(r *core.Report) (verdict finding.FitVerdict) {
+func verdictOf(r *core.Report) (verdict diag.FitVerdict) {
 	if r.Fit != nil {
 		verdict = r.Fit.Verdict
 	}
@@ -63,11 +62,11 @@ func verdictOf(r *core.Report) (verdict finding.FitVerdict) {
 }
 
 func contradictsAdapter(ctx context.Context, before, after *checkpoint.Checkpoint) bool {
-	if lora.Identify(before).Role == lora.RoleNone { // Other PEFT methods are known only by their config.
+	if core.IdentifyLoRA(before).Role == core.LoRARoleNone { // Other PEFT methods are known only by their config.
 		return !strings.HasPrefix(before.Main.Name, "adapter")
 	}
-	r := core.PlanExtract(ctx, after, lora.Options{Names: lora.NamesPEFT})
-	return slices.ContainsFunc(r.Findings, func(f finding.Finding) bool {
+	r := core.PlanExtract(ctx, after, core.LoRAOptions{Names: core.LoRANamesPEFT})
+	return slices.ContainsFunc(r.Findings, func(f diag.Diagnostic) bool {
 		return f.Code == "lora-config-rank" || f.Code == "lora-config-variant" || f.Code == "lora-untargeted"
 	})
 }

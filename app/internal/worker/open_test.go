@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // BenchmarkOpenAndInspect is the worker's share of BenchmarkOpen in browsertests, for a profile.

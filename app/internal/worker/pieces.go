@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
 	"depickle/core/source"
 	"depickle/internal/checksums"
+	"depickle/internal/diag"
 )
 
 // withPieces returns the set with more of its checkpoint's pieces in it: ranks that come
@@ -79,7 +79,7 @@ func isIncomplete(c *checkpoint.Checkpoint) bool {
 func isWhole(c *checkpoint.Checkpoint) bool { return !isIncomplete(c) }
 
 func hasFault(c *checkpoint.Checkpoint, codes ...string) bool {
-	return slices.Contains(codes, finding.CodeOf(c.Err())) || slices.ContainsFunc(c.Findings(), func(f finding.Finding) bool {
-		return f.Severity == finding.Error && slices.Contains(codes, f.Code)
+	return slices.Contains(codes, diag.CodeOf(c.Err())) || slices.ContainsFunc(c.Findings(), func(f diag.Diagnostic) bool {
+		return f.Severity == diag.Error && slices.Contains(codes, f.Code)
 	})
 }

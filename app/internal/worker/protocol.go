@@ -12,11 +12,7 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/core"
-	"depickle/core/compare"
 	"depickle/core/convert"
-	"depickle/core/ghost"
-	"depickle/core/lora"
-	"depickle/core/resume"
 )
 
 // A Job is something that can be done with a checkpoint.
@@ -58,13 +54,13 @@ type Query struct {
 	// base for Check, and A and B for Compare. Other jobs have only Of.
 	Of, With Ref
 
-	Convert convert.Options `json:",omitzero"`
-	Ghost   ghost.Options   `json:",omitzero"`
-	Resume  resume.Options  `json:",omitzero"`
-	Compare compare.Options `json:",omitzero"`
-	LoRA    lora.Options    `json:",omitzero"`
-	Scan    bool            `json:",omitzero"` // of Inspect
-	Tensor  int             `json:",omitzero"` // the row that Preview shows
+	Convert convert.Options     `json:",omitzero"`
+	Ghost   core.GhostOptions   `json:",omitzero"`
+	Resume  core.ResumeOptions  `json:",omitzero"`
+	Compare core.CompareOptions `json:",omitzero"`
+	LoRA    core.LoRAOptions    `json:",omitzero"`
+	Scan    bool                `json:",omitzero"` // of Inspect
+	Tensor  int                 `json:",omitzero"` // the row that Preview shows
 
 	Run      core.RunOptions `json:",omitzero"`
 	Text     string          `json:",omitzero"` // to score
@@ -132,7 +128,7 @@ type Entry struct {
 	Resumable  bool
 	IsGPT2     bool
 	MayRun     bool
-	LoRA       lora.Contents
+	LoRA       core.LoRAContents
 
 	// OffersFolder is set if it becomes a transformers folder on request, and FolderIsReady if that needs no answers.
 	OffersFolder, FolderIsReady bool

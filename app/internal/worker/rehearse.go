@@ -3,7 +3,7 @@ package worker
 import (
 	"context"
 
-	"depickle/core/ghost"
+	"depickle/core"
 	"depickle/core/source"
 )
 
@@ -14,7 +14,7 @@ func Rehearse(ctx context.Context, file source.File) []Reply {
 	w := New(nil)
 	replies := []Reply{{Set: w.open(ctx, Open{Set: 1, Files: []int{1}}, []source.File{file})}}
 	for _, job := range []Job{Convert, Health} {
-		report := run(ctx, Query{Job: job, Ghost: ghost.Defaults()}, w.checkpoint(Ref{Set: 1}), nil)
+		report := run(ctx, Query{Job: job, Ghost: core.GhostDefaults()}, w.checkpoint(Ref{Set: 1}), nil)
 		replies = append(replies, Reply{Report: report})
 	}
 	for i, reply := range replies {

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/testing/fixture"
 )
 
 // A sample that no longer reached these jobs would make the page slower, and break nothing else.

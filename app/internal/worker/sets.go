@@ -11,11 +11,8 @@ import (
 	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/finding"
-	"depickle/core/ghost"
-	"depickle/core/lora"
-	"depickle/core/resume"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
@@ -81,34 +78,34 @@ func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
 // refusal says why a set of one checkpoint has nothing to show and waits for nothing, or is empty.
 func (s *set) refusal(e *Entry) string {
 	err := s.checkpoints[0].Err()
-	waits := strings.HasPrefix(finding.CodeOf(err), "missing-") ||
+	waits := strings.HasPrefix(diag.CodeOf(err), "missing-") ||
 		slices.ContainsFunc(s.members, func(m member) bool { return textName.MatchString(m.Name) })
 	if err == nil || waits || e.Summary.Tensors > 0 || len(e.Dangerous) > 0 {
 		return ""
 	}
-	return finding.Sentence(err.Error())
+	return diag.Sentence(err.Error())
 }
 
 func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
 	e := &Entry{Ref: ref, Name: c.Name, Summary: core.Describe(ctx, c), Broken: c.Err() != nil, HasWeights: c.Main != nil}
 	e.Incomplete = isIncomplete(c)
 	e.Salvageable = isSalvageable(c)
-	e.HasState, e.Resumable, e.LoRA = ghost.Applies(c), resume.Applies(c), lora.Identify(c)
+	e.HasState, e.Resumable, e.LoRA = core.GhostApplies(c), core.ResumeApplies(c), core.IdentifyLoRA(c)
 	logged, _ := c.JSON("trainer_state.json") // Inspect tells if it is unreadable.
 	e.HasHistory = logged.Get("log_history").Len() > 0
 	// Another PEFT method is known only by its config, which loose files share with the base.
 	if _, isModel := c.File("config.json"); isModel && e.LoRA.Method != "" && c.Main != nil && !strings.HasPrefix(c.Main.Name, "adapter") {
-		e.LoRA = lora.Contents{Role: lora.RoleNone}
+		e.LoRA = core.LoRAContents{Role: core.LoRARoleNone}
 	}
 	for _, file := range filesOf(c) {
 		e.Files = append(e.Files, s.names[file.ReaderAt])
 	}
 	for _, global := range c.Globals() {
-		if global.Class == finding.Dangerous {
+		if global.Class == diag.Dangerous {
 			e.Dangerous = append(e.Dangerous, global.Name)
 		}
 	}
-	e.Branches, e.MayRun = branchesOf(c), e.LoRA.Role != lora.RoleAdapter && core.MayRun(c)
+	e.Branches, e.MayRun = branchesOf(c), e.LoRA.Role != core.LoRARoleAdapter && core.MayRun(c)
 	weights, err := c.Weights("")
 	if err == nil && preferredOf(weights) != "" {
 		e.Preferred = preferredOf(weights)
@@ -123,7 +120,7 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 
 func isSalvageable(c *checkpoint.Checkpoint) bool {
 	asked := core.Failure(string(Inspect), c.Err()).Questions
-	return slices.ContainsFunc(asked, func(q finding.Question) bool { return q.Option == option.Salvage })
+	return slices.ContainsFunc(asked, func(q diag.Question) bool { return q.Option == option.Salvage })
 }
 
 // filesOf lists the files of a checkpoint, those of its weights first.

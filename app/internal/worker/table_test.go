@@ -5,15 +5,14 @@ import (
 	"testing"
 
 	"depickle/core"
-	"depickle/core/tensor"
 )
 
 func TestArrange(t *testing.T) {
 	tensors := []core.TensorInfo{
-		{Path: "h.10.weight", DType: tensor.F32, Shape: tensor.Shape{2, 8}, Bytes: 64},
-		{Path: "h.2.Weight", DType: tensor.BF16, Shape: tensor.Shape{10}, Bytes: 20, Problem: "NaN"},
-		{Path: "h.19.bias", DType: tensor.F16, Shape: tensor.Shape{2, 8}, Bytes: 32},
-		{Path: "head", DType: tensor.F32, Shape: tensor.Shape{2, 8}, Bytes: 64, TiedTo: "h.10.weight"},
+		{Path: "h.10.weight", DType: core.F32, Shape: core.Shape{2, 8}, Bytes: 64},
+		{Path: "h.2.Weight", DType: core.BF16, Shape: core.Shape{10}, Bytes: 20, Problem: "NaN"},
+		{Path: "h.19.bias", DType: core.F16, Shape: core.Shape{2, 8}, Bytes: 32},
+		{Path: "head", DType: core.F32, Shape: core.Shape{2, 8}, Bytes: 64, TiedTo: "h.10.weight"},
 	}
 	for order, want := range map[Order][]int{
 		{}:                                 {0, 1, 2, 3},

@@ -8,10 +8,9 @@ import (
 	"path"
 	"slices"
 
-	"depickle/core/finding"
-	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 )
 
 // Loose is the folder of the files that were given by themselves.
@@ -40,7 +39,7 @@ type Folder struct {
 	Parts  []*Part
 	Strays []*Part // the files that are no checkpoint, each with what it is instead
 	// Findings concern the folder, and so every checkpoint in it.
-	Findings []finding.Finding
+	Findings []diag.Diagnostic
 
 	given []source.File
 }
@@ -85,7 +84,7 @@ func (f *Folder) replace(members []*Part, wholes ...*Part) {
 func (f *Folder) JSON(name string) (tree.Node, error) {
 	for _, file := range f.Files {
 		if path.Base(file.Name) == name {
-			return pyjson.Read(file)
+			return tree.ReadJSON(file)
 		}
 	}
 	return tree.Node{}, nil

@@ -12,10 +12,9 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -39,7 +38,7 @@ func nameBlobs(ctx context.Context, f *Folder) {
 	named, err := identifyBlobs(ctx, blobs, f.Files)
 	if err != nil {
 		refused := &Part{Name: path.Base(f.Name), Files: f.Files}
-		refused.fail(finding.Problemf("cache-without-links",
+		refused.fail(diag.Errorf("cache-without-links",
 			"Copy the files that you mean out of its snapshots folder, following the links (cp -rL), and open the copy.",
 			"this is a Hugging Face cache without the links that name its files, and %v", err))
 		for _, blob := range blobs {
@@ -57,8 +56,8 @@ func nameBlobs(ctx context.Context, f *Folder) {
 		f.Files = append(f.Files, file)
 	}
 	names = slices.DeleteFunc(names, blobName.MatchString)
-	f.Findings = append(f.Findings, finding.Finding{
-		Severity: finding.Warning, Code: "cache-blobs", Path: f.Name, Basis: finding.Heuristic,
+	f.Findings = append(f.Findings, diag.Diagnostic{
+		Severity: diag.Warning, Code: "cache-blobs", Path: f.Name, Basis: diag.Heuristic,
 		Message: "This Hugging Face cache came without the links that name its files. Recognised by their content: " +
 			human.List(names, 12) + ".",
 		Fix: "For the files exactly as they were published, copy its snapshot, following the links (cp -rL), and open the copy.",
@@ -177,7 +176,7 @@ func identifyText(blob source.File) (name string, shards []wanted) {
 	if !bytes.HasPrefix(head, []byte("{")) {
 		return "", nil
 	}
-	root, _ := pyjson.Read(blob)
+	root, _ := tree.ReadJSON(blob)
 	if shards, err := listShards(root.Get("weight_map")); err == nil && len(shards) > 0 {
 		return unnumbered(shards[0].name) + ".index.json", shards
 	}

@@ -6,8 +6,8 @@ import (
 	"path"
 	"regexp"
 
-	"depickle/core/finding"
 	"depickle/core/source"
+	"depickle/internal/diag"
 )
 
 // copyMark matches what browsers and file managers add to a name that is taken:
@@ -43,8 +43,8 @@ func noteRenamedSettings(_ context.Context, f *Folder) {
 	for _, file := range f.Files {
 		name := originalName(file)
 		if settingsName.MatchString(name) && isRenamed(copies[name][0]) {
-			f.Findings = append(f.Findings, finding.Finding{
-				Severity: finding.Warning, Code: "renamed-settings", Path: file.Name, Basis: finding.Heuristic,
+			f.Findings = append(f.Findings, diag.Diagnostic{
+				Severity: diag.Warning, Code: "renamed-settings", Path: file.Name, Basis: diag.Heuristic,
 				Message: "This looks like " + name + " under the name of a second download, and is not used.",
 				Fix:     "If it belongs to this model, rename it to " + name + ".",
 			})

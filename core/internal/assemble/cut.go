@@ -3,8 +3,8 @@ package assemble
 import (
 	"errors"
 
-	"depickle/core/finding"
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 )
 
 // A cutError is that of a file that is cut short after its list of tensors, so that some of them may survive.
@@ -24,6 +24,6 @@ func AsCut(err error) error { return cutError{err} }
 // IsLost reports whether a tensor's bytes are not in the file: it ends before them, or its writer
 // was interrupted and closed the archive without them.
 func IsLost(t *tensor.Tensor) bool {
-	code := finding.CodeOf(t.Err())
+	code := diag.CodeOf(t.Err())
 	return code == "lost" || code == "missing-storage"
 }

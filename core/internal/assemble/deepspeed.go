@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 
-	"depickle/core/internal/assemble/zero"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/source"
 	"depickle/internal/lists"
@@ -13,34 +12,34 @@ import (
 // gatherZeRO replaces the files of a DeepSpeed save by two parts, the model and the optimizer.
 // A file that is there alone stays as it is, so that it can be looked into.
 func gatherZeRO(ctx context.Context, f *Folder) {
-	models := lists.Where(f.Parts, func(p *Part) bool { return zero.IsModel(p.Name) })
-	optimizers := lists.Where(f.Parts, func(p *Part) bool { return zero.IsOptimizer(p.Name) })
+	models := lists.Where(f.Parts, func(p *Part) bool { return IsZeROModel(p.Name) })
+	optimizers := lists.Where(f.Parts, func(p *Part) bool { return IsZeROOptimizer(p.Name) })
 	members := slices.Concat(models, optimizers)
 	if len(members) < 2 {
 		return
 	}
-	files := make([]zero.File, len(members))
+	files := make([]ZeROFile, len(members))
 	for i, p := range members {
-		files[i] = zero.File{Name: p.Name, Root: p.Root, Err: p.Err}
+		files[i] = ZeROFile{Name: p.Name, Root: p.Root, Err: p.Err}
 	}
-	save := zero.Gather(ctx, files)
+	save := gatherZeROSave(ctx, files)
 	var all []source.File
 	for _, p := range members {
 		all = append(all, p.Files...)
 	}
 	var halves []*Part
 	if len(models) > 0 {
-		halves = append(halves, joinHalf(zero.ModelPart, save.Format, save.Model, models, all))
+		halves = append(halves, joinHalf(ModelPart, save.Format, save.Model, models, all))
 	}
 	if len(optimizers) > 0 {
-		halves = append(halves, joinHalf(zero.OptimizerPart, save.Format, save.Optimizer, optimizers, all))
+		halves = append(halves, joinHalf(ZeROOptimizerPart, save.Format, save.Optimizer, optimizers, all))
 	}
 	halves[0].Findings = append(halves[0].Findings, save.Findings...)
 	f.replace(members, halves...)
 }
 
-func joinHalf(name, format string, half zero.Half, members []*Part, all []source.File) *Part {
-	if len(members) == 1 && zero.IsModel(members[0].Name) {
+func joinHalf(name, format string, half ZeROHalf, members []*Part, all []source.File) *Part {
+	if len(members) == 1 && IsZeROModel(members[0].Name) {
 		name = members[0].Name
 	}
 	// The weights of stage 3 lie in the optimizer's files, so the limit on a tree's size goes by all of them.

@@ -9,9 +9,9 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -174,8 +174,8 @@ func (o outline) whyNotAfter(previous outline) string {
 }
 
 func noteApart(parts []*Part, doubt string) {
-	apart := finding.Finding{
-		Severity: finding.Info, Code: "parts-not-joined", Basis: finding.Heuristic,
+	apart := diag.Diagnostic{
+		Severity: diag.Info, Code: "parts-not-joined", Basis: diag.Heuristic,
 		Message: fmt.Sprintf("%s are not read as one model, because %s.", human.List(namesOf(parts), 5), doubt),
 		Fix:     "If they are one, name them as shards: model-00001-of-00002.bin, and so on.",
 	}
@@ -195,8 +195,8 @@ func joinSeries(name string, members []*Part, missing []string) *Part {
 		whole.fail(errMissingShards(missing))
 	}
 	whole.Globals = pickle.Merge(whole.Globals)
-	whole.Findings = append(whole.Findings, finding.Finding{
-		Severity: finding.Warning, Code: "parts-joined", Path: name, Basis: finding.Heuristic,
+	whole.Findings = append(whole.Findings, diag.Diagnostic{
+		Severity: diag.Warning, Code: "parts-joined", Path: name, Basis: diag.Heuristic,
 		Message: human.List(namesOf(members), 5) +
 			" are read as one model: no index lists them, but they hold different tensors that fit together.",
 		Fix: "Nothing in the files says which save they are from. If they are not of one, give only those that are.",

@@ -8,9 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/assemble/shard"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/lists"
 )
 
@@ -22,7 +21,7 @@ func isPieces(file source.File) bool { return path.Ext(file.Name) == ".distcp" }
 func openDistributed(ctx context.Context, f *Folder) {
 	files := f.Files
 	metadata := lists.Where(files, func(file source.File) bool {
-		return !isPieces(file) && !HasCheckpointName(file.Name) && shard.IsMetadata(file)
+		return !isPieces(file) && !HasCheckpointName(file.Name) && IsMetadata(file)
 	})
 	if len(metadata) == 0 && !slices.ContainsFunc(files, isPieces) {
 		return
@@ -33,7 +32,7 @@ func openDistributed(ctx context.Context, f *Folder) {
 	}
 	chosen, err := chooseMetadata(metadata, files)
 	p.fail(err)
-	read, err := shard.OpenFolder(ctx, chosen, files)
+	read, err := openDistributedFolder(ctx, chosen, files)
 	p.fail(err)
 	for _, file := range files {
 		isMetadata := slices.ContainsFunc(metadata, func(m source.File) bool { return m.Name == file.Name })
@@ -63,7 +62,7 @@ func chooseMetadata(metadata, files []source.File) ([]source.File, error) {
 		}
 	}
 	if len(metadata) == 0 {
-		return nil, finding.Problemf("missing-metadata", fix,
+		return nil, diag.Errorf("missing-metadata", fix,
 			"these are pieces of a distributed checkpoint, and its .metadata file is missing or damaged")
 	}
 	// Ranks count from 0, so if every file's rank is below the number of metadata files, none is skipped.
@@ -74,7 +73,7 @@ func chooseMetadata(metadata, files []source.File) ([]source.File, error) {
 		}
 		isOfRank := func(f source.File) bool { return strings.HasPrefix(path.Base(f.Name), fmt.Sprintf("__%d_", rank)) }
 		if rank < len(names) || slices.ContainsFunc(files, isOfRank) {
-			return metadata, finding.Problemf("missing-metadata", fix, "the folder is missing %s", name)
+			return metadata, diag.Errorf("missing-metadata", fix, "the folder is missing %s", name)
 		}
 		return metadata, nil
 	}

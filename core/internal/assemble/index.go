@@ -9,10 +9,9 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -40,17 +39,17 @@ func isIndex(file source.File) bool {
 	if HasCheckpointName(weights) {
 		return true
 	}
-	root, _ := pyjson.Read(file)
+	root, _ := tree.ReadJSON(file)
 	return root.Get("weight_map").Exists()
 }
 
 func readIndex(ctx context.Context, index source.File, files []source.File) *Part {
 	p := &Part{Name: originalName(index), Format: "shards", Files: []source.File{index}}
-	root, err := pyjson.Read(index)
+	root, err := tree.ReadJSON(index)
 	homes := root.Get("weight_map")
 	p.Err = err // A JSON error names the file itself.
 	if homes.Kind() != tree.Dict {
-		p.fail(finding.Problemf("bad-index", "Get the index again, or remove it.", "it has no weight_map"))
+		p.fail(diag.Errorf("bad-index", "Get the index again, or remove it.", "it has no weight_map"))
 	}
 	defer p.claimStrays(files)
 	if p.Err != nil {
@@ -61,7 +60,7 @@ func readIndex(ctx context.Context, index source.File, files []source.File) *Par
 	p.join(ctx, shards, files)
 	for name, home := range homes.Children() {
 		if p.Err == nil && len(name.String()) <= 4096 && !p.Root.Get(name.String()).Exists() {
-			p.fail(finding.Problemf("missing-tensor", "The index and the shards are not from the same save. Get both again.",
+			p.fail(diag.Errorf("missing-tensor", "The index and the shards are not from the same save. Get both again.",
 				"the tensor %s is missing from the shard %s", human.Clip(name.String(), 200), human.Clip(home.String(), 200)))
 		}
 	}
@@ -74,7 +73,7 @@ func listShards(homes tree.Node) (shards []wanted, err error) {
 	for tensor, home := range homes.Children() {
 		name := path.Clean(home.String())
 		if !fs.ValidPath(name) || strings.ContainsAny(name, `\:`) {
-			err = cmp.Or(err, finding.Problemf("outside-path", "An index may only name files in its own folder, so do not trust this one.",
+			err = cmp.Or(err, diag.Errorf("outside-path", "An index may only name files in its own folder, so do not trust this one.",
 				"it points outside its folder, to %s", human.Clip(home.String(), 200)))
 			continue
 		}
@@ -99,8 +98,8 @@ func (p *Part) claimStrays(files []source.File) {
 		}
 	}
 	if len(strays) > 0 && p.Err == nil {
-		p.Findings = append(p.Findings, finding.Finding{
-			Severity: finding.Warning, Code: "stray-shards", Path: p.Name,
+		p.Findings = append(p.Findings, diag.Diagnostic{
+			Severity: diag.Warning, Code: "stray-shards", Path: p.Name,
 			Message: "The index does not name " + human.List(strays, 5) + ", so nothing is read from there.",
 			Fix:     "Remove shards of an earlier save. If they belong to this one, get the index again.",
 		})

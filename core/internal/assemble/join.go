@@ -7,10 +7,10 @@ import (
 	"slices"
 	"sync"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -64,7 +64,7 @@ func (p *Part) join(ctx context.Context, shards []wanted, files []source.File) {
 }
 
 func errMissingShards(names []string) error {
-	return finding.Problemf("missing-shard", fixShards,
+	return diag.Errorf("missing-shard", fixShards,
 		"the set is incomplete, missing %s: %s", human.Count(len(names), "shard"), human.List(names, 5))
 }
 
@@ -110,7 +110,7 @@ func (p *Part) chooseAmong(w wanted, usable []*Part) *Part {
 	}
 	for _, other := range usable[1:] {
 		if !looksAlike(chosen.Files[0], other.Files[0]) {
-			p.fail(finding.Problemf("several-checkpoints", "Remove the one that belongs to another model.",
+			p.fail(diag.Errorf("several-checkpoints", "Remove the one that belongs to another model.",
 				"%s and %s differ, and either could be the shard %s", chosen.Name, other.Name, w.name))
 		}
 	}
@@ -118,8 +118,8 @@ func (p *Part) chooseAmong(w wanted, usable []*Part) *Part {
 	if w.tensors == nil {
 		because = "its name is that of a second download of it"
 	}
-	p.Findings = append(p.Findings, finding.Finding{
-		Severity: finding.Warning, Code: "renamed-shard", Path: chosen.Name, Basis: finding.Heuristic,
+	p.Findings = append(p.Findings, diag.Diagnostic{
+		Severity: diag.Warning, Code: "renamed-shard", Path: chosen.Name, Basis: diag.Heuristic,
 		Message: fmt.Sprintf("It is read as %s, because %s.", w.name, because),
 		Fix:     "Another model of this architecture has shards like these, so make sure that all the files are from one download.",
 	})
@@ -128,14 +128,14 @@ func (p *Part) chooseAmong(w wanted, usable []*Part) *Part {
 
 // setAside takes a copy of a shard that is not read, and says why.
 func (p *Part) setAside(other *Part, w wanted, chosen *Part) {
-	unused := finding.Finding{Severity: finding.Warning, Code: "unused-copy", Path: other.Name}
+	unused := diag.Diagnostic{Severity: diag.Warning, Code: "unused-copy", Path: other.Name}
 	switch {
 	case other.Err != nil:
 		unused.Message = fmt.Sprintf("It cannot be read, and %s is used instead.", chosen.Name)
 	case chosen == nil || chosen.Err != nil:
 		unused.Message = fmt.Sprintf("It is not used as %s, because it holds other tensors than the index lists.", w.name)
 	case looksAlike(chosen.Files[0], other.Files[0]):
-		unused.Severity, unused.Message = finding.Info, fmt.Sprintf("It looks like a copy of %s, and is not used.", chosen.Name)
+		unused.Severity, unused.Message = diag.Info, fmt.Sprintf("It looks like a copy of %s, and is not used.", chosen.Name)
 	default:
 		unused.Message = fmt.Sprintf("It differs from %s, which is used.", chosen.Name)
 		unused.Fix = "If two models were downloaded to this folder, give only the files of the one you mean."
@@ -174,7 +174,7 @@ func (p *Part) unite(shards []*Part, places []wanted) tree.Node {
 		}
 		p.Format = shard.Format + " shards"
 		if !tree.IsMapping(shard.Root) {
-			p.fail(finding.Problemf("bad-shard", "Open each file by itself.",
+			p.fail(diag.Errorf("bad-shard", "Open each file by itself.",
 				"the shard %s holds a %s, not a state dict", shard.Name, shard.Root.Kind()))
 		}
 		for key, value := range shard.Root.Children() {
@@ -182,7 +182,7 @@ func (p *Part) unite(shards []*Part, places []wanted) tree.Node {
 			case !tree.Of(root).Get(name).Exists() || places[i].tensors[name]:
 				root.Put(key, value)
 			case p.Err == nil && !isListed(name):
-				p.fail(finding.Problemf("duplicate-name", fixShards, "two shards both hold %s", human.Clip(name, 200)))
+				p.fail(diag.Errorf("duplicate-name", fixShards, "two shards both hold %s", human.Clip(name, 200)))
 			}
 		}
 	}

@@ -9,14 +9,12 @@ import (
 	"slices"
 	"strconv"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
-	"depickle/core/internal/model/transform"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
-	"depickle/internal/progress"
 )
 
 // The formats of Meta's model-parallel ranks. They differ in how the embedding is cut.
@@ -99,9 +97,9 @@ func uncut(p *Part) (names []string) {
 	return names
 }
 
-func describeSlice(p *Part, world int64) finding.Finding {
-	slice := finding.Finding{
-		Severity: finding.Warning, Code: "one-slice", Path: p.Name,
+func describeSlice(p *Part, world int64) diag.Diagnostic {
+	slice := diag.Diagnostic{
+		Severity: diag.Warning, Code: "one-slice", Path: p.Name,
 		Message: fmt.Sprintf("This is one slice of a model on %d model-parallel ranks, and is no model by itself.", world),
 		Fix:     fmt.Sprintf("Give all of %s to %s together.", metaRankFile(0), metaRankFile(world-1)),
 	}
@@ -151,12 +149,12 @@ func joinMetaRanks(ctx context.Context, members []*Part, example *Part, world in
 func refuseRepeatedRank(ctx context.Context, ranks []*Part) error {
 	seen := map[string]*Part{}
 	for _, p := range ranks {
-		start, err := p.Root.Get(metaQueries).Tensor().Head(progress.Muted(ctx), 64<<10)
+		start, err := p.Root.Get(metaQueries).Tensor().Head(tensor.WithoutProgress(ctx), 64<<10)
 		if err != nil {
 			continue // Whatever reads the tensor reports that.
 		}
 		if twin := seen[string(start)]; twin != nil {
-			return finding.Problemf("mixed-ranks", "Get each rank's own file.", "%s and %s hold the same slice of the model", twin.Name, p.Name)
+			return diag.Errorf("mixed-ranks", "Get each rank's own file.", "%s and %s hold the same slice of the model", twin.Name, p.Name)
 		}
 		seen[string(start)] = p
 	}
@@ -169,11 +167,11 @@ func orderRanks(members []*Part, world int64) ([]*Part, error) {
 	for _, p := range members {
 		rank, _ := strconv.ParseInt(metaRankName.FindStringSubmatch(p.Name)[1], 10, 64)
 		if rank >= world {
-			return nil, finding.Problemf("mixed-ranks", fixOneModel,
+			return nil, diag.Errorf("mixed-ranks", fixOneModel,
 				"the shapes are those of %d model-parallel ranks, so %s is one too many", world, p.Name)
 		}
 		if ranks[rank] != nil {
-			return nil, finding.Problemf("mixed-ranks", "Remove one of them.", "%s and %s are both rank %d", ranks[rank].Name, p.Name, rank)
+			return nil, diag.Errorf("mixed-ranks", "Remove one of them.", "%s and %s are both rank %d", ranks[rank].Name, p.Name, rank)
 		}
 		ranks[rank] = p
 	}
@@ -184,7 +182,7 @@ func orderRanks(members []*Part, world int64) ([]*Part, error) {
 		}
 	}
 	if len(missing) > 0 {
-		return nil, finding.Problemf("missing-rank", "Add what is missing.",
+		return nil, diag.Errorf("missing-rank", "Add what is missing.",
 			"the model is cut over %d model-parallel ranks, and lacks %s", world, human.List(missing, 8))
 	}
 	return ranks, nil
@@ -195,17 +193,17 @@ func joinSlices(like tensor.Named, dim int, ranks []*Part, example *Part) (*tens
 	for i, p := range ranks {
 		t := p.Root.Get(like.Name).Tensor()
 		if len(p.Leaves) != len(example.Leaves) {
-			return nil, finding.Problemf("mixed-ranks", fixOneModel, "%s holds %s and %s holds %d",
+			return nil, diag.Errorf("mixed-ranks", fixOneModel, "%s holds %s and %s holds %d",
 				example.Name, human.Count(len(example.Leaves), "tensor"), p.Name, len(p.Leaves))
 		}
 		if t == nil || t.DType() != like.DType() || !slices.Equal(t.Shape(), like.Shape()) {
-			return nil, finding.Problemf("mixed-ranks", fixOneModel, "%s has %s as %s %s, and %s has not",
+			return nil, diag.Errorf("mixed-ranks", fixOneModel, "%s has %s as %s %s, and %s has not",
 				example.Name, human.Clip(like.Name, 200), like.DType(), like.Shape(), p.Name)
 		}
 		parts[i] = t
 	}
 	if dim != everyRank {
-		return transform.Concat(dim, parts...), nil
+		return tensor.Concat(dim, parts...), nil
 	}
 	return agreedCopy(like.Name, parts, ranks)
 }
@@ -215,7 +213,7 @@ func joinSlices(like tensor.Named, dim int, ranks []*Part, example *Part) (*tens
 func agreedCopy(name string, copies []*tensor.Tensor, ranks []*Part) (*tensor.Tensor, error) {
 	first := copies[0]
 	differs := func(i int) error {
-		return finding.Problemf("mixed-ranks", fixOneModel, "%s and %s differ in %s, which the ranks of one model have in common",
+		return diag.Errorf("mixed-ranks", fixOneModel, "%s and %s differ in %s, which the ranks of one model have in common",
 			ranks[0].Name, ranks[i].Name, human.Clip(name, 200))
 	}
 	for i, other := range copies {
@@ -228,7 +226,7 @@ func agreedCopy(name string, copies []*tensor.Tensor, ranks []*Part) (*tensor.Te
 	}
 	return tensor.New(first.DType(), first.Shape(), func(ctx context.Context) (io.ReadCloser, error) {
 		for i := 1; i < len(copies); i++ {
-			equal, err := first.Equal(progress.Muted(ctx), copies[i])
+			equal, err := first.Equal(tensor.WithoutProgress(ctx), copies[i])
 			if err != nil {
 				return nil, err
 			}

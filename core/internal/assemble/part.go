@@ -4,10 +4,9 @@ import (
 	"fmt"
 	"slices"
 
-	"depickle/core/finding"
-	"depickle/core/internal/assemble/shard"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -21,11 +20,11 @@ type Part struct {
 	Root     tree.Node
 	Leaves   []tree.Leaf       // the tensors of Root
 	Metadata map[string]string // of safetensors
-	Globals  []finding.Global
-	Findings []finding.Finding
+	Globals  []diag.Global
+	Findings []diag.Diagnostic
 
-	rank       *shard.Rank // of one rank's file
-	ranks      []int64     // those whose files it was gathered from
+	rank       *Rank   // of one rank's file
+	ranks      []int64 // those whose files it was gathered from
 	lacksRanks bool
 }
 

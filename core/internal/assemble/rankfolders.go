@@ -6,7 +6,6 @@ import (
 	"path"
 	"slices"
 
-	"depickle/core/internal/assemble/shard"
 	"depickle/core/source"
 	"depickle/internal/lists"
 )
@@ -55,7 +54,7 @@ func (f *Folder) ranks() (ranks []int64) {
 // withoutRank returns the path of one rank's folder with "*" for that rank.
 func (f *Folder) withoutRank() string {
 	if ranks := f.ranks(); len(ranks) == 1 {
-		return cmp.Or(shard.Pattern(f.Name, ranks[0]), f.Name)
+		return cmp.Or(Pattern(f.Name, ranks[0]), f.Name)
 	}
 	return f.Name
 }

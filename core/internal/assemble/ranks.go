@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/assemble/shard"
 	"depickle/core/internal/format/pickle"
 	"depickle/internal/checksums"
 	"depickle/internal/lists"
@@ -18,7 +17,7 @@ var digits = regexp.MustCompile(`\d+`)
 
 // scanRank comes right after a file is opened, because it frees most of a rank's tree.
 func (p *Part) scanRank() {
-	p.rank = shard.Scan(p.Name, p.Root)
+	p.rank = Scan(p.Name, p.Root)
 	if p.rank != nil {
 		p.Leaves = nil
 	}
@@ -28,18 +27,18 @@ func (p *Part) scanRank() {
 func gatherRanks(_ context.Context, f *Folder) {
 	dropRepeatedRanks(f)
 	parts := f.Parts
-	files := make([]shard.File, len(parts))
+	files := make([]RankFile, len(parts))
 	for i, p := range parts {
-		p.fail(shard.RefuseSlices(p.Name, p.Metadata))
+		p.fail(RefuseSlices(p.Name, p.Metadata))
 		if strings.HasSuffix(p.Format, " shards") {
 			p.scanRank()
 		}
-		files[i] = shard.File{Name: p.Name, Rank: p.rank}
+		files[i] = RankFile{Name: p.Name, Rank: p.rank}
 		if path.Dir(p.Files[0].Name) != f.Name { // Each rank has a folder.
 			files[i].Name = p.Files[0].Name
 		}
 	}
-	for _, set := range shard.Gather(files) {
+	for _, set := range gatherRankFiles(files) {
 		var members []*Part
 		for _, i := range set.Members {
 			members = append(members, parts[i])

@@ -7,12 +7,12 @@ import (
 	"regexp"
 	"slices"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/format/safetensors"
 	"depickle/core/internal/format/torch"
 	"depickle/core/internal/tree"
-	"depickle/core/safetensors"
 	"depickle/core/source"
+	"depickle/internal/diag"
 )
 
 // openEach opens by itself every file that no assembler has taken.
@@ -92,7 +92,7 @@ func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
 	if slices.ContainsFunc(p.Globals, IsDangerous) {
 		return true
 	}
-	if !HasCheckpointName(p.Name) || finding.CodeOf(p.Err) == CodeTokenizer {
+	if !HasCheckpointName(p.Name) || diag.CodeOf(p.Err) == CodeTokenizer {
 		return false
 	}
 	return givenByName || !errors.Is(p.Err, ErrUnknown) || path.Ext(p.Name) != ".bin" ||
@@ -101,7 +101,7 @@ func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
 
 // IsBrokenTokenizer finds what a failed download left under a tokenizer's name, lest it be carried over.
 func IsBrokenTokenizer(name string, err error) bool {
-	code := finding.CodeOf(err)
+	code := diag.CodeOf(err)
 	return (code == "lfs-pointer" || code == "html") && tokenizerName.MatchString(name)
 }
 

@@ -8,10 +8,10 @@ import (
 	"strings"
 	"sync"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/format/torch"
 	"depickle/core/source"
+	"depickle/internal/diag"
 )
 
 const (
@@ -50,22 +50,22 @@ var wrongFiles = []struct{ pattern, code, cause, fix string }{
 }
 
 // ErrUnknown is the error of a file that looks like nothing in particular.
-var ErrUnknown = finding.Problemf("unknown-format",
+var ErrUnknown = diag.Errorf("unknown-format",
 	"depickle opens what torch.save, torch.jit.save and safetensors write. Check that this is the right file and that its download finished.",
 	"this is not a checkpoint in any format that depickle knows")
 
-var errPlainPickle = finding.Problemf("plain-pickle",
+var errPlainPickle = diag.Errorf("plain-pickle",
 	"Loading a pickle runs code, so do that only if you trust its author. Then save its tensors with torch.save.",
 	"this is a plain pickle, written by pickle.dump or joblib and not by torch.save")
 
-var errLoosePickle = finding.Problemf("unzipped-pickle",
+var errLoosePickle = diag.Errorf("unzipped-pickle",
 	"Give the whole folder that it was unpacked to, or the file as it was before.",
 	"this is the pickle from inside a torch.save file, and the bytes of its tensors lie in the folder called data beside it")
 
 // needsStorages reports whether a pickle rebuilds tensors whose bytes it does not hold.
-func needsStorages(globals []finding.Global) bool {
+func needsStorages(globals []diag.Global) bool {
 	has := func(part string) bool {
-		return slices.ContainsFunc(globals, func(g finding.Global) bool { return strings.Contains(g.Name, part) })
+		return slices.ContainsFunc(globals, func(g diag.Global) bool { return strings.Contains(g.Name, part) })
 	}
 	return has("torch._utils._rebuild_tensor") && !has("._load_from_bytes")
 }
@@ -79,7 +79,7 @@ var wrongPatterns = sync.OnceValue(func() (patterns []*regexp.Regexp) {
 })
 
 // nameWrongFile says what a file is that is no checkpoint. Of a plain pickle it also lists the globals.
-func nameWrongFile(file source.File, head []byte) ([]finding.Global, error) {
+func nameWrongFile(file source.File, head []byte) ([]diag.Global, error) {
 	globals, err := readPlainPickle(file, head)
 	if needsStorages(globals) {
 		return globals, errLoosePickle
@@ -93,14 +93,14 @@ func nameWrongFile(file source.File, head []byte) ([]finding.Global, error) {
 	}
 	text := string(characters)
 	if i := slices.IndexFunc(wrongPatterns(), func(pattern *regexp.Regexp) bool { return pattern.MatchString(text) }); i >= 0 {
-		return nil, finding.Problemf(wrongFiles[i].code, wrongFiles[i].fix, "%s", wrongFiles[i].cause)
+		return nil, diag.Errorf(wrongFiles[i].code, wrongFiles[i].fix, "%s", wrongFiles[i].cause)
 	}
 	return globals, err
 }
 
 // readPlainPickle tries any file, because torch.load runs whatever parses as a
 // pickle before it finds that the file is not one of its own.
-func readPlainPickle(file source.File, head []byte) ([]finding.Global, error) {
+func readPlainPickle(file source.File, head []byte) ([]diag.Global, error) {
 	hasProtocol := len(head) > 1 && head[0] == 0x80 && head[1] >= 2 && head[1] <= 5
 	likely := hasProtocol || bytes.IndexAny(head, "(c}]") == 0
 	if !likely {
@@ -111,7 +111,7 @@ func readPlainPickle(file source.File, head []byte) ([]finding.Global, error) {
 	case errors.Is(err, pickle.ErrTruncated) && hasProtocol && len(read.Globals) == 0 && file.Size < 32:
 		return nil, err
 	case err == nil && read.Root.Get("itos").Len()+read.Root.Get("stoi").Len() > 0:
-		return read.Globals, finding.Problemf(CodeTokenizer, fixTokenizer, "this is the table of a model's characters, not a checkpoint")
+		return read.Globals, diag.Errorf(CodeTokenizer, fixTokenizer, "this is the table of a model's characters, not a checkpoint")
 	case hasProtocol, likely && err == nil, slices.ContainsFunc(read.Globals, IsDangerous):
 		return read.Globals, errPlainPickle
 	}
@@ -119,4 +119,4 @@ func readPlainPickle(file source.File, head []byte) ([]finding.Global, error) {
 }
 
 // IsDangerous reports whether loading the file in Python would run what it should not.
-func IsDangerous(global finding.Global) bool { return global.Class == finding.Dangerous }
+func IsDangerous(global diag.Global) bool { return global.Class == diag.Dangerous }

@@ -6,11 +6,10 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/report/ask"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -18,13 +17,13 @@ import (
 // which convert has no need to rewrite. The config, which may be absent, stands in for the checkpoint's config.json.
 func Describe(
 	ctx context.Context, c *checkpoint.Checkpoint, weights *checkpoint.Weights, config tree.Node, answers Answers,
-) (*Model, []finding.Finding, error) {
+) (*Model, []diag.Diagnostic, error) {
 	weights, _ = Unwrap(weights)
 	weights, outside := Inside(c, weights)
 	m, findings, err := source{checkpoint: c, weights: weights, given: config}.describe(ctx, answers)
 	if len(outside) > 0 {
-		findings = append(findings, finding.Finding{
-			Severity: finding.Warning, Code: "outside-the-model", Path: human.Clip(outside[0].Name, 300),
+		findings = append(findings, diag.Diagnostic{
+			Severity: diag.Warning, Code: "outside-the-model", Path: human.Clip(outside[0].Name, 300),
 			Message: "The model runs without the " + human.Count(len(outside), "tensor") + " beside it in the module that trained it.",
 			Fix:     "If that module computes with them, run it with its own code.",
 		})
@@ -32,13 +31,13 @@ func Describe(
 	return m, findings, err
 }
 
-func (s source) describe(ctx context.Context, answers Answers) (*Model, []finding.Finding, error) {
+func (s source) describe(ctx context.Context, answers Answers) (*Model, []diag.Diagnostic, error) {
 	layout, doubt := s.recognise()
 	if layout != nil {
 		m, findings, err := layout.Model(ctx, answers)
 		return m, findings, WithoutExport(err)
 	}
-	if known, ok := family.Of(s.given); ok && known.Family != family.GPT2 {
+	if known, ok := hf.FamilyOf(s.given); ok && known.Family != hf.GPT2 {
 		m, err := s.asTransformers(ctx, known)
 		return m, nil, err
 	}
@@ -47,23 +46,23 @@ func (s source) describe(ctx context.Context, answers Answers) (*Model, []findin
 
 const onlyKnownFamilies = "Only GPT-2, Llama, Mistral, Qwen2 and Qwen3 can run here."
 
-func (s source) explainUnknown(doubt *finding.Finding) error {
+func (s source) explainUnknown(doubt *diag.Diagnostic) error {
 	const code, fixElsewhere = "not-runnable", onlyKnownFamilies + " Run it with the code that trained it."
 	modelType := s.given.Get("model_type")
 	switch {
 	case doubt != nil:
 		return explainDoubt(doubt, fixElsewhere)
 	case modelType.IsSet():
-		return finding.Problemf(code, fixElsewhere, "its config gives the model_type %s", tree.Repr(modelType, 60))
+		return diag.Errorf(code, fixElsewhere, "its config gives the model_type %s", tree.Repr(modelType, 60))
 	}
-	return finding.Problemf(code, onlyKnownFamilies+" If it is one of them, add its config.json.",
+	return diag.Errorf(code, onlyKnownFamilies+" If it is one of them, add its config.json.",
 		"the names of these weights are of no known model, and no config says what it is")
 }
 
-func (s source) asTransformers(ctx context.Context, config family.Config) (*Model, error) {
+func (s source) asTransformers(ctx context.Context, config hf.Config) (*Model, error) {
 	for class := range s.given.Get("auto_map").Children() {
 		if class.String() == "AutoModelForCausalLM" {
-			return nil, finding.Problemf("unsupported-setting", "Run it with transformers, if you trust that code.",
+			return nil, diag.Errorf("unsupported-setting", "Run it with transformers, if you trust that code.",
 				"its config names code of its own (auto_map), which may compute something else than %s", config.Family.Causal)
 		}
 	}
@@ -72,7 +71,7 @@ func (s source) asTransformers(ctx context.Context, config family.Config) (*Mode
 		m.Prefix = ""
 	}
 	for _, t := range s.weights.Tensors {
-		if t.Name == family.Head {
+		if t.Name == hf.Head {
 			m.Head = t
 		} else {
 			m.Tensors = append(m.Tensors, Tensor{Name: t.Name, Source: t.Tensor})
@@ -101,11 +100,11 @@ func (s source) tensor(name string) *tensor.Tensor {
 }
 
 // explainDoubt keeps the first sentence of a doubt, since the rest is about exporting.
-func explainDoubt(doubt *finding.Finding, fix string) error {
+func explainDoubt(doubt *diag.Diagnostic, fix string) error {
 	reason, _, _ := strings.Cut(doubt.Message, ". ")
 	if doubt.Question != nil {
-		return ask.With(finding.Problemf("not-runnable", "Select that path to run it.",
+		return diag.Asking(diag.Errorf("not-runnable", "Select that path to run it.",
 			"only a part of this is a model that can run: %s", human.Clip(doubt.Path, 300)), doubt.Question)
 	}
-	return finding.Problemf("not-runnable", fix, "%s", strings.TrimSuffix(reason, "."))
+	return diag.Errorf("not-runnable", fix, "%s", strings.TrimSuffix(reason, "."))
 }

@@ -6,16 +6,13 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/layer"
-	"depickle/core/internal/model/transform"
-	"depickle/core/tensor"
-	"depickle/internal/progress"
+	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 )
 
-func (g *gpt2) Model(ctx context.Context, answers Answers) (*Model, []finding.Finding, error) {
+func (g *gpt2) Model(ctx context.Context, answers Answers) (*Model, []diag.Diagnostic, error) {
 	if err := g.checkShapes(); err != nil {
 		return nil, nil, err
 	}
@@ -24,10 +21,10 @@ func (g *gpt2) Model(ctx context.Context, answers Answers) (*Model, []finding.Fi
 		return nil, config.findings, err
 	}
 	m := &Model{
-		Family: family.GPT2, Trainer: g.origin.trainer, Prefix: g.prefix, Unanswered: config.unanswered, ConfigChanges: config.changes,
+		Family: hf.GPT2, Trainer: g.origin.trainer, Prefix: g.prefix, Unanswered: config.unanswered, ConfigChanges: config.changes,
 	}
 	if g.head != nil {
-		m.Head = tensor.Named{Name: family.Head, Tensor: g.head}
+		m.Head = tensor.Named{Name: hf.Head, Tensor: g.head}
 	}
 	if m.Tied, err = expectTie(ctx, m.Head, tensor.Named{Name: m.EmbeddingName(), Tensor: g.embedding()}); err != nil {
 		return nil, config.findings, err
@@ -37,7 +34,7 @@ func (g *gpt2) Model(ctx context.Context, answers Answers) (*Model, []finding.Fi
 	}
 	if !m.Tied && g.head == nil {
 		return nil, config.findings, refuseOrPlain("missing-tensor", "",
-			"the config says that the head is not tied, but one of %s and %s is missing", family.Head, m.EmbeddingName())
+			"the config says that the head is not tied, but one of %s and %s is missing", hf.Head, m.EmbeddingName())
 	}
 	m.Config = config.node(m.Tied)
 	g.addTensors(m)
@@ -72,13 +69,13 @@ func (g *gpt2) checkShapes() error {
 		}
 	}
 	if g.head != nil {
-		return check(family.Head, g.head, tensor.Shape{g.Vocab, g.Width})
+		return check(hf.Head, g.head, tensor.Shape{g.Vocab, g.Width})
 	}
 	return nil
 }
 
 func withinLayer(name string) string {
-	_, _, rest, _ := layer.Split(name)
+	_, _, rest, _ := tensor.SplitLayer(name)
 	return rest
 }
 
@@ -86,8 +83,8 @@ func (g *gpt2) addTensors(m *Model) {
 	var transposed, zeros []tensor.Named
 	for _, name := range g.order {
 		t := Tensor{Name: g.prefix + name, Source: g.tensors[name]}
-		if parsed, _ := family.ParseGPT2Name(name); parsed.Conv1D && g.linear {
-			t.Transform = transform.Transpose{}
+		if parsed, _ := hf.ParseGPT2Name(name); parsed.Conv1D && g.linear {
+			t.Transform = tensor.Transpose{}
 			transposed = append(transposed, tensor.Named{Name: t.Name, Tensor: t.Source})
 		}
 		m.Tensors = append(m.Tensors, t)
@@ -100,7 +97,7 @@ func (g *gpt2) addTensors(m *Model) {
 		}
 	}
 	if g.headIsEmbedding {
-		m.change(export.Renamed, "embedding", "The tied embedding was saved as "+family.Head+" alone, and gets its own name back.",
+		m.change(export.Renamed, "embedding", "The tied embedding was saved as "+hf.Head+" alone, and gets its own name back.",
 			[]tensor.Named{{Name: m.EmbeddingName(), Tensor: g.embedding()}})
 	}
 	m.change(export.Transposed, "linear weights",
@@ -122,7 +119,7 @@ func (g *gpt2) checkMasks(ctx context.Context) (export.Check, error) {
 			continue
 		}
 		seen[checksum] = true
-		causal, err := isCausal(progress.Muted(ctx), mask.Tensor)
+		causal, err := isCausal(tensor.WithoutProgress(ctx), mask.Tensor)
 		if err != nil {
 			return export.Check{}, fmt.Errorf("tensor %s: %w", mask.Name, err)
 		}

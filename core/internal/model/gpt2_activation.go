@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"depickle/core/finding"
-	"depickle/core/internal/report/ask"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
@@ -14,7 +13,7 @@ import (
 // knownActivations are names in transformers' ACT2FN that have no parameters of their own.
 var knownActivations = []string{"gelu_new", "gelu", "gelu_pytorch_tanh", "gelu_fast", "quick_gelu", "relu", "relu2", "silu"}
 
-func askActivation() *finding.Question { return ask.For(option.Activation, knownActivations...) }
+func askActivation() *diag.Question { return diag.Ask(option.Activation, knownActivations...) }
 
 // takeActivation uses the user's word for what no file records.
 func (c *gpt2Config) takeActivation(given string, from origin) error {
@@ -22,23 +21,23 @@ func (c *gpt2Config) takeActivation(given string, from origin) error {
 		return nil
 	}
 	if !slices.Contains(knownActivations, given) {
-		err := finding.Problemf("bad-activation", "Choose one of "+human.List(knownActivations, 10)+".",
+		err := diag.Errorf("bad-activation", "Choose one of "+human.List(knownActivations, 10)+".",
 			"there is no activation called %q", human.Clip(given, 60))
-		return ask.With(err, askActivation())
+		return diag.Asking(err, askActivation())
 	}
 	recorded := from.pickledActivation()
 	if stated := c.fields.Get("activation_function"); stated.IsSet() {
 		recorded = stated.String()
 	}
 	if cmp.Or(recorded, given) != given {
-		err := finding.Problemf("config-mismatch", "Give the activation in one place only.",
+		err := diag.Errorf("config-mismatch", "Give the activation in one place only.",
 			"the files say that the activation is %s, but %s was also given", human.Clip(recorded, 60), given)
-		return ask.With(err, askActivation())
+		return diag.Asking(err, askActivation())
 	}
 	if recorded == "" {
 		c.dict.Put("activation_function", given)
-		c.note(finding.Finding{
-			Severity: finding.Info, Code: "unchecked-activation", Basis: finding.NotChecked,
+		c.note(diag.Diagnostic{
+			Severity: diag.Info, Code: "unchecked-activation", Basis: diag.NotChecked,
 			Message: fmt.Sprintf("The activation %s is yours, and nothing in the files confirms it.", given),
 		})
 	}

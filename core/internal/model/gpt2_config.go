@@ -7,11 +7,10 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/report/ask"
+	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
@@ -22,7 +21,7 @@ type gpt2Config struct {
 	run    *tree.Container
 
 	changes    []export.Change
-	findings   []finding.Finding
+	findings   []diag.Diagnostic
 	unanswered error
 }
 
@@ -52,7 +51,7 @@ func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, e
 	}
 	sources := []tree.Node{from.model, g.given}
 	if g.given.Exists() && g.given.Kind() != tree.Dict {
-		return c, finding.Problemf("bad-config", "Remove it, or replace it with the model's own.",
+		return c, diag.Errorf("bad-config", "Remove it, or replace it with the model's own.",
 			"config.json holds a %s, not an object", g.given.Kind())
 	}
 	if err := g.agree(sources); err != nil {
@@ -67,8 +66,8 @@ func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, e
 	} else if recorded, _ := g.headCount(0, sources); recorded == 0 {
 		c.note(uncheckedHeads(heads))
 	}
-	c.dict.Put("model_type", family.GPT2.ModelType)
-	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of(family.GPT2.Causal)))
+	c.dict.Put("model_type", hf.GPT2.ModelType)
+	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of(hf.GPT2.Causal)))
 	c.dict.Put("n_ctx", g.Positions)
 	for _, source := range sources {
 		for key, value := range source.Children() {
@@ -87,7 +86,7 @@ func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, e
 	// A training script means the dtype of autocast by these. transformers would round the weights to it.
 	for _, key := range []string{"dtype", "torch_dtype"} {
 		if from.model.Get(key).IsSet() && !g.given.Get(key).Exists() {
-			c.dict.Put(key, g.tensors[family.GPT2Landmark].DType().Torch())
+			c.dict.Put(key, g.tensors[hf.GPT2Landmark].DType().Torch())
 		}
 	}
 	c.noteAssumptions(from, answers)
@@ -141,20 +140,20 @@ func (g *gpt2) agree(sources []tree.Node) error {
 func wholeNumber(config tree.Node, key string) (int64, error) {
 	value, isNumber := config.Get(key).Float()
 	if config.Get(key).IsSet() && (!isNumber || value != float64(int64(value))) {
-		return 0, finding.Problemf("bad-config", "Write it as a whole number, without quotes.",
+		return 0, diag.Errorf("bad-config", "Write it as a whole number, without quotes.",
 			"the config gives %s as %s", key, tree.Repr(config.Get(key), 40))
 	}
 	return int64(value), nil
 }
 
-var errNeedHeads = ask.With(
-	finding.Problemf("need-n-head", "Give the number of heads that it was trained with (--n-head), or add its config.json.",
+var errNeedHeads = diag.Asking(
+	diag.Errorf("need-n-head", "Give the number of heads that it was trained with (--n-head), or add its config.json.",
 		"this GPT-2 does not record its number of attention heads, and no shape shows it"),
-	ask.For(option.NHead))
+	diag.Ask(option.NHead))
 
-func uncheckedHeads(heads int64) finding.Finding {
-	return finding.Finding{
-		Severity: finding.Warning, Code: "unchecked-n-head", Basis: finding.NotChecked,
+func uncheckedHeads(heads int64) diag.Diagnostic {
+	return diag.Diagnostic{
+		Severity: diag.Warning, Code: "unchecked-n-head", Basis: diag.NotChecked,
 		Message: fmt.Sprintf("The count of %d attention heads is yours, and nothing in the files confirms it. "+
 			"With a wrong one the model loads, and gives wrong results.", heads),
 		Fix: "Generate some text with the result, or compare its loss with that of the run.",
@@ -171,20 +170,20 @@ func (g *gpt2) headCount(heads int64, sources []tree.Node) (int64, error) {
 			}
 			heads = cmp.Or(heads, stated)
 			if stated != 0 && stated != heads {
-				return 0, ask.With(finding.Problemf("config-mismatch", "Give the head count in one place only.",
-					"the config says that %s is %d, but %d heads were also given", key, stated, heads), ask.For(option.NHead))
+				return 0, diag.Asking(diag.Errorf("config-mismatch", "Give the head count in one place only.",
+					"the config says that %s is %d, but %d heads were also given", key, stated, heads), diag.Ask(option.NHead))
 			}
 		}
 	}
 	if heads < 0 || heads > 0 && g.Width%heads != 0 {
-		return 0, ask.With(finding.Problemf("bad-n-head", "Give the number of heads that it was trained with.",
-			"a width of %d cannot be split into %d attention heads", g.Width, heads), ask.For(option.NHead))
+		return 0, diag.Asking(diag.Errorf("bad-n-head", "Give the number of heads that it was trained with.",
+			"a width of %d cannot be split into %d attention heads", g.Width, heads), diag.Ask(option.NHead))
 	}
 	return heads, nil
 }
 
 // complete adds the sizes that transformers would otherwise take to be GPT-2 124M's.
-func (c *gpt2Config) complete(g family.GPT2Sizes, heads int64) {
+func (c *gpt2Config) complete(g hf.GPT2Sizes, heads int64) {
 	c.dict.Put("vocab_size", g.Vocab)
 	c.dict.Put("n_layer", g.Layers)
 	c.dict.Put("n_head", heads)

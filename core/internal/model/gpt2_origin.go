@@ -3,14 +3,14 @@ package model
 import (
 	"strings"
 
-	"depickle/core/internal/model/trainer"
+	"depickle/core/internal/train"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 )
 
 // An origin is what the files record of the code that a GPT-2 came from.
 type origin struct {
-	trainer    *trainer.Trainer // nil if the file holds no config
+	trainer    *train.Trainer // nil if the file holds no config
 	name       string
 	model      tree.Node // its own config of the model
 	activation string    // what its code uses
@@ -24,14 +24,14 @@ func originOf(s source) origin {
 	root := s.checkpoint.Root()
 	whole := root.Get(strings.FieldsFunc(s.weights.Path+"."+s.weights.Prefix, func(r rune) bool { return r == '.' })...)
 	from := origin{name: "state dict", activation: "gelu_new", body: whole}
-	from.trainer, from.model = trainer.OfGPT2(root, whole)
+	from.trainer, from.model = train.OfGPT2(root, whole)
 	switch {
-	case from.trainer == trainer.HuggingFace || from.trainer == nil && s.given.Exists():
+	case from.trainer == train.HuggingFace || from.trainer == nil && s.given.Exists():
 		from.name = huggingFace
 	case from.trainer != nil:
 		from.name, from.activation = from.trainer.Name, from.trainer.Activation
 	}
-	if from.trainer == trainer.PorterNanoGPT {
+	if from.trainer == train.PorterNanoGPT {
 		from.run = root
 	}
 	if body := whole.Get("transformer"); body.Exists() {

@@ -6,18 +6,17 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/trainer"
-	"depickle/core/internal/model/transform"
-	"depickle/core/tensor"
+	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
+	"depickle/internal/diag"
 )
 
 // projections are the queries, the keys and the values of a layer.
 var projections = [3]string{"self_attn.q_proj.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"}
 
-func (l *llama) Model(ctx context.Context, answers Answers) (*Model, []finding.Finding, error) {
+func (l *llama) Model(ctx context.Context, answers Answers) (*Model, []diag.Diagnostic, error) {
 	if l.settings.Err != nil {
 		return nil, nil, l.settings.Err
 	}
@@ -26,12 +25,12 @@ func (l *llama) Model(ctx context.Context, answers Answers) (*Model, []finding.F
 		return nil, nil, err
 	}
 	m := &Model{
-		Family: family.Llama, Trainer: l.trainer, Prefix: family.Llama.Prefix, Unanswered: c.unanswered(), ConfigChanges: c.changes(),
+		Family: hf.Llama, Trainer: l.trainer, Prefix: hf.Llama.Prefix, Unanswered: c.unanswered(), ConfigChanges: c.changes(),
 	}
 	if m.Tied, err = l.expectTie(ctx, c); err != nil {
 		return nil, nil, err
 	}
-	m.Head, m.Config = tensor.Named{Name: family.Head, Tensor: l.head.Tensor}, c.node(m.Tied)
+	m.Head, m.Config = tensor.Named{Name: hf.Head, Tensor: l.head.Tensor}, c.node(m.Tied)
 	if c.heads == 0 { // Neither the order of the rows nor the cut of a fused projection is known.
 		return m, nil, nil
 	}
@@ -43,12 +42,12 @@ func (l *llama) Model(ctx context.Context, answers Answers) (*Model, []finding.F
 }
 
 func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
-	embedding := l.part(family.Llama.Embedding)
+	embedding := l.part(hf.Llama.Embedding)
 	tied, stated := c.given.Get("tie_word_embeddings").Bool()
 	switch {
 	case l.head.Tensor == nil && !tied && !l.settings.AlwaysTied:
 		return false, refuseOrPlain("missing-tensor", "If its head is the embedding, add a config.json that sets tie_word_embeddings.",
-			"this Llama is incomplete: %s is missing", l.ownName(family.Head))
+			"this Llama is incomplete: %s is missing", l.ownName(hf.Head))
 	case l.head.Tensor == nil:
 		return true, nil
 	case !l.head.DType().IsFloat() || !slices.Equal(l.head.Shape(), embedding.Shape()):
@@ -68,18 +67,18 @@ func (l *llama) addTensors(m *Model, c *llamaConfig) {
 	var all, split, reordered []tensor.Named
 	for _, p := range l.parts {
 		all = append(all, p.Named)
-		roles, cuts := []string{p.role}, []transform.Rows(nil)
-		if p.role == trainer.StackedQKV || p.role == trainer.GroupedQKV {
+		roles, cuts := []string{p.role}, []tensor.Rows(nil)
+		if p.role == train.StackedQKV || p.role == train.GroupedQKV {
 			roles, cuts, split = projections[:], c.cuts(p.role), append(split, p.Named)
 		}
 		for i, role := range roles {
 			t := Tensor{Name: m.Prefix + p.block + role, Source: p.Tensor}
-			var steps transform.Chain
+			var steps tensor.Chain
 			if cuts != nil {
 				steps = append(steps, cuts[i])
 			}
 			if l.settings.AdjacentPairs && slices.Contains(projections[:2], role) {
-				steps = append(steps, transform.Unpair{Rows: c.headSize})
+				steps = append(steps, tensor.Unpair{Rows: c.headSize})
 				reordered = append(reordered, tensor.Named{Name: t.Name, Tensor: steps.Apply(p.Tensor)})
 			}
 			if steps != nil {
@@ -99,13 +98,13 @@ func (l *llama) addTensors(m *Model, c *llamaConfig) {
 }
 
 // cuts returns where the queries, the keys and the values lie in a fused projection.
-func (c *llamaConfig) cuts(kind string) []transform.Rows {
+func (c *llamaConfig) cuts(kind string) []tensor.Rows {
 	queries, keys := c.heads*c.headSize, c.keyHeads*c.headSize
-	if kind == trainer.GroupedQKV {
+	if kind == train.GroupedQKV {
 		queries, keys = queries/c.keyHeads, c.headSize
 	}
 	group := queries + 2*keys
-	return []transform.Rows{
+	return []tensor.Rows{
 		{From: 0, To: queries, Of: group}, {From: queries, To: queries + keys, Of: group}, {From: queries + keys, To: group, Of: group},
 	}
 }
@@ -119,7 +118,7 @@ func (l *llama) checkShapes(m *Model) error {
 		}
 		byName[t.Name] = t
 	}
-	for _, p := range (family.Config{Family: m.Family, Node: m.Config}).Body() {
+	for _, p := range (hf.Config{Family: m.Family, Node: m.Config}).Body() {
 		t, found := byName[m.Prefix+p.Name]
 		if !found {
 			return l.missing(p.Name)

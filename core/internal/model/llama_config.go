@@ -7,22 +7,21 @@ import (
 	"math"
 	"slices"
 
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/trainer"
-	"depickle/core/internal/report/ask"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
 // A llamaConfig is config.json in the making. A number that is still 0, or a scaling of no kind, has to be asked for.
 type llamaConfig struct {
 	llamaSizes
-	trainer.Numerics
+	train.Numerics
 	context int64
 	dtype   tensor.DType
-	trainer *trainer.Trainer
+	trainer *train.Trainer
 	given   tree.Node // config.json, if it is this Llama's
 	stray   bool      // config.json is another Llama's
 
@@ -40,15 +39,15 @@ func (l *llama) newConfig(ctx context.Context, answers Answers) (*llamaConfig, e
 	if err != nil {
 		return nil, err
 	}
-	c := &llamaConfig{llamaSizes: sizes, trainer: l.trainer, dtype: l.part(family.Llama.Embedding).DType()}
+	c := &llamaConfig{llamaSizes: sizes, trainer: l.trainer, dtype: l.part(hf.Llama.Embedding).DType()}
 	table, err := l.readRotaryTable(ctx, c.queries)
 	if err != nil {
 		return nil, err
 	}
-	records := []trainer.Llama{l.settings, table}
-	if l.given.Get("model_type").String() == family.Llama.ModelType {
+	records := []train.Llama{l.settings, table}
+	if l.given.Get("model_type").String() == hf.Llama.ModelType {
 		// litgpt copies the config.json of the model that lent its tokenizer.
-		config := trainer.LlamaOfConfig(l.given)
+		config := train.LlamaOfConfig(l.given)
 		c.stray = l.settings.Source != "" && sizes.agree(config) != nil
 		if !c.stray {
 			c.given, records = l.given, append(records, config)
@@ -83,7 +82,7 @@ func (l *llama) newConfig(ctx context.Context, answers Answers) (*llamaConfig, e
 	return c, nil
 }
 
-func (c *llamaConfig) merge(records []trainer.Llama) (known trainer.Llama, err error) {
+func (c *llamaConfig) merge(records []train.Llama) (known train.Llama, err error) {
 	for _, r := range records {
 		if r.Err != nil {
 			return known, r.Err
@@ -99,18 +98,18 @@ func (c *llamaConfig) merge(records []trainer.Llama) (known trainer.Llama, err e
 		known.Context = cmp.Or(known.Context, r.Context)
 		stated := &known.Stated
 		stated.Epsilon, stated.Theta = cmp.Or(stated.Epsilon, r.Stated.Epsilon), cmp.Or(stated.Theta, r.Stated.Theta)
-		lacksFactor := stated.Scaling.Kind == trainer.Llama3Scaling && stated.Scaling.Factor == 0
-		if stated.Scaling.Kind == "" || lacksFactor && r.Stated.Scaling.Kind == trainer.Llama3Scaling {
+		lacksFactor := stated.Scaling.Kind == train.Llama3Scaling && stated.Scaling.Factor == 0
+		if stated.Scaling.Kind == "" || lacksFactor && r.Stated.Scaling.Kind == train.Llama3Scaling {
 			stated.Scaling = r.Stated.Scaling
 		}
 	}
 	return known, nil
 }
 
-func (c *llamaConfig) takeAnswers(known *trainer.Llama, answers Answers) error {
+func (c *llamaConfig) takeAnswers(known *train.Llama, answers Answers) error {
 	heads, stated := float64(known.Heads), &known.Stated
 	factor := stated.Scaling.Factor
-	if stated.Scaling.Kind == trainer.Unscaled {
+	if stated.Scaling.Kind == train.Unscaled {
 		factor = 1
 	}
 	for _, a := range []struct {
@@ -126,11 +125,11 @@ func (c *llamaConfig) takeAnswers(known *trainer.Llama, answers Answers) error {
 		switch {
 		case a.answer == 0 || a.answer == *a.value:
 		case math.IsNaN(a.answer) || math.IsInf(a.answer, 0) || a.answer < a.least:
-			return ask.With(finding.Problemf("bad-"+a.option, "Give the value that it was trained with.",
-				"%s cannot be %s", a.name, spell(a.answer)), ask.For(a.option))
+			return diag.Asking(diag.Errorf("bad-"+a.option, "Give the value that it was trained with.",
+				"%s cannot be %s", a.name, spell(a.answer)), diag.Ask(a.option))
 		case *a.value != 0:
-			return ask.With(finding.Problemf("config-mismatch", "Leave it out, or correct the file.",
-				"the files say that %s is %s, but %s was given", a.name, spell(*a.value), spell(a.answer)), ask.For(a.option))
+			return diag.Asking(diag.Errorf("config-mismatch", "Leave it out, or correct the file.",
+				"the files say that %s is %s, but %s was given", a.name, spell(*a.value), spell(a.answer)), diag.Ask(a.option))
 		default:
 			*a.value, c.typed = a.answer, append(c.typed, a.name+" ("+spell(a.answer)+")")
 		}
@@ -138,11 +137,11 @@ func (c *llamaConfig) takeAnswers(known *trainer.Llama, answers Answers) error {
 	known.Heads = int64(heads)
 	switch {
 	case factor == 1:
-		stated.Scaling = trainer.Scaling{Kind: trainer.Unscaled}
+		stated.Scaling = train.Scaling{Kind: train.Unscaled}
 	case stated.Scaling.Kind != "":
 		stated.Scaling.Factor = factor
 	case factor != 0:
-		stated.Scaling = trainer.Llama31(factor)
+		stated.Scaling = train.Llama31(factor)
 	}
 	return nil
 }
@@ -150,7 +149,7 @@ func (c *llamaConfig) takeAnswers(known *trainer.Llama, answers Answers) error {
 // llama3Theta is the only base that is usually scaled.
 const llama3Theta = 500_000
 
-func (c *llamaConfig) assume(fixed trainer.Numerics) {
+func (c *llamaConfig) assume(fixed train.Numerics) {
 	if c.Epsilon == 0 && fixed.Epsilon != 0 {
 		c.Epsilon, c.fixed = fixed.Epsilon, append(c.fixed, "RMS norms with an epsilon of "+spell(fixed.Epsilon))
 	}
@@ -161,8 +160,8 @@ func (c *llamaConfig) assume(fixed trainer.Numerics) {
 		c.Theta, c.fixed = fixed.Theta, append(c.fixed, "a rotary base of "+spell(fixed.Theta))
 	}
 	c.Scaling = cmp.Or(c.Scaling, fixed.Scaling)
-	if c.Scaling.Kind == "" && c.trainer == trainer.Unknown && c.Theta != 0 && c.Theta != llama3Theta {
-		c.Scaling.Kind, c.usual = trainer.Unscaled, append(c.usual, "no rotary scaling")
+	if c.Scaling.Kind == "" && c.trainer == train.Unknown && c.Theta != 0 && c.Theta != llama3Theta {
+		c.Scaling.Kind, c.usual = train.Unscaled, append(c.usual, "no rotary scaling")
 	}
 	if c.context == 0 {
 		c.context, c.guessed = c.usualContext(), true
@@ -172,7 +171,7 @@ func (c *llamaConfig) assume(fixed trainer.Numerics) {
 // usualContext is that of Meta's release with these rotary settings. It does not change the logits.
 func (c *llamaConfig) usualContext() int64 {
 	switch {
-	case c.Scaling.Kind == trainer.Llama3Scaling:
+	case c.Scaling.Kind == train.Llama3Scaling:
 		return 131_072 // Llama 3.1
 	case c.Theta == llama3Theta:
 		return 8192
@@ -185,12 +184,12 @@ func (c *llamaConfig) usualContext() int64 {
 // node spells the rotary settings as transformers 4 does, which 5 reads too.
 func (c *llamaConfig) node(tied bool) tree.Node {
 	config := tree.NewDict()
-	config.Put("architectures", tree.Sequence(tree.List, tree.Of(family.Llama.Causal)))
+	config.Put("architectures", tree.Sequence(tree.List, tree.Of(hf.Llama.Causal)))
 	for _, field := range []struct {
 		key   string
 		value any
 	}{
-		{"model_type", family.Llama.ModelType}, {"vocab_size", c.vocab}, {"hidden_size", c.width}, {"intermediate_size", c.inner},
+		{"model_type", hf.Llama.ModelType}, {"vocab_size", c.vocab}, {"hidden_size", c.width}, {"intermediate_size", c.inner},
 		{"num_hidden_layers", c.layers}, {"num_attention_heads", c.heads}, {"num_key_value_heads", c.keyHeads}, {"head_dim", c.headSize},
 		{"hidden_act", "silu"}, {"attention_bias", false}, {"mlp_bias", false}, {"rms_norm_eps", c.Epsilon},
 		{"max_position_embeddings", c.context}, {"rope_theta", c.Theta}, {"rope_scaling", c.Scaling.Node()},

@@ -7,19 +7,19 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/trainer"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
 // A llama is a state dict that has some trainer's names for a Llama, and nothing else.
 type llama struct {
 	source
-	trainer  *trainer.Trainer
-	settings trainer.Llama
+	trainer  *train.Trainer
+	settings train.Llama
 
 	parts  []llamaPart // in the file's order
 	layers int64
@@ -35,9 +35,9 @@ type llamaPart struct {
 	role  string // the rest of the name, or a kind of fused projection
 }
 
-func recogniseLlama(s source) (Layout, *finding.Finding) {
+func recogniseLlama(s source) (Layout, *diag.Diagnostic) {
 	l := &llama{source: s}
-	l.trainer, l.settings = trainer.OfLlama(s.checkpoint, s.weights)
+	l.trainer, l.settings = train.OfLlama(s.checkpoint, s.weights)
 	if l.trainer == nil {
 		return nil, s.nanochat()
 	}
@@ -48,7 +48,7 @@ func recogniseLlama(s source) (Layout, *finding.Finding) {
 		return nil, notLlama(l.settings.Source + " has " + human.List(l.settings.Foreign, 4))
 	case len(foreign) > 0:
 		return nil, notLlama("it also has " + human.List(foreign, 3))
-	case l.settings.Source == "" && modelType.IsSet() && modelType.String() != family.Llama.ModelType:
+	case l.settings.Source == "" && modelType.IsSet() && modelType.String() != hf.Llama.ModelType:
 		return nil, notLlama("config.json says that it is a " + human.Clip(modelType.String(), 60))
 	}
 	return l, nil
@@ -58,24 +58,24 @@ const notLlamaCode = "not-llama"
 
 // RefuseLookAlike turns the doubt about a Llama's look-alike into the error of a job that needs
 // to know the model. It is nil for any other doubt, and for a model that brings its own code.
-func RefuseLookAlike(doubt *finding.Finding, config tree.Node) error {
+func RefuseLookAlike(doubt *diag.Diagnostic, config tree.Node) error {
 	if doubt == nil || doubt.Code != notLlamaCode || config.Get("auto_map").IsSet() {
 		return nil
 	}
-	return finding.Problemf(notLlamaCode, "Export it as it is, and load it with the code that trained it.",
+	return diag.Errorf(notLlamaCode, "Export it as it is, and load it with the code that trained it.",
 		"%s", strings.TrimSuffix(strings.Replace(doubt.Message, "This", "this", 1), "."))
 }
 
-func notLlama(reason string) *finding.Finding {
-	return &finding.Finding{
-		Severity: finding.Info, Code: notLlamaCode,
+func notLlama(reason string) *diag.Diagnostic {
+	return &diag.Diagnostic{
+		Severity: diag.Info, Code: notLlamaCode,
 		Message: "This resembles a Llama, but " + reason + ". LlamaForCausalLM would compute something else.",
 		Fix:     "Load it with the code that trained it.",
 	}
 }
 
 // nanochat names the model that is most often taken for a Llama. Its names are no trainer's for one.
-func (s source) nanochat() *finding.Finding {
+func (s source) nanochat() *diag.Diagnostic {
 	isLandmark := func(t tensor.Named) bool { return strings.HasSuffix(t.Name, "transformer.h.0.attn.c_q.weight") }
 	if !slices.ContainsFunc(s.weights.Tensors, isLandmark) {
 		return nil
@@ -96,7 +96,7 @@ func (l *llama) sort() (foreign []string) {
 			l.tables = append(l.tables, t)
 		case part.role == "" || taken[part.block+part.role]:
 			foreign = append(foreign, t.Name)
-		case part.role == family.Head:
+		case part.role == hf.Head:
 			l.head = t
 		default:
 			l.parts = append(l.parts, part)
@@ -115,7 +115,7 @@ func (l *llama) place(name string) llamaPart {
 	}
 	number, rest, _ := strings.Cut(rest, ".")
 	layer, err := strconv.ParseInt(number, 10, 64)
-	if err != nil || layer < 0 || layer >= family.MaxLayers {
+	if err != nil || layer < 0 || layer >= hf.MaxLayers {
 		return llamaPart{}
 	}
 	l.layers = max(l.layers, layer+1)
@@ -139,7 +139,7 @@ func (l *llama) ownName(name string) string {
 	}
 	var spellings []string
 	for own, role := range names {
-		if role == name || role == trainer.StackedQKV && slices.Contains(projections[:], name) {
+		if role == name || role == train.StackedQKV && slices.Contains(projections[:], name) {
 			spellings = append(spellings, own)
 		}
 	}
@@ -147,10 +147,10 @@ func (l *llama) ownName(name string) string {
 }
 
 func (l *llama) Kind() string {
-	if l.trainer == trainer.Unknown {
-		return family.Llama.Name + " (Meta's names)"
+	if l.trainer == train.Unknown {
+		return hf.Llama.Name + " (Meta's names)"
 	}
-	return family.Llama.Name + " (" + l.trainer.Name + ")"
+	return hf.Llama.Name + " (" + l.trainer.Name + ")"
 }
 
 func (*llama) Optional() bool { return true }
@@ -159,7 +159,7 @@ func (l *llama) Parameters() (count int64) {
 	for _, p := range l.parts {
 		count += p.Elements()
 	}
-	if embedding := l.part(family.Llama.Embedding); l.head.Tensor != nil && embedding.Tensor != nil {
+	if embedding := l.part(hf.Llama.Embedding); l.head.Tensor != nil && embedding.Tensor != nil {
 		if tied, known := predictTie(l.head.Tensor, embedding.Tensor); !tied || !known {
 			count += l.head.Elements()
 		}

@@ -9,27 +9,26 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/internal/model/trainer"
-	"depickle/core/tensor"
-	"depickle/internal/progress"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 )
 
 // readRotaryTable returns what older torchtitan's freqs_cis shows. Its row for position 1 holds one turn
 // for each pair of a head, by the angle theta^(-pair/pairs). That gives the head size, and theta.
-func (l *llama) readRotaryTable(ctx context.Context, queries int64) (trainer.Llama, error) {
+func (l *llama) readRotaryTable(ctx context.Context, queries int64) (train.Llama, error) {
 	at := slices.IndexFunc(l.tables, func(t tensor.Named) bool {
 		return strings.HasSuffix(t.Name, "freqs_cis") && t.DType() == tensor.C64 && len(t.Shape()) == 2 && t.Shape()[0] > 1
 	})
 	if at < 0 {
-		return trainer.Llama{}, nil
+		return train.Llama{}, nil
 	}
 	table := l.tables[at]
 	pairs := table.Shape()[1]
 	const mostPairs = 4096
 	if pairs == 0 || pairs > mostPairs || queries%(2*pairs) != 0 {
-		return trainer.Llama{}, nil
+		return train.Llama{}, nil
 	}
-	shown := trainer.Llama{Source: table.Name, Heads: queries / (2 * pairs), Context: table.Shape()[0]}
+	shown := train.Llama{Source: table.Name, Heads: queries / (2 * pairs), Context: table.Shape()[0]}
 	rows, err := table.Head(ctx, tensor.C64.Bytes(2*pairs))
 	if err != nil {
 		return shown, fmt.Errorf("tensor %s: %w", table.Name, err)
@@ -42,7 +41,7 @@ func (l *llama) readRotaryTable(ctx context.Context, queries int64) (trainer.Lla
 		angles[i] = math.Atan2(part(2*i+1), part(2*i))
 	}
 	if theta, ok := rotaryBase(angles); ok {
-		shown.Stated = trainer.Numerics{Theta: theta, Scaling: trainer.Scaling{Kind: trainer.Unscaled}}
+		shown.Stated = train.Numerics{Theta: theta, Scaling: train.Scaling{Kind: train.Unscaled}}
 	}
 	return shown, nil
 }
@@ -54,7 +53,7 @@ func (l *llama) frequenciesRuleOut(ctx context.Context, theta float64) (ruledOut
 			continue
 		}
 		// A table that cannot be read rules out nothing, and is not written.
-		_ = t.Values(progress.Muted(ctx), func(first int64, angles []float64) {
+		_ = t.Values(tensor.WithoutProgress(ctx), func(first int64, angles []float64) {
 			for i, angle := range angles {
 				ratio := angle * math.Pow(theta, float64(first+int64(i))/float64(t.Elements()))
 				ruledOut = ruledOut || angle > 0 && math.Abs(ratio-1) > 0.02

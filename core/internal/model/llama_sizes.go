@@ -3,11 +3,10 @@ package model
 import (
 	"cmp"
 
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/trainer"
-	"depickle/core/internal/report/ask"
-	"depickle/core/tensor"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
+	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
@@ -21,8 +20,8 @@ type llamaSizes struct {
 func (l *llama) measure() (llamaSizes, error) {
 	var shapes []tensor.Shape
 	for _, names := range [][]string{
-		{family.Llama.Embedding}, {"layers.0.self_attn.o_proj.weight"}, {"layers.0.mlp.down_proj.weight"},
-		{"layers.0.self_attn.k_proj.weight", "layers.0." + trainer.StackedQKV, "layers.0." + trainer.GroupedQKV},
+		{hf.Llama.Embedding}, {"layers.0.self_attn.o_proj.weight"}, {"layers.0.mlp.down_proj.weight"},
+		{"layers.0.self_attn.k_proj.weight", "layers.0." + train.StackedQKV, "layers.0." + train.GroupedQKV},
 	} {
 		p := l.part(names...)
 		if p.Tensor == nil {
@@ -43,12 +42,12 @@ func (l *llama) measure() (llamaSizes, error) {
 }
 
 // refuseSlice notices one rank's share, whose attention is narrower than the model.
-func (s llamaSizes) refuseSlice(stated trainer.Llama) error {
+func (s llamaSizes) refuseSlice(stated train.Llama) error {
 	whole := cmp.Or(stated.Heads*stated.HeadSize, s.width)
 	if whole == s.queries || whole%s.queries != 0 {
 		return nil
 	}
-	return finding.Problemf("missing-rank", "Give all the consolidated.NN.pth files together, with params.json.",
+	return diag.Errorf("missing-rank", "Give all the consolidated.NN.pth files together, with params.json.",
 		"this is one slice of a Llama on %d model-parallel ranks, and the others are missing", whole/s.queries)
 }
 
@@ -57,17 +56,17 @@ func (s *llamaSizes) split(heads int64) error {
 	size := s.queries / max(heads, 1)
 	wholeHeads := heads > 0 && size*heads == s.queries && size%2 == 0 && s.width%heads == 0
 	if !wholeHeads || s.keys <= 0 || s.keys%size != 0 || heads%(s.keys/size) != 0 {
-		return ask.With(finding.Problemf("bad-n-head", "Give the number of heads that it was trained with (--n-head).",
+		return diag.Asking(diag.Errorf("bad-n-head", "Give the number of heads that it was trained with (--n-head).",
 			"%d rows of queries and %d of keys, at a width of %d, cannot be split into %d attention heads",
 			s.queries, s.keys, s.width, heads),
-			ask.For(option.NHead))
+			diag.Ask(option.NHead))
 	}
 	s.heads, s.keyHeads, s.headSize = heads, s.keys/size, size
 	return nil
 }
 
 // agree refuses settings that describe another model than the tensors do.
-func (s llamaSizes) agree(stated trainer.Llama) error {
+func (s llamaSizes) agree(stated train.Llama) error {
 	for _, fact := range []struct {
 		name             string
 		stated, measured int64

@@ -10,13 +10,12 @@ import (
 	"testing"
 
 	"depickle/core/checkpoint"
-	"depickle/core/finding"
-	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/model"
-	"depickle/core/internal/report/ask"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/core/tensor"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // A llamaVariant is a case with something changed.
@@ -30,7 +29,7 @@ type llamaVariant struct {
 }
 
 // open returns the model, or else what stands in the way: a doubt, a refusal or a question.
-func (v llamaVariant) open(t *testing.T) (*model.Model, []finding.Finding, error) {
+func (v llamaVariant) open(t *testing.T) (*model.Model, []diag.Diagnostic, error) {
 	t.Helper()
 	var files []source.File
 	for _, file := range fixture.Files(t, fixture.Path(t, "llama/"+v.of+"/ckpt")) {
@@ -61,7 +60,7 @@ func (v llamaVariant) open(t *testing.T) (*model.Model, []finding.Finding, error
 	}
 	layout, doubt := model.Recognise(c, weights)
 	if layout == nil {
-		return nil, nil, finding.Problemf(doubt.Code, doubt.Fix, "%s", doubt.Message)
+		return nil, nil, diag.Errorf(doubt.Code, doubt.Fix, "%s", doubt.Message)
 	}
 	m, findings, err := layout.Model(t.Context(), v.answers)
 	if err != nil {
@@ -138,7 +137,7 @@ func TestLlamaConfigs(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			config, _ := pyjson.Write(m.Config)
+			config, _ := tree.WriteJSON(m.Config)
 			fixture.Holds(t, "config", json.RawMessage(config), json.RawMessage(test.config))
 			var codes []string
 			for _, f := range findings {
@@ -163,7 +162,7 @@ func TestLlamaQuestions(t *testing.T) {
 	} {
 		_, _, err := v.open(t)
 		var options []string
-		for _, question := range ask.All(err, nil) {
+		for _, question := range diag.Questions(err, nil) {
 			options = append(options, question.Option)
 		}
 		if got := strings.Join(options, " "); got != want {

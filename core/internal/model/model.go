@@ -7,13 +7,12 @@ import (
 	"context"
 
 	"depickle/core/checkpoint"
-	"depickle/core/export"
-	"depickle/core/finding"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/trainer"
-	"depickle/core/internal/model/transform"
+	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 )
 
 const configName = "config.json"
@@ -29,8 +28,8 @@ type Answers struct {
 
 // A Model is a whole causal language model.
 type Model struct {
-	Family  *family.Family
-	Trainer *trainer.Trainer // whose layout it is in; nil if nothing says
+	Family  *hf.Family
+	Trainer *train.Trainer // whose layout it is in; nil if nothing says
 	// Config is as config.json would hold it. It has tie_word_embeddings as Tied predicts it.
 	Config tree.Node
 	// Unanswered refuses a model whose Config lacks what only the user can say. It holds the questions.
@@ -54,7 +53,7 @@ type Model struct {
 type Tensor struct {
 	Name      string
 	Source    *tensor.Tensor
-	Transform transform.Transform // nil if the source is laid out as transformers wants it
+	Transform tensor.Transform // nil if the source is laid out as transformers wants it
 }
 
 // Value returns the tensor in the layout of transformers.
@@ -83,7 +82,7 @@ type Layout interface {
 	// Optional reports whether a conversion keeps the layout unless a transformers folder is asked for.
 	Optional() bool
 	// Model refuses what is incomplete or contradicts itself. The findings hold beside an error too.
-	Model(ctx context.Context, answers Answers) (*Model, []finding.Finding, error)
+	Model(ctx context.Context, answers Answers) (*Model, []diag.Diagnostic, error)
 }
 
 // A source is what a layout is recognised in.
@@ -94,18 +93,18 @@ type source struct {
 }
 
 // A recogniser returns the layout that a source is in. If the source only resembles one, the finding says so.
-type recogniser func(source) (Layout, *finding.Finding)
+type recogniser func(source) (Layout, *diag.Diagnostic)
 
 var recognisers = []recogniser{recogniseGPT2, recogniseLlama}
 
 // Recognise returns the layout of the weights, from the headers alone. If they have none
 // but resemble one, doubt says what stands in the way.
-func Recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (layout Layout, doubt *finding.Finding) {
+func Recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (layout Layout, doubt *diag.Diagnostic) {
 	given, _ := c.JSON(configName)
 	return source{c, weights, given}.recognise()
 }
 
-func (s source) recognise() (layout Layout, doubt *finding.Finding) {
+func (s source) recognise() (layout Layout, doubt *diag.Diagnostic) {
 	for _, recognise := range recognisers {
 		if layout, doubt = recognise(s); layout != nil || doubt != nil {
 			break

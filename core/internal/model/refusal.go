@@ -4,8 +4,7 @@ import (
 	"errors"
 	"strings"
 
-	"depickle/core/finding"
-	"depickle/core/internal/report/ask"
+	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
@@ -20,10 +19,10 @@ func (e *strangerError) Unwrap() error { return e.error }
 // refuseOrPlain returns an error whose remedy, after any other, is to export the weights as they are.
 func refuseOrPlain(code, otherFix, format string, args ...any) error {
 	refusal := func(lastResort string) error {
-		return finding.Problemf(code, strings.TrimSpace(otherFix+" If that is as it should be, "+lastResort), format, args...)
+		return diag.Errorf(code, strings.TrimSpace(otherFix+" If that is as it should be, "+lastResort), format, args...)
 	}
 	return &strangerError{
-		error: ask.With(refusal("export it unchanged (--plain) and load it with the code that trained it."), ask.For(option.Plain)),
+		error: diag.Asking(refusal("export it unchanged (--plain) and load it with the code that trained it."), diag.Ask(option.Plain)),
 		toRun: refusal("run it with the code that trained it."),
 	}
 }

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"math"
 
-	"depickle/core/finding"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 )
 
 // runRecord returns what nano-gpt's own exporter keeps of the run.
@@ -76,7 +76,7 @@ func plainValue(ctx context.Context, value tree.Node, depth int) (tree.Node, err
 }
 
 func plainNumber(number float64) tree.Node {
-	if finding.Number(number).Finite() {
+	if diag.Number(number).Finite() {
 		return tree.Of(number)
 	}
 	return tree.Of(nil)

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
 )
 
 // predictTie says whether a head, which may be nil, is the embedding, as far as the headers know.

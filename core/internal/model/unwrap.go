@@ -6,9 +6,8 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/internal/model/family"
-	"depickle/core/internal/model/fit"
-	"depickle/core/tensor"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
 	"depickle/internal/lists"
 )
 
@@ -18,8 +17,8 @@ func Unwrap(weights *checkpoint.Weights) (_ *checkpoint.Weights, renamed []tenso
 	unwrapped := *weights
 	unwrapped.Tensors = slices.Clone(weights.Tensors)
 	for i, t := range unwrapped.Tensors {
-		if family.WrapperIn(t.Name) != "" {
-			unwrapped.Tensors[i].Name = family.Unwrapped(t.Name)
+		if hf.WrapperIn(t.Name) != "" {
+			unwrapped.Tensors[i].Name = hf.Unwrapped(t.Name)
 			renamed = append(renamed, t)
 		}
 	}
@@ -43,10 +42,10 @@ func IsConfigured(ctx context.Context, c *checkpoint.Checkpoint, weights *checkp
 // attribute, and the wrapper's other tensors. Without exactly one it returns the weights as they are.
 func Inside(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (_ *checkpoint.Weights, outside []tensor.Named) {
 	given, _ := c.JSON(configName)
-	if layout, _ := Recognise(c, weights); layout != nil || fit.Check(given, weights.Tensors).IsWhole() {
+	if layout, _ := Recognise(c, weights); layout != nil || hf.CheckFit(given, weights.Tensors).IsWhole() {
 		return weights, nil
 	}
-	prefixes := fit.Prefixes(given, weights.Tensors)
+	prefixes := hf.Prefixes(given, weights.Tensors)
 	if len(prefixes) == 0 {
 		prefixes = layoutPrefixes(c, weights)
 	}
@@ -59,7 +58,7 @@ func Inside(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (_ *checkpoin
 func below(prefix string, weights *checkpoint.Weights) (_ *checkpoint.Weights, outside []tensor.Named) {
 	inner := *weights
 	inner.Prefix += prefix
-	inner.Tensors, outside = fit.Below(prefix, weights.Tensors)
+	inner.Tensors, outside = hf.Below(prefix, weights.Tensors)
 	return &inner, outside
 }
 
@@ -87,7 +86,7 @@ func layoutPrefixes(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (foun
 			prefix := strings.Join(steps[:depth], "")
 			isWithinFound := slices.ContainsFunc(found, func(outer string) bool { return strings.HasPrefix(prefix, outer) })
 			// What lies beside a body, such as its head, belongs to the same model.
-			if tried[prefix] || isWithinFound || steps[depth-1] == family.GPT2.Prefix {
+			if tried[prefix] || isWithinFound || steps[depth-1] == hf.GPT2.Prefix {
 				continue
 			}
 			tried[prefix] = true

@@ -7,7 +7,7 @@ import (
 	"math/big"
 	"strconv"
 
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
 )
 
 // A Kind is a node's Python type.

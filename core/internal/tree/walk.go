@@ -1,8 +1,8 @@
 package tree
 
 import (
-	"depickle/core/finding"
-	"depickle/core/tensor"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -99,7 +99,7 @@ func (c *Container) empty() bool { return len(c.Items) == 0 && len(c.Args) == 0 
 
 // TooLarge returns the refusal for a file that is past one of the limits.
 func TooLarge(format string, args ...any) error {
-	return finding.Problemf("past-limit",
+	return diag.Errorf("past-limit",
 		"That is past depickle's limit, and no ordinary checkpoint comes near it. If you trust the file, save the weights alone and open that.",
 		format, args...)
 }

@@ -19,9 +19,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"depickle/app/internal/browser"
-	"depickle/core/finding"
 	"depickle/core/source"
-	"depickle/internal/scratch"
+	"depickle/internal/diag"
 )
 
 type job struct {
@@ -45,7 +44,7 @@ func work() {
 		if err != nil {
 			answer = errors.Join(err, j.sink.Discard()).Error()
 		}
-		if problem, ok := errors.AsType[*finding.Problem](err); ok {
+		if problem, ok := errors.AsType[*diag.Diagnostic](err); ok {
 			answer = problem.Code + ": " + answer
 		}
 		browser.Reply([]byte(answer))
@@ -183,7 +182,7 @@ func (j job) copy() (err error) {
 }
 
 func (j job) throughScratch() error {
-	file, err := scratch.Create(j.From + j.Size)
+	file, err := source.CreateScratch(j.From + j.Size)
 	if err != nil {
 		return err
 	}

@@ -3,21 +3,21 @@ package pickle
 import (
 	"strings"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 )
 
 // classify goes by exact names. Sharing a module with something known earns nothing.
-func classify(name string) (class finding.Class, reason string) {
+func classify(name string) (class diag.Class, reason string) {
 	name = modern(name)
 	if known[name] {
-		return finding.Known, ""
+		return diag.Known, ""
 	}
 	// TorchScript's classes are the archive's own. Python has no such module to import.
 	if strings.HasPrefix(name, "__torch__.") {
-		return finding.Unknown, ""
+		return diag.Unknown, ""
 	}
 	if strings.Count(name, ".") > deepestName {
-		return finding.Dangerous, hidden
+		return diag.Dangerous, hidden
 	}
 	// Protocol 4 follows dots, so "torch.serialization.os.system" is os.system.
 	parts := strings.Split(strings.ReplaceAll(name, ".__builtin__.", ".builtins."), ".")
@@ -25,11 +25,11 @@ func classify(name string) (class finding.Class, reason string) {
 		for end := start + 1; end <= min(start+longestThreat, len(parts)); end++ {
 			span := strings.Join(parts[start:end], ".")
 			if reason := reasons[span]; reason != "" && (start == 0 || end-start > 1 || strings.HasPrefix(span, "__") || reexported[span]) {
-				return finding.Dangerous, reason
+				return diag.Dangerous, reason
 			}
 		}
 	}
-	return finding.Unknown, ""
+	return diag.Unknown, ""
 }
 
 const (

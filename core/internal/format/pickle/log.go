@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -26,16 +26,16 @@ const (
 type Log struct {
 	entries []*entry
 	byName  map[string]*entry
-	waiting map[tree.Node]*finding.Use // results whose place in the tree is still to be found
+	waiting map[tree.Node]*diag.Use // results whose place in the tree is still to be found
 	uses    int
 	spelled int // characters of dangerous arguments
 }
 
 type entry struct {
-	finding.Global
+	diag.Global
 	node     tree.Node
 	mentions int
-	uses     []*finding.Use
+	uses     []*diag.Use
 }
 
 // mention returns the one node for a global.
@@ -44,7 +44,7 @@ func (l *Log) mention(module, name string) tree.Node {
 	e := l.byName[full]
 	if e == nil {
 		if l.byName == nil {
-			l.byName, l.waiting = map[string]*entry{}, map[tree.Node]*finding.Use{}
+			l.byName, l.waiting = map[string]*entry{}, map[tree.Node]*diag.Use{}
 		}
 		e = &entry{node: tree.Of(&tree.Container{Kind: tree.Global, Class: full})}
 		e.Name = full
@@ -52,7 +52,7 @@ func (l *Log) mention(module, name string) tree.Node {
 		l.entries, l.byName[full] = append(l.entries, e), e
 	}
 	if max(len(module), len(name)) > nameWidth {
-		e.Class, e.Reason = finding.Dangerous, hidden
+		e.Class, e.Reason = diag.Dangerous, hidden
 	}
 	e.mentions++
 	return e.node
@@ -70,16 +70,16 @@ func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
 	}
 	e.Count++
 	most := otherUses
-	if e.Class == finding.Known || l.uses > totalUses {
+	if e.Class == diag.Known || l.uses > totalUses {
 		most = knownUses
 	}
-	if len(e.uses) >= most || l.uses > 2*totalUses && e.Class != finding.Dangerous {
+	if len(e.uses) >= most || l.uses > 2*totalUses && e.Class != diag.Dangerous {
 		return
 	}
-	use := &finding.Use{Args: l.spell(args, e.Class)}
+	use := &diag.Use{Args: l.spell(args, e.Class)}
 	if tree.Unwrap(result) != nil || result.Kind() == tree.Tensor {
 		// Plumbing is consumed by other plumbing, which is not worth remarking on.
-		use.Discarded = e.Class != finding.Known
+		use.Discarded = e.Class != diag.Known
 		if l.waiting[result] == nil {
 			l.waiting[result] = use
 		}
@@ -87,13 +87,13 @@ func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
 	e.uses, l.uses = append(e.uses, use), l.uses+1
 }
 
-func (l *Log) spell(args []tree.Node, class finding.Class) string {
+func (l *Log) spell(args []tree.Node, class diag.Class) string {
 	width := argsWidth
-	if class == finding.Dangerous {
+	if class == diag.Dangerous {
 		width = max(width, (dangerousWidth-l.spelled)/2)
 	}
 	text := tree.Repr(tree.Sequence(tree.List, args[:min(len(args), width)]...), width)
-	if class == finding.Dangerous {
+	if class == diag.Dangerous {
 		l.spelled += len(text)
 	}
 	return strings.TrimSuffix(text[1:], "]")
@@ -102,7 +102,7 @@ func (l *Log) spell(args []tree.Node, class finding.Class) string {
 // tamper notes that the pickle writes to a class or function itself.
 func (l *Log) tamper(global tree.Node) {
 	e := l.byName[global.Class()]
-	e.Class, e.Reason = finding.Dangerous, "the file changes it for the whole program"
+	e.Class, e.Reason = diag.Dangerous, "the file changes it for the whole program"
 }
 
 // locate finds where the results of the noted calls ended up.
@@ -153,8 +153,8 @@ func joinPath(keys []tree.Node) string {
 }
 
 // Globals returns the log. A global that is never called counts its mentions.
-func (l *Log) Globals() []finding.Global {
-	globals := make([]finding.Global, len(l.entries))
+func (l *Log) Globals() []diag.Global {
+	globals := make([]diag.Global, len(l.entries))
 	for i, e := range l.entries {
 		globals[i] = e.Global
 		globals[i].Called, globals[i].Count = e.Count > 0, cmp.Or(e.Count, e.mentions)
@@ -166,13 +166,13 @@ func (l *Log) Globals() []finding.Global {
 }
 
 // Merge joins the globals of several files, with the most alarming first.
-func Merge(globals []finding.Global) []finding.Global {
-	alarm := map[finding.Class]int{finding.Dangerous: 0, finding.Unknown: 1, finding.Known: 2}
+func Merge(globals []diag.Global) []diag.Global {
+	alarm := map[diag.Class]int{diag.Dangerous: 0, diag.Unknown: 1, diag.Known: 2}
 	globals = slices.Clone(globals)
-	slices.SortStableFunc(globals, func(a, b finding.Global) int {
+	slices.SortStableFunc(globals, func(a, b diag.Global) int {
 		return cmp.Or(cmp.Compare(alarm[a.Class], alarm[b.Class]), cmp.Compare(a.Name, b.Name))
 	})
-	merged, at := []finding.Global{}, map[string]int{}
+	merged, at := []diag.Global{}, map[string]int{}
 	for _, g := range globals {
 		i, ok := at[g.Name]
 		if !ok {
@@ -180,7 +180,7 @@ func Merge(globals []finding.Global) []finding.Global {
 			continue
 		}
 		merged[i].Count, merged[i].Called = merged[i].Count+g.Count, merged[i].Called || g.Called
-		if g.Class != finding.Known && len(merged[i].Uses) < otherUses {
+		if g.Class != diag.Known && len(merged[i].Uses) < otherUses {
 			merged[i].Uses = slices.Concat(merged[i].Uses, g.Uses)
 		}
 	}

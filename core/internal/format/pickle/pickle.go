@@ -11,9 +11,9 @@ import (
 
 	gopickle "github.com/nlpodyssey/gopickle/pickle"
 
-	"depickle/core/finding"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -38,17 +38,17 @@ type RecordDialect interface {
 var ErrTooManyRecords = tree.TooLarge("its pickle holds too many records")
 
 // ErrTruncated reports a file that ends before its content does.
-var ErrTruncated error = &finding.Problem{
-	Code:  "truncated",
-	Cause: "the file is truncated: it ends before its data does",
-	Fix:   "The download or the save was cut short. Get the file again and compare its size with the original's.",
+var ErrTruncated error = &diag.Diagnostic{
+	Code:    "truncated",
+	Message: "the file is truncated: it ends before its data does",
+	Fix:     "The download or the save was cut short. Get the file again and compare its size with the original's.",
 }
 
 // ErrLost is the error of a tensor that such a file no longer holds in full.
-var ErrLost error = &finding.Problem{
-	Code:  "lost",
-	Cause: "it is lost: the file ends before its bytes do",
-	Fix:   "Take it from an earlier checkpoint, or get the file again.",
+var ErrLost error = &diag.Diagnostic{
+	Code:    "lost",
+	Message: "it is lost: the file ends before its bytes do",
+	Fix:     "Take it from an earlier checkpoint, or get the file again.",
 }
 
 // Read loads the pickle that starts at offset in a file, and says where it ends.
@@ -130,13 +130,13 @@ func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tr
 }
 
 func explain(err error, offset int) error {
-	if err == nil || finding.CodeOf(err) != "" {
+	if err == nil || diag.CodeOf(err) != "" {
 		return err
 	}
 	if errors.Is(err, errShort) {
 		return ErrTruncated
 	}
 	cause, _, _ := strings.Cut(err.Error(), ": ") // gopickle goes on to print Go values.
-	return finding.Problemf("damaged-pickle", "Get the file again from its source.",
+	return diag.Errorf("damaged-pickle", "Get the file again from its source.",
 		"its pickle is damaged near byte %s (%s)", human.Int(offset), human.Clip(cause, 100))
 }

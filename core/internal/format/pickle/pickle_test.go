@@ -8,11 +8,10 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
-	"depickle/core/internal/format/pyjson"
 	"depickle/core/internal/tree"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 // plain is the dialect of a pickle that no library has extended.
@@ -22,7 +21,7 @@ func (plain) Persistent(id tree.Node) (tree.Node, error) { return id, nil }
 func (plain) Call(string, []tree.Node) tree.Node         { return tree.Node{} }
 func (plain) Built(*tree.Container) int                  { return 0 }
 
-func load(data string) (tree.Node, []finding.Global, error) {
+func load(data string) (tree.Node, []diag.Global, error) {
 	var log pickle.Log
 	root, err := pickle.Load(data, plain{}, &log)
 	return root, log.Globals(), err
@@ -73,7 +72,7 @@ var faults = map[string]string{
 
 func TestFaults(t *testing.T) {
 	for data, want := range faults {
-		if _, _, err := load(data); finding.CodeOf(err) != want {
+		if _, _, err := load(data); diag.CodeOf(err) != want {
 			t.Errorf("%q gives %v, want %s", data, err, want)
 		}
 	}
@@ -97,7 +96,7 @@ func TestLimitsRefuseCheaply(t *testing.T) {
 		runtime.ReadMemStats(&before)
 		_, _, err := load(data)
 		runtime.ReadMemStats(&after)
-		if allocated := (after.TotalAlloc - before.TotalAlloc) >> 20; finding.CodeOf(err) != "past-limit" || allocated > 400 {
+		if allocated := (after.TotalAlloc - before.TotalAlloc) >> 20; diag.CodeOf(err) != "past-limit" || allocated > 400 {
 			t.Errorf("%s: got %v after allocating %d MiB", name, err, allocated)
 		}
 	}
@@ -120,7 +119,7 @@ func TestGraphsThatBlowUpStayBounded(t *testing.T) {
 		if text := tree.Repr(root, 100); len([]rune(text)) > 101 {
 			t.Errorf("%s: repr is %q", name, text)
 		}
-		if _, err := pyjson.Write(root); (err != nil) != (name == "2^60 paths") {
+		if _, err := tree.WriteJSON(root); (err != nil) != (name == "2^60 paths") {
 			t.Errorf("%s: as JSON: %v", name, err)
 		}
 	}
@@ -129,9 +128,9 @@ func TestGraphsThatBlowUpStayBounded(t *testing.T) {
 func TestLogListsEveryCall(t *testing.T) {
 	thrownAway := "cposix\nsystem\n" + fixture.Text("id") + "\x85R0"
 	kept := "}" + fixture.Text("hook") + "ctorch.nn.fake\nThing\nK\x01\x85Rs"
-	want := []finding.Global{
-		{Name: "posix.system", Class: finding.Dangerous, Called: true, Count: 1, Uses: []finding.Use{{Args: "'id'", Discarded: true}}},
-		{Name: "torch.nn.fake.Thing", Class: finding.Unknown, Called: true, Count: 1, Uses: []finding.Use{{Path: "hook", Args: "1"}}},
+	want := []diag.Global{
+		{Name: "posix.system", Class: diag.Dangerous, Called: true, Count: 1, Uses: []diag.Use{{Args: "'id'", Discarded: true}}},
+		{Name: "torch.nn.fake.Thing", Class: diag.Unknown, Called: true, Count: 1, Uses: []diag.Use{{Path: "hook", Args: "1"}}},
 	}
 	_, got, err := load(thrownAway + kept + ".")
 	got[0].Reason = ""
@@ -150,7 +149,7 @@ func TestAFaultHidesNoGlobal(t *testing.T) {
 		"a tuple that is changed":         ")K\x01a\x8c\x02os\x94\x8c\x06system\x94\x93.",
 		"a limit":                         strings.Repeat("(", 20_000) + "ios\nsystem\n.",
 	} {
-		if _, got, err := load(data); err == nil || len(got) != 1 || got[0].Name != "os.system" || got[0].Class != finding.Dangerous {
+		if _, got, err := load(data); err == nil || len(got) != 1 || got[0].Name != "os.system" || got[0].Class != diag.Dangerous {
 			t.Errorf("%s: got %+v, %v", name, got, err)
 		}
 	}
@@ -172,11 +171,11 @@ func TestIndirectCallsAreLogged(t *testing.T) {
 }
 
 func TestClasses(t *testing.T) {
-	for class, names := range map[finding.Class]string{
-		finding.Known: "collections/OrderedDict __builtin__/set torch/FloatStorage numpy.random._pickle/__randomstate_ctor numpy.core.multiarray/_reconstruct",
-		finding.Unknown: "torch.nn.modules.linear/Linear torch._utils/_rebuild_anything mylib.code/Config osmium/Map collections/namedtuple " +
+	for class, names := range map[diag.Class]string{
+		diag.Known: "collections/OrderedDict __builtin__/set torch/FloatStorage numpy.random._pickle/__randomstate_ctor numpy.core.multiarray/_reconstruct",
+		diag.Unknown: "torch.nn.modules.linear/Linear torch._utils/_rebuild_anything mylib.code/Config osmium/Map collections/namedtuple " +
 			"__torch__.torch.nn.modules.linear/Linear",
-		finding.Dangerous: "os/system __builtin__/eval builtins/getattr subprocess/Popen torch.storage/_load_from_bytes torch.hub/load " +
+		diag.Dangerous: "os/system __builtin__/eval builtins/getattr subprocess/Popen torch.storage/_load_from_bytes torch.hub/load " +
 			"torch/serialization.os.system torch._utils/_rebuild_tensor.__globals__.get torch.jit._serialization/load joblib.numpy_pickle/load " +
 			"torch/" + strings.Repeat("serialization.torch.", 20) + "os.system",
 	} {
@@ -186,7 +185,7 @@ func TestClasses(t *testing.T) {
 			}
 		}
 	}
-	if _, got, _ := load("ccollections\nOrderedDict\n}b."); got[0].Class != finding.Dangerous {
+	if _, got, _ := load("ccollections\nOrderedDict\n}b."); got[0].Class != diag.Dangerous {
 		t.Errorf("a known class that the file alters is %s", got[0].Class)
 	}
 }
@@ -200,12 +199,12 @@ func FuzzLoad(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data string) {
 		root, _, err := load(data)
 		if err != nil {
-			if finding.CodeOf(err) == "" || strings.Contains(err.Error(), "runtime error") {
+			if diag.CodeOf(err) == "" || strings.Contains(err.Error(), "runtime error") {
 				t.Fatalf("unexplained error: %v", err)
 			}
 			return
 		}
-		if _, err := tree.Leaves(root); err != nil && finding.CodeOf(err) != "past-limit" {
+		if _, err := tree.Leaves(root); err != nil && diag.CodeOf(err) != "past-limit" {
 			t.Fatal(err)
 		}
 		if text := tree.Repr(root, 80); len([]rune(text)) > 81 {

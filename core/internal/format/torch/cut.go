@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tensor"
 	"depickle/core/source"
-	"depickle/core/tensor"
 )
 
 // The parts of a zip that stand before and after each entry's bytes.

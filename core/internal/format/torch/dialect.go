@@ -3,10 +3,10 @@ package torch
 import (
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 )
 
 // A dialect turns the calls that torch and NumPy pickle into tensors.
@@ -48,7 +48,7 @@ func (d *dialect) Persistent(id tree.Node) (tree.Node, error) {
 	count, counted := id.At(4).Int()
 	key := id.At(2).String()
 	if !known || !counted || len(key) > maxName || (tensor.Shape{count}).Elements() < 0 {
-		return tree.Node{}, finding.Problemf("bad-storage", fixDamaged, "it refers to a storage of an unknown type or size: %s", tree.Repr(id, 120))
+		return tree.Node{}, diag.Errorf("bad-storage", fixDamaged, "it refers to a storage of an unknown type or size: %s", tree.Repr(id, 120))
 	}
 	ref := &storageRef{dtype: dtype}
 	ref.Storage, ref.err = d.storage(key, dtype.Bytes(count))

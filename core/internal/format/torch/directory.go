@@ -8,10 +8,10 @@ import (
 	"math"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -43,7 +43,7 @@ func readDirectory(file source.File) ([]*entry, error) {
 	}
 	reader, err := zip.NewReader(file, file.Size)
 	switch {
-	case finding.CodeOf(err) != "":
+	case diag.CodeOf(err) != "":
 		return nil, err
 	case err != nil && !errors.Is(err, zip.ErrInsecurePath):
 		return nil, errDamagedDirectory
@@ -67,10 +67,10 @@ func readDirectory(file source.File) ([]*entry, error) {
 // clamp keeps a size that no file has from overflowing.
 func clamp(size uint64) int64 { return int64(min(size, 1<<60)) }
 
-var errDamagedDirectory = finding.Problemf("damaged-zip", fixDamaged, "the archive's directory is damaged")
+var errDamagedDirectory = diag.Errorf("damaged-zip", fixDamaged, "the archive's directory is damaged")
 
 func ambiguous(why string) error {
-	return finding.Problemf("damaged-zip",
+	return diag.Errorf("damaged-zip",
 		"PyTorch never writes that, and might run a pickle that is not shown here, so do not load the file. "+fixDamaged,
 		"readers would disagree on what this archive holds: %s", why)
 }
@@ -105,7 +105,7 @@ func locateDirectory(file source.File) (place directoryPlace, err error) {
 	}
 	// archive/zip takes a gap here for data before the archive, and shifts every offset by it.
 	if end := uint64(start) + uint64(at); place.size > end || place.offset != end-place.size {
-		return place, finding.Problemf("damaged-zip", fixDamaged,
+		return place, diag.Errorf("damaged-zip", fixDamaged,
 			"the archive is damaged: its directory is not where its end record says, so bytes were lost or added")
 	}
 	return place, nil

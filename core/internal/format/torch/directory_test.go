@@ -8,10 +8,10 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/torch"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func TestArchivesThatReadersTakeDifferentlyAreRefused(t *testing.T) {
@@ -34,7 +34,7 @@ func TestArchivesThatReadersTakeDifferentlyAreRefused(t *testing.T) {
 		"a name holds a zero byte":           bytes.ReplaceAll(whole, []byte("/version"), []byte("/ver\x00ion")),
 		"it starts as an empty archive does": slices.Concat([]byte("PK\x05\x06"), whole[4:]),
 	} {
-		if _, err := torch.ReadZip(t.Context(), source.Bytes("model.pt", data)); finding.CodeOf(err) != "damaged-zip" {
+		if _, err := torch.ReadZip(t.Context(), source.Bytes("model.pt", data)); diag.CodeOf(err) != "damaged-zip" {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}

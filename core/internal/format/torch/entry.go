@@ -6,11 +6,10 @@ import (
 	"io"
 	"sync"
 
-	"depickle/core/finding"
-	"depickle/core/internal/compute/buffer"
-	"depickle/core/internal/compute/kernel"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/kernel"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -94,7 +93,7 @@ func (s *entryStorage) locate() (err error) {
 	if s.entry.locate != nil {
 		start, err = s.entry.locate()
 	}
-	if finding.CodeOf(err) != "" {
+	if diag.CodeOf(err) != "" {
 		return err
 	}
 	if err != nil {
@@ -117,13 +116,13 @@ func (s *entryStorage) Check(ctx context.Context) error {
 	if s.entry.crc == 0 {
 		return nil
 	}
-	chunk := buffer.Get(min(s.Size()-s.hashed, buffer.Chunk))
-	defer buffer.Put(chunk)
+	chunk := kernel.GetBuffer(min(s.Size()-s.hashed, kernel.Chunk))
+	defer kernel.PutBuffer(chunk)
 	for s.hashed < s.Size() {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if err := s.fill(ctx, chunk[:min(s.Size()-s.hashed, buffer.Chunk)], s.hashed); err != nil {
+		if err := s.fill(ctx, chunk[:min(s.Size()-s.hashed, kernel.Chunk)], s.hashed); err != nil {
 			return err
 		}
 	}
@@ -134,6 +133,6 @@ func (s *entryStorage) Check(ctx context.Context) error {
 }
 
 func (s *entryStorage) damaged(format string) error {
-	return finding.Problemf("bad-checksum", "The file changed after it was saved. "+fixDamaged,
+	return diag.Errorf("bad-checksum", "The file changed after it was saved. "+fixDamaged,
 		"the data is damaged: "+format, human.Clip(s.entry.name, 200))
 }

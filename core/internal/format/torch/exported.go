@@ -9,12 +9,11 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
-	"depickle/core/internal/format/pyjson"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
@@ -46,7 +45,7 @@ func readExported(ctx context.Context, a *archive) (File, error) {
 	names := slices.Sorted(maps.Keys(a.entries))
 	weights := lists.Where(names, exportedWeights.MatchString)
 	if len(weights) != 1 {
-		return x.File, finding.Problemf("other-zip", "Load it with torch.export.load if you trust it, and save the state_dict() that you want.",
+		return x.File, diag.Errorf("other-zip", "Load it with torch.export.load if you trust it, and save the state_dict() that you want.",
 			"this torch.export archive holds %s of weights, and only one with a single program is read", human.Count(len(weights), "set"))
 	}
 	var err error
@@ -60,8 +59,8 @@ func readExported(ctx context.Context, a *archive) (File, error) {
 			_, err = x.readNested(ctx, name)
 		}
 	}
-	x.Findings = []finding.Finding{{
-		Severity: finding.Warning, Code: "torch-export", Basis: finding.NotChecked,
+	x.Findings = []diag.Diagnostic{{
+		Severity: diag.Warning, Code: "torch-export", Basis: diag.NotChecked,
 		Message: "This torch.export archive also holds a program, its constants and a sample input. Only the weights are taken. " +
 			"Loading the program can run code that was not examined.",
 		Fix: "Its weights can be exported without it.",
@@ -111,7 +110,7 @@ func (x *exported) readNested(ctx context.Context, name string) (tree.Node, erro
 	}
 	x.Globals = append(x.Globals, nested.Globals...)
 	if err != nil { // Not as a cut, which would offer to salvage the outer file.
-		return tree.Node{}, finding.Problemf("damaged-zip", fixDamaged, "the archive is damaged: its %s cannot be read", human.Clip(name, 100))
+		return tree.Node{}, diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: its %s cannot be read", human.Clip(name, 100))
 	}
 	return nested.Root, nil
 }
@@ -128,7 +127,7 @@ func (x *exported) readIndexed(ctx context.Context, name string) (tree.Node, err
 	if err != nil {
 		return tree.Node{}, err
 	}
-	index, err := pyjson.Read(file)
+	index, err := tree.ReadJSON(file)
 	if err != nil {
 		return tree.Node{}, err
 	}

@@ -8,10 +8,9 @@ import (
 	"io"
 	"runtime"
 
-	"depickle/core/finding"
-	"depickle/core/internal/compute/buffer"
+	"depickle/core/internal/kernel"
 	"depickle/core/source"
-	"depickle/internal/scratch"
+	"depickle/internal/diag"
 )
 
 // maxPasses bounds the work spent on bytes that are only skipped.
@@ -52,7 +51,7 @@ func (z *inflater) restart(ctx context.Context) error {
 	if z.inflated-z.served <= maxPasses*max(s.Size(), 64<<10) {
 		return nil
 	}
-	file, err := scratch.Create(s.Size())
+	file, err := source.CreateScratch(s.Size())
 	if err != nil {
 		return err
 	}
@@ -60,16 +59,16 @@ func (z *inflater) restart(ctx context.Context) error {
 		return errors.Join(err, file.Close())
 	}
 	z.copied = file
-	runtime.AddCleanup(z, func(file scratch.File) { _ = file.Close() }, file)
+	runtime.AddCleanup(z, func(file source.Scratch) { _ = file.Close() }, file)
 	return nil
 }
 
 // advance inflates up to an offset, into keep if there is one.
 func (z *inflater) advance(ctx context.Context, offset int64, keep io.Writer) error {
-	chunk := buffer.Get(min(offset-z.position, buffer.Chunk))
-	defer buffer.Put(chunk)
+	chunk := kernel.GetBuffer(min(offset-z.position, kernel.Chunk))
+	defer kernel.PutBuffer(chunk)
 	for z.position < offset {
-		p := chunk[:min(offset-z.position, buffer.Chunk)]
+		p := chunk[:min(offset-z.position, kernel.Chunk)]
 		err := ctx.Err()
 		if err == nil {
 			err = z.read(p)
@@ -87,7 +86,7 @@ func (z *inflater) advance(ctx context.Context, offset int64, keep io.Writer) er
 func (z *inflater) read(p []byte) error {
 	if _, err := io.ReadFull(z.stream, p); err != nil {
 		z.stream = nil
-		if finding.CodeOf(err) != "" {
+		if diag.CodeOf(err) != "" {
 			return err
 		}
 		return z.storage.damaged("%s cannot be decompressed")

@@ -8,11 +8,11 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -35,7 +35,7 @@ func ReadLegacy(file source.File) (File, error) {
 
 const legacyFormat = "torch legacy"
 
-var errAlsoTar = finding.Problemf("damaged-legacy", "PyTorch never writes that, so do not load the file. "+fixDamaged,
+var errAlsoTar = diag.Errorf("damaged-legacy", "PyTorch never writes that, so do not load the file. "+fixDamaged,
 	"the file is also a tar archive, and torch.load would run the pickles in that instead")
 
 // isAlsoTar goes by the checksum of the first block, which is all that Python's tarfile asks for.
@@ -85,7 +85,7 @@ func readLegacy(file source.File, knownLost map[string]bool) (result File, lost 
 	for _, key := range pickles[4].Children() {
 		storage := storages[key.String()]
 		if storage == nil || storage.start != 0 {
-			return result, nil, finding.Problemf("damaged-legacy", fixDamaged, "the file is damaged: its list of storages does not fit its tensors")
+			return result, nil, diag.Errorf("damaged-legacy", fixDamaged, "the file is damaged: its list of storages does not fit its tensors")
 		}
 		storage.start = offset + 8
 		if storage.size > file.Size-storage.start {
@@ -95,11 +95,11 @@ func readLegacy(file source.File, knownLost map[string]bool) (result File, lost 
 	}
 	for key, storage := range storages {
 		if storage.start == 0 {
-			return result, nil, finding.Problemf("missing-storage", fixDamaged,
+			return result, nil, diag.Errorf("missing-storage", fixDamaged,
 				"the file is incomplete: its storage %s is missing", human.Clip(key, 100))
 		}
 	}
-	result.Root, result.Findings = pickles[3], []finding.Finding{noChecksums}
+	result.Root, result.Findings = pickles[3], []diag.Diagnostic{noChecksums}
 	return result, lost, nil
 }
 
@@ -133,5 +133,5 @@ func (s *legacyStorage) Check(context.Context) error {
 			return nil
 		}
 	}
-	return finding.Problemf("damaged-legacy", fixDamaged, "the file is damaged: the length before its storage is wrong")
+	return diag.Errorf("damaged-legacy", fixDamaged, "the file is damaged: the length before its storage is wrong")
 }

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
 )
 
 var numpyTypes = map[string]tensor.DType{

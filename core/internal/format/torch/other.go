@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -32,7 +32,7 @@ func rootFolder(entries []*entry) (string, error) {
 		// A package may hold a data.pkl of its own, but not at the top.
 		couldBe := len(roots) == 0 || other.code == "torch-package" && strings.Count(roots[0], "/") > 1
 		if couldBe && slices.ContainsFunc(entries, func(e *entry) bool { return strings.HasSuffix(e.name, other.ending) }) {
-			return "", finding.Problemf(other.code, other.fix, "%s", other.cause)
+			return "", diag.Errorf(other.code, other.fix, "%s", other.cause)
 		}
 	}
 	switch len(roots) {
@@ -41,10 +41,10 @@ func rootFolder(entries []*entry) (string, error) {
 		for _, e := range entries[:min(len(entries), 3)] {
 			names = append(names, e.name)
 		}
-		return "", finding.Problemf("other-zip", "If a checkpoint is inside, unpack the archive and open that.",
+		return "", diag.Errorf("other-zip", "If a checkpoint is inside, unpack the archive and open that.",
 			"this zip archive was not written by torch.save: it has no data.pkl, but holds [%s]", human.List(names, 3))
 	case 1:
 		return roots[0], nil
 	}
-	return "", finding.Problemf("other-zip", "Zip each folder by itself.", "the archive holds several checkpoints: %s", human.List(roots, 3))
+	return "", diag.Errorf("other-zip", "Zip each folder by itself.", "the archive holds several checkpoints: %s", human.List(roots, 3))
 }

@@ -5,9 +5,9 @@ import (
 	"regexp"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -27,8 +27,8 @@ func readScript(ctx context.Context, a *archive, d *dialect, log *pickle.Log) (r
 	if tree.IsModule(result.Root) && constants.Len() > 0 {
 		tree.Unwrap(result.Root).PutItem(tree.Item{Key: tree.Of("CONSTANTS"), Value: constants, Unsaved: true})
 	}
-	result.Findings = []finding.Finding{{
-		Severity: finding.Warning, Code: "torchscript", Basis: finding.NotChecked,
+	result.Findings = []diag.Diagnostic{{
+		Severity: diag.Warning, Code: "torchscript", Basis: diag.NotChecked,
 		Message: "This TorchScript archive holds code for " + human.Count(len(d.scripted), "module") + ", which torch.jit.load would compile. That code was not examined.",
 		Fix:     "Its weights can be exported without it.",
 	}}

@@ -5,10 +5,10 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -20,7 +20,7 @@ const (
 	maxExpansion = 1 << 30
 )
 
-var errMalformed = finding.Problemf("bad-tensor", fixDamaged, "its description is damaged")
+var errMalformed = diag.Errorf("bad-tensor", fixDamaged, "its description is damaged")
 
 // DType returns the dtype that a global such as torch.float32 names.
 func DType(global tree.Node) (tensor.DType, bool) {
@@ -103,7 +103,7 @@ func eachNumber(t *tensor.Tensor, change func(number []byte, imaginary bool)) *t
 	if pairs {
 		width /= 2
 	}
-	return t.Map(t.DType(), 1, func(context.Context) (tensor.Transform, error) {
+	return t.Map(t.DType(), 1, func(context.Context) (tensor.MapFunc, error) {
 		return func(dst, src []byte, _ int64) error {
 			copy(dst, src)
 			for i := 0; i < len(dst); i += width {
@@ -184,5 +184,5 @@ func refused(typed, size tree.Node, code, fix, cause string) *tensor.Tensor {
 		dtype = tensor.U8
 	}
 	shape, _ := dimensions(size)
-	return tensor.Unreadable(dtype, shape, finding.Problemf(code, fix, "%s", cause))
+	return tensor.Unreadable(dtype, shape, diag.Errorf(code, fix, "%s", cause))
 }

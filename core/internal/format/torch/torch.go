@@ -5,24 +5,24 @@ package torch
 import (
 	"bytes"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 )
 
 // A File is what was read. Beside an error it still holds the globals met so far.
 type File struct {
 	Format   string
 	Root     tree.Node
-	Globals  []finding.Global
-	Findings []finding.Finding
+	Globals  []diag.Global
+	Findings []diag.Diagnostic
 }
 
 const fixDamaged = "Get the file again from its source."
 
-var noChecksums = finding.Finding{
-	Severity: finding.Info, Code: "no-checksums", Basis: finding.NotChecked,
+var noChecksums = diag.Diagnostic{
+	Severity: diag.Info, Code: "no-checksums", Basis: diag.NotChecked,
 	Message: "The file records no checksums, so damage to a tensor's bytes since it was saved cannot be seen.",
 }
 

@@ -13,11 +13,11 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/torch"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/internal/fixture"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
 )
 
 func read(ctx context.Context, file source.File, head []byte) ([]tree.Leaf, error) {
@@ -49,7 +49,7 @@ func TestEveryCutIsCalledTruncated(t *testing.T) {
 	for _, name := range []string{"formats/views/model.pt", "formats/views-legacy/model.pt"} {
 		data := fixture.Read(t, fixture.Path(t, name))
 		for size := 4; size < len(data); size += 7 {
-			if err := hashAll(t.Context(), data[:size]); finding.CodeOf(err) != "truncated" {
+			if err := hashAll(t.Context(), data[:size]); diag.CodeOf(err) != "truncated" {
 				t.Fatalf("%s cut to %d bytes: %v", name, size, err)
 			}
 		}
@@ -60,7 +60,7 @@ func TestDamageOutsideAViewIsSeen(t *testing.T) {
 	storage := []byte("usedunusedbytes!")
 	data := fixture.TorchZip(t, fixture.Vector("0", 1), map[string][]byte{"0": storage})
 	data[bytes.Index(data, storage)+10] ^= 1
-	if err := hashAll(t.Context(), data); finding.CodeOf(err) != "bad-checksum" {
+	if err := hashAll(t.Context(), data); diag.CodeOf(err) != "bad-checksum" {
 		t.Errorf("got %v", err)
 	}
 }
@@ -89,7 +89,7 @@ func overlapping(t *testing.T) []byte {
 func TestABadChecksumHidesNoCall(t *testing.T) {
 	data := fixture.TorchZip(t, "cos\nsystem\n"+fixture.Text("before")+"\x85R", nil)
 	read, err := torch.ReadZip(t.Context(), source.Bytes("model.pt", bytes.Replace(data, []byte("before"), []byte("after!"), 1)))
-	if finding.CodeOf(err) != "bad-checksum" || len(read.Globals) != 1 || read.Globals[0].Uses[0].Args != "'after!'" {
+	if diag.CodeOf(err) != "bad-checksum" || len(read.Globals) != 1 || read.Globals[0].Uses[0].Args != "'after!'" {
 		t.Errorf("got %+v, %v", read.Globals, err)
 	}
 }
@@ -104,7 +104,7 @@ func TestAnEndlessDirectoryIsNotReadToItsEnd(t *testing.T) {
 	binary.LittleEndian.PutUint16(last[10:], records)
 	binary.LittleEndian.PutUint32(last[12:], uint32(len(directory)))
 	err := hashAll(t.Context(), slices.Concat(archive[:start], directory, last))
-	if finding.CodeOf(err) != "past-limit" || !strings.Contains(err.Error(), "directory") {
+	if diag.CodeOf(err) != "past-limit" || !strings.Contains(err.Error(), "directory") {
 		t.Errorf("got %v", err)
 	}
 }
@@ -190,7 +190,7 @@ func seeds(f *testing.F) (files [][]byte) {
 
 func requireExplained(t *testing.T, err error) {
 	t.Helper()
-	if err != nil && (finding.CodeOf(err) == "" || strings.Contains(err.Error(), "runtime error")) {
+	if err != nil && (diag.CodeOf(err) == "" || strings.Contains(err.Error(), "runtime error")) {
 		t.Fatalf("unexplained error: %v", err)
 	}
 }

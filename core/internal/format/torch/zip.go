@@ -9,11 +9,11 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/finding"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/core/tensor"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
@@ -95,7 +95,7 @@ func newArchive(root string, entries []*entry) (*archive, error) {
 			zipped += min(e.stored, e.file.Size)
 			// Entries that share their bytes would make a small file take hours to check.
 			if zipped > 2*e.file.Size {
-				return nil, finding.Problemf("damaged-zip", fixDamaged, "the archive is damaged: its entries overlap")
+				return nil, diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: its entries overlap")
 			}
 		}
 		if a.entries[name] != nil {
@@ -112,7 +112,7 @@ func (a *archive) dialect(ctx context.Context) (*dialect, error) {
 	}
 	order, err := a.text(ctx, "byteorder")
 	if err == nil && order != "big" && order != "little" {
-		err = finding.Problemf("damaged-zip", fixDamaged, "its byte order is %q", human.Clip(order, 20))
+		err = diag.Errorf("damaged-zip", fixDamaged, "its byte order is %q", human.Clip(order, 20))
 	}
 	return &dialect{bigEndian: order == "big"}, err
 }
@@ -140,12 +140,12 @@ func (a *archive) storage(name string) (*entryStorage, error) {
 	case e == nil && a.isCut:
 		return nil, pickle.ErrLost
 	case e == nil:
-		return nil, finding.Problemf("missing-storage", fixDamaged, "the archive is incomplete: its storage %s is missing", human.Clip(name, 100))
+		return nil, diag.Errorf("missing-storage", fixDamaged, "the archive is incomplete: its storage %s is missing", human.Clip(name, 100))
 	case e.encrypted || e.method != zip.Store && e.method != zip.Deflate:
-		return nil, finding.Problemf("zip-method", "Unpack it and zip the folder again with `zip -0 -r`.",
+		return nil, diag.Errorf("zip-method", "Unpack it and zip the folder again with `zip -0 -r`.",
 			"the archive is encrypted, or compressed with another method than deflate")
 	case e.stored > e.file.Size || e.size > 1<<50 || e.method == zip.Store && e.stored != e.size:
-		return nil, finding.Problemf("damaged-zip", fixDamaged, "the archive is damaged: the size of %s is impossible", human.Clip(name, 100))
+		return nil, diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: the size of %s is impossible", human.Clip(name, 100))
 	default:
 		return &entryStorage{entry: e}, nil
 	}

@@ -1,0 +1,231 @@
+package assemble
+
+import (
+	"cmp"
+	"fmt"
+	"hash/maphash"
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"depickle/core/internal/tree"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+	"depickle/internal/lists"
+)
+
+// This file gathers the tensors that a distributed run saved in pieces: files
+// of DTensors that each rank wrote with torch.save, and the folders of
+// torch.distributed.checkpoint.
+//
+// Only recorded placements decide where a piece goes. A tensor that cannot be
+// rebuilt exactly is listed under its full shape, and is unreadable.
+
+// A RankFile is one that torch.save wrote, with the distributed tensors that it holds.
+type RankFile struct {
+	Name string
+	Rank *Rank // nil if it holds none
+}
+
+// A RankSet is the files that the ranks wrote with one call each, gathered into one tree.
+type RankSet struct {
+	Name     string  // "model_rank_*.pt", if the names follow a pattern
+	Members  []int   // indices of its files, by rank
+	Ranks    []int64 // as far as they are known
+	Complete bool
+	Root     tree.Node
+	Findings []diag.Diagnostic
+	Err      error
+}
+
+// gatherRankFiles finds the files that hold distributed tensors, and gathers those that belong together.
+func gatherRankFiles(files []RankFile) (sets []RankSet) {
+	var ranks []*rankFile
+	for i, file := range files {
+		switch {
+		case file.Rank == nil:
+		case file.Rank.err != nil:
+			sets = append(sets, RankSet{Name: file.Name, Members: []int{i}, Err: file.Rank.err})
+		default:
+			ranks = append(ranks, &rankFile{Name: file.Name, index: i, Rank: file.Rank})
+		}
+	}
+	for _, members := range group(ranks) {
+		sets = append(sets, gatherSet(members))
+	}
+	return sets
+}
+
+// Scan reads the distributed tensors of a file's tree, and returns nil if there are none.
+// It empties their objects, whose descriptions are most of what hundreds of ranks would keep in memory.
+func Scan(name string, root tree.Node) *Rank {
+	r := &Rank{
+		name: name, root: root, rank: unknownRank, world: map[int64]bool{},
+		locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
+	}
+	r.err = r.scan(root, 0, 0, map[*tree.Container]bool{})
+	if r.err == nil && r.signature == 0 {
+		return nil
+	}
+	for object := range r.locals {
+		object.Args, object.State = nil, tree.Node{}
+	}
+	r.meshes = nil
+	return r
+}
+
+const (
+	maxWork = 16_000_000
+	// flatName is what FSDP calls its flat parameters in a LOCAL_STATE_DICT.
+	flatName = "_flat_param"
+)
+
+var (
+	seed          = maphash.MakeSeed()
+	errTooComplex = tree.TooLarge("gathering its shards takes more than %s steps or %d levels", human.Int(maxWork), tree.MaxDepth)
+)
+
+func isFlatName(key string) bool { return strings.HasSuffix("."+clip(key), "."+flatName) }
+
+// clip keeps the end of a path, which is what tells it from its neighbours.
+func clip(path string) string { return path[max(len(path)-400, 0):] }
+
+// scan reads the distributed tensors below n. Place is a hash of the path to n.
+func (r *Rank) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
+	c := tree.Unwrap(n)
+	if c == nil || seen[c] {
+		return nil
+	}
+	seen[c] = true
+	if depth > tree.MaxDepth || r.work > maxWork {
+		return errTooComplex
+	}
+	if l := r.readLocal(n); l != nil {
+		r.locals[c] = l
+		r.signature += maphash.String(seed, fmt.Sprint(place, l.shape)) | 1
+		return nil
+	}
+	for key, child := range n.Children() {
+		r.work++
+		if child.Kind() == tree.Tensor && isFlatName(key.String()) {
+			r.signature++
+		}
+		if tree.Unwrap(child) == nil {
+			continue
+		}
+		if err := r.scan(child, 31*place+maphash.String(seed, clip(key.String())), depth+1, seen); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+var rankDigits = regexp.MustCompile(`\d+`)
+
+// Pattern returns a name with a "*" for the rank, or "" if the name does not hold the rank.
+func Pattern(name string, rank int64) string {
+	for _, at := range slices.Backward(rankDigits.FindAllStringIndex(name, -1)) {
+		if number, err := strconv.ParseInt(name[at[0]:at[1]], 10, 64); err == nil && number == rank {
+			return name[:at[0]] + "*" + name[at[1]:]
+		}
+	}
+	return ""
+}
+
+func (f *rankFile) pattern() string { return Pattern(f.Name, f.rank) }
+
+// sharedPattern returns the pattern that all the files follow, or "".
+func sharedPattern(files []*rankFile) string {
+	if len(lists.GroupBy(files, (*rankFile).pattern)) > 1 {
+		return ""
+	}
+	return files[0].pattern()
+}
+
+// group puts files together that hold the same distributed tensors. Names settle
+// only what the content leaves open: two saves of one model in one folder, and
+// the stages of a pipeline, which hold different tensors.
+func group(files []*rankFile) (groups [][]*rankFile) {
+	var alike [][]*rankFile
+	for _, same := range lists.GroupBy(files, func(f *rankFile) uint64 { return f.signature }) {
+		if repeated(same) == nil || slices.ContainsFunc(same, func(f *rankFile) bool { return f.pattern() == "" }) {
+			alike = append(alike, same)
+		} else {
+			alike = append(alike, lists.GroupBy(same, (*rankFile).pattern)...)
+		}
+	}
+	for _, stages := range lists.GroupBy(alike, sharedPattern) {
+		if all := slices.Concat(stages...); repeated(all) == nil && !slices.ContainsFunc(all, (*rankFile).isLoner) {
+			stages = [][]*rankFile{all}
+		}
+		groups = append(groups, stages...)
+	}
+	return groups
+}
+
+func (f *rankFile) isLoner() bool { return f.rank == unknownRank }
+
+// repeated returns two files of one rank, or nil.
+func repeated(files []*rankFile) []*rankFile {
+	for _, same := range lists.GroupBy(files, func(f *rankFile) int64 { return f.rank }) {
+		if len(same) > 1 && !same[0].isLoner() {
+			return same[:2]
+		}
+	}
+	return nil
+}
+
+func gatherSet(files []*rankFile) RankSet {
+	slices.SortStableFunc(files, func(a, b *rankFile) int { return cmp.Compare(uint64(a.rank), uint64(b.rank)) }) // unknown ranks last
+	set := RankSet{Name: files[0].Name}
+	if len(files) > 1 {
+		set.Name = cmp.Or(sharedPattern(files), set.Name)
+	}
+	roots := make([]held, len(files))
+	for i, f := range files {
+		set.Members, roots[i] = append(set.Members, f.index), held{f, f.root}
+		if !f.isLoner() {
+			set.Ranks = append(set.Ranks, f.rank)
+		}
+	}
+	m := newMerger(incomplete(files))
+	set.Root, set.Err = m.merge(roots, "", 0)
+	set.Complete = m.incomplete == nil
+	if !set.Complete {
+		set.Findings = append(set.Findings, diag.FromError(diag.Error, set.Name, m.incomplete))
+	}
+	if patterns := lists.GroupBy(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, func(f *rankFile) bool { return f.pattern() == "" }) {
+		set.Findings = append(set.Findings, diag.Diagnostic{
+			Severity: diag.Warning, Code: "mixed-saves", Path: set.Name, Basis: diag.Heuristic, Fix: fixOneSave,
+			Message: fmt.Sprintf("%s and %s fit together, but their names suggest different saves.", patterns[0][0].Name, patterns[1][0].Name),
+		})
+	}
+	set.Findings = append(set.Findings, m.findings...)
+	return set
+}
+
+// incomplete says why the files are not those of one whole run, if they are not.
+func incomplete(files []*rankFile) error {
+	if twice := repeated(files); twice != nil {
+		return diag.Errorf("repeated-rank", fixOneSave, "%s and %s both hold the shards of rank %d", twice[0].Name, twice[1].Name, twice[0].rank)
+	}
+	absent := map[int64]bool{}
+	for _, f := range files {
+		maps.Copy(absent, f.world)
+	}
+	total := len(absent)
+	for _, f := range files {
+		delete(absent, f.rank)
+	}
+	if len(absent) == 0 {
+		return nil
+	}
+	var names []string
+	for _, rank := range slices.Sorted(maps.Keys(absent)) {
+		names = append(names, fmt.Sprint("rank ", rank))
+	}
+	return diag.Errorf("missing-rank", "Give the files of all ranks together, or the folder that holds them.",
+		"the shards of %s are missing (the run had %s)", human.List(names, 8), human.Count(total, "rank"))
+}

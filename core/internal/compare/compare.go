@@ -1,0 +1,254 @@
+package compare
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+	"depickle/internal/option"
+)
+
+var (
+	labels    = [2]string{"A", "B"}
+	selectors = [2]string{option.SelectA, option.SelectB}
+)
+
+// A side is one of the two checkpoints.
+type side struct {
+	*checkpoint.Checkpoint
+	weights     *checkpoint.Weights
+	config      checkpoint.Node // config.json
+	optimizers  []checkpoint.Node
+	inOptimizer map[*tensor.Tensor]bool
+}
+
+// A comparison is a report in the making.
+type comparison struct {
+	Report
+	sides    [2]*side
+	llamas   []*llamaSide // both sides, if they are Llamas in different layouts
+	pairs    []*pair
+	differ   *differ
+	findings []diag.Diagnostic
+	scope    string // ends the summary, if a side was narrowed without the user's word
+}
+
+// Run compares two checkpoints. It reads every tensor that both hold. The findings
+// point at likely causes, such as an optimizer that started afresh.
+func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Report, []diag.Diagnostic, error) {
+	c := &comparison{Report: Report{A: a.Name, B: b.Name, SeenThrough: []string{}, NotCompared: []string{}}, differ: newDiffer(ctx)}
+	for i, from := range []*checkpoint.Checkpoint{a, b} {
+		var err error
+		if c.sides[i], err = openSide(ctx, from, []string{options.SelectA, options.SelectB}[i]); err != nil {
+			err = fmt.Errorf("in %s, %w", labels[i], err)
+			if asked := diag.Questions(err, nil); len(asked) > 0 {
+				err = diag.Asking(err, forSide(i, &asked[0]))
+			}
+			return nil, nil, err
+		}
+		for _, f := range c.sides[i].weights.Findings {
+			if f.Code == "optimizer-among-weights" { // That is a fault of an export, not of a comparison.
+				continue
+			}
+			f.Message, f.Question = labels[i]+": "+f.Message, forSide(i, f.Question)
+			c.findings = append(c.findings, f)
+		}
+	}
+	c.unwrapSides()
+	if err := c.findSubtree(ctx, [2]string{options.SelectA, options.SelectB}); err != nil {
+		return nil, nil, err
+	}
+	c.findLlamas(ctx)
+	c.matchWeights()
+	c.hideTensorsFromSettings()
+	c.compareModules()
+	if err := c.compareConfigs(ctx); err != nil {
+		return nil, nil, err
+	}
+	if options.WeightsOnly {
+		c.notCompared("Training state and side files, as asked.")
+	} else if err := c.compareRest(ctx); err != nil {
+		return nil, nil, err
+	}
+	if c.differ.err != nil {
+		return nil, nil, c.differ.err
+	}
+	if err := readAll(ctx, c.pairs); err != nil {
+		return nil, nil, err
+	}
+	c.noteUnread()
+	c.conclude()
+	return &c.Report, c.findings, nil
+}
+
+// forSide turns a question about a checkpoint's weights into one about those of A or B.
+func forSide(side int, q *diag.Question) *diag.Question {
+	if q == nil || q.Option != option.Select {
+		return q
+	}
+	return diag.Ask(selectors[side], q.Choices...)
+}
+
+func openSide(ctx context.Context, c *checkpoint.Checkpoint, selected string) (*side, error) {
+	run, err := train.Open(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	s := &side{Checkpoint: c, optimizers: run.Optimizer.Nodes, inOptimizer: optimizerTensors(c, run.Optimizer.Nodes)}
+	s.weights, err = c.Weights(selected)
+	if code := diag.CodeOf(err); selected == "" && (code == "no-weights" || code == "no-tensors") {
+		s.weights, err = &checkpoint.Weights{Other: c.Tensors()}, nil
+	}
+	if err == nil {
+		s.config, err = c.JSON("config.json")
+	}
+	return s, err
+}
+
+func (c *comparison) seeThrough(format string, args ...any) {
+	c.SeenThrough = append(c.SeenThrough, fmt.Sprintf(format, args...))
+}
+
+func (c *comparison) notCompared(format string, args ...any) {
+	c.NotCompared = append(c.NotCompared, fmt.Sprintf(format, args...))
+}
+
+// noteUnread lists what was given but cannot be reached, so that it never passes for identical.
+func (c *comparison) noteUnread() {
+	for i, s := range c.sides {
+		for _, f := range s.Findings() {
+			switch f.Code {
+			case "several-checkpoints":
+				c.notCompared("The other checkpoints in the folder of %s. Give their paths to compare them.", labels[i])
+			case "unused-folders":
+				c.notCompared("The subfolders of %s that hold no checkpoint.", labels[i])
+			}
+		}
+	}
+	if c.sides[0].isScript() || c.sides[1].isScript() {
+		c.notCompared("TorchScript's code.")
+	}
+	if names := c.unreadTensors(func(*pair) bool { return true }); len(names) > 0 {
+		c.notCompared("Tensors whose values depickle does not read: %s.", human.List(names, 8))
+	}
+	if len(c.differ.unread) > 0 {
+		c.notCompared("The bytes of storages that belong to no tensor: %s.", human.List(c.differ.unread, 4))
+	}
+}
+
+// unreadTensors names those of some pairs that were not compared, each with the reason.
+func (c *comparison) unreadTensors(among func(*pair) bool) (names []string) {
+	for _, p := range c.pairs {
+		if p.status == Unread && among(p) {
+			names = append(names, fmt.Sprintf("%s (%s)", human.Clip(p.name, 150), strings.Join(p.notes, ", ")))
+		}
+	}
+	return names
+}
+
+func (s *side) isScript() bool { return s.Main != nil && s.Main.Format == "TorchScript" }
+
+// fileNames lists what the checkpoint consists of, which may be less than the folder that was given.
+func (s *side) fileNames() (names []string) {
+	for _, p := range s.Parts {
+		names = append(names, p.Name)
+	}
+	for _, file := range s.Files {
+		names = append(names, path.Base(file.Name))
+	}
+	return names
+}
+
+func (c *comparison) conclude() {
+	c.Groups, c.Settings, c.SameSettings = groups(c.pairs), c.differ.settings, c.differ.equal
+	slices.SortStableFunc(c.Settings, func(a, b Setting) int { return importance(b) - importance(a) })
+	if c.differ.unlisted > 0 {
+		c.Settings = append(c.Settings, Setting{Path: "other values", A: new("…"), B: new("…"), Count: c.differ.unlisted})
+	}
+	c.diagnose()
+
+	var model, rest []string
+	for _, s := range c.Settings {
+		if s.Model {
+			model = append(model, s.Path)
+		}
+	}
+	for _, g := range c.Groups[1:] {
+		if g.Differ > 0 {
+			rest = append(rest, strings.ToLower(g.Title[:1])+g.Title[1:])
+		}
+	}
+	if others := len(c.Settings) - len(model); others > 0 {
+		rest = append(rest, human.Count(others, "setting"))
+	}
+	c.Verdict, c.Summary = c.judge(model, rest)
+	c.Summary += c.scope
+}
+
+// judge gives the verdict, knowing the settings of the model and the other things that differ.
+func (c *comparison) judge(model, rest []string) (Verdict, string) {
+	weights, differences := c.Groups[0], human.List(slices.Concat(model, rest), 6)
+	same := fmt.Sprintf("the weights are equal bit for bit (%s)", human.Count(len(weights.Tensors), "tensor"))
+	if len(weights.Tensors) == 0 {
+		same = "neither holds weights"
+	}
+	unread := len(c.unreadTensors(func(p *pair) bool { return p.kind == kindWeights }))
+	if unread > 0 {
+		same = fmt.Sprintf("%s of %s could not be compared, and no other weight differs",
+			human.Int(unread), human.Count(len(weights.Tensors), "weight"))
+	}
+	switch {
+	case weights.Differ > 0 && differences != "":
+		return Different, c.describeWeights(weights) + " Also different: " + differences + "."
+	case weights.Differ > 0:
+		return Different, c.describeWeights(weights)
+	case len(model) > 0:
+		return Different, fmt.Sprintf("Different models, though %s. What differs: %s.", same, differences)
+	case unread > 0 && len(rest) > 0:
+		return Incomplete, fmt.Sprintf("Not fully compared: %s. What differs: %s.", same, differences)
+	case unread > 0:
+		return Incomplete, "Not fully compared: " + same + "."
+	case len(rest) > 0:
+		return StateDiffers, fmt.Sprintf("Different state or settings; %s. What differs: %s.", same, differences)
+	case len(weights.Tensors) == 0 && len(c.NotCompared) > 0:
+		return SameModel, "No difference in what both hold; " + same + "."
+	case len(c.SeenThrough)+len(c.NotCompared) > 0:
+		return SameModel, "The same model: " + same + "."
+	}
+	return Identical, "Identical: every tensor and every setting is equal in " + human.List(c.sides[0].fileNames(), 12) + "."
+}
+
+func (c *comparison) describeWeights(g Group) string {
+	var shared int
+	var rounded *pair
+	onlyRounded := true
+	for _, p := range c.pairs {
+		if p.kind != kindWeights {
+			continue
+		}
+		if p.of[0] != nil && p.of[1] != nil {
+			shared++
+		}
+		if p.status != Equal {
+			rounded, onlyRounded = p, onlyRounded && p.rounded
+		}
+	}
+	switch {
+	case shared == 0:
+		return "Different weights: no tensor has the same name in both. If one side keeps its weights under a key of its own, select that."
+	case onlyRounded:
+		return fmt.Sprintf("Different dtypes: the weights are %s in A and %s in B, and differ by no more than that cast.", rounded.of[0].DType(), rounded.of[1].DType())
+	}
+	text := fmt.Sprintf("Different weights: %s of %s", human.Int(g.Differ), human.Count(len(g.Tensors), "tensor"))
+	if g.Relative > 0 {
+		text += ", with a relative difference of " + human.Percent(g.Relative) + " overall"
+	}
+	return text + "."
+}

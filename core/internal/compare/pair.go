@@ -1,0 +1,204 @@
+package compare
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+
+	"depickle/core/internal/model"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+)
+
+// A pair is the tensors of A and B that stand for the same thing. One may be nil.
+type pair struct {
+	name, kind string
+	of         [2]*tensor.Tensor
+	// derived has a transform where a tensor was rearranged to match the other, and holds its stored form.
+	derived [2]model.Tensor
+	// supplied says what stands in for a tensor that one side leaves out.
+	supplied string
+
+	status Status
+	distance
+	notes   []string
+	rounded bool // one is the other, cast to its dtype
+}
+
+// match pairs tensors by name, in A's order and then B's.
+func match(kind string, lists [2][]tensor.Named) (pairs []*pair) {
+	pairs = make([]*pair, len(lists[0]))
+	waiting := make(map[string][]*pair, len(lists[0])) // Two paths can spell the same name.
+	for i, t := range lists[0] {
+		pairs[i] = &pair{name: t.Name, kind: kind, of: [2]*tensor.Tensor{t.Tensor, nil}}
+		waiting[t.Name] = append(waiting[t.Name], pairs[i])
+	}
+	for _, t := range lists[1] {
+		if same := waiting[t.Name]; len(same) > 0 {
+			same[0].of[1], waiting[t.Name] = t.Tensor, same[1:]
+		} else {
+			pairs = append(pairs, &pair{name: t.Name, kind: kind, of: [2]*tensor.Tensor{nil, t.Tensor}})
+		}
+	}
+	return pairs
+}
+
+// classify sets the status as far as the headers tell, and reports whether values are to be read.
+func (p *pair) classify() bool {
+	switch a, b := p.of[0], p.of[1]; {
+	case b == nil:
+		p.status = OnlyInA
+	case a == nil:
+		p.status = OnlyInB
+	case a.Err() != nil || b.Err() != nil:
+		p.status = Unread
+		for side, t := range p.of {
+			if t.Err() != nil {
+				p.notes = append(p.notes, strings.ReplaceAll(diag.CodeOf(t.Err()), "-", " ")+" in "+labels[side])
+			}
+		}
+	case !slices.Equal(a.Shape(), b.Shape()):
+		p.status = Reshaped
+		if len(a.Shape()) == 2 && slices.Equal(b.Shape(), tensor.Shape{a.Shape()[1], a.Shape()[0]}) {
+			p.notes = append(p.notes, "the shape is transposed")
+		}
+	case a.DType() != b.DType():
+		p.status = Retyped
+		return !packed(a) && !packed(b) && plain(a).Elements() == plain(b).Elements()
+	default:
+		p.status = Equal
+		return true
+	}
+	return false
+}
+
+// readAll compares the values of all pairs.
+func readAll(ctx context.Context, pairs []*pair) error {
+	var toRead []*pair
+	var heaviest []*tensor.Tensor
+	var total int64
+	for _, p := range pairs {
+		for side, t := range p.of {
+			if t != nil && t.Err() != nil && !diag.Unsupported(t.Err()) {
+				return cannotCompare(p.name, side, t.Err())
+			}
+		}
+		if p.classify() {
+			toRead, total = append(toRead, p), total+p.of[0].Size()
+			if p.derived[1].Transform != nil {
+				heaviest = append(heaviest, p.of[1])
+			} else {
+				heaviest = append(heaviest, p.of[0])
+			}
+		}
+	}
+	tensor.StartStage(ctx, "Comparing", total)
+	return tensor.Each(ctx, heaviest, func(ctx context.Context, i int) error {
+		if err := toRead[i].read(ctx); err != nil {
+			return blame(ctx, toRead[i].name, toRead[i].of, err)
+		}
+		return nil
+	})
+}
+
+func cannotCompare(name string, side int, err error) error {
+	return fmt.Errorf("%s of %s cannot be compared: %w", human.Clip(name, 200), labels[side], err)
+}
+
+// blame names the side that err came from. The two were read together, so it reads each alone.
+func blame(ctx context.Context, name string, both [2]*tensor.Tensor, err error) error {
+	for side, t := range both {
+		alone := tensor.Stream(tensor.WithoutProgress(ctx), 1, func(int64, [][]byte) error { return nil }, t)
+		if alone != nil && ctx.Err() == nil {
+			return cannotCompare(name, side, alone)
+		}
+	}
+	return fmt.Errorf("%s cannot be compared: %w", human.Clip(name, 200), err)
+}
+
+func (p *pair) differs() bool { return p.status != Equal && p.status != Unread }
+
+func (p *pair) read(ctx context.Context) (err error) {
+	a, b := p.of[0], p.of[1]
+	for side, stored := range p.derived {
+		if stored.Transform == nil {
+			continue
+		}
+		// This route shares no code with the transform that an export is written by.
+		other := p.of[1-side]
+		same, err := stored.Transform.Check(tensor.WithoutProgress(ctx), other, stored.Source)
+		if err != nil {
+			return err
+		}
+		if same {
+			p.distance, err = measure(ctx, plain(other), nil)
+			return err
+		}
+		if p.status == Equal {
+			p.status = Changed
+		}
+	}
+	if p.distance, err = measure(ctx, plain(a), plain(b)); err != nil {
+		return err
+	}
+	if p.status == Equal && p.differing > 0 {
+		p.status = Changed
+	}
+	return p.explain(tensor.WithoutProgress(ctx))
+}
+
+// explain looks for the simple causes of a difference.
+func (p *pair) explain(ctx context.Context) (err error) {
+	a, b := p.of[0], p.of[1]
+	note := func(holds bool, format string, args ...any) {
+		if holds {
+			p.notes = append(p.notes, fmt.Sprintf(format, args...))
+		}
+	}
+	switch shape := a.Shape(); {
+	case p.status == Equal:
+		return nil
+	case p.status == Retyped && p.differing == 0:
+		p.rounded = p.elements > 0
+		note(p.rounded, "the same values")
+	case p.status == Retyped:
+		from := 0
+		if a.DType().Bits() < b.DType().Bits() {
+			from = 1
+		}
+		if cast := p.of[from].Cast(p.of[1-from].DType()); cast.Err() == nil {
+			p.rounded, err = cast.Equal(ctx, p.of[1-from])
+			note(p.rounded, "%s is %s, rounded", labels[1-from], labels[from])
+		}
+	case len(shape) == 2 && shape[0] == shape[1] && !packed(a) && math.Abs(p.squaresA-p.squaresB) <= 1e-6*p.squaresA:
+		var transposed bool
+		transposed, err = b.IsTransposed(ctx, a)
+		note(transposed, "one is the transpose of the other")
+	}
+	note(p.supplied != "", "%s", p.supplied)
+	note(p.zeroed() && p.supplied == "", "all zero in B")
+	note(p.squaresA == 0 && p.nonFiniteA == 0 && p.squaresB > 0 && p.supplied == "", "all zero in A")
+	note(p.nonFiniteA+p.nonFiniteB > 0, "NaN or Inf: %s in A, %s in B", human.Int(p.nonFiniteA), human.Int(p.nonFiniteB))
+	note(packed(a), "figures are of the packed bytes")
+	return err
+}
+
+// zeroed reports whether B holds only zeros where A did not.
+func (p *pair) zeroed() bool { return p.squaresB == 0 && p.nonFiniteB == 0 && p.squaresA > 0 }
+
+func (p *pair) report() Tensor {
+	form := func(t *tensor.Tensor) *Form {
+		if t == nil {
+			return nil
+		}
+		return &Form{DType: string(t.DType()), Shape: t.Shape()}
+	}
+	largest, relative := p.figures()
+	return Tensor{
+		Name: p.name, Status: p.status, A: form(p.of[0]), B: form(p.of[1]), Note: strings.Join(p.notes, "; "),
+		Differing: p.differing, Elements: p.elements, Largest: largest, Relative: relative,
+	}
+}

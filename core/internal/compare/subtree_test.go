@@ -1,0 +1,71 @@
+package compare_test
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"depickle/core/checkpoint"
+	"depickle/core/convert"
+	"depickle/core/internal/compare"
+	"depickle/core/source"
+	"depickle/internal/diag"
+	"depickle/internal/testing/fixture"
+)
+
+// forged opens a file of dicts with one vector each. Each is given as its key, the vector's name and its four bytes.
+func forged(t *testing.T, parts ...[3]string) *checkpoint.Checkpoint {
+	t.Helper()
+	var opcodes strings.Builder
+	storages := map[string][]byte{}
+	for _, p := range parts {
+		entry := fixture.Text(p[1]) + fixture.Vector(p[0]+p[1], 2)
+		if p[0] != "" {
+			entry = fixture.Text(p[0]) + "}" + entry + "s"
+		}
+		opcodes.WriteString(entry)
+		storages[p[0]+p[1]] = []byte(p[2] + p[2])
+	}
+	file := source.Bytes("model.pt", fixture.TorchZip(t, "}("+opcodes.String()+"u", storages))
+	c, err := checkpoint.Open(t.Context(), []source.File{file})
+	must(t, err)
+	return c
+}
+
+func TestTheSubtreeOfAnExportIsFound(t *testing.T) {
+	from, dir := exported(t, fixture.Case{Dir: fixture.Path(t, "field/ultralytics"), Inputs: []string{"ckpt"}}, convert.Options{Select: "ema"})
+	export := open(t, dir)
+	for _, r := range []outcome{run(t, from, export), run(t, export, from)} {
+		if r.Verdict != compare.SameModel || !strings.Contains(r.Summary, "65 tensors") || !strings.Contains(r.Summary, `"ema"`) {
+			t.Errorf("%s: %s", r.Verdict, r.Summary)
+		}
+		if slices.Contains(codes(r), "several-candidates") {
+			t.Errorf("the findings still speak of the default: %v", r.Findings)
+		}
+	}
+}
+
+func TestValuesTellPartsWithTheSameNamesApart(t *testing.T) {
+	both := forged(t, [3]string{"G", "w", "aaaa"}, [3]string{"G_ema", "w", "bbbb"})
+	for values, want := range map[string]struct {
+		path    string
+		verdict compare.Verdict
+	}{"aaaa": {"G", compare.SameModel}, "bbbb": {"G_ema", compare.SameModel}, "cccc": {"G", compare.Different}} {
+		r := run(t, both, forged(t, [3]string{"", "w", values}))
+		found := r.Findings[slices.Index(codes(r), "subtree-found")]
+		if r.Verdict != want.verdict || found.Path != want.path || found.Severity != diag.Warning || len(found.Question.Choices) != 2 {
+			t.Errorf("%s: %s, with %+v", values, r.Summary, found)
+		}
+	}
+}
+
+func TestStrangersAndChosenPartsStayAsTheyAre(t *testing.T) {
+	nested := forged(t, [3]string{"net", "w", "aaaa"}, [3]string{"critic", "v", "aaaa"})
+	if r := run(t, nested, forged(t, [3]string{"", "other", "aaaa"})); r.Verdict != compare.Different {
+		t.Errorf("strangers: %s", r.Summary)
+	}
+	r, _, err := compare.Run(t.Context(), nested, forged(t, [3]string{"", "w", "aaaa"}), compare.Options{SelectA: "critic"})
+	if must(t, err); r.Verdict != compare.Different {
+		t.Errorf("a chosen part: %s", r.Summary)
+	}
+}

@@ -1,0 +1,82 @@
+package nn
+
+import "depickle/core/internal/kernel"
+
+// An attention is causal, and its query heads share key heads in equal groups.
+type attention struct {
+	layer  int
+	scale  float32 // of the scores
+	window int     // how many tokens a query sees, itself included
+}
+
+// A cache holds the keys and values of the tokens so far. Values are kept transposed, which makes both of
+// attention's products the one that the kernel has. A pass that nothing follows uses one layer's room for all.
+type cache struct {
+	data             []float32
+	layers, capacity int
+}
+
+// cacheCapacity leaves room to pad a product, which also keeps rows of values from lying a power of two apart.
+func cacheCapacity(tokens int) int { return kernel.Padded(tokens) + kernel.Padded(1) }
+
+func (s sizes) cacheElements(layers, tokens int) int {
+	return 2 * layers * s.keyHeads * s.headDim * cacheCapacity(tokens)
+}
+
+// reset empties the cache and makes room in it. Padding is multiplied by zero, so it must hold no NaN of an earlier use.
+func (c *cache) reset(s sizes, layers, tokens int) {
+	clear(c.data)
+	atLeast(&c.data, s.cacheElements(layers, tokens))
+	c.layers, c.capacity = layers, cacheCapacity(tokens)
+}
+
+func (p *pass) cached(layer, head int) (keys, values kernel.Grid) {
+	c := p.cache
+	size := c.capacity * p.headDim
+	data := c.data[2*size*(layer%c.layers*p.keyHeads+head):]
+	return kernel.GridOf(data, c.capacity, p.headDim), kernel.GridOf(data[size:], p.headDim, c.capacity)
+}
+
+// queriesAtOnce is enough to pay for packing the keys, and few enough that little of the masked triangle is computed.
+const queriesAtOnce = 96
+
+// attend adds the keys and values to the cache, and replaces each query with its mix of the values that it sees.
+func (p *pass) attend(q, k, v kernel.Grid, a attention) {
+	ofHead := func(x kernel.Grid, head int) kernel.Grid { return x.Columns(head*p.headDim, p.headDim) }
+	p.inParallel(p.keyHeads, func(head int, _ *scratch) error {
+		keys, values := p.cached(a.layer, head)
+		for i := range p.tokens {
+			copy(keys.Row(p.start+i), ofHead(k, head).Row(i))
+		}
+		values.Columns(p.start, p.tokens).SetTransposed(ofHead(v, head))
+		return nil
+	})
+	bands := lots(p.tokens, queriesAtOnce)
+	p.inParallel(p.heads*bands, func(task int, room *scratch) error {
+		head, first := task/bands, task%bands*queriesAtOnce
+		keys, values := p.cached(a.layer, head/(p.heads/p.keyHeads))
+		a.mix(ofHead(q, head).Band(first, min(queriesAtOnce, p.tokens-first)), p.start+first, keys, values, room)
+		return nil
+	})
+}
+
+// mix is softmax(q·kᵀ)·v for one head's queries, the first of which is at position start.
+func (a attention) mix(q kernel.Grid, start int, keys, values kernel.Grid, room *scratch) {
+	oldest := func(query int) int { return max(start+query+1-a.window, 0) }
+	first, seen := oldest(0), start+q.Rows-oldest(0)
+	scores, sums := room.grids.next(q.Rows, keys.Rows).Columns(0, kernel.Padded(seen)), room.grids.next(1, q.Rows).Data
+	kernel.Product(scores.Columns(0, seen), q, keys.Band(first, seen).Weights())
+	for i := range q.Rows {
+		row, from, to := scores.Row(i), oldest(i)-first, start+i+1-first
+		_, sums[i] = kernel.Exponentiate(row[from:to], a.scale)
+		clear(row[:from])
+		clear(row[to:])
+	}
+	kernel.Product(q, scores, values.Columns(first, scores.Cols).Weights())
+	for i, sum := range sums {
+		row, share := q.Row(i), 1/sum
+		for j := range row {
+			row[j] *= share
+		}
+	}
+}

@@ -1,0 +1,202 @@
+package nn
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"depickle/core/internal/adapter"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/tree"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+)
+
+const (
+	fixElsewhere = "Run it with transformers, or with the code that trained it."
+	fixConfig    = "Check that the config belongs to these weights."
+)
+
+// A builder hands a family its settings and its weights. It keeps the first error, so that a family reads as a plain list.
+type builder struct {
+	model   *model.Model
+	config  hf.Config
+	updates adapter.Updates
+	unused  map[string]model.Tensor
+	network *Network
+	err     error
+}
+
+func newBuilder(s *Store, m *model.Model, updates adapter.Updates) *builder {
+	b := &builder{
+		model: m, config: hf.Config{Family: m.Family, Node: m.Config}, updates: updates,
+		unused: map[string]model.Tensor{}, network: &Network{store: s},
+	}
+	for _, t := range m.Tensors {
+		b.unused[t.Name] = t
+	}
+	return b
+}
+
+func (b *builder) fail(err error) { b.err = cmp.Or(b.err, err) }
+
+// refuse names a setting whose value the forward pass does not implement.
+func (b *builder) refuse(key string, value tree.Node) {
+	b.fail(diag.Errorf("unsupported-setting", fixElsewhere,
+		"the config sets %s to %s, which is not implemented", key, tree.Repr(value, 80)))
+}
+
+func (b *builder) refuseUnless(key string, implemented bool) {
+	if !implemented {
+		b.refuse(key, b.config.Get(key))
+	}
+}
+
+// size returns a setting that counts something. After an error it is 1, which is safe to compute with.
+func (b *builder) size(key string) int {
+	n := b.config.Int(key)
+	if n < 1 || n > 1<<30 {
+		b.failSetting(key, b.config.Get(key), "a positive whole number")
+		return 1
+	}
+	return int(n)
+}
+
+// positive returns the value of a setting, which has to be a number above zero.
+func (b *builder) positive(key string, value tree.Node) float64 {
+	number, _ := value.Float()
+	if number <= 0 || !diag.Number(number).Finite() {
+		b.failSetting(key, value, "a positive number")
+		return 1
+	}
+	return number
+}
+
+func (b *builder) failSetting(key string, value tree.Node, wanted string) {
+	b.fail(diag.Errorf("bad-config", fixConfig, "the config gives %s as %s, and it has to be %s", key, tree.Repr(value, 40), wanted))
+}
+
+// eachLayer builds the layers, and stops at an error, since a config can ask for any number.
+func (b *builder) eachLayer(build func(layer int)) {
+	for layer := 0; layer < b.network.layers && b.err == nil; layer++ {
+		build(layer)
+	}
+}
+
+// take returns a tensor of the body, which has to have the shape that the config calls for.
+func (b *builder) take(name string, shape ...int) model.Tensor {
+	name = b.model.Prefix + name
+	t, found := b.unused[name]
+	if !found {
+		b.fail(diag.Errorf("missing-tensor", fixConfig, "the model is incomplete: %s is missing", name))
+		return model.Tensor{Name: name, Source: tensor.Zeros(tensor.F32, tensor.Shape{1, 1})}
+	}
+	delete(b.unused, name)
+	b.check(t, shape)
+	return t
+}
+
+func (b *builder) check(t model.Tensor, shape []int) {
+	want, value := make(tensor.Shape, len(shape)), t.Value()
+	for i, n := range shape {
+		want[i] = int64(n)
+	}
+	switch {
+	case value.Err() != nil:
+		b.fail(aboutTensor(t.Name, value.Err()))
+	case !value.DType().IsFloat():
+		b.fail(diag.Errorf("unsupported-dtype", "Give the model as it was before it was quantized.",
+			"%s is %s, and only float32, float16 and bfloat16 can run", t.Name, value.DType().Torch()))
+	case !slices.Equal(value.Shape(), want):
+		b.fail(diag.Errorf("wrong-shape", fixConfig, "%s has the shape %s, but the config calls for %s", t.Name, value.Shape(), want))
+	}
+}
+
+// refuseLeftovers keeps a model from running without some of its weights.
+func (b *builder) refuseLeftovers() {
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(b.unused)), b.model.Family.IsBuffer)
+	if len(names) > 0 {
+		b.fail(diag.Errorf("unused-tensor", fixElsewhere,
+			"the forward pass of %s has no place for %s", b.model.Family.Name, human.List(names, 3)))
+	}
+}
+
+func (b *builder) vector(name string, size int) *matrix {
+	return b.network.store.matrix(b.take(name, size))
+}
+
+// bias returns nil for a module that has none.
+func (b *builder) bias(module string, size int) *matrix {
+	if _, found := b.unused[b.model.Prefix+module+".bias"]; !found {
+		return nil
+	}
+	return b.vector(module+".bias", size)
+}
+
+func (b *builder) norm(module string, size int, epsilonKey string) norm {
+	epsilon := b.positive(epsilonKey, b.config.Get(epsilonKey))
+	return norm{weight: b.vector(module+".weight", size), bias: b.bias(module, size), epsilon: epsilon}
+}
+
+func (b *builder) embedding(module string, rows, width int) *matrix {
+	m := b.network.store.matrix(b.take(module+".weight", rows, width))
+	b.network.embeddings = append(b.network.embeddings, m)
+	return m
+}
+
+func (b *builder) linear(module string, in, out int) *linear {
+	return b.newLinear(b.take(module+".weight", out, in), b.bias(module, out))
+}
+
+// conv1D is a linear layer that transformers stores as in × out. A source that has it the other way is read as it is.
+func (b *builder) conv1D(module string, in, out int) *linear {
+	weight := b.take(module+".weight", in, out)
+	switch weight.Transform.(type) {
+	case nil:
+		weight.Transform = tensor.Transpose{}
+	case tensor.Transpose:
+		weight.Transform = nil
+	default:
+		weight.Source, weight.Transform = weight.Value(), tensor.Transpose{}
+	}
+	return b.newLinear(weight, b.bias(module, out))
+}
+
+func (b *builder) newLinear(weight model.Tensor, bias *matrix) *linear {
+	store := b.network.store
+	l := &linear{weight: store.matrix(weight), bias: bias}
+	update := b.updates[weight.Source]
+	_, transposed := weight.Transform.(tensor.Transpose)
+	// After any other transform, the rows of B would no longer be those of the weight.
+	outputsInOrder := weight.Transform == nil || transposed
+	if update.A != nil && outputsInOrder && update.Transposed == transposed {
+		weight.Source = update.Start
+		l.lowRank = store.newLowRank(weight, update)
+	}
+	b.network.linears = append(b.network.linears, l)
+	return l
+}
+
+// head takes a stored head at its word even if it seems to repeat the embedding. Loading finds out whether it does.
+func (b *builder) head() *linear {
+	n := b.network
+	embedding := n.embeddings[0]
+	if b.model.Head.Tensor == nil {
+		if !b.model.Tied {
+			b.fail(diag.Errorf("missing-tensor", "Give the model with its head.",
+				"the model has no %s to predict tokens with", hf.Head))
+		}
+		l := &linear{weight: embedding}
+		n.linears = append(n.linears, l)
+		return l
+	}
+	head := model.Tensor{Name: b.model.Head.Name, Source: b.model.Head.Tensor}
+	b.check(head, []int{n.Vocabulary, n.width})
+	l := b.newLinear(head, nil)
+	if b.model.Tied && l.weight != embedding {
+		l.weight.twin = embedding
+	}
+	return l
+}

@@ -1,0 +1,83 @@
+package nn
+
+import (
+	"fmt"
+	"math"
+
+	"depickle/core/internal/kernel"
+)
+
+type gpt2 struct {
+	sizes
+	tokens, positions *matrix
+	blocks            []gpt2Block
+	finalNorm         norm
+	activate          activation
+}
+
+type gpt2Block struct {
+	attentionNorm, mlpNorm norm
+	qkv, output, up, down  *linear
+	attention              attention
+}
+
+func (m *gpt2) forward(p *pass, ids []int) kernel.Grid {
+	x, h, qkv, inner := p.grid(m.width), p.grid(m.width), p.grid(3*m.width), p.grid(m.inner)
+	q, k, v := qkv.Columns(0, m.width), qkv.Columns(m.width, m.width), qkv.Columns(2*m.width, m.width)
+
+	p.embed(x, m.tokens, ids)
+	p.embed(h, m.positions, p.positions())
+	p.add(x, h)
+	for _, block := range m.blocks {
+		p.layerNorm(h, x, block.attentionNorm)
+		p.linear(qkv, h, block.qkv)
+		p.attend(q, k, v, block.attention)
+		p.linear(h, q, block.output)
+		p.add(x, h)
+
+		p.layerNorm(h, x, block.mlpNorm)
+		p.linear(inner, h, block.up)
+		p.activate(inner, m.activate)
+		p.linear(h, inner, block.down)
+		p.add(x, h)
+	}
+	p.layerNorm(h, x, m.finalNorm)
+	return h
+}
+
+// newGPT2 passes over reorder_and_upcast_attn, which changes nothing in float32.
+func newGPT2(b *builder) body {
+	s := sizes{
+		Vocabulary: b.size("vocab_size"), Context: b.size("n_positions"),
+		layers: b.size("n_layer"), width: b.size("n_embd"), inner: b.size("n_inner"), heads: b.size("n_head"),
+	}
+	s.keyHeads, s.headDim = s.heads, s.width/s.heads
+	b.network.sizes = s
+	b.refuseUnless("n_head", s.width%s.heads == 0)
+	b.refuseUnless("add_cross_attention", !b.config.Bool("add_cross_attention"))
+
+	const epsilon = "layer_norm_epsilon"
+	m := &gpt2{sizes: s, activate: b.activation("activation_function")}
+	m.tokens, m.positions = b.embedding("wte", s.Vocabulary, s.width), b.embedding("wpe", s.Context, s.width)
+	b.eachLayer(func(layer int) {
+		scale := 1.0
+		if b.config.Bool("scale_attn_weights") {
+			scale /= math.Sqrt(float64(s.headDim))
+		}
+		if b.config.Bool("scale_attn_by_inverse_layer_idx") {
+			scale /= float64(layer + 1)
+		}
+		name := fmt.Sprintf("h.%d.", layer)
+		m.blocks = append(m.blocks, gpt2Block{
+			attentionNorm: b.norm(name+"ln_1", s.width, epsilon),
+			qkv:           b.conv1D(name+"attn.c_attn", s.width, 3*s.width),
+			attention:     attention{layer: layer, scale: float32(scale), window: s.Context},
+			output:        b.conv1D(name+"attn.c_proj", s.width, s.width),
+			mlpNorm:       b.norm(name+"ln_2", s.width, epsilon),
+			up:            b.conv1D(name+"mlp.c_fc", s.width, s.inner),
+			down:          b.conv1D(name+"mlp.c_proj", s.inner, s.width),
+		})
+	})
+	m.finalNorm = b.norm("ln_f", s.width, epsilon)
+	return m
+}

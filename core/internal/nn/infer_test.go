@@ -1,0 +1,359 @@
+package nn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/kernel"
+	"depickle/core/internal/model"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/internal/testing/fixture"
+)
+
+var closely = cmpopts.EquateApprox(0, 1e-4)
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+// describe returns a case's model, with the settings of a JSON object put into its config.
+func describe(tb testing.TB, name, settings string) *model.Model {
+	tb.Helper()
+	c := must(checkpoint.Open(tb.Context(), fixture.Files(tb, fixture.Path(tb, name+"/model"))))
+	m, _, err := model.Describe(tb.Context(), c, must(c.Weights("")), must(c.JSON("config.json")), model.Answers{})
+	if err != nil {
+		tb.Fatal(err)
+	}
+	config := tree.Copy(m.Config)
+	for key, value := range parse("{" + settings + "}").Children() {
+		config.Put(key.String(), value)
+	}
+	m.Config = tree.Of(config)
+	return m
+}
+
+func parse(text string) tree.Node {
+	return must(tree.ReadJSON(source.Bytes("config.json", []byte(text))))
+}
+
+func loaded(tb testing.TB, m *model.Model) *Network {
+	tb.Helper()
+	n := must(new(Store).New(m, nil))
+	if err := n.store.Load(tb.Context()); err != nil {
+		tb.Fatal(err)
+	}
+	return n
+}
+
+// fullPass returns the logits after each token, from one pass over them all.
+func fullPass(tb testing.TB, n *Network, ids []int) kernel.Grid {
+	tb.Helper()
+	p, logits := &pass{Network: n, ctx: tb.Context(), cache: new(cache)}, kernel.NewGrid(len(ids), n.Vocabulary)
+	p.cache.reset(n.sizes, 1, len(ids))
+	p.linear(logits, p.run(ids, 0), n.head)
+	if p.err != nil {
+		tb.Fatal(p.err)
+	}
+	return logits
+}
+
+// throughCache returns the logits after the prompt and after each further token but the last, as generating computes them.
+func throughCache(tb testing.TB, n *Network, ids []int, prompt int) (all []float32) {
+	tb.Helper()
+	next := prompt - 1
+	dictate := func(logits []float32) int {
+		all, next = append(all, logits...), next+1
+		return ids[next]
+	}
+	for _, err := range n.Generate(tb.Context(), ids[:prompt], len(ids)-prompt, dictate) {
+		if err != nil {
+			tb.Fatal(err)
+		}
+	}
+	return all
+}
+
+func plainCases(t *testing.T) []fixture.Case {
+	t.Helper()
+	return slices.DeleteFunc(fixture.Glob(t, "forward/*"), func(c fixture.Case) bool { return len(c.Inputs) > 1 })
+}
+
+func TestLogitsAreThoseOfTransformers(t *testing.T) {
+	for _, c := range plainCases(t) {
+		reference := must(checkpoint.Open(t.Context(), fixture.Files(t, filepath.Join(c.Dir, "logits.safetensors"))))
+		want := newMatrix("logits", reference.Tensors()[0].Tensor)
+		if err := want.widen(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		m := describe(t, c.Name, "")
+		for how, n := range map[string]*Network{"streamed": must(new(Store).New(m, nil)), "loaded": loaded(t, m)} {
+			if diff := cmp.Diff(want.values, fullPass(t, n, c.Forward(t).IDs).Data, closely); diff != "" {
+				t.Errorf("%s, %s (-want +got):\n%.600s", c.Name, how, diff)
+			}
+		}
+	}
+}
+
+func TestCacheGivesWhatAFullPassGives(t *testing.T) {
+	for _, c := range plainCases(t) {
+		n, ids := loaded(t, describe(t, c.Name, "")), c.Forward(t).IDs
+		full := fullPass(t, n, ids[:len(ids)-1])
+		for _, prompt := range []int{1, 9, len(ids) - 2} {
+			if diff := cmp.Diff(full.Band(prompt-1, 0).Data, throughCache(t, n, ids, prompt), closely); diff != "" {
+				t.Errorf("%s, after a prompt of %d (-full +cached):\n%.600s", c.Name, prompt, diff)
+			}
+		}
+	}
+}
+
+func TestFullContextGoesOnFromItsLaterHalf(t *testing.T) {
+	n, ids := loaded(t, describe(t, "forward/gpt2", "")), fixture.Load(t, "forward/long").Forward(t).IDs[:40]
+	want := slices.Concat(fullPass(t, n, ids[:32]).Data, fullPass(t, n, ids[17:39]).Band(15, 0).Data)
+	if diff := cmp.Diff(want, throughCache(t, n, ids, 1), closely); diff != "" {
+		t.Errorf("(-want +got):\n%.600s", diff)
+	}
+}
+
+func TestWrongSettingsRaiseTheLoss(t *testing.T) {
+	ids := fixture.Load(t, "forward/trained-llama").Forward(t).IDs
+	loss := func(m *model.Model) (loss float64) {
+		for _, logprob := range must(must(new(Store).New(m, nil)).Score(t.Context(), ids, 32)) {
+			loss -= float64(logprob) / float64(len(ids)-1)
+		}
+		return loss
+	}
+	otherPairs := describe(t, "forward/trained-llama", "")
+	for i, weight := range otherPairs.Tensors {
+		if strings.Contains(weight.Name, "q_proj") || strings.Contains(weight.Name, "k_proj") {
+			otherPairs.Tensors[i].Transform = tensor.Unpair{Rows: 8}
+		}
+	}
+	for _, c := range []struct {
+		fault, name string
+		wrong       *model.Model
+	}{
+		{"head count", "forward/trained-gpt2", describe(t, "forward/trained-gpt2", `"n_head": 6`)},
+		{"head count", "forward/trained-llama",
+			describe(t, "forward/trained-llama", `"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 4`)},
+		{"rotary base", "forward/trained-llama", describe(t, "forward/trained-llama", `"rope_parameters": {"rope_theta": 500000}`)},
+		{"rotary layout", "forward/trained-llama", otherPairs},
+	} {
+		right, wrong := loss(describe(t, c.name, "")), loss(c.wrong)
+		if right > 0.5 || wrong < 2*right {
+			t.Errorf("%s has a loss of %.2f, and with a wrong %s of %.2f", c.name, right, c.fault, wrong)
+		}
+	}
+}
+
+func TestRefusalsNameTheSetting(t *testing.T) {
+	for _, c := range [][3]string{
+		{"gpt2", `"activation_function": "mish"`, "activation_function"},
+		{"gpt2", `"add_cross_attention": true`, "add_cross_attention"},
+		{"gpt2", `"n_head": 3`, "n_head"},
+		{"gpt2", `"n_head": 0`, "n_head"},
+		{"gpt2", `"is_causal": false`, "is_causal"},
+		{"bf16", `"hidden_act": null`, "hidden_act"},
+		{"bf16", `"quantization_config": {"quant_method": "fp8"}`, "quantization_config"},
+		{"bf16", `"rope_parameters": {"rope_type": "longrope"}`, "longrope"},
+		{"bf16", `"rope_scaling": {"type": "mrope"}`, "mrope"},
+		{"bf16", `"rope_parameters": {"rope_type": "linear"}`, "factor"},
+		{"bf16", `"rope_parameters": {"full_attention": {}}`, "rope_parameters"},
+		{"bf16", `"partial_rotary_factor": 0.5`, "partial_rotary_factor"},
+		{"bf16", `"layer_types": ["full_attention", "linear_attention"]`, "layer_types"},
+		{"bf16", `"layer_types": ["full_attention", "sliding_attention"]`, "layer_types"},
+		{"bf16", `"rms_norm_eps": "small"`, "rms_norm_eps"},
+		{"bf16", `"num_key_value_heads": 3`, "num_key_value_heads"},
+		{"bf16", `"head_dim": 1000000000`, "q_proj"},
+		{"bf16", `"num_hidden_layers": 1`, "layers.1."},
+		{"older-config", `"num_hidden_layers": 1000000000`, "layers.2."},
+	} {
+		_, err := new(Store).New(describe(t, "forward/"+c[0], c[1]), nil)
+		if err == nil || !strings.Contains(err.Error(), c[2]) {
+			t.Errorf("%s: got %v, want an error about %s", c[1], err, c[2])
+		}
+	}
+}
+
+func TestHeadThatOnlyStartsLikeTheEmbeddingIsLoadedApart(t *testing.T) {
+	for _, differs := range []bool{false, true} {
+		m := describe(t, "forward/llama-biased-tied", "")
+		embedding := m.Tensors[0].Source
+		data := must(embedding.Head(t.Context(), embedding.Size()))
+		if differs {
+			data[len(data)-1] ^= 0x80
+		}
+		m.Head = tensor.Named{Name: hf.Head, Tensor: tensor.FromBytes(embedding.DType(), embedding.Shape(), data)}
+		n, ids := loaded(t, m), []int{1, 2, 3}
+		if shared := &n.head.weight.held.Data[0] == &n.embeddings[0].held.Data[0]; shared == differs {
+			t.Errorf("the head differs: %v, and shares the embedding's memory: %v", differs, shared)
+		}
+		if !slices.Equal(fullPass(t, n, ids).Data, fullPass(t, must(new(Store).New(m, nil)), ids).Data) {
+			t.Errorf("the head differs: %v, and loading changes the logits", differs)
+		}
+	}
+}
+
+// made returns a model whose weights are made as they are read, and the count of those bytes.
+func made(config string, dtype tensor.DType) (*model.Model, *atomic.Int64) {
+	known, _ := hf.FamilyOf(parse(config))
+	m, read := &model.Model{Family: known.Family, Config: known.Node, Tied: true}, new(atomic.Int64)
+	values := make([]float32, 1009)
+	for i := range values {
+		values[i] = float32(math.Sin(float64(i*i))) / 8
+	}
+	pattern := make([]byte, dtype.Bytes(int64(len(values))))
+	kernel.Narrow(pattern, values, formats[dtype])
+	for _, p := range known.Body() {
+		weight := model.Tensor{Name: p.Name}
+		if p.Conv1D {
+			p.Shape, weight.Transform = tensor.Shape{p.Shape[1], p.Shape[0]}, tensor.Transpose{}
+		}
+		weight.Source = tensor.New(dtype, p.Shape, func(context.Context) (io.ReadCloser, error) {
+			return io.NopCloser(&cycle{pattern: pattern, read: read}), nil
+		})
+		m.Tensors = append(m.Tensors, weight)
+	}
+	return m, read
+}
+
+type cycle struct {
+	pattern []byte
+	at      int
+	read    *atomic.Int64
+}
+
+func (c *cycle) Read(p []byte) (int, error) {
+	n := copy(p, c.pattern[c.at:])
+	c.at = (c.at + n) % len(c.pattern)
+	c.read.Add(int64(n))
+	return n, nil
+}
+
+const manyBlocks = `{"model_type": "llama", "vocab_size": 5003, "hidden_size": 128, "intermediate_size": 700,
+	"num_hidden_layers": 2, "num_attention_heads": 4}`
+
+func TestScoringByBlocksGivesTheSoftmaxOfAllLogits(t *testing.T) {
+	m, read := made(manyBlocks, tensor.BF16)
+	ids := []int{0, 5002, 1024, 1023, 77, 4096, 2500, 9, 3000, 1, 5000}
+	streamed := must(new(Store).New(m, nil))
+	got := must(streamed.Score(t.Context(), ids, 16))
+	if work := streamed.ScoringWork(len(ids), 16); read.Load() < work || read.Load() > work+work/100 {
+		t.Errorf("read %d bytes for work of %d", read.Load(), work)
+	}
+	logits := throughCache(t, loaded(t, m), ids, 1)
+	var want []float32
+	for row := range slices.Chunk(logits, streamed.Vocabulary) {
+		var sum float64
+		for _, logit := range row {
+			sum += math.Exp(float64(logit))
+		}
+		want = append(want, row[ids[len(want)+1]]-float32(math.Log(sum)))
+	}
+	if diff := cmp.Diff(want, got, closely); diff != "" {
+		t.Errorf("(-want +got):\n%s", diff)
+	}
+}
+
+func TestErrorInReadingNamesTheTensor(t *testing.T) {
+	m, _ := made(manyBlocks, tensor.F32)
+	weight := &m.Tensors[len(m.Tensors)-4]
+	weight.Source = tensor.New(tensor.F32, weight.Source.Shape(), func(context.Context) (io.ReadCloser, error) {
+		return io.NopCloser(strings.NewReader(strings.Repeat("\x00", 200_000))), nil
+	})
+	n := must(new(Store).New(m, nil))
+	_, scoring := n.Score(t.Context(), []int{1, 2, 3}, 16)
+	for _, err := range []error{scoring, n.store.Load(t.Context())} {
+		if !errors.Is(err, io.ErrUnexpectedEOF) || !strings.Contains(err.Error(), weight.Name) {
+			t.Errorf("got %v, want an error about %s", err, weight.Name)
+		}
+	}
+}
+
+func TestDefaultWindowKeepsAnyModelUnderItsMemory(t *testing.T) {
+	for config, want := range map[string]int{
+		`"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32`:    1024,
+		`"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128`: 256, // Llama 3.1 405B
+	} {
+		m, _ := made(`{"model_type": "llama", "num_key_value_heads": 8, `+config+`}`, tensor.BF16)
+		if n := must(new(Store).New(m, nil)); n.Window() != want || n.ActivationBytes(want) > mostActivationBytes {
+			t.Errorf("%s: a window of %d takes %d bytes", config, n.Window(), n.ActivationBytes(n.Window()))
+		}
+	}
+}
+
+func TestWindowsScoreEachTokenOnceAfterHalfAWindow(t *testing.T) {
+	for n := 2; n < 40; n++ {
+		for window := 1; window < 12; window++ {
+			done := 0
+			for _, s := range spans(n, window) {
+				if s.fresh != done || s.end <= done || s.end-s.start > window || s.fresh-s.start < min(done, window/2) {
+					t.Fatalf("%d tokens in windows of %d: %+v after %d", n, window, s, done)
+				}
+				done = s.end
+			}
+			if done != n-1 {
+				t.Fatalf("%d tokens in windows of %d: %d are scored", n, window, done)
+			}
+		}
+	}
+}
+
+func TestSamplerDrawsByTheSoftmax(t *testing.T) {
+	const draws = 20_000
+	logits := []float32{0, float32(math.Log(4)), -30, float32(math.Log(9)), float32(math.Log(2))}
+	for _, c := range []struct {
+		temperature float64
+		topK        int
+		want        []float64
+	}{
+		{1, 0, []float64{1.0 / 16, 4.0 / 16, 0, 9.0 / 16, 2.0 / 16}},
+		{2, 2, []float64{0, 0.4, 0, 0.6, 0}},
+		{1, 3, []float64{0, 4.0 / 15, 0, 9.0 / 15, 2.0 / 15}},
+		{0, 0, []float64{0, 0, 0, 1, 0}},
+		{1e-300, 99, []float64{0, 0, 0, 1, 0}},
+	} {
+		sample, got := Sampler(c.temperature, c.topK, 1), make([]float64, len(logits))
+		for range draws {
+			got[sample(slices.Clone(logits))] += 1.0 / draws
+		}
+		if !cmp.Equal(c.want, got, cmpopts.EquateApprox(0, 0.01)) {
+			t.Errorf("temperature %v, top %d: got %.3f, want %.3f", c.temperature, c.topK, got, c.want)
+		}
+	}
+}
+
+// BenchmarkGPT2 runs a model in the shape of GPT-2 124M, with its weights loaded.
+func BenchmarkGPT2(b *testing.B) {
+	for _, dtype := range []tensor.DType{tensor.F32, tensor.F16, tensor.BF16} {
+		m, _ := made(`{"model_type": "gpt2"}`, dtype)
+		n := loaded(b, m)
+		measure := func(name string, tokens int, do func(ids []int)) {
+			b.Run(fmt.Sprint(name, "/", dtype), func(b *testing.B) {
+				for b.Loop() {
+					do(make([]int, tokens))
+				}
+				b.ReportMetric(float64(b.N*tokens)/b.Elapsed().Seconds(), "tokens/s")
+			})
+		}
+		measure("generate", 64, func(ids []int) { throughCache(b, n, append(ids, 0), 1) })
+		measure("score", 512, func(ids []int) { must(n.Score(b.Context(), ids, n.Window())) })
+	}
+}

@@ -1,0 +1,101 @@
+package nn
+
+import (
+	"depickle/core/internal/adapter"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/kernel"
+	"depickle/core/internal/model"
+	"depickle/internal/diag"
+)
+
+// This file runs a model forward, in float32.
+//
+// Each family is one file, whose forward method is the whole pass. It is written in the operations of [pass],
+// which hide where the weights are: scoring streams them from the source, a block at a time, and generating
+// holds them in a [Store], in the dtype that the source has.
+
+// A Network is a model that is ready to run. Networks of one store run one at a time.
+type Network struct {
+	sizes
+	body  body
+	head  *linear
+	store *Store
+
+	linears    []*linear
+	embeddings []*matrix
+}
+
+// A body is all of a family's forward pass but the head.
+type body interface {
+	// forward returns the last hidden state of each token.
+	forward(p *pass, ids []int) kernel.Grid
+}
+
+// sizes are what every family has, under one set of names.
+type sizes struct {
+	Vocabulary int
+	Context    int // the most tokens that it can see at once
+
+	layers, width, inner     int
+	heads, keyHeads, headDim int
+}
+
+var bodies = map[*hf.Family]func(*builder) body{
+	hf.GPT2: newGPT2, hf.Llama: newLlama, hf.Mistral: newLlama, hf.Qwen2: newLlama, hf.Qwen3: newLlama,
+}
+
+// New returns the network of a model, or refuses a setting that is not implemented. It reads nothing.
+// Updates say which of the model's tensors are another plus a low-rank update, and may be nil.
+func (s *Store) New(m *model.Model, updates adapter.Updates) (*Network, error) {
+	newBody := bodies[m.Family]
+	if newBody == nil {
+		return nil, diag.Errorf("not-runnable", fixElsewhere, "the forward pass of %s is not implemented", m.Family.Name)
+	}
+	b := newBuilder(s, m, updates)
+	b.refuseUnless("quantization_config", !b.config.Get("quantization_config").IsSet())
+	b.refuseUnless("is_causal", !b.config.Get("is_causal").IsSet() || b.config.Bool("is_causal"))
+	b.network.body = newBody(b)
+	b.network.head = b.head()
+	b.refuseLeftovers()
+	if b.err != nil {
+		return nil, b.err
+	}
+	s.networks = append(s.networks, b.network)
+	return b.network, nil
+}
+
+const (
+	longestDefaultWindow = 1024
+	mostActivationBytes  = 256 << 20
+)
+
+// Window returns how many tokens go through the layers at once, unless the user says otherwise.
+func (n *Network) Window() int {
+	window := min(n.Context, longestDefaultWindow)
+	for window > 16 && n.ActivationBytes(window) > mostActivationBytes {
+		window /= 2
+	}
+	return window
+}
+
+// ActivationBytes returns the most memory that a pass over so many tokens needs, with one layer's keys and values.
+func (n *Network) ActivationBytes(tokens int) int64 {
+	perToken := 2*n.width + 2*n.inner + (2*n.heads+4*n.keyHeads)*n.headDim
+	return 4 * int64(perToken) * int64(tokens)
+}
+
+// passBytes returns the bytes of weights that one pass goes through, which is how it counts progress.
+func (n *Network) passBytes() (total int64) {
+	for _, l := range n.linears {
+		total += l.inUse().source.Size()
+	}
+	for _, m := range n.embeddings {
+		if !m.loaded {
+			total += m.source.Size()
+		}
+	}
+	return total
+}
+
+var errNotFinite = diag.Errorf("not-finite", "Look at the statistics of its weights, or try an earlier checkpoint.",
+	"the model's output is NaN or infinite, as that of a run that diverged is")

@@ -1,0 +1,162 @@
+package nn
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"runtime"
+	"slices"
+
+	"depickle/core/internal/kernel"
+	"depickle/core/internal/model"
+	"depickle/core/internal/tensor"
+	"depickle/internal/lists"
+)
+
+// A Store holds the weights of networks, and what they have in common only once. The zero value is ready to use.
+type Store struct {
+	networks []*Network
+	matrices map[matrixKey]*matrix
+	cache    cache // of the last generation, for the next to use
+	crew     crew
+}
+
+type matrixKey struct {
+	source    any
+	transform string
+}
+
+func (s *Store) matrix(t model.Tensor) *matrix {
+	if s.matrices == nil {
+		s.matrices = map[matrixKey]*matrix{}
+	}
+	key := matrixKey{t.Source.Identity(), fmt.Sprintf("%#v", t.Transform)}
+	if s.matrices[key] == nil {
+		s.matrices[key] = newMatrix(t.Name, t.Value())
+	}
+	return s.matrices[key]
+}
+
+// parts lists what generating needs: the large matrices, each once, and the updates.
+func (s *Store) parts() (large []*matrix, updates []*lowRank) {
+	for _, n := range s.networks {
+		large = append(large, n.embeddings...)
+		for _, l := range n.linears {
+			if l.lowRank != nil {
+				large, updates = append(large, l.lowRank.base), append(updates, l.lowRank)
+			} else {
+				large = append(large, l.weight)
+			}
+		}
+	}
+	seen := map[*matrix]bool{}
+	return slices.DeleteFunc(large, func(m *matrix) bool {
+		repeated := seen[m]
+		seen[m] = true
+		return repeated
+	}), updates
+}
+
+// Bytes returns the memory that the weights take once they are loaded.
+func (s *Store) Bytes() int64 {
+	large, updates := s.parts()
+	total := sourceBytes(lists.Where(large, hasNoTwin))
+	for _, u := range updates {
+		total += 4 * (u.a.source.Elements() + u.b.source.Elements())
+	}
+	return total
+}
+
+func hasNoTwin(m *matrix) bool { return m.twin == nil }
+
+func sourceBytes(matrices []*matrix) (total int64) {
+	for _, m := range matrices {
+		total += m.source.Size()
+	}
+	return total
+}
+
+// Load reads the weights that are not loaded yet, so it goes on from where a stopped call ended.
+func (s *Store) Load(ctx context.Context) error {
+	large, updates := s.parts()
+	large = lists.Where(large, func(m *matrix) bool { return !m.loaded })
+	if len(large) > 0 {
+		tensor.StartStage(ctx, "Loading", sourceBytes(large))
+	}
+	if err := loadAll(ctx, lists.Where(large, hasNoTwin)); err != nil {
+		return err
+	}
+	for _, m := range large {
+		if err := m.loadAsTwin(ctx); err != nil {
+			return err
+		}
+	}
+	updates = lists.Where(updates, func(u *lowRank) bool { return u.gains == nil })
+	return s.crew.do(ctx, len(updates), func(i int, _ *scratch) error { return updates[i].load(ctx) })
+}
+
+func loadAll(ctx context.Context, matrices []*matrix) error {
+	makeRoom(lists.Where(matrices, func(m *matrix) bool { return m.held.Data == nil }))
+	sources := make([]*tensor.Tensor, len(matrices))
+	for i, m := range matrices {
+		sources[i] = m.source
+	}
+	return tensor.Each(ctx, sources, func(ctx context.Context, i int) error {
+		return aboutTensor(matrices[i].name, matrices[i].read(ctx))
+	})
+}
+
+// makeRoom places matrices in one allocation, each at the start of a cache line.
+func makeRoom(matrices []*matrix) {
+	const line = 64
+	size := sourceBytes(matrices) + line*int64(len(matrices))
+	if size > 64<<20 {
+		runtime.GC() // WebAssembly memory never shrinks, so the room of an earlier model has to be used again.
+	}
+	room := make([]byte, size)
+	kernel.PreferLargePages(room)
+	for _, m := range matrices {
+		m.held = kernel.WeightsOf(room, m.format, m.rows, m.cols)
+		room = room[lots(len(m.held.Data), line)*line:]
+	}
+}
+
+// read fills the matrix's place, without the copy that a [tensor.Stream] would make.
+func (m *matrix) read(ctx context.Context) error {
+	reader, err := m.source.Open(ctx)
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	for chunk := range slices.Chunk(m.held.Data, kernel.Chunk) {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(reader, chunk); err != nil {
+			return err
+		}
+		tensor.AddProgress(ctx, int64(len(chunk)))
+	}
+	m.loaded = true
+	return nil
+}
+
+// loadAsTwin shares the twin's memory if their checksums, or else their bytes, are the same.
+func (m *matrix) loadAsTwin(ctx context.Context) (err error) {
+	if m.loaded {
+		return nil
+	}
+	twin := m.twin.source
+	same := twin.Checksum() != 0 && twin.Checksum() == m.source.Checksum()
+	if same {
+		tensor.AddProgress(ctx, m.source.Size())
+	} else if same, err = m.source.Equal(ctx, tensor.FromBytes(twin.DType(), twin.Shape(), m.twin.held.Data)); err != nil {
+		return aboutTensor(m.name, err)
+	}
+	if !same {
+		m.twin = nil
+		return loadAll(ctx, []*matrix{m})
+	}
+	m.held, m.loaded = m.twin.held, true
+	return nil
+}

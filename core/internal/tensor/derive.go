@@ -1,0 +1,116 @@
+package tensor
+
+import (
+	"context"
+	"encoding/binary"
+	"io"
+	"math"
+
+	"depickle/core/internal/kernel"
+	"depickle/internal/diag"
+)
+
+// A MapFunc computes a block of one tensor from the same block of another.
+// First is the index of the block's first element.
+type MapFunc func(dst, src []byte, first int64) error
+
+// Map returns a tensor of t's shape that is computed from t, in blocks that are
+// multiples of unit elements (a row, say). Start is called once for each reading,
+// so the transform it returns may keep state and buffers.
+func (t *Tensor) Map(dtype DType, unit int64, start func(context.Context) (MapFunc, error)) *Tensor {
+	return t.derive(dtype, t.shape, func(ctx context.Context) (io.ReadCloser, error) {
+		transform, err := start(ctx)
+		if err != nil {
+			return nil, err
+		}
+		reader, err := t.Open(ctx)
+		if err != nil {
+			return nil, err
+		}
+		most := chunkElements(unit, dtype, t.dtype)
+		block := kernel.GetBuffer(t.dtype.Bytes(min(most, t.Elements())))
+		return &blockReader{
+			dtype: dtype, total: t.Elements(), unit: unit, most: most,
+			fill: func(dst []byte, first int64) error {
+				src := block[:t.dtype.Bytes(int64(len(dst))*8/dtype.Bits())]
+				if _, err := io.ReadFull(reader, src); err != nil {
+					return err
+				}
+				return transform(dst, src, first)
+			},
+			close: func() error {
+				kernel.PutBuffer(block)
+				return reader.Close()
+			},
+		}, nil
+	})
+}
+
+// Cast returns a floating-point tensor as F32, F16 or BF16, rounded as torch rounds.
+func (t *Tensor) Cast(dtype DType) *Tensor {
+	if dtype == t.dtype {
+		return t
+	}
+	to, ok := dtype.format()
+	if !ok || !t.dtype.IsFloat() {
+		return Unreadable(dtype, t.shape, diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "%s cannot be cast to %s", t.dtype, dtype))
+	}
+	return t.Map(dtype, 1, func(ctx context.Context) (MapFunc, error) {
+		// Verification compares what was written with a second cast, so that one has to be proved right.
+		checked := ProofWanted(ctx)
+		NoteProof(ctx, ProofRounded)
+		values := make([]float32, min(t.Elements(), cachedElements))
+		return func(dst, src []byte, _ int64) error {
+			for len(dst) > 0 {
+				block := values[:min(len(values), len(dst)/to.Size())]
+				t.dtype.widen(block, src)
+				encode(dst[:len(block)*to.Size()], block, to)
+				if checked && !t.dtype.roundsTo(dst[:len(block)*to.Size()], to, src) {
+					return wrongResult("rounding it to " + dtype.Torch())
+				}
+				dst, src = dst[len(block)*to.Size():], src[t.dtype.Bytes(int64(len(block))):]
+			}
+			return nil
+		}, nil
+	})
+}
+
+// encode is a variable so that a test can break it.
+var encode = kernel.Narrow
+
+// roundsTo reports whether got is the start of src, rounded.
+func (d DType) roundsTo(got []byte, to kernel.Format, src []byte) bool {
+	if from, ok := d.format(); ok {
+		return kernel.IsRounded(got, to, src, from)
+	}
+	singles := kernel.GetBuffer(int64(4 * len(got) / to.Size()))
+	defer kernel.PutBuffer(singles)
+	for i := range len(singles) / 4 {
+		le.PutUint32(singles[4*i:], math.Float32bits(float32(double(src, i))))
+	}
+	return kernel.IsRounded(got, to, singles, kernel.F32)
+}
+
+// cachedElements is how many elements are decoded at a time: few enough to stay in the cache.
+const cachedElements = 8 << 10
+
+// widen decodes floats as float32, which is also torch's way from F64 to a 16-bit type.
+func (d DType) widen(dst []float32, src []byte) {
+	if format, ok := d.format(); ok {
+		kernel.Widen(dst, src[:len(dst)*format.Size()], format)
+		return
+	}
+	for i := range dst {
+		dst[i] = float32(math.Float64frombits(binary.LittleEndian.Uint64(src[8*i:])))
+	}
+}
+
+// Zeros returns a tensor whose bits are all zero.
+func Zeros(dtype DType, shape Shape) *Tensor {
+	return New(dtype, shape, func(context.Context) (io.ReadCloser, error) {
+		return &blockReader{dtype: U8, total: dtype.Bytes(shape.Elements()), unit: 1, most: kernel.Chunk, fill: func(dst []byte, _ int64) error {
+			clear(dst)
+			return nil
+		}}, nil
+	})
+}

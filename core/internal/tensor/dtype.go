@@ -1,0 +1,145 @@
+package tensor
+
+import (
+	"math"
+	"strconv"
+	"strings"
+
+	"depickle/core/internal/kernel"
+)
+
+// A DType is an element type, named as safetensors names it.
+type DType string
+
+// The element types.
+const (
+	Bool       DType = "BOOL"
+	U8         DType = "U8"
+	I8         DType = "I8"
+	U16        DType = "U16"
+	I16        DType = "I16"
+	U32        DType = "U32"
+	I32        DType = "I32"
+	U64        DType = "U64"
+	I64        DType = "I64"
+	F4         DType = "F4"
+	F6E2M3     DType = "F6_E2M3"
+	F6E3M2     DType = "F6_E3M2"
+	F8E5M2     DType = "F8_E5M2"
+	F8E4M3     DType = "F8_E4M3"
+	F8E8M0     DType = "F8_E8M0"
+	F8E4M3FNUZ DType = "F8_E4M3FNUZ"
+	F8E5M2FNUZ DType = "F8_E5M2FNUZ"
+	F16        DType = "F16"
+	BF16       DType = "BF16"
+	F32        DType = "F32"
+	F64        DType = "F64"
+	C32        DType = "C32" // not in safetensors
+	C64        DType = "C64"
+	C128       DType = "C128" // not in safetensors
+)
+
+var dtypes = map[DType]struct {
+	bits  int64
+	torch string
+}{
+	Bool: {8, "bool"}, U8: {8, "uint8"}, I8: {8, "int8"}, U16: {16, "uint16"}, I16: {16, "int16"},
+	U32: {32, "uint32"}, I32: {32, "int32"}, U64: {64, "uint64"}, I64: {64, "int64"},
+	F4: {4, "float4_e2m1fn_x2"}, F6E2M3: {6, "float6_e2m3fn"}, F6E3M2: {6, "float6_e3m2fn"},
+	F8E5M2: {8, "float8_e5m2"}, F8E4M3: {8, "float8_e4m3fn"}, F8E8M0: {8, "float8_e8m0fnu"},
+	F8E4M3FNUZ: {8, "float8_e4m3fnuz"}, F8E5M2FNUZ: {8, "float8_e5m2fnuz"},
+	F16: {16, "float16"}, BF16: {16, "bfloat16"}, F32: {32, "float32"}, F64: {64, "float64"},
+	C32: {32, "complex32"}, C64: {64, "complex64"}, C128: {128, "complex128"},
+}
+
+// ParseDType accepts a dtype's own name in either case, or the name that torch gives it.
+func ParseDType(name string) (DType, bool) {
+	if d := DType(strings.ToUpper(name)); d.Bits() > 0 {
+		return d, true
+	}
+	for d, facts := range dtypes {
+		if facts.torch == name {
+			return d, true
+		}
+	}
+	return "", false
+}
+
+// Bits returns the width of one element, or 0 for an unknown dtype.
+func (d DType) Bits() int64 {
+	switch d { // Every size goes through here, and under wasm a map is slow.
+	case F32:
+		return 32
+	case BF16, F16:
+		return 16
+	default:
+		return dtypes[d].bits
+	}
+}
+
+// Bytes returns the size of n elements.
+func (d DType) Bytes(n int64) int64 { return n * d.Bits() / 8 }
+
+// Torch returns the name that torch and config.json use, such as "bfloat16".
+func (d DType) Torch() string { return dtypes[d].torch }
+
+// IsFloat reports whether d is a real floating-point type of 16 bits or more.
+// Narrower ones hold quantized values, which mean nothing without their scales.
+func (d DType) IsFloat() bool { return d == F16 || d == BF16 || d == F32 || d == F64 }
+
+func (d DType) format() (kernel.Format, bool) {
+	switch d {
+	case F32:
+		return kernel.F32, true
+	case F16:
+		return kernel.F16, true
+	case BF16:
+		return kernel.BF16, true
+	default:
+		return 0, false
+	}
+}
+
+// A Shape lists a tensor's dimensions, outermost first.
+type Shape []int64
+
+// maxElements leaves room to count bits in an int64.
+const maxElements = math.MaxInt64 >> 8
+
+// Elements returns the product of the dimensions, or -1 if one is negative or
+// the product is beyond any real tensor.
+func (s Shape) Elements() int64 {
+	product, empty := int64(1), false
+	for _, n := range s {
+		switch {
+		case n == 0:
+			empty = true
+		case n < 0 || n > maxElements/product:
+			return -1
+		default:
+			product *= n
+		}
+	}
+	if empty {
+		return 0
+	}
+	return product
+}
+
+// String spells the shape as "[768, 2304]".
+func (s Shape) String() string {
+	parts := make([]string, len(s))
+	for i, n := range s {
+		parts[i] = strconv.FormatInt(n, 10)
+	}
+	return "[" + strings.Join(parts, ", ") + "]"
+}
+
+// strides returns how far apart neighbours are in row-major order.
+func (s Shape) strides() []int64 {
+	strides, step := make([]int64, len(s)), int64(1)
+	for i := len(s) - 1; i >= 0; i-- {
+		strides[i], step = step, step*s[i]
+	}
+	return strides
+}

@@ -1,0 +1,118 @@
+package tensor
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"depickle/core/internal/kernel"
+)
+
+// A column of a matrix lies spread over its whole storage, so reading n columns one by
+// one would read the storage n times. Within [Each], a narrow view is read together with its
+// neighbours, which are then served from memory. Nothing is kept from one Each to the next,
+// so verification still reads the source afresh.
+type neighbours struct {
+	mu      sync.Mutex
+	stripes []*stripe // the latest first
+}
+
+const (
+	maxStripes = 2 // one for each side of a comparison
+	narrowness = 8 // how many such views a row has to have room for
+)
+
+// stripeSize bounds a stripe. Tests shrink it.
+var stripeSize int64 = 16 << 20
+
+// A stripe is the same run of bytes out of every row of a storage.
+type stripe struct {
+	*view // its last axis is the run
+	data  []byte
+}
+
+type neighboursKey struct{}
+
+func withNeighbours(ctx context.Context) (_ context.Context, release func()) {
+	n := &neighbours{}
+	return context.WithValue(ctx, neighboursKey{}, n), func() { n.keep(0) }
+}
+
+func (n *neighbours) keep(count int) {
+	for len(n.stripes) > count {
+		kernel.PutBuffer(n.stripes[len(n.stripes)-1].data)
+		n.stripes = n.stripes[:len(n.stripes)-1]
+	}
+}
+
+// rows splits a view into its rows and the bytes that it takes of each.
+func (v *view) rows() (shape Shape, strides []int64, run int64) {
+	if last := len(v.shape) - 1; v.strides[last] == v.width {
+		return v.shape[:last], v.strides[:last], v.shape[last] * v.width
+	}
+	return v.shape, v.strides, v.width
+}
+
+// widened returns the stripe that holds the view and its neighbours, or nil if it is not narrow.
+func (v *view) widened() *view {
+	shape, strides, run := v.rows()
+	pitch := slices.Min(strides)
+	length := min(pitch, stripeSize/shape.Elements()) / run * run
+	if length < narrowness*run {
+		return nil
+	}
+	// Stripes start at fixed columns, so that the order of the views does not matter.
+	start := v.offset - v.offset%pitch%length/run*run
+	lastRow := start
+	for i, count := range shape {
+		lastRow += (count - 1) * strides[i]
+	}
+	length = min(length, v.storage.Size()-lastRow)
+	return &view{
+		storage: v.storage, offset: start, width: v.width,
+		shape: append(slices.Clone(shape), length/v.width), strides: append(slices.Clone(strides), v.width),
+	}
+}
+
+func (s *stripe) holds(v *view) bool {
+	shape, strides, run := v.rows()
+	ownShape, ownStrides, length := s.rows()
+	sameRows := s.storage == v.storage && s.width == v.width && slices.Equal(shape, ownShape) && slices.Equal(strides, ownStrides)
+	return sameRows && s.offset <= v.offset && v.offset+run <= s.offset+length
+}
+
+// read returns the bytes of a view that the stripe wide holds.
+func (n *neighbours) read(ctx context.Context, v, wide *view) ([]byte, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	s, err := n.stripeOf(ctx, v, wide)
+	if err != nil {
+		return nil, err
+	}
+	_, _, run := v.rows()
+	_, _, length := s.rows()
+	data, from := make([]byte, v.size()), v.offset-s.offset
+	for to := int64(0); to < int64(len(data)); to, from = to+run, from+length {
+		copy(data[to:to+run], s.data[from:])
+	}
+	return data, nil
+}
+
+func (n *neighbours) stripeOf(ctx context.Context, v, wide *view) (*stripe, error) {
+	if i := slices.IndexFunc(n.stripes, func(s *stripe) bool { return s.holds(v) }); i >= 0 {
+		n.stripes[0], n.stripes[i] = n.stripes[i], n.stripes[0]
+		return n.stripes[0], nil
+	}
+	n.keep(maxStripes - 1)
+	s := &stripe{view: wide, data: kernel.GetBuffer(wide.size())}
+	_, err := wide.read(ctx, s.data, box{start: make(Shape, len(wide.shape)), shape: wide.shape})
+	if err == nil {
+		err = wide.storage.Check(ctx)
+	}
+	if err != nil {
+		kernel.PutBuffer(s.data)
+		return nil, err
+	}
+	n.stripes = slices.Insert(n.stripes, 0, s)
+	return s, nil
+}

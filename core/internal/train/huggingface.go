@@ -1,0 +1,26 @@
+package train
+
+import (
+	"strings"
+
+	"depickle/core/internal/tree"
+)
+
+// StateFile is where transformers' Trainer and twinkle keep their progress.
+const StateFile = "trainer_state.json"
+
+// HuggingFace is the Trainer of transformers.
+var HuggingFace = &Trainer{
+	Name:               "Hugging Face Trainer",
+	progressFile:       StateFile,
+	ownsRun:            func(root tree.Node) bool { return hasKeys(root, "global_step") },
+	SchedulesPerUpdate: true,
+	Resumes: "Trainer resumes in full with train(resume_from_checkpoint=...). " +
+		"Its own ignore_data_skip restarts the current epoch and keeps the step.",
+
+	gpt2Settings: func(_, config tree.Node) (tree.Node, bool) {
+		ofTransformers := strings.HasPrefix(config.Class(), "transformers") || hasKeys(config, "transformers_version")
+		return config, ofTransformers && hasHeads(config)
+	},
+	Activation: "gelu_new",
+}

@@ -1,0 +1,173 @@
+package train
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/internal/tree"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+)
+
+// This file finds what a trainer saved beside the weights: its progress
+// and the state of its optimizer, scheduler, scaler and random generators.
+// Each is recognised by its structure; a file's name only says what it ought to hold.
+
+// A Run is the training state of one checkpoint.
+type Run struct {
+	Trainer                           *Trainer
+	Optimizer, Scheduler, Scaler, RNG Saved
+	Progress                          Progress
+	Flattened                         bool // the optimizer sees many parameters as one
+}
+
+// Open locates the training state. It fails only if the context ends.
+func Open(ctx context.Context, c *checkpoint.Checkpoint) (*Run, error) {
+	r := &Run{Optimizer: optimizerRole.find(c), Scheduler: schedulerRole.find(c), Scaler: scalerRole.find(c), RNG: rngRole.find(c)}
+	who, state := OfCheckpoint(c)
+	if state == nil {
+		r.readProgress(ctx, c)
+	} else {
+		r.adopt(ctx, who, state)
+	}
+	r.noteUnread(c, state == nil || state.Optimizer == nil)
+	return r, ctx.Err()
+}
+
+// adopt takes what a trainer with a layout of its own says of it, and keeps what the search found for the rest.
+func (r *Run) adopt(ctx context.Context, who *Trainer, s *State) {
+	r.Trainer, r.Flattened = who, s.Flattened
+	r.Optimizer, r.Scheduler = *cmp.Or(s.Optimizer, &r.Optimizer), *cmp.Or(s.Scheduler, &r.Scheduler)
+	r.Scaler, r.RNG = *cmp.Or(s.Scaler, &r.Scaler), *cmp.Or(s.RNG, &r.RNG)
+	step, stepErr := ReadCount(ctx, s.Step)
+	epoch, epochErr := Float(ctx, s.Epoch)
+	r.Progress = Progress{Saved: s.Progress, StepKey: s.StepKey, Step: step, Epoch: epoch, Skipped: s.Skipped}
+	r.Progress.Err = cmp.Or(r.Progress.Err, stepErr, epochErr)
+	if r.Progress.Usable() && step == nil && epoch == nil {
+		r.Progress.Err = diag.Errorf("wrong-content", fixSaveAgain, "%s: %s is %s, not a count of steps",
+			s.Progress.Source, s.StepKey, Describe(s.Step))
+	}
+}
+
+// HasOptimizer reports whether optimizer state, sound or not, is in the checkpoint. It reads nothing.
+func HasOptimizer(c *checkpoint.Checkpoint) bool {
+	if _, state := OfCheckpoint(c); state != nil && state.Optimizer != nil {
+		return state.Optimizer.Source != ""
+	}
+	return DLMPart(c) != nil || optimizerRole.find(c).Source != ""
+}
+
+// A role is a kind of state, with the files that are named for it.
+type role struct {
+	what  string
+	files *regexp.Regexp
+	holds func(n tree.Node, ownFile bool) bool
+}
+
+func filesCalled(stem string) *regexp.Regexp {
+	return regexp.MustCompile(`(?i)^(` + stem + `)([_-](rank_?)?[\d*]+)?(\.(pth?|bin|pkl))?$`)
+}
+
+var (
+	optimizerRole = role{"optimizer state", filesCalled(`optim|optimizer`), func(n tree.Node, _ bool) bool { return tree.IsOptimizer(n) }}
+	schedulerRole = role{"scheduler state", filesCalled(`(lr_)?scheduler`), func(n tree.Node, _ bool) bool {
+		return n.Get("last_epoch").IsSet() || n.Get("_last_lr").IsSet()
+	}}
+	scalerRole = role{"gradient scaler state", filesCalled(`scaler`), func(n tree.Node, ownFile bool) bool {
+		switchedOff := ownFile && tree.IsMapping(n) && n.Len() == 0
+		return switchedOff || n.Get("scale").IsSet() && n.Get("growth_factor").IsSet()
+	}}
+	rngRole = role{"random generator state", filesCalled(`rng_states?|random_states`), func(n tree.Node, ownFile bool) bool {
+		isState := n.Kind() == tree.Tensor || n.Get("cpu").IsSet()
+		return ownFile && isState || slices.ContainsFunc(rngKeys, func(key string) bool { return n.Get(key).IsSet() })
+	}}
+	rngKeys = []string{
+		"torch_rng_state", "rng_state", "rng_states", "random_rng_state", "torch_manual_seed", "python_rng_state", "numpy_rng_state",
+	}
+)
+
+// find prefers the files that are named for the role, because a trainer reads no others.
+func (r role) find(c *checkpoint.Checkpoint) (s Saved) {
+	for _, p := range c.Parts {
+		if !r.files.MatchString(p.Name) {
+			continue
+		}
+		before := len(s.Nodes)
+		if p.Err == nil {
+			r.search(&s, p, p.Root, nil, true)
+		}
+		if len(s.Nodes) == before {
+			return Saved{Source: p.Name, Err: r.explain(p)}
+		}
+	}
+	for _, p := range c.Parts {
+		if len(s.Nodes) == 0 && p.Err == nil {
+			r.search(&s, p, p.Root, nil, false)
+		}
+	}
+	return s
+}
+
+func (r role) explain(p *checkpoint.Part) error {
+	if p.Err != nil {
+		return p.Err
+	}
+	return diag.Errorf("wrong-content", fixSaveAgain, "%s holds %s, which is no %s", p.Name, Describe(p.Root), r.what)
+}
+
+const fixSaveAgain = "Copy the file from the run again, or use another checkpoint."
+
+// search looks only near the top, where trainers put such things, which also bounds its cost.
+func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, ownFile bool) {
+	const deepest, widest = 3, 64
+	switch {
+	case r.holds(n, ownFile && (len(path) == 0 || n.Kind() != tree.Tensor)):
+		if len(s.Nodes) == 0 {
+			s.Source = Source(p, strings.Join(path, "."))
+		}
+		s.Nodes, s.Parts = append(s.Nodes, n), append(s.Parts, p)
+	case len(path) < deepest && n.Kind() != tree.Tensor && !tree.IsOptimizer(n):
+		seen := 0
+		for key, child := range n.Children() {
+			seen++
+			if seen > widest {
+				return
+			}
+			// A pickled scheduler refers to the optimizer that is saved beside it.
+			if tree.Unwrap(child) != nil && len(s.Nodes) < 4096 && !slices.Contains(s.Nodes, child) {
+				r.search(s, p, child, append(slices.Clip(path), key.String()), ownFile)
+			}
+		}
+	}
+}
+
+// Describe says what a node is, for a message about finding it in the wrong place.
+func Describe(n tree.Node) string {
+	switch kind := n.Kind(); {
+	case kind == tree.Absent:
+		return "nothing"
+	case kind == tree.Dict && n.Len() == 0:
+		return "an empty dict"
+	case kind == tree.Dict:
+		var keys []string
+		for key := range n.Children() {
+			keys = append(keys, key.String())
+		}
+		return "a dict with the keys " + human.List(keys, 8)
+	case kind == tree.List || kind == tree.Tuple || kind == tree.Set:
+		return fmt.Sprintf("a %s of %s", kind, human.Count(n.Len(), "item"))
+	case kind == tree.Object:
+		return "an object of class " + human.Clip(n.Class(), 200)
+	case kind == tree.Tensor:
+		return "a tensor"
+	case kind == tree.None:
+		return "None"
+	default:
+		return fmt.Sprintf("the %s %s", kind, tree.Repr(n, 60))
+	}
+}

@@ -1,0 +1,194 @@
+package tree
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"math"
+	"math/big"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"depickle/core/source"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+)
+
+// This file reads and writes JSON as Python's json module means it: keys
+// keep their order, 1.0 stays a float, and NaN and Infinity are numbers.
+
+// Limits on one JSON text. docs/formats.md lists them.
+const (
+	maxSize   = 128 << 20
+	maxValues = 6_000_000
+)
+
+// CheckJSONSize refuses JSON that holds too many values, before anything is built from it.
+func CheckJSONSize(name string, data []byte) error {
+	if bytes.Count(data, []byte(","))+bytes.Count(data, []byte("["))+bytes.Count(data, []byte("{")) > maxValues {
+		return TooLarge("%s holds more than %s values", name, human.Int(maxValues))
+	}
+	return nil
+}
+
+// notANumber stands in for NaN while encoding/json parses. No writer spells zero so.
+const notANumber = "-0E-0999"
+
+// ReadJSON parses a file in UTF-8, or in the encoding that its byte order mark names.
+func ReadJSON(file source.File) (Node, error) {
+	if file.Size > maxSize {
+		return Node{}, TooLarge("%s is JSON of more than %d MiB", file.Name, maxSize>>20)
+	}
+	data, err := decode(file)
+	if err != nil {
+		return Node{}, err
+	}
+	if err := CheckJSONSize(file.Name, data); err != nil {
+		return Node{}, err
+	}
+	data = spellNonFinite(data)
+	invalid := func(offset int, cause string) (Node, error) {
+		line := 1 + bytes.Count(data[:min(max(offset, 0), len(data))], []byte("\n"))
+		return Node{}, diag.Errorf("bad-json", "Correct that line and save the file as UTF-8, or get it again.",
+			"%s, line %d, is not valid JSON: %s", file.Name, line, cause)
+	}
+	if !utf8.Valid(data) {
+		return invalid(firstInvalid(data), "the text is not UTF-8")
+	}
+	// Unmarshal places a syntax error more exactly than a token stream does.
+	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(data, new(json.RawMessage))); ok {
+		return invalid(int(syntax.Offset)-1, human.Printable(syntax.Error()))
+	}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.UseNumber()
+	node, err := parse(decoder, 0)
+	if err != nil {
+		return invalid(int(decoder.InputOffset()), err.Error())
+	}
+	return node, nil
+}
+
+// NormalizeJSON returns a JSON file as plain UTF-8, which is all that Python's loaders
+// take. Any other file comes back as it is.
+func NormalizeJSON(file source.File) (source.File, error) {
+	if !strings.HasSuffix(file.Name, ".json") || file.Size < 2 || file.Size > maxSize {
+		return file, nil
+	}
+	var first [1]byte
+	if err := file.Fill(first[:], 0); err != nil || first[0] < utf8.RuneSelf {
+		return file, err // Without a byte order mark, a large tokenizer need not be held in memory.
+	}
+	data, err := decode(file)
+	return source.Bytes(file.Name, data), err
+}
+
+func decode(file source.File) ([]byte, error) {
+	data := make([]byte, file.Size)
+	if err := file.Fill(data, 0); err != nil {
+		return nil, err
+	}
+	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	return data, err
+}
+
+func firstInvalid(data []byte) (offset int) {
+	for offset < len(data) {
+		r, size := utf8.DecodeRune(data[offset:])
+		if r == utf8.RuneError && size == 1 {
+			break
+		}
+		offset += size
+	}
+	return offset
+}
+
+// spellNonFinite replaces NaN and Infinity outside strings with JSON numbers.
+func spellNonFinite(data []byte) []byte {
+	var out []byte
+	copied, inString := 0, false
+	replace := func(at int, word, number string) {
+		if !inString && bytes.HasPrefix(data[at:], []byte(word)) {
+			out, copied = append(append(out, data[copied:at]...), number...), at+len(word)
+		}
+	}
+	for i := 0; i < len(data); i++ {
+		switch data[i] {
+		case '\\':
+			i++
+		case '"':
+			inString = !inString
+		case 'N':
+			replace(i, "NaN", notANumber)
+		case 'I':
+			replace(i, "Infinity", "1e999")
+		}
+	}
+	if out == nil {
+		return data
+	}
+	return append(out, data[copied:]...)
+}
+
+func parse(decoder *json.Decoder, depth int) (Node, error) {
+	token, err := decoder.Token()
+	if err != nil {
+		return Node{}, err
+	}
+	switch token := token.(type) {
+	case json.Number:
+		return number(string(token)), nil
+	case json.Delim:
+		if depth == MaxDepth {
+			return Node{}, errors.New("it nests too deeply")
+		}
+		return parseContainer(decoder, token == '{', depth)
+	}
+	return Of(token), nil
+}
+
+func parseContainer(decoder *json.Decoder, keyed bool, depth int) (_ Node, err error) {
+	c := &Container{Kind: List}
+	if keyed {
+		c.Kind = Dict
+	}
+	for decoder.More() {
+		var key json.Token
+		if keyed {
+			if key, err = decoder.Token(); err != nil {
+				return Node{}, err
+			}
+		}
+		value, err := parse(decoder, depth+1)
+		switch {
+		case err != nil:
+			return Node{}, err
+		case keyed:
+			c.Put(key, value)
+		default:
+			c.Append(value)
+		}
+	}
+	_, err = decoder.Token() // the closing bracket
+	return Of(c), err
+}
+
+func number(text string) Node {
+	if text == notANumber {
+		return Of(math.NaN())
+	}
+	if value, err := strconv.ParseInt(text, 10, 64); err == nil {
+		return Of(value)
+	}
+	const maxDigits = 4300 // Python's own limit
+	if len(text) <= maxDigits && !strings.ContainsAny(text, ".eE") {
+		if value, ok := new(big.Int).SetString(text, 10); ok {
+			return Of(value)
+		}
+	}
+	value, _ := strconv.ParseFloat(text, 64) // Out of range is infinite, as in Python.
+	return Of(value)
+}

@@ -1,0 +1,146 @@
+package core
+
+import (
+	"depickle/core/checkpoint"
+	"depickle/core/internal/compare"
+	"depickle/core/internal/export"
+	"depickle/core/internal/ghost"
+	"depickle/core/internal/lora"
+	"depickle/core/internal/resume"
+	"depickle/core/internal/tensor"
+)
+
+// This file names, for those who render a report, what its sections are made of.
+
+// The types of compare.
+type (
+	TensorForm      = compare.Form
+	CompareGroup    = compare.Group
+	CompareLayer    = compare.Layer
+	CompareOptions  = compare.Options
+	CompareReport   = compare.Report
+	ComparedSetting = compare.Setting
+	ComparedTensor  = compare.Tensor
+)
+
+// The values of compare.
+const (
+	TensorEqual    = compare.Equal
+	TensorOnlyInA  = compare.OnlyInA
+	TensorOnlyInB  = compare.OnlyInB
+	TensorReshaped = compare.Reshaped
+	TensorRetyped  = compare.Retyped
+	TensorUnread   = compare.Unread
+)
+
+// The types of a plan and its verification.
+type (
+	PlanChange    = export.Change
+	Proof         = export.Check
+	OutputFile    = export.File
+	OutputOptions = export.Options
+	Plan          = export.Plan
+)
+
+// The types of training health.
+type (
+	GhostBars    = ghost.Bars
+	GhostHeatMap = ghost.HeatMap
+	GhostHistory = ghost.History
+	GhostNaming  = ghost.Naming
+	GhostOptions = ghost.Options
+	GhostParam   = ghost.Param
+	GhostPoint   = ghost.Point
+	GhostReport  = ghost.Report
+	GhostVerdict = ghost.Verdict
+)
+
+// The values of training health.
+const (
+	GhostError    = ghost.Error
+	GhostFail     = ghost.Fail
+	GhostInferred = ghost.Inferred
+	GhostPass     = ghost.Pass
+	GhostRecorded = ghost.Recorded
+	GhostSkip     = ghost.Skip
+	GhostUnnamed  = ghost.Unnamed
+	GhostWarn     = ghost.Warn
+)
+
+// The types of the LoRA jobs.
+type (
+	LoRAContents = lora.Contents
+	LoRAHeatMap  = lora.HeatMap
+	LoRAInput    = lora.Input
+	LoRALayout   = lora.Layout
+	LoRAMatch    = lora.Match
+	LoRAModule   = lora.Module
+	LoRANames    = lora.Names
+	LoRAOptions  = lora.Options
+	LoRAReport   = lora.Report
+	LoRARole     = lora.Role
+	Rename       = lora.Rename
+)
+
+// The values of the LoRA jobs.
+const (
+	LoRALayoutConv1D = lora.LayoutConv1D
+	LoRALayoutLinear = lora.LayoutLinear
+	LoRANamesKeep    = lora.NamesKeep
+	LoRANamesPEFT    = lora.NamesPEFT
+	LoRARoleAdapter  = lora.RoleAdapter
+	LoRARoleFull     = lora.RoleFull
+	LoRARoleNone     = lora.RoleNone
+)
+
+// The types of resume.
+type (
+	ResumeFigure   = resume.Figure
+	ResumeMode     = resume.Mode
+	ResumeOptions  = resume.Options
+	ResumePart     = resume.Part
+	ResumePartName = resume.PartName
+	ResumeReport   = resume.Report
+	ResumeStatus   = resume.Status
+)
+
+// The values of resume.
+const (
+	ResumeMissing    = resume.Missing
+	ResumeNotRead    = resume.NotRead
+	ResumePresent    = resume.Present
+	ResumeUnreadable = resume.Unreadable
+)
+
+// The types of tensors.
+type (
+	DType       = tensor.DType
+	Shape       = tensor.Shape
+	NamedTensor = tensor.Named
+)
+
+// The values of tensors.
+const (
+	BF16 = tensor.BF16
+	F16  = tensor.F16
+	F32  = tensor.F32
+	F64  = tensor.F64
+)
+
+// GhostApplies reports whether a checkpoint has optimizer state to judge.
+func GhostApplies(c *checkpoint.Checkpoint) bool { return ghost.Applies(c) }
+
+// GhostDefaults returns the thresholds that apply unless others are given.
+func GhostDefaults() GhostOptions { return ghost.Defaults() }
+
+// ResumeApplies reports whether a checkpoint has any of what a run resumes from.
+func ResumeApplies(c *checkpoint.Checkpoint) bool { return resume.Applies(c) }
+
+// IdentifyLoRA says whether a checkpoint is an adapter, holds one, or has none.
+func IdentifyLoRA(c *checkpoint.Checkpoint) LoRAContents { return lora.Identify(c) }
+
+// ParseRename reads FROM=TO.
+func ParseRename(text string) (*Rename, error) { return lora.ParseRename(text) }
+
+// ParseDType reads a dtype as safetensors spells it.
+func ParseDType(name string) (DType, bool) { return tensor.ParseDType(name) }

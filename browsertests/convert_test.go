@@ -1,6 +1,7 @@
 package browsertests
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"depickle/internal/testing/fixture"
 )
@@ -221,4 +223,37 @@ func TestShardsAreNotSavedBesideAModelThatWouldHideThem(t *testing.T) {
 	p.click(id("save-folder"))
 	p.waitText(id("error"), "model.safetensors exists")
 	p.waitFolder(dir, "model.safetensors")
+}
+
+func TestADownloadHoldsTheVerifiedBytesWhateverBecomesOfItsSource(t *testing.T) {
+	const elements = 1 << 20
+	p, path := open(t), zeros(t, 2, elements)
+	p.give("ready", path)
+	p.convertOnly()
+
+	before, err := os.Stat(path)
+	p.must(err)
+	edited := fixture.Read(t, path)
+	edited[len(edited)-12345] = 1
+	p.must(os.WriteFile(path, edited, 0o666))
+	p.must(os.Chtimes(path, time.Time{}, before.ModTime()))
+
+	stored, _ := fixture.Safetensors(t, filepath.Join(p.downloadOutputs(), "model.safetensors"))
+	if !bytes.Equal(stored["layers.1.weight"].Data, make([]byte, 4*elements)) {
+		t.Error("the download holds the edit")
+	}
+}
+
+func TestAShortQuotaLeadsWithSavingToAFolder(t *testing.T) {
+	p := newTab(t)
+	p.beforeLoad(`navigator.storage.estimate = async () => ({quota: 5000, usage: 0})`)
+	p.visit(product.serve(t))
+	c := p.giveCase("gpt2/nano-gpt-plain")
+	p.waitText(id("too-large"), "Save to a folder")
+	p.check("!" + element(id("convert")+".primary"))
+	p.look("short-quota")
+	dir := p.answerPicker()
+	p.click(id("save-folder") + ".primary")
+	p.waitState("verified")
+	c.CheckOutput(t, dir)
 }

@@ -168,7 +168,6 @@ func TestScoreTheCheckpointsOfARun(t *testing.T) {
 }
 
 func TestRunTheWrittenFiles(t *testing.T) {
-	// A conversion borrows most bytes from its source, and a merge stages them.
 	for job, name := range map[string]string{"convert": "forward/trained-gpt2", "merge": "forward/dora-conv1d"} {
 		t.Run(job, func(t *testing.T) {
 			p, c := open(t), fixture.Load(t, name)

@@ -72,21 +72,3 @@ host.canStoreBlobs = () => new Promise((resolve) => {
     resolve(stored);
   };
 });
-
-/**
- * Samples of the files that an output is sliced from, and the bytes that they held before it was verified.
- * The browser refuses to read a file whose modification time has changed. The bytes show one that was replaced and kept its time.
- * @typedef {{samples: Blob, bytes: Uint8Array}} Witness
- */
-
-/** @type {(slices: Blob[]) => Promise<Witness>} */
-host.takeWitness = async (slices) => {
-  const samples = new Blob(slices);
-  return { samples, bytes: new Uint8Array(await samples.arrayBuffer()) };
-};
-
-/** @type {(witness: Witness) => Promise<boolean>} */
-host.witnessHolds = async ({ samples, bytes }) => {
-  const now = new Uint8Array(await samples.arrayBuffer());
-  return now.length === bytes.length && now.every((byte, i) => byte === bytes[i]);
-};

@@ -90,8 +90,6 @@ type Replied struct{ Body []byte }
 type Saved struct {
 	Outputs []Output
 	Folder  string // the picked folder that holds them, or "" when they wait for [Page.Download]
-	// NeedsSource is set if the download will take unchanged bytes from the files that the user gave.
-	NeedsSource bool
 }
 
 // Crashed reports that the worker died, with all its state and unanswered requests.

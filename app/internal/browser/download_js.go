@@ -9,8 +9,8 @@ import (
 const downloadGap = 150 * time.Millisecond
 
 type stagedOutput struct {
-	area          string // empty in a picked folder
-	blob, witness js.Value
+	area string // empty in a picked folder
+	blob js.Value
 }
 
 // saved takes over the outputs that the worker committed.
@@ -22,9 +22,8 @@ func (p *Page) saved(message js.Value) Saved {
 		p.outputs++
 		blob := file.Get("blob")
 		saved.Outputs = append(saved.Outputs, Output{ID: p.outputs, Name: file.Get("name").String(), Size: sizeOf(blob)})
-		p.staged[p.outputs] = stagedOutput{area, blob, file.Get("witness")}
+		p.staged[p.outputs] = stagedOutput{area, blob}
 		if area != "" {
-			saved.NeedsSource = saved.NeedsSource || file.Get("witness").Truthy()
 			p.staging.hold(area)
 		}
 	}
@@ -44,11 +43,6 @@ func (p *Page) Download(outputs ...Output) {
 			keepForDownload(staged.area, delay, total)
 		}
 		time.AfterFunc(delay, func() {
-			if !holds(staged.witness) {
-				p.fail("file-changed", "Open the source again and repeat the job.",
-					"%s was not downloaded: it is taken from its source, which has changed or been moved since", output.Name)
-				return
-			}
 			// A browser that is short of disk may evict what a site has stored.
 			if !ok || probe(staged.blob) != nil {
 				p.fail("output-gone", "Run the job again.", "the browser no longer holds %s", output.Name)

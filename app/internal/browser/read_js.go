@@ -22,7 +22,6 @@ type blobReader struct {
 	size    int64
 	input   bool // whether the user gave it
 	explain func(error) error
-	gaps    gaps // of a joined file
 }
 
 func (b *blobReader) file(name string) source.File {

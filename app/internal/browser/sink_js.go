@@ -10,7 +10,6 @@ import (
 
 	"depickle/core/source"
 	"depickle/internal/diag"
-	"depickle/internal/loan"
 )
 
 // A place holds the files of one job: an OPFS folder, a spool or a picked folder.
@@ -45,11 +44,6 @@ type output struct {
 }
 
 func (s *sink) Create(name string, size int64) (source.Output, error) {
-	return s.CreateAround(name, size, nil)
-}
-
-// CreateAround implements [loan.Sink].
-func (s *sink) CreateAround(name string, size int64, loans []loan.Loan) (source.Output, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !fs.ValidPath(name) || name != path.Base(name) || name == "." {
@@ -60,20 +54,15 @@ func (s *sink) CreateAround(name string, size int64, loans []loan.Loan) (source.
 			return nil, errExists(name)
 		}
 	}
-	between := newGaps(loans)
-	staged := size - between.totalLent()
-	if err := s.makeRoom(staged); err != nil {
+	if err := s.makeRoom(size); err != nil {
 		return nil, err
 	}
-	file, err := s.place.create(name, staged)
+	file, err := s.place.create(name, size)
 	if err != nil {
 		return nil, err
 	}
-	if len(loans) > 0 {
-		file = &joinedFile{gaps: between, staged: file, name: name}
-	}
 	created := &output{file, name, size}
-	s.files, s.total = append(s.files, created), s.total+staged
+	s.files, s.total = append(s.files, created), s.total+size
 	return created, nil
 }
 
@@ -123,11 +112,7 @@ func (s *sink) Commit() error {
 		if err != nil {
 			return explainStore(err)
 		}
-		entry := object{"name": file.name, "blob": blob}
-		if joined, ok := file.placedFile.(*joinedFile); ok {
-			entry["witness"] = joined.witness
-		}
-		saved[i] = entry
+		saved[i] = object{"name": file.name, "blob": blob}
 	}
 	message := object{"type": "saved", "files": saved, "area": s.area, "folder": ""}
 	if s.folder.Truthy() {

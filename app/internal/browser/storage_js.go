@@ -41,10 +41,6 @@ var bestStore = sync.OnceValue(func() Store {
 
 var userAgent = navigator.Get("userAgent").String()
 
-// streamsSlices is true of Chromium on a desktop. It downloads a Blob made of slices of files
-// straight from them, and fails if one has changed. Firefox would hold it in memory.
-var streamsSlices = strings.Contains(userAgent, "Chrome/") && !strings.Contains(userAgent, "Android")
-
 // fixedAbilities leaves out the room, which changes.
 func fixedAbilities() Abilities {
 	return Abilities{

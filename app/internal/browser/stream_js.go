@@ -65,7 +65,7 @@ func (pool *streamPool) claim(b *blobReader, start, end int64, done chan struct{
 	case i < 0 && end-start <= blockSize: // A lone block is not worth reading ahead for.
 		s = newStream(b, start, end)
 	default:
-		s = newStream(b, start, max(end, b.gaps.reach(start, b.size)))
+		s = newStream(b, start, b.size)
 	}
 	if len(pool.open) == maxStreams {
 		pool.remove(0).cancel()

@@ -93,17 +93,11 @@ func (s *State) focusMistake(mistakes map[Field]string) bool {
 // TooLarge says why this browser cannot stage the planned output for download, if so.
 func (s *State) TooLarge() string {
 	if r := s.Report(s.Job); r != nil && r.Plan != nil {
-		if err := s.Abilities.Refuse(r.Plan.OutputBytes - s.Borrowed()); err != nil {
+		if err := s.Abilities.Refuse(r.Plan.OutputBytes); err != nil {
 			return diag.Sentence(err.Error())
 		}
 	}
 	return ""
-}
-
-// Borrowed returns how many bytes of the planned output a download would take straight from the source.
-func (s *State) Borrowed() int64 {
-	q, _ := s.query(s.Job)
-	return s.results[slotOf(q)].Borrowed
 }
 
 func (s *State) saved(event browser.Saved) {

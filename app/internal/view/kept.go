@@ -28,7 +28,6 @@ func waitingOutput(o *state.Outcome) Node {
 		Div(
 			P(Class("label"), text("From "+shorten(o.Source))),
 			caption(o.Report.Plan.Title+" · "+human.Count(len(o.Outputs), "file")+" · "+human.Bytes(o.Report.Verification.OutputBytes)),
-			If(o.NeedsSource, caption(leaveSource)),
 			Div(Class("actions"), button("plain small", "Download", click(state.DownloadKept, id), testID("download-kept")), caption(status)),
 		),
 		removeButton("Discard the output from "+o.Source, click(state.DiscardKept, id), testID("discard-kept")),

@@ -40,9 +40,14 @@ func writeButtons(s *state.State, verb string) Node {
 		return progress(s.Awaited())
 	}
 	locked := If(s.Locked(), Disabled())
+	// Where the download would not fit the browser's storage, the folder is the way that works.
+	stage, save := "primary", "plain"
+	if s.Abilities.PickFolder && s.TooLarge() != "" {
+		stage, save = "plain", "primary first"
+	}
 	return Div(Class("actions"),
-		button("primary", verb, ID(state.WriteID), click(state.Write), testID(string(s.Job)), locked),
-		If(s.Abilities.PickFolder, button("plain", "Save to a folder…", click(state.WriteFolder), testID("save-folder"), locked,
+		button(stage, verb, ID(state.WriteID), click(state.Write), testID(string(s.Job)), locked),
+		If(s.Abilities.PickFolder, button(save, "Save to a folder…", click(state.WriteFolder), testID("save-folder"), locked,
 			Title("Writes straight to disk, verifies the final files and overwrites nothing"))),
 		diskNeeded(s.Report(s.Job)),
 	)

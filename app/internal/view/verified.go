@@ -16,8 +16,6 @@ import (
 // downloadFolder is where the Python lines expect downloaded files.
 const downloadFolder = "my-model"
 
-const leaveSource = "Leave the source where it is, unchanged, until the download has finished: the download reads from it."
-
 func verified(s *state.State, o *state.Outcome) Node {
 	r := o.Report
 	// A faithful copy may still be no usable model, so warnings come before the downloads.
@@ -39,7 +37,6 @@ func verified(s *state.State, o *state.Outcome) Node {
 				If(s.CanRun(o), button("plain", "Run the written files", click(state.RunWritten), testID("run-written"))),
 				button("quiet", "Change options", click(state.Revise), testID("revise")),
 			),
-			If(o.NeedsSource, P(testID("needs-source"), text(leaveSource))),
 			If(o.Folder == "", caption(keeping(o))),
 		),
 		If(!warned, findings(s, r)),
@@ -57,9 +54,6 @@ func verified(s *state.State, o *state.Outcome) Node {
 }
 
 func keeping(o *state.Outcome) string {
-	if o.Taken() && o.NeedsSource {
-		return "Your browser’s downloads show whether it arrived. The page offers it until you open or write something else."
-	}
 	if o.Taken() {
 		return "Handed to the browser’s downloads. The page’s copy goes when you open or write something else."
 	}

@@ -145,7 +145,6 @@ type Reply struct {
 
 	Set      *Set
 	Report   *core.Report // without the long lists that the page does not show
-	Borrowed int64        // the bytes of the report's plan that a download would take from the source, and not stage
 	Preview  *core.Preview
 	Faults   []Row // of a scan
 	Rows     *Rows

@@ -11,7 +11,6 @@ import (
 	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/source"
-	"depickle/internal/loan"
 )
 
 // progressInterval keeps the page from rendering once per chunk.
@@ -144,9 +143,6 @@ func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.S
 		return Reply{File: ReportFile(report)}
 	}
 	reply.Report, reply.Faults = abridge(report), faultsOf(q, report)
-	if report.Plan != nil {
-		reply.Borrowed = loan.Total(report.Plan, sink)
-	}
 	return reply
 }
 

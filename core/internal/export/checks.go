@@ -17,24 +17,14 @@ var derivations = [tensor.ProofKinds]struct{ title, noun, detail string }{
 }
 
 func (r *run) describeChecks(proofs []tensor.Proofs) []Check {
-	var copied, rounded, summed, turned, borrowed int
+	var copied, rounded int
 	var derived [tensor.ProofKinds]int
 	var ties []Check
 	for i, it := range r.items {
 		if it.Verify != nil {
 			continue
 		}
-		if r.borrowed.has(i) {
-			borrowed++
-		}
-		switch {
-		case !r.byChecksum(i):
-			copied++
-		case it.Transpose:
-			turned++
-		default:
-			summed++
-		}
+		copied++
 		if it.rounded != it.Tensor {
 			rounded++
 		}
@@ -53,19 +43,6 @@ func (r *run) describeChecks(proofs []tensor.Proofs) []Check {
 	}
 	checks := []Check{{"Read back", fmt.Sprintf("%s read back after the last write. The safetensors header parses and lists %s.",
 		human.Count(len(r.Files), "file"), human.Count(len(r.items), "tensor"))}}
-	if borrowed > 0 {
-		checks[0].Detail += fmt.Sprintf(" The output takes %s (%s) straight from the source file, and was read back in that form.",
-			human.Count(borrowed, "unchanged tensor"), human.Bytes(r.borrowed.total))
-	}
-	if summed > 0 {
-		checks = append(checks, Check{"Checksums", human.Count(summed, "tensor") +
-			" read back and found to have the CRC-32 that the source records for each."})
-	}
-	if turned > 0 {
-		checks = append(checks, Check{"Transposes, by checksum", human.Count(turned, "transposed tensor") +
-			" read back, transposed again and found to have the CRC-32 that the source records for each. " +
-			"Other code confirmed that second transpose element by element."})
-	}
 	if copied > 0 {
 		detail := human.Count(copied, "tensor") +
 			" compared with a fresh read of the source: every bit is equal. So is every checksum that the source records; " +

@@ -36,7 +36,7 @@ func Failure(format string, args ...any) error {
 var errTwinDiffers = Failure("a tensor that was left out as its copy differs from it")
 
 // verify trusts nothing that writing computed: it parses the stored files as any
-// input, and holds them against a fresh read of the sources or the checksums that those record.
+// input, and holds them against a fresh read of the sources.
 // It runs after the last write, so it also sees what a later write or the closing of a file has damaged.
 func (r *run) verify(ctx context.Context, stored map[string]source.File) ([]Check, error) {
 	written, err := r.readBack(ctx, stored)
@@ -44,8 +44,8 @@ func (r *run) verify(ctx context.Context, stored map[string]source.File) ([]Chec
 		return nil, err
 	}
 	proofs := make([]tensor.Proofs, len(r.items))
-	err = r.eachItem(ctx, r.readingOrder(), func(ctx context.Context, i int, it item) error {
-		return r.verifyItem(tensor.WithProofs(ctx, &proofs[i]), i, written.Tensors[it.Name])
+	err = r.eachItem(ctx, func(ctx context.Context, i int, it item) error {
+		return r.verifyItem(tensor.WithProofs(ctx, &proofs[i]), it, written.Tensors[it.Name])
 	})
 	if err != nil {
 		return nil, err
@@ -61,20 +61,6 @@ func (r *run) verify(ctx context.Context, stored map[string]source.File) ([]Chec
 		}
 	}
 	return checks, nil
-}
-
-// byChecksum reports whether an item is held against the CRC-32 that its source records, and not against a second read.
-func (r *run) byChecksum(i int) bool { return r.borrowed.readOnce && r.items[i].hasChecksum() }
-
-// readingOrder goes through the files from front to back where no source is read alongside, or only in long stretches.
-// The other items follow in the order that suits their sources.
-func (r *run) readingOrder() []int {
-	first, rest := r.split(func(i int) bool { return r.byChecksum(i) || r.borrowed.has(i) })
-	slices.SortFunc(first, func(i, j int) int {
-		a, b := &r.items[i], &r.items[j]
-		return cmp.Or(cmp.Compare(a.shard.name, b.shard.name), cmp.Compare(a.offset(), b.offset()))
-	})
-	return append(first, rest...)
 }
 
 func (p *Plan) readBack(ctx context.Context, stored map[string]source.File) (*Written, error) {
@@ -105,42 +91,24 @@ func (p *Plan) readBack(ctx context.Context, stored map[string]source.File) (*Wr
 
 var errDiffers = Failure("what was written differs from the source")
 
-func (r *run) verifyItem(ctx context.Context, i int, written *tensor.Tensor) error {
-	it := r.items[i]
-	scan := func(chunk []byte) {
-		if r.borrowed.has(i) {
-			r.counts[i].scan(written.DType(), chunk)
-		}
-	}
+func (p *Plan) verifyItem(ctx context.Context, it item, written *tensor.Tensor) error {
 	switch {
 	case written == nil || written.DType() != it.output.DType() || !slices.Equal(written.Shape(), it.output.Shape()):
 		return Failure("it is missing from the header, or has another dtype or shape there")
 	case it.Verify != nil:
 		return it.Verify(ctx, written)
-	case r.byChecksum(i):
-		return r.verifyChecksum(ctx, it, written, scan)
 	case len(it.steps) > 0:
-		return r.verifyTransformed(ctx, it, written)
+		return p.verifyTransformed(ctx, it, written)
 	}
-	return r.streamBeside(ctx, it, func(chunks [][]byte) error {
-		if scan(chunks[0]); !kernel.Equal(chunks[0], chunks[1]) {
-			return errDiffers
-		}
-		return nil
-	}, written, it.rounded)
-}
-
-// streamBeside streams the tensors, and compares the first with the item's twin on the way.
-func (p *Plan) streamBeside(ctx context.Context, it item, visit func(chunks [][]byte) error, tensors ...*tensor.Tensor) error {
-	twin := len(tensors)
+	tensors := []*tensor.Tensor{written, it.rounded}
 	if it.hasSeparateTwin() {
 		tensors = append(tensors, p.round(it.Twin.Tensor))
 	}
 	return tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
-		if err := visit(chunks); err != nil {
-			return err
+		if !kernel.Equal(chunks[0], chunks[1]) {
+			return errDiffers
 		}
-		if twin < len(chunks) && !kernel.Equal(chunks[0], chunks[twin]) {
+		if len(chunks) > 2 && !kernel.Equal(chunks[0], chunks[2]) {
 			return errTwinDiffers
 		}
 		return nil

@@ -53,37 +53,34 @@ func (p *Plan) writeUntied(ctx context.Context, sink source.Sink) (*Result, erro
 // A run is one writing of a plan.
 type run struct {
 	*Plan
-	borrowed borrowing
-	counts   []nonFinite // by item, counted as it is written or, if it is borrowed, as it is read back
+	counts []nonFinite // by item
 }
 
 func (p *Plan) writeAndVerify(ctx context.Context, sink source.Sink) (*Result, error) {
 	if len(p.shards) == 0 {
 		return nil, errors.New("this plan was not made by export.New")
 	}
-	r := &run{Plan: p, borrowed: p.borrowing(sink), counts: make([]nonFinite, len(p.items))}
-	loans, err := p.locate(ctx, r.borrowed)
-	if err != nil {
-		return nil, err
-	}
+	r := &run{Plan: p, counts: make([]nonFinite, len(p.items))}
 	// All are created first, so that a name that is taken stops the job at once.
 	outputs := map[string]source.Output{}
 	for _, file := range p.Files {
-		output, err := create(sink, file, loans[file.Name])
+		output, err := sink.Create(file.Name, file.Size)
 		if err != nil {
 			return nil, err
 		}
 		outputs[file.Name] = output
 	}
-	tensor.StartStage(ctx, "Writing", p.OutputBytes-r.borrowed.total)
+	tensor.StartStage(ctx, "Writing", p.OutputBytes)
 	if err := r.write(ctx, outputs); err != nil {
 		return nil, err
 	}
 	stored := map[string]source.File{}
 	for _, file := range p.Files {
-		if stored[file.Name], err = outputs[file.Name].Finish(); err != nil {
+		finished, err := outputs[file.Name].Finish()
+		if err != nil {
 			return nil, err
 		}
+		stored[file.Name] = finished
 	}
 	tensor.StartStage(ctx, "Verifying", p.OutputBytes)
 	checks, err := r.verify(ctx, stored)
@@ -104,8 +101,7 @@ func (r *run) write(ctx context.Context, outputs map[string]source.Output) error
 			return fmt.Errorf("%s: %w", extra.Name, err)
 		}
 	}
-	_, written := r.split(r.borrowed.has)
-	return r.eachItem(ctx, written, func(ctx context.Context, i int, it item) (err error) {
+	return r.eachItem(ctx, func(ctx context.Context, i int, it item) (err error) {
 		r.counts[i], err = copyTensor(ctx, outputs[it.shard.name], it.offset(), it.output)
 		if err == nil && r.counts[i].inf > 0 && it.rounded != it.Tensor {
 			r.counts[i].overflowed, err = overflowed(ctx, it.uncast(), r.counts[i].inf)
@@ -114,27 +110,15 @@ func (r *run) write(ctx context.Context, outputs map[string]source.Output) error
 	})
 }
 
-// split returns the indices of the items that pass a test, and of the others.
-func (p *Plan) split(test func(i int) bool) (passed, others []int) {
-	for i := range p.items {
-		if test(i) {
-			passed = append(passed, i)
-		} else {
-			others = append(others, i)
-		}
+// eachItem runs do on every item, several at a time, and names the one that fails.
+func (p *Plan) eachItem(ctx context.Context, do func(ctx context.Context, i int, it item) error) error {
+	tensors := make([]*tensor.Tensor, len(p.items))
+	for i, it := range p.items {
+		tensors[i] = it.output
 	}
-	return passed, others
-}
-
-// eachItem runs do on the items with these indices, several at a time, and names the one that fails.
-func (p *Plan) eachItem(ctx context.Context, indices []int, do func(ctx context.Context, i int, it item) error) error {
-	tensors := make([]*tensor.Tensor, len(indices))
-	for n, i := range indices {
-		tensors[n] = p.items[i].output
-	}
-	return tensor.Each(ctx, tensors, func(ctx context.Context, n int) error {
-		it := p.items[indices[n]]
-		err := do(ctx, indices[n], it)
+	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
+		it := p.items[i]
+		err := do(ctx, i, it)
 		if _, fromSink := errors.AsType[sinkError](err); err == nil || fromSink {
 			return err
 		}

@@ -27,9 +27,6 @@ func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 	if whole.err == nil {
 		whole.err = checkPieces(whole, pieces)
 	}
-	if whole.err == nil {
-		whole.parts = stacked(shape, pieces)
-	}
 	for _, piece := range pieces {
 		whole.band = max(whole.band, piece.Tensor.band)
 	}

@@ -20,8 +20,7 @@ type Tensor struct {
 	shape Shape
 	open  func(context.Context) (io.ReadCloser, error) // nil for a view
 	view  *view
-	parts []*Tensor // whose bytes, one after another, are this tensor's, if there are such
-	band  int64     // the bytes that reading it holds in order to reorder them
+	band  int64 // the bytes that reading it holds in order to reorder them
 	err   error
 }
 
@@ -99,7 +98,6 @@ func (t *Tensor) derive(dtype DType, shape Shape, open func(context.Context) (io
 // Reinterpret returns t's bytes under another dtype and shape of the same size.
 func (t *Tensor) Reinterpret(dtype DType, shape Shape) *Tensor {
 	other := t.derive(dtype, shape, t.Open)
-	other.parts = []*Tensor{t}
 	if other.err == nil && other.Size() != t.Size() {
 		other.err = diag.Errorf("bad-shape", fixDamaged, "%s %s cannot be read as %s %s", t.dtype, t.shape, dtype, shape)
 	}

@@ -3,7 +3,6 @@ package torch
 import (
 	"archive/zip"
 	"context"
-	"io"
 	"sync"
 
 	"depickle/core/internal/format/pickle"
@@ -41,23 +40,6 @@ type entryStorage struct {
 
 func (s *entryStorage) Size() int64      { return s.entry.size }
 func (s *entryStorage) Checksum() uint32 { return s.entry.crc }
-
-// File and Start make it a loan.Lender.
-func (s *entryStorage) File() io.ReaderAt {
-	if s.entry.method != zip.Store {
-		return nil
-	}
-	return s.entry.file
-}
-
-func (s *entryStorage) Start() (_ int64, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.located {
-		err = s.locate()
-	}
-	return s.start, err
-}
 
 func (s *entryStorage) Fill(ctx context.Context, p []byte, offset int64) error {
 	s.mu.Lock()

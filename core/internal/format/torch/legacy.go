@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
-	"io"
 	"strconv"
 	"strings"
 
@@ -111,10 +110,6 @@ type legacyStorage struct {
 
 func (s *legacyStorage) Size() int64      { return s.size }
 func (s *legacyStorage) Checksum() uint32 { return 0 }
-
-// File and Start make it a loan.Lender.
-func (s *legacyStorage) File() io.ReaderAt     { return s.file }
-func (s *legacyStorage) Start() (int64, error) { return s.start, nil }
 
 func (s *legacyStorage) Fill(_ context.Context, p []byte, offset int64) error {
 	return s.file.Fill(p, s.start+offset)

@@ -3,14 +3,172 @@ package compare
 import (
 	"context"
 	"slices"
+	"strings"
 
 	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
+
+// gpt2Name reads a name with or without the prefix. That of no parameter is neither a matrix nor a bias.
+func gpt2Name(name string) hf.GPT2Name {
+	parsed, _ := hf.ParseGPT2Name(strings.TrimPrefix(name, hf.GPT2.Prefix))
+	return parsed
+}
+
+func isEmbedding(name string) bool {
+	return strings.TrimPrefix(name, hf.GPT2.Prefix) == hf.GPT2.Embedding || name == hf.Llama.Prefix+hf.Llama.Embedding
+}
+
+// landmark returns the tensor by which a GPT-2 is known, and whose shape shows its layout.
+func (s *side) landmark() (found tensor.Named) {
+	if kind := s.config.Get("model_type"); kind.IsSet() && kind.String() != hf.GPT2.ModelType {
+		return found
+	}
+	for _, t := range s.weights.Tensors {
+		if strings.TrimPrefix(t.Name, hf.GPT2.Prefix) == hf.GPT2Landmark && len(t.Shape()) == 2 {
+			return t
+		}
+	}
+	return found
+}
+
+func (c *comparison) bothGPT2() bool {
+	return c.sides[0].landmark().Tensor != nil && c.sides[1].landmark().Tensor != nil
+}
+
+// isLinear reports whether a GPT-2 is in nn.Linear's layout, and not in that of transformers' Conv1D.
+func (s *side) isLinear() bool { shape := s.landmark().Shape(); return shape[0] > shape[1] }
+
+// isForTransformers reports whether config.json offers a GPT-2 to transformers.
+func (s *side) isForTransformers() bool { return s.config.Get("model_type").IsSet() }
+
+// matchWeights pairs the weights, looking through what an export changes.
+func (c *comparison) matchWeights() {
+	a, b := c.sides[0].weights, c.sides[1].weights
+	lists := [2][]tensor.Named{a.Tensors, b.Tensors}
+	for i, s := range c.sides {
+		// Where no key marks the weights they include the optimizer, as their export does.
+		if s.weights.Path == "" && c.bothTrain() {
+			lists[i] = s.outsideOptimizers(lists[i])
+		}
+		if other := c.sides[1-i].weights; s.weights.Path != "" && s.weights.Path != other.Path {
+			c.seeThrough("The weights of %s are those under %q.", labels[i], human.Clip(s.weights.Path, 200))
+		}
+		if s.weights.Prefix != "" && a.Prefix != b.Prefix {
+			c.seeThrough("The names in %s start with %q.", labels[i], s.weights.Prefix)
+		}
+	}
+	if c.llamas != nil {
+		c.matchLlamas(lists)
+		return
+	}
+	if !c.bothGPT2() {
+		c.pairs = match(kindWeights, lists)
+		c.supplyTied(func(s *side) bool { tied, _ := s.config.Get("tie_word_embeddings").Bool(); return tied })
+		return
+	}
+	c.pairs = match(kindWeights, c.alignPrefix(lists))
+	c.dropMasks()
+	c.supplyTied(func(s *side) bool { tied, stated := s.config.Get("tie_word_embeddings").Bool(); return tied || !stated })
+	c.supplyBiases()
+	c.alignLayout()
+}
+
+func (c *comparison) alignPrefix(lists [2][]tensor.Named) [2][]tensor.Named {
+	for i, s := range c.sides {
+		if len(s.landmark().Name) >= len(c.sides[1-i].landmark().Name) {
+			continue
+		}
+		c.seeThrough("The names in %s lack the prefix %q.", labels[i], hf.GPT2.Prefix)
+		lists[i] = slices.Clone(lists[i])
+		for j, t := range lists[i] {
+			if t.Name != hf.Head {
+				lists[i][j].Name = hf.GPT2.Prefix + t.Name
+			}
+		}
+	}
+	return lists
+}
+
+func (c *comparison) dropMasks() {
+	for i, label := range labels {
+		before := len(c.pairs)
+		c.pairs = slices.DeleteFunc(c.pairs, func(p *pair) bool { return p.of[1-i] == nil && hf.GPT2.IsBuffer(p.name) })
+		if dropped := before - len(c.pairs); dropped > 0 {
+			c.seeThrough("Only %s stores the causal masks (%s), which transformers makes itself.", label, human.Count(dropped, "tensor"))
+		}
+	}
+}
+
+// supplyTied lets the embedding stand for the head, or the head for the embedding, on a side that stores them once.
+func (c *comparison) supplyTied(isTied func(*side) bool) {
+	h := slices.IndexFunc(c.pairs, func(p *pair) bool { return p.name == hf.Head })
+	e := slices.IndexFunc(c.pairs, func(p *pair) bool { return isEmbedding(p.name) })
+	for i, s := range c.sides {
+		if h < 0 || e < 0 || !isTied(s) {
+			continue
+		}
+		absent, stored := c.pairs[h], c.pairs[e]
+		if stored.of[i] == nil {
+			absent, stored = stored, absent
+		}
+		if absent.of[i] == nil && stored.of[i] != nil {
+			absent.of[i], absent.supplied = stored.of[i], labels[i]+" ties it to "+stored.name
+			c.seeThrough("%s ties %s to %s and stores it once, so that is what was compared.", labels[i], absent.name, stored.name)
+		}
+	}
+}
+
+func (c *comparison) supplyBiases() {
+	for i, label := range labels {
+		supplied := 0
+		for _, p := range c.pairs {
+			if other := p.of[1-i]; p.of[i] == nil && gpt2Name(p.name).Bias {
+				p.of[i], p.supplied = tensor.Zeros(other.DType(), other.Shape()), label+" has no such bias, which counts as zeros"
+				supplied++
+			}
+		}
+		if supplied > 0 {
+			c.seeThrough("%s lacks biases (%s), so those of %s were compared with zeros.", label, human.Count(supplied, "tensor"), labels[1-i])
+		}
+	}
+}
+
+// alignLayout transposes the side that is in nn.Linear's layout, if the other is
+// not. The layout is decided once per model, because attn.c_proj is square.
+func (c *comparison) alignLayout() {
+	for i, s := range c.sides {
+		other := c.sides[1-i]
+		if s.isLinear() && s.isForTransformers() {
+			c.findings = append(c.findings, diag.Diagnostic{
+				Severity: diag.Warning, Code: "not-transposed", Path: s.Name,
+				Message: "The config.json of " + labels[i] + " says GPT-2, but its matrices are in nn.Linear's layout, which transformers cannot load.",
+				Fix:     "Convert it, which transposes them.",
+			})
+		}
+		// An export that was left untransposed must not pass for its source.
+		untransposed := other.isLinear() && other.isForTransformers() && !s.isForTransformers()
+		// Nor may B, looking like an export of a Conv1D model, have every matrix the wrong way round.
+		overturned := i == 1 && s.isForTransformers() && strings.HasPrefix(s.Parts[0].Format, "safetensors")
+		if !s.isLinear() || other.isLinear() && !untransposed || overturned {
+			continue
+		}
+		turned := 0
+		for _, p := range c.pairs {
+			if t := p.of[i]; t != nil && p.of[1-i] != nil && len(t.Shape()) == 2 && gpt2Name(p.name).Conv1D {
+				p.derived[i] = model.Tensor{Source: t, Transform: tensor.Transpose{}}
+				p.of[i] = p.derived[i].Value()
+				turned++
+			}
+		}
+		c.seeThrough("%s is in nn.Linear's layout, so %s were transposed to that of transformers' Conv1D.", labels[i], human.Count(turned, "tensor"))
+	}
+}
 
 // A gpt2Config is what is known of one side's configuration.
 type gpt2Config struct {

@@ -46,7 +46,7 @@ func Judge(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Rep
 // A judge carries one checkpoint through the steps of Judge.
 type judge struct {
 	checkpoint *checkpoint.Checkpoint
-	run        *train.Run
+	run        *train.State
 	params     []*param // all that the optimizer lists, with or without state
 	rows       []*param // those whose state is a dict, as in Report.PerParam
 	report     *Report

@@ -47,7 +47,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Repo
 // A planner carries one checkpoint through the steps of Plan.
 type planner struct {
 	checkpoint *checkpoint.Checkpoint
-	run        *train.Run
+	run        *train.State
 	size       int64 // of the dataset; 0 when unknown
 
 	weights               []tensor.Named

@@ -20,12 +20,12 @@ var DeepSpeed = &Trainer{
 	SchedulesPerUpdate: true,
 }
 
-func deepSpeedState(c *checkpoint.Checkpoint) *State {
+func deepSpeedState(c *checkpoint.Checkpoint) *layout {
 	model, optimizer := partWith(c, "global_steps", "global_samples", "dp_world_size"), zeroOptimizer(c)
 	if model == nil && optimizer == nil {
 		return nil
 	}
-	s := &State{Optimizer: optimizer, StepKey: "global_steps"}
+	s := &layout{Optimizer: optimizer, StepKey: "global_steps"}
 	if optimizer != nil && optimizer.Usable() {
 		s.Scaler = new(savedAt(optimizer.Parts[0], "loss_scaler", lossScaler(optimizer.Node().Get("loss_scaler"))))
 	}

@@ -14,7 +14,7 @@ var Fairseq = &Trainer{
 		"It goes on at the saved batch of the epoch.",
 }
 
-func fairseqState(c *checkpoint.Checkpoint) *State {
+func fairseqState(c *checkpoint.Checkpoint) *layout {
 	p := partWith(c, "optimizer_history")
 	if p == nil {
 		return nil
@@ -23,7 +23,7 @@ func fairseqState(c *checkpoint.Checkpoint) *State {
 	history := p.Root.Get("optimizer_history")
 	last := history.At(history.Len() - 1)
 	name, _ := last.Get("optimizer_name").Text()
-	s := &State{
+	s := &layout{
 		Progress: savedAt(p, "", p.Root), StepKey: "num_updates", Step: last.Get("num_updates"),
 		Epoch:     p.Root.Get("extra_state", "train_iterator", "epoch"),
 		Scheduler: new(savedAt(p, "optimizer_history", last.Get("lr_scheduler_state"))),

@@ -24,3 +24,11 @@ var HuggingFace = &Trainer{
 	},
 	Activation: "gelu_new",
 }
+
+// Twinkle is ModelScope's training library.
+var Twinkle = &Trainer{
+	Name:               "twinkle",
+	progressFile:       StateFile,
+	ownsRun:            func(root tree.Node) bool { return hasKeys(root, "cur_step") },
+	CountsMicroBatches: true,
+}

@@ -29,7 +29,7 @@ func torchtitanSettings(_ *checkpoint.Checkpoint, root tree.Node) (Llama, bool) 
 	}, root.Get("train_state", "step").Exists()
 }
 
-func torchtitanState(c *checkpoint.Checkpoint) *State {
+func torchtitanState(c *checkpoint.Checkpoint) *layout {
 	p := partWith(c, "train_state")
 	if p == nil || !hasKeys(p.Root.Get("train_state"), "step") {
 		return nil
@@ -40,7 +40,7 @@ func torchtitanState(c *checkpoint.Checkpoint) *State {
 	if !isFlat && !hasKeys(progress, "ntokens_seen") && !hasKeys(progress, "log_steps") {
 		return nil
 	}
-	s := &State{Progress: savedAt(p, "train_state", progress), StepKey: "train_state.step", Step: progress.Get("step")}
+	s := &layout{Progress: savedAt(p, "train_state", progress), StepKey: "train_state.step", Step: progress.Get("step")}
 	if isFlat {
 		s.Optimizer = new(savedAt(p, "optimizer", optimizer))
 	}

@@ -14,16 +14,16 @@ var Torchtune = &Trainer{
 	NeedsNoScheduler: true,
 }
 
-func torchtuneState(c *checkpoint.Checkpoint) *State {
+func torchtuneState(c *checkpoint.Checkpoint) *layout {
 	if p := c.Part("recipe_state.pt"); p != nil && p.Err != nil {
 		broken := Saved{Source: p.Name, Err: p.Err}
-		return &State{Progress: broken, Optimizer: &broken}
+		return &layout{Progress: broken, Optimizer: &broken}
 	}
 	p := partWith(c, "epochs_run", "total_epochs")
 	if p == nil {
 		return nil
 	}
-	s := &State{Progress: savedAt(p, "", p.Root), StepKey: "steps_run", Step: p.Root.Get("steps_run"), Epoch: p.Root.Get("epochs_run")}
+	s := &layout{Progress: savedAt(p, "", p.Root), StepKey: "steps_run", Step: p.Root.Get("steps_run"), Epoch: p.Root.Get("epochs_run")}
 	if optimizer, ok := joinOptimizers(p.Root.Get("optimizer")); ok {
 		s.Optimizer = new(savedAt(p, "optimizer", optimizer))
 	}

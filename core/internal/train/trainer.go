@@ -3,6 +3,7 @@ package train
 import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/tree"
+	"depickle/internal/human"
 )
 
 // This file recognises who wrote a checkpoint, and knows where that code keeps
@@ -17,7 +18,7 @@ type Trainer struct {
 	// progressFile is that file, if it is JSON. Otherwise it is the one with the weights or the optimizer.
 	progressFile string
 	// state takes the place of both for a trainer with a layout of its own. It gives nil for another trainer's checkpoint.
-	state func(c *checkpoint.Checkpoint) *State
+	state func(c *checkpoint.Checkpoint) *layout
 
 	// CountsMicroBatches is set if its step counts those, and not the optimizer's updates.
 	CountsMicroBatches bool
@@ -61,9 +62,9 @@ var Unknown = &Trainer{Name: "PyTorch"}
 // StepKeys are what trainers call their step. The first that a file has counts.
 var StepKeys = []string{"cur_step", "global_step", "iter_num", "step", "global_steps", "iteration", "steps"}
 
-// OfRun returns the trainer that records its progress as root does, or nil. The file
+// ofProgress returns the trainer that records its progress as root does, or nil. The file
 // is the name of a JSON file, or empty for a pickle.
-func OfRun(file string, root tree.Node) *Trainer {
+func ofProgress(file string, root tree.Node) *Trainer {
 	for _, t := range trainers {
 		if t.ownsRun != nil && t.progressFile == file && t.ownsRun(root) {
 			return t
@@ -99,4 +100,111 @@ func hasKeys(root tree.Node, keys ...string) bool {
 		}
 	}
 	return true
+}
+
+// Lightning is PyTorch Lightning.
+var Lightning = &Trainer{
+	Name: "Lightning",
+	ownsRun: func(root tree.Node) bool {
+		return hasKeys(root, "pytorch-lightning_version") || hasKeys(root, "optimizer_states", "lr_schedulers")
+	},
+	SumsOptimizers: true,
+	Resumes: "Lightning resumes in full with trainer.fit(model, ckpt_path=...). " +
+		"Within an epoch it counts on from the saved batch, but the data starts over unless the loader keeps a state.",
+}
+
+// DLM trains adapters, and keeps all its state in one file beside them. [DLMPart] finds it.
+var DLM = &Trainer{Name: "dlm", SchedulesPerUpdate: true}
+
+// DLMPart returns dlm's training_state.pt, under whatever name, or nil.
+func DLMPart(c *checkpoint.Checkpoint) *checkpoint.Part {
+	for _, p := range c.Parts {
+		if p.Name == "training_state.pt" || hasKeys(p.Root, "dlm_manifest_hash") {
+			return p
+		}
+	}
+	return nil
+}
+
+// Saved is one kind of training state. The zero value means that the checkpoint has none.
+type Saved struct {
+	Source string             // the file, and the key within it
+	Nodes  []tree.Node        // several when there are several optimizers, or ranks
+	Parts  []*checkpoint.Part // that hold the nodes
+	Err    error              // it is there, but cannot be used
+	// NotRead says what is there in a form that we do not know. It may be sound.
+	NotRead string
+}
+
+// Node returns the first node, which is absent if there is none.
+func (s Saved) Node() tree.Node {
+	if len(s.Nodes) == 0 {
+		return tree.Node{}
+	}
+	return s.Nodes[0]
+}
+
+// Usable reports whether the state is there and could be opened.
+func (s Saved) Usable() bool { return len(s.Nodes) > 0 && s.Err == nil }
+
+// Source spells a place in a file: "last.ckpt [optimizer_states.0]".
+func Source(p *checkpoint.Part, path string) string {
+	if path == "" {
+		return p.Name
+	}
+	return p.Name + " [" + human.Clip(path, 200) + "]"
+}
+
+// savedAt returns the state that a node stands for. It is the zero value if the node is absent or None.
+func savedAt(p *checkpoint.Part, path string, n tree.Node) Saved {
+	if !n.IsSet() {
+		return Saved{}
+	}
+	return Saved{Source: Source(p, path), Nodes: []tree.Node{n}, Parts: []*checkpoint.Part{p}}
+}
+
+// A layout is what a trainer saved in places or forms of its own, put as PyTorch's state dicts have it.
+type layout struct {
+	Progress    Saved
+	StepKey     string
+	Step, Epoch tree.Node
+	// Skipped counts the steps in which the optimizer did nothing, because gradients overflowed.
+	Skipped int64
+
+	// What is nil lies where most trainers put it, if anywhere.
+	Optimizer, Scheduler, Scaler, RNG *Saved
+	// Flattened is set if the optimizer sees many parameters as one.
+	Flattened bool
+}
+
+// ownLayout returns the trainer whose own layout the checkpoint has, and its state, or nil. It reads no tensor.
+func ownLayout(c *checkpoint.Checkpoint) (*Trainer, *layout) {
+	for _, t := range trainers {
+		if t.state == nil {
+			continue
+		}
+		if state := t.state(c); state != nil {
+			return t, state
+		}
+	}
+	return nil, nil
+}
+
+// partWith returns the first part whose top has all the keys, or nil.
+func partWith(c *checkpoint.Checkpoint, keys ...string) *checkpoint.Part {
+	for _, p := range c.Parts {
+		if hasKeys(p.Root, keys...) {
+			return p
+		}
+	}
+	return nil
+}
+
+// dict builds a node from keys and values in turn.
+func dict(pairs ...any) tree.Node {
+	d := tree.NewDict()
+	for i := 0; i < len(pairs); i += 2 {
+		d.Put(pairs[i], pairs[i+1])
+	}
+	return tree.Of(d)
 }

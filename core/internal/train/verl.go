@@ -28,12 +28,12 @@ var (
 	verlFolder = regexp.MustCompile(`(?:^|/)global_step_(\d{1,15})/[^/]*/?[^/]*$`)
 )
 
-func verlState(c *checkpoint.Checkpoint) *State {
+func verlState(c *checkpoint.Checkpoint) *layout {
 	optimizers, extras := verlParts(c, "optim"), verlParts(c, "extra_state")
 	if len(optimizers.Parts)+len(extras.Parts) == 0 {
 		return nil
 	}
-	s := &State{Optimizer: &optimizers, Progress: extras}
+	s := &layout{Optimizer: &optimizers, Progress: extras}
 	for _, p := range optimizers.Parts {
 		if optimizers.Err == nil && !tree.IsOptimizer(p.Root) {
 			s.Optimizer = &Saved{Source: p.Name, NotRead: "it is no state dict of an optimizer"}

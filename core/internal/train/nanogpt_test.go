@@ -11,7 +11,7 @@ import (
 func TestLlama2CIsNotNanoGPT(t *testing.T) {
 	config := dict("learning_rate", 0.005, "warmup_iters", 10, "max_iters", 200, "decay_lr", true)
 	root := dict("iter_num", 4, "model_args", dict("dim", 32, "n_layers", 2), "config", config)
-	who := OfRun("", root)
+	who := ofProgress("", root)
 	if who != Llama2C {
 		t.Fatalf("got %+v", who)
 	}

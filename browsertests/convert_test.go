@@ -89,7 +89,7 @@ func TestConvertOneModelAfterAnother(t *testing.T) {
 
 // Listing a folder takes time, in which a script must not take the last answers for the new ones.
 func TestADroppedFolderEndsTheStateBeforeAtOnce(t *testing.T) {
-	p := open(t)
+	p := openFresh(t)
 	p.run(`addEventListener("drop", () => { window.afterDrop = Array.from(
 		document.querySelectorAll("[data-testid=status], [data-testid=download], [data-testid=ghost-verdict], [data-testid=convert]:enabled"),
 		e => e.dataset.state ?? e.dataset.testid).join() })`)
@@ -159,7 +159,7 @@ func TestConvertRankFiles(t *testing.T) {
 }
 
 func TestErrorThenAGoodFile(t *testing.T) {
-	p := open(t)
+	p := openFresh(t)
 	p.give("failed", fixture.Load(t, "refuse/lfs-pointer").Paths()...)
 	p.waitText(id("error"), "LFS")
 	p.screenshot("error")
@@ -174,7 +174,7 @@ func TestErrorThenAGoodFile(t *testing.T) {
 }
 
 func TestCancelKeepsNothing(t *testing.T) {
-	p := open(t)
+	p := openFresh(t)
 	p.give("ready", zeros(t, 16, 1<<25))
 	p.click(id("convert"))
 	p.waitText(id("progress"), "B/s")
@@ -188,7 +188,7 @@ func TestCancelKeepsNothing(t *testing.T) {
 }
 
 func TestConvertAfterTheWorkerWasKilled(t *testing.T) {
-	p := open(t)
+	p := openFresh(t)
 	c := p.giveCase("gpt2/nano-gpt-plain")
 	p.give("ready", zeros(t, 16, 1<<25))
 	p.click(id("convert"))

@@ -76,8 +76,8 @@ func TestMissingFeaturesAreNamed(t *testing.T) {
 
 func TestPageSurvivesWhatHostsDoToText(t *testing.T) {
 	html := string(fixture.Read(t, product.path(t)))
-	if isControl := func(r rune) bool { return r < ' ' && r != '\n' && r != '\t' }; strings.ContainsFunc(html[:64<<10], isControl) {
-		t.Error("a tool that looks at the first 64 KiB would not take the page for text")
+	if isControl := func(r rune) bool { return r < ' ' && r != '\n' && r != '\t' }; strings.ContainsFunc(html, isControl) {
+		t.Error("the page holds control characters")
 	}
 	crlf := filepath.Join(t.TempDir(), "crlf.html")
 	if err := os.WriteFile(crlf, []byte("\uFEFF"+strings.ReplaceAll(html, "\n", "\r\n")), 0o666); err != nil {

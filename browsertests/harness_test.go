@@ -1,6 +1,8 @@
 package browsertests
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -20,19 +22,50 @@ import (
 // console, which is where violations of the policy show too.
 type page struct {
 	*driver.Tab
-	t testing.TB
+	t        testing.TB
+	reusable bool
 
 	mu      sync.Mutex
 	errors  []string
 	allowed []string
 }
 
-// open shows the product in a new tab, with empty storage, and waits until it has started.
+// idle holds tabs that show the product's first screen. Loading the page takes longer than most tests do.
+var idle = make(chan *driver.Tab, 4)
+
+// open returns a tab on the product's first screen, with nothing open and nothing staged. It may have served
+// an earlier test, so a test that changes the page's own scripts, or counts what it stores, takes [openFresh].
 func open(tb testing.TB) *page {
+	tb.Helper()
+	var p *page
+	select {
+	case tab := <-idle:
+		p = watch(tb, tab)
+	default:
+		p = newTab(tb)
+		p.visit(product.serve(tb)) // The page never asks its host again.
+	}
+	p.reusable = true
+	return p
+}
+
+// openFresh loads the product in a new tab, on an origin of its own.
+func openFresh(tb testing.TB) *page {
 	tb.Helper()
 	p := newTab(tb)
 	p.visit(product.serve(tb))
 	return p
+}
+
+// reset brings the tab back to the first screen, as a user would.
+func (p *page) reset() error {
+	ctx, cancel := context.WithTimeout(p.Context, p.Timeout)
+	defer cancel()
+	_, err := chromedp.Call(ctx, emulation.ClearDeviceMetricsOverride, struct{}{})
+	return cmp.Or(err, p.Wait(`(() => {
+		document.querySelector("[data-testid=clear-anyway], [data-testid=cancel], [data-testid=clear]")?.click();
+		return document.querySelector("[data-state=empty]") && !document.querySelector("[data-testid=clear]");
+	})()`))
 }
 
 func newTab(tb testing.TB, options ...chromedp.ContextOption) *page {
@@ -45,8 +78,16 @@ func newTab(tb testing.TB, options ...chromedp.ContextOption) *page {
 	if err != nil {
 		tb.Fatal(err)
 	}
+	return watch(tb, tab)
+}
+
+// watch gives a tab to a test until that ends.
+func watch(tb testing.TB, tab *driver.Tab) *page {
+	tb.Helper()
 	p := &page{Tab: tab, t: tb}
-	go p.watchConsole(chromedp.Console(tab.Context))
+	ctx, stop := context.WithCancel(tab.Context)
+	go p.watchConsole(chromedp.Console(ctx))
+	tb.Cleanup(stop)
 	tb.Cleanup(p.finish)
 	return p
 }
@@ -69,7 +110,11 @@ func (p *page) finish() {
 		text, _ := driver.Eval[string](p.Tab, "document.body.innerText.slice(0, 3000)")
 		p.t.Logf("the page shows:\n%s", text)
 	}
-	p.Close()
+	if p.reusable && !p.t.Failed() && len(idle) < cap(idle) && p.reset() == nil {
+		idle <- p.Tab
+	} else {
+		p.Close()
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, message := range p.errors {

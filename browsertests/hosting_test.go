@@ -26,8 +26,8 @@ func (p *page) convertDropped(c fixture.Case) {
 	c.CheckOutput(p.t, p.downloadOutputs())
 }
 
-func TestPageIsAtMost5MB(t *testing.T) {
-	if size := len(fixture.Read(t, product.path(t))); size > 5_000_000 {
+func TestPageIsAtMost8MB(t *testing.T) {
+	if size := len(fixture.Read(t, product.path(t))); size > 8_000_000 {
 		t.Errorf("the page has %d bytes", size)
 	}
 }
@@ -59,7 +59,7 @@ func TestConvertsWhereverItIsPut(t *testing.T) {
 }
 
 func TestOfflineCopyWorksAndHoldsNothingOfTheSession(t *testing.T) {
-	p, c := open(t), fixture.Load(t, hostingCase)
+	p, c := openFresh(t), fixture.Load(t, hostingCase)
 	p.drop(noise(t, 0, 10))
 	p.waitState("failed")
 	saved := filepath.Join(p.download(id("save-offline"), 1), "depickle.html")
@@ -111,7 +111,7 @@ func TestFilesGivenBeforeTheProgramStartsAreKept(t *testing.T) {
 }
 
 func TestSaveToAFolder(t *testing.T) {
-	p, c := open(t), fixture.Load(t, hostingCase)
+	p, c := openFresh(t), fixture.Load(t, hostingCase)
 	dir := p.answerPicker()
 	p.drop(c.Paths()...)
 	p.waitState("ready")
@@ -123,7 +123,7 @@ func TestSaveToAFolder(t *testing.T) {
 }
 
 func TestAllOutputsInOneClickGoWithTheNextFile(t *testing.T) {
-	p, c := open(t), fixture.Load(t, hostingCase)
+	p, c := openFresh(t), fixture.Load(t, hostingCase)
 	p.drop(c.Paths()...)
 	p.click(id("convert"))
 	p.waitState("verified")

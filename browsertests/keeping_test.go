@@ -43,7 +43,7 @@ func TestLeavingAsksUntilEveryFileIsDownloaded(t *testing.T) {
 }
 
 func TestAnOutputWaitsWhateverElseIsDone(t *testing.T) {
-	p := open(t)
+	p := openFresh(t)
 	first := p.giveCase("gpt2/nano-gpt-plain")
 	p.convertOnly()
 	files := p.count(id("download"))
@@ -107,7 +107,7 @@ func TestADoubleClickOpensASampleOnce(t *testing.T) {
 }
 
 func TestAScanOutlivesASwitchAndACancelledScan(t *testing.T) {
-	p := open(t)
+	p := openFresh(t)
 	p.give("ready", fixture.Path(t, "lora/verify-nan/model.pt"))
 	scanned := p.text("h1")
 	p.show("inspect")

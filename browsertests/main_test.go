@@ -1,6 +1,7 @@
 package browsertests
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -8,13 +9,15 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"depickle/internal/testing/driver"
 )
 
-// workDir holds the built pages and the shared browser's profile.
+// workDir holds the shared browser's profile.
 var workDir string
 
 var closeBrowser = func() {}
@@ -44,22 +47,37 @@ type site func() (string, error)
 var product = siteOf("./cmd/wasm")
 
 // siteOf returns the page that runs a Go package, given from the top of the checkout.
+// The page stays in .cache, and is built again only when a source is newer.
 func siteOf(program string) site {
 	return sync.OnceValues(func() (string, error) {
-		// go test reuses a result until a file that the test itself looked at changes.
-		for _, dir := range []string{"app", "cmd/wasm", "core", "internal", "web", program} {
-			if err := filepath.Walk(filepath.Join("..", dir), func(_ string, _ fs.FileInfo, err error) error { return err }); err != nil {
-				return "", err
-			}
+		path, err := filepath.Abs(filepath.Join("..", ".cache", "pages", filepath.Base(program), "index.html"))
+		if err != nil {
+			return "", err
 		}
-		path := filepath.Join(workDir, filepath.Base(program), "index.html")
-		build := exec.Command("go", "run", "./web", "-program", program, "-o", path)
+		changed, err := lastChange("app", "cmd/wasm", "core", "internal", "web", "go.mod")
+		if built, missing := os.Stat(path); err != nil || missing == nil && built.ModTime().After(changed) {
+			return path, err
+		}
+		began, build := time.Now(), exec.Command("go", "run", "./web", "-program", program, "-o", path)
 		build.Dir = ".."
 		if output, err := build.CombinedOutput(); err != nil {
 			return "", fmt.Errorf("building the page: %w\n%s", err, output)
 		}
-		return path, nil
+		return path, os.Chtimes(path, began, began) // An edit during the build has to count.
 	})
+}
+
+// lastChange returns the time of the newest source. Looking at them also tells go test that its result depends on them.
+func lastChange(roots ...string) (latest time.Time, err error) {
+	for _, root := range roots {
+		err = errors.Join(err, filepath.Walk(filepath.Join("..", root), func(path string, info fs.FileInfo, err error) error {
+			if err == nil && !strings.HasSuffix(path, "_test.go") && info.ModTime().After(latest) {
+				latest = info.ModTime()
+			}
+			return err
+		}))
+	}
+	return latest, err
 }
 
 func (s site) path(tb testing.TB) string {

@@ -167,7 +167,7 @@ func TestARunTooLargeForThePage(t *testing.T) {
 func BenchmarkLargeRun(b *testing.B) {
 	for _, ranks := range []int{256, 572} {
 		b.Run(strconv.Itoa(ranks), func(b *testing.B) {
-			p, run := open(b), filepath.Join(fixture.Save(b, fixture.Distributed(b, ranks, 873)...), "run")
+			p, run := openFresh(b), filepath.Join(fixture.Save(b, fixture.Distributed(b, ranks, 873)...), "run")
 			browser, _ := sharedBrowser()
 			added := browser.WatchMemory()
 			for b.Loop() {

@@ -14,7 +14,7 @@ import (
 func BenchmarkOpen(b *testing.B) {
 	for _, count := range []int{10_000, 100_000} {
 		b.Run(strconv.Itoa(count), func(b *testing.B) {
-			p, path := open(b), filepath.Join(b.TempDir(), "model.pt")
+			p, path := openFresh(b), filepath.Join(b.TempDir(), "model.pt")
 			p.must(os.WriteFile(path, fixture.ManyTensors(b, count), 0o666))
 			browser, _ := sharedBrowser()
 			added := browser.WatchMemory()

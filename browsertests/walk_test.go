@@ -43,7 +43,7 @@ func (p *page) audit(name string) {
 }
 
 func TestWalkPublishAModelByKeyboard(t *testing.T) {
-	p := open(t)
+	p := openFresh(t)
 	p.look("welcome")
 	tabTo := func(testID string) {
 		t.Helper()

@@ -3,14 +3,24 @@
 package main
 
 import (
+	"bytes"
+	"compress/gzip"
+	"crypto/sha256"
+	"embed"
+	"encoding/base64"
 	"encoding/json"
 	"flag"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"strings"
+	"text/template"
+	"unicode/utf8"
 
+	"depickle/app"
 	"depickle/internal/gpt2vocab"
 )
 
@@ -44,17 +54,6 @@ func build(output, program, version string) error {
 	return os.WriteFile(output, page, 0o666)
 }
 
-// notInlined lists packages that have no loop over a tensor's elements. Inlining
-// in them would add over 400 kB to the page.
-var notInlined = []string{
-	"depickle/app/...", "depickle/core", "depickle/core/checkpoint", "depickle/core/convert", "depickle/core/ghost",
-	"depickle/core/resume", "depickle/core/lora", "depickle/core/internal/report/...", "depickle/core/internal/assemble/...",
-	"depickle/core/internal/finish", "depickle/core/internal/model", "depickle/core/internal/model/adapter",
-	"depickle/core/internal/model/family", "depickle/core/internal/model/fit", "depickle/core/internal/model/trainer",
-	"depickle/core/internal/model/training",
-	"github.com/dlclark/regexp2/v2/syntax", "go.yaml.in/...", "maragu.dev/...", "math/big", "regexp/syntax",
-}
-
 func compile(program, version string) ([]byte, error) {
 	dir, err := os.MkdirTemp("", "depickle-")
 	if err != nil {
@@ -62,25 +61,17 @@ func compile(program, version string) ([]byte, error) {
 	}
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, "main.wasm")
-	args := []string{"build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version=" + version, "-o", path}
 	overlay, err := packVocabulary(dir)
 	if err != nil {
 		return nil, err
 	}
-	args = append(args, "-tags=packedvocab", "-overlay="+overlay)
-	for _, pattern := range notInlined {
-		args = append(args, "-gcflags="+pattern+"=-l")
-	}
-	cmd := exec.Command("go", append(args, program)...)
-	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm", "GOWASM=satconv,signext"), os.Stderr
+	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version="+version,
+		"-tags=packedvocab", "-overlay="+overlay, "-o", path, program)
+	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm"), os.Stderr
 	if err := cmd.Run(); err != nil {
 		return nil, fmt.Errorf("compiling %s: %w", program, err)
 	}
-	module, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
-	return joinSegments(module)
+	return os.ReadFile(path)
 }
 
 // packVocabulary writes GPT-2's vocabulary into a folder, and returns an overlay that shows it to the package that embeds it.
@@ -105,4 +96,96 @@ func goSupport() (string, error) {
 	}
 	script, err := os.ReadFile(filepath.Join(strings.TrimSpace(string(root)), "lib", "wasm", "wasm_exec.js"))
 	return string(script), err
+}
+
+//go:embed shell.html icon.svg style.css *.js *.wasm all:samples
+var assets embed.FS
+
+// parts fills shell.html. Scripts and styles go in verbatim, because the policy holds their hashes.
+type parts struct {
+	Policy, Icon, Style, FirstScreen string
+	Runtime, Page                    string // scripts; the worker runs Runtime too
+	Program, SIMD, Fused             string
+	Samples                          map[string]string // by "sample/file"
+}
+
+func assemble(wasm []byte, goSupport, version string) ([]byte, error) {
+	samples, err := packSamples()
+	if err != nil {
+		return nil, err
+	}
+	p := parts{
+		Icon:        base64.StdEncoding.EncodeToString([]byte(text("icon.svg"))),
+		Style:       inASCII(text("style.css"), `\%06x `),
+		FirstScreen: app.FirstScreen(version),
+		Runtime:     inASCII(goSupport+text("simd.js", "runtime.js", "reader.js", "storage.js"), `\u{%x}`),
+		Page:        inASCII(text("needs.js", "morph.js", "input.js", "page.js"), `\u{%x}`),
+		Program:     pack(wasm),
+		SIMD:        pack(asset("simd.wasm")),
+		Fused:       pack(asset("fused.wasm")),
+		Samples:     samples,
+	}
+	p.Policy = fmt.Sprintf("default-src 'none'; script-src %s %s 'wasm-unsafe-eval'; style-src %s; "+
+		"img-src data: blob:; worker-src blob:; base-uri 'none'; form-action 'none'", hash(p.Runtime), hash(p.Page), hash(p.Style))
+
+	var page bytes.Buffer
+	err = template.Must(template.ParseFS(assets, "shell.html")).Execute(&page, p)
+	return page.Bytes(), err
+}
+
+func asset(name string) []byte {
+	data, err := assets.ReadFile(name)
+	if err != nil {
+		panic(err) // The name is not among those embedded.
+	}
+	return data
+}
+
+// text joins embedded files, with the line ends that a browser hashes.
+func text(names ...string) string {
+	var joined strings.Builder
+	for _, name := range names {
+		joined.WriteString(strings.ReplaceAll(string(asset(name)), "\r\n", "\n"))
+	}
+	return joined.String()
+}
+
+// inASCII escapes other characters, so that a hash holds whatever charset a host claims.
+func inASCII(source, escape string) string {
+	var escaped strings.Builder
+	for _, r := range source {
+		if r < utf8.RuneSelf {
+			escaped.WriteRune(r)
+		} else {
+			fmt.Fprintf(&escaped, escape, r)
+		}
+	}
+	return escaped.String()
+}
+
+func hash(source string) string {
+	sum := sha256.Sum256([]byte(source))
+	return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"
+}
+
+// packSamples takes every file in a folder below samples.
+func packSamples() (map[string]string, error) {
+	samples := map[string]string{}
+	err := fs.WalkDir(assets, "samples", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() || path.Dir(name) == "samples" {
+			return err
+		}
+		samples[strings.TrimPrefix(name, "samples/")] = pack(asset(name))
+		return nil
+	})
+	return samples, err
+}
+
+// pack compresses data and spells it as text that can stand in a script element.
+func pack(data []byte) string {
+	var zipped bytes.Buffer
+	zipper := gzip.NewWriter(&zipped)
+	_, _ = zipper.Write(data) // A buffer takes every write.
+	_ = zipper.Close()
+	return base64.StdEncoding.EncodeToString(zipped.Bytes())
 }

@@ -1,35 +1,15 @@
 // Unpacks what is inlined in the page and starts the program.
 
-/** The value of each of the 116 digits that pack.go spells data in. */
-const digitValues = new Uint8Array(128);
-for (let code = 0, value = 0; code < 128; code++) {
-  if (!"\0\t\n\v\f\r\x1a\x1b <{\x7f".includes(String.fromCharCode(code))) digitValues[code] = value++;
-}
-
 /**
- * @param {string} text seven digits for every six bytes
- * @returns {Uint8Array}
- */
-function fromDigits(text) {
-  const digits = new TextEncoder().encode(text);
-  const bytes = new Uint8Array(Math.floor(digits.length / 7) * 6);
-  const groups = new DataView(bytes.buffer);
-  for (let i = 0, at = 0; at < bytes.length; at += 6) {
-    let group = 0;
-    for (const end = i + 7; i < end; i++) group = group * 116 + digitValues[digits[i]];
-    groups.setUint16(at, group / 2 ** 32);
-    groups.setUint32(at + 2, group);
-  }
-  return bytes.subarray(bytes.findIndex(Boolean));
-}
-
-/**
- * @param {Element} element holds what pack in pack.go made
+ * @param {Element} element holds what pack in main.go made
  * @param {string} [type]
  * @returns {Response}
  */
 function unpack(element, type = "application/octet-stream") {
-  const stream = new Response(fromDigits(element.textContent)).body.pipeThrough(new DecompressionStream("gzip"));
+  const binary = atob(element.textContent);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
+  const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
   return new Response(stream, { headers: { "Content-Type": type } });
 }
 

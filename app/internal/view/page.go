@@ -31,7 +31,7 @@ func masthead(s *state.State) Node {
 	return Header(Class("masthead"),
 		Span(Class("brand"), icon(iconLogo), Text("depickle")),
 		status(s),
-		If(s.Current != nil, button("quiet", "Clear", click(state.Clear), testID("clear"), Title("Close all files and remove what was staged"))),
+		If(s.Current != nil || s.Problem() != "" || s.Notice != "" || len(s.Waiting()) > 0, button("quiet", "Clear", click(state.Clear), testID("clear"), Title("Close all files and remove what was staged"))),
 	)
 }
 

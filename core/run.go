@@ -166,7 +166,7 @@ func (w *writer) write(ctx context.Context, network *nn.Network, onText func(str
 
 // sampler never draws the rows that only pad an embedding, since they have no text.
 func (w *writer) sampler() func([]float32) int {
-	sample := nn.Sampler(w.Temperature, w.TopK, w.Seed)
+	sample := nn.Sampling{Temperature: w.Temperature, TopK: w.TopK, Seed: w.Seed}.Sampler(w.prompt)
 	if len(w.IDs) > 0 || w.Temperature == 0 {
 		return sample
 	}

@@ -68,9 +68,9 @@ func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 		if err := m.check(ctx); err != nil {
 			return err
 		}
-		withBase, work := m.baseReads(r, s.IDs), m.network.ScoringWork(len(s.IDs), s.Window)
+		withBase, work := m.baseReads(r, s.IDs), m.network.ScoringWork(s.Window, nn.Text{IDs: s.IDs})
 		if withBase {
-			work += m.base.ScoringWork(len(s.IDs), s.Window)
+			work += m.base.ScoringWork(s.Window, nn.Text{IDs: s.IDs})
 		}
 		tensor.StartStage(ctx, "Scoring", work)
 		start := time.Now()
@@ -136,7 +136,7 @@ func decodeText(data []byte) (string, error) {
 }
 
 func windowRule(tokens, window int) string {
-	windows := nn.Windows(tokens, window)
+	windows := nn.Passes(window, nn.Text{IDs: make([]int, tokens)})
 	if windows == 1 {
 		return "The text fits one window, so each token is scored after all those before it."
 	}
@@ -145,7 +145,7 @@ func windowRule(tokens, window int) string {
 }
 
 func (s *Score) measure(ctx context.Context, network *nn.Network, l *Likelihood) (err error) {
-	if l.Logprobs, err = network.Score(ctx, s.IDs, s.Window); err != nil {
+	if l.Logprobs, err = network.Score(ctx, s.Window, nn.Text{IDs: s.IDs}); err != nil {
 		return err
 	}
 	for _, logprob := range l.Logprobs {

@@ -14,6 +14,7 @@ type attention struct {
 type cache struct {
 	data             []float32
 	layers, capacity int
+	ids              []int // of the tokens, if it has every layer
 }
 
 // cacheCapacity leaves room to pad a product, which also keeps rows of values from lying a power of two apart.
@@ -23,18 +24,27 @@ func (s sizes) cacheElements(layers, tokens int) int {
 	return 2 * layers * s.keyHeads * s.headDim * cacheCapacity(tokens)
 }
 
-// reset empties the cache and makes room in it. Padding is multiplied by zero, so it must hold no NaN of an earlier use.
-func (c *cache) reset(s sizes, layers, tokens int) {
-	clear(c.data)
-	atLeast(&c.data, s.cacheElements(layers, tokens))
-	c.layers, c.capacity = layers, cacheCapacity(tokens)
+// reserve makes room for so many tokens, and keeps those that it has.
+func (c *cache) reserve(s sizes, layers, tokens int) {
+	if c.capacity >= cacheCapacity(tokens) {
+		return
+	}
+	old, kept := *c, len(c.ids)
+	c.data, c.layers, c.capacity = make([]float32, s.cacheElements(layers, tokens)), layers, cacheCapacity(tokens)
+	for i := 0; i < layers*s.keyHeads && kept > 0; i++ {
+		oldKeys, oldValues := old.of(s, i/s.keyHeads, i%s.keyHeads)
+		keys, values := c.of(s, i/s.keyHeads, i%s.keyHeads)
+		copy(keys.Data, oldKeys.Data[:kept*s.headDim])
+		for row := range values.Rows {
+			copy(values.Row(row), oldValues.Row(row)[:kept])
+		}
+	}
 }
 
-func (p *pass) cached(layer, head int) (keys, values kernel.Grid) {
-	c := p.cache
-	size := c.capacity * p.headDim
-	data := c.data[2*size*(layer%c.layers*p.keyHeads+head):]
-	return kernel.GridOf(data, c.capacity, p.headDim), kernel.GridOf(data[size:], p.headDim, c.capacity)
+func (c *cache) of(s sizes, layer, head int) (keys, values kernel.Grid) {
+	size := c.capacity * s.headDim
+	data := c.data[2*size*(layer%c.layers*s.keyHeads+head):]
+	return kernel.GridOf(data, c.capacity, s.headDim), kernel.GridOf(data[size:], s.headDim, c.capacity)
 }
 
 // queriesAtOnce is enough to pay for packing the keys, and few enough that little of the masked triangle is computed.
@@ -44,25 +54,25 @@ const queriesAtOnce = 96
 func (p *pass) attend(q, k, v kernel.Grid, a attention) {
 	ofHead := func(x kernel.Grid, head int) kernel.Grid { return x.Columns(head*p.headDim, p.headDim) }
 	p.inParallel(p.keyHeads, func(head int, _ *scratch) error {
-		keys, values := p.cached(a.layer, head)
-		for i := range p.tokens {
+		keys, values := p.cache.of(p.sizes, a.layer, head)
+		for i := range q.Rows {
 			copy(keys.Row(p.start+i), ofHead(k, head).Row(i))
 		}
-		values.Columns(p.start, p.tokens).SetTransposed(ofHead(v, head))
+		values.Columns(p.start, q.Rows).SetTransposed(ofHead(v, head))
 		return nil
 	})
-	bands := lots(p.tokens, queriesAtOnce)
+	bands := lots(q.Rows, queriesAtOnce)
 	p.inParallel(p.heads*bands, func(task int, room *scratch) error {
 		head, first := task/bands, task%bands*queriesAtOnce
-		keys, values := p.cached(a.layer, head/(p.heads/p.keyHeads))
-		a.mix(ofHead(q, head).Band(first, min(queriesAtOnce, p.tokens-first)), p.start+first, keys, values, room)
+		keys, values := p.cache.of(p.sizes, a.layer, head/(p.heads/p.keyHeads))
+		a.mix(ofHead(q, head).Band(first, min(queriesAtOnce, q.Rows-first)), p.start+first, p.positions[first:], keys, values, room)
 		return nil
 	})
 }
 
-// mix is softmax(q·kᵀ)·v for one head's queries, the first of which is at position start.
-func (a attention) mix(q kernel.Grid, start int, keys, values kernel.Grid, room *scratch) {
-	oldest := func(query int) int { return max(start+query+1-a.window, 0) }
+// mix is softmax(q·kᵀ)·v for one head's queries, the first of which has the place start in the cache.
+func (a attention) mix(q kernel.Grid, start int, positions []int, keys, values kernel.Grid, room *scratch) {
+	oldest := func(query int) int { return start + query - min(positions[query], a.window-1) }
 	first, seen := oldest(0), start+q.Rows-oldest(0)
 	scores, sums := room.grids.next(q.Rows, keys.Rows).Columns(0, kernel.Padded(seen)), room.grids.next(1, q.Rows).Data
 	kernel.Product(scores.Columns(0, seen), q, keys.Band(first, seen).Weights())
@@ -74,9 +84,6 @@ func (a attention) mix(q kernel.Grid, start int, keys, values kernel.Grid, room 
 	}
 	kernel.Product(q, scores, values.Columns(first, scores.Cols).Weights())
 	for i, sum := range sums {
-		row, share := q.Row(i), 1/sum
-		for j := range row {
-			row[j] *= share
-		}
+		scale(q.Row(i), 1/sum)
 	}
 }

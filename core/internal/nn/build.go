@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"strings"
 
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/hf"
@@ -22,22 +23,37 @@ const (
 // A builder hands a family its settings and its weights. It keeps the first error, so that a family reads as a plain list.
 type builder struct {
 	model   *model.Model
-	config  hf.Config
+	family  *Family
+	prefix  string // of the body's names: the family's, or none in a model that was saved without its head
 	updates adapter.Updates
 	unused  map[string]model.Tensor
 	network *Network
 	err     error
+
+	rotaries   map[rope]*rotary
+	normOffset float32 // what the weights of norms are stored less
 }
 
-func newBuilder(s *Store, m *model.Model, updates adapter.Updates) *builder {
+func newBuilder(s *Store, m *model.Model, f *Family, updates adapter.Updates) *builder {
 	b := &builder{
-		model: m, config: hf.Config{Family: m.Family, Node: m.Config}, updates: updates,
-		unused: map[string]model.Tensor{}, network: &Network{store: s},
+		model: m, family: f, updates: updates,
+		unused: map[string]model.Tensor{}, network: &Network{Family: f, store: s}, rotaries: map[rope]*rotary{},
 	}
 	for _, t := range m.Tensors {
 		b.unused[t.Name] = t
+		if strings.HasPrefix(t.Name, f.prefix) {
+			b.prefix = f.prefix
+		}
 	}
 	return b
+}
+
+func (b *builder) setting(key string) tree.Node { return b.family.Setting(b.model.Config, key) }
+
+// is returns a setting that is a switch.
+func (b *builder) is(key string) bool {
+	on, _ := b.setting(key).Bool()
+	return on
 }
 
 func (b *builder) fail(err error) { b.err = cmp.Or(b.err, err) }
@@ -50,18 +66,26 @@ func (b *builder) refuse(key string, value tree.Node) {
 
 func (b *builder) refuseUnless(key string, implemented bool) {
 	if !implemented {
-		b.refuse(key, b.config.Get(key))
+		b.refuse(key, b.setting(key))
 	}
 }
 
 // size returns a setting that counts something. After an error it is 1, which is safe to compute with.
 func (b *builder) size(key string) int {
-	n := b.config.Int(key)
+	n, _ := b.setting(key).Int()
 	if n < 1 || n > 1<<30 {
-		b.failSetting(key, b.config.Get(key), "a positive whole number")
+		b.failSetting(key, b.setting(key), "a positive whole number")
 		return 1
 	}
 	return int(n)
+}
+
+// sizeOr is for a setting that follows from others if it is null, or absent and without a default.
+func (b *builder) sizeOr(key string, derived int) int {
+	if !b.setting(key).IsSet() {
+		return derived
+	}
+	return b.size(key)
 }
 
 // positive returns the value of a setting, which has to be a number above zero.
@@ -85,9 +109,14 @@ func (b *builder) eachLayer(build func(layer int)) {
 	}
 }
 
+func (b *builder) has(name string) bool {
+	_, found := b.unused[b.prefix+name]
+	return found
+}
+
 // take returns a tensor of the body, which has to have the shape that the config calls for.
 func (b *builder) take(name string, shape ...int) model.Tensor {
-	name = b.model.Prefix + name
+	name = b.prefix + name
 	t, found := b.unused[name]
 	if !found {
 		b.fail(diag.Errorf("missing-tensor", fixConfig, "the model is incomplete: %s is missing", name))
@@ -116,10 +145,10 @@ func (b *builder) check(t model.Tensor, shape []int) {
 
 // refuseLeftovers keeps a model from running without some of its weights.
 func (b *builder) refuseLeftovers() {
-	names := slices.DeleteFunc(slices.Sorted(maps.Keys(b.unused)), b.model.Family.IsBuffer)
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(b.unused)), b.family.buffers.MatchString)
 	if len(names) > 0 {
 		b.fail(diag.Errorf("unused-tensor", fixElsewhere,
-			"the forward pass of %s has no place for %s", b.model.Family.Name, human.List(names, 3)))
+			"the forward pass of %s has no place for %s", b.family.Name, human.List(names, 3)))
 	}
 }
 
@@ -129,15 +158,17 @@ func (b *builder) vector(name string, size int) *matrix {
 
 // bias returns nil for a module that has none.
 func (b *builder) bias(module string, size int) *matrix {
-	if _, found := b.unused[b.model.Prefix+module+".bias"]; !found {
+	if !b.has(module + ".bias") {
 		return nil
 	}
 	return b.vector(module+".bias", size)
 }
 
 func (b *builder) norm(module string, size int, epsilonKey string) norm {
-	epsilon := b.positive(epsilonKey, b.config.Get(epsilonKey))
-	return norm{weight: b.vector(module+".weight", size), bias: b.bias(module, size), epsilon: epsilon}
+	epsilon := b.positive(epsilonKey, b.setting(epsilonKey))
+	weight := b.vector(module+".weight", size)
+	weight.offset = b.normOffset
+	return norm{weight: weight, bias: b.bias(module, size), epsilon: epsilon}
 }
 
 func (b *builder) embedding(module string, rows, width int) *matrix {
@@ -148,6 +179,16 @@ func (b *builder) embedding(module string, rows, width int) *matrix {
 
 func (b *builder) linear(module string, in, out int) *linear {
 	return b.newLinear(b.take(module+".weight", out, in), b.bias(module, out))
+}
+
+// stackedLinears are the layers whose weights one tensor holds, one after another. After an error there are none.
+func (b *builder) stackedLinears(name string, count, in, out int) (all []*linear) {
+	stack := b.take(name, count, out, in)
+	for i := 0; i < count && b.err == nil; i++ {
+		all = append(all, &linear{weight: b.network.store.slice(stack, i)})
+	}
+	b.network.linears = append(b.network.linears, all...)
+	return all
 }
 
 // conv1D is a linear layer that transformers stores as in × out. A source that has it the other way is read as it is.
@@ -199,4 +240,10 @@ func (b *builder) head() *linear {
 		l.weight.twin = embedding
 	}
 	return l
+}
+
+func (b *builder) activation(key string) activation {
+	name, _ := b.setting(key).Text()
+	b.refuseUnless(key, activations[name] != nil)
+	return activations[name]
 }

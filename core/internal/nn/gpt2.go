@@ -3,9 +3,23 @@ package nn
 import (
 	"fmt"
 	"math"
+	"regexp"
 
 	"depickle/core/internal/kernel"
 )
+
+// GPT-2 has learned positions, and stores the weights of its blocks as in × out.
+var _ = register(&Family{
+	Name: "GPT-2", ModelType: "gpt2", prefix: "transformer.", build: newGPT2,
+	buffers: regexp.MustCompile(`\bh\.\d+\.attn\.(masked_)?bias$`),
+	aliases: map[string]string{
+		"n_positions": "max_position_embeddings", "n_layer": "num_hidden_layers", "n_embd": "hidden_size", "n_head": "num_attention_heads",
+	},
+	defaults: settings{
+		"vocab_size": 50257, "n_positions": 1024, "n_layer": 12, "n_embd": 768, "n_head": 12,
+		"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "scale_attn_weights": true,
+	},
+})
 
 type gpt2 struct {
 	sizes
@@ -26,7 +40,7 @@ func (m *gpt2) forward(p *pass, ids []int) kernel.Grid {
 	q, k, v := qkv.Columns(0, m.width), qkv.Columns(m.width, m.width), qkv.Columns(2*m.width, m.width)
 
 	p.embed(x, m.tokens, ids)
-	p.embed(h, m.positions, p.positions())
+	p.embed(h, m.positions, p.positions)
 	p.add(x, h)
 	for _, block := range m.blocks {
 		p.layerNorm(h, x, block.attentionNorm)
@@ -49,22 +63,22 @@ func (m *gpt2) forward(p *pass, ids []int) kernel.Grid {
 func newGPT2(b *builder) body {
 	s := sizes{
 		Vocabulary: b.size("vocab_size"), Context: b.size("n_positions"),
-		layers: b.size("n_layer"), width: b.size("n_embd"), inner: b.size("n_inner"), heads: b.size("n_head"),
+		layers: b.size("n_layer"), width: b.size("n_embd"), heads: b.size("n_head"),
 	}
-	s.keyHeads, s.headDim = s.heads, s.width/s.heads
+	s.inner, s.keyHeads, s.headDim = b.sizeOr("n_inner", 4*s.width), s.heads, s.width/s.heads
 	b.network.sizes = s
 	b.refuseUnless("n_head", s.width%s.heads == 0)
-	b.refuseUnless("add_cross_attention", !b.config.Bool("add_cross_attention"))
+	b.refuseUnless("add_cross_attention", !b.is("add_cross_attention"))
 
 	const epsilon = "layer_norm_epsilon"
 	m := &gpt2{sizes: s, activate: b.activation("activation_function")}
 	m.tokens, m.positions = b.embedding("wte", s.Vocabulary, s.width), b.embedding("wpe", s.Context, s.width)
 	b.eachLayer(func(layer int) {
 		scale := 1.0
-		if b.config.Bool("scale_attn_weights") {
+		if b.is("scale_attn_weights") {
 			scale /= math.Sqrt(float64(s.headDim))
 		}
-		if b.config.Bool("scale_attn_by_inverse_layer_idx") {
+		if b.is("scale_attn_by_inverse_layer_idx") {
 			scale /= float64(layer + 1)
 		}
 		name := fmt.Sprintf("h.%d.", layer)

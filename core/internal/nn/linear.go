@@ -3,6 +3,7 @@ package nn
 import (
 	"context"
 	"math"
+	"slices"
 
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/kernel"
@@ -46,6 +47,22 @@ func (l *linear) inUse() *matrix {
 	return l.weight
 }
 
+func bytesInUse(linears ...*linear) (total int64) {
+	for _, l := range linears {
+		total += l.inUse().source.Size()
+	}
+	return total
+}
+
+// sideBySide is a linear layer whose weight may be stored in several parts.
+func (p *pass) sideBySide(dst, x kernel.Grid, parts []*linear) {
+	first := 0
+	for _, l := range parts {
+		p.linear(dst.Columns(first, l.weight.rows), x, l)
+		first += l.weight.rows
+	}
+}
+
 func (p *pass) linear(dst, x kernel.Grid, l *linear) {
 	p.eachOutput(x, l, func(first, n int, _ *scratch) kernel.Grid { return dst.Columns(first, n) }, func(int, kernel.Grid) {})
 	p.addBias(dst, l.bias)
@@ -57,12 +74,10 @@ func (p *pass) eachOutput(x kernel.Grid, l *linear, place func(first, n int, roo
 	use func(first int, y kernel.Grid)) {
 	var reduced kernel.Grid
 	if l.inParts() {
-		p.lowRanks.reset()
+		p.lowRanks.release(0)
 		reduced = p.lowRanks.next(x.Rows, l.lowRank.a.rows)
 		kernel.Product(reduced, x, l.lowRank.a.grid().Weights())
-		for i := range reduced.Data {
-			reduced.Data[i] *= l.lowRank.scale
-		}
+		scale(reduced.Data, l.lowRank.scale)
 	}
 	p.eachBlock(l.inUse(), func(first int, block kernel.Weights, room *scratch) {
 		y := place(first, block.Rows, room)
@@ -107,10 +122,8 @@ func (l *lowRank) load(ctx context.Context) error {
 func (l *lowRank) findGains() error {
 	const band = 4 // rows, as the kernel takes them
 	gains, row, updates := make([]float32, l.base.rows), make([]float32, l.base.cols), kernel.NewGrid(band, l.base.cols)
-	scaled := make([]float32, len(l.b.values))
-	for i, v := range l.b.values {
-		scaled[i] = l.scale * v
-	}
+	scaled := slices.Clone(l.b.values)
+	scale(scaled, l.scale)
 	for i := range gains {
 		if i%band == 0 {
 			kernel.LowRank(updates.Data, scaled[i*l.a.rows:], l.a.values, min(band, len(gains)-i), len(row), l.a.rows)

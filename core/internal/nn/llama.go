@@ -3,119 +3,203 @@ package nn
 import (
 	"fmt"
 	"math"
+	"regexp"
 
-	"depickle/core/internal/hf"
 	"depickle/core/internal/kernel"
 )
 
-// A llama is also a Mistral, which adds a sliding window, a Qwen2, which adds biases, or a Qwen3, which norms each head.
+// Llama is the family that most others vary.
+var _ = register(&Family{
+	Name: "Llama", ModelType: "llama", prefix: "model.", buffers: rotaryBuffer, defaults: llamaDefaults,
+	build: func(b *builder) body {
+		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) { return l.attention(false), l.mlp() })
+	},
+})
+
+var (
+	llamaDefaults = settings{
+		"vocab_size": 32000, "max_position_embeddings": 2048, "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008,
+		"num_attention_heads": 32, "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0,
+	}
+	rotaryBuffer = regexp.MustCompile(`\brotary_emb\.inv_freq$`)
+)
+
 type llama struct {
-	sizes
 	tokens    *matrix
 	blocks    []llamaBlock
 	finalNorm norm
-	rotary    rotary
-	activate  activation
-	headNorms bool
 }
 
 type llamaBlock struct {
-	attentionNorm, queryNorm, keyNorm, mlpNorm norm
-	query, key, value, output, gate, up, down  *linear
-	attention                                  attention
+	attentionNorm, mlpNorm norm
+	attention              selfAttention
+	mlp                    feedForward
 }
 
 func (m *llama) forward(p *pass, ids []int) kernel.Grid {
-	x, h, gate, up := p.grid(m.width), p.grid(m.width), p.grid(m.inner), p.grid(m.inner)
-	q, k, v := p.grid(m.heads*m.headDim), p.grid(m.keyHeads*m.headDim), p.grid(m.keyHeads*m.headDim)
-	angles := p.angles(m.rotary)
-
+	x, h := p.grid(p.width), p.grid(p.width)
 	p.embed(x, m.tokens, ids)
 	for _, block := range m.blocks {
 		p.rmsNorm(h, x, block.attentionNorm)
-		p.linear(q, h, block.query)
-		p.linear(k, h, block.key)
-		p.linear(v, h, block.value)
-		if m.headNorms {
-			p.rmsNorm(p.byHead(q), p.byHead(q), block.queryNorm)
-			p.rmsNorm(p.byHead(k), p.byHead(k), block.keyNorm)
-		}
-		p.rotate(q, angles)
-		p.rotate(k, angles)
-		p.attend(q, k, v, block.attention)
-		p.linear(h, q, block.output)
+		block.attention.apply(p, h)
 		p.add(x, h)
 
 		p.rmsNorm(h, x, block.mlpNorm)
-		p.linear(gate, h, block.gate)
-		p.linear(up, h, block.up)
-		p.activate(gate, m.activate)
-		p.multiply(gate, up)
-		p.linear(h, gate, block.down)
+		block.mlp.apply(p, h)
 		p.add(x, h)
 	}
 	p.rmsNorm(h, x, m.finalNorm)
 	return h
 }
 
-func newLlama(b *builder) body {
-	s := sizes{
-		Vocabulary: b.size("vocab_size"), Context: b.size("max_position_embeddings"),
-		layers: b.size("num_hidden_layers"), width: b.size("hidden_size"), inner: b.size("intermediate_size"),
-		heads: b.size("num_attention_heads"), keyHeads: b.size("num_key_value_heads"), headDim: b.size("head_dim"),
-	}
-	b.network.sizes = s
-	b.refuseUnless("num_key_value_heads", s.heads%s.keyHeads == 0)
-	b.refuseUnless("head_dim", s.headDim%2 == 0)
-
-	const epsilon = "rms_norm_eps"
-	queries, keys := s.heads*s.headDim, s.keyHeads*s.headDim
-	m := &llama{sizes: s, activate: b.activation("hidden_act"), headNorms: b.model.Family == hf.Qwen3}
-	m.tokens = b.embedding("embed_tokens", s.Vocabulary, s.width)
-	b.eachLayer(func(layer int) {
-		name := fmt.Sprintf("layers.%d.", layer)
-		block := llamaBlock{
-			attentionNorm: b.norm(name+"input_layernorm", s.width, epsilon),
-			query:         b.linear(name+"self_attn.q_proj", s.width, queries),
-			key:           b.linear(name+"self_attn.k_proj", s.width, keys),
-			value:         b.linear(name+"self_attn.v_proj", s.width, keys),
-			attention:     attention{layer: layer, scale: float32(1 / math.Sqrt(float64(s.headDim))), window: llamaWindow(b, layer)},
-			output:        b.linear(name+"self_attn.o_proj", queries, s.width),
-			mlpNorm:       b.norm(name+"post_attention_layernorm", s.width, epsilon),
-			gate:          b.linear(name+"mlp.gate_proj", s.width, s.inner),
-			up:            b.linear(name+"mlp.up_proj", s.width, s.inner),
-			down:          b.linear(name+"mlp.down_proj", s.inner, s.width),
-		}
-		if m.headNorms {
-			block.queryNorm = b.norm(name+"self_attn.q_norm", s.headDim, epsilon)
-			block.keyNorm = b.norm(name+"self_attn.k_norm", s.headDim, epsilon)
-		}
+// newLlama builds a Llama whose layers have the attention and the MLP that a family gives them.
+func newLlama(b *builder, parts func(llamaLayer) (selfAttention, feedForward)) body {
+	s := b.llamaSizes()
+	m := &llama{tokens: b.embedding("embed_tokens", s.Vocabulary, s.width)}
+	b.eachLlamaLayer(func(l llamaLayer) {
+		block := llamaBlock{attentionNorm: l.rmsNorm("input_layernorm", s.width), mlpNorm: l.rmsNorm("post_attention_layernorm", s.width)}
+		block.attention, block.mlp = parts(l)
 		m.blocks = append(m.blocks, block)
 	})
-	m.finalNorm = b.norm("norm", s.width, epsilon)
-	m.rotary = b.rotary()
+	m.finalNorm = b.norm("norm", s.width, "rms_norm_eps")
 	return m
 }
 
-// llamaWindow returns how many tokens a layer's queries see, themselves included.
-func llamaWindow(b *builder, layer int) int {
-	c := b.config
-	hasWindow := c.Get("sliding_window").IsSet()
-	slides := hasWindow
-	switch c.Family {
-	case hf.Llama:
-		hasWindow, slides = false, false
-	case hf.Qwen2, hf.Qwen3:
-		hasWindow = hasWindow && c.Bool("use_sliding_window")
-		slides = hasWindow && int64(layer) >= c.Int("max_window_layers")
+func (b *builder) llamaSizes() sizes {
+	s := sizes{
+		Vocabulary: b.size("vocab_size"), Context: b.size("max_position_embeddings"), layers: b.size("num_hidden_layers"),
+		width: b.size("hidden_size"), inner: b.size("intermediate_size"), heads: b.size("num_attention_heads"),
 	}
-	if types := c.Get("layer_types"); types.IsSet() {
-		kind, _ := types.At(layer).Text()
-		slides = kind == "sliding_attention" && hasWindow
-		b.refuseUnless("layer_types", slides || kind == "full_attention")
+	s.keyHeads, s.headDim = b.sizeOr("num_key_value_heads", s.heads), b.sizeOr("head_dim", max(s.width/s.heads, 1))
+	b.refuseUnless("num_key_value_heads", s.heads%s.keyHeads == 0)
+	b.refuseUnless("head_dim", s.headDim%2 == 0)
+	b.network.sizes = s
+	return s
+}
+
+// A llamaLayer builds the modules of one layer, under the names that a Llama has for them.
+type llamaLayer struct {
+	*builder
+	sizes
+	index int
+	name  string // what the names of its modules start with
+}
+
+func (b *builder) eachLlamaLayer(build func(llamaLayer)) {
+	b.eachLayer(func(i int) { build(llamaLayer{b, b.network.sizes, i, fmt.Sprintf("layers.%d.", i)}) })
+}
+
+func (l llamaLayer) rmsNorm(module string, size int) norm {
+	return l.norm(l.name+module, size, "rms_norm_eps")
+}
+
+// attention builds self_attn, which sees only the config's sliding_window if it slides.
+func (l llamaLayer) attention(slides bool) selfAttention {
+	a := l.attentionAfter(slides, l.projections()...)
+	a.rotary = l.rotary(rope{})
+	return a
+}
+
+func (l llamaLayer) projections() []*linear {
+	return []*linear{
+		l.linear(l.name+"self_attn.q_proj", l.width, l.heads*l.headDim),
+		l.linear(l.name+"self_attn.k_proj", l.width, l.keyHeads*l.headDim),
+		l.linear(l.name+"self_attn.v_proj", l.width, l.keyHeads*l.headDim),
+	}
+}
+
+// attentionAfter builds all of self_attn but the rotary, given the layers that make queries, keys and values.
+func (l llamaLayer) attentionAfter(slides bool, qkv ...*linear) selfAttention {
+	a := selfAttention{
+		attention: attention{layer: l.index, scale: float32(1 / math.Sqrt(float64(l.headDim))), window: l.Context},
+		qkv:       qkv, output: l.linear(l.name+"self_attn.o_proj", l.heads*l.headDim, l.width),
 	}
 	if slides {
-		return b.size("sliding_window")
+		a.window = l.size("sliding_window")
 	}
-	return b.network.Context
+	// A family that goes by layer_types has read it. In any other, transformers would still cut the cache by it.
+	if kind, _ := l.setting("layer_types").At(l.index).Text(); l.setting("layer_types").IsSet() {
+		l.refuseUnless("layer_types", slides && kind == slidingLayer || !slides && kind == fullLayer)
+	}
+	return a
+}
+
+// The kinds of layer_types.
+const fullLayer, slidingLayer = "full_attention", "sliding_attention"
+
+// slides says whether layer_types gives the layer a window. Without that list it is the family's rule that holds.
+func (l llamaLayer) slides(rule bool) bool {
+	if types := l.setting("layer_types"); types.IsSet() {
+		kind, _ := types.At(l.index).Text()
+		rule = kind == slidingLayer
+	}
+	return rule && l.setting("sliding_window").IsSet()
+}
+
+// withHeadNorms adds q_norm and k_norm.
+func (l llamaLayer) withHeadNorms(a selfAttention) selfAttention {
+	a.queryNorm, a.keyNorm = l.rmsNorm("self_attn.q_norm", l.headDim), l.rmsNorm("self_attn.k_norm", l.headDim)
+	return a
+}
+
+func (l llamaLayer) mlp() gatedMLP { return l.gatedMLP("mlp", l.inner, "hidden_act") }
+
+func (l llamaLayer) gatedMLP(module string, inner int, activationKey string) gatedMLP {
+	module = l.name + module
+	return gatedMLP{
+		gateUp:   []*linear{l.linear(module+".gate_proj", l.width, inner), l.linear(module+".up_proj", l.width, inner)},
+		down:     l.linear(module+".down_proj", inner, l.width),
+		activate: l.activation(activationKey),
+	}
+}
+
+// A selfAttention is all that a layer does between its norm and its residual to mix tokens.
+type selfAttention struct {
+	attention
+	qkv                []*linear // one, or one for each
+	queryNorm, keyNorm norm      // of each head, if they have a weight
+	rotary             *rotary   // or nil
+	output             *linear
+}
+
+func (a selfAttention) apply(p *pass, h kernel.Grid) {
+	defer p.grids.release(p.grids.used)
+	queries, keys := p.heads*p.headDim, p.keyHeads*p.headDim
+	qkv := p.grid(queries + 2*keys)
+	q, k, v := qkv.Columns(0, queries), qkv.Columns(queries, keys), qkv.Columns(queries+keys, keys)
+
+	p.sideBySide(qkv, h, a.qkv)
+	if a.queryNorm.weight != nil {
+		p.rmsNorm(q, q, a.queryNorm)
+		p.rmsNorm(k, k, a.keyNorm)
+	}
+	if a.rotary != nil {
+		p.rotate(qkv.Columns(0, queries+keys), a.rotary)
+	}
+	p.attend(q, k, v, a.attention)
+	p.linear(h, q, a.output)
+}
+
+// A feedForward changes each row by itself.
+type feedForward interface {
+	apply(p *pass, h kernel.Grid)
+}
+
+// A gatedMLP is down(activate(gate(h)) · up(h)).
+type gatedMLP struct {
+	gateUp   []*linear // one, or one for each
+	down     *linear
+	activate activation
+}
+
+func (m gatedMLP) apply(p *pass, h kernel.Grid) {
+	defer p.grids.release(p.grids.used)
+	inner := m.down.weight.cols
+	both := p.grids.next(h.Rows, 2*inner)
+	gate, up := both.Columns(0, inner), both.Columns(inner, inner)
+
+	p.sideBySide(both, h, m.gateUp)
+	p.activate(gate, m.activate)
+	p.multiply(gate, up)
+	p.linear(h, gate, m.down)
 }

@@ -17,6 +17,7 @@ type matrix struct {
 	format     kernel.Format
 	rows, cols int
 	twin       *matrix // one that this seems to repeat
+	offset     float32 // is added to the values of a small one
 
 	held   kernel.Weights // its place in the store, once it has one
 	loaded bool           // whether it is there
@@ -55,6 +56,9 @@ func (m *matrix) widen(ctx context.Context) error {
 	}
 	m.values = make([]float32, m.rows*m.cols)
 	kernel.Widen(m.values, data, m.format)
+	for i := range m.values {
+		m.values[i] += m.offset
+	}
 	return nil
 }
 

@@ -2,24 +2,26 @@ package nn
 
 import (
 	"depickle/core/internal/adapter"
-	"depickle/core/internal/hf"
 	"depickle/core/internal/kernel"
 	"depickle/core/internal/model"
+	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 )
 
 // This file runs a model forward, in float32.
 //
-// Each family is one file, whose forward method is the whole pass. It is written in the operations of [pass],
+// Each [Family] is one file, with its name, its defaults and its forward pass. That is written in the operations of [pass],
 // which hide where the weights are: scoring streams them from the source, a block at a time, and generating
 // holds them in a [Store], in the dtype that the source has.
 
 // A Network is a model that is ready to run. Networks of one store run one at a time.
 type Network struct {
+	Family *Family
 	sizes
 	body  body
 	head  *linear
 	store *Store
+	cache cache // of the last generation, for the next to go on from
 
 	linears    []*linear
 	embeddings []*matrix
@@ -40,21 +42,18 @@ type sizes struct {
 	heads, keyHeads, headDim int
 }
 
-var bodies = map[*hf.Family]func(*builder) body{
-	hf.GPT2: newGPT2, hf.Llama: newLlama, hf.Mistral: newLlama, hf.Qwen2: newLlama, hf.Qwen3: newLlama,
-}
-
 // New returns the network of a model, or refuses a setting that is not implemented. It reads nothing.
 // Updates say which of the model's tensors are another plus a low-rank update, and may be nil.
 func (s *Store) New(m *model.Model, updates adapter.Updates) (*Network, error) {
-	newBody := bodies[m.Family]
-	if newBody == nil {
-		return nil, diag.Errorf("not-runnable", fixElsewhere, "the forward pass of %s is not implemented", m.Family.Name)
+	family := FamilyOf(m.Config)
+	if family == nil {
+		return nil, diag.Errorf("not-runnable", fixElsewhere, "only a %s can run here, and this model's type is %s",
+			FamilyNames(), tree.Repr(m.Config.Get("model_type"), 60))
 	}
-	b := newBuilder(s, m, updates)
-	b.refuseUnless("quantization_config", !b.config.Get("quantization_config").IsSet())
-	b.refuseUnless("is_causal", !b.config.Get("is_causal").IsSet() || b.config.Bool("is_causal"))
-	b.network.body = newBody(b)
+	b := newBuilder(s, m, family, updates)
+	b.refuseUnless("quantization_config", !b.setting("quantization_config").IsSet())
+	b.refuseUnless("is_causal", !b.setting("is_causal").IsSet() || b.is("is_causal"))
+	b.network.body = family.build(b)
 	b.network.head = b.head()
 	b.refuseLeftovers()
 	if b.err != nil {
@@ -85,10 +84,8 @@ func (n *Network) ActivationBytes(tokens int) int64 {
 }
 
 // passBytes returns the bytes of weights that one pass goes through, which is how it counts progress.
-func (n *Network) passBytes() (total int64) {
-	for _, l := range n.linears {
-		total += l.inUse().source.Size()
-	}
+func (n *Network) passBytes() int64 {
+	total := bytesInUse(n.linears...)
 	for _, m := range n.embeddings {
 		if !m.loaded {
 			total += m.source.Size()

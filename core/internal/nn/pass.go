@@ -15,39 +15,36 @@ type pass struct {
 	cache *cache
 	err   error
 
-	start, tokens int // the position of the first token, and how many there are
+	start     int   // the place of the first token in the cache
+	positions []int // of each token in its text; a pass may hold several texts, one after another
 
 	grids    buffers // of the family's forward pass
+	angles   map[*rotary]kernel.Grid
 	lowRanks buffers // of the linear layer in hand
 }
 
 // run returns the last hidden states of tokens that follow start others, whose keys and values are in the cache.
-func (p *pass) run(ids []int, start int) kernel.Grid {
-	p.start, p.tokens = start, len(ids)
-	p.grids.reset()
+func (p *pass) run(ids, positions []int, start int) kernel.Grid {
+	p.start, p.positions, p.angles = start, positions, map[*rotary]kernel.Grid{}
+	p.grids.release(0)
 	return p.body.forward(p, ids)
 }
 
-// grid returns room for so many values per token. It holds whatever the last pass left there.
-func (p *pass) grid(cols int) kernel.Grid { return p.grids.next(p.tokens, cols) }
-
-// byHead returns a grid with a row for each head of each token.
-func (p *pass) byHead(x kernel.Grid) kernel.Grid {
-	return kernel.GridOf(x.Data, x.Rows*x.Cols/p.headDim, p.headDim)
-}
-
-func (p *pass) positions() []int {
-	positions := make([]int, p.tokens)
-	for i := range positions {
-		positions[i] = p.start + i
+// appendPositions adds count of them, from first on.
+func appendPositions(positions []int, first, count int) []int {
+	for i := range count {
+		positions = append(positions, first+i)
 	}
 	return positions
 }
 
+// grid returns room for so many values per token. It holds whatever the last pass left there.
+func (p *pass) grid(cols int) kernel.Grid { return p.grids.next(len(p.positions), cols) }
+
 // inParallel does tasks on all cores, unless the pass has failed.
 func (p *pass) inParallel(tasks int, do func(task int, room *scratch) error) {
 	if p.err == nil {
-		p.err = p.store.crew.do(p.ctx, tasks, do)
+		p.err = p.store.pool.do(p.ctx, tasks, do)
 	}
 }
 
@@ -70,6 +67,12 @@ func (p *pass) add(x, y kernel.Grid) {
 
 func (p *pass) multiply(x, y kernel.Grid) {
 	p.eachRow(x, func(i int) { kernel.Multiply(x.Row(i), x.Row(i), y.Row(i), 0, 1) })
+}
+
+func scale(values []float32, factor float32) {
+	for i := range values {
+		values[i] *= factor
+	}
 }
 
 func (p *pass) embed(dst kernel.Grid, table *matrix, ids []int) {
@@ -96,16 +99,21 @@ func (p *pass) layerNorm(dst, x kernel.Grid, n norm) { p.normalise(dst, x, n, tr
 
 func (p *pass) rmsNorm(dst, x kernel.Grid, n norm) { p.normalise(dst, x, n, false) }
 
+// normalise takes each row in parts as long as the weight, which is how heads are normed one by one.
 func (p *pass) normalise(dst, x kernel.Grid, n norm, centred bool) {
-	weight, count := p.values(n.weight), float64(x.Cols)
+	weight := p.values(n.weight)
+	size := len(weight)
 	p.eachRow(x, func(i int) {
-		sum, squares := kernel.Sums(x.Row(i))
-		mean := 0.0
-		if centred {
-			mean = sum / count
+		for first := 0; first < x.Cols; first += size {
+			part := x.Row(i)[first:][:size]
+			sum, squares := kernel.Sums(part)
+			mean := 0.0
+			if centred {
+				mean = sum / float64(size)
+			}
+			variance := max(squares/float64(size)-mean*mean, 0)
+			kernel.Multiply(dst.Row(i)[first:][:size], part, weight, float32(mean), float32(1/math.Sqrt(variance+n.epsilon)))
 		}
-		variance := max(squares/count-mean*mean, 0)
-		kernel.Multiply(dst.Row(i), x.Row(i), weight, float32(mean), float32(1/math.Sqrt(variance+n.epsilon)))
 	})
 	p.addBias(dst, n.bias)
 }
@@ -125,13 +133,14 @@ func (p *pass) values(m *matrix) []float32 {
 	return m.values
 }
 
-// buffers hand out the same memory, in the same order, after each reset.
+// buffers hand out the same memory, in the same order, after each release.
 type buffers struct {
 	all  [][]float32
 	used int
 }
 
-func (b *buffers) reset() { b.used = 0 }
+// release takes back all but the first so many.
+func (b *buffers) release(kept int) { b.used = kept }
 
 func (b *buffers) next(rows, cols int) kernel.Grid {
 	if b.used == len(b.all) {
@@ -147,4 +156,36 @@ func atLeast[T any](buffer *[]T, n int) []T {
 		*buffer = make([]T, n)
 	}
 	return (*buffer)[:n]
+}
+
+// An activation changes values in place.
+type activation func(values []float32)
+
+// activations go by the names that transformers has for them.
+var activations = map[string]activation{
+	"gelu":              kernel.GELU.Apply,
+	"gelu_python":       kernel.GELU.Apply,
+	"gelu_new":          kernel.TanhGELU.Apply,
+	"gelu_fast":         kernel.TanhGELU.Apply,
+	"gelu_pytorch_tanh": kernel.TanhGELU.Apply,
+	"quick_gelu":        kernel.QuickGELU.Apply,
+	"silu":              kernel.SiLU.Apply,
+	"swish":             kernel.SiLU.Apply,
+	"relu":              relu,
+	"relu2":             squaredReLU,
+}
+
+func relu(values []float32) {
+	for i, v := range values {
+		values[i] = max(v, 0)
+	}
+}
+
+func squaredReLU(values []float32) {
+	relu(values)
+	kernel.Multiply(values, values, values, 0, 1)
+}
+
+func (p *pass) activate(x kernel.Grid, activate activation) {
+	p.eachRow(x, func(i int) { activate(x.Row(i)) })
 }

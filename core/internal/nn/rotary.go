@@ -1,11 +1,13 @@
 package nn
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
 	"depickle/core/internal/kernel"
 	"depickle/core/internal/tree"
+	"depickle/internal/human"
 )
 
 // A rotary embedding turns each pair of a head's dimensions by the token's position times a frequency.
@@ -15,26 +17,30 @@ type rotary struct {
 	gain        float64 // of the turned vector
 }
 
-// angles returns, for each token of the pass, the cosines of its pairs and then their sines.
-func (p *pass) angles(r rotary) kernel.Grid {
+// anglesOf returns, for each token of the pass, the cosines of its pairs and then their sines.
+func (p *pass) anglesOf(r *rotary) kernel.Grid {
+	if angles, known := p.angles[r]; known {
+		return angles
+	}
 	pairs := len(r.frequencies)
-	angles := p.grid(2 * pairs)
+	angles := kernel.NewGrid(len(p.positions), 2*pairs)
 	p.eachRow(angles, func(token int) {
 		row := angles.Row(token)
 		for i, frequency := range r.frequencies {
 			// Models are trained on angles that were rounded to float32, which shows at far positions.
-			sin, cos := math.Sincos(float64(float32(p.start+token) * float32(frequency)))
+			sin, cos := math.Sincos(float64(float32(p.positions[token]) * float32(frequency)))
 			row[i], row[pairs+i] = float32(r.gain*cos), float32(r.gain*sin)
 		}
 	})
+	p.angles[r] = angles
 	return angles
 }
 
-func (p *pass) rotate(x, angles kernel.Grid) {
-	pairs := angles.Cols / 2
+func (p *pass) rotate(x kernel.Grid, r *rotary) {
+	angles, pairs := p.anglesOf(r), len(r.frequencies)
 	p.eachRow(x, func(token int) {
 		cosines, sines := angles.Row(token)[:pairs], angles.Row(token)[pairs:]
-		for head := range slices.Chunk(x.Row(token), 2*pairs) {
+		for head := range slices.Chunk(x.Row(token), p.headDim) {
 			front, back := head[:pairs], head[pairs:]
 			for i, cos := range cosines {
 				front[i], back[i] = front[i]*cos-back[i]*sines[i], back[i]*cos+front[i]*sines[i]
@@ -43,9 +49,18 @@ func (p *pass) rotate(x, angles kernel.Grid) {
 	})
 }
 
+// A rope says how a family reads the settings of a rotary. The zero value is Llama's way.
+type rope struct {
+	layerType     string // under which rope_parameters has them, if it has one set for each type
+	thetaKey      string // of transformers 4, if that is not rope_theta; then rope_scaling does not apply either
+	partial       bool   // partial_rotary_factor applies
+	longByAnyName bool   // the types su and yarn mean longrope
+}
+
 // ropeSettings are rope_parameters, or the rope_scaling of transformers 4, together with what it kept beside that.
 type ropeSettings struct {
 	*builder
+	rope
 	own tree.Node
 }
 
@@ -53,7 +68,10 @@ func (s ropeSettings) get(key string) tree.Node {
 	if value := s.own.Get(key); value.IsSet() {
 		return value
 	}
-	return s.config.Get(key)
+	if key == "rope_theta" {
+		key = cmp.Or(s.thetaKey, key)
+	}
+	return s.setting(key)
 }
 
 func (s ropeSettings) number(key string) float64 { return s.positive(key, s.get(key)) }
@@ -73,29 +91,43 @@ func (s ropeSettings) trainedContext() float64 {
 
 // scalings stretch the frequencies for a longer context than the model was first trained on.
 var scalings = map[string]func(ropeSettings, *rotary){
-	"default": func(ropeSettings, *rotary) {},
-	"dynamic": func(ropeSettings, *rotary) {}, // It starts past max_position_embeddings, and no pass goes there.
-	"linear":  scaleLinear,
-	"llama3":  scaleLlama3,
-	"yarn":    scaleYaRN,
+	"default":  func(ropeSettings, *rotary) {},
+	"dynamic":  func(ropeSettings, *rotary) {}, // It starts past max_position_embeddings, and no pass goes there.
+	"linear":   scaleLinear,
+	"llama3":   scaleLlama3,
+	"yarn":     scaleYaRN,
+	"longrope": scaleLongRoPE,
 }
 
-func (b *builder) rotary() rotary {
-	if b.err != nil {
-		return rotary{} // No tensor has confirmed the size of a head.
+// rotary returns the same one for all layers that ask alike.
+func (b *builder) rotary(how rope) *rotary {
+	if b.err == nil && b.rotaries[how] == nil { // After an error, no tensor has confirmed the size of a head.
+		b.rotaries[how] = b.ropeSettings(how).rotary()
 	}
-	key := "rope_scaling"
-	if b.config.Get(key).Len() == 0 {
-		key = "rope_parameters"
-	}
-	s := ropeSettings{b, b.config.Get(key)}
-	perLayerType := s.own.Get("full_attention").Exists() || s.own.Get("sliding_attention").Exists()
-	b.refuseUnless(key, !s.own.IsSet() || s.own.Kind() == tree.Dict && !perLayerType)
-	if s.numberOr("partial_rotary_factor", 1) != 1 {
-		b.refuse("partial_rotary_factor", s.get("partial_rotary_factor"))
-	}
+	return b.rotaries[how]
+}
 
-	r := rotary{frequencies: make([]float64, b.network.headDim/2), gain: 1}
+func (b *builder) ropeSettings(how rope) ropeSettings {
+	key, own := "rope_parameters", b.setting("rope_parameters")
+	if how.layerType != "" {
+		b.refuseUnless(key, own.Len() == 0 || own.Get(fullLayer).Exists() || own.Get(slidingLayer).Exists())
+		own = own.Get(how.layerType)
+	}
+	if b.setting("rope_scaling").Len() > 0 && how.thetaKey == "" {
+		key, own = "rope_scaling", b.setting("rope_scaling")
+	}
+	perLayerType := own.Get(fullLayer).Exists() || own.Get(slidingLayer).Exists()
+	b.refuseUnless(key, !own.IsSet() || own.Kind() == tree.Dict && !perLayerType)
+	return ropeSettings{b, how, own}
+}
+
+func (s ropeSettings) rotary() *rotary {
+	part := s.numberOr("partial_rotary_factor", 1)
+	turned := int(float64(s.network.headDim) * min(part, 1))
+	if part != 1 && (!s.partial || part > 1 || turned < 2 || turned%2 != 0) {
+		s.refuse("partial_rotary_factor", s.get("partial_rotary_factor"))
+	}
+	r := &rotary{frequencies: make([]float64, turned/2), gain: 1}
 	for i := range r.frequencies {
 		r.frequencies[i] = math.Pow(s.theta(), -float64(i)/float64(len(r.frequencies)))
 	}
@@ -106,10 +138,13 @@ func (b *builder) rotary() rotary {
 		}
 	}
 	name, _ := kind.Text()
-	if scale := scalings[name]; scale != nil {
-		scale(s, &r)
+	if s.longByAnyName && (name == "su" || name == "yarn") {
+		name = "longrope"
+	}
+	if stretch := scalings[name]; stretch != nil {
+		stretch(s, r)
 	} else {
-		b.refuse("rope_type", kind)
+		s.refuse("rope_type", kind)
 	}
 	return r
 }
@@ -162,4 +197,23 @@ func scaleYaRN(s ropeSettings, r *rotary) {
 		r.gain = gainFor(above) / gainFor(below)
 	}
 	r.gain = s.numberOr("attention_factor", r.gain)
+}
+
+// scaleLongRoPE has a factor for each pair. Past the trained context transformers switches every
+// token to other factors, which no cache survives, so the model's context ends there.
+func scaleLongRoPE(s ropeSettings, r *rotary) {
+	trained, factors := s.trainedContext(), s.own.Get("short_factor")
+	if key := "original_max_position_embeddings"; s.setting(key).IsSet() { // For this one the outer key wins.
+		trained = s.positive(key, s.setting(key))
+	}
+	if factors.Len() != len(r.frequencies) {
+		s.failSetting("longrope's short_factor", factors, "a list of "+human.Count(len(r.frequencies), "number"))
+		return
+	}
+	for i := range r.frequencies {
+		r.slow(i, s.positive("short_factor", factors.At(i)), 1)
+	}
+	stretch := max(s.numberOr("factor", float64(s.network.Context)/trained), 1)
+	r.gain = s.numberOr("attention_factor", math.Sqrt(1+math.Log(stretch)/math.Log(trained)))
+	s.network.Context = int(max(min(float64(s.network.Context), trained), 1))
 }

@@ -2,7 +2,9 @@ package nn
 
 import (
 	"context"
+	"iter"
 	"math"
+	"slices"
 	"sync"
 
 	"depickle/core/internal/kernel"
@@ -23,23 +25,77 @@ func spans(n, window int) (all []span) {
 	return all
 }
 
-// Windows returns how many passes scoring so many tokens takes.
-func Windows(tokens, window int) int { return len(spans(tokens, window)) }
-
-// ScoringWork returns the progress that [Network.Score] reports in all.
-func (n *Network) ScoringWork(tokens, window int) int64 {
-	return int64(Windows(tokens, window)) * n.passBytes()
+// A Text is tokens to score.
+type Text struct {
+	IDs []int
+	// Scored says for each token whether its probability is wanted. If it is nil, all are but the first.
+	Scored []bool
 }
 
-// Score returns the natural log of the probability of each token but the first. It holds
-// no weights that were not loaded before: each window reads them once more, layer by layer.
-func (n *Network) Score(ctx context.Context, ids []int, window int) ([]float32, error) {
+// A batch is what goes through the layers at once: one window of a long text, or several short texts.
+type batch struct {
+	ids, positions []int
+	rows, targets  []int // which tokens have their next one scored, and those next ones
+}
+
+// batches packs the windows that have a scored token, in order.
+func batches(texts []Text, window int) iter.Seq[batch] {
+	return func(yield func(batch) bool) {
+		var b batch
+		for _, text := range texts {
+			for _, s := range spans(len(text.IDs), window) {
+				if text.Scored != nil && !slices.Contains(text.Scored[s.fresh+1:s.end+1], true) {
+					continue
+				}
+				if len(b.ids)+s.end-s.start > window {
+					if !yield(b) {
+						return
+					}
+					b = batch{}
+				}
+				b.add(text, s)
+			}
+		}
+		if len(b.ids) > 0 {
+			yield(b)
+		}
+	}
+}
+
+func (b *batch) add(text Text, s span) {
+	for i := s.fresh; i < s.end; i++ {
+		if text.Scored == nil || text.Scored[i+1] {
+			b.rows, b.targets = append(b.rows, len(b.ids)+i-s.start), append(b.targets, text.IDs[i+1])
+		}
+	}
+	b.ids, b.positions = append(b.ids, text.IDs[s.start:s.end]...), appendPositions(b.positions, 0, s.end-s.start)
+}
+
+// Passes returns how often scoring texts goes through the weights.
+func Passes(window int, texts ...Text) (count int) {
+	for range batches(texts, window) {
+		count++
+	}
+	return count
+}
+
+// ScoringWork returns the progress that [Network.Score] reports in all.
+func (n *Network) ScoringWork(window int, texts ...Text) int64 {
+	return int64(Passes(window, texts...)) * n.passBytes()
+}
+
+// Score returns the natural log of the probability of each scored token, text after text. It holds
+// no weights that were not loaded before: each pass reads them once more, layer by layer.
+func (n *Network) Score(ctx context.Context, window int, texts ...Text) ([]float32, error) {
 	p := &pass{Network: n, ctx: ctx, cache: new(cache)}
-	p.cache.reset(n.sizes, 1, min(window, len(ids)))
-	logprobs := make([]float32, 0, len(ids))
-	for _, s := range spans(len(ids), window) {
-		hidden := p.run(ids[s.start:s.end], 0)
-		logprobs = append(logprobs, p.logprobs(hidden.Band(s.fresh-s.start, s.end-s.fresh), ids[s.fresh+1:s.end+1])...)
+	var logprobs []float32
+	for b := range batches(texts, window) {
+		p.cache.reserve(n.sizes, 1, len(b.ids))
+		hidden := p.run(b.ids, b.positions, 0)
+		for i, row := range b.rows {
+			copy(hidden.Row(i), hidden.Row(row))
+		}
+		logprobs = append(logprobs, p.logprobs(hidden.Band(0, len(b.rows)), b.targets)...)
 		if p.err != nil {
 			return nil, p.err
 		}

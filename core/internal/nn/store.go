@@ -17,22 +17,49 @@ import (
 type Store struct {
 	networks []*Network
 	matrices map[matrixKey]*matrix
-	cache    cache // of the last generation, for the next to use
-	crew     crew
+	pool     pool
 }
 
 type matrixKey struct {
 	source    any
 	transform string
+	slice     int // from 1, or 0 for the whole tensor
 }
 
-func (s *Store) matrix(t model.Tensor) *matrix {
+func (s *Store) matrix(t model.Tensor) *matrix { return s.shared(t, 0, t.Value) }
+
+// slice returns t[i] of a tensor with three dimensions.
+func (s *Store) slice(t model.Tensor, i int) *matrix {
+	return s.shared(t, 1+i, func() *tensor.Tensor { return sliceOf(t.Value(), int64(i)) })
+}
+
+func sliceOf(whole *tensor.Tensor, i int64) *tensor.Tensor {
+	dtype, shape := whole.DType(), whole.Shape()[1:]
+	count := shape[0] * shape[1]
+	if stored := whole.Span(i*count, count); stored.Err() == nil {
+		return stored.Reinterpret(dtype, shape)
+	}
+	// One that is computed, as by a merge, can only be read from its start.
+	return tensor.New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
+		reader, err := whole.Open(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if _, err := io.CopyN(io.Discard, reader, dtype.Bytes(i*count)); err != nil {
+			reader.Close()
+			return nil, err
+		}
+		return reader, nil
+	})
+}
+
+func (s *Store) shared(t model.Tensor, slice int, value func() *tensor.Tensor) *matrix {
 	if s.matrices == nil {
 		s.matrices = map[matrixKey]*matrix{}
 	}
-	key := matrixKey{t.Source.Identity(), fmt.Sprintf("%#v", t.Transform)}
+	key := matrixKey{t.Source.Identity(), fmt.Sprintf("%#v", t.Transform), slice}
 	if s.matrices[key] == nil {
-		s.matrices[key] = newMatrix(t.Name, t.Value())
+		s.matrices[key] = newMatrix(t.Name, value())
 	}
 	return s.matrices[key]
 }
@@ -92,7 +119,7 @@ func (s *Store) Load(ctx context.Context) error {
 		}
 	}
 	updates = lists.Where(updates, func(u *lowRank) bool { return u.gains == nil })
-	return s.crew.do(ctx, len(updates), func(i int, _ *scratch) error { return updates[i].load(ctx) })
+	return s.pool.do(ctx, len(updates), func(i int, _ *scratch) error { return updates[i].load(ctx) })
 }
 
 func loadAll(ctx context.Context, matrices []*matrix) error {

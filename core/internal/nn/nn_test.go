@@ -67,8 +67,8 @@ func loaded(tb testing.TB, m *model.Model) *Network {
 func fullPass(tb testing.TB, n *Network, ids []int) kernel.Grid {
 	tb.Helper()
 	p, logits := &pass{Network: n, ctx: tb.Context(), cache: new(cache)}, kernel.NewGrid(len(ids), n.Vocabulary)
-	p.cache.reset(n.sizes, 1, len(ids))
-	p.linear(logits, p.run(ids, 0), n.head)
+	p.cache.reserve(n.sizes, 1, len(ids))
+	p.linear(logits, p.run(ids, appendPositions(nil, 0, len(ids)), 0), n.head)
 	if p.err != nil {
 		tb.Fatal(p.err)
 	}
@@ -135,7 +135,7 @@ func TestFullContextGoesOnFromItsLaterHalf(t *testing.T) {
 func TestWrongSettingsRaiseTheLoss(t *testing.T) {
 	ids := fixture.Load(t, "forward/trained-llama").Forward(t).IDs
 	loss := func(m *model.Model) (loss float64) {
-		for _, logprob := range must(must(new(Store).New(m, nil)).Score(t.Context(), ids, 32)) {
+		for _, logprob := range must(must(new(Store).New(m, nil)).Score(t.Context(), 32, Text{IDs: ids})) {
 			loss -= float64(logprob) / float64(len(ids)-1)
 		}
 		return loss
@@ -254,8 +254,8 @@ func TestScoringByBlocksGivesTheSoftmaxOfAllLogits(t *testing.T) {
 	m, read := made(manyBlocks, tensor.BF16)
 	ids := []int{0, 5002, 1024, 1023, 77, 4096, 2500, 9, 3000, 1, 5000}
 	streamed := must(new(Store).New(m, nil))
-	got := must(streamed.Score(t.Context(), ids, 16))
-	if work := streamed.ScoringWork(len(ids), 16); read.Load() < work || read.Load() > work+work/100 {
+	got := must(streamed.Score(t.Context(), 16, Text{IDs: ids}))
+	if work := streamed.ScoringWork(16, Text{IDs: ids}); read.Load() < work || read.Load() > work+work/100 {
 		t.Errorf("read %d bytes for work of %d", read.Load(), work)
 	}
 	logits := throughCache(t, loaded(t, m), ids, 1)
@@ -279,7 +279,7 @@ func TestErrorInReadingNamesTheTensor(t *testing.T) {
 		return io.NopCloser(strings.NewReader(strings.Repeat("\x00", 200_000))), nil
 	})
 	n := must(new(Store).New(m, nil))
-	_, scoring := n.Score(t.Context(), []int{1, 2, 3}, 16)
+	_, scoring := n.Score(t.Context(), 16, Text{IDs: []int{1, 2, 3}})
 	for _, err := range []error{scoring, n.store.Load(t.Context())} {
 		if !errors.Is(err, io.ErrUnexpectedEOF) || !strings.Contains(err.Error(), weight.Name) {
 			t.Errorf("got %v, want an error about %s", err, weight.Name)
@@ -320,23 +320,54 @@ func TestSamplerDrawsByTheSoftmax(t *testing.T) {
 	const draws = 20_000
 	logits := []float32{0, float32(math.Log(4)), -30, float32(math.Log(9)), float32(math.Log(2))}
 	for _, c := range []struct {
-		temperature float64
-		topK        int
-		want        []float64
+		Sampling
+		want []float64
 	}{
-		{1, 0, []float64{1.0 / 16, 4.0 / 16, 0, 9.0 / 16, 2.0 / 16}},
-		{2, 2, []float64{0, 0.4, 0, 0.6, 0}},
-		{1, 3, []float64{0, 4.0 / 15, 0, 9.0 / 15, 2.0 / 15}},
-		{0, 0, []float64{0, 0, 0, 1, 0}},
-		{1e-300, 99, []float64{0, 0, 0, 1, 0}},
+		{Sampling{Temperature: 1}, []float64{1.0 / 16, 4.0 / 16, 0, 9.0 / 16, 2.0 / 16}},
+		{Sampling{Temperature: 2, TopK: 2}, []float64{0, 0.4, 0, 0.6, 0}},
+		{Sampling{Temperature: 1, TopK: 3}, []float64{0, 4.0 / 15, 0, 9.0 / 15, 2.0 / 15}},
+		{Sampling{Temperature: 1, TopP: 0.8}, []float64{0, 4.0 / 13, 0, 9.0 / 13, 0}},
+		{Sampling{Temperature: 1, TopP: 0.82}, []float64{0, 4.0 / 15, 0, 9.0 / 15, 2.0 / 15}},
+		{Sampling{Temperature: 1, TopP: 0.68, TopK: 2}, []float64{0, 0, 0, 1, 0}},
+		{Sampling{Temperature: 0}, []float64{0, 0, 0, 1, 0}},
+		{Sampling{Temperature: 1e-300, TopK: 99}, []float64{0, 0, 0, 1, 0}},
 	} {
-		sample, got := Sampler(c.temperature, c.topK, 1), make([]float64, len(logits))
+		sample, got := c.Sampler(nil), make([]float64, len(logits))
 		for range draws {
 			got[sample(slices.Clone(logits))] += 1.0 / draws
 		}
 		if !cmp.Equal(c.want, got, cmpopts.EquateApprox(0, 0.01)) {
-			t.Errorf("temperature %v, top %d: got %.3f, want %.3f", c.temperature, c.topK, got, c.want)
+			t.Errorf("%+v: got %.3f, want %.3f", c.Sampling, got, c.want)
 		}
+	}
+}
+
+func TestPackedTextsScoreAsEachAlone(t *testing.T) {
+	for _, c := range plainCases(t) {
+		n, expected := must(new(Store).New(describe(t, c.Name, ""), nil)), c.Forward(t)
+		var texts []Text
+		var want []float32
+		for _, length := range []int{5, 12, 9, 20} {
+			text := Text{IDs: expected.IDs[:length], Scored: make([]bool, length)}
+			for i := 2; i < length; i += 3 {
+				text.Scored[i], want = true, append(want, expected.Logprobs[i-1])
+			}
+			texts = append(texts, text)
+		}
+		if diff := cmp.Diff(want, must(n.Score(t.Context(), 24, texts...)), closely); diff != "" || Passes(24, texts...) != 2 {
+			t.Errorf("%s, in %d passes (-want +got):\n%.600s", c.Name, Passes(24, texts...), diff)
+		}
+	}
+}
+
+func TestALaterTurnGoesOnFromTheCache(t *testing.T) {
+	n, ids := loaded(t, describe(t, "forward/long", "")), fixture.Load(t, "forward/long").Forward(t).IDs[:200]
+	throughCache(t, n, append(slices.Clone(ids[:30]), ids[30]^1, 0, 0), 20)
+	if got := n.Cached(ids[:150]); got != 30 {
+		t.Fatalf("the cache shares %d tokens with the next prompt, want 30", got)
+	}
+	if diff := cmp.Diff(fullPass(t, n, ids[:199]).Band(149, 0).Data, throughCache(t, n, ids, 150), closely); diff != "" {
+		t.Errorf("(-full +cached):\n%.600s", diff)
 	}
 }
 
@@ -354,6 +385,6 @@ func BenchmarkGPT2(b *testing.B) {
 			})
 		}
 		measure("generate", 64, func(ids []int) { throughCache(b, n, append(ids, 0), 1) })
-		measure("score", 512, func(ids []int) { must(n.Score(b.Context(), ids, n.Window())) })
+		measure("score", 512, func(ids []int) { must(n.Score(b.Context(), n.Window(), Text{IDs: ids})) })
 	}
 }

@@ -19,11 +19,11 @@ type scratch struct {
 
 var scratches = sync.Pool{New: func() any { return new(scratch) }}
 
-// A crew shares out tasks over the cores. One token is a hundred rounds of tasks, each over in less time than
-// it takes to wake a thread. So helpers keep looking for the next round for a while, and only then end.
-type crew struct {
+// A pool shares out tasks over the cores. One token is a hundred rounds of tasks, each over in less time than
+// it takes to wake a thread. So workers keep looking for the next round for a while, and only then end.
+type pool struct {
 	round   atomic.Pointer[round]
-	helpers atomic.Int64
+	workers atomic.Int64
 }
 
 const idleLooks = 2000
@@ -37,14 +37,14 @@ type round struct {
 }
 
 // do returns when every task has ended. After an error or a cancellation, no further one starts.
-func (c *crew) do(ctx context.Context, tasks int, task func(task int, room *scratch) error) error {
+func (p *pool) do(ctx context.Context, tasks int, task func(task int, room *scratch) error) error {
 	r := &round{ctx: ctx, task: task, tasks: int64(tasks)}
 	if tasks > 1 {
-		c.round.Store(r)
-		defer c.round.Store(nil)
-		for range int64(min(tasks, cores())) - 1 - c.helpers.Load() {
-			c.helpers.Add(1)
-			go c.help()
+		p.round.Store(r)
+		defer p.round.Store(nil)
+		for range int64(min(tasks, cores())) - 1 - p.workers.Load() {
+			p.workers.Add(1)
+			go p.spin()
 		}
 	}
 	r.work()
@@ -57,10 +57,10 @@ func (c *crew) do(ctx context.Context, tasks int, task func(task int, room *scra
 	return nil
 }
 
-func (c *crew) help() {
-	defer c.helpers.Add(-1)
+func (p *pool) spin() {
+	defer p.workers.Add(-1)
 	for idle := 0; idle < idleLooks; idle++ {
-		if r := c.round.Load(); r != nil && r.taken.Load() < r.tasks {
+		if r := p.round.Load(); r != nil && r.taken.Load() < r.tasks {
 			r.work()
 			idle = 0
 		}
@@ -79,7 +79,7 @@ func (r *round) work() {
 	}
 }
 
-// attempt turns a panic into an error, since no job's frame is there to catch a helper's.
+// attempt turns a panic into an error, since no job's frame is there to catch a worker's.
 func (r *round) attempt(task int, room *scratch) (err error) {
 	defer func() {
 		if recovered := recover(); recovered != nil {
@@ -89,6 +89,6 @@ func (r *round) attempt(task int, room *scratch) (err error) {
 	if r.err.Load() != nil || r.ctx.Err() != nil {
 		return r.ctx.Err()
 	}
-	room.grids.reset()
+	room.grids.release(0)
 	return r.task(task, room)
 }

@@ -70,14 +70,15 @@ dist: build
 	@echo 'Wrote dist/$(RELEASE).tar.gz'
 
 # The built modules are committed, so only those who edit their source need wabt.
-FUSED := sed -f web/fuse.sed web/simd.wat | wat2wasm --enable-relaxed-simd -
+PLAIN := cat $(sort $(wildcard web/simd/*.wat)) | wat2wasm -
+FUSED := sed -f web/simd/fuse.sed $(sort $(wildcard web/simd/*.wat)) | wat2wasm --enable-relaxed-simd -
 
 simd:
-	wat2wasm web/simd.wat -o web/simd.wasm
+	$(PLAIN) -o web/simd.wasm
 	$(FUSED) -o web/fused.wasm
 
 check-simd:
-	wat2wasm web/simd.wat --output=- | cmp - web/simd.wasm
+	$(PLAIN) --output=- | cmp - web/simd.wasm
 	$(FUSED) --output=- | cmp - web/fused.wasm
 
 clean:

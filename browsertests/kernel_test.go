@@ -27,7 +27,7 @@ func TestKernelsUnderWasm(t *testing.T) {
 		})
 	}
 	t.Run("without", func(t *testing.T) {
-		if output := runKernelTests(t, tab, "simd.wat", "-test.v"); strings.Contains(output, "with vector routines") {
+		if output := runKernelTests(t, tab, "simd/bytes.wat", "-test.v"); strings.Contains(output, "with vector routines") {
 			t.Errorf("the SIMD module was used:\n%s", output)
 		}
 	})

@@ -1,5 +1,5 @@
 /**
- * Instantiates the Go program and links the SIMD kernels of simd.wat to it.
+ * Instantiates the Go program and links the SIMD kernels of simd/ to it.
  *
  * Go imports the kernels and the kernels import Go's memory, so Go is given
  * trampolines that find their targets later. Without SIMD, Go uses its own kernels.

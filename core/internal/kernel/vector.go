@@ -32,6 +32,12 @@ type routines struct {
 	exp      func(values *float32, n uintptr, most, scale float32, table *float32) float32 // floatStep
 	activate func(values *float32, n uintptr, activation, table *float32)                  // floatStep
 	multiply func(dst, x, y *float32, n uintptr, shift, factor float32)                    // floatStep
+
+	// These take one or more groups, whose size is in floatStep.
+	extremes func(dst *Extremes, values *float32, groups, size uintptr)
+	try      func(trials *Trial, values *float32, groups, size uintptr, low, high float32)
+	encode   func(dst *byte, values *float32, levels *Levels, groups, size uintptr, low, high float32)
+	measure  func(dst *Deviation, source *float32, encoded *byte, levels *Levels, groups, size uintptr, low, high float32)
 }
 
 const (

@@ -2,7 +2,7 @@ package kernel
 
 import "golang.org/x/sys/cpu"
 
-// Only the loops that lead a profile are in assembly: those of a merge, of the forward pass, and of transposing float32.
+// Only the loops that lead a profile are in assembly: those of a merge, of the forward pass, of quantizing, and of transposing float32.
 func machineRoutines() routines {
 	if !cpu.X86.HasAVX2 {
 		return routines{}
@@ -10,6 +10,7 @@ func machineRoutines() routines {
 	r := routines{lowRank: avxLowRank, add: avxAdd, dot: avxDot, audit: avxAudit}
 	r.widen[BF16], r.narrow[BF16] = avxWidenBF16, avxNarrowBF16
 	r.transpose[4], r.equalTransposed[4] = avxTranspose4, avxEqualTransposed4
+	r.extremes, r.try, r.encode, r.measure = avxExtremes, avxTry, avxEncode, avxMeasure
 	// These use F16C, which is older than AVX2.
 	r.widen[F16], r.narrow[F16] = avxWidenF16, avxNarrowF16
 	if cpu.X86.HasFMA {
@@ -38,3 +39,7 @@ func avxMost(values *float32, n uintptr) float32
 func avxExp(values *float32, n uintptr, most, scale float32, table *float32) float32
 func avxActivate(values *float32, n uintptr, activation, table *float32)
 func avxMultiply(dst, x, y *float32, n uintptr, shift, factor float32)
+func avxExtremes(dst *Extremes, values *float32, groups, size uintptr)
+func avxTry(trials *Trial, values *float32, groups, size uintptr, low, high float32)
+func avxEncode(dst *byte, values *float32, levels *Levels, groups, size uintptr, low, high float32)
+func avxMeasure(dst *Deviation, source *float32, encoded *byte, levels *Levels, groups, size uintptr, low, high float32)

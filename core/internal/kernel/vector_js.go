@@ -1,6 +1,6 @@
 package kernel
 
-// The module "simd" is web/simd.wat, linked by web/simd.js.
+// The module "simd" is built from web/simd/, and linked by web/simd.js.
 //
 // A call cannot be interrupted, so neither the stack nor the memory moves during one.
 func machineRoutines() routines {
@@ -25,6 +25,7 @@ func machineRoutines() routines {
 	r.addTiles, r.tile = simdAddTiles, tileShape{rows: 4, cols: 8}
 	r.dots[F32], r.dots[F16], r.dots[BF16] = simdDotsF32, simdDotsF16, simdDotsBF16
 	r.most, r.exp, r.activate, r.multiply = simdMost, simdExp, simdActivate, simdMultiply
+	r.extremes, r.try, r.encode, r.measure = simdExtremes, simdTry, simdEncode, simdMeasure
 	return r
 }
 
@@ -105,3 +106,15 @@ func simdActivate(values *float32, n uintptr, activation, table *float32)
 
 //go:wasmimport simd multiply
 func simdMultiply(dst, x, y *float32, n uintptr, shift, factor float32)
+
+//go:wasmimport simd extremes
+func simdExtremes(dst *Extremes, values *float32, groups, size uintptr)
+
+//go:wasmimport simd try
+func simdTry(trials *Trial, values *float32, groups, size uintptr, low, high float32)
+
+//go:wasmimport simd encode
+func simdEncode(dst *byte, values *float32, levels *Levels, groups, size uintptr, low, high float32)
+
+//go:wasmimport simd measure
+func simdMeasure(dst *Deviation, source *float32, encoded *byte, levels *Levels, groups, size uintptr, low, high float32)

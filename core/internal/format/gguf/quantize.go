@@ -1,0 +1,254 @@
+package gguf
+
+import (
+	"math"
+
+	"github.com/x448/float16"
+
+	"depickle/core/internal/kernel"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
+)
+
+// batch is how many weights are worked on at a time: few enough to stay in the cache.
+const batch = 4096
+
+// largestWeight is the largest float16, which is what a block stores its scale and offset in.
+const largestWeight = 65504
+
+// Quantize returns the blocks of a floating-point tensor whose rows are whole blocks. Like any tensor, they are computed when read.
+func (t Type) Quantize(source *tensor.Tensor) *tensor.Tensor {
+	l := layouts[t]
+	return source.Pack(int64(l.block), int64(l.bytes), func() func(dst, src []byte) error {
+		q, buffer := newQuantizer(t), make([]float32, batch)
+		return func(dst, src []byte) error {
+			if nan, inf := source.DType().NonFinite(src); nan+inf > 0 {
+				return diag.Errorf("non-finite", "The run had diverged: try an earlier checkpoint.", "it holds NaN or Inf, which %s cannot store", t)
+			}
+			return source.DType().Floats(src, buffer, func(weights []float32) error {
+				if !q.quantize(dst, weights) {
+					return diag.Errorf("overflow", "Do not quantize this model. Weights so large usually mean that the run had diverged.",
+						"it holds a value beyond ±%d, which %s cannot store", largestWeight, t)
+				}
+				dst = dst[len(weights)/l.block*l.bytes:]
+				return nil
+			})
+		}
+	})
+}
+
+// A quantizer chooses the levels of each group by trial: it rounds the group to several sets of
+// levels that the type can store, and keeps the set with the least squared error. Large weights
+// count up to three times as much in that error, since a model suffers more when they are off.
+type quantizer struct {
+	layout
+	method
+	extremes []kernel.Extremes
+	levels   []kernel.Levels
+	trials   []kernel.Trial
+	scales   []scales
+	encoded  []byte
+	plain    []kernel.Levels
+	least    []float64 // each group's error so far
+}
+
+// scales are the two float16 factors of a K-quant's block. A group's step is a whole multiple
+// of the first, and its offset one of the second.
+type scales struct{ step, offset float32 }
+
+// A method is what differs between the types.
+type method struct {
+	// propose sets the trials of one block, from the levels that would suit its groups.
+	propose func(trials []kernel.Trial, ideal []kernel.Levels) scales
+	pack    func(dst []byte, s scales, levels []kernel.Levels, encoded []byte)
+	// fixed has a code for each round of fitLevels: the one whose level stays put when the others are stretched.
+	fixed []float32
+}
+
+var methods = map[Type]method{
+	Q8_0: {propose: proposeHalves(3, 0), pack: packQ8_0},
+	Q5_0: {propose: proposeHalves(20, 0), pack: packQ5_0},
+	Q5_1: {propose: proposeHalves(10, 15.5), pack: packQ5_1},
+	Q4K:  {propose: proposeStepsAndOffsets(7.5), pack: packQ4K, fixed: []float32{0, 15}},
+	Q5K:  {propose: proposeStepsAndOffsets(15.5), pack: packQ5K, fixed: []float32{0}},
+	Q6K:  {propose: proposeSteps, pack: packQ6K, fixed: []float32{0}},
+}
+
+func newQuantizer(t Type) *quantizer {
+	l := layouts[t]
+	groups := batch / l.group
+	return &quantizer{
+		layout: l, method: methods[t], extremes: make([]kernel.Extremes, groups), levels: make([]kernel.Levels, groups),
+		trials: make([]kernel.Trial, groups), scales: make([]scales, batch/l.block), encoded: make([]byte, batch),
+		plain: make([]kernel.Levels, groups), least: make([]float64, groups),
+	}
+}
+
+// quantize packs at most a batch of finite weights. It reports false if one is beyond largestWeight.
+func (q *quantizer) quantize(dst []byte, weights []float32) bool {
+	groups, each := len(weights)/q.group, q.block/q.group
+	extremes, levels, trials := q.extremes[:groups], q.levels[:groups], q.trials[:groups]
+	kernel.FindExtremes(extremes, weights)
+	for g, e := range extremes {
+		peak := e.Greatest
+		if -e.Least > peak {
+			peak = e.Least
+		}
+		if peak > largestWeight || peak < -largestWeight {
+			return false
+		}
+		levels[g], trials[g].Floor = q.plainLevels(e, peak), peak*peak/2
+	}
+	q.fitLevels(levels, weights)
+	for b := range groups / each {
+		q.scales[b] = q.propose(trials[b*each:][:each], levels[b*each:][:each])
+	}
+	kernel.Try(trials, weights, q.codes)
+	for g := range trials {
+		t, best := &trials[g], 0
+		for c, squares := range &t.RR {
+			if squares < t.RR[best] {
+				best = c
+			}
+		}
+		levels[g] = kernel.Levels{Step: t.Step[best], Offset: t.Offset[best]}
+	}
+	kernel.Encode(q.encoded, weights, levels, q.codes)
+	for b := range groups / each {
+		q.pack(dst[b*q.bytes:][:q.bytes], q.scales[b], levels[b*each:][:each], q.encoded[b*q.block:][:q.block])
+	}
+	return true
+}
+
+// plainLevels reach just from one end of a group to the other. Signed codes have no offset, and
+// may have one more below zero than above, which goes to the weight of the largest magnitude.
+func (q *quantizer) plainLevels(e kernel.Extremes, peak float32) kernel.Levels {
+	if q.codes.Low < 0 {
+		return kernel.Levels{Step: peak / q.codes.Low}
+	}
+	if q.block > q.group && e.Least > 0 { // a K-quant's offset cannot be positive
+		e.Least = 0
+	}
+	return kernel.Levels{Step: (e.Greatest - e.Least) / q.codes.High, Offset: e.Least}
+}
+
+// fitLevels rounds each group to its plain levels, stretched in several ways. For the codes that each
+// way gives, it solves for the levels of least error, and keeps the best of those.
+func (q *quantizer) fitLevels(levels []kernel.Levels, weights []float32) {
+	trials, reach := q.trials[:len(levels)], max(q.codes.High, -q.codes.Low)
+	plain, least := q.plain[:len(levels)], q.least[:len(levels)]
+	copy(plain, levels)
+	for g := range least {
+		least[g] = math.Inf(1)
+	}
+	for _, fixed := range q.fixed {
+		for c, more := range stretches {
+			stretch := reach / (reach + more)
+			for g, l := range plain {
+				step := l.Step * stretch
+				trials[g].Step[c], trials[g].Offset[c] = step, l.Offset+(l.Step-step)*fixed
+			}
+		}
+		kernel.Try(trials, weights, q.codes)
+		for g := range trials {
+			for c := range kernel.Candidates {
+				if l, squares := leastSquares(&trials[g], c, q.codes.Low == 0); squares < least[g] {
+					levels[g], least[g] = l, squares
+				}
+			}
+		}
+	}
+}
+
+// stretches say how many more steps than its codes have a group is spread over.
+var stretches = [kernel.Candidates]float32{0, -0.3, 0.3, -0.6, 0.6, -0.9, 0.9, 1.2}
+
+// leastSquares returns the levels that best suit the codes of a candidate, and their error, which is NaN if all codes are 0.
+func leastSquares(t *kernel.Trial, c int, hasOffset bool) (kernel.Levels, float64) {
+	w, q, qq, r, qr := float64(t.W[c]), float64(t.Q[c]), float64(t.QQ[c]), float64(t.R[c]), float64(t.QR[c])
+	var shift float64
+	if determinant := w*qq - q*q; hasOffset && determinant > w*qq/(1<<16) { // or else all codes are equal
+		if shift = (qq*r - q*qr) / determinant; shift > -float64(t.Offset[c]) {
+			shift = -float64(t.Offset[c])
+		}
+	}
+	growth := (qr - q*shift) / qq
+	levels := kernel.Levels{Step: t.Step[c] + float32(growth), Offset: t.Offset[c] + float32(shift)}
+	return levels, float64(t.RR[c]) - growth*(qr-q*shift) - shift*(2*r-w*shift)
+}
+
+// proposeHalves is for the types whose block is one group. It proposes the float16 nearest to the
+// step, the next, and others that lie spacing units in the last place apart. The level of the code middle stays put.
+func proposeHalves(spacing int, middle float32) func([]kernel.Trial, []kernel.Levels) scales {
+	distances := [kernel.Candidates]int{0, 1, spacing, -spacing, 2 * spacing, -2 * spacing, 3 * spacing, 4 * spacing}
+	return func(trials []kernel.Trial, ideal []kernel.Levels) scales {
+		t, l := &trials[0], ideal[0]
+		bits := int(float16.Fromfloat32(l.Step).Bits())
+		for c, distance := range distances {
+			t.Step[c] = float16.Frombits(uint16(bits&0x8000 | max(bits&0x7fff+distance, 0))).Float32()
+		}
+		if middle > 0 {
+			for c, step := range &t.Step {
+				t.Offset[c] = float16.Fromfloat32(max(l.Offset+(t.Step[0]-step)*middle, -largestWeight)).Float32()
+			}
+		}
+		return scales{}
+	}
+}
+
+// proposeSteps is for Q6_K, whose steps are multiples from −128 to 127.
+func proposeSteps(trials []kernel.Trial, ideal []kernel.Levels) scales {
+	var largest float32
+	for _, l := range ideal {
+		if l.Step*l.Step > largest*largest {
+			largest = l.Step
+		}
+	}
+	s := scales{step: toScale(largest / -128)}
+	for g, l := range ideal {
+		below := multiple(l.Step, s.step)
+		for c := range kernel.Candidates {
+			trials[g].Step[c] = s.step * float32(min(max(below+c-3, -128), 127))
+		}
+	}
+	return s
+}
+
+// proposeStepsAndOffsets is for Q4_K and Q5_K, whose steps and offsets are multiples from 0 to 63. It proposes
+// four steps, each with the two offsets that best keep the level of the code middle in its place.
+func proposeStepsAndOffsets(middle float32) func([]kernel.Trial, []kernel.Levels) scales {
+	return func(trials []kernel.Trial, ideal []kernel.Levels) scales {
+		var s scales
+		for _, l := range ideal {
+			s.step, s.offset = max(s.step, l.Step), min(s.offset, l.Offset)
+		}
+		s = scales{toScale(s.step / 63), toScale(s.offset / 63)}
+		for g, l := range ideal {
+			t, below := &trials[g], multiple(l.Step, s.step)
+			for c := 0; c < kernel.Candidates; c += 2 {
+				step := s.step * float32(min(max(below+c/2-1, 0), 63))
+				offset := min(max(multiple(l.Offset+(l.Step-step)*middle, s.offset), 0), 62)
+				t.Step[c], t.Offset[c] = step, s.offset*float32(offset)
+				t.Step[c+1], t.Offset[c+1] = step, s.offset*float32(offset+1)
+			}
+		}
+		return s
+	}
+}
+
+// multiple returns x/unit rounded down, within ±256, and 0 if the unit is.
+func multiple(x, unit float32) int {
+	if unit == 0 {
+		return 0
+	}
+	return int(math.Floor(float64(min(max(x/unit, -256), 256))))
+}
+
+// toScale rounds to a float16. A subnormal one has so few digits that rounding it down would cut off the largest weights.
+func toScale(x float32) float32 {
+	half := float16.Fromfloat32(x)
+	if !half.IsNormal() && math.Abs(float64(half.Float32())) < math.Abs(float64(x)) {
+		half++
+	}
+	return half.Float32()
+}

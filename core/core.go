@@ -64,6 +64,7 @@ type Report struct {
 	Run   *Generation `json:"run,omitempty"`
 	Score *Score      `json:"score,omitempty"`
 
+	inputs []*checkpoint.Checkpoint
 	// afterWrite completes the report with what only writing shows.
 	afterWrite func(*Report)
 }
@@ -82,21 +83,23 @@ func WithProgress(ctx context.Context, listen func(Progress)) context.Context {
 	return tensor.WithProgress(ctx, listen)
 }
 
-// run gives every job the same frame: the findings of its inputs, those raised
-// while streaming, and an error in place of a panic.
+// run gives every job the same frame: the findings of its inputs, and an error in place of a panic.
 func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do func(context.Context, *Report) error) *Report {
-	r := &Report{Schema: 1, Job: job, Findings: []diag.Diagnostic{}}
-	for _, c := range inputs {
-		if c != nil {
-			r.Findings = append(r.Findings, c.Findings()...)
-		}
-	}
-	ctx, raised := diag.Collect(ctx)
+	r := &Report{Schema: 1, Job: job, Findings: findingsOf(inputs), inputs: inputs}
 	err := withoutPanic(func() error { return do(ctx, r) })
 	r.fail(err)
-	r.Findings = tidy(append(r.Findings, raised()...))
+	r.Findings = tidy(append(r.Findings, findingsOf(r.inputs)...)) // Reading their tensors may have added some.
 	r.Questions = diag.Questions(err, r.Findings)
 	return r
+}
+
+func findingsOf(inputs []*checkpoint.Checkpoint) (findings []diag.Diagnostic) {
+	for _, c := range inputs {
+		if c != nil {
+			findings = append(findings, c.Findings()...)
+		}
+	}
+	return findings
 }
 
 func withoutPanic(do func() error) (err error) {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/assemble"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
 )
@@ -16,7 +17,7 @@ func (c *Checkpoint) Candidates() (paths []string) {
 	if lead == nil {
 		return nil
 	}
-	wrappers, visits := lead.wrappers(), 20_000 // Containers can share their children.
+	wrappers, visits := lead.WrapperKeys(), 20_000 // Containers can share their children.
 	var search func(n Node, path string, depth int)
 	search = func(n Node, path string, depth int) {
 		switch visits--; {
@@ -34,7 +35,7 @@ func (c *Checkpoint) Candidates() (paths []string) {
 				if tree.Unwrap(child) == nil {
 					continue
 				}
-				if name := human.Clip(key.String(), 300); roleOfName(name) == RoleWeights {
+				if name := human.Clip(key.String(), 300); assemble.RoleOfName(name) == RoleWeights {
 					search(child, strings.TrimPrefix(path+"."+name, "."), depth+1)
 				}
 			}

@@ -5,7 +5,6 @@
 package checkpoint
 
 import (
-	"fmt"
 	"path"
 	"slices"
 	"sync"
@@ -17,6 +16,7 @@ import (
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // A Node is one value in a checkpoint: a number, text, a container, an inert
@@ -24,6 +24,9 @@ import (
 // Tensor, Class, Get, At, Len, Children and String. The zero Node is absent, and so
 // is all that is asked of it: root.Get("config", "n_head").Int().
 type Node = tree.Node
+
+// A Part is one file of tensors or pickled values, or a set of files read as one.
+type Part = assemble.Part
 
 // A Checkpoint is one model or training state, with the files that came along.
 type Checkpoint struct {
@@ -112,12 +115,12 @@ func (c *Checkpoint) Root() Node {
 
 func (c *Checkpoint) leaves() []tree.Leaf {
 	if len(c.Parts) == 1 {
-		return c.Parts[0].leaves
+		return c.Parts[0].Leaves
 	}
 	var leaves []tree.Leaf
 	for _, p := range c.Parts {
 		prefix := c.Prefix(p)
-		for _, leaf := range p.leaves {
+		for _, leaf := range p.Leaves {
 			leaf.Name = prefix + leaf.Name
 			leaves = append(leaves, leaf)
 		}
@@ -140,44 +143,44 @@ func named(leaves []tree.Leaf) []tensor.Named {
 func (c *Checkpoint) Globals() []diag.Global {
 	var globals []diag.Global
 	for _, p := range slices.Concat(c.Parts, c.strays) {
-		for _, global := range p.Globals {
-			global.Uses = slices.Clone(global.Uses)
-			for i := range global.Uses {
-				global.Uses[i].File = p.Name
-			}
-			globals = append(globals, global)
-		}
+		globals = append(globals, p.Globals...)
 	}
 	return pickle.Merge(globals)
 }
 
-// Findings lists what opening noticed, and what every job's user should know.
+// Findings lists what every job's user should know: what opening noticed, and what reading has so far.
 func (c *Checkpoint) Findings() []diag.Diagnostic {
 	findings := slices.Clone(c.findings)
 	for _, p := range c.strays {
-		if p != c.mistaken && p.isMissed() {
+		if p != c.mistaken && isMissed(p) {
 			missed := diag.FromError(diag.Warning, p.Name, p.Err)
 			missed.Code, missed.Message = "unused-file", missed.Message+" It is not used."
 			findings = append(findings, missed)
 		}
 	}
 	for _, p := range c.Parts {
-		findings = append(findings, p.Findings...)
-		var dangerous []string
-		for _, global := range p.Globals {
-			if assemble.IsDangerous(global) {
-				dangerous = append(dangerous, global.Name)
-			}
-		}
-		if len(dangerous) > 0 {
-			findings = append(findings, diag.Diagnostic{
-				Severity: diag.Error, Code: "dangerous-pickle", Path: p.Name,
-				Message: fmt.Sprintf("Loading this file in Python would reach %s. Nothing was run here.", human.List(dangerous, 5)),
-				Fix:     "Do not load it with weights_only=False unless you trust its author. Its tensors can be exported without running anything.",
-			})
-		}
+		findings = slices.Concat(findings, p.Faults, p.Findings, p.Noticed(), describeDangers(p))
 	}
 	return findings
+}
+
+// describeDangers names the very files whose pickles would run code, also in a set of them.
+func describeDangers(p *Part) []diag.Diagnostic {
+	var names, files []string
+	for _, global := range lists.Where(p.Globals, assemble.IsDangerous) {
+		names, files = append(names, global.Name), append(files, global.Files...)
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	slices.Sort(files)
+	where := p.Name
+	if files = slices.Compact(files); len(files) == 1 && len(p.Files) > 1 {
+		where = files[0]
+	}
+	return []diag.Diagnostic{diag.Faultf("dangerous-pickle",
+		"Do not load it with weights_only=False unless you trust its author. Its tensors can be exported without running anything.",
+		"Loading this file in Python would reach %s. Nothing was run here.", human.List(names, 5)).At(where)}
 }
 
 // Size returns the bytes of all the parts' files.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"depickle/core/internal/assemble"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
@@ -40,8 +41,8 @@ func (c *Checkpoint) optimizerTensorsIn(w *Weights) (count int) {
 	if w.Path != "" {
 		return 0
 	}
-	for _, leaf := range c.lead().leaves {
-		if roleOf(leaf) == RoleOptimizer {
+	for _, leaf := range c.lead().Leaves {
+		if assemble.RoleOf(leaf) == RoleOptimizer {
 			count++
 		}
 	}

@@ -2,8 +2,6 @@ package checkpoint
 
 import (
 	"fmt"
-	"path"
-	"strings"
 
 	"depickle/core/internal/assemble"
 	"depickle/internal/diag"
@@ -18,8 +16,8 @@ func (c *Checkpoint) explainCut() {
 	}
 	var weights int
 	var lost []string
-	for i, role := range c.Roles()[:len(c.Main.leaves)] {
-		if leaf := c.Main.leaves[i]; role == RoleWeights {
+	for i, role := range c.Roles()[:len(c.Main.Leaves)] {
+		if leaf := c.Main.Leaves[i]; role == RoleWeights {
 			weights++
 			if assemble.IsLost(leaf.Tensor) {
 				lost = append(lost, leaf.Name)
@@ -35,16 +33,6 @@ func (c *Checkpoint) explainCut() {
 			human.Int(weights-len(lost)), human.Int(weights), human.List(lost, 3))
 		fix = "If it is a download, get the file again. If the save was cut short, export what survives (--salvage)."
 	}
-	problem := &diag.Diagnostic{Code: "truncated", Message: "the file is truncated: it ends before its data does. " + survivors, Fix: fix}
-	c.Main.Err = assemble.AsCut(diag.Asking(fmt.Errorf("%s: %w", cutName(c.Main), problem), diag.Ask(option.Salvage)))
-}
-
-// cutName returns the name that the part's error starts with, which in a set is that of the file that is cut.
-func cutName(p *Part) string {
-	for _, file := range p.Files {
-		if name := path.Base(file.Name); strings.HasPrefix(p.Err.Error(), name+": ") {
-			return name
-		}
-	}
-	return p.Name
+	err := diag.Errorf("truncated", fix, "the file is truncated: it ends before its data does. %s", survivors)
+	c.Main.RestateCut(diag.Asking(err, diag.Ask(option.Salvage)))
 }

@@ -28,16 +28,16 @@ type folder struct {
 func (f *folder) isEmpty() bool { return len(f.weights)+len(f.state) == 0 }
 
 func sortParts(assembled *assemble.Folder) *folder {
-	f := &folder{name: assembled.Name, files: assembled.Files, doubts: partsOf(assembled.Strays), findings: assembled.Findings}
-	for _, p := range partsOf(assembled.Parts) {
-		if p.holdsWeights() {
+	f := &folder{name: assembled.Name, files: assembled.Files, doubts: assembled.Strays, findings: assembled.Findings}
+	for _, p := range assembled.Parts {
+		if p.HoldsWeights() {
 			f.weights = append(f.weights, p)
 		} else {
 			f.state = append(f.state, p)
 		}
 	}
 	// With no other weights about, "net_and_optimizer.pt" is judged by its content alone.
-	if i := slices.IndexFunc(f.state, (*Part).hasLayers); i >= 0 && len(f.weights) == 0 {
+	if i := slices.IndexFunc(f.state, (*Part).HasLayers); i >= 0 && len(f.weights) == 0 {
 		f.weights = append(f.weights, f.state[i])
 		f.state = slices.Delete(f.state, i, i+1)
 	}
@@ -45,7 +45,7 @@ func sortParts(assembled *assemble.Folder) *folder {
 }
 
 // isMissed reports whether the user would expect a file that is no checkpoint to have been used.
-func (p *Part) isMissed() bool {
+func isMissed(p *Part) bool {
 	switch diag.CodeOf(p.Err) {
 	case "unknown-format", "json", assemble.CodeTokenizer:
 		return false
@@ -58,7 +58,7 @@ func (p *Part) isMissed() bool {
 // checkpoints returns one checkpoint for each set of weights. All share the rest of the
 // folder. A training_state.pt with weights in it is both: a checkpoint, and the others' state.
 func (f *folder) checkpoints() (found []*Checkpoint) {
-	isNamedAsState := func(p *Part) bool { return roleOfName(p.Name) != RoleWeights }
+	isNamedAsState := func(p *Part) bool { return assemble.RoleOfName(p.Name) != RoleWeights }
 	both := slices.DeleteFunc(slices.Clone(f.weights), func(p *Part) bool { return !isNamedAsState(p) })
 	for _, main := range f.weights {
 		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files, strays: f.doubts}

@@ -195,12 +195,12 @@ func TestCopiesThatDifferAreReported(t *testing.T) {
 		return paths
 	}
 	c := openShards(t, shardFiles(t, "meshes/drifted"))
-	ctx, noticed := diag.Collect(t.Context())
-	if _, err := hashAll(ctx, c.Tensors()); err != nil {
+	opened := paths(c.Findings())
+	if _, err := hashAll(t.Context(), c.Tensors()); err != nil {
 		t.Fatal(err)
 	}
-	got := [][]string{paths(c.Findings()), paths(noticed())}
-	want := [][]string{{"copies-differ seed"}, {"copies-differ model.weight", "copies-differ model.running_mean"}}
+	got := [][]string{opened, paths(c.Main.Noticed())}
+	want := [][]string{{"ranks-differ model.weight", "copies-differ seed"}, {"copies-differ model.weight", "copies-differ model.running_mean"}}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("on opening, and on reading (-want +got):\n%s", diff)
 	}
@@ -256,8 +256,9 @@ func TestADangerousPieceIsReportedWhenRead(t *testing.T) {
 		hostile := strings.Replace(string(sound), "collections\nOrderedDict", "subprocess\ncheck_output", 1)
 		return strings.NewReplacer(string(sound), hostile, checksum(string(sound)), checksum(hostile)).Replace(data)
 	})
-	ctx, noticed := diag.Collect(t.Context())
-	if _, err := hashWeights(ctx, files); err != nil || len(noticed()) != 1 || !strings.Contains(noticed()[0].Message, "subprocess.check_output") {
+	c := openShards(t, files)
+	noticed := c.Findings
+	if _, err := hashAll(t.Context(), c.Tensors()); err != nil || len(noticed()) != 1 || !strings.Contains(noticed()[0].Message, "subprocess.check_output") {
 		t.Errorf("got %v, %v", noticed(), err)
 	}
 }

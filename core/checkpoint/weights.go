@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/assemble"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
@@ -20,21 +21,6 @@ type Weights struct {
 	// Optimizer and Other are the tensors that were not taken, under their whole paths.
 	Optimizer, Other []tensor.Named
 	Findings         []diag.Diagnostic
-}
-
-// wrapperKeys hold the weights of a training checkpoint. The first that has tensors wins.
-var wrapperKeys = []string{"state_dict", "model_state_dict", "model", "module"}
-
-// wrappers returns the wrapper keys under which the part has tensors. A module's
-// children are not wrappers, whatever they are called.
-func (p *Part) wrappers() (keys []string) {
-	for _, key := range wrapperKeys {
-		if inner := p.Root.Get(key); !tree.IsModule(p.Root) && tree.Unwrap(inner) != nil && inner.Kind() != tree.Tensor &&
-			slices.ContainsFunc(p.leaves, func(leaf tree.Leaf) bool { return strings.HasPrefix(leaf.Name, key+".") }) {
-			keys = append(keys, key)
-		}
-	}
-	return keys
 }
 
 // Err says why the checkpoint's weights cannot be used, or that there is no checkpoint.
@@ -68,8 +54,8 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 	switch {
 	case from != nil && from.Err != nil:
 		return nil, from.Err
-	case from != nil && len(from.wrappers()) > 0:
-		w.Path = c.Prefix(from) + from.wrappers()[0]
+	case from != nil && len(from.WrapperKeys()) > 0:
+		w.Path = c.Prefix(from) + from.WrapperKeys()[0]
 	case from == nil && path == "":
 		err := diag.Errorf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
 			"there are no weights here, only training state: %s", human.List(c.partNames(), 6))
@@ -108,7 +94,7 @@ func (c *Checkpoint) partNames() (names []string) {
 func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 	leaves, own := c.leaves(), 0
 	if c.lead() != nil {
-		own = len(c.lead().leaves)
+		own = len(c.lead().Leaves)
 	}
 	neighbours := c.namedAlike(w.Path)
 	below := func(i int) (string, bool) {
@@ -134,7 +120,7 @@ func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 		switch name, ok := below(i); {
 		case ok && (!leaf.Unsaved || !anySaved && w.Path != "" || isQuantized(leaf)):
 			w.Tensors = append(w.Tensors, tensor.Named{Name: name, Tensor: leaf.Tensor})
-		case roleOf(leaf) == RoleOptimizer:
+		case assemble.RoleOf(leaf) == RoleOptimizer:
 			w.Optimizer = append(w.Optimizer, leaf.Named)
 		default:
 			if w.Other = append(w.Other, leaf.Named); ok {
@@ -162,7 +148,7 @@ func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
 	cause := fmt.Sprintf("there are no tensors under %q", human.Clip(path, 200))
 	if path == "" {
 		cause = c.Name + " holds no tensors to use as weights"
-		if c.Main != nil && len(c.Main.leaves) == 0 && c.Main.Name != c.Name {
+		if c.Main != nil && len(c.Main.Leaves) == 0 && c.Main.Name != c.Name {
 			cause += ": " + c.Main.Name + " has none"
 		}
 	}

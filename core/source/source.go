@@ -17,6 +17,8 @@ type File struct {
 	Name string
 	Size int64
 	io.ReaderAt
+	// LeadsOutside marks a link that was found in a folder and points out of all that was given. It is never copied.
+	LeadsOutside bool
 }
 
 // Bytes returns a file that holds data.

@@ -12,12 +12,13 @@ const (
 
 // A Global is a class or function that a pickle names.
 type Global struct {
-	Name   string `json:"name"` // module.name, as the pickle spells it
-	Class  Class  `json:"class"`
-	Reason string `json:"reason,omitempty"` // why it is dangerous
-	Called bool   `json:"called"`           // otherwise it is only imported and passed around
-	Count  int    `json:"count"`            // of calls, or else of mentions
-	Uses   []Use  `json:"uses,omitempty"`   // the first few calls
+	Name   string   `json:"name"` // module.name, as the pickle spells it
+	Class  Class    `json:"class"`
+	Reason string   `json:"reason,omitempty"` // why it is dangerous
+	Called bool     `json:"called"`           // otherwise it is only imported and passed around
+	Count  int      `json:"count"`            // of calls, or else of mentions
+	Files  []string `json:"files,omitempty"`  // the first few that name it
+	Uses   []Use    `json:"uses,omitempty"`   // the first few calls
 }
 
 // A Use is one call that a pickle would make.

@@ -28,6 +28,7 @@ var assemblers = []func(context.Context, *Folder){
 	gatherZeRO,
 	gatherRanks,
 	joinMeta,
+	joinUnplacedSlices,
 	joinDisjoint, // the last to join, because it has the least to go by
 	noteRenamedSettings,
 }

@@ -2,13 +2,17 @@ package assemble
 
 import (
 	"errors"
+	"fmt"
 
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 )
 
 // A cutError is that of a file that is cut short after its list of tensors, so that some of them may survive.
-type cutError struct{ error }
+type cutError struct {
+	error
+	file string
+}
 
 func (e cutError) Unwrap() error { return e.error }
 
@@ -18,8 +22,11 @@ func IsCut(err error) bool {
 	return isCut
 }
 
-// AsCut marks an error as one that [IsCut] knows.
-func AsCut(err error) error { return cutError{err} }
+// RestateCut replaces the cause of a part's error that [IsCut] knows.
+func (p *Part) RestateCut(cause error) {
+	cut, _ := errors.AsType[cutError](p.Err)
+	p.Err = fmt.Errorf("%s: %w", cut.file, cutError{cause, cut.file})
+}
 
 // IsLost reports whether a tensor's bytes are not in the file: it ends before them, or its writer
 // was interrupted and closed the archive without them.

@@ -21,7 +21,7 @@ func isPieces(file source.File) bool { return path.Ext(file.Name) == ".distcp" }
 func openDistributed(ctx context.Context, f *Folder) {
 	files := f.Files
 	metadata := lists.Where(files, func(file source.File) bool {
-		return !isPieces(file) && !HasCheckpointName(file.Name) && IsMetadata(file)
+		return !isPieces(file) && !hasCheckpointName(file.Name) && isMetadataFile(file)
 	})
 	if len(metadata) == 0 && !slices.ContainsFunc(files, isPieces) {
 		return
@@ -40,7 +40,7 @@ func openDistributed(ctx context.Context, f *Folder) {
 			p.Files = append(p.Files, file)
 		}
 	}
-	p.Format, p.Globals, p.Findings = read.Format, read.Globals, read.Findings
+	p.Format, p.Globals, p.Findings, p.noticed = read.Format, p.attribute(read.Globals), read.Findings, &read.noticed
 	if p.Err == nil {
 		p.setRoot(read.Root)
 	}

@@ -36,7 +36,7 @@ func isIndex(file source.File) bool {
 	if !found || !strings.HasSuffix(file.Name, ".json") {
 		return false
 	}
-	if HasCheckpointName(weights) {
+	if hasCheckpointName(weights) {
 		return true
 	}
 	root, _ := tree.ReadJSON(file)

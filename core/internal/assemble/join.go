@@ -61,6 +61,7 @@ func (p *Part) join(ctx context.Context, shards []wanted, files []source.File) {
 	}
 	p.Globals = pickle.Merge(p.Globals)
 	p.setRoot(root)
+	p.scanRank()
 }
 
 func errMissingShards(names []string) error {
@@ -148,7 +149,7 @@ func openUnclaimed(ctx context.Context, extension string, shards []wanted, files
 	for _, file := range files {
 		name := originalName(file)
 		isShard := numbered.MatchString(name) || slices.ContainsFunc(shards, func(w wanted) bool { return w.name == name })
-		isOtherFormat := HasCheckpointName(name) && path.Ext(name) != extension
+		isOtherFormat := hasCheckpointName(name) && path.Ext(name) != extension
 		if isShard || isOtherFormat || slices.Contains(UsualNames, name) {
 			continue
 		}

@@ -26,6 +26,8 @@ const (
 // A browser adds a number to the name of a file that it has downloaded before.
 var metaRankName = regexp.MustCompile(`^consolidated\.(\d{1,3})(?: ?\(\d+\))?\.(?:pth|pt|safetensors)$`)
 
+var metaRank = regexp.MustCompile(`^consolidated\.(\d+)`)
+
 const (
 	metaEmbedding = "tok_embeddings.weight"
 	metaQueries   = "layers.0.attention.wq.weight"
@@ -139,7 +141,11 @@ func joinMetaRanks(ctx context.Context, members []*Part, example *Part, world in
 		}
 		root.Put(leaf.Name, joined)
 	}
-	if whole.fail(refuseRepeatedRank(ctx, ranks)); whole.Err == nil {
+	whole.fail(refuseRepeatedRank(ctx, ranks))
+	for _, p := range ranks {
+		whole.fail(p.checkSavedRank(metaRank))
+	}
+	if whole.Err == nil {
 		whole.setRoot(tree.Of(root))
 	}
 	return whole
@@ -161,7 +167,7 @@ func refuseRepeatedRank(ctx context.Context, ranks []*Part) error {
 	return nil
 }
 
-// orderRanks goes by the files' names. Nothing in a file says which rank it is.
+// orderRanks goes by the files' names.
 func orderRanks(members []*Part, world int64) ([]*Part, error) {
 	ranks := make([]*Part, world)
 	for _, p := range members {

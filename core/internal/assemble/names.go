@@ -4,10 +4,12 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"depickle/core/internal/tree"
 )
 
-// HasCheckpointName reports whether a file's name promises a checkpoint.
-func HasCheckpointName(name string) bool {
+// hasCheckpointName reports whether a file's name promises a checkpoint.
+func hasCheckpointName(name string) bool {
 	return slices.Contains([]string{".pt", ".pth", ".bin", ".ckpt", ".safetensors"}, strings.ToLower(path.Ext(name)))
 }
 
@@ -70,3 +72,50 @@ func RoleOfName(name string) Role {
 	}
 	return Weights
 }
+
+// wrapperKeys hold the weights of a training checkpoint. The first that has tensors wins.
+var wrapperKeys = []string{"state_dict", "model_state_dict", "model", "module"}
+
+// WrapperKeys returns the wrapper keys under which the part has tensors. A module's
+// children are not wrappers, whatever they are called.
+func (p *Part) WrapperKeys() (keys []string) {
+	for _, key := range wrapperKeys {
+		if inner := p.Root.Get(key); !tree.IsModule(p.Root) && tree.Unwrap(inner) != nil && inner.Kind() != tree.Tensor &&
+			slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return strings.HasPrefix(leaf.Name, key+".") }) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
+// HoldsWeights tells a model from the training state that lies beside it.
+func (p *Part) HoldsWeights() bool {
+	if RoleOfName(p.Name) != Weights {
+		return len(p.WrapperKeys()) > 0
+	}
+	// A loader takes a file of its own name even if that is empty, so no other file may stand in for it unnoticed.
+	if len(p.Leaves) == 0 && slices.Contains(UsualNames, p.Name) {
+		return true
+	}
+	return !p.Root.Exists() || p.Err != nil || slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return RoleOf(leaf) == Weights })
+}
+
+// HasLayers reports whether a tensor outside any training state is named as a layer's weight.
+func (p *Part) HasLayers() bool {
+	return slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return path.Ext(leaf.Name) == ".weight" && RoleOf(leaf) == Weights })
+}
+
+// RoleOf judges a tensor by its path alone.
+func RoleOf(leaf tree.Leaf) Role {
+	if leaf.Optimizer {
+		return Optimizer
+	}
+	role := RoleOfName(leaf.Name)
+	if role == Other && slices.Contains(layerTensors, path.Ext(leaf.Name)) { // down_sampler.conv.weight
+		return Weights
+	}
+	return role
+}
+
+// layerTensors end the names of a layer's tensors, whatever the layer is called.
+var layerTensors = []string{".weight", ".bias", ".running_mean", ".running_var", ".num_batches_tracked"}

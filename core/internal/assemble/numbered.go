@@ -32,7 +32,7 @@ func openNumbered(ctx context.Context, f *Folder) {
 }
 
 func isNumbered(file source.File) bool {
-	return HasCheckpointName(file.Name) && numbered.MatchString(originalName(file))
+	return hasCheckpointName(file.Name) && numbered.MatchString(originalName(file))
 }
 
 // siblingsOf lists the shards that one shard's name implies. Some writers count from 0.

@@ -13,7 +13,25 @@ import (
 // JoinRankFolders opens folders again as one where each holds some of a run's ranks and
 // none holds all: "run/rank_0" and "run/rank_1" become "run/rank_*".
 func JoinRankFolders(ctx context.Context, folders []*Folder) []*Folder {
-	return joinBy(ctx, joinBy(ctx, folders, (*Folder).withoutRank), (*Folder).withoutName)
+	folders = joinBy(ctx, joinBy(ctx, folders, (*Folder).withoutRank), (*Folder).withoutName)
+	sliced := lists.Where(folders, func(f *Folder) bool { return parallelRank.MatchString(path.Base(f.Name)) })
+	for _, group := range lists.GroupBy(sliced, func(f *Folder) string { return withoutParallelRank(f.Name) }) {
+		if len(group) > 1 {
+			reopenAsOne(ctx, withoutParallelRank(group[0].Name), group)
+		}
+	}
+	return lists.Where(folders, func(f *Folder) bool { return f.Name != "" })
+}
+
+// reopenAsOne puts the whole in place of the group's first folder, and empties the others.
+func reopenAsOne(ctx context.Context, name string, group []*Folder) {
+	var files []source.File
+	for _, f := range group {
+		files = append(files, f.given...)
+		*f = Folder{} // Its trees go before they are read again.
+	}
+	*group[0] = *Open(ctx, name, files)
+	group[0].dropNamesakes()
 }
 
 // joinBy joins the folders for which runName is the same, unless two hold the same rank.
@@ -21,20 +39,13 @@ func joinBy(ctx context.Context, folders []*Folder, runName func(*Folder) string
 	partial := lists.Where(folders, func(f *Folder) bool { return len(f.ranks()) > 0 })
 	for _, group := range lists.GroupBy(partial, runName) {
 		var ranks []int64
-		var files []source.File
 		for _, f := range group {
-			ranks, files = append(ranks, f.ranks()...), append(files, f.given...)
+			ranks = append(ranks, f.ranks()...)
 		}
 		slices.Sort(ranks)
-		if len(group) < 2 || len(slices.Compact(ranks)) < len(ranks) {
-			continue
+		if len(group) > 1 && len(slices.Compact(ranks)) == len(ranks) {
+			reopenAsOne(ctx, runName(group[0]), group)
 		}
-		name := runName(group[0])
-		for _, f := range group {
-			*f = Folder{} // Its trees go before they are read again.
-		}
-		*group[0] = *Open(ctx, name, files)
-		group[0].dropNamesakes()
 	}
 	return lists.Where(folders, func(f *Folder) bool { return f.Name != "" })
 }
@@ -54,7 +65,7 @@ func (f *Folder) ranks() (ranks []int64) {
 // withoutRank returns the path of one rank's folder with "*" for that rank.
 func (f *Folder) withoutRank() string {
 	if ranks := f.ranks(); len(ranks) == 1 {
-		return cmp.Or(Pattern(f.Name, ranks[0]), f.Name)
+		return cmp.Or(rankPattern(f.Name, ranks[0]), f.Name)
 	}
 	return f.Name
 }

@@ -6,7 +6,6 @@ import (
 	"path"
 	"regexp"
 	"slices"
-	"strings"
 
 	"depickle/core/internal/format/pickle"
 	"depickle/internal/checksums"
@@ -17,7 +16,7 @@ var digits = regexp.MustCompile(`\d+`)
 
 // scanRank comes right after a file is opened, because it frees most of a rank's tree.
 func (p *Part) scanRank() {
-	p.rank = Scan(p.Name, p.Root)
+	p.rank = scanRank(p.Name, p.Root)
 	if p.rank != nil {
 		p.Leaves = nil
 	}
@@ -27,13 +26,10 @@ func (p *Part) scanRank() {
 func gatherRanks(_ context.Context, f *Folder) {
 	dropRepeatedRanks(f)
 	parts := f.Parts
-	files := make([]RankFile, len(parts))
+	files := make([]rankInput, len(parts))
 	for i, p := range parts {
-		p.fail(RefuseSlices(p.Name, p.Metadata))
-		if strings.HasSuffix(p.Format, " shards") {
-			p.scanRank()
-		}
-		files[i] = RankFile{Name: p.Name, Rank: p.rank}
+		p.fail(refuseSlices(p.Name, p.Metadata))
+		files[i] = rankInput{Name: p.Name, Rank: p.rank}
 		if path.Dir(p.Files[0].Name) != f.Name { // Each rank has a folder.
 			files[i].Name = p.Files[0].Name
 		}
@@ -56,7 +52,8 @@ func gatherRanks(_ context.Context, f *Folder) {
 		}
 		whole.Globals, whole.Findings = pickle.Merge(whole.Globals), append(whole.Findings, set.Findings...)
 		whole.fail(set.Err)
-		if set.Err == nil {
+		whole.Faults, whole.noticed = append(whole.Faults, set.Faults...), set.Noticed
+		if set.Root.Exists() {
 			whole.setRoot(set.Root)
 		}
 		f.replace(unreadable)

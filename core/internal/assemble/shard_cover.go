@@ -1,13 +1,11 @@
 package assemble
 
 import (
-	"fmt"
 	"maps"
 	"slices"
 
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
-	"depickle/internal/lists"
 )
 
 const (
@@ -25,7 +23,7 @@ type piece struct {
 
 // assemble returns the tensor at path that the pieces make up. Pieces in the same
 // place are copies, of which the first is kept.
-func assemble(path string, dtype tensor.DType, shape tensor.Shape, pieces []piece) *tensor.Tensor {
+func assemble(path string, dtype tensor.DType, shape tensor.Shape, pieces []piece, log *readingLog) *tensor.Tensor {
 	if whole := tensor.Unreadable(dtype, shape, nil); whole.Err() != nil {
 		return whole
 	}
@@ -34,11 +32,10 @@ func assemble(path string, dtype tensor.DType, shape tensor.Shape, pieces []piec
 			return tensor.Unreadable(dtype, shape, err)
 		}
 	}
-	filled := lists.Where(pieces, func(p piece) bool { return p.Tensor.Elements() > 0 })
-	places := lists.GroupBy(filled, func(p piece) string { return fmt.Sprint(p.Offset, p.Tensor.Shape()) })
+	places := byPlace(pieces)
 	distinct := make([]tensor.Piece, len(places))
 	for i, copies := range places {
-		distinct[i] = tensor.Piece{Offset: copies[0].Offset, Tensor: firstCopy(path, copies)}
+		distinct[i] = tensor.Piece{Offset: copies[0].Offset, Tensor: firstCopy(path, copies, log)}
 	}
 	if err := proveCover(shape, distinct); err != nil {
 		return tensor.Unreadable(dtype, shape, err)

@@ -27,17 +27,18 @@ const fixFolder = "Give the whole folder that torch.distributed.checkpoint wrote
 // DistributedFormat names the format in reports.
 const DistributedFormat = "distributed checkpoint"
 
-// IsMetadata reports whether a file is the index of a distributed checkpoint.
-func IsMetadata(file source.File) bool {
+// isMetadataFile reports whether a file is the index of a distributed checkpoint.
+func isMetadataFile(file source.File) bool {
 	head := make([]byte, min(file.Size, 80))
 	return file.Fill(head, 0) == nil && bytes.HasPrefix(head, []byte{0x80}) && bytes.Contains(head, []byte("torch.distributed.checkpoint.metadata"))
 }
 
-// A DistributedFolder is an open distributed checkpoint.
-type DistributedFolder struct {
+// A distributedFolder is an open distributed checkpoint.
+type distributedFolder struct {
 	torch.File
 	Used map[string]bool // the base names of the files that its metadata refers to
 
+	noticed readingLog
 	files   map[string]source.File
 	missing map[string]bool
 	unread  int64 // a bound on the bytes of pickled values still to be read
@@ -45,8 +46,8 @@ type DistributedFolder struct {
 
 // openDistributedFolder opens a distributed checkpoint from its metadata, or from that of each
 // rank, and the files beside it. It reads the values that are not tensors, and no piece of a tensor.
-func openDistributedFolder(ctx context.Context, metadata, files []source.File) (*DistributedFolder, error) {
-	f := &DistributedFolder{Used: map[string]bool{}, files: map[string]source.File{}, missing: map[string]bool{}}
+func openDistributedFolder(ctx context.Context, metadata, files []source.File) (*distributedFolder, error) {
+	f := &distributedFolder{Used: map[string]bool{}, files: map[string]source.File{}, missing: map[string]bool{}}
 	f.Format = DistributedFormat
 	for _, file := range files {
 		f.files[path.Base(file.Name)] = file
@@ -88,7 +89,7 @@ func errMissing(names ...string) error {
 }
 
 // value returns the tensor or other value that the entries of one name describe.
-func (f *DistributedFolder) value(ctx context.Context, entries []entry) (tree.Node, error) {
+func (f *distributedFolder) value(ctx context.Context, entries []entry) (tree.Node, error) {
 	first := entries[0]
 	var pieces []piece
 	for _, e := range entries {
@@ -111,13 +112,13 @@ func (f *DistributedFolder) value(ctx context.Context, entries []entry) (tree.No
 	}
 	whole := tensor.Unreadable(first.dtype, first.shape, first.fault)
 	if first.fault == nil {
-		whole = assemble(first.name, first.dtype, first.shape, pieces)
+		whole = assemble(first.name, first.dtype, first.shape, pieces, &f.noticed)
 	}
 	return tree.Of(whole), nil
 }
 
 // section returns the stretch of a file that holds a chunk, which is a whole torch zip.
-func (f *DistributedFolder) section(c chunk) (source.File, error) {
+func (f *distributedFolder) section(c chunk) (source.File, error) {
 	file, ok := f.files[path.Clean(c.file)]
 	switch {
 	case !ok:
@@ -132,7 +133,7 @@ func (f *DistributedFolder) section(c chunk) (source.File, error) {
 }
 
 // piece opens its zip only when it is read: a large run has hundreds of thousands.
-func (f *DistributedFolder) piece(dtype tensor.DType, c chunk) *tensor.Tensor {
+func (f *distributedFolder) piece(dtype tensor.DType, c chunk) *tensor.Tensor {
 	section, err := f.section(c)
 	if err == nil && c.size.Elements() > 0 && c.length == dtype.Bytes(c.size.Elements()) {
 		err = diag.Errorf("unsupported-shards", fixInTorch, "its pieces were written in the safetensors serialization format, which the metadata does not locate")
@@ -150,11 +151,8 @@ func (f *DistributedFolder) piece(dtype tensor.DType, c chunk) *tensor.Tensor {
 			return nil, diag.Errorf("bad-pieces", fixOneSave, "the metadata promises a %s piece of shape %s, but there is %s", dtype, c.size, tree.Repr(read.Root, 80))
 		}
 		if i := slices.IndexFunc(read.Globals, func(g diag.Global) bool { return g.Class == diag.Dangerous }); i >= 0 {
-			diag.Raise(ctx, diag.Diagnostic{
-				Severity: diag.Error, Code: "dangerous-pickle", Path: c.file,
-				Message: fmt.Sprintf("The pickle around a piece of a tensor would reach %s. Nothing was run here.", read.Globals[i].Name),
-				Fix:     "PyTorch does not write that, so do not load this checkpoint in Python.",
-			})
+			f.noticed.add(diag.Faultf("dangerous-pickle", "PyTorch does not write that, so do not load this checkpoint in Python.",
+				"The pickle around a piece of a tensor would reach %s. Nothing was run here.", read.Globals[i].Name).At(c.file))
 		}
 		return stored.Open(ctx)
 	})
@@ -162,7 +160,7 @@ func (f *DistributedFolder) piece(dtype tensor.DType, c chunk) *tensor.Tensor {
 
 // pickled reads a value that is no tensor. One that cannot be read stays in the
 // tree as unreadable bytes, so that no job overlooks it.
-func (f *DistributedFolder) pickled(ctx context.Context, c chunk) (tree.Node, error) {
+func (f *distributedFolder) pickled(ctx context.Context, c chunk) (tree.Node, error) {
 	section, err := f.section(c)
 	if err == nil {
 		f.unread -= c.length

@@ -25,15 +25,15 @@ var (
 		"it is a flat parameter of FSDP: one rank's slice of several weights, without their names and shapes")
 )
 
-// A rankFile is a Rank in its place among the files that are gathered.
+// A rankFile is a rankState in its place among the files that are gathered.
 type rankFile struct {
-	*Rank
+	*rankState
 	Name  string
 	index int
 }
 
-// A Rank is the file of one rank, with what its distributed tensors say about the run.
-type Rank struct {
+// A rankState is the file of one rank, with what its distributed tensors say about the run.
+type rankState struct {
 	name      string
 	root      tree.Node
 	err       error
@@ -54,7 +54,7 @@ func torchClass(n tree.Node) string {
 }
 
 // readLocal returns nil for anything but a distributed tensor.
-func (r *Rank) readLocal(n tree.Node) *local {
+func (r *rankState) readLocal(n tree.Node) *local {
 	switch t := n.Tensor(); {
 	case n.Kind() == tree.Object && torchClass(n) == "DTensor":
 		return r.readDTensor(n)
@@ -67,7 +67,7 @@ func (r *Rank) readLocal(n tree.Node) *local {
 }
 
 // learn notes which rank wrote the file, and which others belong to its run.
-func (r *Rank) learn(rank int64, world []int64) {
+func (r *rankState) learn(rank int64, world []int64) {
 	if r.rank == unknownRank {
 		r.rank = rank
 	}
@@ -79,7 +79,7 @@ func (r *Rank) learn(rank int64, world []int64) {
 	}
 }
 
-func (r *Rank) mesh(n tree.Node) *mesh {
+func (r *rankState) mesh(n tree.Node) *mesh {
 	m, ok := r.meshes[tree.Unwrap(n)]
 	if !ok {
 		if m = readMesh(n, 0); m != nil {
@@ -92,7 +92,7 @@ func (r *Rank) mesh(n tree.Node) *mesh {
 	return m
 }
 
-func (r *Rank) readDTensor(n tree.Node) *local {
+func (r *rankState) readDTensor(n tree.Node) *local {
 	args, spec := tree.Unwrap(n).Args, n.Get("_spec")
 	dtype, known := torch.DType(pickle.Arg(args, 1))
 	l := &local{dtype: dtype, shape: ints(pickle.Arg(args, 2), maxDimensions)}
@@ -153,7 +153,7 @@ func readPlacements(spec tree.Node, meshShape tensor.Shape, dimensions int) ([]p
 }
 
 // readShardedTensor reads the forerunner of DTensor, whose state is (local shards, metadata, process group, ...).
-func (r *Rank) readShardedTensor(n tree.Node) *local {
+func (r *rankState) readShardedTensor(n tree.Node) *local {
 	state := tree.Unwrap(n).State
 	l := &local{dtype: n.Tensor().DType(), shape: n.Tensor().Shape()}
 	shards, group := state.At(0), state.At(2)

@@ -1,6 +1,8 @@
 package assemble
 
 import (
+	"cmp"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -18,8 +20,10 @@ type held struct {
 
 // A merger walks the trees of all ranks in step, and builds the tree of the whole.
 type merger struct {
-	incomplete error // makes every distributed tensor unreadable
-	findings   []diag.Diagnostic
+	incomplete       error // makes every distributed tensor unreadable
+	mixed            error // the ranks are at different steps
+	findings, faults []diag.Diagnostic
+	noticed          readingLog
 
 	merged   map[*tree.Container]result[held, tree.Node] // keeps cycles and shared values as they are
 	gathered map[any]result[any, *tensor.Tensor]         // keeps tied tensors tied
@@ -74,11 +78,41 @@ func (l *local) all() []tensor.Piece {
 // compare warns if the ranks disagree about a value.
 func (m *merger) compare(nodes []held, path string, spell func(tree.Node) string) {
 	const mostWarnings = 10
+	first := nodes[0]
 	for _, other := range nodes[1:] {
-		if len(m.findings) < mostWarnings && other.node != nodes[0].node && spell(other.node) != spell(nodes[0].node) {
-			m.findings = append(m.findings, copiesDiffer(path, nodes[0].file.Name, other.file.Name))
-			return
+		if other.node == first.node || spell(other.node) == spell(first.node) {
+			continue
 		}
+		if m.mixed == nil && countsSteps(path) && first.node.IsSet() && other.node.IsSet() {
+			m.mixed = mixedSaves(first.file.Name, first.node.String(), other.file.Name, other.node.String())
+		} else if len(m.findings) < mostWarnings {
+			m.findings = append(m.findings, copiesDiffer(path, first.file.Name, other.file.Name))
+		}
+		return
+	}
+}
+
+var (
+	stepCounter = regexp.MustCompile(`(^|[._])(steps?|iter|iteration|iter_num|epoch|num_updates)$`)
+	ownToRank   = regexp.MustCompile(`data|sampler|rng`)
+)
+
+// countsSteps reports whether the ranks of one save have to agree on the value at this path.
+func countsSteps(path string) bool {
+	return stepCounter.MatchString(path) && !ownToRank.MatchString(path)
+}
+
+// compareCopies holds the checksums of a step counter's or a weight's copies against each other, which costs no read.
+func (m *merger) compareCopies(path string, pieces []piece) {
+	first, other, differ := differingCopies(pieces)
+	switch {
+	case !differ:
+	case countsSteps(path):
+		m.mixed = cmp.Or(m.mixed, diag.Errorf("mixed-saves", fixOneSave,
+			"the files are from different saves: %s and %s are at different steps (%s)", first, other, path))
+	case len(m.faults) == 0 && (strings.HasSuffix(path, ".weight") || strings.HasSuffix(path, ".bias")):
+		m.faults = append(m.faults, diag.Faultf("ranks-differ", fixOneSave+" If the ranks trained apart, no one model is in these files.",
+			"%s and %s hold different values of this weight, which the ranks of one save have in common.", first, other).At(path))
 	}
 }
 
@@ -193,7 +227,8 @@ func (m *merger) tensor(nodes []held, path string) *tensor.Tensor {
 	}
 	key := identity[min(2, len(identity)-1)]
 	if done, ok := m.gathered[key]; !ok || !slices.Equal(done.from, identity) || len(pieces) == 0 {
-		m.gathered[key] = result[any, *tensor.Tensor]{identity, assemble(path, whole.dtype, whole.shape, pieces)}
+		m.compareCopies(path, pieces)
+		m.gathered[key] = result[any, *tensor.Tensor]{identity, assemble(path, whole.dtype, whole.shape, pieces, &m.noticed)}
 	}
 	return m.gathered[key].out
 }

@@ -16,40 +16,38 @@ import (
 	"depickle/internal/lists"
 )
 
-// This file gathers the tensors that a distributed run saved in pieces: files
-// of DTensors that each rank wrote with torch.save, and the folders of
-// torch.distributed.checkpoint.
-//
+// This file gathers the files of DTensors or ShardedTensors that each rank wrote with torch.save.
 // Only recorded placements decide where a piece goes. A tensor that cannot be
 // rebuilt exactly is listed under its full shape, and is unreadable.
 
-// A RankFile is one that torch.save wrote, with the distributed tensors that it holds.
-type RankFile struct {
+// A rankInput is one that torch.save wrote, with the distributed tensors that it holds.
+type rankInput struct {
 	Name string
-	Rank *Rank // nil if it holds none
+	Rank *rankState // nil if it holds none
 }
 
-// A RankSet is the files that the ranks wrote with one call each, gathered into one tree.
-type RankSet struct {
-	Name     string  // "model_rank_*.pt", if the names follow a pattern
-	Members  []int   // indices of its files, by rank
-	Ranks    []int64 // as far as they are known
-	Complete bool
-	Root     tree.Node
-	Findings []diag.Diagnostic
-	Err      error
+// A rankSet is the files that the ranks wrote with one call each, gathered into one tree.
+type rankSet struct {
+	Name             string  // "model_rank_*.pt", if the names follow a pattern
+	Members          []int   // indices of its files, by rank
+	Ranks            []int64 // as far as they are known
+	Complete         bool
+	Root             tree.Node
+	Findings, Faults []diag.Diagnostic
+	Noticed          *readingLog
+	Err              error
 }
 
 // gatherRankFiles finds the files that hold distributed tensors, and gathers those that belong together.
-func gatherRankFiles(files []RankFile) (sets []RankSet) {
+func gatherRankFiles(files []rankInput) (sets []rankSet) {
 	var ranks []*rankFile
 	for i, file := range files {
 		switch {
 		case file.Rank == nil:
 		case file.Rank.err != nil:
-			sets = append(sets, RankSet{Name: file.Name, Members: []int{i}, Err: file.Rank.err})
+			sets = append(sets, rankSet{Name: file.Name, Members: []int{i}, Err: file.Rank.err})
 		default:
-			ranks = append(ranks, &rankFile{Name: file.Name, index: i, Rank: file.Rank})
+			ranks = append(ranks, &rankFile{Name: file.Name, index: i, rankState: file.Rank})
 		}
 	}
 	for _, members := range group(ranks) {
@@ -58,10 +56,10 @@ func gatherRankFiles(files []RankFile) (sets []RankSet) {
 	return sets
 }
 
-// Scan reads the distributed tensors of a file's tree, and returns nil if there are none.
+// scanRank reads the distributed tensors of a file's tree, and returns nil if there are none.
 // It empties their objects, whose descriptions are most of what hundreds of ranks would keep in memory.
-func Scan(name string, root tree.Node) *Rank {
-	r := &Rank{
+func scanRank(name string, root tree.Node) *rankState {
+	r := &rankState{
 		name: name, root: root, rank: unknownRank, world: map[int64]bool{},
 		locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
 	}
@@ -93,7 +91,7 @@ func isFlatName(key string) bool { return strings.HasSuffix("."+clip(key), "."+f
 func clip(path string) string { return path[max(len(path)-400, 0):] }
 
 // scan reads the distributed tensors below n. Place is a hash of the path to n.
-func (r *Rank) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
+func (r *rankState) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
 	c := tree.Unwrap(n)
 	if c == nil || seen[c] {
 		return nil
@@ -124,8 +122,8 @@ func (r *Rank) scan(n tree.Node, place uint64, depth int, seen map[*tree.Contain
 
 var rankDigits = regexp.MustCompile(`\d+`)
 
-// Pattern returns a name with a "*" for the rank, or "" if the name does not hold the rank.
-func Pattern(name string, rank int64) string {
+// rankPattern returns a name with a "*" for the rank, or "" if the name does not hold the rank.
+func rankPattern(name string, rank int64) string {
 	for _, at := range slices.Backward(rankDigits.FindAllStringIndex(name, -1)) {
 		if number, err := strconv.ParseInt(name[at[0]:at[1]], 10, 64); err == nil && number == rank {
 			return name[:at[0]] + "*" + name[at[1]:]
@@ -134,7 +132,7 @@ func Pattern(name string, rank int64) string {
 	return ""
 }
 
-func (f *rankFile) pattern() string { return Pattern(f.Name, f.rank) }
+func (f *rankFile) pattern() string { return rankPattern(f.Name, f.rank) }
 
 // sharedPattern returns the pattern that all the files follow, or "".
 func sharedPattern(files []*rankFile) string {
@@ -177,9 +175,9 @@ func repeated(files []*rankFile) []*rankFile {
 	return nil
 }
 
-func gatherSet(files []*rankFile) RankSet {
+func gatherSet(files []*rankFile) rankSet {
 	slices.SortStableFunc(files, func(a, b *rankFile) int { return cmp.Compare(uint64(a.rank), uint64(b.rank)) }) // unknown ranks last
-	set := RankSet{Name: files[0].Name}
+	set := rankSet{Name: files[0].Name}
 	if len(files) > 1 {
 		set.Name = cmp.Or(sharedPattern(files), set.Name)
 	}
@@ -191,16 +189,18 @@ func gatherSet(files []*rankFile) RankSet {
 		}
 	}
 	m := newMerger(incomplete(files))
-	set.Root, set.Err = m.merge(roots, "", 0)
-	set.Complete = m.incomplete == nil
+	if root, err := m.merge(roots, "", 0); err != nil {
+		set.Err = err
+	} else {
+		set.Root, set.Err = root, m.mixed
+	}
+	set.Complete, set.Faults, set.Noticed = m.incomplete == nil, m.faults, &m.noticed
 	if !set.Complete {
 		set.Findings = append(set.Findings, diag.FromError(diag.Error, set.Name, m.incomplete))
 	}
 	if patterns := lists.GroupBy(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, func(f *rankFile) bool { return f.pattern() == "" }) {
-		set.Findings = append(set.Findings, diag.Diagnostic{
-			Severity: diag.Warning, Code: "mixed-saves", Path: set.Name, Basis: diag.Heuristic, Fix: fixOneSave,
-			Message: fmt.Sprintf("%s and %s fit together, but their names suggest different saves.", patterns[0][0].Name, patterns[1][0].Name),
-		})
+		set.Faults = append(set.Faults, diag.Faultf("mixed-saves", fixOneSave, "%s and %s fit together, but their names suggest different saves.",
+			patterns[0][0].Name, patterns[1][0].Name).At(set.Name).By(diag.Heuristic))
 	}
 	set.Findings = append(set.Findings, m.findings...)
 	return set

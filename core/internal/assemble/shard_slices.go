@@ -11,10 +11,10 @@ var (
 	innerOffset = regexp.MustCompile(`"saved_offsets":\s*\[[0,\s]*[1-9]`)
 )
 
-// RefuseSlices recognises a safetensors file in which HuggingFaceStorageWriter saved one rank's
+// refuseSlices recognises a safetensors file in which HuggingFaceStorageWriter saved one rank's
 // slices as if they were whole tensors. It records no full shapes, so a missing rank could go unseen.
 // Only the name gives away the first rank, whose offsets are all zero.
-func RefuseSlices(name string, metadata map[string]string) error {
+func refuseSlices(name string, metadata map[string]string) error {
 	offsets, ok := metadata["DCP_SHARDING_INFO"]
 	if !ok || !rankPrefix.MatchString(name) && !innerOffset.MatchString(offsets) {
 		return nil

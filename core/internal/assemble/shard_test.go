@@ -43,7 +43,7 @@ func dtensor(shape, mesh, placements tree.Node, held ...byte) tree.Node {
 	return n
 }
 
-func saved(name string, root tree.Node) RankFile { return RankFile{name, Scan(name, root)} }
+func saved(name string, root tree.Node) rankInput { return rankInput{name, scanRank(name, root)} }
 
 var rows = object("Shard", "dim", 0)
 
@@ -69,7 +69,7 @@ func TestMeshesOfOlderVersions(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			var files []RankFile
+			var files []rankInput
 			for _, rank := range []int{2, 0, 3, 1} {
 				held := [][]byte{{1, 2}, {3, 4}, {5}, {}}[rank]
 				files = append(files, saved(fmt.Sprint("file", len(files)), dict("w", dtensor(tuple(5), meshOf(rank), tuple(rows), held...))))
@@ -111,14 +111,14 @@ func TestHostileDTensorsAreUnreadable(t *testing.T) {
 		"short shard":         dtensor(two, one, tuple(rows), 1),
 		"own shard order":     ordered,
 	} {
-		if got := gatherRankFiles([]RankFile{saved("f", n)})[0].Root.Tensor(); got == nil || got.Err() == nil {
+		if got := gatherRankFiles([]rankInput{saved("f", n)})[0].Root.Tensor(); got == nil || got.Err() == nil {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
 }
 
 func TestCyclesAndSharedValuesSurviveGathering(t *testing.T) {
-	var files []RankFile
+	var files []rankInput
 	for rank := range 2 {
 		w := dtensor(tuple(2), line(2, rank), tuple(rows), 1)
 		tied := dtensor(tuple(2), line(2, rank), tuple(rows))

@@ -24,9 +24,12 @@ func openEach(ctx context.Context, f *Folder) {
 			return
 		}
 		switch p, recognised := openFile(ctx, file); {
-		case recognised && (p.Err == nil || HasCheckpointName(p.Name) || f.Name == Loose && IsCut(p.Err)), p.isBrokenCheckpoint(f.Name == Loose):
+		case recognised && (p.Err == nil || hasCheckpointName(p.Name) || f.Name == Loose && IsCut(p.Err)), p.isBrokenCheckpoint(f.Name == Loose):
 			p.scanRank()
 			f.Parts = append(f.Parts, p)
+		case file.LeadsOutside:
+			f.Findings = append(f.Findings, diag.Warnf("link-outside", "If it belongs to this model, give its path too, or put a copy in its place.",
+				"It is a link that leads out of the folder, so it is neither read nor carried over.").At(file.Name))
 		case IsBrokenTokenizer(p.Name, p.Err):
 			f.Strays = append(f.Strays, p)
 		default:
@@ -50,19 +53,34 @@ func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) 
 	case torch.IsLegacy(head):
 		read, err = torch.ReadLegacy(file)
 	default:
-		p.Globals, err = nameWrongFile(file, head)
+		read.Globals, err = nameWrongFile(file, head)
+		p.Globals = p.attribute(read.Globals)
 		p.fail(err)
 		return p, false
 	}
 	p.setContent(read, err)
+	if p.Err == nil {
+		p.noteZeroTail(ctx, read.Tail)
+	}
 	return p, true
+}
+
+// attribute marks the globals as those of this file, which they stay when it becomes one of a set.
+func (p *Part) attribute(globals []diag.Global) []diag.Global {
+	for i, global := range globals {
+		globals[i].Files = []string{p.Name}
+		for j := range global.Uses {
+			global.Uses[j].File = p.Name
+		}
+	}
+	return globals
 }
 
 // setContent takes over what a reader returned.
 func (p *Part) setContent(read torch.File, err error) {
-	p.Format, p.Globals, p.Findings = read.Format, read.Globals, read.Findings
+	p.Format, p.savedAs, p.Globals, p.Findings = read.Format, read.SavedAs, p.attribute(read.Globals), read.Findings
 	if errors.Is(err, pickle.ErrTruncated) && read.Root.Exists() {
-		err = AsCut(err)
+		err = cutError{err, p.Name}
 	}
 	p.fail(err)
 	if err == nil || IsCut(err) {
@@ -83,7 +101,7 @@ func readSafetensors(file source.File) (torch.File, map[string]string, error) {
 	for _, t := range content.Tensors {
 		root.Put(t.Name, t.Tensor)
 	}
-	return torch.File{Format: "safetensors", Root: tree.Of(root)}, content.Metadata, err
+	return torch.File{Format: "safetensors", Root: tree.Of(root), Tail: content.Tensors}, content.Metadata, err
 }
 
 // isBrokenCheckpoint tells a failed download, which has to be reported, from a
@@ -92,7 +110,7 @@ func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
 	if slices.ContainsFunc(p.Globals, IsDangerous) {
 		return true
 	}
-	if !HasCheckpointName(p.Name) || diag.CodeOf(p.Err) == CodeTokenizer {
+	if code := diag.CodeOf(p.Err); !hasCheckpointName(p.Name) || code == CodeTokenizer || code == CodeFlatExport {
 		return false
 	}
 	return givenByName || !errors.Is(p.Err, ErrUnknown) || path.Ext(p.Name) != ".bin" ||

@@ -2,6 +2,7 @@ package assemble
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"regexp"
 	"slices"
@@ -23,6 +24,14 @@ const (
 // CodeTokenizer is the code of the error of a file that holds a tokenizer.
 const CodeTokenizer = "tokenizer-file"
 
+// CodeFlatExport is that of the bare floats that llama2.c and llm.c write beside their checkpoints, for their programs in C.
+const CodeFlatExport = "flat-export"
+
+const (
+	causeLlama2C  = "this is a model in llama2.c's own .bin format, not a PyTorch checkpoint"
+	fixFlatExport = "Open the checkpoint that it was exported from, which the training script calls ckpt.pt."
+)
+
 // wrongFiles are what people hold in place of a checkpoint, by how they start.
 // Their patterns see each byte as one character.
 var wrongFiles = []struct{ pattern, code, cause, fix string }{
@@ -32,6 +41,9 @@ var wrongFiles = []struct{ pattern, code, cause, fix string }{
 	{`(?is)^(\x{ef}\x{bb}\x{bf})?\s*(<!--.*?-->\s*)?<(!doctype|html|head|body|meta|title|script|\?xml|error|h1|div)`, "html",
 		"this is an HTML web page, probably an error or a sign-in page that was saved under the model's name", fixDownload},
 	{`^(GGUF|lmgg|fmgg|tjgg)`, "gguf", "this is a GGUF (llama.cpp) model, not a PyTorch checkpoint", "It holds no pickle. Open it with llama.cpp's tools."},
+	{`^24ka[\x01\x02]\x00{3}`, CodeFlatExport, causeLlama2C, fixFlatExport},
+	{`^\x{c6}\x{d7}\x34\x01`, CodeFlatExport, "this is a model in llm.c's own .bin format, not a PyTorch checkpoint",
+		"Convert it with llm.c's export_hf.py, or open the checkpoint that it was exported from."},
 	{`^\x{89}HDF\r\n`, "keras", "this is an HDF5 file, as Keras and TensorFlow write, not a PyTorch checkpoint", "Open it with Keras or h5py."},
 	{`(?s)^\x08[\x01-\x14][\x12\x1a\x22\x28\x32\x3a\x42]`, "onnx", "this is an ONNX model, not a PyTorch checkpoint", "Open it with onnx or Netron."},
 	{`(?s)^....TFL3`, "tflite", "this is a TensorFlow Lite model, not a PyTorch checkpoint", "Open it with LiteRT or Netron."},
@@ -87,6 +99,9 @@ func nameWrongFile(file source.File, head []byte) ([]diag.Global, error) {
 	if slices.ContainsFunc(globals, IsDangerous) {
 		return globals, errPlainPickle
 	}
+	if isLlama2CExport(head, file.Size) {
+		return nil, diag.Errorf(CodeFlatExport, fixFlatExport, causeLlama2C)
+	}
 	characters := make([]rune, min(len(head), 512))
 	for i := range characters {
 		characters[i] = rune(head[i])
@@ -96,6 +111,19 @@ func nameWrongFile(file source.File, head []byte) ([]diag.Global, error) {
 		return nil, diag.Errorf(wrongFiles[i].code, wrongFiles[i].fix, "%s", wrongFiles[i].cause)
 	}
 	return globals, err
+}
+
+// isLlama2CExport knows the first version of llama2.c's format, which has no magic number,
+// by the size that the seven numbers at its start add up to.
+func isLlama2CExport(head []byte, size int64) bool {
+	var h struct{ Dim, Hidden, Layers, Heads, KVHeads, Vocabulary, Context int32 }
+	if _, err := binary.Decode(head, binary.LittleEndian, &h); err != nil || h.Heads <= 0 || h.Dim <= 0 {
+		return false
+	}
+	dim, headSize := int64(h.Dim), int64(h.Dim/h.Heads)
+	layer := 2*dim + 2*dim*dim + 2*dim*headSize*int64(h.KVHeads) + 3*dim*int64(h.Hidden)
+	embeddings := max(int64(h.Vocabulary), -2*int64(h.Vocabulary)) * dim // The sign says that the head is not tied.
+	return size == int64(binary.Size(h))+4*(embeddings+int64(h.Layers)*layer+dim+headSize*int64(h.Context))
 }
 
 // readPlainPickle tries any file, because torch.load runs whatever parses as a

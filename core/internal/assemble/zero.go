@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"slices"
 
+	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
+	"depickle/internal/lists"
 )
 
 // This file gathers what DeepSpeed saves in stages 1 to 3 of ZeRO. Each rank holds a stretch of
@@ -29,52 +31,54 @@ const (
 	UnplacedKey = "unplaced"
 )
 
-// A ZeROFile is one that [IsModel] or [IsOptimizer] accepts. Without a root, Err says why.
-type ZeROFile struct {
-	Name string
-	Root tree.Node
-	Err  error
+// gatherZeRO replaces the files of a DeepSpeed save by two parts. The model's is the first rank's file, with the
+// weights under "module". The optimizer's is a state dict that is keyed by the parameters' names.
+// A file that is there alone stays as it is, so that it can be looked into.
+func gatherZeRO(ctx context.Context, f *Folder) {
+	members := lists.Where(f.Parts, func(p *Part) bool { return IsZeROModel(p.Name) || IsZeROOptimizer(p.Name) })
+	if len(members) < 2 {
+		return
+	}
+	r := newZeRORun(members)
+	model, optimizer := joinZeROFiles(ModelPart, r.models), joinZeROFiles(ZeROOptimizerPart, r.optimizers)
+	if len(r.models) == 1 {
+		model.Name = r.models[0].Name
+	}
+	format, module := ZeROFormat, tree.Of(nil)
+	var state tree.Node
+	err := refuseParallelism(members)
+	hasCopy := err == nil && r.stage < 3 // Stage 3 has placeholders in place of a copy of the weights.
+	if err == nil {
+		format += fmt.Sprintf("-%d", r.stage)
+		module, state, err = r.gather(ctx)
+	}
+	if !hasCopy {
+		model.fail(err)
+	} else if len(r.models) > 0 {
+		module = r.models[0].Root.Get("module")
+	}
+	// The weights of stage 3 lie in the optimizer's files, so the limit on a tree's size goes by all of them.
+	size := model.Size() + optimizer.Size()
+	model.setRootWithin(withModule(r.models, module), size)
+	optimizer.setRootWithin(state, size)
+	optimizer.fail(err)
+	model.Format, optimizer.Format = format, format
+	if !hasCopy {
+		model.Faults = append(model.Faults, r.faults...)
+	}
+	optimizer.Faults, optimizer.noticed = append(optimizer.Faults, r.faults...), &r.noticed
+	halves := lists.Where([]*Part{model, optimizer}, func(p *Part) bool { return len(p.Files) > 0 })
+	halves[0].Findings = append(halves[0].Findings, r.findings...)
+	f.replace(members, halves...)
 }
 
-// A ZeROHalf is the model's files or the optimizer's, as one tree.
-type ZeROHalf struct {
-	Root tree.Node
-	Err  error
-}
-
-// A ZeROSave is what one call of save_checkpoint wrote. The model is the first rank's file, with the weights
-// under "module". The optimizer is a state dict that is keyed by the parameters' names.
-type ZeROSave struct {
-	Format           string
-	Model, Optimizer ZeROHalf
-	Findings         []diag.Diagnostic
-}
-
-// gatherZeROSave reads headers and step counters only.
-func gatherZeROSave(ctx context.Context, files []ZeROFile) ZeROSave {
-	models, optimizers := sortFiles(files)
-	save := ZeROSave{Format: ZeROFormat}
-	if len(models) > 0 {
-		save.Model = ZeROHalf{models[0].Root, models[0].Err}
+func joinZeROFiles(name string, files []zeroRankFile) *Part {
+	whole := &Part{Name: name}
+	for _, file := range files {
+		whole.include(file.Part)
 	}
-	if err := refuseParallelism(files); err != nil {
-		save.Model, save.Optimizer.Err = ZeROHalf{withModule(models, tree.Of(nil)), err}, err
-		return save
-	}
-	r := &run{models: models, optimizers: optimizers, stage: stageOf(models, optimizers)}
-	save.Format += fmt.Sprintf("-%d", r.stage)
-	var module tree.Node
-	module, save.Optimizer.Root, save.Optimizer.Err = r.gather(ctx)
-	save.Findings = r.findings
-	switch {
-	case save.Optimizer.Err == nil && r.stage == 3:
-		save.Model.Root = withModule(models, module)
-	case save.Optimizer.Err == nil:
-		save.Model.Root = withModule(models, save.Model.Root.Get("module"))
-	case r.stage == 3: // Its files hold placeholders where the others have a copy of the weights.
-		save.Model = ZeROHalf{withModule(models, tree.Of(nil)), save.Optimizer.Err}
-	}
-	return save
+	whole.Globals = pickle.Merge(whole.Globals)
+	return whole
 }
 
 // bookkeeping is of use only for gathering. The fragments would pass for a second model.
@@ -96,26 +100,32 @@ func withModule(models []zeroRankFile, module tree.Node) tree.Node {
 	return tree.Of(root)
 }
 
-// A run is the files of one save, each list in the order of the ranks.
-type run struct {
+// A zeroRun is the files of one save, each list in the order of the ranks.
+type zeroRun struct {
 	stage              int64
 	models, optimizers []zeroRankFile
 	groups             []zeroGroup
-	findings           []diag.Diagnostic
+	findings, faults   []diag.Diagnostic
+	noticed            readingLog
 }
 
-func (r *run) gather(ctx context.Context) (weights, optimizer tree.Node, err error) {
-	if err := r.checkRanks(); err != nil {
-		return weights, optimizer, err
+// gather reads headers, step counters and a few weights of each rank. Beside an error the weights are None.
+func (r *zeroRun) gather(ctx context.Context) (weights, optimizer tree.Node, err error) {
+	if err = r.checkRanks(); err == nil {
+		r.groups, err = r.readGroups()
 	}
-	if r.groups, err = r.readGroups(); err != nil {
-		return weights, optimizer, err
+	if err == nil {
+		weights, err = r.weights()
 	}
-	if weights, err = r.weights(); err != nil {
-		return weights, optimizer, err
+	if err == nil {
+		optimizer, err = r.optimizer(ctx, weights)
 	}
-	optimizer, err = r.optimizer(ctx, weights)
-	return weights, optimizer, err
+	if err != nil {
+		return tree.Of(nil), tree.Node{}, err
+	}
+	r.noteRepeatedStretches()
+	r.sampleAgainstCopy(ctx)
+	return weights, optimizer, nil
 }
 
 // stageOf goes by the files' names and structure, since DeepSpeed's optimizer for bfloat16 records no stage.

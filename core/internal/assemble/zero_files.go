@@ -13,7 +13,7 @@ import (
 	"depickle/internal/human"
 )
 
-// Nothing in a file says which rank wrote it, so the names have to. A browser may have numbered a download.
+// The names say which rank wrote a file. A browser may have numbered a download.
 var (
 	modelName     = regexp.MustCompile(`(mp_rank_\d+_|^layer_\d+(-model_\d+)?-)model_states( ?\(\d+\))?\.pt$`)
 	optimizerName = regexp.MustCompile(`(zero_pp|^expp)_rank_\d+_mp_rank_\d+_?optim_states( ?\(\d+\))?\.pt$`)
@@ -33,46 +33,48 @@ func IsZeROPartition(root tree.Node) bool {
 }
 
 type zeroRankFile struct {
-	ZeROFile
+	*Part
 	rank   int
 	ranked bool // the name has a rank, which a model's has only in stage 3
 }
 
 func (f zeroRankFile) partition() tree.Node { return f.Root.Get("optimizer_state_dict") }
 
-func sortFiles(files []ZeROFile) (models, optimizers []zeroRankFile) {
-	for _, file := range files {
-		f := zeroRankFile{ZeROFile: file}
-		if match := dataRank.FindStringSubmatch(file.Name); match != nil {
+func newZeRORun(files []*Part) *zeroRun {
+	r := new(zeroRun)
+	for _, p := range files {
+		f := zeroRankFile{Part: p}
+		if match := dataRank.FindStringSubmatch(p.Name); match != nil {
 			f.rank, _ = strconv.Atoi(match[1]) // One that overflows is the largest int, and so out of range.
 			f.ranked = true
 		}
-		if IsZeROModel(file.Name) {
-			models = append(models, f)
+		if IsZeROModel(p.Name) {
+			r.models = append(r.models, f)
 		} else {
-			optimizers = append(optimizers, f)
+			r.optimizers = append(r.optimizers, f)
 		}
 	}
 	byRank := func(a, b zeroRankFile) int { return cmp.Compare(a.rank, b.rank) }
-	slices.SortStableFunc(models, byRank)
-	slices.SortStableFunc(optimizers, byRank)
-	return models, optimizers
+	slices.SortStableFunc(r.models, byRank)
+	slices.SortStableFunc(r.optimizers, byRank)
+	r.stage = stageOf(r.models, r.optimizers)
+	return r
 }
 
 // parallelisms cut the model itself, in ways that only its code knows.
 var parallelisms = []struct {
 	name  string
-	shows func(ZeROFile) bool
+	shows func(*Part) bool
 }{
-	{"expert", func(f ZeROFile) bool {
+	{"expert", func(f *Part) bool {
 		return strings.Contains(f.Name, "expert_") || strings.HasPrefix(f.Name, "expp_") || f.Root.Get("num_experts").Kind() == tree.List ||
 			f.Root.Get("ds_autoep_layers").Len() > 0 || f.Root.Get("optimizer_state_dict", "ds_zero_partition_groups").IsSet()
 	}},
-	{"pipeline", func(f ZeROFile) bool {
+	{"pipeline", func(f *Part) bool {
 		return strings.HasPrefix(f.Name, "layer_") || f.Root.Get("module").Kind() == tree.None ||
 			several(f.Root.Get("checkpoint_parallel_dimensions", "pp_degree"))
 	}},
-	{"tensor", func(f ZeROFile) bool {
+	{"tensor", func(f *Part) bool {
 		return modelRank.MatchString(f.Name) || several(f.Root.Get("mp_world_size")) ||
 			several(f.Root.Get("checkpoint_parallel_dimensions", "tp_degree"))
 	}},
@@ -83,7 +85,7 @@ func several(n tree.Node) bool {
 	return count > 1
 }
 
-func refuseParallelism(files []ZeROFile) error {
+func refuseParallelism(files []*Part) error {
 	for _, kind := range parallelisms {
 		if slices.ContainsFunc(files, kind.shows) {
 			return diag.Errorf("model-parallel", "Merge the files with DeepSpeed's ds_to_universal.py, or with the tools of the trainer.",
@@ -96,7 +98,7 @@ func refuseParallelism(files []ZeROFile) error {
 const mostRanks = 1 << 16
 
 // ranks returns how many there were, by the optimizer's record or else the model's.
-func (r *run) ranks() (int, error) {
+func (r *zeroRun) ranks() (int, error) {
 	recorded := r.models[0].Root.Get("dp_world_size")
 	if len(r.optimizers) > 0 && r.optimizers[0].Err == nil {
 		recorded = r.optimizers[0].partition().Get("partition_count")
@@ -113,7 +115,7 @@ func (r *run) ranks() (int, error) {
 const fixMissing = "Give the whole folder. With several nodes, each may have written its ranks' files to a disk of its own."
 
 // checkRanks makes sure that each list has every rank once, and that all files are readable.
-func (r *run) checkRanks() error {
+func (r *zeroRun) checkRanks() error {
 	for _, file := range slices.Concat(r.models, r.optimizers) {
 		if file.Err != nil {
 			return file.Err
@@ -136,6 +138,11 @@ func (r *run) checkRanks() error {
 	if err := checkEachOnce(r.models, ranks, r.modelFile); err != nil {
 		return err
 	}
+	for _, file := range slices.Concat(r.models, r.optimizers) {
+		if err := file.checkSavedRank(dataRank); err != nil {
+			return err
+		}
+	}
 	for _, file := range r.models {
 		if first, own := r.models[0].Root.Get("global_steps"), file.Root.Get("global_steps"); first.String() != own.String() {
 			return mixedSaves(r.models[0].Name, first.String(), file.Name, own.String())
@@ -144,14 +151,14 @@ func (r *run) checkRanks() error {
 	return nil
 }
 
-func (r *run) modelFile(rank int) string {
+func (r *zeroRun) modelFile(rank int) string {
 	if r.stage < 3 {
 		return "mp_rank_00_model_states.pt"
 	}
 	return fmt.Sprintf("zero_pp_rank_%d_mp_rank_00_model_states.pt", rank)
 }
 
-func (r *run) optimizerFile(rank int) string {
+func (r *zeroRun) optimizerFile(rank int) string {
 	prefix := "*"
 	if len(r.optimizers) > 0 {
 		prefix, _, _ = strings.Cut(r.optimizers[0].Name, "zero_pp_rank_")
@@ -188,4 +195,27 @@ func mixedSaves(first, firstStep, other, otherStep string) error {
 	return diag.Errorf("mixed-saves", "Give the files of one save.",
 		"the files are from different saves: %s is at step %s and %s at step %s",
 		first, human.Clip(firstStep, 40), other, human.Clip(otherStep, 40))
+}
+
+// noteRepeatedStretches notices one rank's file under two names where the archives do not record their names.
+func (r *zeroRun) noteRepeatedStretches() {
+	seen := map[string]string{}
+	for rank, file := range r.optimizers {
+		var sums []uint32
+		for _, g := range r.groups {
+			if stretch := g.master[rank]; stretch.Elements() > 0 {
+				sums = append(sums, stretch.Checksum())
+			}
+		}
+		if len(sums) == 0 || slices.Contains(sums, 0) {
+			continue
+		}
+		key := fmt.Sprint(sums)
+		if twin, isRepeated := seen[key]; isRepeated {
+			r.faults = append(r.faults, diag.Faultf("repeated-rank", "Get each rank's own file.",
+				"%s and %s hold the same share of the weights, as one rank's file under two names does.", twin, file.Name))
+			break
+		}
+		seen[key] = file.Name
+	}
 }

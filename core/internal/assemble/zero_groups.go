@@ -1,8 +1,6 @@
 package assemble
 
 import (
-	"context"
-	"io"
 	"strings"
 
 	"depickle/core/internal/tensor"
@@ -21,7 +19,7 @@ type zeroGroup struct {
 	params   []param
 	cutsEach bool  // stage 3
 	stretch  int64 // the elements of one rank, with padding
-	elements int64 // of all its parameters
+	elements int64 // of all its parameters, and of the gaps that align them
 	master   []*tensor.Tensor
 }
 
@@ -36,7 +34,7 @@ func divideUp(a, b int64) int64 { return (a + b - 1) / b }
 // mostElements keeps sums of sizes far from overflowing.
 const mostElements = 1 << 50
 
-func (r *run) readGroups() ([]zeroGroup, error) {
+func (r *zeroRun) readGroups() ([]zeroGroup, error) {
 	listed, ranks := r.models[0].Root.Get("param_shapes"), int64(len(r.optimizers))
 	if listed.Kind() != tree.List {
 		return nil, notUnderstood("%s has no list of param_shapes, which DeepSpeed writes since 0.6", r.models[0].Name)
@@ -50,13 +48,20 @@ func (r *run) readGroups() ([]zeroGroup, error) {
 	for i := range groups {
 		g := &groups[i]
 		g.cutsEach = r.stage == 3
+		// DeepSpeed may align the parameters, and then lists the elements of padding after each.
+		gaps := r.optimizers[0].partition().Get("param_alignment_paddings").At(i)
 		for key, size := range listed.At(i).Children() {
 			shape, ok := shapeOf(size)
 			if !ok || seen[key.String()] || g.elements > mostElements {
 				return nil, notUnderstood("the entry of %s in param_shapes is repeated or no shape", human.Clip(key.String(), 200))
 			}
 			seen[key.String()] = true
+			gap, isCount := gaps.At(len(g.params)).Int()
+			if gaps.IsSet() && (!isCount || gap < 0 || gap > mostElements || gap > 0 && g.cutsEach) {
+				return nil, notUnderstood("param_alignment_paddings does not fit %s", human.Clip(key.String(), 200))
+			}
 			g.add(key.String(), shape, ranks)
+			g.elements += gap
 		}
 		for _, file := range r.optimizers {
 			g.master = append(g.master, file.partition().Get(flatKeys[r.stage]).At(i).Tensor())
@@ -106,32 +111,35 @@ func (g *zeroGroup) misfit(stretches []*tensor.Tensor) int {
 	return -1
 }
 
-func (r *run) explainMisfit(file zeroRankFile, group int) error {
+func (r *zeroRun) explainMisfit(file zeroRankFile, group int) error {
 	if device, _ := file.Root.Get("ds_config", "zero_optimization", "offload_optimizer", "device").Text(); device == "nvme" {
 		return notUnderstood("the run offloaded its optimizer to NVMe, whose files have a format of their own")
 	}
 	return notUnderstood("group %d in %s has another size than the shapes in %s add up to", group, file.Name, r.models[0].Name)
 }
 
+// share returns where a rank's piece of a parameter starts in the parameter and in the rank's stretch, and its length.
+func (g *zeroGroup) share(p param, rank, ranks int) (from, place, count int64) {
+	// The rank has room for length elements, which start at origin in the parameter.
+	length, elements := g.stretch, p.shape.Elements()
+	origin := int64(rank)*length - p.start
+	if g.cutsEach {
+		length, place = divideUp(elements, int64(ranks)), p.start
+		origin = int64(rank) * length
+	}
+	from = max(origin, 0)
+	return from, place + from - origin, min(origin+length, elements) - from
+}
+
 // gather returns one parameter's share of the stretches, which have to fit the group.
 // Its pieces are worked out when it is read, so that memory does not grow with ranks times parameters.
 func (g *zeroGroup) gather(p param, stretches []*tensor.Tensor) *tensor.Tensor {
-	dtype, elements := stretches[0].DType(), p.shape.Elements()
-	return tensor.New(dtype, p.shape, func(ctx context.Context) (io.ReadCloser, error) {
-		var pieces []tensor.Piece
+	return tensor.GatherFlat(stretches[0].DType(), p.shape, func() (pieces []tensor.Piece) {
 		for rank, stretch := range stretches {
-			// The rank has room for length elements, which start at origin in the parameter and at place in its stretch.
-			length, place := g.stretch, int64(0)
-			origin := int64(rank)*length - p.start
-			if g.cutsEach {
-				length, place = divideUp(elements, int64(len(stretches))), p.start
-				origin = int64(rank) * length
-			}
-			from, to := max(origin, 0), min(origin+length, elements)
-			if from < to {
-				pieces = append(pieces, tensor.Piece{Offset: []int64{from}, Tensor: stretch.Span(place+from-origin, to-from)})
+			if from, place, count := g.share(p, rank, len(stretches)); count > 0 {
+				pieces = append(pieces, tensor.Piece{Offset: []int64{from}, Tensor: stretch.Span(place, count)})
 			}
 		}
-		return tensor.Gather(dtype, tensor.Shape{elements}, pieces).Open(ctx)
+		return pieces
 	})
 }

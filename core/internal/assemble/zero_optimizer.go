@@ -14,11 +14,6 @@ import (
 	"depickle/internal/human"
 )
 
-var stateNotPlaced = diag.Template{
-	Code: "state-not-placed", Severity: diag.Info, Basis: diag.NotChecked,
-	Message: "Some of the optimizer's state is not one value for each weight, and is not judged: %s.",
-}
-
 // An inner is the optimizer that one rank wraps. It takes each group's stretch for one parameter.
 type inner struct {
 	states   []tree.Node // of each group
@@ -26,7 +21,7 @@ type inner struct {
 	step     tree.Node   // of an elastic checkpoint, whose optimizer counts by group
 }
 
-func (r *run) innerOf(file zeroRankFile) (_ inner, understood bool) {
+func (r *zeroRun) innerOf(file zeroRankFile) (_ inner, understood bool) {
 	partition := file.partition()
 	saved := cmp.Or(partition.Get("base_optimizer_state"), partition.Get("optimizer_state_dict"))
 	in := inner{step: partition.Get("base_optimizer_state_step")}
@@ -59,7 +54,7 @@ func (in inner) stepOf(group int) tree.Node {
 
 // optimizer returns a state dict that is keyed by name. If the ranks keep theirs in an
 // unknown way, or it was stripped to save space, there are only the master weights.
-func (r *run) optimizer(ctx context.Context, master tree.Node) (tree.Node, error) {
+func (r *zeroRun) optimizer(ctx context.Context, master tree.Node) (tree.Node, error) {
 	root := tree.NewDict()
 	inners := make([]inner, len(r.optimizers))
 	understood := true
@@ -84,7 +79,7 @@ func (r *run) optimizer(ctx context.Context, master tree.Node) (tree.Node, error
 }
 
 // checkSteps holds the ranks' counters against each other, which is all that tells two saves of one run apart.
-func (r *run) checkSteps(ctx context.Context, inners []inner) error {
+func (r *zeroRun) checkSteps(ctx context.Context, inners []inner) error {
 	if len(r.groups) == 0 {
 		return nil
 	}
@@ -109,7 +104,7 @@ func (r *run) checkSteps(ctx context.Context, inners []inner) error {
 // mostKeys is more than any optimizer keeps for a parameter.
 const mostKeys = 32
 
-func (r *run) putState(root *tree.Container, inners []inner) {
+func (r *zeroRun) putState(root *tree.Container, inners []inner) {
 	states, unplaced := tree.NewDict(), tree.NewDict()
 	var unplacedKeys []string
 	for i, g := range r.groups {
@@ -142,7 +137,8 @@ func (r *run) putState(root *tree.Container, inners []inner) {
 	if len(unplacedKeys) > 0 {
 		root.Put(UnplacedKey, unplaced)
 		slices.Sort(unplacedKeys)
-		r.findings = append(r.findings, stateNotPlaced.At(r.optimizers[0].Name, human.List(slices.Compact(unplacedKeys), 6)))
+		r.findings = append(r.findings, diag.Infof("state-not-placed", "", "Some of the optimizer's state is not one value for each weight, and is not judged: %s.",
+			human.List(slices.Compact(unplacedKeys), 6)).At(r.optimizers[0].Name).By(diag.NotChecked))
 	}
 }
 
@@ -180,7 +176,7 @@ func byRank(stretches []*tensor.Tensor) *tree.Container {
 }
 
 // paramGroups lists names in place of ids. Stage 3 cuts a large group into several, which become one again.
-func (r *run) paramGroups(in inner) tree.Node {
+func (r *zeroRun) paramGroups(in inner) tree.Node {
 	groups := &tree.Container{Kind: tree.List}
 	var names *tree.Container
 	for i, g := range r.groups {

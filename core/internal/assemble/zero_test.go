@@ -58,19 +58,17 @@ func renamed(files []source.File, pairs ...string) (kept []source.File) {
 	return kept
 }
 
-// fingerprints reads the tensors, and returns the codes of what that raised too.
-func fingerprints(t *testing.T, tensors []tensor.Named) (prints map[string]fixture.Fingerprint, raised []string) {
+func fingerprints(t *testing.T, tensors []tensor.Named) map[string]fixture.Fingerprint {
 	t.Helper()
-	ctx, findings := diag.Collect(t.Context())
-	prints = map[string]fixture.Fingerprint{}
+	prints := map[string]fixture.Fingerprint{}
 	for _, named := range tensors {
-		hash, err := named.SHA256(ctx)
+		hash, err := named.SHA256(t.Context())
 		if err != nil {
 			t.Fatalf("%s: %v", named.Name, err)
 		}
 		prints[named.Name] = fixture.Fingerprint{DType: string(named.DType()), Shape: named.Shape(), SHA256: hash}
 	}
-	return prints, codes(findings())
+	return prints
 }
 
 func codes(findings []diag.Diagnostic) (codes []string) {
@@ -106,14 +104,15 @@ func TestWeightsAndMomentsAreThoseOfTheRunningEngine(t *testing.T) {
 				maps.DeleteFunc(want.Master, func(name string, _ fixture.Fingerprint) bool { return !strings.Contains(name, "lora_") })
 			}
 			opened := open(t, fixture.Files(t, c.Paths()...))
-			master, raised := fingerprints(t, masterOf(t, opened))
+			master, optimizer := fingerprints(t, masterOf(t, opened)), opened.Part(assemble.ZeROOptimizerPart)
+			raised := codes(slices.Concat(optimizer.Faults, optimizer.Noticed()))
 			var state []tensor.Named
 			for _, named := range opened.Part(assemble.ZeROOptimizerPart).Tensors() {
 				if name, ok := strings.CutPrefix(named.Name, "state."); ok && !strings.HasSuffix(name, ".step") {
 					state = append(state, tensor.Named{Name: name, Tensor: named.Tensor})
 				}
 			}
-			moments, _ := fingerprints(t, state)
+			moments := fingerprints(t, state)
 			fixture.Holds(t, "master", master, want.Master)
 			fixture.Holds(t, "moments", moments, want.Moments)
 			if len(master) != len(want.Master) || len(moments) != len(want.Moments) || raised != nil {
@@ -216,10 +215,50 @@ func entriesOf(tb testing.TB, file []byte) map[string][]byte {
 	return entries
 }
 
-func TestSwappedRanksDoNotMatchTheCopy(t *testing.T) {
-	swapped := renamed(filesOf(t, "stage-1-bf16-optimizer"), "pp_rank_0", "pp_rank_1", "pp_rank_1", "pp_rank_0")
-	if _, raised := fingerprints(t, masterOf(t, open(t, swapped))); !slices.Equal(raised, []string{"master-differs"}) {
-		t.Errorf("got %v", raised)
+// anonymous rewrites the archives as torch.save writes them to an open file, whose name it does not record.
+func anonymous(t *testing.T, files []source.File) []source.File {
+	t.Helper()
+	for i, file := range files {
+		if path.Ext(file.Name) != ".pt" {
+			continue
+		}
+		entries := map[string][]byte{}
+		for name, data := range entriesOf(t, content(t, file)) {
+			_, inside, _ := strings.Cut(name, "/")
+			entries["archive/"+inside] = data
+		}
+		files[i] = source.Bytes(file.Name, fixture.Zip(t, entries))
+	}
+	return files
+}
+
+func TestRanksUnderEachOthersNames(t *testing.T) {
+	swapped := func(name string) []source.File {
+		return renamed(filesOf(t, name), "pp_rank_0", "pp_rank_1", "pp_rank_1", "pp_rank_0")
+	}
+	for _, name := range []string{"stage-1-bf16-optimizer", "stage-2", "stage-3"} {
+		if err := open(t, swapped(name)).Part(assemble.ZeROOptimizerPart).Err; diag.CodeOf(err) != "mixed-ranks" {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+	c := open(t, anonymous(t, swapped("stage-1-bf16-optimizer")))
+	fingerprints(t, masterOf(t, c))
+	optimizer := c.Part(assemble.ZeROOptimizerPart)
+	if got := codes(slices.Concat(optimizer.Faults, optimizer.Noticed())); !slices.Equal(got, []string{"mixed-ranks", "master-differs"}) {
+		t.Errorf("without the saved names: got %v", got)
+	}
+	if len(c.Main.Faults) > 0 {
+		t.Errorf("the copy under module is sound, but has %v", c.Main.Faults)
+	}
+}
+
+func TestOneRankUnderTwoNames(t *testing.T) {
+	files := anonymous(t, filesOf(t, "stage-3"))
+	first := renamed(files, "0_mp_rank_00_optim", "1_mp_rank_00_optim", "1_mp_rank_00_optim", "GONE")
+	first = slices.DeleteFunc(first, func(file source.File) bool { return !strings.Contains(file.Name, "1_mp_rank_00_optim") })
+	c := open(t, append(renamed(files, "1_mp_rank_00_optim", "GONE"), first...))
+	if got := codes(c.Main.Faults); !slices.Equal(got, []string{"repeated-rank"}) {
+		t.Errorf("got %v, %v", got, c.Err())
 	}
 }
 

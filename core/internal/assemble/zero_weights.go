@@ -7,25 +7,8 @@ import (
 	"depickle/internal/human"
 )
 
-var (
-	frozenNotSaved = diag.Template{
-		Code: "frozen-not-saved", Severity: diag.Info,
-		Message: "DeepSpeed was told to leave frozen weights out, as is usual for an adapter. If the model had any, they are not here.",
-	}
-	valuesNotSaved = diag.Template{
-		Code: "values-not-saved", Severity: diag.Warning,
-		Message: "No rank holds values for %s, so they are left out: %s.",
-		Fix:     "They are frozen, tied, or were not given to the optimizer. Take them from the model that the run started from.",
-	}
-	namesDiffer = diag.Template{
-		Code: "names-differ", Severity: diag.Warning,
-		Message: "The model's state dict lacks %s that the optimizer trained. The float32 weights have them under these names: %s.",
-		Fix:     "The model renames or drops them when it is saved. Check the names before loading.",
-	}
-)
-
 // weights returns the model's state dict, in its order, with the float32 values of what was trained.
-func (r *run) weights() (tree.Node, error) {
+func (r *zeroRun) weights() (tree.Node, error) {
 	first := r.models[0]
 	module := first.Root.Get("module")
 	if !tree.IsMapping(module) {
@@ -35,9 +18,9 @@ func (r *run) weights() (tree.Node, error) {
 	if err != nil {
 		return tree.Node{}, err
 	}
-	for _, g := range r.groups {
+	for i, g := range r.groups {
 		for _, p := range g.params {
-			gathered.Put(p.name, heldAgainstCopy(p.name, g.gather(p, g.master), module.Get(p.name).Tensor()))
+			gathered.Put(p.name, r.master(&r.groups[i], p))
 		}
 	}
 	weights, hollow := r.fillIn(module, tree.Of(gathered))
@@ -49,13 +32,18 @@ func (r *run) weights() (tree.Node, error) {
 		}
 	}
 	if len(renamed) > 0 {
-		r.findings = append(r.findings, namesDiffer.At(first.Name, human.Count(len(renamed), "weight"), human.List(renamed, 3)))
+		r.findings = append(r.findings, diag.Warnf("names-differ", "The model renames or drops them when it is saved. Check the names before loading.",
+			"The model's state dict lacks %s that the optimizer trained. The float32 weights have them under these names: %s.",
+			human.Count(len(renamed), "weight"), human.List(renamed, 3)).At(first.Name))
 	}
 	if len(hollow) > 0 {
-		r.findings = append(r.findings, valuesNotSaved.At(first.Name, human.Count(len(hollow), "weight"), human.List(hollow, 3)))
+		r.findings = append(r.findings, diag.Warnf("values-not-saved",
+			"They are frozen, tied, or were not given to the optimizer. Take them from the model that the run started from.",
+			"No rank holds values for %s, so they are left out: %s.", human.Count(len(hollow), "weight"), human.List(hollow, 3)).At(first.Name))
 	}
 	if r.stage > 1 && first.Root.Get("frozen_param_shapes").Kind() == tree.None {
-		r.findings = append(r.findings, frozenNotSaved.At(first.Name))
+		r.findings = append(r.findings, diag.Infof("frozen-not-saved", "",
+			"DeepSpeed was told to leave frozen weights out, as is usual for an adapter. If the model had any, they are not here.").At(first.Name))
 	}
 	widen(weights)
 	return tree.Of(weights), nil
@@ -78,7 +66,7 @@ func widen(weights *tree.Container) {
 }
 
 // fillIn replaces the module's tensors by those that were gathered. It leaves out, and names, the placeholders that remain.
-func (r *run) fillIn(module, gathered tree.Node) (weights *tree.Container, hollow []string) {
+func (r *zeroRun) fillIn(module, gathered tree.Node) (weights *tree.Container, hollow []string) {
 	root := r.models[0].Root
 	buffers := map[string]bool{}
 	for _, name := range root.Get("buffer_names").Children() {
@@ -114,7 +102,7 @@ func (r *run) fillIn(module, gathered tree.Node) (weights *tree.Container, hollo
 }
 
 // frozen gathers the weights that stage 3 cut but did not train. Each lies in the ranks' model files, as a group of its own would.
-func (r *run) frozen() (*tree.Container, error) {
+func (r *zeroRun) frozen() (*tree.Container, error) {
 	frozen, first := tree.NewDict(), r.models[0].Root
 	if r.stage < 3 {
 		return frozen, nil

@@ -36,7 +36,7 @@ func checkTie(head, embedding string) func(context.Context, *Written) (Check, er
 	return func(ctx context.Context, written *Written) (Check, error) {
 		equal, err := written.Tensors[head].Equal(ctx, written.Tensors[embedding])
 		if err == nil && !equal {
-			diag.Raise(ctx, falseTie)
+			return Check{Findings: []diag.Diagnostic{falseTie}}, nil
 		}
 		return Check{}, err
 	}

@@ -18,6 +18,8 @@ import (
 type Check struct {
 	Title  string `json:"title"`
 	Detail string `json:"detail"`
+	// Findings are what the check noticed that is no failure.
+	Findings []diag.Diagnostic `json:"-"`
 }
 
 // Written is the output as it was read back.
@@ -43,19 +45,19 @@ func (r *run) verify(ctx context.Context, stored map[string]source.File) ([]Chec
 	if err != nil {
 		return nil, err
 	}
-	proofs := make([]tensor.Proofs, len(r.items))
-	err = r.eachItem(ctx, func(ctx context.Context, i int, it item) error {
-		return r.verifyItem(tensor.WithProofs(ctx, &proofs[i]), it, written.Tensors[it.Name])
+	err = r.eachItem(ctx, func(ctx context.Context, _ int, it item) error {
+		return r.verifyItem(ctx, it, written.Tensors[it.Name])
 	})
 	if err != nil {
 		return nil, err
 	}
-	checks := r.describeChecks(proofs)
+	checks := r.describeChecks()
 	for _, extra := range r.recipe.Checks {
 		check, err := extra(ctx, written)
 		if err != nil {
 			return nil, err
 		}
+		r.findings = append(r.findings, check.Findings...)
 		if check.Title != "" {
 			checks = append(checks, check)
 		}

@@ -53,7 +53,8 @@ func (p *Plan) writeUntied(ctx context.Context, sink source.Sink) (*Result, erro
 // A run is one writing of a plan.
 type run struct {
 	*Plan
-	counts []nonFinite // by item
+	counts   []nonFinite       // by item
+	findings []diag.Diagnostic // of the recipe's checks
 }
 
 func (p *Plan) writeAndVerify(ctx context.Context, sink source.Sink) (*Result, error) {
@@ -87,7 +88,7 @@ func (p *Plan) writeAndVerify(ctx context.Context, sink source.Sink) (*Result, e
 	if err != nil {
 		return nil, err
 	}
-	return p.result(checks, p.describeNonFinite(r.counts)), nil
+	return p.result(checks, append(p.describeNonFinite(r.counts), r.findings...)), nil
 }
 
 func (r *run) write(ctx context.Context, outputs map[string]source.Output) error {
@@ -102,7 +103,11 @@ func (r *run) write(ctx context.Context, outputs map[string]source.Output) error
 		}
 	}
 	return r.eachItem(ctx, func(ctx context.Context, i int, it item) (err error) {
-		r.counts[i], err = copyTensor(ctx, outputs[it.shard.name], it.offset(), it.output)
+		output := it.output
+		if it.Verify == nil { // Verification reads the source again, with every check.
+			output = output.Unchecked()
+		}
+		r.counts[i], err = copyTensor(ctx, outputs[it.shard.name], it.offset(), output)
 		if err == nil && r.counts[i].inf > 0 && it.rounded != it.Tensor {
 			r.counts[i].overflowed, err = overflowed(ctx, it.uncast(), r.counts[i].inf)
 		}

@@ -76,7 +76,8 @@ const noticeable = 0.1
 // describeMerge returns the last step of verification. Every target has passed
 // its own check by then, and what they measured goes into the report.
 func (j *job) describeMerge(a *selection, targets []target) func(context.Context, *export.Written) (export.Check, error) {
-	return func(ctx context.Context, _ *export.Written) (export.Check, error) {
+	return func(context.Context, *export.Written) (export.Check, error) {
+		var findings []diag.Diagnostic
 		var total Effect
 		var overflowed []string
 		for _, t := range targets {
@@ -93,7 +94,7 @@ func (j *job) describeMerge(a *selection, targets []target) func(context.Context
 		narrowest := slices.MinFunc(targets, func(x, y target) int { return cmp.Compare(x.DType().Bits(), y.DType().Bits()) }).DType()
 		j.Report.Rounding = describeRounding(total, narrowest)
 		if j.Report.Rounding.Error > noticeable && narrowest != tensor.F32 {
-			diag.Raise(ctx, diag.Diagnostic{
+			findings = append(findings, diag.Diagnostic{
 				Severity: diag.Warning, Code: "lora-rounding", Fix: "Merge to float32 (--dtype f32) to keep it, or keep the adapter separate.",
 				Question: diag.Ask(option.DType, "f32"),
 				Message: fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.",
@@ -101,12 +102,12 @@ func (j *job) describeMerge(a *selection, targets []target) func(context.Context
 			})
 		}
 		if len(overflowed) > 0 {
-			diag.Raise(ctx, diag.Diagnostic{
+			findings = append(findings, diag.Diagnostic{
 				Severity: diag.Warning, Code: "lora-overflow", Fix: "Merge to bf16 or f32, and check alpha.",
 				Message: fmt.Sprintf("%s overflowed to Inf, in %s.", human.Count(total.Overflowed, "merged value"), human.List(overflowed, 3)),
 			})
 		}
-		return export.Check{Title: "Each target changed by its update", Detail: human.Count(len(targets), "target") +
+		return export.Check{Findings: findings, Title: "Each target changed by its update", Detail: human.Count(len(targets), "target") +
 			" checked without the merge kernel: every row of the update against B·(A·x) for a random x in float64, and every element against" +
 			" base + update to half a unit in the last place. What was read back has the checksum of those values."}, nil
 	}

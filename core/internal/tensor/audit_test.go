@@ -59,7 +59,7 @@ func TestAuditFollowsLinesAcrossChunks(t *testing.T) {
 
 func TestWrongCastFailsVerification(t *testing.T) {
 	defer func() { encode = kernel.Narrow }()
-	ctx := WithProofs(t.Context(), &Proofs{})
+	ctx := t.Context()
 	for _, from := range []DType{F16, F32, F64} {
 		cast := FromBytes(from, Shape{1000}, noise(1, from.Bytes(1000))).Cast(BF16)
 		encode = kernel.Narrow
@@ -75,6 +75,9 @@ func TestWrongCastFailsVerification(t *testing.T) {
 		}
 		if _, err := cast.SHA256(ctx); diag.CodeOf(err) != "verification-failed" {
 			t.Errorf("truncating from %s: got %v", from, err)
+		}
+		if _, err := cast.Unchecked().SHA256(ctx); err != nil || cast.Proofs() != Rounded || cast.Unchecked().Proofs() != 0 {
+			t.Errorf("unchecked from %s: got %v, and the proofs %b", from, err, cast.Unchecked().Proofs())
 		}
 	}
 }

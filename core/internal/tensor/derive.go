@@ -43,11 +43,14 @@ func (t *Tensor) Map(dtype DType, unit int64, start func(context.Context) (MapFu
 				return reader.Close()
 			},
 		}, nil
-	})
+	}).madeFrom(t, func(t *Tensor) *Tensor { return t.Map(dtype, unit, start) })
 }
 
 // Cast returns a floating-point tensor as F32, F16 or BF16, rounded as torch rounds.
-func (t *Tensor) Cast(dtype DType) *Tensor {
+// Every reading is confirmed by other code than rounds.
+func (t *Tensor) Cast(dtype DType) *Tensor { return t.cast(dtype, true) }
+
+func (t *Tensor) cast(dtype DType, checked bool) *Tensor {
 	if dtype == t.dtype {
 		return t
 	}
@@ -55,10 +58,7 @@ func (t *Tensor) Cast(dtype DType) *Tensor {
 	if !ok || !t.dtype.IsFloat() {
 		return Unreadable(dtype, t.shape, diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "%s cannot be cast to %s", t.dtype, dtype))
 	}
-	return t.Map(dtype, 1, func(ctx context.Context) (MapFunc, error) {
-		// Verification compares what was written with a second cast, so that one has to be proved right.
-		checked := ProofWanted(ctx)
-		NoteProof(ctx, ProofRounded)
+	cast := t.Map(dtype, 1, func(context.Context) (MapFunc, error) {
 		values := make([]float32, min(t.Elements(), cachedElements))
 		return func(dst, src []byte, _ int64) error {
 			for len(dst) > 0 {
@@ -73,6 +73,10 @@ func (t *Tensor) Cast(dtype DType) *Tensor {
 			return nil
 		}, nil
 	})
+	if checked {
+		cast.proofs |= Rounded
+	}
+	return cast.madeFrom(t, func(t *Tensor) *Tensor { return t.cast(dtype, false) })
 }
 
 // encode is a variable so that a test can break it.

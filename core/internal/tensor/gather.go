@@ -21,7 +21,6 @@ type Piece struct {
 // than gathers, and fails where pieces overlap or leave a gap.
 func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 	whole := New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
-		NoteProof(ctx, ProofJoined)
 		return openAudited(ctx, dtype, shape, pieces, openGathered), nil
 	})
 	if whole.err == nil {
@@ -30,6 +29,23 @@ func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 	for _, piece := range pieces {
 		whole.band = max(whole.band, piece.Tensor.band)
 	}
+	whole.proofs, whole.unchecked = Joined, func() *Tensor {
+		return whole.derive(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
+			unchecked := slices.Clone(pieces)
+			for i, piece := range pieces {
+				unchecked[i].Tensor = piece.Tensor.Unchecked()
+			}
+			return openGathered(ctx, dtype, shape, unchecked), nil
+		})
+	}
+	return whole
+}
+
+// GatherFlat is [Gather] for pieces of the flattened tensor. They are listed anew for each reading, and take no memory in between.
+func GatherFlat(dtype DType, shape Shape, pieces func() []Piece) *Tensor {
+	flat := func() *Tensor { return Gather(dtype, Shape{shape.Elements()}, pieces()) }
+	whole := New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) { return flat().Open(ctx) })
+	whole.proofs, whole.unchecked = Joined, func() *Tensor { return flat().Unchecked().Reinterpret(dtype, shape) }
 	return whole
 }
 

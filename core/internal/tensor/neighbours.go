@@ -9,10 +9,10 @@ import (
 )
 
 // A column of a matrix lies spread over its whole storage, so reading n columns one by
-// one would read the storage n times. Within [Each], a narrow view is read together with its
-// neighbours, which are then served from memory. Nothing is kept from one Each to the next,
+// one would read the storage n times. So a narrow view is read together with its
+// neighbours, which are then served from memory. [Each] clears that before it starts,
 // so verification still reads the source afresh.
-type neighbours struct {
+type stripeCache struct {
 	mu      sync.Mutex
 	stripes []*stripe // the latest first
 }
@@ -31,14 +31,15 @@ type stripe struct {
 	data  []byte
 }
 
-type neighboursKey struct{}
+var neighbours stripeCache
 
-func withNeighbours(ctx context.Context) (_ context.Context, release func()) {
-	n := &neighbours{}
-	return context.WithValue(ctx, neighboursKey{}, n), func() { n.keep(0) }
+func (n *stripeCache) clear() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.keep(0)
 }
 
-func (n *neighbours) keep(count int) {
+func (n *stripeCache) keep(count int) {
 	for len(n.stripes) > count {
 		kernel.PutBuffer(n.stripes[len(n.stripes)-1].data)
 		n.stripes = n.stripes[:len(n.stripes)-1]
@@ -82,7 +83,7 @@ func (s *stripe) holds(v *view) bool {
 }
 
 // read returns the bytes of a view that the stripe wide holds.
-func (n *neighbours) read(ctx context.Context, v, wide *view) ([]byte, error) {
+func (n *stripeCache) read(ctx context.Context, v, wide *view) ([]byte, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	s, err := n.stripeOf(ctx, v, wide)
@@ -98,7 +99,7 @@ func (n *neighbours) read(ctx context.Context, v, wide *view) ([]byte, error) {
 	return data, nil
 }
 
-func (n *neighbours) stripeOf(ctx context.Context, v, wide *view) (*stripe, error) {
+func (n *stripeCache) stripeOf(ctx context.Context, v, wide *view) (*stripe, error) {
 	if i := slices.IndexFunc(n.stripes, func(s *stripe) bool { return s.holds(v) }); i >= 0 {
 		n.stripes[0], n.stripes[i] = n.stripes[i], n.stripes[0]
 		return n.stripes[0], nil

@@ -71,7 +71,10 @@ func TestAStripeGivesWhatTheViewGives(t *testing.T) {
 	}
 	err := Each(t.Context(), views, func(ctx context.Context, i int) error {
 		got, err := views[i].Head(ctx, views[i].Size())
-		if want, _ := views[i].Head(t.Context(), views[i].Size()); !bytes.Equal(got, want) {
+		want := make([]byte, len(got))
+		if v := views[i].view; v.contiguous() {
+			return err
+		} else if _, err := v.read(ctx, want, box{start: make(Shape, len(v.shape)), shape: v.shape}); err != nil || !bytes.Equal(got, want) {
 			t.Errorf("%+v differs", views[i].view)
 		}
 		return err

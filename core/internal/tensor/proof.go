@@ -1,45 +1,38 @@
 package tensor
 
-import (
-	"context"
-	"sync/atomic"
-)
+// Proofs is a set of the ways of deriving a tensor that have a check of their own.
+type Proofs uint
 
-// This file records which independent checks have run while a tensor was verified,
-// so that a report claims those and no others. A check may lie deep inside a derived tensor.
-
-// A ProofKind is a way of deriving a tensor that has a check of its own.
-type ProofKind uint
-
-// The kinds, in the order in which a report lists them.
+// The ways, in the order in which a report lists them.
 const (
-	ProofJoined ProofKind = iota
-	ProofSliced
-	ProofPermuted
-	ProofTransposed
-	ProofRounded
-	ProofKinds // their number
+	Joined Proofs = 1 << iota
+	Sliced
+	Permuted
+	Transposed
+	Rounded
 )
 
-// A Proofs holds the kinds of check that one tensor has been put to.
-type Proofs struct{ ran [ProofKinds]atomic.Bool }
+// Proofs returns the checks that every reading of the tensor runs.
+func (t *Tensor) Proofs() Proofs { return t.proofs }
 
-// Has reports whether a check of this kind has run.
-func (r *Proofs) Has(kind ProofKind) bool { return r.ran[kind].Load() }
-
-type proofKey struct{}
-
-// WithProofs returns a context in which checks run, and are noted in the record.
-func WithProofs(ctx context.Context, record *Proofs) context.Context {
-	return context.WithValue(ctx, proofKey{}, record)
+// Unchecked returns a tensor of the same bytes that is cheaper to read: it confirms no join and no rounding, and
+// reads no more of a storage than it needs. It is for a sample, or for a writer that then compares its output with t.
+func (t *Tensor) Unchecked() *Tensor {
+	switch {
+	case t.err != nil:
+	case t.unchecked != nil:
+		return t.unchecked()
+	case t.view != nil && t.view.contiguous() && t.Size() < t.view.storage.Size():
+		part, v := *t, *t.view
+		v.unchecked, part.view = true, &v
+		return &part
+	}
+	return t
 }
 
-// ProofWanted reports whether a tensor is being verified. A costly check may wait for that.
-func ProofWanted(ctx context.Context) bool { return ctx.Value(proofKey{}) != nil }
-
-// NoteProof records that a check runs. One that fails ends the job, so no report is made of it.
-func NoteProof(ctx context.Context, kind ProofKind) {
-	if record, ok := ctx.Value(proofKey{}).(*Proofs); ok {
-		record.ran[kind].Store(true)
-	}
+// madeFrom notes that t is what derive makes of source, and returns t.
+func (t *Tensor) madeFrom(source *Tensor, derive func(*Tensor) *Tensor) *Tensor {
+	t.proofs |= source.proofs
+	t.unchecked = func() *Tensor { return derive(source.Unchecked()) }
+	return t
 }

@@ -59,10 +59,15 @@ func (t *Tensor) Identity() any {
 // Checksum returns the CRC-32 of the tensor's bytes if its container records
 // it, and otherwise 0. It reads nothing.
 func (t *Tensor) Checksum() uint32 {
-	if t.view == nil || !t.view.contiguous() || t.Size() != t.view.storage.Size() {
+	if t.view == nil || !t.Fills(t.view.storage) {
 		return 0
 	}
 	return t.view.storage.Checksum()
+}
+
+// Fills reports whether the tensor is the whole of this storage, in order.
+func (t *Tensor) Fills(storage Storage) bool {
+	return t.view != nil && t.view.storage == storage && t.view.contiguous() && t.Size() == storage.Size()
 }
 
 // replay is a storage over a tensor that can only be read front to back. Going

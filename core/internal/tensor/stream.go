@@ -62,8 +62,8 @@ func Stream(ctx context.Context, unit int64, visit func(first int64, chunks [][]
 // stops at the first error. Under wasm they go one by one, which keeps the browser reading ahead.
 // Tensors that are reordered in memory take turns, so that memory stays flat.
 func Each(ctx context.Context, tensors []*Tensor, do func(ctx context.Context, i int) error) error {
-	ctx, release := withNeighbours(ctx)
-	defer release()
+	neighbours.clear()
+	defer neighbours.clear()
 	bands := semaphore.NewWeighted(kernel.Bands)
 	group, ctx := errgroup.WithContext(ctx)
 	run := func(i int) error {

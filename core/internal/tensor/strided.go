@@ -88,11 +88,9 @@ func (v *view) band() int64 {
 }
 
 func (v *view) openStrided(ctx context.Context) (io.ReadCloser, error) {
-	if n, ok := ctx.Value(neighboursKey{}).(*neighbours); ok {
-		if wide := v.widened(); wide != nil {
-			data, err := n.read(ctx, v, wide)
-			return io.NopCloser(bytes.NewReader(data)), err
-		}
+	if wide := v.widened(); wide != nil {
+		data, err := neighbours.read(ctx, v, wide)
+		return io.NopCloser(bytes.NewReader(data)), err
 	}
 	size, direct := v.route()
 	if !direct {

@@ -22,6 +22,9 @@ type Tensor struct {
 	view  *view
 	band  int64 // the bytes that reading it holds in order to reorder them
 	err   error
+
+	proofs    Proofs
+	unchecked func() *Tensor // nil if there is no cheaper reading
 }
 
 // Named pairs a tensor with its name or path.
@@ -97,7 +100,7 @@ func (t *Tensor) derive(dtype DType, shape Shape, open func(context.Context) (io
 
 // Reinterpret returns t's bytes under another dtype and shape of the same size.
 func (t *Tensor) Reinterpret(dtype DType, shape Shape) *Tensor {
-	other := t.derive(dtype, shape, t.Open)
+	other := t.derive(dtype, shape, t.Open).madeFrom(t, func(t *Tensor) *Tensor { return t.Reinterpret(dtype, shape) })
 	if other.err == nil && other.Size() != t.Size() {
 		other.err = diag.Errorf("bad-shape", fixDamaged, "%s %s cannot be read as %s %s", t.dtype, t.shape, dtype, shape)
 	}

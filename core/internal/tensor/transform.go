@@ -28,7 +28,6 @@ func (Transpose) Apply(source *Tensor) *Tensor { return source.Transposed() }
 
 // Check implements [Transform].
 func (Transpose) Check(ctx context.Context, result, source *Tensor) (bool, error) {
-	NoteProof(ctx, ProofTransposed)
 	return result.IsTransposed(ctx, source)
 }
 
@@ -57,6 +56,23 @@ func (c Chain) Check(ctx context.Context, result, source *Tensor) (bool, error) 
 		source = next
 	}
 	return c[last].Check(ctx, result, source)
+}
+
+// ProofsOf returns what the check of a transform proves.
+func ProofsOf(t Transform) (proofs Proofs) {
+	switch t := t.(type) {
+	case Rows:
+		return Sliced
+	case Unpair:
+		return Permuted
+	case Transpose:
+		return Transposed
+	case Chain:
+		for _, step := range t {
+			proofs |= ProofsOf(step)
+		}
+	}
+	return proofs
 }
 
 // Concat joins one or more tensors along a dimension. Its check comes with [tensor.Gather].

@@ -15,7 +15,6 @@ import (
 
 // Check implements [Transform].
 func (r Rows) Check(ctx context.Context, result, source *Tensor) (bool, error) {
-	NoteProof(ctx, ProofSliced)
 	return findRows(ctx, result, source, 1, func(row int64) int64 {
 		group := cmp.Or(r.Of, source.Shape()[0])
 		if within := row % group; r.From <= within && within < r.To {
@@ -27,7 +26,6 @@ func (r Rows) Check(ctx context.Context, result, source *Tensor) (bool, error) {
 
 // Check implements [Transform].
 func (u Unpair) Check(ctx context.Context, result, source *Tensor) (bool, error) {
-	NoteProof(ctx, ProofPermuted)
 	return findRows(ctx, result, source, u.Rows, func(row int64) int64 {
 		within := row % u.Rows
 		return row - within + within/2 + within%2*u.Rows/2

@@ -30,7 +30,7 @@ func (r Rows) Apply(source *Tensor) *Tensor {
 			ReadCloser: reader, ctx: ctx, groups: rows / group,
 			before: r.From * rowSize, kept: (r.To - r.From) * rowSize, after: (group - r.To) * rowSize,
 		}, nil
-	})
+	}).madeFrom(source, r.Apply)
 }
 
 // measure returns a row size of 0 for a tensor that has no rows to move.

@@ -26,7 +26,7 @@ func (u Unpair) Apply(source *Tensor) *Tensor {
 			return nil, err
 		}
 		return &unpairReader{source: reader, rowSize: rowSize, group: kernel.GetBuffer(u.Rows * rowSize)}, nil
-	})
+	}).madeFrom(source, u.Apply)
 }
 
 type unpairReader struct {

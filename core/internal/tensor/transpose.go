@@ -33,7 +33,7 @@ func (t *Tensor) Transposed() *Tensor {
 	if t.Size() > 0 {
 		transposed.band += over(nil).band()
 	}
-	return transposed
+	return transposed.madeFrom(t, (*Tensor).Transposed)
 }
 
 // IsTransposed reports whether t is, bit for bit, the transpose of source. It

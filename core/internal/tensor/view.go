@@ -18,6 +18,7 @@ type view struct {
 	shape   Shape
 	strides []int64
 
+	unchecked    bool // the storage's checksum is left to another reading
 	checkedLater bool // made by Transposed, whose result IsTransposed checks
 }
 
@@ -92,7 +93,7 @@ func (v *view) open(ctx context.Context) (io.ReadCloser, error) {
 	}
 	size := v.size()
 	return &blockReader{dtype: U8, total: size, unit: 1, most: math.MaxInt64, fill: func(dst []byte, first int64) error {
-		if err := v.storage.Fill(ctx, dst, v.offset+first); err != nil || first+int64(len(dst)) < size {
+		if err := v.storage.Fill(ctx, dst, v.offset+first); err != nil || v.unchecked || first+int64(len(dst)) < size {
 			return err
 		}
 		return v.storage.Check(ctx)

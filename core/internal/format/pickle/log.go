@@ -180,6 +180,9 @@ func Merge(globals []diag.Global) []diag.Global {
 			continue
 		}
 		merged[i].Count, merged[i].Called = merged[i].Count+g.Count, merged[i].Called || g.Called
+		if g.Class != diag.Known && len(merged[i].Files) < otherUses && !slices.Equal(merged[i].Files, g.Files) {
+			merged[i].Files = slices.Concat(merged[i].Files, g.Files)
+		}
 		if g.Class != diag.Known && len(merged[i].Uses) < otherUses {
 			merged[i].Uses = slices.Concat(merged[i].Uses, g.Uses)
 		}

@@ -2,7 +2,11 @@ package torch
 
 import (
 	"archive/zip"
+	"cmp"
 	"context"
+	"hash/crc32"
+	"slices"
+	"sort"
 	"sync"
 
 	"depickle/core/internal/format/pickle"
@@ -34,9 +38,11 @@ type entryStorage struct {
 	located  bool
 	start    int64
 	inflater *inflater
-	hashed   int64
-	crc      uint32
+	hashed   []stretch // in order, and none touches the next
+	crc      uint32    // what those contribute to the CRC-32 of the whole
 }
+
+type stretch struct{ start, end int64 }
 
 func (s *entryStorage) Size() int64      { return s.entry.size }
 func (s *entryStorage) Checksum() uint32 { return s.entry.crc }
@@ -64,10 +70,58 @@ func (s *entryStorage) fill(ctx context.Context, p []byte, offset int64) (err er
 	return err
 }
 
+// hash takes in those of the bytes that are new. They may come in any order, as when many tensors share one storage.
 func (s *entryStorage) hash(p []byte, offset int64) {
-	if end := offset + int64(len(p)); s.entry.crc != 0 && offset <= s.hashed && s.hashed < end {
-		s.crc, s.hashed = kernel.CRC32(s.crc, p[s.hashed-offset:]), end
+	const mostStretches = 4096 // Check reads whatever is passed over.
+	end := offset + int64(len(p))
+	first := sort.Search(len(s.hashed), func(i int) bool { return s.hashed[i].end >= offset })
+	last := sort.Search(len(s.hashed), func(i int) bool { return s.hashed[i].start > end })
+	if s.entry.crc == 0 || len(p) == 0 || first == last && len(s.hashed) == mostStretches {
+		return
 	}
+	joined, from := stretch{offset, end}, offset
+	takeUpTo := func(to int64) {
+		if from < to {
+			s.crc ^= shiftCRC(kernel.CRC32(0, p[from-offset:to-offset]), s.Size()-to)
+		}
+	}
+	for _, known := range s.hashed[first:last] {
+		takeUpTo(known.start)
+		joined, from = stretch{min(joined.start, known.start), max(joined.end, known.end)}, known.end
+	}
+	takeUpTo(end)
+	s.hashed = slices.Replace(s.hashed, first, last, joined)
+}
+
+// shiftCRC returns what bytes with this CRC-32 contribute to that of a message in which n more follow them:
+// their CRC times x^(8n), modulo its polynomial.
+func shiftCRC(crc uint32, n int64) uint32 {
+	const xToThe8 = 1 << (31 - 8) // The highest bit stands for x^0.
+	for power := uint32(xToThe8); n > 0; n, power = n/2, multiplyModCRC(power, power) {
+		if n%2 == 1 {
+			crc = multiplyModCRC(crc, power)
+		}
+	}
+	return crc
+}
+
+func multiplyModCRC(a, b uint32) (product uint32) {
+	for ; a != 0; a, b = a<<1, b>>1^crc32.IEEE*(b&1) {
+		product ^= b * (a >> 31)
+	}
+	return product
+}
+
+// firstGap returns the first stretch that is still to be hashed, which is empty if there is none.
+func (s *entryStorage) firstGap() stretch {
+	gap := stretch{0, s.Size()}
+	for _, known := range s.hashed {
+		if known.start > 0 {
+			return stretch{gap.start, known.start}
+		}
+		gap.start = known.end
+	}
+	return gap
 }
 
 func (s *entryStorage) locate() (err error) {
@@ -98,13 +152,11 @@ func (s *entryStorage) Check(ctx context.Context) error {
 	if s.entry.crc == 0 {
 		return nil
 	}
-	chunk := kernel.GetBuffer(min(s.Size()-s.hashed, kernel.Chunk))
-	defer kernel.PutBuffer(chunk)
-	for s.hashed < s.Size() {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		if err := s.fill(ctx, chunk[:min(s.Size()-s.hashed, kernel.Chunk)], s.hashed); err != nil {
+	for gap := s.firstGap(); gap.start < gap.end; gap = s.firstGap() {
+		chunk := kernel.GetBuffer(min(gap.end-gap.start, kernel.Chunk))
+		err := cmp.Or(ctx.Err(), s.fill(ctx, chunk, gap.start))
+		kernel.PutBuffer(chunk)
+		if err != nil {
 			return err
 		}
 	}

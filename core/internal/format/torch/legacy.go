@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -81,12 +82,13 @@ func readLegacy(file source.File, knownLost map[string]bool) (result File, lost 
 		}
 	}
 	lost = map[string]bool{}
+	var last *legacyStorage
 	for _, key := range pickles[4].Children() {
 		storage := storages[key.String()]
 		if storage == nil || storage.start != 0 {
 			return result, nil, diag.Errorf("damaged-legacy", fixDamaged, "the file is damaged: its list of storages does not fit its tensors")
 		}
-		storage.start = offset + 8
+		storage.start, last = offset+8, storage
 		if storage.size > file.Size-storage.start {
 			lost[key.String()] = true
 		}
@@ -99,6 +101,10 @@ func readLegacy(file source.File, knownLost map[string]bool) (result File, lost 
 		}
 	}
 	result.Root, result.Findings = pickles[3], []diag.Diagnostic{noChecksums}
+	leaves, _ := tree.Leaves(result.Root) // Whoever takes the tree meets the same limits.
+	if i := slices.IndexFunc(leaves, func(leaf tree.Leaf) bool { return leaf.Fills(last) }); i >= 0 {
+		result.Tail = []tensor.Named{leaves[i].Named} // Before the last storage, zeros show in the lengths.
+	}
 	return result, lost, nil
 }
 
@@ -127,6 +133,9 @@ func (s *legacyStorage) Check(context.Context) error {
 		if s.size%width == 0 && s.size/width == count {
 			return nil
 		}
+	}
+	if count == 0 {
+		return diag.Errorf("damaged-legacy", fixDamaged, "the file holds zeros where its storage should start, as when a download stops half way")
 	}
 	return diag.Errorf("damaged-legacy", fixDamaged, "the file is damaged: the length before its storage is wrong")
 }

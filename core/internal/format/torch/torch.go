@@ -6,6 +6,7 @@ import (
 	"bytes"
 
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -17,6 +18,9 @@ type File struct {
 	Root     tree.Node
 	Globals  []diag.Global
 	Findings []diag.Diagnostic
+	SavedAs  string // a zip's root folder, which torch.save names after the file
+	// Tail is the tensors with which a file without checksums ends, in the order of their bytes.
+	Tail []tensor.Named
 }
 
 const fixDamaged = "Get the file again from its source."

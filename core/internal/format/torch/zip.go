@@ -2,6 +2,7 @@ package torch
 
 import (
 	"archive/zip"
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -24,6 +25,10 @@ func ReadZip(ctx context.Context, file source.File) (result File, err error) {
 	switch {
 	case errors.Is(err, pickle.ErrTruncated):
 		result, err = readCut(ctx, file)
+		if end, _ := readUpTo(file, max(file.Size-4096, 0), 4096); len(bytes.TrimRight(end, "\x00")) == 0 {
+			result.Findings = append(result.Findings, diag.Warnf("zero-tail", "",
+				"The file ends in zeros, as when a download stops half way in a file that had its full size from the start.").At(path.Base(file.Name)))
+		}
 	case err == nil:
 		result, err = readEntries(ctx, file, entries)
 	}
@@ -74,7 +79,9 @@ func readSaved(ctx context.Context, entries []*entry) (File, error) {
 	if err != nil {
 		return File{}, err
 	}
-	return a.read(ctx)
+	result, err := a.read(ctx)
+	result.SavedAs = path.Base(root)
+	return result, err
 }
 
 // An archive is the entries below a torch zip's root folder, by their names in lower case.

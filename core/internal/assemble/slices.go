@@ -1,0 +1,49 @@
+package assemble
+
+import (
+	"context"
+	"path"
+	"regexp"
+
+	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/tree"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+	"depickle/internal/lists"
+)
+
+// parallelRank matches how Megatron, NeMo, fairseq and their kin number the slices of a model, in a file's name or in its folder's.
+var parallelRank = regexp.MustCompile(`((?:^|[^a-z])(?:(?:mp|tp|pp|ep)_rank_|model_part-))\d+(?:_\d+)*`)
+
+// withoutParallelRank puts a "*" for those numbers.
+func withoutParallelRank(name string) string { return parallelRank.ReplaceAllString(name, "$1*") }
+
+// joinUnplacedSlices makes one part of the slices that only the model's own code can place, lest each pass for a model.
+// Its tree has each slice under its file's path.
+func joinUnplacedSlices(_ context.Context, f *Folder) {
+	numbered := lists.Where(f.Parts, func(p *Part) bool {
+		return len(p.Files) == 1 && p.HoldsWeights() && !IsZeROModel(p.Name) && parallelRank.MatchString(p.Files[0].Name)
+	})
+	for _, members := range lists.GroupBy(numbered, func(p *Part) string { return withoutParallelRank(p.Files[0].Name) }) {
+		if len(members) < 2 {
+			continue
+		}
+		whole, root := &Part{Name: withoutParallelRank(members[0].Name), Format: members[0].Format}, tree.NewDict()
+		var names []string
+		for _, p := range members {
+			name := p.Name
+			if home := path.Dir(p.Files[0].Name); home != f.Name {
+				name = path.Base(home) + "/" + name
+			}
+			if names = append(names, name); p.Root.Exists() {
+				root.Put(name, p.Root)
+			}
+			whole.include(p)
+		}
+		whole.Globals = pickle.Merge(whole.Globals)
+		whole.setRoot(tree.Of(root))
+		whole.fail(diag.Errorf("model-parallel", "Join them with the tools of the trainer that wrote them, such as Megatron's tools/checkpoint/convert.py.",
+			"%s are slices of one model, cut by tensor or pipeline parallelism in a way that the files do not record", human.List(names, 4)))
+		f.replace(members, whole)
+	}
+}

@@ -10,7 +10,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/view"
 	"depickle/app/internal/worker"
-	"depickle/internal/gpt2vocab"
+	"depickle/core"
 )
 
 // Run is the program of both the page and its worker. It never returns.
@@ -49,7 +49,7 @@ func rehearse(ctx context.Context) {
 		worker.Rehearse(ctx, file)
 	}
 	if time.Sleep(10 * time.Millisecond); ok && ctx.Err() == nil {
-		gpt2vocab.Prepare()
+		core.PrepareGPT2Tokenizer()
 	}
 }
 

@@ -193,10 +193,10 @@ func (m *Model) encode(r *Report, text string, ids []int) ([]int, *tokenizer.Tok
 	}
 	r.Findings = append(r.Findings, words.Findings...)
 	if len(ids) == 0 {
-		if ids, err = words.Prompt(text); err != nil {
+		if ids, err = words.Prompt(context.TODO(), text); err != nil {
 			return nil, nil, err
 		}
-		if words.ChatTemplate {
+		if words.Template != nil {
 			r.Findings = append(r.Findings, chatTemplate.At(""))
 		}
 	}

@@ -41,7 +41,7 @@ func (m *Model) CheckTokenizer(ctx context.Context) *Report {
 			return err
 		}
 		r.Findings = append(r.Findings, words.Findings...)
-		if words.ChatTemplate {
+		if words.Template != nil {
 			r.Findings = append(r.Findings, chatTemplate.At(""))
 		}
 		return nil
@@ -55,7 +55,7 @@ func (m *Model) Spellable(text string) string {
 		return text
 	}
 	return strings.Map(func(character rune) rune {
-		if _, err := words.Encode(string(character)); err != nil {
+		if !words.Spells(context.TODO(), character) {
 			return -1
 		}
 		return character

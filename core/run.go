@@ -198,3 +198,6 @@ func endTokens(configs ...checkpoint.Node) (ids []int) {
 	}
 	return ids
 }
+
+// PrepareGPT2Tokenizer does ahead of time what the first job that needs GPT-2's built-in tokenizer would wait for.
+func PrepareGPT2Tokenizer() { tokenizer.PrepareGPT2() }

@@ -7,9 +7,6 @@ package gpt2vocab
 // Size counts the tokens. GPT-2's one special token follows them.
 const Size = 50256
 
-// Prepare has the tokenizer derive GPT-2's merges now, which it otherwise does when they are first needed.
-// That package sets it, being out of the page's reach.
-var Prepare = func() {}
 
 // Tokens returns the bytes of each token, in the order of their ids.
 func Tokens() []string {

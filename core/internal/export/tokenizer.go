@@ -146,6 +146,7 @@ func (f *finishing) noteExcessTokens(tensors []tensor.Named) {
 		}
 	}
 	if rows > 0 {
-		f.findings = append(f.findings, tokenizer.Excess(f.added.Extras, rows)...)
+		_, excess, _ := tokenizer.Check(f.added.Extras, rows)
+		f.findings = append(f.findings, excess...)
 	}
 }

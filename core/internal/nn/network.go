@@ -1,3 +1,8 @@
+// Package nn runs a model forward, in float32.
+//
+// Each [Family] is one file, with its name, its defaults and its forward pass. That is written in the operations
+// of [pass], which hide where the weights are: scoring streams them from the source, a block at a time, and
+// generating holds them in a [Store], in the dtype that the source has.
 package nn
 
 import (

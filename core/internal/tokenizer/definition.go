@@ -15,7 +15,8 @@ type definition struct {
 
 	// The special tokens that the source itself names.
 	bos, eos, unknown, pad string
-	endsOfTurn             []string // end a text as eos does
+	endsOfTurn             []string     // end a text as eos does
+	userDefined            []addedToken // SentencePiece's symbols, which transformers takes as added tokens
 }
 
 // A pipeline is what happens around the BPE model.
@@ -163,17 +164,24 @@ func (d *definition) add(tokens ...addedToken) {
 	d.Added = slices.CompactFunc(all, func(a, b addedToken) bool { return a.ID == b.ID })
 }
 
-// startWithBOS has every text begin with the start token.
-func (d *definition) startWithBOS() {
-	id := d.id(d.bos)
-	if id < 0 {
-		return
-	}
-	text := func(name string, typeID int) []templatePart {
-		return []templatePart{{SpecialToken: &templateRef{d.bos, typeID}}, {Sequence: &templateRef{name, typeID}}}
+// surround has every text begin with one token and end with another. Either may be empty.
+func (d *definition) surround(start, end string) {
+	specials := map[string]templateToken{}
+	text := func(name string, typeID int) (parts []templatePart) {
+		for i, token := range []string{start, "", end} {
+			if id := d.id(token); id >= 0 {
+				specials[token] = templateToken{ID: token, IDs: []int{id}, Tokens: []string{token}}
+				parts = append(parts, templatePart{SpecialToken: &templateRef{token, typeID}})
+			} else if i == 1 {
+				parts = append(parts, templatePart{Sequence: &templateRef{name, typeID}})
+			}
+		}
+		return parts
 	}
 	d.PostProcessor = &step{
-		Type: "TemplateProcessing", Single: text("A", 0), Pair: slices.Concat(text("A", 0), text("B", 1)),
-		SpecialTokens: map[string]templateToken{d.bos: {ID: d.bos, IDs: []int{id}, Tokens: []string{d.bos}}},
+		Type: "TemplateProcessing", Single: text("A", 0), Pair: slices.Concat(text("A", 0), text("B", 1)), SpecialTokens: specials,
+	}
+	if len(specials) == 0 {
+		d.PostProcessor = nil
 	}
 }

@@ -1,7 +1,13 @@
 package tokenizer
 
 import (
+	"bytes"
+	"cmp"
+	"encoding/json"
 	"path"
+	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 
 	"depickle/core/internal/tree"
@@ -75,4 +81,114 @@ func (f *Found) config(context int64) tree.Node {
 	// transformers 4 would add token_type_ids, which GPT-2 adds to its embeddings and Llama refuses.
 	config.Put("model_input_names", tree.Sequence(tree.List, tree.Of("input_ids"), tree.Of("attention_mask")))
 	return tree.Of(config)
+}
+
+// tokenizerJSON writes the definition, with one token or merge on each line.
+func (d *definition) tokenizerJSON() ([]byte, error) {
+	around := d.pipeline
+	around.Added = append([]addedToken{}, d.Added...) // The library does not take null.
+	var head bytes.Buffer
+	encoder := json.NewEncoder(&head)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	err := encoder.Encode(struct {
+		Version    string `json:"version"`
+		Truncation any    `json:"truncation"`
+		Padding    any    `json:"padding"`
+		pipeline
+		Model bpeSettings `json:"model"`
+	}{Version: "1.0", pipeline: around, Model: d.bpe})
+	if err != nil {
+		return nil, err
+	}
+	const bytesPerToken = 44
+	out := make([]byte, 0, head.Len()+bytesPerToken*len(d.tokens))
+	out = append(out, bytes.TrimSuffix(head.Bytes(), []byte("\n  }\n}\n"))...)
+
+	out = append(out, ",\n    \"vocab\": {"...)
+	for id, token := range d.tokens {
+		if token != "" {
+			out = append(tree.AppendJSONString(append(out, '\n'), token), ": "...)
+			out = append(strconv.AppendInt(out, int64(id), 10), ',')
+		}
+	}
+	out = append(bytes.TrimSuffix(out, []byte(",")), "\n    },\n    \"merges\": ["...)
+	for _, m := range d.merges {
+		out = append(tree.AppendJSONString(append(out, "\n["...), m[0]), ", "...)
+		out = append(tree.AppendJSONString(out, m[1]), "],"...)
+	}
+	return append(bytes.TrimSuffix(out, []byte(",")), "\n    ]\n  }\n}\n"...), nil
+}
+
+// A Vocabulary is a BPE tokenizer in the terms that other programs have for one.
+type Vocabulary struct {
+	Tokens []Token     // by id
+	Merges [][2]string // the first is applied first
+
+	// Patterns cut a text into words, one after another. ByteLevel then spells each byte as a character.
+	Patterns  []string
+	ByteLevel bool
+	// Normalizers and PreTokenizers name all those steps, by their types in tokenizer.json.
+	Normalizers, PreTokenizers []string
+
+	MarksSpaces  bool // a space becomes "▁"
+	PrefixSpace  bool // a text gets a space before it
+	ByteFallback bool
+	IgnoreMerges bool // a word that is a token is taken whole
+
+	AddsBOS, AddsEOS bool
+	Unknown          int // -1 if there is none
+}
+
+// A Token is one entry of a vocabulary. An id that has none has an empty text.
+type Token struct {
+	Text    string
+	Added   bool // it is found in a text before anything is merged
+	Special bool
+}
+
+// Vocabulary describes the tokenizer, or refuses one that cannot run here.
+func (f *Found) Vocabulary() (*Vocabulary, error) {
+	t, err := compile(f.definition)
+	if err != nil {
+		return nil, inFile(f.Source, err)
+	}
+	v := &Vocabulary{
+		Tokens: make([]Token, f.size()), Merges: make([][2]string, len(f.merges)), ByteFallback: f.bpe.ByteFallback, IgnoreMerges: f.bpe.IgnoreMerges,
+		AddsBOS: len(t.before) > 0, AddsEOS: len(t.after) > 0, Unknown: f.id(f.unknown),
+	}
+	for id, token := range f.tokens {
+		v.Tokens[id].Text = token
+	}
+	for _, token := range slices.Concat(f.userDefined, f.Added) {
+		v.Tokens[token.ID] = Token{Text: token.Content, Added: true, Special: token.Special}
+	}
+	for i, m := range f.merges {
+		v.Merges[i] = m
+	}
+	for _, s := range f.Normalizer.flatten() {
+		v.Normalizers = append(v.Normalizers, s.Type)
+		v.PrefixSpace = v.PrefixSpace || s.Type == "Prepend"
+		v.MarksSpaces = v.MarksSpaces || s.Type == "Replace" && valueOr(s.Content, "") == spaceMark
+	}
+	for _, s := range f.PreTokenizer.flatten() {
+		v.describe(s)
+	}
+	return v, nil
+}
+
+func (v *Vocabulary) describe(s *step) {
+	v.PreTokenizers = append(v.PreTokenizers, s.Type)
+	switch s.Type {
+	case "Split", "Digits":
+		p := s.splitPattern()
+		v.Patterns = append(v.Patterns, cmp.Or(p.Regex, regexp.QuoteMeta(p.String)))
+	case "Metaspace":
+		v.MarksSpaces, v.PrefixSpace = true, v.PrefixSpace || s.prependScheme() != "never"
+	case "ByteLevel":
+		v.ByteLevel, v.PrefixSpace = true, valueOr(s.AddPrefixSpace, true)
+		if valueOr(s.UseRegex, true) {
+			v.Patterns = append(v.Patterns, gpt2Words)
+		}
+	}
 }

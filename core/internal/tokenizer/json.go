@@ -6,7 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
-	"slices"
+	"iter"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -50,6 +50,9 @@ func unmarshalFile(file source.File, value any) error {
 	if err := tree.CheckJSONSize("it", data); err != nil {
 		return err
 	}
+	if !utf8.Valid(data) {
+		return damaged("it is not text in UTF-8")
+	}
 	err = json.Unmarshal(data, value)
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
 		line := 1 + bytes.Count(data[:min(syntax.Offset, file.Size)], []byte("\n"))
@@ -64,26 +67,93 @@ func unmarshalFile(file source.File, value any) error {
 // A vocabulary is the tokens by id. Unigram models list theirs, and the others map them to ids.
 type vocabulary []string
 
-func (v *vocabulary) UnmarshalJSON(data []byte) error {
-	if data[0] == '[' {
-		var scored [][2]any
-		err := json.Unmarshal(data, &scored)
-		for _, pair := range scored {
-			token, _ := pair[0].(string)
-			*v = append(*v, token)
+func readVocabulary(raw json.RawMessage) (v vocabulary, err error) {
+	for token, id := range entries(raw) {
+		if id < 0 {
+			return nil, damaged("the id of %q is a string or another value that is no whole number from 0 on", human.Clip(token, 40))
 		}
-		return err
-	}
-	var ids map[string]int
-	if err := json.Unmarshal(data, &ids); err != nil {
-		return err
-	}
-	for token, id := range ids {
 		if err := v.put(id, token); err != nil {
-			return err
+			return nil, err
 		}
 	}
-	return nil
+	return v, nil
+}
+
+// entries yields each token of a vocabulary with its id, which is negative if it is none.
+func entries(raw json.RawMessage) iter.Seq2[string, int] {
+	return func(yield func(string, int) bool) {
+		s := scalars(raw)
+		for place := 0; s.more(); place++ {
+			token, _ := s.next()
+			value, isString := s.next()
+			id, err := strconv.Atoi(value)
+			switch {
+			case raw[0] == '[':
+				id = place
+			case isString || err != nil:
+				id = -1
+			}
+			if !yield(token, id) {
+				return
+			}
+		}
+	}
+}
+
+// mergesOf yields the ranks and merges of a list of ["left", "right"], or of the older "left right".
+func mergesOf(raw json.RawMessage) iter.Seq2[int, merge] {
+	return func(yield func(int, merge) bool) {
+		inner, isList := bytes.CutPrefix(raw, []byte("["))
+		arePairs := bytes.HasPrefix(bytes.TrimSpace(inner), []byte("["))
+		s := scalars(inner)
+		for rank := 0; isList && s.more(); rank++ {
+			var m merge
+			if m[0], _ = s.next(); arePairs {
+				m[1], _ = s.next()
+			} else {
+				m[0], m[1], _ = strings.Cut(m[0], " ")
+			}
+			if !yield(rank, m) {
+				return
+			}
+		}
+	}
+}
+
+// scalars are the strings and numbers of JSON that is known to be valid. Package json takes five times
+// as long over the half million of a large vocabulary, and allocates for each.
+type scalars string
+
+func (s *scalars) more() bool {
+	*s = scalars(strings.TrimLeft(string(*s), " \t\r\n[]{}:,"))
+	return *s != ""
+}
+
+func (s *scalars) next() (value string, isString bool) {
+	if !s.more() {
+		return "", false
+	}
+	rest := string(*s)
+	if rest[0] != '"' {
+		end := strings.IndexAny(rest, " \t\r\n]},")
+		if end < 0 {
+			end = len(rest)
+		}
+		*s = (*s)[end:]
+		return rest[:end], false
+	}
+	end, escaped := 1, false
+	for ; rest[end] != '"'; end++ {
+		if rest[end] == '\\' {
+			end, escaped = end+1, true
+		}
+	}
+	if *s = (*s)[end+1:]; !escaped {
+		return rest[1:end], true
+	}
+	var unescaped string
+	_ = json.Unmarshal([]byte(rest[:end+1]), &unescaped) // It is valid.
+	return unescaped, true
 }
 
 func checkID(id int) error {
@@ -107,39 +177,38 @@ func (v *vocabulary) put(id int, token string) error {
 	return nil
 }
 
-// UnmarshalJSON reads ["left", "right"], or the older "left right".
-func (m *merge) UnmarshalJSON(data []byte) error {
-	if data[0] == '[' {
-		return json.Unmarshal(data, (*[2]string)(m))
-	}
-	var both string
-	err := json.Unmarshal(data, &both)
-	m[0], m[1], _ = strings.Cut(both, " ")
-	return err
-}
-
 // isTokenizerJSON knows the file under any name, such as the one that a browser gives a second download.
 func isTokenizerJSON(name string, head []byte) bool {
 	hasItsKeys := bytes.Contains(head, []byte(`"added_tokens"`)) && bytes.Contains(head, []byte(`"truncation"`))
 	return strings.HasSuffix(name, ".json") && hasItsKeys
 }
 
+// jsonContent is what tokenizer.json holds.
+type jsonContent struct {
+	pipeline
+	Model struct {
+		bpeSettings
+		Vocab  json.RawMessage `json:"vocab"`
+		Merges json.RawMessage `json:"merges"`
+	} `json:"model"`
+}
+
 // readTokenizerJSON reads the file of the tokenizers library. It leaves to compile what cannot be run.
 func readTokenizerJSON(file source.File) (*definition, error) {
-	var content struct {
-		pipeline
-		Model struct {
-			bpeSettings
-			Vocab  vocabulary `json:"vocab"`
-			Merges []merge    `json:"merges"`
-		} `json:"model"`
-	}
+	var content jsonContent
 	if err := unmarshalFile(file, &content); err != nil {
 		return nil, err
 	}
 	model := content.Model
-	d := &definition{pipeline: content.pipeline, bpe: model.bpeSettings, tokens: model.Vocab, merges: model.Merges}
-	if d.bpe.Type == "" && d.merges != nil { // The library's first releases did not write the type.
+	tokens, err := readVocabulary(model.Vocab)
+	if err != nil {
+		return nil, err
+	}
+	d := &definition{pipeline: content.pipeline, bpe: model.bpeSettings, tokens: tokens}
+	for _, m := range mergesOf(model.Merges) {
+		d.merges = append(d.merges, m)
+	}
+	if d.bpe.Type == "" && model.Merges != nil { // The library's first releases did not write the type.
 		d.bpe.Type = "BPE"
 	}
 	d.bpe.Type, d.unknown = cmp.Or(d.bpe.Type, "without a type"), d.bpe.Unknown
@@ -163,62 +232,16 @@ func readVocabAndMerges(vocab, merges source.File, isQwen bool) (*definition, er
 		d.Normalizer = &step{Type: "NFC"}
 	}
 	d.eos = endOfText
-	if err := unmarshalFile(vocab, (*vocabulary)(&d.tokens)); err != nil {
+	var raw json.RawMessage
+	err := unmarshalFile(vocab, &raw)
+	if err == nil {
+		d.tokens, err = readVocabulary(raw)
+	}
+	if err != nil {
 		return nil, inFile(vocabName, err)
 	}
-	text, err := readText(merges)
-	if err != nil {
+	if _, d.merges, err = readMerges(merges, indexOf(d.tokens)); err != nil {
 		return nil, inFile(mergesName, err)
 	}
-	for number, fields := range fieldsOfLines(text) {
-		switch {
-		case strings.HasPrefix(fields[0], "#version"):
-		case len(fields) == 2:
-			d.merges = append(d.merges, merge(fields))
-		default:
-			return nil, inFile(mergesName, damaged("line %d is not two tokens", number))
-		}
-	}
-	isMerged := func(token string) bool { return utf8.RuneCountInString(token) == 2 }
-	if len(d.merges) == 0 && slices.ContainsFunc(d.tokens, isMerged) {
-		return nil, inFile(mergesName, damaged("it has no line with a merge, although %s has merged tokens", vocabName))
-	}
 	return d, nil
-}
-
-// tokenizerJSON writes the definition, with one token or merge on each line.
-func (d *definition) tokenizerJSON() ([]byte, error) {
-	around := d.pipeline
-	around.Added = append([]addedToken{}, d.Added...) // The library does not take null.
-	var head bytes.Buffer
-	encoder := json.NewEncoder(&head)
-	encoder.SetEscapeHTML(false)
-	encoder.SetIndent("", "  ")
-	err := encoder.Encode(struct {
-		Version    string `json:"version"`
-		Truncation any    `json:"truncation"`
-		Padding    any    `json:"padding"`
-		pipeline
-		Model bpeSettings `json:"model"`
-	}{Version: "1.0", pipeline: around, Model: d.bpe})
-	if err != nil {
-		return nil, err
-	}
-	const bytesPerToken = 44
-	out := make([]byte, 0, head.Len()+bytesPerToken*len(d.tokens))
-	out = append(out, bytes.TrimSuffix(head.Bytes(), []byte("\n  }\n}\n"))...)
-
-	out = append(out, ",\n    \"vocab\": {"...)
-	for id, token := range d.tokens {
-		if token != "" {
-			out = append(tree.AppendJSONString(append(out, '\n'), token), ": "...)
-			out = append(strconv.AppendInt(out, int64(id), 10), ',')
-		}
-	}
-	out = append(bytes.TrimSuffix(out, []byte(",")), "\n    },\n    \"merges\": ["...)
-	for _, m := range d.merges {
-		out = append(tree.AppendJSONString(append(out, "\n["...), m[0]), ", "...)
-		out = append(tree.AppendJSONString(out, m[1]), "],"...)
-	}
-	return append(bytes.TrimSuffix(out, []byte(",")), "\n    ]\n  }\n}\n"...), nil
 }

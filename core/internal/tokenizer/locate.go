@@ -33,11 +33,11 @@ func (h Hints) isQwen(class string) bool {
 
 // Found is a tokenizer that has been read, though not made ready to run.
 type Found struct {
-	Source       string // in words: "meta.pkl"
-	Findings     []diag.Diagnostic
-	ChatTemplate bool
-	BOS, Pad     int   // -1 if there is none
-	EOS          []int // each of them ends a text
+	Source   string // in words: "meta.pkl"
+	Findings []diag.Diagnostic
+	Template *Template // nil if there is none
+	BOS, Pad int       // -1 if there is none
+	EOS      []int     // each of them ends a text
 
 	*definition
 	file     source.File // none for the built-in vocabulary
@@ -77,15 +77,6 @@ func kindOf(file source.File) *kind {
 	}
 	return nil
 }
-
-// An UnreadError is about a file that holds a tokenizer which cannot be used.
-type UnreadError struct {
-	File source.File
-	Err  error
-}
-
-func (e *UnreadError) Error() string { return path.Base(e.File.Name) + ": " + e.Err.Error() }
-func (e *UnreadError) Unwrap() error { return e.Err }
 
 // CheckChoice refuses a value that option.Tokenizer does not have.
 func CheckChoice(choice string) error {
@@ -147,7 +138,10 @@ func assume(hints Hints, from []*checkpoint.Checkpoint) (*Found, error) {
 		if err != nil {
 			return nil, err
 		}
-		assumed := assumedGPT2.At("", human.Int(hints.Rows))
+		assumed := diag.Infof("assumed-tokenizer",
+			"If the model was trained with another, add that tokenizer's file, or do without one (--tokenizer none).",
+			"No tokenizer came with the checkpoint. GPT-2's is assumed, because it is the usual one and fits the embedding's %s rows.",
+			human.Int(hints.Rows)).By(diag.Heuristic)
 		assumed.Question = question()
 		found.Findings = append(found.Findings, assumed)
 		return found, nil
@@ -270,8 +264,8 @@ func (f *Found) complete(c *checkpoint.Checkpoint, hints Hints, all []*checkpoin
 		return err
 	}
 	f.settings = settings
-	f.ChatTemplate = settings.Get("chat_template").IsSet() || has(c, "chat_template.jinja") || has(c, "chat_template.json")
-	if err := f.applySettings(specials, added); err != nil {
+	class, _ := classOf(c)
+	if err := f.applySettings(class, specials, added); err != nil {
 		return inFile(ConfigName, err)
 	}
 	configs := []tree.Node{hints.Config}
@@ -280,19 +274,54 @@ func (f *Found) complete(c *checkpoint.Checkpoint, hints Hints, all []*checkpoin
 		configs = append(configs, generation)
 	}
 	f.nameSpecialTokens(configs...)
+	if f.Template = findTemplate(append(slices.Clip(all), c)); f.Template != nil {
+		f.nameTokens(class, specials)
+	}
 	if f.kind == rankFile && f.size() != gpt2Size {
-		f.Findings = append(f.Findings, assumedLlama3.At(f.Source))
+		f.Findings = append(f.Findings, diag.Infof("assumed-tokenizer", "If the model was trained with others, add its tokenizer.json.",
+			"A rank file records neither how a text is cut into words nor any special token. Llama 3's are assumed.").At(f.Source).By(diag.Heuristic))
 	}
 	f.checkSize(hints.Rows)
 	return nil
 }
 
-// IsUnsupported reports whether an error is about a sound tokenizer of a kind that is not implemented.
-func IsUnsupported(err error) bool {
-	return diag.CodeOf(err) == codeUnsupported
-}
-
 func textAt(n tree.Node, keys ...string) string {
 	text, _ := n.Get(keys...).Text()
 	return text
+}
+
+// Trainers pad an embedding to a multiple of a power of two, from 8 to this.
+const mostPadding = 1024
+
+// isPadded reports whether an embedding has one row for each token, and otherwise only padding.
+func isPadded(tokens int, rows int64) bool {
+	for multiple := int64(8); multiple <= mostPadding; multiple *= 2 {
+		if rows == (int64(tokens)+multiple-1)/multiple*multiple {
+			return true
+		}
+	}
+	return rows == int64(tokens)
+}
+
+// checkSize doubts a tokenizer that does not match the embedding. Those in transformers' own files
+// often have spare rows, which are kept for tokens to come.
+func (f *Found) checkSize(rows int64) {
+	isNative := f.kind == tokenizerJSON || f.Source == vocabName
+	switch size := f.size(); {
+	case rows <= 0:
+	case int64(size) > rows:
+		f.Findings = append(f.Findings, tooManyTokens(f.Source, size, rows))
+	case !isNative && !isPadded(size, rows):
+		f.Findings = append(f.Findings, diag.Warnf("tokenizer-too-small",
+			"Check that this is the tokenizer that the model was trained with: with another, it loads and writes nonsense.",
+			"The tokenizer has %s tokens and the embedding has %s rows, which padding does not explain.",
+			human.Int(size), human.Int(rows)).At(f.Source).By(diag.Heuristic))
+	}
+}
+
+func tooManyTokens(file string, tokens int, rows int64) diag.Diagnostic {
+	return diag.Warnf("tokenizer-too-large",
+		"Check that this is the model's own tokenizer. If tokens were added to it, use the weights that were resized for them.",
+		"The tokenizer has %s tokens, but the embedding has only %s rows. A text with one of the higher ids makes the model fail.",
+		human.Int(tokens), human.Int(rows)).At(file)
 }

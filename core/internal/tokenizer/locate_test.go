@@ -177,8 +177,8 @@ func TestWhatTransformersLoadsIsLeftAlone(t *testing.T) {
 
 func TestSettingsDoNotReachTheBuiltInVocabularysNextUser(t *testing.T) {
 	hints := Hints{Rows: gpt2Size, GPT2: true}
-	spaced, _ := mustFind(t, hints, text(ConfigName, `{"add_prefix_space": true}`)).Encode("Hello")
-	plain, _ := mustFind(t, hints).Encode("Hello Hello")
+	spaced, _ := mustFind(t, hints, text(ConfigName, `{"add_prefix_space": true}`)).Encode(t.Context(), "Hello")
+	plain, _ := mustFind(t, hints).Encode(t.Context(), "Hello Hello")
 	if len(plain) != 2 || plain[0] == plain[1] || !slices.Equal(spaced, plain[1:]) {
 		t.Errorf("with a prefix space it gives %v, and then %v", spaced, plain)
 	}
@@ -186,18 +186,18 @@ func TestSettingsDoNotReachTheBuiltInVocabularysNextUser(t *testing.T) {
 
 func TestACharacterModelNamesWhatItLacks(t *testing.T) {
 	characters := mustFind(t, Hints{Rows: 4}, text("meta.pkl", table("\n", " ", "a", "é")))
-	ids, err := characters.Prompt("a  é\n")
+	ids, err := characters.Prompt(t.Context(), "a  é\n")
 	if want := []int{2, 1, 1, 3, 0}; err != nil || !slices.Equal(ids, want) || characters.Decode(ids) != "a  é\n" {
 		t.Errorf("got %v (%v), want %v", ids, err, want)
 	}
-	if _, err := characters.Encode("ab"); diag.CodeOf(err) != "unknown-character" || !strings.Contains(err.Error(), "'b'") {
+	if _, err := characters.Encode(t.Context(), "ab"); diag.CodeOf(err) != "unknown-character" || !strings.Contains(err.Error(), "'b'") {
 		t.Errorf("an unknown character gave %v", err)
 	}
 }
 
 func TestStreamingHoldsBackHalfACharacter(t *testing.T) {
 	pieces := mustFind(t, Hints{}, filesOf(t, "pieces-llama")...)
-	ids, _ := pieces.Encode("the the🙂")
+	ids, _ := pieces.Encode(t.Context(), "the the🙂")
 	if got, want := pieces.Pieces(ids), []string{"the", " the", "", "", "", "🙂"}; !slices.Equal(got, want) {
 		t.Fatalf("the pieces are %q, want %q", got, want)
 	}
@@ -208,35 +208,24 @@ func TestStreamingHoldsBackHalfACharacter(t *testing.T) {
 	}
 }
 
-func TestAChatTemplateIsNoticed(t *testing.T) {
-	if !mustFind(t, Hints{}, filesOf(t, "json-qwen")...).ChatTemplate {
-		t.Error("the one in tokenizer_config.json was missed")
-	}
-	plain := filesOf(t, "json-llama3")
-	withTemplate := append(slices.Clone(plain), text("chat_template.jinja", "x"))
-	if mustFind(t, Hints{}, plain...).ChatTemplate || !mustFind(t, Hints{}, withTemplate...).ChatTemplate {
-		t.Error("chat_template.jinja has to make the difference")
-	}
-}
-
 func TestTextFilesAsWindowsSavesThem(t *testing.T) {
 	const sample = "the  banana's 123 東京\n"
 	utf16 := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder()
 	for name, lineEnd := range map[string]string{"ranks": "\r\n", "pair-qwen": "\r\n", "pair-gpt2": "\r", "json-llama2": "\r\n"} {
 		files := filesOf(t, name)
-		want, _ := mustFind(t, Hints{}, files...).Encode(sample)
+		want, _ := mustFind(t, Hints{}, files...).Encode(t.Context(), sample)
 		for i, file := range files {
 			data, _ := readAll(file)
 			data, _ = utf16.Bytes(bytes.ReplaceAll(append(data, '\n'), []byte("\n"), []byte(lineEnd)))
 			files[i] = source.Bytes(file.Name, data)
 		}
-		if got, _ := mustFind(t, Hints{}, files...).Encode(sample); len(got) == 0 || !slices.Equal(got, want) {
+		if got, _ := mustFind(t, Hints{}, files...).Encode(t.Context(), sample); len(got) == 0 || !slices.Equal(got, want) {
 			t.Errorf("%s gives %v, want %v", name, got, want)
 		}
 	}
 }
 
-func TestExcessCountsEveryKind(t *testing.T) {
+func TestCheckCountsEveryKind(t *testing.T) {
 	sizes := map[int64][]source.File{
 		3: {text("vocab.txt", "[PAD]\na\nb\n")},
 		2: {text(JSONName, `{"added_tokens": [], "model": {"type": "Unigram", "vocab": [["a", -1.0], ["b", -2.0]]}}`)},
@@ -246,8 +235,9 @@ func TestExcessCountsEveryKind(t *testing.T) {
 		sizes[int64(readJSON[reference](t, name+"/ids.json").Size)] = filesOf(t, name)
 	}
 	for size, files := range sizes {
-		if len(Excess(files, size)) != 0 || len(Excess(files, size-1)) != 1 {
-			t.Errorf("%s has to exceed %d rows and no more", files[0].Name, size-1)
+		_, fitting, err := Check(files, size)
+		if _, excess, _ := Check(files, size-1); len(fitting) != 0 || len(excess) != 1 || err != nil {
+			t.Errorf("%s has to exceed %d rows and no more (%v)", files[0].Name, size-1, err)
 		}
 	}
 }
@@ -263,7 +253,7 @@ func FuzzFind(f *testing.F) {
 		vocab := text("vocab.json", `{"a": 0, "b": 1, "ab": 2}`)
 		for _, name := range []string{JSONName, "tokenizer.model", "meta.pkl", "merges.txt"} {
 			files := []source.File{source.Bytes(name, data), vocab}
-			Excess(files, 1)
+			_, _, _ = Check(files, 1)
 			found, err := Locate(Hints{}, holding(files...))
 			if err != nil {
 				continue
@@ -275,7 +265,7 @@ func FuzzFind(f *testing.F) {
 			if err != nil {
 				continue
 			}
-			ids, _ := tokenizer.Prompt(sample)
+			ids, _ := tokenizer.Prompt(t.Context(), sample)
 			if slices.ContainsFunc(ids, func(id int) bool { return id < 0 || id >= tokenizer.Size() }) {
 				t.Fatalf("%v are not all below %d", ids, tokenizer.Size())
 			}
@@ -289,7 +279,7 @@ func BenchmarkEncode(b *testing.B) {
 	sample := strings.Join(readJSON[[]string](b, "texts.json"), " ")
 	b.SetBytes(int64(len(sample)))
 	for b.Loop() {
-		if _, err := gpt2.Encode(sample); err != nil {
+		if _, err := gpt2.Encode(b.Context(), sample); err != nil {
 			b.Fatal(err)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"iter"
 	"regexp"
 	"strings"
+	"unicode"
 	"unicode/utf8"
 
 	"depickle/internal/human"
@@ -20,6 +21,8 @@ const whiteSpace = `\t-\r\x{85}\p{Z}`
 type matcher struct {
 	*regexp.Regexp
 	endsInSpaceRuns bool // its last group is such a run
+	// scan returns the length of the match at the start of a text, for a pattern that matches everywhere and has code of its own.
+	scan func(text string) int
 }
 
 func compilePattern(p *pattern) (*matcher, error) {
@@ -39,7 +42,7 @@ func compilePattern(p *pattern) (*matcher, error) {
 	if err != nil || !translated {
 		return nil, unsupported("the pattern %s", human.Clip(p.Regex, 200))
 	}
-	return &matcher{compiled, endsInSpaceRuns}, nil
+	return &matcher{compiled, endsInSpaceRuns, scanners[p.Regex]}, nil
 }
 
 // translate respells what the two dialects read differently, and reports whether it could.
@@ -96,6 +99,9 @@ func (m *matcher) parts(text string) iter.Seq2[string, bool] {
 
 // next finds the first match that is not empty. Without one it returns the text's end.
 func (m *matcher) next(text string) (start, end int) {
+	if m.scan != nil {
+		return 0, m.scan(text)
+	}
 	for from := 0; from < len(text); {
 		found := m.FindStringSubmatchIndex(text[from:])
 		if found == nil {
@@ -114,4 +120,104 @@ func (m *matcher) next(text string) (start, end int) {
 		from = start + size
 	}
 	return len(text), len(text)
+}
+
+// The patterns that cut a text into words before its bytes are merged.
+const (
+	gpt2Words   = `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+` + spaceRuns
+	llama3Words = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+` + spaceRuns
+	qwenWords   = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+` + spaceRuns
+)
+
+// scanners match those patterns ten times as fast as package regexp, against which a test holds them.
+var scanners = map[string]func(string) int{
+	gpt2Words:   scanGPT2,
+	llama3Words: func(text string) int { return scanLlama3(text, 3) },
+	qwenWords:   func(text string) int { return scanLlama3(text, 1) },
+}
+
+// A class is one of the four kinds of character that those patterns tell apart.
+type class int
+
+const (
+	noCharacter class = iota
+	letter
+	numeral
+	space
+	symbolic
+)
+
+// classAt returns the class of a text's first character, and its length.
+func classAt(text string) (class, int) {
+	switch r, size := utf8.DecodeRuneInString(text); {
+	case size == 0:
+		return noCharacter, 0
+	case unicode.IsLetter(r):
+		return letter, size
+	case unicode.IsSpace(r):
+		return space, size
+	case unicode.IsNumber(r):
+		return numeral, size
+	default:
+		return symbolic, size
+	}
+}
+
+// endOfRun returns where at most so many characters of one class end, which start at from.
+func endOfRun(text string, from int, of class, most int) int {
+	for next, size := classAt(text[from:]); next == of && most > 0; next, size = classAt(text[from:]) {
+		from, most = from+size, most-1
+	}
+	return from
+}
+
+// contraction returns the length of an ending such as 've at the start of a text, or 0.
+func contraction(text string, equal func(a, b string) bool) int {
+	for end := 2; text[0] == '\'' && end <= min(len(text), 3); end++ {
+		for _, ending := range [...]string{"s", "t", "re", "ve", "m", "ll", "d"} {
+			if equal(text[1:end], ending) {
+				return end
+			}
+		}
+	}
+	return 0
+}
+
+// endOfSpaces does what spaceRuns says.
+func endOfSpaces(text string) int {
+	end := endOfRun(text, 0, space, len(text))
+	if _, last := utf8.DecodeLastRuneInString(text[:end]); end < len(text) && end > last {
+		return end - last
+	}
+	return end
+}
+
+func scanGPT2(text string) int {
+	if end := contraction(text, func(a, b string) bool { return a == b }); end > 0 {
+		return end
+	}
+	rest := strings.TrimPrefix(text, " ")
+	if of, _ := classAt(rest); of != space && of != noCharacter {
+		return endOfRun(text, len(text)-len(rest), of, len(text))
+	}
+	return endOfSpaces(text)
+}
+
+func scanLlama3(text string, mostDigits int) int {
+	first, size := classAt(text)
+	second, _ := classAt(text[size:])
+	switch end := contraction(text, strings.EqualFold); {
+	case end > 0:
+		return end
+	case first == numeral:
+		return endOfRun(text, 0, numeral, mostDigits)
+	case first == letter, second == letter && text[0] != '\r' && text[0] != '\n':
+		return endOfRun(text, size, letter, len(text))
+	case first == symbolic, second == symbolic && text[0] == ' ':
+		return len(text) - len(strings.TrimLeft(text[endOfRun(text, size, symbolic, len(text)):], "\r\n"))
+	}
+	if lineEnd := strings.LastIndexAny(text[:endOfRun(text, 0, space, len(text))], "\r\n"); lineEnd >= 0 {
+		return lineEnd + 1
+	}
+	return endOfSpaces(text)
 }

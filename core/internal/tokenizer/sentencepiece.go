@@ -140,7 +140,7 @@ func readSentencePiece(file source.File) (*definition, error) {
 		return token
 	}
 	d.bos, d.eos, d.pad = control(trainerBOS, "<s>"), control(trainerEOS, "</s>"), control(trainerPad, "<pad>")
-	d.startWithBOS()
+	d.surround(d.bos, "")
 	return d, nil
 }
 
@@ -167,7 +167,7 @@ func (d *definition) readPieces(pieces []field) error {
 		case controlPiece:
 			d.Added = append(d.Added, addedToken{ID: id, Content: token, Special: true})
 		case userPiece:
-			userDefined = append(userDefined, token)
+			userDefined, d.userDefined = append(userDefined, token), append(d.userDefined, addedToken{ID: id, Content: token})
 		case unusedPiece:
 			return unsupported("SentencePiece models with a restricted vocabulary")
 		}

@@ -4,26 +4,22 @@ import (
 	"cmp"
 	"slices"
 	"strconv"
+	"strings"
+	"sync"
 
+	"depickle/core/checkpoint"
 	"depickle/core/internal/tree"
 )
 
 // applySettings takes up tokenizer_config.json, and the two files in which transformers used to keep parts of it.
-func (f *Found) applySettings(specials, added tree.Node) error {
+func (f *Found) applySettings(class string, specials, added tree.Node) error {
 	var tokens []addedToken
 	for key, value := range f.settings.Get("added_tokens_decoder").Children() {
 		id, err := strconv.Atoi(key.String())
 		if err != nil {
 			return damaged("its added_tokens_decoder has a key that is no id")
 		}
-		is := func(key string) bool {
-			set, _ := value.Get(key).Bool()
-			return set
-		}
-		tokens = append(tokens, addedToken{
-			ID: id, Content: textAt(value, "content"), SingleWord: is("single_word"), StripLeft: is("lstrip"), StripRight: is("rstrip"),
-			Normalized: is("normalized"), Special: is("special"),
-		})
+		tokens = append(tokens, addedTokenOf(id, value))
 	}
 	for content, value := range added.Children() {
 		id, _ := value.Int()
@@ -39,29 +35,115 @@ func (f *Found) applySettings(specials, added tree.Node) error {
 	}
 	f.add(tokens...)
 
+	if class == "LlamaTokenizer" {
+		f.markSpacesAsLlama()
+	}
+	if err := f.addListed(specials); err != nil {
+		return err
+	}
 	for _, role := range f.roles() {
 		for _, from := range []tree.Node{specials, f.settings} {
-			if name := cmp.Or(textAt(from, role.key), textAt(from, role.key, "content")); f.id(name) >= 0 {
-				*role.token = name
-			}
+			*role.token = cmp.Or(contentOf(from.Get(role.key)), *role.token)
 		}
 	}
-	if f.kind != tokenizerJSON {
-		f.applyClassSettings()
+	if f.kind != tokenizerJSON { // With that file, transformers 5 goes by its post-processor alone.
+		f.surroundAsStated()
+	}
+	if f.kind != tokenizerJSON || class == "GPT2Tokenizer" {
+		f.addPrefixSpaceAsStated()
 	}
 	return nil
 }
 
-// applyClassSettings does what a tokenizer's class does, where no tokenizer.json spells it out.
-func (f *Found) applyClassSettings() {
-	if addsBOS, stated := f.settings.Get("add_bos_token").Bool(); addsBOS {
-		f.startWithBOS()
-	} else if stated {
-		f.PostProcessor = nil
+// contentOf reads a token, which is its text or an object that has it.
+func contentOf(token tree.Node) string { return cmp.Or(textAt(token), textAt(token, "content")) }
+
+func addedTokenOf(id int, stated tree.Node) addedToken {
+	is := func(key string) bool {
+		set, _ := stated.Get(key).Bool()
+		return set
 	}
-	if addsSpace, _ := f.settings.Get("add_prefix_space").Bool(); addsSpace && f.PreTokenizer == f.Decoder {
-		spell := *f.Decoder // Every user of the built-in vocabulary shares its steps.
-		spell.AddPrefixSpace = new(true)
+	return addedToken{
+		ID: id, Content: contentOf(stated), SingleWord: is("single_word"), StripLeft: is("lstrip"), StripRight: is("rstrip"),
+		Normalized: is("normalized"), Special: is("special"),
+	}
+}
+
+// addListed makes each special token that the settings name one id: that of the vocabulary, or else the next free one.
+// The order is that of transformers.
+func (f *Found) addListed(specials tree.Node) error {
+	var listed []tree.Node
+	for key := range strings.FieldsSeq(`bos_token eos_token unk_token sep_token pad_token cls_token mask_token
+		additional_special_tokens extra_special_tokens`) {
+		for _, from := range []tree.Node{f.settings, specials} {
+			if stated := from.Get(key); contentOf(stated) != "" {
+				listed = append(listed, stated)
+			} else if strings.HasSuffix(key, "s") {
+				for _, token := range stated.Children() {
+					listed = append(listed, token)
+				}
+			}
+		}
+	}
+	isAdded := map[string]bool{"": true}
+	for _, token := range f.Added {
+		isAdded[token.Content] = true
+	}
+	ids, free := sync.OnceValue(func() map[string]int32 { return indexOf(f.tokens) }), f.size()
+	var tokens []addedToken
+	for _, stated := range listed {
+		token := addedTokenOf(free, stated)
+		if isAdded[token.Content] {
+			continue
+		}
+		if id, known := ids()[token.Content]; known {
+			token.ID = int(id)
+		} else {
+			free++
+		}
+		token.Special, isAdded[token.Content] = true, true
+		tokens = append(tokens, token)
+	}
+	f.add(tokens...)
+	return checkID(max(free-1, 0))
+}
+
+// markSpacesAsLlama does what LlamaTokenizer does with legacy and add_prefix_space, which override the files.
+// transformers 4 keeps a tokenizer.json unless the second is stated.
+func (f *Found) markSpacesAsLlama() {
+	legacy, legacyStated := f.settings.Get("legacy").Bool()
+	addsSpace, spaceStated := f.settings.Get("add_prefix_space").Bool()
+	isLegacy := legacy || !legacyStated
+	if !f.bpe.ByteFallback && f.kind != sentencePiece || !spaceStated && (isLegacy || f.kind == tokenizerJSON) {
+		return
+	}
+	addsSpace = addsSpace || !spaceStated
+	f.markSpaces(addsSpace, false)
+	f.PreTokenizer, f.bpe.IgnoreMerges = nil, false
+	f.add(f.userDefined...)
+	if !isLegacy && addsSpace { // Then only the start of a text gets a mark, and not what follows a special token.
+		f.Normalizer, f.PreTokenizer = nil, &step{Type: "Metaspace", Replacement: spaceMark, PrependScheme: "first", Split: new(false)}
+	}
+}
+
+func (f *Found) surroundAsStated() {
+	addsBOS, bosStated := f.settings.Get("add_bos_token").Bool()
+	addsEOS, _ := f.settings.Get("add_eos_token").Bool()
+	start, end := "", ""
+	if addsBOS || !bosStated && f.PostProcessor != nil {
+		start = f.bos
+	}
+	if addsEOS {
+		end = f.eos
+	}
+	f.surround(start, end)
+}
+
+func (f *Found) addPrefixSpaceAsStated() {
+	addsSpace, stated := f.settings.Get("add_prefix_space").Bool()
+	if stated && f.PreTokenizer != nil && f.PreTokenizer.Type == "ByteLevel" {
+		spell := *f.PreTokenizer // Every user of the built-in vocabulary shares its steps.
+		spell.AddPrefixSpace = &addsSpace
 		f.PreTokenizer = &spell
 	}
 }
@@ -122,4 +204,57 @@ func (d *definition) addedAt(key string, configs []tree.Node) (tokens []string) 
 		}
 	}
 	return tokens
+}
+
+// classFiles has the classes whose ids are those of their files, each with the files that it loads without a
+// tokenizer.json. Any other class may shift the ids, or prepare the text, in code of its own.
+var classFiles = map[string][]string{
+	"":                    {vocabName, mergesName}, // that of the model
+	"GPT2Tokenizer":       {vocabName, mergesName},
+	"Qwen2Tokenizer":      {vocabName, mergesName},
+	"LlamaTokenizer":      {"tokenizer.model"},
+	"GemmaTokenizer":      {"tokenizer.model"},
+	"PreTrainedTokenizer": {JSONName},
+	"TokenizersBackend":   {JSONName},
+}
+
+// classOf returns the class that a checkpoint's files name, less any "Fast" at its end.
+func classOf(c *checkpoint.Checkpoint) (class string, fast bool) {
+	settings, _ := c.JSON(ConfigName)
+	config, _ := c.JSON("config.json")
+	if settings.Get("auto_map").Len() > 0 {
+		return "code of its own", false
+	}
+	return strings.CutSuffix(cmp.Or(textAt(settings, "tokenizer_class"), textAt(config, "tokenizer_class")), "Fast")
+}
+
+// Loads reports whether transformers loads a tokenizer from the files as they are. The first checkpoint that has a vocabulary decides.
+func Loads(hints Hints, from ...*checkpoint.Checkpoint) bool {
+	for _, c := range from {
+		if loads(c, hints) {
+			return true
+		}
+		if has(c, JSONName) || has(c, vocabName) || has(c, "tokenizer.model") {
+			break
+		}
+	}
+	return false
+}
+
+func loads(c *checkpoint.Checkpoint, hints Hints) bool {
+	class, fast := classOf(c)
+	needed, isKnown := classFiles[class]
+	switch {
+	case !isKnown:
+		return true
+	case class == "PreTrainedTokenizer" && !fast: // It is abstract.
+		return false
+	case class == "" && !hints.GPT2 && !hints.isQwen(class): // A Llama's class does not read vocab.json.
+		return false
+	case class != "" && has(c, JSONName):
+		return true
+	case class == "LlamaTokenizer" && hints.Converted: // It needs protobuf for tokenizer.model, and changes the ids of some spaces.
+		return false
+	}
+	return !slices.ContainsFunc(needed, func(name string) bool { return !has(c, name) })
 }

@@ -52,7 +52,7 @@ func mustFind(tb testing.TB, hints Hints, files ...source.File) *Tokenizer {
 
 func (want reference) check(t *testing.T, tokenizer *Tokenizer, texts []string) {
 	t.Helper()
-	prompt, err := tokenizer.Prompt("Hello")
+	prompt, err := tokenizer.Prompt(t.Context(), "Hello")
 	if err != nil || !slices.Equal(prompt, want.Prompt) {
 		t.Errorf("the prompt is %v (%v), want %v", prompt, err, want.Prompt)
 	}
@@ -67,7 +67,7 @@ func (want reference) check(t *testing.T, tokenizer *Tokenizer, texts []string) 
 			if want.Plain && !isPlain(text) {
 				continue
 			}
-			ids, err := tokenizer.Encode(text)
+			ids, err := tokenizer.Encode(t.Context(), text)
 			if err != nil {
 				t.Fatal(err)
 			}

@@ -105,12 +105,7 @@ func (q *quantizer) quantize(dst []byte, weights []float32) bool {
 	}
 	kernel.Try(trials, weights, q.codes)
 	for g := range trials {
-		t, best := &trials[g], 0
-		for c, squares := range &t.RR {
-			if squares < t.RR[best] {
-				best = c
-			}
-		}
+		t, best := &trials[g], leastOf(&trials[g].RR)
 		levels[g] = kernel.Levels{Step: t.Step[best], Offset: t.Offset[best]}
 	}
 	kernel.Encode(q.encoded, weights, levels, q.codes)
@@ -118,6 +113,16 @@ func (q *quantizer) quantize(dst []byte, weights []float32) bool {
 		q.pack(dst[b*q.bytes:][:q.bytes], q.scales[b], levels[b*each:][:each], q.encoded[b*q.block:][:q.block])
 	}
 	return true
+}
+
+// leastOf returns the index of the least error. Positive floats are ordered as their bits are, so
+// the index can ride in the last three. That spares branches which no processor could predict.
+func leastOf(errors *[kernel.Candidates]float32) uint32 {
+	least := uint32(math.MaxUint32)
+	for c, e := range errors {
+		least = min(least, math.Float32bits(e)&^(kernel.Candidates-1)|uint32(c))
+	}
+	return least % kernel.Candidates
 }
 
 // plainLevels reach just from one end of a group to the other. Signed codes have no offset, and

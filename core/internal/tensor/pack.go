@@ -32,7 +32,7 @@ func (t *Tensor) Pack(block, size int64, start func() func(dst, src []byte) erro
 				return reader.Close()
 			},
 		}, nil
-	})
+	}).madeFrom(t, func(other *Tensor) *Tensor { return other.Pack(block, size, start) })
 }
 
 // Floats decodes floating-point elements as float32, and calls visit with as many at a time as fit the buffer.

@@ -63,7 +63,7 @@ func ProofsOf(t Transform) (proofs Proofs) {
 	switch t := t.(type) {
 	case Rows:
 		return Sliced
-	case Unpair:
+	case Unpair, Pair:
 		return Permuted
 	case Transpose:
 		return Transposed

@@ -32,6 +32,14 @@ func (u Unpair) Check(ctx context.Context, result, source *Tensor) (bool, error)
 	})
 }
 
+// Check implements [Transform].
+func (p Pair) Check(ctx context.Context, result, source *Tensor) (bool, error) {
+	return findRows(ctx, result, source, p.Rows, func(row int64) int64 {
+		within, half := row%p.Rows, p.Rows/2
+		return row - within + within%half*2 + within/half
+	})
+}
+
 const dropped = -1
 
 var errMisplaced = errors.New("a row is not where it belongs")

@@ -39,6 +39,7 @@ func TestResults(t *testing.T) {
 	}{
 		"x[1:3]":                             {Rows{From: 1, To: 3}.Apply(counting(4, 2)), []byte{2, 3, 4, 5}},
 		"x.view(2, 4)[:, 2:3]":               {Rows{From: 2, To: 3, Of: 4}.Apply(counting(8)), []byte{2, 6}},
+		"x.view(2, 2, 3, 1).transpose(1, 2)": {Pair{Rows: 6}.Apply(counting(12, 1)), []byte{0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11}},
 		"x.view(2, 3, 2, 1).transpose(1, 2)": {Unpair{Rows: 6}.Apply(counting(12, 1)), []byte{0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11}},
 		"cat([x, y], 0)":                     {Concat(0, counting(1, 2), counting(2, 2)), []byte{0, 1, 0, 1, 2, 3}},
 		"cat([x, y], 1)":                     {Concat(1, counting(2, 1), counting(2, 2)), []byte{0, 0, 1, 1, 2, 3}},
@@ -60,7 +61,7 @@ func TestChecksPassTheResultAndNothingElse(t *testing.T) {
 		from := rapid.Int64Range(0, group-1).Draw(t, "from")
 		to := rapid.Int64Range(from+1, group).Draw(t, "to")
 		transform := rapid.SampledFrom([]Transform{
-			Rows{From: from, To: to}, Rows{From: from, To: to, Of: group}, Unpair{Rows: group}, Transpose{}, Chain{},
+			Rows{From: from, To: to}, Rows{From: from, To: to, Of: group}, Unpair{Rows: group}, Pair{Rows: group}, Transpose{}, Chain{},
 			Chain{Unpair{Rows: group}, Rows{From: from, To: to, Of: group}, Transpose{}},
 		}).Draw(t, "transform")
 

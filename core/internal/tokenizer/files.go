@@ -2,11 +2,8 @@ package tokenizer
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"path"
-	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -118,77 +115,4 @@ func (d *definition) tokenizerJSON() ([]byte, error) {
 		out = append(tree.AppendJSONString(out, m[1]), "],"...)
 	}
 	return append(bytes.TrimSuffix(out, []byte(",")), "\n    ]\n  }\n}\n"...), nil
-}
-
-// A Vocabulary is a BPE tokenizer in the terms that other programs have for one.
-type Vocabulary struct {
-	Tokens []Token     // by id
-	Merges [][2]string // the first is applied first
-
-	// Patterns cut a text into words, one after another. ByteLevel then spells each byte as a character.
-	Patterns  []string
-	ByteLevel bool
-	// Normalizers and PreTokenizers name all those steps, by their types in tokenizer.json.
-	Normalizers, PreTokenizers []string
-
-	MarksSpaces  bool // a space becomes "▁"
-	PrefixSpace  bool // a text gets a space before it
-	ByteFallback bool
-	IgnoreMerges bool // a word that is a token is taken whole
-
-	AddsBOS, AddsEOS bool
-	Unknown          int // -1 if there is none
-}
-
-// A Token is one entry of a vocabulary. An id that has none has an empty text.
-type Token struct {
-	Text    string
-	Added   bool // it is found in a text before anything is merged
-	Special bool
-}
-
-// Vocabulary describes the tokenizer, or refuses one that cannot run here.
-func (f *Found) Vocabulary() (*Vocabulary, error) {
-	t, err := compile(f.definition)
-	if err != nil {
-		return nil, inFile(f.Source, err)
-	}
-	v := &Vocabulary{
-		Tokens: make([]Token, f.size()), Merges: make([][2]string, len(f.merges)), ByteFallback: f.bpe.ByteFallback, IgnoreMerges: f.bpe.IgnoreMerges,
-		AddsBOS: len(t.before) > 0, AddsEOS: len(t.after) > 0, Unknown: f.id(f.unknown),
-	}
-	for id, token := range f.tokens {
-		v.Tokens[id].Text = token
-	}
-	for _, token := range slices.Concat(f.userDefined, f.Added) {
-		v.Tokens[token.ID] = Token{Text: token.Content, Added: true, Special: token.Special}
-	}
-	for i, m := range f.merges {
-		v.Merges[i] = m
-	}
-	for _, s := range f.Normalizer.flatten() {
-		v.Normalizers = append(v.Normalizers, s.Type)
-		v.PrefixSpace = v.PrefixSpace || s.Type == "Prepend"
-		v.MarksSpaces = v.MarksSpaces || s.Type == "Replace" && valueOr(s.Content, "") == spaceMark
-	}
-	for _, s := range f.PreTokenizer.flatten() {
-		v.describe(s)
-	}
-	return v, nil
-}
-
-func (v *Vocabulary) describe(s *step) {
-	v.PreTokenizers = append(v.PreTokenizers, s.Type)
-	switch s.Type {
-	case "Split", "Digits":
-		p := s.splitPattern()
-		v.Patterns = append(v.Patterns, cmp.Or(p.Regex, regexp.QuoteMeta(p.String)))
-	case "Metaspace":
-		v.MarksSpaces, v.PrefixSpace = true, v.PrefixSpace || s.prependScheme() != "never"
-	case "ByteLevel":
-		v.ByteLevel, v.PrefixSpace = true, valueOr(s.AddPrefixSpace, true)
-		if valueOr(s.UseRegex, true) {
-			v.Patterns = append(v.Patterns, gpt2Words)
-		}
-	}
 }

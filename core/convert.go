@@ -34,6 +34,11 @@ func Write(ctx context.Context, planned *Report, sink source.Sink) *Report {
 		if r.Plan == nil {
 			return errors.New("this report holds no plan to write")
 		}
+		for _, c := range r.inputs {
+			if err := source.RefuseInputFolder(sink, c.AllFiles()); err != nil {
+				return err
+			}
+		}
 		result, err := r.Plan.Write(ctx, sink)
 		if err != nil {
 			return err

@@ -22,6 +22,7 @@ import (
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // A Status is how a job ended. It is also the command line's exit status.
@@ -85,6 +86,7 @@ func WithProgress(ctx context.Context, listen func(Progress)) context.Context {
 
 // run gives every job the same frame: the findings of its inputs, and an error in place of a panic.
 func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do func(context.Context, *Report) error) *Report {
+	inputs = lists.Where(inputs, func(c *checkpoint.Checkpoint) bool { return c != nil })
 	r := &Report{Schema: 1, Job: job, Findings: findingsOf(inputs), inputs: inputs}
 	err := withoutPanic(func() error { return do(ctx, r) })
 	r.fail(err)
@@ -95,9 +97,7 @@ func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do fu
 
 func findingsOf(inputs []*checkpoint.Checkpoint) (findings []diag.Diagnostic) {
 	for _, c := range inputs {
-		if c != nil {
-			findings = append(findings, c.Findings()...)
-		}
+		findings = append(findings, c.Findings()...)
 	}
 	return findings
 }

@@ -190,3 +190,11 @@ func (c *Checkpoint) Size() (size int64) {
 	}
 	return size
 }
+
+// AllFiles lists the files of the parts, those of the weights first, and then the others.
+func (c *Checkpoint) AllFiles() (files []source.File) {
+	for _, p := range c.Parts {
+		files = append(files, p.Files...)
+	}
+	return append(files, c.Files...)
+}

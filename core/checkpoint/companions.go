@@ -1,20 +1,25 @@
 package checkpoint
 
 import (
+	"bytes"
+	"cmp"
+	"encoding/binary"
 	"fmt"
+	"io"
 	"maps"
 	"path"
 	"regexp"
 	"slices"
 	"strings"
 
+	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
 
-// The files that say what a model is, as transformers names them. A tokenizer's are lent together or not at all.
+// The files that say what a model is, as transformers names them. A tokenizer's are taken together or not at all.
 var (
 	configFile = regexp.MustCompile(`^((generation_|(video_)?preprocessor_|processor_)?config\.json|.*\.py)$`)
 	vocabulary = regexp.MustCompile(`^(tokenizer\.(json|model)|vocab\.(json|txt)|tekken\.json|(.*piece|spm).*\.model|.*\.(tiktoken|spm))$`)
@@ -63,15 +68,15 @@ func (f *folder) withholdConfig(c *Checkpoint) {
 var modelName = regexp.MustCompile(
 	`^((diffusion_pytorch_)?model([. (].*)?\.safetensors|(diffusion_)?pytorch_model([. (].*)?\.bin)(\.index(\.\w+)?\.json)?$`)
 
-// A lending gives checkpoints the config and the tokenizer that lie in another folder.
-type lending struct {
+// companions gives checkpoints the config and the tokenizer that lie in another folder.
+type companions struct {
 	byName map[string]*folder
 	named  []*folder       // those that the user gave, and that hold no checkpoint at any depth
 	used   map[string]bool // the folders that gave something
 }
 
-func newLending(folders []*folder, above *folder) *lending {
-	l := &lending{byName: map[string]*folder{outside: above}, used: map[string]bool{}}
+func newCompanions(folders []*folder, above *folder) *companions {
+	l := &companions{byName: map[string]*folder{outside: above}, used: map[string]bool{}}
 	occupied := map[string]bool{}
 	for _, f := range folders {
 		top, _, _ := strings.Cut(f.name, "/")
@@ -81,11 +86,11 @@ func newLending(folders []*folder, above *folder) *lending {
 	return l
 }
 
-// serve lends to a checkpoint in the folder home. What the user named for it comes before what it has,
+// complete adds to a checkpoint in the folder home. What the user named for it comes before what it has,
 // if it is the only one; then come the folders where trainers put these files.
-func (l *lending) serve(c *Checkpoint, home string, isAlone bool) {
+func (l *companions) complete(c *Checkpoint, home string, isAlone bool) {
 	for _, f := range l.named {
-		l.lendNamed(c, f, isAlone)
+		l.takeNamed(c, f, isAlone)
 	}
 	if home == loose || c.Main == nil {
 		return
@@ -94,14 +99,84 @@ func (l *lending) serve(c *Checkpoint, home string, isAlone bool) {
 	if above == loose {
 		above = outside
 	}
-	for _, name := range []string{home + "/huggingface", above, above + "/huggingface"} {
-		if f := l.byName[name]; f != nil && name != home {
-			l.lendNear(c, f)
+	if f := l.byName[home+"/huggingface"]; f != nil {
+		l.takeNear(c, f)
+	}
+	for _, name := range []string{above, above + "/huggingface"} {
+		if f := l.byName[name]; f != nil && name != home && isSave(home) && f.describes(c) {
+			l.takeNear(c, f)
 		}
 	}
 }
 
-func (l *lending) lendNamed(c *Checkpoint, f *folder, replace bool) {
+// saveName matches what trainers call the folder of one save, above which they keep what all saves share.
+var saveName = regexp.MustCompile(`(?i)^((best|last|final)[-_]?)?(checkpoints?|ckpts?|(global_)?step|epoch|iter)([-_=]?(\d|best|last|final).*)?$|` +
+	`^(\d+|best|last|latest|final|weights|actor|critic|pytorch_model\w*|.*\.ckpt|.*\*)$`)
+
+func isSave(folder string) bool { return saveName.MatchString(path.Base(folder)) }
+
+var embeddingName = regexp.MustCompile(`(embed_tokens|(tok|word)_embeddings|wte|shared|lm_head|embed_in|embedding)\.weight$`)
+
+// describes reports whether the folder's config and tokenizer have the sizes of a checkpoint's embedding, if it has one.
+func (f *folder) describes(c *Checkpoint) bool {
+	files := &Checkpoint{Files: f.files}
+	config, _ := files.JSON(configName)
+	own, _ := c.JSON(configName)
+	if theirs, ours := config.Get("model_type"), own.Get("model_type"); theirs.Exists() && ours.Exists() && theirs != ours {
+		return false
+	}
+	i := slices.IndexFunc(c.Main.Leaves, func(leaf tree.Leaf) bool { return len(leaf.Shape()) == 2 && embeddingName.MatchString(leaf.Name) })
+	if i < 0 {
+		return true
+	}
+	rows := c.Main.Leaves[i].Shape()[0]
+	if stated, ok := config.Get("vocab_size").Int(); ok && f.hasModelConfig() && stated != rows {
+		return false
+	}
+	// Added tokens and padding make an embedding somewhat larger than its vocabulary.
+	tokens := int64(countTokens(files))
+	return tokens == 0 || tokens <= rows && rows-tokens <= max(rows/10, 512)
+}
+
+// countTokens returns the size of the vocabulary among the files, or 0 if that is not known.
+func countTokens(files *Checkpoint) int {
+	whole, _ := files.JSON("tokenizer.json")
+	bare, _ := files.JSON("vocab.json")
+	if count := cmp.Or(whole.Get("model", "vocab").Len(), bare.Len()); count > 0 {
+		return count
+	}
+	const largest = 64 << 20
+	i := slices.IndexFunc(files.Files, isVocabulary)
+	if i < 0 || files.Files[i].Size > largest || path.Ext(files.Files[i].Name) == ".json" {
+		return 0
+	}
+	data := make([]byte, files.Files[i].Size)
+	if files.Files[i].Fill(data, 0) != nil {
+		return 0
+	}
+	count := 0
+	for len(data) > 0 && data[0] == '\n' { // A SentencePiece model starts with its pieces, each after this tag and its length.
+		size, width := binary.Uvarint(data[1:])
+		if width <= 0 || size > uint64(len(data)-1-width) {
+			return 0
+		}
+		data, count = data[1+width+int(size):], count+1
+	}
+	return cmp.Or(count, bytes.Count(data, []byte("\n"))) // Any other has a token on each line.
+}
+
+// List is [source.Open] for [Find] and [Open]. Given the folder of one save of a run, it also lists
+// what may describe its model in the folder above, and the weights there, which those files may be meant for.
+func List(paths ...string) ([]source.File, io.Closer, error) {
+	return source.OpenWithAbove(paths, func(folder string, above source.File) bool {
+		name := path.Base(above.Name)
+		return isSave(folder) && (isConfigFile(above) || isTokenizerFile(above) || modelName.MatchString(unsharded.ReplaceAllString(name, "")))
+	})
+}
+
+var unsharded = regexp.MustCompile(`^adapter_|-\d+-of-\d+`)
+
+func (l *companions) takeNamed(c *Checkpoint, f *folder, replace bool) {
 	hasTokenizer := slices.ContainsFunc(f.files, isVocabulary)
 	if replace {
 		c.Files = slices.DeleteFunc(slices.Clone(c.Files), func(own source.File) bool {
@@ -115,12 +190,12 @@ func (l *lending) lendNamed(c *Checkpoint, f *folder, replace bool) {
 	l.used[f.name] = true
 }
 
-func (l *lending) lendNear(c *Checkpoint, f *folder) {
+func (l *companions) takeNear(c *Checkpoint, f *folder) {
 	_, hasConfig := c.File(configName)
 	_, isAdapter := c.File("adapter_config.json")
-	lendsConfig := !hasConfig && !isAdapter && f.hasModelConfig()
-	lendsTokenizer := !slices.ContainsFunc(c.Files, isVocabulary) && slices.ContainsFunc(f.files, isVocabulary)
-	if !lendsConfig && !lendsTokenizer {
+	takesConfig := !hasConfig && !isAdapter && f.hasModelConfig()
+	takesTokenizer := !slices.ContainsFunc(c.Files, isVocabulary) && slices.ContainsFunc(f.files, isVocabulary)
+	if !takesConfig && !takesTokenizer {
 		return
 	}
 	// Files beside other weights are theirs, unless these are an earlier save of the same model.
@@ -128,12 +203,12 @@ func (l *lending) lendNear(c *Checkpoint, f *folder) {
 		return
 	}
 	l.take(c, f, func(file source.File) bool {
-		return lendsConfig && isConfigFile(file) || lendsTokenizer && isTokenizerFile(file)
+		return takesConfig && isConfigFile(file) || takesTokenizer && isTokenizerFile(file)
 	})
 }
 
 // take adds those of the wanted files whose names the checkpoint lacks, and says where they came from.
-func (l *lending) take(c *Checkpoint, from *folder, wanted func(source.File) bool) {
+func (l *companions) take(c *Checkpoint, from *folder, wanted func(source.File) bool) {
 	var names []string
 	for _, file := range lists.Where(from.files, wanted) {
 		name := path.Base(file.Name)
@@ -160,7 +235,7 @@ func (l *lending) take(c *Checkpoint, from *folder, wanted func(source.File) boo
 }
 
 // isUsed reports whether a folder gave something, or is one that the user also named by itself.
-func (l *lending) isUsed(name string) bool { return l.used[name] || l.used[path.Base(name)] }
+func (l *companions) isUsed(name string) bool { return l.used[name] || l.used[path.Base(name)] }
 
 // haveSameTensors compares the names and shapes of two sets of weights. One may leave out a tied head.
 func haveSameTensors(a, b *Part) bool {

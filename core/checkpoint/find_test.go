@@ -142,8 +142,9 @@ func TestConfigAndTokenizerFromAnotherFolder(t *testing.T) {
 	expectOutline(t, "r/1/2", weights("r/1/2/w.pt"), config("r"))
 	expectOutline(t, "r/1 +r/1/vocab.txt", weights("r/1/w.pt"), text("r/1/vocab.txt", "a"), words("r"))
 
-	expectOutline(t, "a"+lent+" +../config.json", weights("a/w.pt"), config(".."))
-	expectOutline(t, "a", weights("a/w.pt"), config(".."), stateDict(t, "../model.bin", 1, "fc.weight", 8))
+	expectOutline(t, "checkpoint-5"+lent+" +../config.json", weights("checkpoint-5/w.pt"), config(".."))
+	expectOutline(t, "mine", weights("mine/w.pt"), config(".."), words(".."))
+	expectOutline(t, "step-5", weights("step-5/w.pt"), config(".."), stateDict(t, "../model.bin", 1, "fc.weight", 8))
 
 	// Beside weights they serve only other saves of those.
 	expectOutline(t, "r +r/tokenizer.json; r/1"+lent+" +r/tokenizer.json", weights("r/w.pt"), words("r"), weights("r/1/w.pt"))

@@ -19,7 +19,7 @@ type folder struct {
 	weights []*Part
 	state   []*Part // optimizer, scheduler and the like
 	files   []source.File
-	doubts  []*Part // the files that are no checkpoint, each with what it is instead
+	strays  []*Part // the files that are no checkpoint, each with what it is instead
 
 	findings []diag.Diagnostic
 	isLatest bool // it is the DeepSpeed save that the folder above names
@@ -28,7 +28,7 @@ type folder struct {
 func (f *folder) isEmpty() bool { return len(f.weights)+len(f.state) == 0 }
 
 func sortParts(assembled *assemble.Folder) *folder {
-	f := &folder{name: assembled.Name, files: assembled.Files, doubts: assembled.Strays, findings: assembled.Findings}
+	f := &folder{name: assembled.Name, files: assembled.Files, strays: assembled.Strays, findings: assembled.Findings}
 	for _, p := range assembled.Parts {
 		if p.HoldsWeights() {
 			f.weights = append(f.weights, p)
@@ -61,7 +61,7 @@ func (f *folder) checkpoints() (found []*Checkpoint) {
 	isNamedAsState := func(p *Part) bool { return assemble.RoleOfName(p.Name) != RoleWeights }
 	both := slices.DeleteFunc(slices.Clone(f.weights), func(p *Part) bool { return !isNamedAsState(p) })
 	for _, main := range f.weights {
-		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files, strays: f.doubts}
+		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files, strays: f.strays}
 		if !isNamedAsState(main) && len(both) == 1 {
 			c.Parts = append(c.Parts, both...)
 		}
@@ -71,7 +71,7 @@ func (f *folder) checkpoints() (found []*Checkpoint) {
 		found = append(found, c)
 	}
 	if len(found) == 0 && len(f.state) > 0 {
-		c := &Checkpoint{Name: f.name, Parts: f.state, Files: f.files, strays: f.doubts}
+		c := &Checkpoint{Name: f.name, Parts: f.state, Files: f.files, strays: f.strays}
 		if f.name == loose {
 			c.Name = f.state[0].Name
 		}
@@ -105,7 +105,7 @@ func (f *folder) absorb(other *folder) {
 			f.state = append(f.state, p)
 		}
 	}
-	f.files, f.doubts = slices.Concat(f.files, other.files), slices.Concat(f.doubts, other.doubts)
+	f.files, f.strays = slices.Concat(f.files, other.files), slices.Concat(f.strays, other.strays)
 }
 
 // joinDistributedState moves a distributed checkpoint of nothing but training state

@@ -12,18 +12,19 @@ import (
 	"strings"
 
 	"depickle/core/internal/assemble"
+	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 )
 
-// Find opens every checkpoint among the files, those nearest the top first. There
+// Find opens every checkpoint among the files, those nearest the top first and mere data last. There
 // is always one: if no file is a checkpoint, its Err says what they are instead.
 // Two folders of one name cannot be told apart, so if they share a file's name, it says that.
-// Files named "../NAME" lie above the folder that was given. They only lend a config or a tokenizer.
+// Files named "../NAME" lie above the folder that was given. They only supply a config or a tokenizer.
 func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
-	byFolder := groupByFolder(files)
+	byFolder := groupByFolder(withoutReplaced(files))
 	above := sortParts(assemble.Open(ctx, outside, byFolder[outside]))
 	delete(byFolder, outside)
 	if len(byFolder) == 0 {
@@ -49,22 +50,23 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 	if len(found) == 0 {
 		found = append(found, nothingIn(folders))
 	}
+	found = slices.Concat(lists.Where(found, func(c *Checkpoint) bool { return !c.isData() }), lists.Where(found, (*Checkpoint).isData))
 	return found, ctx.Err()
 }
 
 // checkpointsIn gives each folder's checkpoints what belongs to them in other folders.
 func checkpointsIn(folders []*folder, above *folder) (found []*Checkpoint) {
-	lending := newLending(folders, above)
-	kept := lend(joinRecipeState(joinTags(joinDistributedState(folders))))
+	companions := newCompanions(folders, above)
+	kept := shareDownwards(joinRecipeState(joinTags(joinDistributedState(folders))))
 	homes := lists.Where(kept, func(f *folder) bool { return !f.isEmpty() })
 	own := map[*folder][]*Checkpoint{}
 	for _, f := range homes {
 		own[f] = f.checkpoints()
 		for _, c := range own[f] {
-			lending.serve(c, f.name, len(homes) == 1 && len(own[f]) == 1)
+			companions.complete(c, f.name, len(homes) == 1 && len(own[f]) == 1)
 		}
 	}
-	unused := unusedBelow(lists.Where(kept, func(f *folder) bool { return !f.isEmpty() || !lending.isUsed(f.name) }))
+	unused := unusedBelow(lists.Where(kept, func(f *folder) bool { return !f.isEmpty() || !companions.isUsed(f.name) }))
 	for _, f := range homes {
 		for _, c := range own[f] {
 			c.findings = append(c.findings, f.describeUnused(unused[f])...)
@@ -83,10 +85,39 @@ func ambiguous(files []source.File) *Checkpoint {
 			err := diag.Errorf("several-checkpoints", "Open one at a time, or rename one of the folders.",
 				"two of the folders have one name, and both hold %s", human.Clip(file.Name, 200))
 			return &Checkpoint{Name: folder, mistaken: &Part{Name: folder, Err: err}}
+		} else if seen[file.Name] && isJSON(file) {
+			err := diag.Errorf("several-checkpoints", "Give only the one you mean.", "two of these files are called %s", human.Clip(file.Name, 200))
+			return &Checkpoint{Name: file.Name, mistaken: &Part{Name: file.Name, Err: err}}
 		}
 		seen[file.Name] = true
 	}
 	return nil
+}
+
+func isJSON(file source.File) bool { return path.Ext(file.Name) == ".json" }
+
+// withoutReplaced lets a JSON file that was given by itself stand in for those of its name in the one folder that was given with it.
+func withoutReplaced(files []source.File) []source.File {
+	byItself, tops := map[string]bool{}, map[string]bool{}
+	for _, file := range files {
+		if top, _, inFolder := strings.Cut(file.Name, "/"); !inFolder {
+			byItself[file.Name] = isJSON(file)
+		} else if top != outside {
+			tops[top] = true
+		}
+	}
+	if len(tops) > 1 {
+		return files
+	}
+	return lists.Where(files, func(file source.File) bool { return path.Dir(file.Name) == loose || !byItself[path.Base(file.Name)] })
+}
+
+// isData reports whether a sound file holds tensors and no layer's: logits, say, or samples.
+func (c *Checkpoint) isData() bool {
+	isOfLayer := func(leaf tree.Leaf) bool {
+		return strings.Contains(leaf.Name, ".") || strings.HasSuffix(leaf.Name, "weight")
+	}
+	return c.Main != nil && c.Main.Err == nil && !slices.Contains(assemble.UsualNames, c.Main.Name) && !slices.ContainsFunc(c.Main.Leaves, isOfLayer)
 }
 
 // groupByFolder leaves out what only looks like a second checkpoint: the "._" files
@@ -126,26 +157,26 @@ func isAppleDouble(file source.File) bool {
 	return strings.HasPrefix(path.Base(file.Name), "._") && file.Size >= 4 && file.Fill(magic[:], 0) == nil && string(magic[:]) == "\x00\x05\x16\x07"
 }
 
-// lend passes on what a folder without weights holds. Loose files, such as a
+// shareDownwards passes on what a folder without weights holds. Loose files, such as a
 // config.json, serve every checkpoint. Training state serves the one folder of
 // weights directly below it.
-func lend(folders []*folder) (kept []*folder) {
+func shareDownwards(folders []*folder) (kept []*folder) {
 	for _, f := range folders {
-		var borrowers []*folder
+		var owners []*folder
 		for _, other := range folders {
 			if len(f.weights) > 0 || f.name != loose && len(f.state) == 0 {
 				break
 			}
 			if other != f && (f.name == loose && len(other.weights)+len(other.state) > 0 || len(other.weights) > 0 && path.Dir(other.name) == f.name) {
-				borrowers = append(borrowers, other)
+				owners = append(owners, other)
 			}
 		}
-		if len(borrowers) == 0 || f.name != loose && len(borrowers) > 1 {
+		if len(owners) == 0 || f.name != loose && len(owners) > 1 {
 			kept = append(kept, f)
 			continue
 		}
-		for _, borrower := range borrowers {
-			borrower.absorb(f)
+		for _, owner := range owners {
+			owner.absorb(f)
 		}
 	}
 	return kept
@@ -174,7 +205,7 @@ func unusedBelow(folders []*folder) map[*folder][]string {
 func nothingIn(folders []*folder) *Checkpoint {
 	c := &Checkpoint{Name: folders[0].name, Files: folders[0].files}
 	for _, f := range folders {
-		c.strays = append(c.strays, f.doubts...)
+		c.strays = append(c.strays, f.strays...)
 	}
 	if len(c.strays) == 0 {
 		return c
@@ -226,7 +257,7 @@ func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
 	if len(found) == 1 || !slices.ContainsFunc(found, func(c *Checkpoint) bool { return c.Err() == nil }) {
 		return found[0], nil
 	}
-	chosen := cmp.Or(latestAmong(found), obvious(found))
+	chosen := Preferred(found)
 	var others []string
 	for _, c := range found {
 		if c != chosen && c.Err() != nil {
@@ -246,19 +277,28 @@ func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
 	return chosen, nil
 }
 
+// Preferred returns the one among several checkpoints that their folder stands for, or nil.
+func Preferred(found []*Checkpoint) *Checkpoint {
+	if len(found) == 0 || len(found[0].Parts) == 0 {
+		return nil
+	}
+	return cmp.Or(latestAmong(found), obvious(found))
+}
+
 // obvious returns the checkpoint that a folder stands for, if all lie in that one folder.
 func obvious(found []*Checkpoint) *Checkpoint {
 	home := func(c *Checkpoint) string { return path.Dir(c.Parts[0].Files[0].Name) }
-	top := home(found[0])
-	var level []*Checkpoint
-	for _, c := range found {
-		if top == loose || strings.Contains(top, "/") || !strings.HasPrefix(home(c)+"/", top+"/") {
-			return nil
-		}
-		if home(c) == top && c.Main != nil {
-			level = append(level, c)
-		}
+	top, _, _ := strings.Cut(home(found[0]), "/")
+	if top == loose || slices.ContainsFunc(found, func(c *Checkpoint) bool { return !strings.HasPrefix(home(c)+"/", top+"/") }) {
+		return nil
 	}
+	if models := lists.Where(found, func(c *Checkpoint) bool { return !c.isData() }); slices.ContainsFunc(models, hasWeights) {
+		found = models
+	}
+	if len(found) == 1 {
+		return found[0]
+	}
+	level := lists.Where(found, func(c *Checkpoint) bool { return home(c) == top && hasWeights(c) })
 	if len(level) == 1 {
 		return level[0]
 	}
@@ -269,6 +309,8 @@ func obvious(found []*Checkpoint) *Checkpoint {
 	}
 	return nil
 }
+
+func hasWeights(c *Checkpoint) bool { return c.Main != nil }
 
 // Join shows several checkpoints as one tree, in which each file lies under its path.
 func Join(found []*Checkpoint) *Checkpoint {

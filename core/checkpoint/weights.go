@@ -2,7 +2,6 @@ package checkpoint
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 
 	"depickle/core/internal/assemble"
@@ -20,7 +19,12 @@ type Weights struct {
 	Tensors []tensor.Named // never empty
 	// Optimizer and Other are the tensors that were not taken, under their whole paths.
 	Optimizer, Other []tensor.Named
-	Findings         []diag.Diagnostic
+	// Unwrapped are the tensors that lost a wrapper's step, under the names that they had.
+	Unwrapped []tensor.Named
+	Findings  []diag.Diagnostic
+	// Faults are the signs that the files do not hold the weights that were saved. A strict job writes nothing
+	// from such weights. They are among the checkpoint's findings.
+	Faults []diag.Diagnostic
 }
 
 // Err says why the checkpoint's weights cannot be used, or that there is no checkpoint.
@@ -37,26 +41,40 @@ func (c *Checkpoint) Err() error {
 	return nil
 }
 
-// Weights returns the tensors below a path of the tree. With an empty path they
-// are those under state_dict, model_state_dict, model or module, or else all. A
-// leading "_orig_mod." or "module." goes when every name has it.
+// Weights returns the tensors below a path of the tree, under the names that the model loads. With an empty path they
+// are those under state_dict, model_state_dict, model or module, or else the file's one state dict, or else all.
 func (c *Checkpoint) Weights(path string) (*Weights, error) {
+	w, err := c.weights(path, stateDictPath)
+	if err != nil {
+		return nil, err
+	}
+	w.unwrap()
+	if path != "" {
+		c.nameList(w)
+	}
+	return w, nil
+}
+
+// PlainWeights is [Checkpoint.Weights] without judgement: only those four keys mark the weights, and
+// names lose only a leading "_orig_mod." or "module." that all of them have.
+func (c *Checkpoint) PlainWeights(path string) (*Weights, error) { return c.weights(path, wrapperKey) }
+
+// weights takes from a part what lies at the path that find gives for it.
+func (c *Checkpoint) weights(path string, find func(*Part) string) (*Weights, error) {
 	if err := c.Err(); err != nil {
 		return nil, err
 	}
 	w := &Weights{Path: path}
-	from := c.lead()
-	if p := c.Part(path); p != nil {
-		from, w.Path = p, strings.TrimSuffix(c.Prefix(p), ".")
-	} else if path != "" {
-		from = nil
+	from := c.Part(path)
+	if path == "" {
+		from = c.lead()
 	}
 	switch {
 	case from != nil && from.Err != nil:
 		return nil, from.Err
-	case from != nil && len(from.WrapperKeys()) > 0:
-		w.Path = c.Prefix(from) + from.WrapperKeys()[0]
-	case from == nil && path == "":
+	case from != nil:
+		w.Path = strings.TrimSuffix(c.Prefix(from)+find(from), ".")
+	case path == "":
 		err := diag.Errorf("no-weights", "Add the model's or the adapter's weights, or select one of those files.",
 			"there are no weights here, only training state: %s", human.List(c.partNames(), 6))
 		return nil, diag.Asking(err, diag.Ask(option.Select, c.partNames()...))
@@ -69,10 +87,23 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 		return nil, err
 	}
 	w.stripPrefix()
+	if holder := c.holderOf(w.Path); holder != nil {
+		w.Faults = holder.Faults
+	}
 	if path == "" {
 		c.noteChoice(w)
 	}
 	return w, nil
+}
+
+// holderOf returns the part that a path of the tree leads into.
+func (c *Checkpoint) holderOf(path string) *Part {
+	for _, p := range c.Parts {
+		if strings.HasPrefix(path+".", p.Name+".") {
+			return p
+		}
+	}
+	return c.lead()
 }
 
 func describePath(path string) string {
@@ -158,19 +189,4 @@ func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
 	}
 	err := diag.Errorf("no-tensors", "These parts hold some: "+human.List(candidates, 8)+".", "%s", cause)
 	return diag.Asking(err, diag.Ask(option.Select, candidates...))
-}
-
-func (w *Weights) stripPrefix() {
-	for {
-		head, _, _ := strings.Cut(w.Tensors[0].Name, ".")
-		prefix := head + "."
-		if head != "_orig_mod" && head != "module" ||
-			slices.ContainsFunc(w.Tensors, func(t tensor.Named) bool { return !strings.HasPrefix(t.Name, prefix) }) {
-			return
-		}
-		w.Prefix += prefix
-		for i := range w.Tensors {
-			w.Tensors[i].Name = w.Tensors[i].Name[len(prefix):]
-		}
-	}
 }

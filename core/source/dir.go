@@ -6,6 +6,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
 	"syscall"
 
 	"depickle/internal/diag"
@@ -13,7 +16,7 @@ import (
 )
 
 // Dir returns a sink that writes into a folder, making it if need be. Files have
-// temporary names until Commit, and no file is ever replaced.
+// temporary names until Commit, and no file is ever replaced. It refuses a folder that holds a model's files.
 func Dir(path string) Sink { return &dirSink{path: filepath.Clean(path)} }
 
 type dirSink struct {
@@ -28,10 +31,13 @@ func (d *dirSink) Create(name string, _ int64) (Output, error) {
 	if name != filepath.Base(name) || !filepath.IsLocal(name) {
 		return nil, diag.Errorf("bad-name", "Rename the file.", "%q cannot name an output", name)
 	}
-	if err := d.refuseTaken(name, ConflictingName(name)); err != nil {
-		return nil, err
+	if _, err := os.Lstat(filepath.Join(d.path, name)); err == nil {
+		return nil, errExists(filepath.Join(d.path, name))
 	}
 	if d.staging == "" {
+		if err := d.refuseLoaded(nil); err != nil {
+			return nil, err
+		}
 		if err := d.stage(); err != nil {
 			return nil, d.explain(err)
 		}
@@ -46,10 +52,59 @@ func (d *dirSink) Create(name string, _ int64) (Output, error) {
 	return output, nil
 }
 
-func (d *dirSink) refuseTaken(names ...string) error {
-	for _, name := range names {
-		if _, err := os.Lstat(filepath.Join(d.path, name)); err == nil && name != "" {
-			return errExists(filepath.Join(d.path, name))
+// refuseLoaded looks at all in the folder but its own files.
+func (d *dirSink) refuseLoaded(own []string) error {
+	entries, _ := os.ReadDir(d.path) // Writing says what is wrong with the folder.
+	for _, entry := range entries {
+		if err := RefuseLoaded(d.path, entry.Name()); err != nil && !slices.Contains(own, entry.Name()) {
+			return err
+		}
+	}
+	return nil
+}
+
+// loaded matches the files that transformers, PEFT, diffusers and Ollama read from a model's folder without being told to.
+var loaded = regexp.MustCompile(`(?i)^(` + strings.Join([]string{
+	`(\w+_)?config\.json`, `model_index\.json`, `modules\.json`, `Modelfile`, `model\.gguf`,
+	`(model|pytorch_model|adapter_model|diffusion_pytorch_model)([.-][\w.-]+)?\.(safetensors|bin)(\.index\.json)?`,
+	`tokenizer\.(json|model)`, `(special_tokens_map|added_tokens|tekken)\.json`, `vocab\.(json|txt)`, `merges\.txt`, `(\w*piece|spm)[\w.]*\.model`,
+	`chat_template\.(jinja|json)`, `additional_chat_templates`,
+}, "|") + `)$`)
+
+// RefuseLoaded returns an error if a loader would mix this file of a folder into a model that is written there.
+func RefuseLoaded(folder, name string) error {
+	if !loaded.MatchString(name) {
+		return nil
+	}
+	return diag.Errorf("output-exists", "Choose a new or an empty folder: nothing is overwritten.",
+		"%s exists already, and a loader would take it for part of the output", filepath.Join(folder, name))
+}
+
+// RefuseInputFolder returns an error if the sink writes into the folder of one of the files.
+func RefuseInputFolder(sink Sink, inputs []File) error {
+	d, isDir := sink.(*dirSink)
+	if !isDir {
+		return nil
+	}
+	output, err := os.Stat(d.path)
+	if err != nil {
+		return nil //nolint:nilerr // A folder that is still to be made holds no input.
+	}
+	seen := map[string]bool{}
+	for _, input := range inputs {
+		file, isOnDisk := input.ReaderAt.(*diskFile)
+		if !isOnDisk {
+			continue
+		}
+		dir := file.path
+		for range max(strings.Count(input.Name, "/"), 1) { // up to the folder that was given
+			if dir = filepath.Dir(dir); seen[dir] {
+				break
+			}
+			seen[dir] = true
+			if info, err := os.Stat(dir); err == nil && os.SameFile(info, output) {
+				return diag.Errorf("output-is-input", "Choose a new folder, which may lie inside this one.", "%s is the folder of the input %s", d.path, input.Name)
+			}
 		}
 	}
 	return nil
@@ -85,9 +140,8 @@ func (d *dirSink) Commit() error {
 	return d.Discard()
 }
 
-// publishAll looks for rivals last, so that of two runs that race, the later sees the other's files.
+// publishAll looks at the folder last, so that of two runs that race, the later sees the other's files.
 func (d *dirSink) publishAll() (published []string, err error) {
-	var rivals []string
 	for _, output := range d.outputs {
 		if err := output.close(); err != nil {
 			return published, err
@@ -95,9 +149,9 @@ func (d *dirSink) publishAll() (published []string, err error) {
 		if err := publish(output.path, filepath.Join(d.path, output.name)); err != nil {
 			return published, err
 		}
-		published, rivals = append(published, output.name), append(rivals, ConflictingName(output.name))
+		published = append(published, output.name)
 	}
-	return published, d.refuseTaken(rivals...)
+	return published, d.refuseLoaded(published)
 }
 
 // publish links rather than renames, because a rename would replace a file that

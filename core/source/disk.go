@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"depickle/internal/diag"
@@ -20,19 +21,36 @@ const maxFiles = 50_000
 //
 // Links to files are followed, because model caches are made of them. Links to
 // folders and hidden folders are passed over.
-func Open(paths ...string) ([]File, io.Closer, error) {
+func Open(paths ...string) ([]File, io.Closer, error) { return OpenWithAbove(paths, nil) }
+
+// OpenWithAbove is [Open] that, given one folder, also lists the wanted files of the folder above it, as "../NAME".
+func OpenWithAbove(paths []string, wanted func(folder string, above File) bool) ([]File, io.Closer, error) {
 	var found listing
+	for _, path := range paths {
+		found.given = append(found.given, resolve(path))
+	}
 	for _, path := range paths {
 		if err := found.addPath(path); err != nil {
 			return nil, nil, explainRead(err)
 		}
 	}
+	if len(paths) == 1 && wanted != nil {
+		found.addAbove(paths[0], wanted)
+	}
 	return found.files, &found, nil
+}
+
+// resolve returns an absolute path without links, or "".
+func resolve(path string) string {
+	absolute, _ := filepath.Abs(path)
+	resolved, _ := filepath.EvalSymlinks(absolute)
+	return resolved
 }
 
 type listing struct {
 	files []File
 	disk  []*diskFile
+	given []string // resolved
 }
 
 func (l *listing) addPath(path string) error {
@@ -46,7 +64,7 @@ func (l *listing) addPath(path string) error {
 	}
 	switch name := filepath.Base(absolute); {
 	case info.Mode().IsRegular():
-		return l.add(name, path, info)
+		return l.add(name, path, info, true)
 	case info.IsDir():
 		return l.addFolder(name, path)
 	}
@@ -66,7 +84,7 @@ func (l *listing) addFolder(name, path string) error {
 				err = l.addFolder(childName, child)
 			}
 		} else if info, statErr := os.Stat(child); statErr == nil && info.Mode().IsRegular() {
-			err = l.add(childName, child, info)
+			err = l.add(childName, child, info, entry.Type().IsRegular() || l.staysInside(child))
 		}
 		if err != nil {
 			return err
@@ -75,12 +93,47 @@ func (l *listing) addFolder(name, path string) error {
 	return nil
 }
 
-func (l *listing) add(name, path string, info fs.FileInfo) error {
+// addAbove fails in silence: the user did not ask for that folder, so it need not be readable.
+func (l *listing) addAbove(folder string, wanted func(string, File) bool) {
+	absolute, err := filepath.Abs(folder)
+	if info, statErr := os.Stat(folder); err != nil || statErr != nil || !info.IsDir() {
+		return
+	}
+	above := filepath.Dir(absolute)
+	l.given = append(l.given, resolve(above))
+	entries, _ := os.ReadDir(above)
+	for _, entry := range entries {
+		name, path := "../"+entry.Name(), filepath.Join(above, entry.Name())
+		if !wanted(filepath.Base(absolute), File{Name: name}) {
+			continue
+		}
+		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() {
+			_ = l.add(name, path, info, l.staysInside(path))
+		}
+	}
+}
+
+// staysInside reports whether a link leads to something that was given, or to a blob of the Hugging Face cache that it lies in.
+func (l *listing) staysInside(link string) bool {
+	places := slices.Clone(l.given)
+	for dir := resolve(filepath.Dir(link)); dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if strings.HasPrefix(filepath.Base(dir), "models--") { // The models of one cache may also share their blobs.
+			places = append(places, filepath.Join(dir, "blobs"), filepath.Join(filepath.Dir(dir), "blobs"))
+		}
+	}
+	target := resolve(link)
+	return slices.ContainsFunc(places, func(place string) bool {
+		within, err := filepath.Rel(place, target)
+		return err == nil && filepath.IsLocal(within)
+	})
+}
+
+func (l *listing) add(name, path string, info fs.FileInfo, inside bool) error {
 	if len(l.files) == maxFiles {
 		return diag.Errorf("too-many-files", "Give the checkpoint's own folder.", "there are more than %d files", maxFiles)
 	}
 	file := &diskFile{handle: handle{path: path}, listed: info}
-	l.files, l.disk = append(l.files, File{Name: name, Size: info.Size(), ReaderAt: file}), append(l.disk, file)
+	l.files, l.disk = append(l.files, File{Name: name, Size: info.Size(), ReaderAt: file, LeadsOutside: !inside}), append(l.disk, file)
 	return nil
 }
 

@@ -69,7 +69,8 @@ def modules(new: Family) -> None:
 
     convert(new("compiled-module"), "torch.compile's wrapper passes its module to its constructor.", torch.compile(trained(), backend="eager"),
             lambda m: m._orig_mod.state_dict())
-    whole("compiled-child", "Only a part is compiled, so _orig_mod stays in its names.", nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager")))
+    convert(new("compiled-child"), "Only a part is compiled, and its step goes too.", nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager")),
+            lambda m: nn.Sequential(m[0]._orig_mod).state_dict())
     graph = torch.fx.symbolic_trace(trained().body)
     for node in graph.graph.nodes:
         node.meta.clear()

@@ -2,6 +2,8 @@ package browser
 
 import (
 	"errors"
+	"slices"
+	"strings"
 	"sync"
 	"syscall/js"
 
@@ -32,7 +34,7 @@ type folderFile struct {
 }
 
 func (d *pickedFolder) create(name string, size int64) (_ placedFile, err error) {
-	if err := d.refuseTaken(name, source.ConflictingName(name)); err != nil {
+	if err := d.refuseTaken(name); err != nil {
 		return nil, err
 	}
 	f := &folderFile{folder: d, name: name}
@@ -48,16 +50,22 @@ func (d *pickedFolder) create(name string, size int64) (_ placedFile, err error)
 	return f, d.explain(err)
 }
 
-func (d *pickedFolder) refuseTaken(names ...string) error {
-	for _, name := range names {
-		if name == "" {
+// refuseTaken looks for a file of this name, and for any that a loader would read, but for the output's own.
+func (d *pickedFolder) refuseTaken(name string) error {
+	entries, err := collect(d.handle.Call("keys"))
+	if err != nil {
+		return d.explain(err)
+	}
+	folder := d.handle.Get("name").String()
+	for _, entry := range entries {
+		if slices.ContainsFunc(d.files, func(f *folderFile) bool { return f.name == entry.String() }) {
 			continue
 		}
-		switch _, err := call(d.handle, "getFileHandle", name); {
-		case err == nil, threw(err, "TypeMismatchError"):
-			return errExists(d.handle.Get("name").String() + "/" + name)
-		case !threw(err, "NotFoundError"):
-			return d.explain(err)
+		if strings.EqualFold(entry.String(), name) {
+			return errExists(folder + "/" + name)
+		}
+		if err := source.RefuseLoaded(folder, entry.String()); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -158,7 +166,7 @@ func (f *folderFile) Finish() (source.File, error) {
 
 // blob is also the last look at the folder, in which another model may have appeared.
 func (f *folderFile) blob() (js.Value, error) {
-	if err := f.folder.refuseTaken(source.ConflictingName(f.name)); err != nil {
+	if err := f.folder.refuseTaken(f.name); err != nil {
 		return js.Value{}, err
 	}
 	blob, err := call(f.handle, "getFile")

@@ -73,13 +73,13 @@ func RoleOfName(name string) Role {
 	return Weights
 }
 
-// wrapperKeys hold the weights of a training checkpoint. The first that has tensors wins.
-var wrapperKeys = []string{"state_dict", "model_state_dict", "model", "module"}
+// WrapperKeys hold the weights of a training checkpoint. The first that has tensors wins.
+var WrapperKeys = []string{"state_dict", "model_state_dict", "model", "module"}
 
 // WrapperKeys returns the wrapper keys under which the part has tensors. A module's
 // children are not wrappers, whatever they are called.
 func (p *Part) WrapperKeys() (keys []string) {
-	for _, key := range wrapperKeys {
+	for _, key := range WrapperKeys {
 		if inner := p.Root.Get(key); !tree.IsModule(p.Root) && tree.Unwrap(inner) != nil && inner.Kind() != tree.Tensor &&
 			slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return strings.HasPrefix(leaf.Name, key+".") }) {
 			keys = append(keys, key)

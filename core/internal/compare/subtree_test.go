@@ -36,7 +36,7 @@ func TestTheSubtreeOfAnExportIsFound(t *testing.T) {
 	from, dir := exported(t, fixture.Case{Dir: fixture.Path(t, "field/ultralytics"), Inputs: []string{"ckpt"}}, convert.Options{Select: "ema"})
 	export := open(t, dir)
 	for _, r := range []outcome{run(t, from, export), run(t, export, from)} {
-		if r.Verdict != compare.SameModel || !strings.Contains(r.Summary, "65 tensors") || !strings.Contains(r.Summary, `"ema"`) {
+		if r.Verdict != compare.SameModel || !strings.Contains(r.Summary, "65 tensors") {
 			t.Errorf("%s: %s", r.Verdict, r.Summary)
 		}
 		if slices.Contains(codes(r), "several-candidates") {

@@ -33,7 +33,7 @@ type state struct {
 }
 
 func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
-	weights, err := c.Weights(path)
+	weights, err := c.PlainWeights(path)
 	if err != nil {
 		return nil, err
 	}

@@ -7,6 +7,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
+	"depickle/core/internal/export"
 	"depickle/core/source"
 )
 
@@ -16,7 +17,7 @@ func PlanConvert(ctx context.Context, c *checkpoint.Checkpoint, options convert.
 		r.Summary = Describe(ctx, c)
 		plan, findings, err := convert.Plan(ctx, c, options)
 		r.Findings = append(r.Findings, findings...)
-		r.setPlan(plan, options.Strict)
+		r.setPlan(plan)
 		return err
 	})
 }
@@ -40,6 +41,11 @@ func Write(ctx context.Context, planned *Report, sink source.Sink) *Report {
 			}
 		}
 		result, err := r.Plan.Write(ctx, sink)
+		if refusal, ok := errors.AsType[*export.Refusal](err); ok {
+			r.Status, r.Plan, r.Findings = AnswerNo, nil, append(r.Findings, refusal.Findings...)
+			r.offerLeniency()
+			return nil
+		}
 		if err != nil {
 			return err
 		}

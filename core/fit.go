@@ -9,40 +9,44 @@ import (
 	"depickle/core/internal/hf"
 	"depickle/core/internal/lora"
 	"depickle/core/internal/model"
-	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 )
 
-// setPlan puts a plan, which may be nil, into the report. Under strict, the answer to a model that does not fit is no.
-func (r *Report) setPlan(plan *export.Plan, strict bool) {
+// setPlan puts a plan, which may be nil, into the report. The answer to one that is refused is no.
+func (r *Report) setPlan(plan *export.Plan) {
 	r.Plan = plan
 	if plan == nil {
 		return
 	}
 	r.Fit = plan.Fit
-	if strict && r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit {
+	if plan.IsRefused() {
 		r.Status, r.Plan = AnswerNo, nil
+		r.offerLeniency()
 	}
+}
+
+func (r *Report) offerLeniency() {
+	r.Findings = append(r.Findings, diag.Infof("strict", "If you want it as it is, say so (--strict=false).",
+		"Nothing is written, because the output would not be a sound model.").Ask(option.Strict, "false"))
 }
 
 // storedFit judges the weights of a checkpoint as they are stored. It returns nil if there are none.
 func storedFit(ctx context.Context, c *checkpoint.Checkpoint) *hf.FitResult {
-	config, _ := c.JSON("config.json")
 	if absent := absentFromIndex(c); len(absent) > 0 {
-		return hf.Incomplete(config, absent)
+		config, _ := c.Config()
+		return hf.Incomplete(config.Node, absent)
 	}
-	weights, err := c.Weights("")
+	weights, err := c.PlainWeights("")
 	if err != nil {
 		return nil
 	}
 	if lora.Identify(c).Role == lora.RoleAdapter {
 		return hf.OfAdapter()
 	}
-	if layout, _ := model.Recognise(c, weights); layout != nil && !config.Get("model_type").IsSet() {
-		return model.FitOfLayout(ctx, layout)
-	}
-	return hf.CheckFit(config, weights.Tensors)
+	stored, _ := model.Of(c, weights) // Inspect has a finding for a damaged config.
+	return stored.StoredFit(ctx)
 }
 
 // absentFromIndex lists the tensors that an index promises and its shards do not hold.
@@ -66,11 +70,7 @@ func judgeLoaded(result *lora.Result, state *checkpoint.Checkpoint) {
 	if result.Plan == nil {
 		return
 	}
-	var tensors []tensor.Named
-	for _, e := range result.Plan.Entries() {
-		tensors = append(tensors, e.Named)
-	}
 	config, _ := state.JSON("config.json")
-	verdict := hf.BeneathAdapter(config, tensors)
+	verdict := hf.BeneathAdapter(config, result.Plan.Outputs())
 	result.Plan.Fit, result.Findings = &verdict.Fit, append(result.Findings, verdict.Findings()...)
 }

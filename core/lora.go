@@ -5,6 +5,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/lora"
+	"depickle/internal/diag"
 )
 
 // CheckLoRA looks for faults in an adapter, alone or inside a full state. With a
@@ -48,7 +49,10 @@ func PlanMerge(ctx context.Context, base, adapter *checkpoint.Checkpoint, option
 
 func (r *Report) setLoRA(result lora.Result, options lora.Options) {
 	r.LoRA, r.Findings = result.Report, append(r.Findings, result.Findings...)
-	r.setPlan(result.Plan, options.Strict)
+	r.setPlan(result.Plan)
+	if options.Strict && r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit {
+		r.Status, r.Plan = AnswerNo, nil
+	}
 	if !result.Report.OK {
 		r.Status = AnswerNo
 	}

@@ -11,7 +11,6 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
-	"depickle/core/internal/hf"
 	"depickle/core/internal/lora"
 	"depickle/core/internal/model"
 	"depickle/core/internal/nn"
@@ -87,17 +86,12 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 		return err
 	}
 	for _, v := range variants {
-		o := options.Convert
-		answers := model.Answers{NHead: o.NHead, Activation: o.Activation, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
-		described, findings, err := model.Describe(ctx, base, v.weights, v.config, answers)
-		r.Findings = append(r.Findings, findings...)
+		described, err := v.resolve(ctx, base, options.Convert)
 		if err != nil {
 			return err
 		}
-		if described.Unanswered != nil {
-			return described.Unanswered
-		}
-		network, err := m.store.New(described, v.updates)
+		r.Findings = append(r.Findings, described.Findings...)
+		network, err := m.store.New(described)
 		if err != nil {
 			return err
 		}
@@ -105,19 +99,17 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 	}
 
 	m.facts = ModelFacts{
-		Family: m.described.Family.Name, Adapter: m.base != nil, Vocabulary: m.network.Vocabulary, Context: m.network.Context,
+		Family: m.network.Family.Name, Adapter: m.base != nil, Vocabulary: m.network.Vocabulary, Context: m.network.Context,
 		Window: m.network.Window(), WeightBytes: m.store.Bytes(), Budget: cmp.Or(options.Budget, defaultBudget()),
 	}
 	if err := m.checkBudget(1, 1); err != nil {
 		m.facts.TooLarge = diag.Sentence(err.Error())
 	}
 	sources := slices.DeleteFunc([]*checkpoint.Checkpoint{adapter, base}, func(c *checkpoint.Checkpoint) bool { return c == nil })
-	hints := tokenizer.Hints{
-		Rows: int64(m.network.Vocabulary), GPT2: m.described.Family == hf.GPT2, Choice: options.Convert.Tokenizer, Config: m.described.Config,
-	}
+	hints := m.described.TokenizerHints(options.Convert.Tokenizer)
 	m.tokenizer = sync.OnceValues(func() (*tokenizer.Tokenizer, error) { return tokenizer.Find(hints, sources...) })
 	generation, _ := base.JSON(tokenizer.GenerationName) // A damaged one is the tokenizer's to report.
-	m.endTokens = endTokens(generation, m.described.Config)
+	m.endTokens = endTokens(generation, m.described.Config.Node)
 	return nil
 }
 
@@ -162,7 +154,7 @@ func (m *Model) job(ctx context.Context, name string, do func(context.Context, *
 func (m *Model) check(ctx context.Context) error {
 	for ; len(m.described.Checks) > 0; m.described.Checks = m.described.Checks[1:] {
 		if _, err := m.described.Checks[0](ctx); err != nil {
-			return model.WithoutExport(err)
+			return err
 		}
 	}
 	return nil

@@ -6,11 +6,13 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/adapter"
-	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/lora"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 )
 
 // A variant is a model's weights without its adapter, or with it.
@@ -56,7 +58,7 @@ func readVariants(ctx context.Context, r *Report, base, update *checkpoint.Check
 
 // adapt plans a merge and writes nothing, so whatever can be merged can run. In float32 no update is rounded away.
 func (v variant) adapt(ctx context.Context, r *Report, base, update *checkpoint.Checkpoint, options ModelOptions) (variant, error) {
-	options.LoRA.Select, options.LoRA.Options = options.Convert.Select, export.Options{DType: tensor.F32}
+	options.LoRA.Select, options.LoRA.DType = options.Convert.Select, tensor.F32
 	ctx, merged := adapter.WithoutOutput(ctx)
 	result, err := lora.Merge(ctx, base, update, options.LoRA)
 	r.Findings = append(r.Findings, result.Findings...)
@@ -77,4 +79,28 @@ func (v variant) without() *checkpoint.Weights {
 		}
 	}
 	return &weights
+}
+
+// resolve returns the variant as a model of a known architecture, or says why it is none.
+func (v variant) resolve(ctx context.Context, base *checkpoint.Checkpoint, o option.Options) (*model.Model, error) {
+	m, err := model.Of(base, v.weights)
+	if err != nil {
+		return nil, err
+	}
+	m.Config = hf.NewConfig(v.config)
+	for i, p := range m.Params {
+		if update, found := v.updates[p.Source]; found {
+			m.Params[i].Update = &update
+		}
+	}
+	o.To = option.ToTransformers
+	if m, err = m.Resolve(ctx, o); err != nil {
+		return nil, err
+	}
+	if model.IsLookAlike(m.Unresolved) {
+		refusal := diag.Of(m.Unresolved)
+		refusal.Code = "not-runnable"
+		return nil, &refusal
+	}
+	return m, m.Unresolved
 }

@@ -6,17 +6,16 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
+	"depickle/core/internal/nn"
 )
 
-// MayRun reports whether a checkpoint looks like a model of a family that runs. It reads no tensor, and [OpenModel] has the last word.
+// MayRun reports whether a checkpoint looks like a model of a family that runs. [OpenModel] has the last word.
 func MayRun(c *checkpoint.Checkpoint) bool {
 	if c.Main == nil || c.Err() != nil {
 		return false
 	}
-	config, _ := c.JSON("config.json") // Opening the model tells if it is damaged.
-	if _, known := hf.FamilyOf(config); known {
+	if config, _ := c.Config(); nn.FamilyOf(config.Node) != nil { // Opening the model tells if it is damaged.
 		return true
 	}
 	const most = 4 // A file may hold any number of candidates.
@@ -26,10 +25,8 @@ func MayRun(c *checkpoint.Checkpoint) bool {
 		if err != nil {
 			return false
 		}
-		weights, _ = model.Unwrap(weights)
 		weights, _ = model.Inside(c, weights)
-		layout, doubt := model.Recognise(c, weights)
-		return layout != nil || doubt != nil && doubt.Question != nil
+		return model.LayoutOf(c, weights) != nil
 	})
 }
 

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"depickle/core/internal/hf"
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
@@ -189,7 +188,7 @@ func (m *Model) judge(s *Score) []diag.Diagnostic {
 
 func (m *Model) likelyCauses(trained bool) string {
 	causes := "a tokenizer that is not the one it was trained with, a wrong number of attention heads, "
-	if m.described.Family != hf.GPT2 {
+	if m.network.Family.ModelType != "gpt2" {
 		causes += "a wrong rotary base or order of rotary pairs, "
 	}
 	if m.facts.Adapter {

@@ -6,6 +6,7 @@ import (
 	"depickle/core/internal/export"
 	"depickle/core/internal/ghost"
 	"depickle/core/internal/lora"
+	"depickle/core/internal/model"
 	"depickle/core/internal/resume"
 	"depickle/core/internal/tensor"
 )
@@ -35,11 +36,10 @@ const (
 
 // The types of a plan and its verification.
 type (
-	PlanChange    = export.Change
-	Proof         = export.Check
-	OutputFile    = export.File
-	OutputOptions = export.Options
-	Plan          = export.Plan
+	PlanChange = model.Change
+	Proof      = model.Check
+	OutputFile = export.File
+	Plan       = export.Plan
 )
 
 // The types of training health.

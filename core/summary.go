@@ -111,7 +111,7 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 	}
 	weights, err := c.Weights("")
 	if err == nil {
-		if layout, _ := model.Recognise(c, weights); layout != nil {
+		if layout := model.LayoutOf(c, weights); layout != nil {
 			s.Parameters = layout.Parameters()
 			return layout.Kind()
 		}

@@ -173,7 +173,7 @@ the pipeline at a time: give the folder unet, transformer or text_encoder as BAS
 		}),
 	}
 	outputFlag(command, &folder)
-	exportFlags(command, &options.Options)
+	exportFlags(command, &options)
 	adapterFlags(command, &options)
 	scaleFlags(command, &options)
 	strengthFlag(command, &options)

@@ -14,7 +14,7 @@ import (
 func (p *printer) output(r *core.Report, folder string) {
 	if r.Verification == nil {
 		if r.Status == core.AnswerNo && r.Fit != nil {
-			p.heading("Nothing is written: the model does not fit its config, and --strict is set.")
+			p.warningHeading("Nothing is written")
 		}
 		return
 	}
@@ -48,14 +48,16 @@ func (p *printer) output(r *core.Report, folder string) {
 
 func (p *printer) verdict(r *core.Report) {
 	headline := r.Verification.Headline
-	switch {
-	case r.Fit == nil || r.Fit.Verdict == diag.Fits:
+	if r.Verification.Usable {
 		p.heading("%s", headline)
-	case r.Fit.Verdict == diag.DoesNotFit:
+	} else {
 		p.warningHeading(headline)
+	}
+	switch {
+	case r.Fit == nil:
+	case r.Fit.Verdict == diag.DoesNotFit:
 		p.paragraph("  ✗ ", r.Fit.Summary)
-	default:
-		p.heading("%s", headline)
+	case r.Fit.Verdict == diag.FitNotChecked || r.Fit.Derived:
 		p.paragraph("  ? ", r.Fit.Summary)
 	}
 }

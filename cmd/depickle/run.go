@@ -60,7 +60,7 @@ same text on the same machine.`,
 
 // runnableFlags adds those that say what a model and its adapter are, and how much memory they may take.
 func runnableFlags(command *cobra.Command, options *core.ModelOptions) {
-	modelFlags(command, &options.Convert)
+	optionFlags(command, &options.Convert, modelOptions)
 	command.Flags().StringVar(&options.LoRA.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state")
 	command.Flags().StringVar((*string)(&options.LoRA.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if it asks")
 	scaleFlags(command, &options.LoRA)

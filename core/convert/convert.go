@@ -1,187 +1,170 @@
-// Package convert plans the conversion of a checkpoint to safetensors: a GPT-2 becomes a
-// Hugging Face model, and so does a Llama if that is asked for. Anything else is exported as it is.
+// Package convert plans the conversion of a checkpoint: to a folder that transformers loads where the
+// files say what model it is, and otherwise to safetensors with the names and bytes that it has.
 package convert
 
 import (
 	"context"
-	"fmt"
+	"regexp"
+	"slices"
+	"strings"
 
 	"depickle/core/checkpoint"
-	"depickle/core/internal/assemble"
+	"depickle/core/internal/adapter"
 	"depickle/core/internal/export"
 	"depickle/core/internal/model"
-	"depickle/core/internal/tensor"
+	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
 
-// Options are the user's choices.
-type Options struct {
-	export.Options
-	// Select is the path of the subtree to export, such as "ema". By default the
-	// weights are found as [checkpoint.Checkpoint.Weights] finds them.
-	Select string `json:"select,omitempty"`
-	// MasterWeights takes the float32 weights that DeepSpeed's ranks hold, and not the model's own copy.
-	MasterWeights bool `json:"master_weights,omitempty"`
-	// NHead is the head count of a GPT-2 or Llama whose files do not record it. Without it
-	// such a plan fails with the code "need-n-head".
-	NHead int64 `json:"n_head,omitempty"`
-	// RopeTheta and RopeFactor are a Llama's rotary base and scaling factor, and are asked for
-	// in the same way. A factor of 1 is no scaling. NormEps replaces an epsilon that would be assumed.
-	RopeTheta  float64 `json:"rope_theta,omitempty"`
-	RopeFactor float64 `json:"rope_factor,omitempty"`
-	NormEps    float64 `json:"norm_eps,omitempty"`
-	// Activation is that of a GPT-2 whose files do not record it, as transformers calls it. The default is its trainer's.
-	Activation string `json:"activation,omitempty"`
-	// Plain exports a GPT-2 like any other model, with names and bytes unchanged.
-	Plain bool `json:"plain,omitempty"`
-	// Tokenizer is "gpt2" for GPT-2's built-in vocabulary, or "none" to write no tokenizer. By
-	// default a GPT-2 or Llama gets the one that its files hold or its trainer uses.
-	Tokenizer string `json:"tokenizer,omitempty"`
-	// To is empty, or "transformers" for a folder that loads there. Such a plan fails rather than write one that would not.
-	To string `json:"to,omitempty"`
-	// Salvage exports what survives of a file that is cut short. A lost tensor is never filled in.
-	Salvage bool `json:"salvage,omitempty"`
-	// Strict makes package core answer no to a model that does not fit its config, in place of the plan.
-	Strict bool `json:"strict,omitempty"`
-}
+// Options are the user's choices, each named as its flag is. The zero value is every default.
+type Options = option.Options
 
 // Plan says what converting the checkpoint would write. The findings hold beside an error too.
-func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*export.Plan, []diag.Diagnostic, error) {
-	if err := options.validate(); err != nil {
-		return nil, nil, err
-	}
-	wasCut := assemble.IsCut(c.Err())
-	if options.Salvage {
-		c = overlookingCuts(c)
-	}
-	weights, err := chooseWeights(c, options)
+func Plan(ctx context.Context, c *checkpoint.Checkpoint, o Options) (*export.Plan, []diag.Diagnostic, error) {
+	m, err := model.Stored(c, o)
 	if err != nil {
 		return nil, nil, err
 	}
-	j := &job{checkpoint: c, weights: weights, options: options, findings: weights.Findings}
-	if err := j.salvage(wasCut); err != nil {
-		return nil, j.findings, err
+	if m, err = m.Rename(o.Rename); err != nil {
+		return nil, nil, err
 	}
-	output, err := j.output(ctx)
-	if err != nil {
-		return nil, j.findings, err
+	if !o.Plain {
+		if m, err = m.Resolve(ctx, o); err != nil {
+			return nil, nil, orPlain(err)
+		}
 	}
-	output.Options, output.Source, output.MustLoad = options.Options, c, j.wantsTransformers()
-	output.Tokenizer, output.Plain, output.Lost = options.Tokenizer, options.Plain, j.lostWeights()
-	plan, findings, err := export.Finish(output)
-	if j.doubt != nil && (plan == nil || plan.Fit.Verdict != diag.Fits) {
-		j.note(*j.doubt)
+	if err := explainUnresolved(m, o); err != nil {
+		return nil, m.Findings, orPlain(err)
 	}
-	return plan, append(j.findings, findings...), err
+	if !m.Converted {
+		leaveOutSettings(m)
+		notePartSelected(m, o)
+		noteSharedPrefix(m, o)
+	}
+	plan, findings, err := export.For(ctx, m, o)
+	if err == nil {
+		// Whoever salvages expects gaps, and whoever keeps a whole model's stored names knows that they are not its config's.
+		plan.MayMisfit = o.Strict == nil && (o.Salvage || o.Plain && isWhole(ctx, c, o))
+	}
+	return plan, findings, err
 }
 
-func (o Options) validate() error {
-	switch {
-	case o.To != "" && o.To != option.ToTransformers:
-		err := diag.Errorf("bad-option", "Choose transformers, or leave the option out.", "%q is nothing to convert to", o.To)
-		return diag.Asking(err, diag.Ask(option.To, option.ToTransformers))
-	case o.To != "" && o.Plain:
-		err := diag.Errorf("bad-option", "Choose one of the two.", "a transformers folder cannot also keep the names and layout")
-		return diag.Asking(err, diag.Ask(option.To, option.ToTransformers), diag.Ask(option.Plain))
+func isWhole(ctx context.Context, c *checkpoint.Checkpoint, o Options) bool {
+	o.Plain = false
+	m, err := model.Resolve(ctx, c, o)
+	return err == nil && m.Fit().IsWhole()
+}
+
+// Recognise reports whether weights are in the layout of some trainer's GPT-2 or Llama, which Plain would keep.
+func Recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (isGPT2, isLlama bool) {
+	layout := model.LayoutOf(c, weights)
+	return layout != nil && layout.IsGPT2(), layout != nil && !layout.IsGPT2()
+}
+
+// orPlain adds the way out of a refusal to take weights for a known model.
+func orPlain(err error) error {
+	refusal := diag.Of(err)
+	if refusal.Question != nil || refusal.Code == "" {
+		return err
 	}
+	refusal.Fix += " Or export it unchanged (--plain)."
+	return new(refusal.Ask(option.Plain))
+}
+
+// explainUnresolved says why weights that resemble a known model keep their layout, or refuses to leave it at that.
+func explainUnresolved(m *model.Model, o Options) error {
+	if m.Unresolved == nil || o.To != "" || m.Fit().Verdict == diag.DoesNotFit { // The format or the fit says why.
+		return nil
+	}
+	note := diag.FromError(diag.Warning, "", m.Unresolved)
+	if model.IsLookAlike(m.Unresolved) {
+		if note.Code != "not-gpt2" {
+			note.Severity = diag.Info
+		}
+		note.Message += " It is exported unchanged."
+		m.Note(note)
+		return nil
+	}
+	layout, _ := m.Layout()
+	hasAnswered := o.NHead != 0 || o.RopeTheta != 0 || o.RopeFactor != 0 || o.NormEps != 0
+	if hasAnswered || layout.IsGPT2() {
+		return m.Unresolved
+	}
+	note.Code = "transformers-possible"
+	note.Message = "This is a " + layout.Kind() + ". It keeps its own names and layout, which transformers does not load. " + note.Message
+	m.Note(note)
 	return nil
 }
 
-func (o Options) answers() model.Answers {
-	return model.Answers{NHead: o.NHead, Activation: o.Activation, RopeTheta: o.RopeTheta, RopeFactor: o.RopeFactor, NormEps: o.NormEps}
-}
-
-// A job is one plan in the making.
-type job struct {
-	checkpoint *checkpoint.Checkpoint
-	weights    *checkpoint.Weights
-	options    Options
-	given      checkpoint.Node // config.json, if there is one
-	findings   []diag.Diagnostic
-	doubt      *diag.Diagnostic // why weights that resemble a known layout are not in it
-
-	unwrapped []tensor.Named // whose names lost a wrapper's step
-	outside   []tensor.Named // the tensors of a wrapper whose prefix was removed
-	lost      []tensor.Named // those that a salvage goes without
-}
-
-func (j *job) wantsTransformers() bool { return j.options.To == option.ToTransformers }
-
-func (j *job) output(ctx context.Context) (_ export.Output, err error) {
-	if j.given, err = j.checkpoint.JSON("config.json"); err != nil {
-		return export.Output{}, err
-	}
-	if err := j.refuseQuantizedCast(); err != nil {
-		return export.Output{}, err
-	}
-	j.noteLostPrecision()
-	if j.options.Plain {
-		return j.plainOutput(), nil
-	}
-	j.unwrap(ctx)
-	if len(j.lost) > 0 { // A layout would take a lost bias for one that the model never had.
-		return j.plainOutput(), nil
-	}
-	layout, doubt := model.Recognise(j.checkpoint, j.weights)
-	j.noteUnusedAnswers(layout, doubt)
-	lookAlike := model.RefuseLookAlike(doubt, j.given)
-	switch {
-	case layout != nil && layout.Optional() && !j.wantsTransformers():
-		j.offerFolder(ctx, layout)
-	case layout != nil:
-		recipe, err := j.modelRecipe(ctx, layout)
-		return export.Output{Recipe: recipe, Converted: true}, err
-	case lookAlike != nil && j.wantsTransformers():
-		return export.Output{}, lookAlike
-	case doubt != nil:
-		j.doubt = doubt
-	}
-	return j.plainOutput(), nil
-}
-
-func (j *job) note(f diag.Diagnostic) { j.findings = append(j.findings, f) }
-
-// start returns a recipe that says which tensors were taken and which were not.
-func (j *job) start(title string) *export.Recipe {
-	r := &export.Recipe{Title: title, SourceBytes: j.checkpoint.Size()}
-	taken := "The tensors at the top of the file are taken."
-	if j.weights.Path != "" {
-		taken = fmt.Sprintf("The weights are taken from %q.", human.Clip(j.weights.Path, 200))
-	}
-	if gathered, ok := j.describeGathered(); ok {
-		taken = gathered
-	}
-	change(r, export.Kept, "weights", taken, j.weights.Tensors)
-	if j.weights.Prefix != "" {
-		change(r, export.Renamed, "prefix", fmt.Sprintf("The prefix %q is removed from every name.", j.weights.Prefix), j.weights.Tensors)
-	}
-	change(r, export.Renamed, "wrappers",
-		"The steps that torch.compile, FSDP or activation checkpointing put into the names are removed.", j.unwrapped)
-	return r
-}
-
-func (j *job) leaveOut(r *export.Recipe) {
-	change(r, export.LeftOut, "lost tensors", "These tensors are lost: the file does not hold their bytes.", j.lost)
-	change(r, export.LeftOut, "the wrapper's tensors", "Other tensors belong to the module around the model.", j.outside)
-	change(r, export.LeftOut, "optimizer state", "The optimizer state is needed only to resume training.", j.weights.Optimizer)
-	change(r, export.LeftOut, "other tensors", "Other tensors lie outside the state dict that was taken.", j.weights.Other)
-}
-
-// change adds a line to the plan, if it concerns any tensor.
-func change(r *export.Recipe, kind export.ChangeKind, subject, text string, tensors []tensor.Named) {
-	if len(tensors) > 0 {
-		r.Changes = append(r.Changes, export.NewChange(kind, subject, text, tensors))
+// notePartSelected warns where the fit has no proof that the rest is missed.
+func notePartSelected(m *model.Model, o Options) {
+	c := m.Base()
+	isWholeStateDict := o.Select == "" || len(m.Weights.Other) == 0 || slices.Contains(c.Candidates(), m.Weights.Path) || c.Part(o.Select) != nil
+	isForLibrary := m.Config.ModelType() != "" || m.Config.IsForDiffusers()
+	if !isWholeStateDict && isForLibrary && m.Fit().Verdict == diag.FitNotChecked {
+		m.Note(diag.Warnf("config-not-checked", "Load it with the class of that part: transformers fills missing weights with random values.",
+			"config.json is carried over, but only a part of the state dict is selected.").At("config.json").By(diag.NotChecked))
 	}
 }
 
-// Describe says what kind of model the weights are and how many parameters they
-// have, if they are of a family that is converted rather than copied. It reads no tensor.
-func Describe(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (kind string, parameters int64, ok bool) {
-	layout, _ := model.Recognise(c, weights)
-	if layout == nil || layout.Optional() {
-		return "", 0, false
+// noteSharedPrefix points out what may be the attribute of a module that trained the network. No file can tell.
+func noteSharedPrefix(m *model.Model, o Options) {
+	prefix := m.SharedPrefix()
+	if prefix == "" || m.Config.Exists() || o.Rename != "" || !plainPrefix.MatchString(prefix) || adapter.MayBeLoRA(m.Params[0].Name) {
+		return
 	}
-	return layout.Kind(), layout.Parameters(), true
+	m.Note(diag.Infof("shared-prefix", "If your network's own names do not, remove it (--rename "+prefix+"=).",
+		"Every name starts with %q.", prefix).Ask(option.Rename, prefix+"="))
+}
+
+// plainPrefix keeps a proposal safe to paste into a shell.
+var plainPrefix = regexp.MustCompile(`^[\w.-]{1,200}$`)
+
+// leaveOutSettings names what the weights' file holds beside tensors. No config carries it,
+// and the model may not load without it: Whisper is built from its dims.
+func leaveOutSettings(m *model.Model) {
+	const mostKeys = 50
+	main := m.Base().Main
+	if main == nil || tree.IsModule(main.Root) {
+		return
+	}
+	withTensors := map[string]bool{}
+	for _, t := range m.Base().Tensors() {
+		key, _, _ := strings.Cut(t.Name, ".")
+		withTensors[key] = true
+	}
+	var names, groups, values []string
+	for key, value := range main.Root.Children() {
+		name := human.Clip(key.String(), 100)
+		first, _, _ := strings.Cut(name, ".")
+		if !value.IsSet() || value.Kind() == tree.Tensor || withTensors[first] {
+			continue
+		}
+		if len(names) < mostKeys {
+			names = append(names, name)
+		}
+		if fields := fieldsOf(value); len(fields) > 0 {
+			groups = append(groups, name+" ("+human.List(fields, 4)+")")
+		} else {
+			values = append(values, name)
+		}
+	}
+	if len(names) > 0 {
+		m.Changes = append(m.Changes, model.Change{
+			Kind: model.LeftOut, Subject: "settings", Names: names,
+			Text: "Settings and other values that safetensors has no place for: " + human.List(slices.Concat(groups, values), 12) + ".",
+		})
+	}
+}
+
+func fieldsOf(value tree.Node) (fields []string) {
+	if value.Kind() != tree.Dict && value.Kind() != tree.Object {
+		return nil
+	}
+	for key := range value.Children() {
+		fields = append(fields, key.String())
+	}
+	return fields
 }

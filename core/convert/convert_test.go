@@ -13,6 +13,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
 	"depickle/core/internal/export"
+	"depickle/core/internal/model"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/testing/fixture"
@@ -98,7 +99,7 @@ func TestLookalikesAreNotTransposed(t *testing.T) {
 	bigcode := source.Bytes("config.json", []byte(`{"model_type": "gpt_bigcode"}`))
 	for _, files := range [][]source.File{append(inputs(t, "gpt2/bare-state-dict"), bigcode), inputs(t, "edges/gpt2-extra-tensor")} {
 		p, codes := mustPlan(t, files...)
-		if slices.ContainsFunc(p.Entries(), func(e export.Entry) bool { return e.Transpose }) || len(codes) == 0 {
+		if slices.ContainsFunc(p.Changes, func(c model.Change) bool { return c.Kind == model.Transposed }) || len(codes) == 0 {
 			t.Errorf("%s: findings are %v, changes %v", files[0].Name, codes, p.Changes)
 		}
 	}

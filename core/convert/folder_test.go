@@ -51,7 +51,7 @@ func warnings(findings []diag.Diagnostic) string {
 }
 
 func castTo(dtype tensor.DType) convert.Options {
-	return convert.Options{Options: export.Options{DType: dtype}}
+	return convert.Options{DType: string(dtype)}
 }
 
 func TestAFolderKeepsWhatItIsLoadedWith(t *testing.T) {
@@ -95,7 +95,7 @@ func TestAFolderKeepsWhatItIsLoadedWith(t *testing.T) {
 			want:  "model.safetensors config.json", run: "config.architectures[0]",
 		},
 	} {
-		p, findings, err := plan(t, convert.Options{Options: export.Options{MaxShardSize: test.shardSize}}, test.files...)
+		p, findings, err := plan(t, convert.Options{MaxShardSize: test.shardSize}, test.files...)
 		if err != nil {
 			t.Fatalf("%s: %v", name, err)
 		}

@@ -21,7 +21,7 @@ func salvaged(t *testing.T, name string, data []byte) (hashes map[string]string,
 		return nil, ""
 	}
 	hashes = map[string]string{}
-	for _, e := range planned.Entries() {
+	for _, e := range planned.Outputs() {
 		if hashes[e.Name], err = e.SHA256(t.Context()); err != nil {
 			t.Fatalf("%d bytes: %s: %v", len(data), e.Name, err)
 		}

@@ -17,6 +17,8 @@ type Fit struct {
 	Class   string     `json:"class"`   // in transformers; empty if no config names one
 	Summary string     `json:"summary"` // what was proved, or why nothing was
 
+	// Derived says that the config was worked out from the tensors. They load, but a lost last layer would go unnoticed.
+	Derived bool `json:"derived,omitempty"`
 	// Of an architecture that is not known exactly, Missing names whole layers.
 	Missing    []string `json:"missing"`
 	Unexpected []string `json:"unexpected"`

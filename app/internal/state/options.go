@@ -116,12 +116,12 @@ var options = []Option{
 	{
 		Field: DType, Label: "Precision", Help: "Of floating-point tensors.", Jobs: modelJobs,
 		Kind: Menu, Choices: []Choice{{"", "Unchanged"}, {"F32", "float32"}, {"F16", "float16"}, {"BF16", "bfloat16"}},
-		read:    as(word, func(q *worker.Query, dtype string) { outputOf(q).DType = core.DType(dtype) }),
+		read:    as(word, func(q *worker.Query, dtype string) { q.Convert.DType, q.LoRA.DType = dtype, core.DType(dtype) }),
 		offered: always,
 	},
 	{
 		Field: ShardSize, Label: "Largest file", Help: "Such as 5GB, to write shards.", Placeholder: "No limit", Jobs: modelJobs,
-		read:    as(size, func(q *worker.Query, bytes int64) { outputOf(q).MaxShardSize = bytes }),
+		read:    as(size, func(q *worker.Query, bytes int64) { q.Convert.MaxShardSize, q.LoRA.MaxShardSize = bytes, bytes }),
 		offered: always,
 	},
 	{
@@ -252,11 +252,4 @@ func readyFolder(in inputs) string {
 
 func keepsNames(in inputs) bool {
 	return in.job == worker.Extract && in.fields[Names] == string(core.LoRANamesKeep)
-}
-
-func outputOf(q *worker.Query) *core.OutputOptions {
-	if q.Job == worker.Convert {
-		return &q.Convert.Options
-	}
-	return &q.LoRA.Options
 }

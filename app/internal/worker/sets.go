@@ -112,8 +112,7 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 		weights, err = c.Weights(e.Preferred)
 	}
 	if err == nil {
-		_, _, e.IsGPT2 = convert.Describe(c, weights)
-		e.OffersFolder, e.FolderIsReady = convert.Offer(ctx, c, weights)
+		e.IsGPT2, e.OffersFolder = convert.Recognise(c, weights)
 	}
 	return e
 }

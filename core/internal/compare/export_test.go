@@ -8,8 +8,6 @@ import (
 
 	"depickle/core/convert"
 	"depickle/core/internal/compare"
-	"depickle/core/internal/export"
-	"depickle/core/internal/tensor"
 	"depickle/internal/testing/fixture"
 )
 
@@ -115,7 +113,7 @@ func TestAConfigThatChangesTheModelIsADifference(t *testing.T) {
 }
 
 func TestACastIsNamed(t *testing.T) {
-	from, dir := exported(t, fixture.Load(t, "gpt2/nano-gpt-plain"), convert.Options{Options: export.Options{DType: tensor.BF16}})
+	from, dir := exported(t, fixture.Load(t, "gpt2/nano-gpt-plain"), convert.Options{DType: "BF16"})
 	r := run(t, from, open(t, dir))
 	if got := r.Groups[0].Tensors[0]; r.Verdict != compare.Different || got.Note != "B is A, rounded" || !strings.Contains(r.Summary, "no more than that cast") {
 		t.Errorf("got %s and %+v", r.Summary, got)

@@ -9,9 +9,9 @@ import (
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
-	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // gpt2Name reads a name with or without the prefix. That of no parameter is neither a matrix nor a bias.
@@ -161,7 +161,7 @@ func (c *comparison) alignLayout() {
 		turned := 0
 		for _, p := range c.pairs {
 			if t := p.of[i]; t != nil && p.of[1-i] != nil && len(t.Shape()) == 2 && gpt2Name(p.name).Conv1D {
-				p.derived[i] = model.Tensor{Source: t, Transform: tensor.Transpose{}}
+				p.derived[i] = model.Param{Source: t, Transform: tensor.Transpose{}}
 				p.of[i] = p.derived[i].Value()
 				turned++
 			}
@@ -178,9 +178,9 @@ type gpt2Config struct {
 }
 
 func (s *side) gpt2Config(ctx context.Context) (config gpt2Config) {
-	if layout, _ := model.Recognise(s.Checkpoint, s.weights); layout != nil {
-		if m, _, err := layout.Model(ctx, model.Answers{}); err == nil {
-			config.exported, config.bare = asJSON(m.Config), m.Unanswered != nil
+	if layout := model.LayoutOf(s.Checkpoint, s.weights); layout != nil {
+		if m, err := layout.Model(ctx, option.Options{}); err == nil {
+			config.exported, config.bare = model.AsJSON(m.Config.Node), m.Unresolved != nil
 		}
 	}
 	config.inForce = config.exported
@@ -188,13 +188,6 @@ func (s *side) gpt2Config(ctx context.Context) (config gpt2Config) {
 		config.inForce, config.bare = s.config, false
 	}
 	return config
-}
-
-// asJSON returns a config as it would be read from its file, in which a tuple is a list.
-func asJSON(config tree.Node) tree.Node {
-	text, _ := tree.WriteJSON(config)
-	read, _ := tree.ReadJSON(source.Bytes(configName, text))
-	return read
 }
 
 // value returns what transformers would use for a setting.

@@ -33,16 +33,16 @@ func (s *side) asLlama(ctx context.Context) *llamaSide {
 	if slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Name == llamaLandmark }) {
 		return &llamaSide{config: s.config, landmark: llamaLandmark}
 	}
-	layout, _ := model.Recognise(s.Checkpoint, s.weights)
+	layout := model.LayoutOf(s.Checkpoint, s.weights)
 	if layout == nil {
 		return nil
 	}
-	m, findings, err := layout.Model(ctx, model.Answers{})
-	if err != nil || m.Family != hf.Llama {
+	m, err := layout.Model(ctx, option.Options{})
+	if err != nil || layout.IsGPT2() {
 		return nil
 	}
-	l := &llamaSide{layout: layout, model: m, config: m.Config, assumed: findings}
-	for _, question := range diag.Questions(m.Unanswered, nil) {
+	l := &llamaSide{layout: layout, model: m, config: m.Config.Node, assumed: m.Findings}
+	for _, question := range diag.Questions(m.Unresolved, nil) {
 		l.open = append(l.open, question.Option)
 	}
 	return l
@@ -52,15 +52,15 @@ func (s *side) asLlama(ctx context.Context) *llamaSide {
 func (l *llamaSide) borrowHeads(ctx context.Context, s *side, other *llamaSide) bool {
 	if slices.Contains(l.open, option.NHead) {
 		heads, _ := other.config.Get("num_attention_heads").Int()
-		m, findings, err := l.layout.Model(ctx, model.Answers{NHead: heads})
+		m, err := l.layout.Model(ctx, option.Options{NHead: heads})
 		if err != nil || heads == 0 {
 			return false
 		}
-		l.model, l.config, l.assumed = m, m.Config, findings
+		l.model, l.config, l.assumed = m, m.Config.Node, m.Findings
 	}
 	if l.model != nil {
-		source := l.model.Tensors[slices.IndexFunc(l.model.Tensors, func(t model.Tensor) bool { return t.Name == llamaLandmark })].Source
-		l.landmark = s.weights.Tensors[slices.IndexFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Tensor == source })].Name
+		landmark, _ := l.model.Param(llamaLandmark)
+		l.landmark = s.weights.Tensors[slices.IndexFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Tensor == landmark.Source })].Name
 	}
 	return true
 }
@@ -75,23 +75,20 @@ func (c *comparison) findLlamas(ctx context.Context) {
 
 // matchLlamas pairs the weights under the names of transformers, and in its layout.
 func (c *comparison) matchLlamas(lists [2][]tensor.Named) {
-	derived := [2]map[string]model.Tensor{{}, {}}
+	derived := [2]map[string]model.Param{{}, {}}
 	for i, l := range c.llamas {
 		if l.model == nil {
 			continue
 		}
 		lists[i] = nil
-		for _, t := range l.model.Tensors {
+		for _, t := range l.model.Params {
 			lists[i], derived[i][t.Name] = append(lists[i], tensor.Named{Name: t.Name, Tensor: t.Value()}), t
-		}
-		if l.model.Head.Tensor != nil {
-			lists[i] = append(lists[i], l.model.Head)
 		}
 		c.seeThrough("%s is a %s, and was compared as transformers names it and orders its rows.", labels[i], l.layout.Kind())
 	}
 	c.pairs = slices.DeleteFunc(match(kindWeights, lists), func(p *pair) bool { return hf.Llama.IsBuffer(p.name) })
 	for _, p := range c.pairs {
-		p.derived = [2]model.Tensor{derived[0][p.name], derived[1][p.name]}
+		p.derived = [2]model.Param{derived[0][p.name], derived[1][p.name]}
 	}
 	c.supplyTied(func(s *side) bool {
 		tied, _ := c.llamas[slices.Index(c.sides[:], s)].config.Get("tie_word_embeddings").Bool()

@@ -20,7 +20,7 @@ type pair struct {
 	name, kind string
 	of         [2]*tensor.Tensor
 	// derived has a transform where a tensor was rearranged to match the other, and holds its stored form.
-	derived [2]model.Tensor
+	derived [2]model.Param
 	// supplied says what stands in for a tensor that one side leaves out.
 	supplied string
 

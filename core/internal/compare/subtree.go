@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
@@ -20,8 +21,12 @@ import (
 func (c *comparison) unwrapSides() {
 	for i, s := range c.sides {
 		other := c.sides[1-i].weights
-		unwrapped, renamed := model.Unwrap(s.weights)
-		if len(renamed) > 0 && namesInBoth(unwrapped, other) > namesInBoth(s.weights, other) {
+		unwrapped := new(*s.weights)
+		unwrapped.Tensors = slices.Clone(unwrapped.Tensors)
+		for j, t := range unwrapped.Tensors {
+			unwrapped.Tensors[j].Name = hf.Unwrapped(t.Name)
+		}
+		if namesInBoth(unwrapped, other) > namesInBoth(s.weights, other) {
 			s.weights = unwrapped
 			c.seeThrough("The names in %s hold steps of torch.compile, FSDP or activation checkpointing.", labels[i])
 		}

@@ -12,28 +12,28 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
-	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
-func counting(name string, shape ...int64) tensor.Named {
+func counting(shape ...int64) *tensor.Tensor {
 	data := make([]byte, 4*tensor.Shape(shape).Elements())
 	for i := range data {
 		data[i] = byte(i % 61)
 	}
-	return tensor.Named{Name: name, Tensor: tensor.FromBytes(tensor.F32, shape, data)}
+	return tensor.FromBytes(tensor.F32, shape, data)
 }
 
-func newPlan(t *testing.T, options Options) *Plan {
+func newPlan(t *testing.T, options option.Options) *Plan {
 	t.Helper()
-	config := tree.NewDict()
-	config.Put("torch_dtype", "float32")
 	plan, err := New(Recipe{
-		Entries: []Entry{{Named: counting("plain", 3, 5)}, {Named: counting("square", 4, 4), Transpose: true}, {Named: counting("wide", 2, 6), Transpose: true}},
-		Config:  tree.Of(config),
+		Params: []model.Param{{Name: "plain", Source: counting(3, 5)}, {Name: "square", Source: counting(4, 4), Transform: tensor.Transpose{}}, {Name: "wide", Source: counting(2, 6), Transform: tensor.Transpose{}}},
+		Extras: []source.File{source.Bytes("config.json", []byte("{}"))},
 	}, options)
 	if err != nil {
 		t.Fatal(err)
@@ -88,7 +88,7 @@ func requireFailure(ctx context.Context, t *testing.T, plan *Plan, sink faultySi
 }
 
 func TestNoCorruptedByteIsVerified(t *testing.T) {
-	plan := newPlan(t, Options{})
+	plan := newPlan(t, option.Options{})
 	for _, file := range plan.Files {
 		for offset := range file.Size {
 			// Spoiling the byte after the last write also stands for a fault in any write before.
@@ -104,7 +104,7 @@ func TestNoCorruptedByteIsVerified(t *testing.T) {
 }
 
 func TestFaultySinks(t *testing.T) {
-	plan := newPlan(t, Options{})
+	plan := newPlan(t, option.Options{})
 	size := plan.Files[0].Size
 	for name, fault := range map[string]struct {
 		sink faultySink
@@ -125,9 +125,9 @@ func TestFaultySinks(t *testing.T) {
 
 func TestWrongTransposeCannotVouchForItself(t *testing.T) {
 	for _, i := range []int{1, 2} {
-		plan := newPlan(t, Options{})
+		plan := newPlan(t, option.Options{})
 		it := &plan.items[i]
-		it.output = it.rounded.Reinterpret(tensor.F32, it.output.Shape()) // The right shape, and no element moved.
+		it.output = it.param.Source.Reinterpret(tensor.F32, it.output.Shape()) // The right shape, and no element moved.
 		requireFailure(t.Context(), t, plan, faultySink{}, "verification-failed")
 	}
 }
@@ -140,7 +140,7 @@ func TestCancelLeavesNothing(t *testing.T) {
 				cancel()
 			}
 		})
-		requireFailure(ctx, t, newPlan(t, Options{}), faultySink{}, "")
+		requireFailure(ctx, t, newPlan(t, option.Options{}), faultySink{}, "")
 		if !errors.Is(ctx.Err(), context.Canceled) {
 			t.Errorf("the job never reached %s", stage)
 		}
@@ -148,7 +148,7 @@ func TestCancelLeavesNothing(t *testing.T) {
 }
 
 func TestNothingIsOverwritten(t *testing.T) {
-	for name, options := range map[string]Options{"config.json": {}, "model.safetensors": {MaxShardSize: 1}} {
+	for name, options := range map[string]option.Options{"config.json": {}, "model.safetensors": {MaxShardSize: 1}} {
 		dir := t.TempDir()
 		if err := os.WriteFile(filepath.Join(dir, name), []byte("mine"), 0o600); err != nil {
 			t.Fatal(err)
@@ -165,7 +165,7 @@ func TestAFileThatAppearsMeanwhileIsKept(t *testing.T) {
 	sink := faultySink{Sink: source.Dir(dir), finish: func(string, source.Output) {
 		_ = os.WriteFile(filepath.Join(dir, "config.json"), []byte("mine"), 0o600)
 	}}
-	_, err := newPlan(t, Options{}).Write(t.Context(), sink)
+	_, err := newPlan(t, option.Options{}).Write(t.Context(), sink)
 	if left, _ := os.ReadDir(dir); diag.CodeOf(err) != "output-exists" || len(left) != 1 || string(fixture.Read(t, filepath.Join(dir, "config.json"))) != "mine" {
 		t.Errorf("got %v, and the folder holds %v", err, left)
 	}
@@ -173,13 +173,13 @@ func TestAFileThatAppearsMeanwhileIsKept(t *testing.T) {
 
 func TestShardsAndCast(t *testing.T) {
 	dir := t.TempDir()
-	result, err := newPlan(t, Options{DType: tensor.BF16, MaxShardSize: 60}).Write(t.Context(), source.Dir(dir))
+	result, err := newPlan(t, option.Options{DType: "BF16", MaxShardSize: 60}).Write(t.Context(), source.Dir(dir))
 	if err != nil {
 		t.Fatal(err)
 	}
 	const index = `{"metadata":{"total_size":86},"weight_map":{"plain":"model-00001-of-00002.safetensors",` +
 		`"square":"model-00002-of-00002.safetensors","wide":"model-00002-of-00002.safetensors"}}`
-	for name, want := range map[string]string{"model.safetensors.index.json": index, "config.json": `{"torch_dtype":"bfloat16"}`} {
+	for name, want := range map[string]string{"model.safetensors.index.json": index, "config.json": "{}"} {
 		if diff := cmp.Diff(want, strings.Join(strings.Fields(string(fixture.Read(t, filepath.Join(dir, name)))), "")); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", name, diff)
 		}
@@ -192,29 +192,31 @@ func TestShardsAndCast(t *testing.T) {
 	}
 }
 
-func TestNonFiniteValuesAreWarnings(t *testing.T) {
-	values := func(name string, values ...float32) Entry {
+func TestAnOverflowIsRefusedAndNaNIsCopied(t *testing.T) {
+	values := func(name string, values ...float32) model.Param {
 		var data []byte
 		for _, value := range values {
 			data = binary.LittleEndian.AppendUint32(data, math.Float32bits(value))
 		}
-		return Entry{Named: tensor.Named{Name: name, Tensor: tensor.FromBytes(tensor.F32, tensor.Shape{int64(len(values))}, data)}}
+		return model.Param{Name: name, Source: tensor.FromBytes(tensor.F32, tensor.Shape{int64(len(values))}, data)}
 	}
-	plan, err := New(Recipe{Entries: []Entry{values("fine", 1), values("diverged", float32(math.NaN()), float32(math.Inf(1))), values("large", 1e6)}}, Options{DType: tensor.F16})
+	plan, err := New(Recipe{Params: []model.Param{values("fine", 1), values("diverged", float32(math.NaN()), float32(math.Inf(1))), values("large", 1e6)}}, option.Options{DType: "F16"})
 	if err != nil {
 		t.Fatal(err)
 	}
+	requireFailure(t.Context(), t, plan, faultySink{}, "")
+	plan.lenient = true
 	result, err := plan.Write(t.Context(), source.Dir(t.TempDir()))
-	if err != nil {
-		t.Fatal(err)
+	if err != nil || result.Usable || !strings.Contains(result.Headline, "NaN") {
+		t.Fatalf("got %+v, %v", result, err)
 	}
 	fixture.Holds(t, "findings", result.Findings, []map[string]string{
-		{"severity": "warning", "code": "non-finite", "path": "diverged"}, {"severity": "warning", "code": "overflow", "path": "large"},
+		{"severity": "warning", "code": "non-finite", "path": "diverged"}, {"severity": "error", "code": "overflow", "path": "large"},
 	})
 }
 
 func TestSnippetQuotesTheFolder(t *testing.T) {
-	plan := &Plan{Snippet: TransformersSnippet(tree.Node{})}
+	plan := &Plan{Snippet: transformersSnippet(hf.Config{})}
 	if got := plan.SnippetFor("a\"); b(\"\n"); !strings.HasSuffix(got, `from_pretrained("a\"); b(\"\n")`) {
 		t.Errorf("got %s", got)
 	}

@@ -4,19 +4,28 @@ import (
 	"fmt"
 	"strings"
 
+	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tokenizer"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 )
 
-var specialKeys = []string{"bos_token_id", "eos_token_id", "pad_token_id"}
+var (
+	specialKeys = []string{"bos_token_id", "eos_token_id", "pad_token_id"}
+	// generationKeys are those that older versions of transformers kept in config.json.
+	generationKeys = strings.Fields(`max_length max_new_tokens min_length min_new_tokens do_sample early_stopping num_beams num_beam_groups
+		diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
+		bad_words_ids num_return_sequences forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty
+		suppress_tokens begin_suppress_tokens`)
+)
 
 // generationConfig returns the generation_config.json that came along, or an absent node.
-func (f *finishing) generationConfig() tree.Node {
-	for _, c := range f.sources() {
+func (f *folder) generationConfig() tree.Node {
+	for _, c := range f.Sources {
 		if _, ok := c.File(tokenizer.GenerationName); ok {
 			config, err := c.JSON(tokenizer.GenerationName)
-			if err != nil { // It is carried over all the same, with a warning if it is cut short.
+			if err != nil { // It has a finding of its own.
 				return tree.Of(tree.NewDict())
 			}
 			return config
@@ -27,30 +36,37 @@ func (f *finishing) generationConfig() tree.Node {
 
 // planGeneration settles the special ids, and writes a generation_config.json if none came along.
 // A folder that was transformers' own, and gets no tokenizer here, is left as it is.
-func (f *finishing) planGeneration(generates bool) error {
+func (f *folder) planGeneration() error {
 	if !f.Converted && !f.text.isMade {
 		return nil
 	}
 	carried := f.generationConfig()
 	f.settleSpecialIDs(carried)
-	if carried.Exists() || !generates {
+	if carried.Exists() || !f.generates() {
 		return nil
 	}
 	generation := tree.NewDict()
 	for _, key := range specialKeys {
-		if id := f.withSpecialIDs(f.config).Get(key); id.IsSet() {
+		if id := f.Config.Node.Get(key); id.IsSet() {
 			generation.Put(key, id)
 		}
 	}
-	key, length := defaultLength(f.text.context())
-	generation.Put(key, length)
+	text := "generation_config.json has the special ids of config.json"
+	// transformers reads these from config.json only as long as there is no generation_config.json.
+	for _, key := range generationKeys {
+		if setting := f.Config.Node.Get(key); setting.IsSet() {
+			generation.Put(key, setting)
+			text = "generation_config.json has the special ids and the generation settings of config.json"
+		}
+	}
+	if !f.Config.Node.Get("max_length").IsSet() && !f.Config.Node.Get("max_new_tokens").IsSet() {
+		key, length := defaultLength(f.text.context)
+		generation.Put(key, length)
+		text += fmt.Sprintf(", and a %s of %d, which fits the model's context", key, length)
+	}
 	data, err := tree.WriteJSON(tree.Of(generation))
 	f.text.written = append(f.text.written, source.Bytes(tokenizer.GenerationName, data))
-	f.added.Changes = append(f.added.Changes, Change{
-		Kind: Added, Subject: "generation settings",
-		Text: fmt.Sprintf("generation_config.json has the special ids of config.json, and a %s of %d, which fits the model's context.",
-			key, length),
-	})
+	f.Changes = append(f.Changes, model.Change{Kind: model.Added, Subject: "generation settings", Text: text + "."})
 	return err
 }
 
@@ -68,12 +84,12 @@ func defaultLength(context int64) (key string, tokens int64) {
 
 // settleSpecialIDs takes them from the tokenizer, or else from a generation config. What neither
 // names is null, unless a config.json states it: left out, it would be the default of the class.
-func (f *finishing) settleSpecialIDs(generation tree.Node) {
-	given, _ := f.Source.JSON(configName)
+func (f *folder) settleSpecialIDs(generation tree.Node) {
+	given, _ := f.Base().JSON(hf.ConfigName)
 	var named []tree.Node
 	switch found := f.text.found; {
 	case found != nil:
-		named = []tree.Node{idsNode(found.BOS), idsNode(found.EOS...), idsNode(found.Pad)}
+		named = []tree.Node{f.idsNode(found.BOS), f.idsNode(found.EOS...), f.idsNode(found.Pad)}
 	case generation.Exists() && !given.Exists():
 		for _, key := range specialKeys {
 			named = append(named, generation.Get(key))
@@ -81,7 +97,7 @@ func (f *finishing) settleSpecialIDs(generation tree.Node) {
 	}
 	var changed []string
 	for i, id := range named {
-		key, stated := specialKeys[i], f.config.Get(specialKeys[i])
+		key, stated := specialKeys[i], f.Config.Node.Get(specialKeys[i])
 		if !id.IsSet() && (given.Get(key).Exists() || key == "pad_token_id") {
 			continue
 		}
@@ -89,7 +105,7 @@ func (f *finishing) settleSpecialIDs(generation tree.Node) {
 			id = tree.Of(nil)
 		}
 		if !stated.Exists() || stated.String() != id.String() {
-			f.specialIDs = append(f.specialIDs, tree.Item{Key: tree.Of(key), Value: id})
+			f.Config = f.Config.With(key, id)
 		}
 		if given.Get(key).IsSet() && stated.String() != id.String() {
 			changed = append(changed, fmt.Sprintf("%s becomes %s", key, id))
@@ -97,15 +113,16 @@ func (f *finishing) settleSpecialIDs(generation tree.Node) {
 	}
 	if len(changed) > 0 {
 		text := "To agree with the tokenizer, " + strings.Join(changed, " and ") + "."
-		f.added.Changes = append(f.added.Changes, Change{Kind: Changed, Subject: "special ids", Text: text})
+		f.Changes = append(f.Changes, model.Change{Kind: model.Changed, Subject: "special ids", Text: text})
 	}
 }
 
 // idsNode spells ids as a config does: one by itself and several as a list. Without any it is absent.
-func idsNode(ids ...int) tree.Node {
+// An id without a row in the embedding is left out: transformers builds no model with it.
+func (f *folder) idsNode(ids ...int) tree.Node {
 	var nodes []tree.Node
 	for _, id := range ids {
-		if id >= 0 {
+		if id >= 0 && int64(id) < f.Config.VocabSize() {
 			nodes = append(nodes, tree.Of(int64(id)))
 		}
 	}
@@ -118,21 +135,10 @@ func idsNode(ids ...int) tree.Node {
 	return tree.Sequence(tree.List, nodes...)
 }
 
-func (f *finishing) withSpecialIDs(config tree.Node) tree.Node {
-	if len(f.specialIDs) == 0 {
-		return config
-	}
-	updated := tree.Copy(config)
-	for _, item := range f.specialIDs {
-		updated.PutItem(item)
-	}
-	return tree.Of(updated)
-}
-
 // generatingLines has the loaded model continue a word, within its context.
 func (t *textPlan) generatingLines() string {
 	const word, enough = "The", 64
-	key, length := defaultLength(t.context()) // With the other key, transformers would warn that both are set.
+	key, length := defaultLength(t.context) // With the other key, transformers would warn that both are set.
 	prompt := `"` + word + `"`
 	if t.found != nil && !t.found.Spells(word) {
 		prompt = "tokenizer.decode([0])"

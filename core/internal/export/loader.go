@@ -5,8 +5,7 @@ import (
 
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/hf"
-	"depickle/core/internal/tensor"
-	"depickle/core/internal/tree"
+	"depickle/core/internal/model"
 	"depickle/internal/diag"
 )
 
@@ -32,30 +31,20 @@ var (
 	}
 )
 
-// loader returns the library that wrote the source, or that its config is for.
-func (f *finishing) loader() loader {
-	_, hasAdapterConfig := f.Source.File(adapter.ConfigName)
-	isAdapter := hasAdapterConfig && f.Source.Main != nil && strings.HasPrefix(f.Source.Main.Name, adapter.WeightsStem+".")
+// loaderOf returns the library that wrote the source, or that its config is for.
+func loaderOf(m *model.Model) loader {
+	base := m.Base()
+	_, hasAdapterConfig := base.File(adapter.ConfigName)
+	isAdapter := hasAdapterConfig && base.Main != nil && strings.HasPrefix(base.Main.Name, adapter.WeightsStem+".")
 	switch {
-	case isAdapter && f.Adapter == nil:
+	case isAdapter && len(m.Sources) == 1:
 		return peft
-	case f.config.Get("_diffusers_version").Exists():
+	case m.Config.IsForDiffusers():
 		return diffusers
-	case f.config.Get("model_type").IsSet():
+	case m.Config.ModelType() != "":
 		return transformers
 	}
 	return stateDict
-}
-
-func (f *finishing) judge(l loader, config tree.Node, tensors []tensor.Named) *hf.FitResult {
-	verdict := hf.OfAdapter()
-	if l != peft {
-		verdict = hf.CheckFit(config, tensors)
-	}
-	if len(f.Lost) > 0 && !verdict.IsWhole() { // A tied head can be lost without harm.
-		return hf.CutShort(config, f.Lost)
-	}
-	return verdict
 }
 
 func (l loader) refuseUnlessTransformers() error {
@@ -72,17 +61,21 @@ func (l loader) refuseUnlessTransformers() error {
 
 // snippet returns the lines that load the output. One that does not fit gets no from_pretrained,
 // which would fill the gaps with random values and carry on.
-func (f *finishing) snippet(l loader, verdict *hf.FitResult) string {
-	known, isKnown := hf.FamilyOf(f.config)
+func (f *folder) snippet() string {
 	switch {
-	case l == stateDict || verdict.Verdict == diag.DoesNotFit:
-		return stateDictSnippet(f.Options.MaxShardSize > 0)
-	case l != transformers:
-		return l.snippet
-	case verdict.IsWhole() && isKnown && verdict.Class == known.Family.Causal:
-		return f.causalSnippet(known.Family.Causal)
+	case f.loader == stateDict || f.fit.Verdict == diag.DoesNotFit:
+		return stateDictSnippet(f.options.MaxShardSize > 0)
+	case f.loader != transformers:
+		return f.loader.snippet
+	case f.fit.IsWhole() && f.generates():
+		return f.causalSnippet(f.fit.Class)
 	}
-	return TransformersSnippet(f.config)
+	return transformersSnippet(f.Config)
+}
+
+// generates reports whether the class continues a text. Its name is then one that we know, and no text from a file.
+func (f *folder) generates() bool {
+	return f.Config.Family != nil && f.fit.Class == f.Config.Family.Causal
 }
 
 func stateDictSnippet(sharded bool) string {
@@ -93,10 +86,28 @@ func stateDictSnippet(sharded bool) string {
 	return "from safetensors.torch import load_file\n\nstate_dict = load_file(\"OUTPUT/model.safetensors\")"
 }
 
-func (f *finishing) causalSnippet(class string) string {
+func (f *folder) causalSnippet(class string) string {
 	load := "model = " + class + `.from_pretrained("OUTPUT")`
 	if f.text != nil && f.text.usable {
 		return "from transformers import AutoTokenizer, " + class + "\n\n" + load + "\n" + f.text.generatingLines()
 	}
 	return "from transformers import " + class + "\n\n" + load
+}
+
+// transformersSnippet returns the lines that load a model with this config. The class is
+// picked from a fixed list or looked up by Python, so that a file's text never becomes code.
+func transformersSnippet(config hf.Config) string {
+	architecture := config.Class()
+	class := "AutoModel"
+	for _, task := range []string{"CausalLM", "MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering", "ImageClassification"} {
+		if strings.HasSuffix(architecture, "For"+task) || task == "CausalLM" && strings.HasSuffix(architecture, "LMHeadModel") {
+			class = "AutoModelFor" + task
+		}
+	}
+	// AutoModel would leave out the head of a T5, a Whisper or a LLaVA.
+	if class == "AutoModel" && architecture != "" && !config.Get("auto_map").IsSet() {
+		return "import transformers\n\nconfig = transformers.AutoConfig.from_pretrained(" + outputFolder + "\")\n" +
+			"model = getattr(transformers, config.architectures[0]).from_pretrained(" + outputFolder + `")`
+	}
+	return "from transformers import " + class + "\n\nmodel = " + class + ".from_pretrained(" + outputFolder + `")`
 }

@@ -1,107 +1,19 @@
-// Package export writes tensors as safetensors, reads them back and verifies them.
-//
-// A job describes its output as a [Recipe]. [New] makes every refusal that the
-// headers allow and returns a [Plan] that the user can read. [Plan.Write] publishes
-// the files only once they are verified.
 package export
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"maps"
-	"path"
 	"slices"
+	"strconv"
+	"strings"
 
-	"depickle/core/checkpoint"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
-	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
-	"depickle/internal/option"
 )
-
-// Options are the user's choices about any output.
-type Options struct {
-	// DType, if set, is what floating-point tensors are rounded to: F32, F16 or BF16.
-	DType tensor.DType `json:"dtype,omitempty"`
-	// MaxShardSize, if set, splits the tensors over files of at most this many
-	// bytes of data. A larger tensor gets a file of its own.
-	MaxShardSize int64 `json:"max_shard_size,omitempty"`
-}
-
-// A Recipe says what a job wants written.
-type Recipe struct {
-	Title    string  // what the output is: "A Hugging Face GPT-2 model"
-	FileName string  // of the tensors; "model.safetensors" by default
-	Entries  []Entry // in the order in which their sources are best read
-	Metadata map[string]string
-	Config   checkpoint.Node // written as config.json, if it exists
-	Extras   []source.File   // copied under their base names
-
-	Changes     []Change
-	SourceBytes int64
-	Snippet     string // Python that loads the result from the folder "OUTPUT"; it must hold no text from a file
-
-	// Fit is that of the model that the entries make up, if they are one.
-	Fit *diag.Fit
-
-	// Checks run on the read-back output after the tensors have been verified. One that returns no title is not listed.
-	Checks []func(context.Context, *Written) (Check, error)
-	// Untied is written instead if a twin turns out to differ.
-	Untied *Recipe
-}
-
-// An Entry is one tensor of the output.
-type Entry struct {
-	tensor.Named
-	// Transpose writes the transpose of the tensor, and checks it by another route.
-	Transpose bool
-	// Transform rearranges the tensor, before any transpose, and is checked by another route too.
-	Transform tensor.Transform
-	// Twin is left out as a copy of this tensor, which verification confirms.
-	Twin tensor.Named
-	// Verify replaces the bit-for-bit comparison, for a tensor that is computed. It may
-	// run beside others. Say what it proves in one of the recipe's Checks.
-	Verify func(ctx context.Context, written *tensor.Tensor) error
-}
-
-// A ChangeKind sorts the differences between source and output.
-type ChangeKind string
-
-// The kinds of change.
-const (
-	Kept       ChangeKind = "kept"
-	Renamed    ChangeKind = "renamed"
-	Transposed ChangeKind = "transposed"
-	Changed    ChangeKind = "changed"
-	Added      ChangeKind = "added"
-	LeftOut    ChangeKind = "left-out"
-)
-
-// A Change is one line of a plan.
-type Change struct {
-	Kind    ChangeKind `json:"kind"`
-	Subject string     `json:"subject"` // a few words: "optimizer state"
-	Text    string     `json:"text"`    // a sentence
-	Count   int        `json:"count"`
-	Bytes   int64      `json:"bytes"`           // of the tensors concerned
-	Names   []string   `json:"names,omitempty"` // the first few
-}
-
-// NewChange returns a change that concerns the given tensors.
-func NewChange(kind ChangeKind, subject, text string, tensors []tensor.Named) Change {
-	const shown = 50
-	change := Change{Kind: kind, Subject: subject, Text: text, Count: len(tensors)}
-	for _, t := range tensors {
-		if change.Bytes += t.Size(); len(change.Names) < shown {
-			change.Names = append(change.Names, human.Clip(t.Name, 300))
-		}
-	}
-	return change
-}
 
 // A File is one file of the output.
 type File struct {
@@ -109,73 +21,82 @@ type File struct {
 	Size int64  `json:"size"`
 }
 
-// A Plan is an output that is ready to be written.
+// A Plan is an output that is ready to be written. A format fills in what it has, and calls [Plan.finish].
 type Plan struct {
-	Title       string   `json:"title"`
-	Changes     []Change `json:"changes"`
-	Tensors     int      `json:"tensors"`
-	Files       []File   `json:"files"`
-	Config      string   `json:"config,omitempty"` // the text of config.json
-	SourceBytes int64    `json:"source_bytes"`
-	OutputBytes int64    `json:"output_bytes"`
-	Snippet     string   `json:"snippet"`
+	Title       string         `json:"title"`
+	Changes     []model.Change `json:"changes"`
+	Tensors     int            `json:"tensors"`
+	Files       []File         `json:"files"`
+	Config      string         `json:"config,omitempty"` // the text of config.json
+	SourceBytes int64          `json:"source_bytes"`
+	OutputBytes int64          `json:"output_bytes"`
+	// Snippet loads the result from the folder "OUTPUT". It holds no text from a file.
+	Snippet string `json:"snippet"`
 	// Fit is nil if the output is no model. A report has it at its top.
 	Fit *diag.Fit `json:"-"`
+	// MayMisfit says that the user has asked for this output in a way that accepts one which does not fit.
+	MayMisfit bool `json:"-"`
 
-	recipe  Recipe
-	options Options
-	items   []item
-	shards  []*shard
-	extras  []source.File
+	containers []*container
+	items      []item
+	extras     []source.File // small files, which are copied
+	checks     []WrittenCheck
+
+	dtype     tensor.DType // of the cast, if there is one
+	proves    string       // in place of "An exact copy", for values that are made in another way
+	faulty    bool         // a finding of the plan is an error
+	lenient   bool         // no fault stops it
+	settleTie func(context.Context) (*Plan, error)
 }
 
-// An item is an entry on its way into a shard.
+// A container is a file of tensors: a header, and each tensor at its offset.
+type container struct {
+	File
+	format string // its name in a report
+	header []byte
+	// parse reads the stored file as it would any input.
+	parse func(stored source.File) ([]tensor.Named, error)
+}
+
+// An item is a parameter on its way into a container.
 type item struct {
-	Entry
-	rounded *tensor.Tensor // the source in the output's dtype
-	steps   tensor.Chain
-	output  *tensor.Tensor
-	shard   *shard
+	param  model.Param
+	output *tensor.Tensor
+	verify model.Verify
+	file   *container
+	offset int64
 }
 
-func (it item) offset() int64 { return it.shard.layout.Offsets[it.Name] }
+func newItem(p model.Param, dtype tensor.DType) item {
+	output, verify := p.As(dtype)
+	return item{param: p, output: output, verify: verify}
+}
 
-// uncast returns the output as it would be in the source's dtype.
-func (it item) uncast() *tensor.Tensor { return it.steps.Apply(it.Tensor) }
+func (it item) isComputed() bool { return it.param.Compute != nil }
 
-// New lays out the files of a recipe.
-func New(recipe Recipe, options Options) (*Plan, error) {
-	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, options.DType) {
-		err := diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", options.DType)
-		return nil, diag.Asking(err, diag.Ask(option.DType, "f32", "f16", "bf16"))
-	}
-	p := &Plan{
-		Title: recipe.Title, Changes: slices.Clone(recipe.Changes), Tensors: len(recipe.Entries),
-		SourceBytes: recipe.SourceBytes, Snippet: recipe.Snippet, Fit: recipe.Fit, recipe: recipe, options: options,
-	}
-	p.addItems()
-	if err := refuseUnreadable(p.items); err != nil {
-		return nil, err
-	}
-	metadata := map[string]string{}
-	maps.Copy(metadata, recipe.Metadata)
-	metadata["format"] = "pt"
-	if err := p.layOut(cmp.Or(recipe.FileName, "model.safetensors"), metadata); err != nil {
-		return nil, err
-	}
-	if recipe.Config.Exists() {
-		config, err := tree.WriteJSON(fitConfig(recipe.Config, options.DType))
-		if err != nil {
-			return nil, err
+// isCast reports whether a copied tensor is written in another dtype than it has.
+func (it item) isCast() bool { return !it.isComputed() && it.output.DType() != it.param.Source.DType() }
+
+// Written is the output as it was read back.
+type Written struct {
+	Tensors map[string]*tensor.Tensor
+	Files   map[string]source.File
+}
+
+// A WrittenCheck runs after the tensors have been verified.
+type WrittenCheck func(context.Context, *Written) (model.Check, error)
+
+// finish lists the files, and refuses tensors that cannot be read.
+func (p *Plan) finish() error {
+	if bad := lists.Where(p.items, func(it item) bool { return it.output.Err() != nil }); len(bad) > 0 {
+		name := human.Clip(bad[0].param.Name, 200)
+		if len(bad) > 1 {
+			name += " (and " + human.Count(len(bad)-1, "other tensor") + ")"
 		}
-		p.Config, p.extras = string(config), append(p.extras, source.Bytes("config.json", config))
+		return fmt.Errorf("%s cannot be written: %w", name, bad[0].output.Err())
 	}
-	for _, extra := range recipe.Extras {
-		extra.Name = path.Base(extra.Name)
-		p.extras = append(p.extras, extra)
-	}
-	for _, s := range p.shards {
-		p.Files = append(p.Files, File{Name: s.name, Size: s.layout.Size})
+	for _, c := range p.containers {
+		p.Files = append(p.Files, c.File)
 	}
 	for _, extra := range p.extras {
 		p.Files = append(p.Files, File{Name: extra.Name, Size: extra.Size})
@@ -183,50 +104,38 @@ func New(recipe Recipe, options Options) (*Plan, error) {
 	for _, file := range p.Files {
 		p.OutputBytes += file.Size
 	}
-	return p, nil
+	p.Tensors = len(p.items)
+	isLeftOut := func(c model.Change) bool { return c.Kind == model.LeftOut }
+	p.Changes = slices.Concat(slices.DeleteFunc(slices.Clone(p.Changes), isLeftOut), lists.Where(p.Changes, isLeftOut))
+	return nil
 }
 
-func refuseUnreadable(items []item) error {
-	bad := lists.Where(items, func(it item) bool { return it.output.Err() != nil })
-	if len(bad) == 0 {
-		return nil
-	}
-	name := human.Clip(bad[0].Name, 200)
-	if len(bad) > 1 {
-		name += " (and " + human.Count(len(bad)-1, "other tensor") + ")"
-	}
-	return fmt.Errorf("%s cannot be written: %w", name, cmp.Or(bad[0].Err(), bad[0].output.Err()))
+// IsRefused reports whether the answer to a strict job is no: the model does not fit, or has another fault.
+func (p *Plan) IsRefused() bool {
+	return !p.lenient && (p.faulty || !p.MayMisfit && p.Fit != nil && p.Fit.Verdict == diag.DoesNotFit)
 }
 
-func (p *Plan) addItems() {
-	var cast []tensor.Named
-	p.items = make([]item, 0, len(p.recipe.Entries))
-	for _, e := range p.recipe.Entries {
-		it := item{Entry: e, rounded: p.round(e.Tensor)}
-		if e.Transform != nil {
-			it.steps = append(it.steps, e.Transform)
-		}
-		if e.Transpose {
-			it.steps = append(it.steps, tensor.Transpose{})
-		}
-		it.output = it.steps.Apply(it.rounded)
-		if it.rounded != e.Tensor {
-			cast = append(cast, tensor.Named{Name: e.Name, Tensor: it.uncast()})
-		}
-		p.items = append(p.items, it)
+// checksOf returns a model's own checks, which need nothing of the output.
+func checksOf(m *model.Model) (checks []WrittenCheck) {
+	for _, check := range m.Checks {
+		checks = append(checks, func(ctx context.Context, _ *Written) (model.Check, error) { return check(ctx) })
 	}
-	if len(cast) > 0 {
-		p.Changes = append(p.Changes, NewChange(Changed, "the cast to "+p.options.DType.Torch(),
-			fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others, float8 among them, keep their dtype.", p.options.DType.Torch()), cast))
-	}
+	return checks
 }
 
-func (p *Plan) round(t *tensor.Tensor) *tensor.Tensor {
-	if p.options.DType == "" || !t.DType().IsFloat() {
-		return t
+// Outputs returns the tensors as they will be written.
+func (p *Plan) Outputs() []tensor.Named {
+	tensors := make([]tensor.Named, len(p.items))
+	for i, it := range p.items {
+		tensors[i] = tensor.Named{Name: it.param.Name, Tensor: it.output}
 	}
-	return t.Cast(p.options.DType)
+	return tensors
 }
 
-// Entries returns what the plan writes, before any cast.
-func (p *Plan) Entries() []Entry { return slices.Clone(p.recipe.Entries) }
+// outputFolder is how a snippet spells the folder that holds the output.
+const outputFolder = `"OUTPUT`
+
+// SnippetFor returns the lines that load the output from a folder.
+func (p *Plan) SnippetFor(folder string) string {
+	return strings.ReplaceAll(p.Snippet, outputFolder, strings.TrimSuffix(strconv.Quote(folder), `"`))
+}

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/model"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
@@ -14,10 +15,12 @@ import (
 // A Result exists only for an output that passed verification.
 type Result struct {
 	Verified bool `json:"verified"`
+	// Usable is false for a faithful output that is of no use as it is: it will not load, holds NaN or Inf, or has another fault.
+	Usable bool `json:"usable"`
 	// Headline says what was proved. Of a model it is "Verified" only if that is whole.
-	Headline string  `json:"headline"`
-	Checks   []Check `json:"checks"`
-	Files    []File  `json:"files"`
+	Headline string        `json:"headline"`
+	Checks   []model.Check `json:"checks"`
+	Files    []File        `json:"files"`
 
 	SourceBytes       int64   `json:"source_bytes"`
 	OutputBytes       int64   `json:"output_bytes"`
@@ -29,9 +32,14 @@ type Result struct {
 	Findings []diag.Diagnostic `json:"-"`
 }
 
-func (p *Plan) result(checks []Check, findings []diag.Diagnostic) *Result {
+func (p *Plan) result(checks []model.Check, findings []diag.Diagnostic) *Result {
+	for _, check := range checks {
+		findings = append(findings, check.Findings...)
+	}
+	checks = slices.DeleteFunc(checks, func(c model.Check) bool { return c.Title == "" })
+	headline, usable := p.headline(findings)
 	r := &Result{
-		Verified: true, Headline: p.headline(), Checks: checks, Files: p.Files, Plan: p, Findings: findings,
+		Verified: true, Usable: usable, Headline: headline, Checks: checks, Files: p.Files, Plan: p, Findings: findings,
 		SourceBytes: p.SourceBytes, OutputBytes: p.OutputBytes, DifferenceBytes: p.OutputBytes - p.SourceBytes,
 	}
 	r.DifferencePercent = 100 * float64(r.DifferenceBytes) / float64(max(r.SourceBytes, 1))
@@ -44,31 +52,38 @@ func (p *Plan) result(checks []Check, findings []diag.Diagnostic) *Result {
 	return r
 }
 
-func (p *Plan) headline() string {
+func (p *Plan) headline(findings []diag.Diagnostic) (headline string, usable bool) {
 	proved := "An exact copy"
-	if slices.ContainsFunc(p.items, func(it item) bool { return it.Verify != nil }) {
+	if slices.ContainsFunc(p.items, item.isComputed) {
 		proved = "A correct merge"
-	} else if slices.ContainsFunc(p.items, func(it item) bool { return it.rounded != it.Tensor }) {
+	} else if slices.ContainsFunc(p.items, item.isCast) {
 		proved = "A correctly rounded copy"
 	}
+	proved = cmp.Or(p.proves, proved)
 	switch {
+	case p.Fit != nil && p.Fit.Verdict == diag.DoesNotFit:
+		return proved + " that will not load as " + cmp.Or(p.Fit.Class, "a whole model"), false
+	case slices.ContainsFunc(findings, func(f diag.Diagnostic) bool { return f.Code == nonFiniteCode || f.Code == overflowCode }):
+		return proved + " that holds NaN or Inf", false
+	case p.faulty || slices.ContainsFunc(findings, isFault):
+		return proved + " of a faulty model", false
 	case p.Fit == nil:
-		return "Verified"
+		return "Verified", true
+	case p.Fit.Derived:
+		return "Verified: it loads as " + p.Fit.Class, true
 	case p.Fit.Verdict == diag.Fits:
-		return "Verified: a whole " + p.Fit.Class
-	case p.Fit.Verdict == diag.DoesNotFit:
-		return proved + " that will not load as " + cmp.Or(p.Fit.Class, "a whole model")
+		return "Verified: a whole " + p.Fit.Class, true
 	}
-	return proved + ", not checked for wholeness"
+	return proved + ", not checked for wholeness", true
 }
 
 // reasons says where the difference in size comes from.
 func (p *Plan) reasons() string {
 	var leftOut, added, sentences []string
 	for _, change := range p.Changes {
-		if reason := change.Subject + " (" + human.Bytes(change.Bytes) + ")"; change.Bytes > 0 && change.Kind == LeftOut {
+		if reason := change.Subject + " (" + human.Bytes(change.Bytes) + ")"; change.Bytes > 0 && change.Kind == model.LeftOut {
 			leftOut = append(leftOut, reason)
-		} else if change.Bytes > 0 && change.Kind == Added {
+		} else if change.Bytes > 0 && change.Kind == model.Added {
 			added = append(added, reason)
 		}
 	}
@@ -80,7 +95,7 @@ func (p *Plan) reasons() string {
 	}
 	var saved int64
 	for _, it := range p.items {
-		saved += it.uncast().Size() - it.output.Size()
+		saved += it.param.Value().Size() - it.output.Size()
 	}
 	if saved > 0 {
 		sentences = append(sentences, "The cast saves "+human.Bytes(saved)+".")

@@ -5,8 +5,10 @@ import (
 	"strings"
 	"testing"
 
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/source"
+	"depickle/internal/option"
 )
 
 // mistaken applies one transform and has the check of another, as a fault in Apply would.
@@ -17,10 +19,10 @@ type mistaken struct {
 
 func (m mistaken) Apply(source *tensor.Tensor) *tensor.Tensor { return m.applied.Apply(source) }
 
-func joinedPlan(t *testing.T, entry Entry, options Options) *Plan {
+func joinedPlan(t *testing.T, entry model.Param, options option.Options) *Plan {
 	t.Helper()
-	entry.Named = tensor.Named{Name: "joined", Tensor: tensor.Concat(1, counting("", 8, 3).Tensor, counting("", 8, 5).Tensor)}
-	plan, err := New(Recipe{Entries: []Entry{entry, {Named: counting("plain", 2)}}}, options)
+	entry.Name, entry.Source = "joined", tensor.Concat(1, counting(8, 3), counting(8, 5))
+	plan, err := New(Recipe{Params: []model.Param{entry, {Name: "plain", Source: counting(2)}}}, options)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -30,26 +32,25 @@ func joinedPlan(t *testing.T, entry Entry, options Options) *Plan {
 func TestWrongTransformsFailVerification(t *testing.T) {
 	wrongOrder := mistaken{tensor.Unpair{Rows: 4}, tensor.Unpair{Rows: 8}}
 	wrongRows := mistaken{tensor.Rows{From: 0, To: 4}, tensor.Rows{From: 1, To: 5}}
-	for name, entry := range map[string]Entry{
+	for name, entry := range map[string]model.Param{
 		"permutation":        {Transform: wrongOrder},
 		"slice":              {Transform: wrongRows},
 		"transpose":          {Transform: mistaken{tensor.Transpose{}, tensor.Chain{}}},
 		"first of a chain":   {Transform: tensor.Chain{wrongRows, tensor.Unpair{Rows: 4}}},
 		"last of a chain":    {Transform: tensor.Chain{tensor.Transpose{}, wrongOrder}},
-		"before a transpose": {Transform: wrongOrder, Transpose: true},
-		"twin":               {Transform: tensor.Unpair{Rows: 4}, Twin: counting("twin", 8, 8)},
+		"before a transpose": model.Param{Transform: wrongOrder}.Then(tensor.Transpose{}),
 	} {
 		t.Run(name, func(t *testing.T) {
 			for _, dtype := range []tensor.DType{"", tensor.BF16} {
-				requireFailure(t.Context(), t, joinedPlan(t, entry, Options{DType: dtype}), faultySink{}, "verification-failed")
+				requireFailure(t.Context(), t, joinedPlan(t, entry, option.Options{DType: string(dtype)}), faultySink{}, "verification-failed")
 			}
 		})
 	}
 }
 
 func TestReportNamesEachCheckThatRan(t *testing.T) {
-	entry := Entry{Transform: tensor.Chain{tensor.Rows{From: 2, To: 6}, tensor.Unpair{Rows: 4}}, Transpose: true}
-	result, err := joinedPlan(t, entry, Options{DType: tensor.F16}).Write(t.Context(), source.Dir(t.TempDir()))
+	entry := model.Param{Transform: tensor.Chain{tensor.Rows{From: 2, To: 6}, tensor.Unpair{Rows: 4}, tensor.Transpose{}}}
+	result, err := joinedPlan(t, entry, option.Options{DType: "F16"}).Write(t.Context(), source.Dir(t.TempDir()))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -63,7 +64,7 @@ func TestReportNamesEachCheckThatRan(t *testing.T) {
 }
 
 func TestTransformThatDoesNotFitIsRefusedInThePlan(t *testing.T) {
-	_, err := New(Recipe{Entries: []Entry{{Named: counting("odd", 3, 2), Transform: tensor.Unpair{Rows: 2}}}}, Options{})
+	_, err := New(Recipe{Params: []model.Param{{Name: "odd", Source: counting(3, 2), Transform: tensor.Unpair{Rows: 2}}}}, option.Options{})
 	if err == nil || !strings.Contains(err.Error(), "odd cannot be written: a F32 tensor of shape [3, 2] cannot be reordered") {
 		t.Errorf("got %v", err)
 	}

@@ -1,32 +1,17 @@
 package export
 
 import (
-	"cmp"
+	"bytes"
 	"context"
-	"maps"
+	"fmt"
 	"slices"
 
-	"depickle/core/internal/format/safetensors"
-	"depickle/core/internal/kernel"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
-
-// A Check is one thing that verification proved. A check that fails is an error.
-type Check struct {
-	Title  string `json:"title"`
-	Detail string `json:"detail"`
-	// Findings are what the check noticed that is no failure.
-	Findings []diag.Diagnostic `json:"-"`
-}
-
-// Written is the output as it was read back.
-type Written struct {
-	Tensors map[string]*tensor.Tensor
-	Files   map[string]source.File
-}
 
 // Failure returns the error for an output that is not what it should be.
 func Failure(format string, args ...any) error {
@@ -35,32 +20,30 @@ func Failure(format string, args ...any) error {
 		"verification failed: "+format, args...)
 }
 
-var errTwinDiffers = Failure("a tensor that was left out as its copy differs from it")
-
-// verify trusts nothing that writing computed: it parses the stored files as any
-// input, and holds them against a fresh read of the sources.
-// It runs after the last write, so it also sees what a later write or the closing of a file has damaged.
-func (r *run) verify(ctx context.Context, stored map[string]source.File) ([]Check, error) {
-	written, err := r.readBack(ctx, stored)
+// verify trusts nothing that writing computed: it parses the stored files as any input, and holds them against a fresh
+// read of the sources. It runs after the last write, so it also sees what a later write or the closing of a file has damaged.
+func (p *Plan) verify(ctx context.Context, stored map[string]source.File) ([]model.Check, error) {
+	written, err := p.readBack(ctx, stored)
 	if err != nil {
 		return nil, err
 	}
-	err = r.eachItem(ctx, func(ctx context.Context, _ int, it item) error {
-		return r.verifyItem(ctx, it, written.Tensors[it.Name])
+	err = p.eachItem(ctx, func(ctx context.Context, _ int, it item) error {
+		t := written.Tensors[it.param.Name]
+		if t == nil || t.DType() != it.output.DType() || !slices.Equal(t.Shape(), it.output.Shape()) {
+			return Failure("it is missing from the header, or has another dtype or shape there")
+		}
+		return it.verify(ctx, t)
 	})
 	if err != nil {
 		return nil, err
 	}
-	checks := r.describeChecks()
-	for _, extra := range r.recipe.Checks {
-		check, err := extra(ctx, written)
+	checks := p.describeChecks()
+	for _, run := range p.checks {
+		check, err := run(ctx, written)
 		if err != nil {
 			return nil, err
 		}
-		r.findings = append(r.findings, check.Findings...)
-		if check.Title != "" {
-			checks = append(checks, check)
-		}
+		checks = append(checks, check)
 	}
 	return checks, nil
 }
@@ -72,12 +55,16 @@ func (p *Plan) readBack(ctx context.Context, stored map[string]source.File) (*Wr
 		}
 	}
 	written := &Written{Tensors: make(map[string]*tensor.Tensor, len(p.items)), Files: stored}
-	for _, s := range p.shards {
-		content, err := safetensors.Read(stored[s.name])
-		if err != nil || len(content.Tensors) != len(s.content.Tensors) || !maps.Equal(content.Metadata, s.content.Metadata) {
-			return nil, Failure("the header of %s does not read back as it was written", s.name)
+	for _, c := range p.containers {
+		header := make([]byte, len(c.header))
+		if err := stored[c.Name].Fill(header, 0); err != nil {
+			return nil, err
 		}
-		for _, t := range content.Tensors {
+		tensors, err := c.parse(stored[c.Name])
+		if err != nil || !bytes.Equal(header, c.header) {
+			return nil, Failure("the header of %s does not read back as it was written", c.Name)
+		}
+		for _, t := range tensors {
 			written.Tensors[t.Name] = t.Tensor
 		}
 	}
@@ -91,46 +78,50 @@ func (p *Plan) readBack(ctx context.Context, stored map[string]source.File) (*Wr
 	return written, nil
 }
 
-var errDiffers = Failure("what was written differs from the source")
-
-func (p *Plan) verifyItem(ctx context.Context, it item, written *tensor.Tensor) error {
-	switch {
-	case written == nil || written.DType() != it.output.DType() || !slices.Equal(written.Shape(), it.output.Shape()):
-		return Failure("it is missing from the header, or has another dtype or shape there")
-	case it.Verify != nil:
-		return it.Verify(ctx, written)
-	case len(it.steps) > 0:
-		return p.verifyTransformed(ctx, it, written)
-	}
-	tensors := []*tensor.Tensor{written, it.rounded}
-	if it.hasSeparateTwin() {
-		tensors = append(tensors, p.round(it.Twin.Tensor))
-	}
-	return tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
-		if !kernel.Equal(chunks[0], chunks[1]) {
-			return errDiffers
-		}
-		if len(chunks) > 2 && !kernel.Equal(chunks[0], chunks[2]) {
-			return errTwinDiffers
-		}
-		return nil
-	}, tensors...)
+// derivations words the check of each kind of derived tensor.
+var derivations = []struct {
+	proof               tensor.Proofs
+	title, noun, detail string
+}{
+	{tensor.Joined, "Joins", "joined tensor", "taken apart again and compared with the pieces, by other code than joined them."},
+	{tensor.Sliced, "Splits", "tensor", "cut from a larger one compared row by row with it, by other code than cut them."},
+	{tensor.Permuted, "Row order", "reordered tensor", "compared row by row with the source, by other code than reordered them."},
+	{tensor.Transposed, "Transposes", "transposed tensor", "compared element by element with the untransposed source, by other code than wrote them."},
+	{tensor.Rounded, "Rounding", "cast tensor", "found to hold the nearest value to each of the source's, by other code than cast them."},
 }
 
-func (it item) hasSeparateTwin() bool {
-	return it.Twin.Tensor != nil && it.Twin.Identity() != it.Identity()
-}
-
-// verifyTransformed relies on a transform moving elements only, so that it may come before or after the cast.
-func (p *Plan) verifyTransformed(ctx context.Context, it item, written *tensor.Tensor) error {
-	if right, err := it.steps.Check(ctx, written, it.rounded); err != nil || !right {
-		return cmp.Or(err, errDiffers)
+func (p *Plan) describeChecks() []model.Check {
+	var copied, rounded int
+	derived := make([]int, len(derivations))
+	for _, it := range p.items {
+		if it.isComputed() {
+			continue
+		}
+		copied++
+		if it.isCast() {
+			rounded++
+		}
+		for kind, d := range derivations {
+			if (it.param.Proofs(p.dtype))&d.proof != 0 {
+				derived[kind]++
+			}
+		}
 	}
-	if !it.hasSeparateTwin() {
-		return nil
+	checks := []model.Check{{Title: "Read back", Detail: fmt.Sprintf("%s read back after the last write. The %s header parses and lists %s.",
+		human.Count(len(p.Files), "file"), p.containers[0].format, p.containers[0].format, human.Count(len(p.items), "tensor"))}}
+	if copied > 0 {
+		detail := human.Count(copied, "tensor") +
+			" compared with a fresh read of the source: every bit is equal. So is every checksum that the source records; " +
+			"safetensors and legacy files record none."
+		if rounded > 0 {
+			detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), p.dtype.Torch())
+		}
+		checks = append(checks, model.Check{Title: "Bit for bit", Detail: detail})
 	}
-	if equal, err := it.rounded.Equal(tensor.WithoutProgress(ctx), p.round(it.Twin.Tensor)); err != nil || !equal {
-		return cmp.Or(err, errTwinDiffers)
+	for kind, count := range derived {
+		if words := derivations[kind]; count > 0 {
+			checks = append(checks, model.Check{Title: words.title, Detail: human.Count(count, words.noun) + " " + words.detail})
+		}
 	}
-	return nil
+	return checks
 }

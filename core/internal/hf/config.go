@@ -1,6 +1,7 @@
 package hf
 
 import (
+	"cmp"
 	"slices"
 
 	"depickle/core/internal/tree"
@@ -14,14 +15,26 @@ type Setting struct {
 	Derive func(Config) int64
 }
 
-// A Config is a config.json together with the family that gives it meaning.
+// ConfigName is the file that says what a model is.
+const ConfigName = "config.json"
+
+// A Config is a config.json, which may be absent. It is the one place that says what that file means.
 type Config struct {
 	Family *Family
 	Node   tree.Node
 }
 
+// NewConfig gives the parsed file its meaning.
+func NewConfig(file tree.Node) Config {
+	known, _ := FamilyOf(file)
+	return Config{Family: known.Family, Node: file}
+}
+
 // Get returns the value that transformers would use for a key.
 func (c Config) Get(key string) tree.Node {
+	if c.Family == nil {
+		return c.Node.Get(key)
+	}
 	i := slices.IndexFunc(c.Family.Settings, func(s Setting) bool { return s.Name == key })
 	if i < 0 {
 		return c.Node.Get(key)
@@ -59,3 +72,45 @@ func (c Config) Bool(key string) bool {
 
 // Body lists the parameters of all but the head, without the family's prefix.
 func (c Config) Body() []Parameter { return c.Family.body(c) }
+
+// Exists reports whether there is a config at all.
+func (c Config) Exists() bool { return c.Node.Exists() }
+
+// ModelType is empty unless the config is one of transformers.
+func (c Config) ModelType() string {
+	modelType, _ := c.Node.Get("model_type").Text()
+	return modelType
+}
+
+// IsForDiffusers reports whether it describes one model of an image pipeline.
+func (c Config) IsForDiffusers() bool { return c.Node.Get("_diffusers_version").Exists() }
+
+// Class returns the class that it names, or "".
+func (c Config) Class() string {
+	class, _ := c.Node.Get("architectures").At(0).Text()
+	return class
+}
+
+// HasOwnCode reports whether the model is built by Python files that come with it.
+func (c Config) HasOwnCode() bool { return hasOwnModelCode(c.Node) }
+
+// VocabSize looks one level down in a multimodal model. It is 0 if the config does not say.
+func (c Config) VocabSize() int64 {
+	inner, _ := c.Node.Get("text_config", "vocab_size").Int()
+	return cmp.Or(inner, c.Int("vocab_size"))
+}
+
+// Context returns the most tokens that the model sees at once, or 0.
+func (c Config) Context() int64 {
+	return cmp.Or(c.Int("max_position_embeddings"), c.Int("n_positions"))
+}
+
+// TieKey is the switch that makes the head the embedding.
+const TieKey = "tie_word_embeddings"
+
+// With returns a copy in which a key has a new value.
+func (c Config) With(key string, value any) Config {
+	changed := tree.Copy(c.Node)
+	changed.Put(key, value)
+	return NewConfig(tree.Of(changed))
+}

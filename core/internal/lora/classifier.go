@@ -34,7 +34,7 @@ func taskOf(config adapter.Config) string {
 }
 
 // headOf returns the tensors of a classifier's head, and the number of its labels.
-func (m *model) headOf(a *selection, ownBase bool) (head []tensor.Named, labels int64) {
+func (m *merged) headOf(a *selection, ownBase bool) (head []tensor.Named, labels int64) {
 	from := a.companions()
 	if ownBase {
 		from = a.entries
@@ -52,7 +52,7 @@ func (m *model) headOf(a *selection, ownBase bool) (head []tensor.Named, labels 
 
 // becomeClassifier makes the model the classifier that the adapter was trained in. Its base,
 // or a full state's config.json, is usually that of the model that training started from.
-func (m *model) becomeClassifier(a *selection, ownBase bool) error {
+func (m *merged) becomeClassifier(a *selection, ownBase bool) error {
 	const mostLabels = 1 << 17
 	head, labels := m.headOf(a, ownBase)
 	if labels < 1 || labels > mostLabels || m.modelType() == "" || m.config.Get("auto_map").IsSet() {
@@ -81,12 +81,12 @@ func (m *model) becomeClassifier(a *selection, ownBase bool) error {
 }
 
 // hasBody is false for a model that was saved without a head, and so without the prefix.
-func (m *model) hasBody(f hf.Classifier) bool {
+func (m *merged) hasBody(f hf.Classifier) bool {
 	return slices.ContainsFunc(m.slots, func(s *slot) bool { return strings.HasPrefix(s.name, f.Body) })
 }
 
 // changeHead puts a classifier's head in place of the one that the base was pretrained with.
-func (m *model) changeHead(f hf.Classifier, task string, head []tensor.Named) error {
+func (m *merged) changeHead(f hf.Classifier, task string, head []tensor.Named) error {
 	if !m.hasBody(f) {
 		m.addPrefix(f.Body, f.Drops)
 	}
@@ -101,7 +101,7 @@ func (m *model) changeHead(f hf.Classifier, task string, head []tensor.Named) er
 }
 
 // replaceHead drops some modules and the layer for other labels, and makes room for the head in the dtype of the body.
-func (m *model) replaceHead(drops []string, head []tensor.Named) {
+func (m *merged) replaceHead(drops []string, head []tensor.Named) {
 	m.slots = slices.DeleteFunc(m.slots, func(s *slot) bool {
 		module, _ := splitLeaf(s.name)
 		fits := func(t tensor.Named) bool { return t.Name == s.name && slices.Equal(t.Shape(), s.base.Shape()) }
@@ -122,7 +122,7 @@ func (m *model) replaceHead(drops []string, head []tensor.Named) {
 }
 
 // nameLabels names the labels as transformers does by default.
-func (m *model) nameLabels() {
+func (m *merged) nameLabels() {
 	names, ids := tree.NewDict(), tree.NewDict()
 	for id := range m.labels {
 		name := fmt.Sprint("LABEL_", id)
@@ -147,7 +147,7 @@ var (
 	}
 )
 
-func (j *job) noteClassifier(m *model, config adapter.Config) {
+func (j *job) noteClassifier(m *merged, config adapter.Config) {
 	if m.labels == 0 {
 		return
 	}

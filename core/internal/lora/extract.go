@@ -9,7 +9,7 @@ import (
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/export"
 	"depickle/core/internal/hf"
-	"depickle/core/internal/tensor"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -90,7 +90,7 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options)
 		}
 		j.Report.Summary = fmt.Sprintf("The adapter is %s with %s, in %s.",
 			human.Count(j.Report.Count, "tensor"), human.Count(j.Report.Elements, "element"), human.Count(len(a.modules), "module"))
-		j.Plan, err = export.New(recipe, export.Options{})
+		j.Plan, err = export.New(recipe, option.Options{})
 		return err
 	})
 }
@@ -134,9 +134,9 @@ func (j *job) asKept(recipe *export.Recipe, a *selection) {
 		"# model is the model with its LoRA layers in place\n" +
 		`result = model.load_state_dict(load_file("OUTPUT/` + recipe.FileName + `"), strict=False)` + "\nassert not result.unexpected_keys"
 	for _, e := range a.lora {
-		recipe.Entries = append(recipe.Entries, export.Entry{Named: e.Named})
+		recipe.Params = append(recipe.Params, model.Param{Name: e.Name, Source: e.Tensor})
 	}
-	recipe.Changes = slices.Insert(recipe.Changes, 0, export.NewChange(export.Kept, "the LoRA tensors", "The LoRA tensors keep their names and bytes.", named(a.lora)))
+	recipe.Changes = slices.Insert(recipe.Changes, 0, model.NewChange(model.Kept, "the LoRA tensors", "The LoRA tensors keep their names and bytes.", named(a.lora)))
 	if a.name == "" {
 		j.noteDeadNames(a, deadNamesKept)
 	} else {
@@ -153,11 +153,11 @@ func (j *job) asPEFT(recipe *export.Recipe, a *selection, taken []entry) error {
 	for _, e := range taken {
 		// PEFT's files repeat a resized module under several names; the saved copy comes first.
 		if name := e.key.InFile(); !written[name] {
-			recipe.Entries, written[name] = append(recipe.Entries, export.Entry{Named: tensor.Named{Name: name, Tensor: e.Tensor}}), true
+			recipe.Params, written[name] = append(recipe.Params, model.Param{Name: name, Source: e.Tensor}), true
 		}
 	}
 	recipe.Changes = slices.Insert(recipe.Changes, 0,
-		export.NewChange(export.Renamed, "the adapter", "The adapter's tensors get the names that PEFT saves them under.", named(taken)))
+		model.NewChange(model.Renamed, "the adapter", "The adapter's tensors get the names that PEFT saves them under.", named(taken)))
 	j.noteDeadNames(a, deadNamesRepaired)
 	j.noteScales(a, diag.Warning)
 	j.noteAssumptions(a)
@@ -172,8 +172,8 @@ func (j *job) asPEFT(recipe *export.Recipe, a *selection, taken []entry) error {
 	}
 	config, err := tree.WriteJSON(a.config.Describe(facts))
 	recipe.Extras, recipe.Checks = append(recipe.Extras, source.Bytes(adapter.ConfigName, config)), append(recipe.Checks, a.confirmConfig)
-	recipe.Changes = append(recipe.Changes, export.Change{
-		Kind: export.Added, Subject: adapter.ConfigName, Text: adapter.ConfigName + " gets its ranks and targets from the tensors.",
+	recipe.Changes = append(recipe.Changes, model.Change{
+		Kind: model.Added, Subject: adapter.ConfigName, Text: adapter.ConfigName + " gets its ranks and targets from the tensors.",
 	})
 	return err
 }

@@ -8,27 +8,28 @@ import (
 
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/export"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
 // confirmConfig reads the written config as PEFT would, and holds it against every module.
-func (a *selection) confirmConfig(_ context.Context, written *export.Written) (export.Check, error) {
+func (a *selection) confirmConfig(_ context.Context, written *export.Written) (model.Check, error) {
 	root, err := tree.ReadJSON(written.Files[adapter.ConfigName])
 	if err != nil {
-		return export.Check{}, err
+		return model.Check{}, err
 	}
 	config, err := adapter.NewConfig(root)
 	if err != nil {
-		return export.Check{}, err
+		return model.Check{}, err
 	}
 	for _, m := range a.modules {
 		if kind, detail := m.configFault(config); kind != sound {
-			return export.Check{}, export.Failure("%s does not describe %s%s", adapter.ConfigName, human.Clip(m.Name, 200), detail)
+			return model.Check{}, export.Failure("%s does not describe %s%s", adapter.ConfigName, human.Clip(m.Name, 200), detail)
 		}
 	}
-	return export.Check{Title: "The config fits", Detail: adapter.ConfigName + " targets every module, at the rank of its tensors."}, nil
+	return model.Check{Title: "The config fits", Detail: adapter.ConfigName + " targets every module, at the rank of its tensors."}, nil
 }
 
 // facts gathers what a config has to say about the tensors.
@@ -68,7 +69,7 @@ func (a *selection) facts(taken []entry) (adapter.Facts, error) {
 }
 
 // modulesBesides lists every module that holds a tensor, or holds a module that does.
-func (m *model) modulesBesides(adapted map[string]int64) []string {
+func (m *merged) modulesBesides(adapted map[string]int64) []string {
 	modules := map[string]bool{}
 	for _, s := range m.slots {
 		for module, _ := splitLeaf(s.name); module != ""; module, _ = splitLeaf(module) {

@@ -14,7 +14,7 @@ import (
 
 // fit finds the place of everything in the adapter. What does not match is
 // recorded, and only what cannot be merged at all is an error.
-func fit(ctx context.Context, base *state, a *selection, rename *Rename) (*model, error) {
+func fit(ctx context.Context, base *state, a *selection, rename *Rename) (*merged, error) {
 	m, err := newModel(base)
 	if err != nil {
 		return nil, err
@@ -56,7 +56,7 @@ func fit(ctx context.Context, base *state, a *selection, rename *Rename) (*model
 
 // find looks up a name of the adapter's. A head keeps its name when the rename
 // only moves the body of the model.
-func (m *model) find(rename *Rename, name string) *slot {
+func (m *merged) find(rename *Rename, name string) *slot {
 	renamed := rename.apply(name)
 	if s := m.byName[renamed]; s != nil {
 		return s
@@ -80,7 +80,7 @@ func (m *model) find(rename *Rename, name string) *slot {
 	return nil
 }
 
-func (m *model) replace(s *slot, e entry, a *selection) {
+func (m *merged) replace(s *slot, e entry, a *selection) {
 	// PEFT's files give a saved copy the plain name.
 	maySave := a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.key.Name))
 	private := e.key.Part == adapter.Saved || e.key.Part == adapter.Plain && maySave
@@ -93,14 +93,14 @@ func (m *model) replace(s *slot, e entry, a *selection) {
 }
 
 // weightName returns the tensor that a module updates, which nn.MultiheadAttention names differently.
-func (m *model) weightName(module *module, rename *Rename) string {
+func (m *merged) weightName(module *module, rename *Rename) string {
 	if attention := join(module.Name, "in_proj_weight"); m.byName[rename.apply(attention)] != nil {
 		return attention
 	}
 	return join(module.Name, "weight")
 }
 
-func (m *model) attach(module *module, rename *Rename) {
+func (m *merged) attach(module *module, rename *Rename) {
 	s, bias := m.find(rename, m.weightName(module, rename)), join(module.Name, "bias")
 	if s == nil || s.module != nil {
 		m.match.Unexpected = append(m.match.Unexpected, module.Name)
@@ -117,7 +117,7 @@ func (m *model) attach(module *module, rename *Rename) {
 	s.module, s.isBias = module, true
 }
 
-func (m *model) checkShapes(s *slot, mayBeConv1D bool) {
+func (m *merged) checkShapes(s *slot, mayBeConv1D bool) {
 	misfit := func(name string, want tensor.Shape, have *tensor.Tensor) {
 		m.match.Mismatched = append(m.match.Mismatched, name)
 		m.misfits = append(m.misfits, fmt.Sprintf("%s is %s in the adapter and %s in the base", name, want, have.Shape()))
@@ -149,7 +149,7 @@ func (m *module) weightShape() tensor.Shape {
 func (m *Match) misses() int { return len(m.Unexpected) + len(m.Mismatched) }
 
 // fitWhole refuses an adapter unless all of it matches, and then looks for a rename under which it would.
-func (j *job) fitWhole(ctx context.Context, base *state, a *selection) (*model, error) {
+func (j *job) fitWhole(ctx context.Context, base *state, a *selection) (*merged, error) {
 	m, err := fit(ctx, base, a, j.Rename)
 	if err != nil {
 		return nil, err
@@ -173,7 +173,7 @@ func (j *job) fitWhole(ctx context.Context, base *state, a *selection) (*model, 
 }
 
 // mismatch explains an incomplete match.
-func (m *model) mismatch(a *selection) error {
+func (m *merged) mismatch(a *selection) error {
 	p := &diag.Diagnostic{
 		Code: "lora-no-match", Message: fmt.Sprintf("the adapter does not fit the base: matched %d of %d", m.match.Matched, m.match.Total),
 		Fix: "Use the base that the adapter was trained on, saved with the same head and vocabulary.",

@@ -30,7 +30,7 @@ func shareUpdate(ctx context.Context, head, embedding *module) (bool, error) {
 
 // joinHeadBiases writes the bias that a head like BERT's computes with under its other name too.
 // transformers 4 makes the two one parameter whatever the config says, and either may win.
-func (m *model) joinHeadBiases() {
+func (m *merged) joinHeadBiases() {
 	for _, s := range m.slots {
 		parent, isHead := strings.CutSuffix(s.name, ".decoder.bias")
 		other := m.byName[parent+".bias"]
@@ -42,7 +42,7 @@ func (m *model) joinHeadBiases() {
 
 // encloseBody gives a base that was saved without a head the names that it has beside one.
 // transformers 4 refuses a file that mixes the two.
-func (m *model) encloseBody(config adapter.Config, rename *Rename) {
+func (m *merged) encloseBody(config adapter.Config, rename *Rename) {
 	if !m.headAdded || !slices.Contains(m.slots, m.head) || m.head.name != "lm_head.weight" {
 		return
 	}
@@ -60,7 +60,7 @@ func (m *model) encloseBody(config adapter.Config, rename *Rename) {
 }
 
 // addPrefix renames all but the given modules.
-func (m *model) addPrefix(prefix string, outside []string) {
+func (m *merged) addPrefix(prefix string, outside []string) {
 	m.prefix = prefix
 	clear(m.byName)
 	for _, s := range m.slots {

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"depickle/core/internal/export"
 	"depickle/core/internal/lora"
+	"depickle/core/internal/model"
 	"depickle/core/source"
 	"depickle/internal/testing/fixture"
 )
@@ -107,7 +107,7 @@ func TestTokenizerComesFromOneSource(t *testing.T) {
 				t.Errorf("%s is not as in the %s", file, owner)
 			}
 		}
-		if !slices.ContainsFunc(result.Plan.Changes, func(c export.Change) bool { return strings.Contains(c.Text, "source: "+owner+"/") }) {
+		if !slices.ContainsFunc(result.Plan.Changes, func(c model.Change) bool { return strings.Contains(c.Text, "source: "+owner+"/") }) {
 			t.Errorf("the plan does not name the %s: %+v", owner, result.Plan.Changes)
 		}
 	}

@@ -15,17 +15,17 @@ func namesConv1D(s *slot) bool {
 	return hf.NamesConv1D(module)
 }
 
-func (m *model) biasOf(s *slot) *slot {
+func (m *merged) biasOf(s *slot) *slot {
 	module, _ := splitLeaf(s.name)
 	return m.byName[join(module, "bias")]
 }
 
 // mayBeConv1D relies on every Conv1D having a bias.
-func (m *model) mayBeConv1D(s *slot) bool { return namesConv1D(s) || m.biasOf(s) != nil }
+func (m *merged) mayBeConv1D(s *slot) bool { return namesConv1D(s) || m.biasOf(s) != nil }
 
 // evident returns the layout of a matrix that is not square, if the factors, a
 // bias or the name show which side is the output.
-func (m *model) evident(s *slot) Layout {
+func (m *merged) evident(s *slot) Layout {
 	module, leaf := splitLeaf(s.name)
 	shape := s.start().Shape()
 	if len(shape) != 2 || shape[0] == shape[1] || leaf != "weight" || s.module != nil && s.module.Kind != adapter.Linear {
@@ -45,12 +45,12 @@ func (m *model) evident(s *slot) Layout {
 
 // layouts is the evidence that a model's other matrices give.
 type layouts struct {
-	*model
+	*merged
 	named, others map[Layout]bool // with and without the name of a Conv1D
 }
 
-func (m *model) surveyLayouts() layouts {
-	l := layouts{model: m, named: map[Layout]bool{}, others: map[Layout]bool{}}
+func (m *merged) surveyLayouts() layouts {
+	l := layouts{merged: m, named: map[Layout]bool{}, others: map[Layout]bool{}}
 	for _, s := range m.slots {
 		if layout := m.evident(s); layout != "" && namesConv1D(s) {
 			l.named[layout] = true
@@ -87,7 +87,7 @@ func (l layouts) of(s *slot, fanInFanOut bool) Layout {
 }
 
 // transposed finds the slots whose weight is stored in × out.
-func (j *job) transposed(m *model, fanInFanOut bool) (map[*slot]bool, error) {
+func (j *job) transposed(m *merged, fanInFanOut bool) (map[*slot]bool, error) {
 	layouts, found := m.surveyLayouts(), map[*slot]bool{}
 	for _, s := range m.slots {
 		if s.module == nil || s.isBias || s.module.Kind == adapter.Conv {

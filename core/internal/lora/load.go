@@ -9,6 +9,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/export"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -69,7 +70,7 @@ func Load(ctx context.Context, model, source *checkpoint.Checkpoint, options Opt
 		if j.fault() != nil {
 			return nil
 		}
-		j.Plan, err = export.New(l.recipe(loaded), export.Options{})
+		j.Plan, err = export.New(l.recipe(loaded), option.Options{})
 		return err
 	})
 }
@@ -133,11 +134,11 @@ func (l *loader) recipe(loaded *loading) export.Recipe {
 		} else {
 			kept = append(kept, e.Named)
 		}
-		recipe.Entries = append(recipe.Entries, export.Entry{Named: e.Named})
+		recipe.Params = append(recipe.Params, model.Param{Name: e.Name, Source: e.Tensor})
 	}
-	recipe.Changes = append([]export.Change{
-		export.NewChange(export.Changed, "the adapter", "The adapter's values replace the state's, in the state's dtype.", changed),
-		export.NewChange(export.Kept, "the rest", "The rest of the state is unchanged.", kept),
+	recipe.Changes = append([]model.Change{
+		model.NewChange(model.Changed, "the adapter", "The adapter's values replace the state's, in the state's dtype.", changed),
+		model.NewChange(model.Kept, "the rest", "The rest of the state is unchanged.", kept),
 	}, l.into.leftOut(l.into.entries)...)
 	return recipe
 }

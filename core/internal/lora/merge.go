@@ -10,6 +10,8 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/export"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -97,7 +99,7 @@ func (a *selection) askForAlpha() error {
 }
 
 // uncovered lists what the config promises and the adapter lacks.
-func (m *model) uncovered(config adapter.Config) (names []string) {
+func (m *merged) uncovered(config adapter.Config) (names []string) {
 	// transformers 5 fuses the experts that it stores one by one, and then no target matches them.
 	isExpert := func(s *slot) bool { return strings.Contains(s.name, ".experts.") }
 	fused := !slices.ContainsFunc(m.slots, func(s *slot) bool { return isExpert(s) && s.touched() })
@@ -117,15 +119,15 @@ func (m *model) uncovered(config adapter.Config) (names []string) {
 	return names
 }
 
-func (j *job) planMerge(ctx context.Context, m *model, base *state, a *selection) error {
+func (j *job) planMerge(ctx context.Context, m *merged, base *state, a *selection) error {
 	transposed, err := j.transposed(m, a.config.On("fan_in_fan_out"))
 	if err != nil {
 		return err
 	}
-	recipe := export.Recipe{Title: "The merged model", Config: m.config, SourceBytes: base.Size()}
+	recipe := &model.Model{Title: "The merged model", Config: hf.NewConfig(m.config), SourceBytes: base.Size(), Sources: []*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint}}
 	var targets []target
 	for _, s := range m.slots {
-		entry := export.Entry{Named: tensor.Named{Name: s.name, Tensor: s.start()}}
+		entry := model.Param{Name: s.name, Source: s.start()}
 		switch {
 		case s.module != nil:
 			t, err := newTarget(s, transposed[s], j.DType)
@@ -133,15 +135,15 @@ func (j *job) planMerge(ctx context.Context, m *model, base *state, a *selection
 				return err
 			}
 			entry, targets = t.entry(), append(targets, t)
-		case j.DType == "" && s.base.DType().IsFloat() && entry.DType().IsFloat():
-			entry.Tensor = cast(entry.Tensor, s.base.DType())
-		case entry.DType().IsFloat() != s.base.DType().IsFloat():
-			return diag.Errorf("lora-quantized", fixQuantized, "%s is %s in the adapter and %s in the base, so one of them is quantized", s.name, entry.DType(), s.base.DType())
+		case j.DType == "" && s.base.DType().IsFloat() && entry.Source.DType().IsFloat():
+			entry.Source = cast(entry.Source, s.base.DType())
+		case entry.Source.DType().IsFloat() != s.base.DType().IsFloat():
+			return diag.Errorf("lora-quantized", fixQuantized, "%s is %s in the adapter and %s in the base, so one of them is quantized", s.name, entry.Source.DType(), s.base.DType())
 		}
-		recipe.Entries = append(recipe.Entries, entry)
+		recipe.Params = append(recipe.Params, entry)
 	}
 	if merged := adapter.Wanted(ctx); merged != nil {
-		m.handOver(merged, recipe.Entries, transposed)
+		m.handOver(merged, recipe.Params, transposed)
 		return nil
 	}
 	if slices.ContainsFunc(targets, func(t target) bool { return t.wide }) {
@@ -149,17 +151,16 @@ func (j *job) planMerge(ctx context.Context, m *model, base *state, a *selection
 	}
 	used := lists.Where(base.entries, func(e entry) bool { return a.owns(e.key) })
 	recipe.Changes = slices.Concat(m.changes(),
-		[]export.Change{export.NewChange(export.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))}, base.leftOut(used))
+		[]model.Change{model.NewChange(model.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))}, base.leftOut(used))
 	if outside := named(a.outside()); len(outside) > 0 {
 		const text = "The adapter's tensors for other models of the pipeline are not merged."
-		recipe.Changes = append(recipe.Changes, export.NewChange(export.LeftOut, "other components", text, outside))
+		recipe.Changes = append(recipe.Changes, model.NewChange(model.LeftOut, "other components", text, outside))
 	}
 	recipe.Checks = append(recipe.Checks, j.describeMerge(a, targets))
 	if a.state != base {
 		recipe.SourceBytes += a.Size()
 	}
-	output := export.Output{Recipe: &recipe, Options: j.Options.Options, Source: base.Checkpoint, Adapter: a.Checkpoint}
-	plan, findings, err := export.Finish(output)
+	plan, findings, err := export.For(ctx, recipe, option.Options{DType: string(j.DType), MaxShardSize: j.MaxShardSize, Strict: &j.Strict})
 	j.Plan, j.Findings = plan, append(j.Findings, findings...)
 	if err != nil {
 		return err
@@ -169,7 +170,7 @@ func (j *job) planMerge(ctx context.Context, m *model, base *state, a *selection
 	return nil
 }
 
-func (m *model) changes() []export.Change {
+func (m *merged) changes() []model.Change {
 	var updated, replaced, added, classifier, prefixed, kept []tensor.Named
 	for _, s := range m.slots {
 		t := tensor.Named{Name: s.name, Tensor: s.start()}
@@ -190,14 +191,14 @@ func (m *model) changes() []export.Change {
 			kept = append(kept, t)
 		}
 	}
-	return slices.DeleteFunc([]export.Change{
-		export.NewChange(export.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated),
-		export.NewChange(export.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced),
-		export.NewChange(export.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
-		export.NewChange(export.Added, "the classifier", "The adapter's classification head is added.", classifier),
-		export.NewChange(export.LeftOut, "the base's head", "The classifier has no use for the base's own head.", m.oldHead),
-		export.NewChange(export.Renamed, "the body",
+	return slices.DeleteFunc([]model.Change{
+		model.NewChange(model.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated),
+		model.NewChange(model.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced),
+		model.NewChange(model.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
+		model.NewChange(model.Added, "the classifier", "The adapter's classification head is added.", classifier),
+		model.NewChange(model.LeftOut, "the base's head", "The classifier has no use for the base's own head.", m.oldHead),
+		model.NewChange(model.Renamed, "the body",
 			fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", m.prefix), prefixed),
-		export.NewChange(export.Kept, "the rest", "The other tensors keep their values.", kept),
-	}, func(c export.Change) bool { return c.Count == 0 })
+		model.NewChange(model.Kept, "the rest", "The other tensors keep their values.", kept),
+	}, func(c model.Change) bool { return c.Count == 0 })
 }

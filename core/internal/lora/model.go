@@ -36,8 +36,8 @@ func (s *slot) start() *tensor.Tensor {
 
 func (s *slot) touched() bool { return s.replacement != nil || s.module != nil }
 
-// A model is a base with an adapter fitted to it.
-type model struct {
+// A merged is a base with an adapter fitted to it.
+type merged struct {
 	slots  []*slot
 	byName map[string]*slot
 	config checkpoint.Node // its config.json, or absent
@@ -50,12 +50,12 @@ type model struct {
 	orphaned string   // the first name that was looked for in vain
 }
 
-func newModel(base *state) (*model, error) {
+func newModel(base *state) (*merged, error) {
 	config, err := base.JSON(modelConfigName)
 	if err != nil {
 		return nil, err
 	}
-	m := &model{byName: map[string]*slot{}, config: config, match: newMatch()}
+	m := &merged{byName: map[string]*slot{}, config: config, match: newMatch()}
 	for _, e := range base.entries {
 		if e.key.Part.IsLoRA() || e.key.Part == adapter.Saved {
 			continue
@@ -74,24 +74,24 @@ func newMatch() Match {
 	return Match{Missing: []string{}, Unexpected: []string{}, Mismatched: []string{}}
 }
 
-func (m *model) add(s *slot) *slot {
+func (m *merged) add(s *slot) *slot {
 	m.slots, m.byName[s.name] = append(m.slots, s), s
 	return s
 }
 
 // class returns the model's class in transformers, or "".
-func (m *model) class() string {
+func (m *merged) class() string {
 	class, _ := m.config.Get("architectures").At(0).Text()
 	return class
 }
 
-func (m *model) modelType() string {
+func (m *merged) modelType() string {
 	modelType, _ := m.config.Get("model_type").Text()
 	return modelType
 }
 
 // vocabSize reads config.json, where a multimodal model keeps its text options one level down.
-func (m *model) vocabSize() checkpoint.Node {
+func (m *merged) vocabSize() checkpoint.Node {
 	const name = "vocab_size"
 	if value := m.config.Get(name); value.IsSet() {
 		return value
@@ -99,7 +99,7 @@ func (m *model) vocabSize() checkpoint.Node {
 	return m.config.Get("text_config", name)
 }
 
-func (m *model) setOption(name string, value any) {
+func (m *merged) setOption(name string, value any) {
 	text := m.config.Get("text_config")
 	if text.Kind() == tree.Dict {
 		text = with(text, name, value)

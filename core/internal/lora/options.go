@@ -5,7 +5,7 @@
 // and [Merge] build plans, which package export writes and verifies.
 package lora
 
-import "depickle/core/internal/export"
+import "depickle/core/internal/tensor"
 
 // Options are the user's choices. Each job ignores those that are not its own.
 type Options struct {
@@ -36,8 +36,9 @@ type Options struct {
 	// sets [Report.NeedsLayout].
 	Layout Layout `json:"layout,omitempty"`
 
-	// Options gives the dtype and the shard size of a merged model.
-	export.Options
+	// DType and MaxShardSize are those of a merged model.
+	DType        tensor.DType `json:"dtype,omitempty"`
+	MaxShardSize int64        `json:"max_shard_size,omitempty"`
 }
 
 // Names is a convention for the names of an extracted adapter.

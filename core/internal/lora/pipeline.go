@@ -68,7 +68,7 @@ func (j *job) bind(ctx context.Context, a *selection, base *state) (*selection, 
 	return &bound, nil
 }
 
-func (m *model) places() *adapter.Places {
+func (m *merged) places() *adapter.Places {
 	var modules []string
 	for _, s := range m.slots {
 		if module, leaf := splitLeaf(s.name); leaf == "weight" && len(s.base.Shape()) >= 2 {
@@ -110,7 +110,7 @@ func chooseComponent(components []*component, baseName string) (*component, erro
 }
 
 // place looks for one component's modules in the model, and works on copies of them.
-func (m *model) place(ctx context.Context, places *adapter.Places, modules []*module) (*component, error) {
+func (m *merged) place(ctx context.Context, places *adapter.Places, modules []*module) (*component, error) {
 	c := &component{name: modules[0].Component}
 	for _, original := range modules {
 		placed := *original
@@ -135,7 +135,7 @@ func (m *model) place(ctx context.Context, places *adapter.Places, modules []*mo
 	return c, nil
 }
 
-func (m *model) weightOf(module string) tensor.Shape {
+func (m *merged) weightOf(module string) tensor.Shape {
 	return m.byName[join(module, "weight")].base.Shape()
 }
 
@@ -145,7 +145,7 @@ func (m *module) isPaired() bool {
 }
 
 // cut returns a module for each target, with that target's rows of B. It returns none if they do not add up.
-func (m *model) cut(ctx context.Context, whole module, targets []string) (pieces []*module, err error) {
+func (m *merged) cut(ctx context.Context, whole module, targets []string) (pieces []*module, err error) {
 	if len(targets) == 1 {
 		whole.Name = targets[0]
 		whole.matchKernel(m.weightOf(whole.Name))

@@ -7,8 +7,8 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/adapter"
-	"depickle/core/internal/export"
 	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -202,7 +202,7 @@ func namesOf(entries []entry) []string {
 }
 
 // leftOut describes what an output without the state's other tensors lacks.
-func (s *state) leftOut(taken []entry) (changes []export.Change) {
+func (s *state) leftOut(taken []entry) (changes []model.Change) {
 	isTaken := map[string]bool{}
 	for _, e := range taken {
 		isTaken[e.Name] = true
@@ -217,11 +217,11 @@ func (s *state) leftOut(taken []entry) (changes []export.Change) {
 			base = append(base, e.Named)
 		}
 	}
-	for _, change := range []export.Change{
-		export.NewChange(export.LeftOut, "the base model", "The base model's weights are left out.", base),
-		export.NewChange(export.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", others),
-		export.NewChange(export.LeftOut, "optimizer state", "The optimizer state is left out.", s.weights.Optimizer),
-		export.NewChange(export.LeftOut, "other tensors", "Tensors outside the model's weights are left out.", s.weights.Other),
+	for _, change := range []model.Change{
+		model.NewChange(model.LeftOut, "the base model", "The base model's weights are left out.", base),
+		model.NewChange(model.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", others),
+		model.NewChange(model.LeftOut, "optimizer state", "The optimizer state is left out.", s.weights.Optimizer),
+		model.NewChange(model.LeftOut, "other tensors", "Tensors outside the model's weights are left out.", s.weights.Other),
 	} {
 		if change.Count > 0 {
 			changes = append(changes, change)

@@ -9,6 +9,7 @@ import (
 
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/export"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -23,11 +24,12 @@ type target struct {
 }
 
 // entry returns the target as it is written and verified.
-func (t target) entry() export.Entry {
-	if !t.wide {
-		return export.Entry{Named: tensor.Named{Name: t.slot.name, Tensor: t.Tensor}, Verify: t.Verify}
+func (t target) entry() model.Param {
+	values, verify := t.Tensor, t.Verify
+	if t.wide {
+		values, verify = cast(t.Tensor, tensor.F64), t.verifyWide
 	}
-	return export.Entry{Named: tensor.Named{Name: t.slot.name, Tensor: cast(t.Tensor, tensor.F64)}, Verify: t.verifyWide}
+	return model.Param{Name: t.slot.name, Source: values, Compute: func(tensor.DType) (*tensor.Tensor, model.Verify) { return values, verify }}
 }
 
 // verifyWide also shows that nothing hides in the bits that float32 lacks.
@@ -75,8 +77,8 @@ const noticeable = 0.1
 
 // describeMerge returns the last step of verification. Every target has passed
 // its own check by then, and what they measured goes into the report.
-func (j *job) describeMerge(a *selection, targets []target) func(context.Context, *export.Written) (export.Check, error) {
-	return func(context.Context, *export.Written) (export.Check, error) {
+func (j *job) describeMerge(a *selection, targets []target) func(context.Context) (model.Check, error) {
+	return func(context.Context) (model.Check, error) {
 		var findings []diag.Diagnostic
 		var total Effect
 		var overflowed []string
@@ -107,7 +109,7 @@ func (j *job) describeMerge(a *selection, targets []target) func(context.Context
 				Message: fmt.Sprintf("%s overflowed to Inf, in %s.", human.Count(total.Overflowed, "merged value"), human.List(overflowed, 3)),
 			})
 		}
-		return export.Check{Findings: findings, Title: "Each target changed by its update", Detail: human.Count(len(targets), "target") +
+		return model.Check{Findings: findings, Title: "Each target changed by its update", Detail: human.Count(len(targets), "target") +
 			" checked without the merge kernel: every row of the update against B·(A·x) for a random x in float64, and every element against" +
 			" base + update to half a unit in the last place. What was read back has the checksum of those values."}, nil
 	}

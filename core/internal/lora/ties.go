@@ -18,14 +18,14 @@ const tieOption = "tie_word_embeddings"
 
 // configTies reports whether transformers may tie the head to the embedding.
 // It leaves the option out of config.json when that is true.
-func (m *model) configTies() bool {
+func (m *merged) configTies() bool {
 	tied, given := m.tieSetting()
 	return tied || !given && m.config.Get("model_type").IsSet()
 }
 
 // tieSetting reads the option, which a multimodal model has twice. transformers 4 goes by the one in
 // text_config, and transformers 5 ties if either says so.
-func (m *model) tieSetting() (tied, given bool) {
+func (m *merged) tieSetting() (tied, given bool) {
 	top, givenAtTop := m.config.Get(tieOption).Bool()
 	text, givenInText := m.config.Get("text_config", tieOption).Bool()
 	lacksHead := m.head == nil || m.headAdded
@@ -36,7 +36,7 @@ func (m *model) tieSetting() (tied, given bool) {
 }
 
 // unstoredHead adds the head that a tied base leaves out, if name can be that head's.
-func (m *model) unstoredHead(name string) *slot {
+func (m *merged) unstoredHead(name string) *slot {
 	prefix, isHead := strings.CutSuffix(name, cmp.Or(hf.OwnHeadName(m.class()), "lm_head")+".weight")
 	if !isHead || m.head != nil || len(m.embeddings) != 1 || !m.configTies() {
 		return nil
@@ -52,7 +52,7 @@ func (m *model) unstoredHead(name string) *slot {
 }
 
 // unstoredBias adds the bias of a head like BERT's, which the tie makes the same as its parent's.
-func (m *model) unstoredBias(name string) *slot {
+func (m *merged) unstoredBias(name string) *slot {
 	parent, ok := strings.CutSuffix(name, ".decoder.bias")
 	own := m.byName[parent+".bias"]
 	if !ok || own == nil || m.byName[name] != nil || !m.configTies() {
@@ -63,7 +63,7 @@ func (m *model) unstoredBias(name string) *slot {
 }
 
 // keepHead gives a tied head that is not stored a slot, so that it keeps its weight while the embedding changes.
-func (m *model) keepHead(config adapter.Config) error {
+func (m *merged) keepHead(config adapter.Config) error {
 	class := m.class()
 	if class == "" || hf.LacksHead(class) { // The adapter may have been trained with a head on top.
 		class = cmp.Or(config.Text("auto_mapping", "base_model_class"), class)
@@ -85,7 +85,7 @@ func cannotUntie(reason string) error {
 		"the adapter changes one of two tied weights, and they cannot be untied: %s", reason)
 }
 
-func (m *model) prepareToUntie(config adapter.Config) error {
+func (m *merged) prepareToUntie(config adapter.Config) error {
 	ownChange := func(s *slot) bool { return s != nil && (s.module != nil || s.private) }
 	embeddingChanges := slices.ContainsFunc(m.embeddings, ownChange)
 	parting := m.configTies() && (embeddingChanges || ownChange(m.head))
@@ -104,7 +104,7 @@ func (m *model) prepareToUntie(config adapter.Config) error {
 
 // followTies makes each tied tensor what it was in the adapted model: an update
 // or a module's own copy changes one of them, and a new base weight all of them.
-func (m *model) followTies(ctx context.Context, config adapter.Config) error {
+func (m *merged) followTies(ctx context.Context, config adapter.Config) error {
 	ctx = tensor.WithoutProgress(ctx)
 	if err := m.prepareToUntie(config); err != nil {
 		return err
@@ -127,7 +127,7 @@ func (m *model) followTies(ctx context.Context, config adapter.Config) error {
 }
 
 // tiedGroups lists the sets of tied tensors of which the adapter touches any.
-func (m *model) tiedGroups(ctx context.Context) (_ [][]*slot, err error) {
+func (m *merged) tiedGroups(ctx context.Context) (_ [][]*slot, err error) {
 	identity := func(s *slot) any { return s.base.Identity() }
 	if tied, given := m.tieSetting(); m.head != nil {
 		embedding, shared := m.embeddings[0], false
@@ -155,7 +155,7 @@ func (m *model) tiedGroups(ctx context.Context) (_ [][]*slot, err error) {
 	}), nil
 }
 
-func (m *model) followTie(ctx context.Context, group []*slot) error {
+func (m *merged) followTie(ctx context.Context, group []*slot) error {
 	if i := slices.IndexFunc(group, func(s *slot) bool { return s.shared != nil }); i >= 0 {
 		for _, s := range group {
 			s.replacement = cmp.Or(s.replacement, group[i].shared)
@@ -208,7 +208,7 @@ var (
 )
 
 // untie records in config.json, or else in a warning, that tied weights have parted.
-func (j *job) untie(m *model) {
+func (j *job) untie(m *merged) {
 	others := m.untied
 	if m.configTies() && slices.Contains(m.untied, m.head) {
 		m.unstoredBias(strings.TrimSuffix(m.head.name, "weight") + "bias")

@@ -19,7 +19,7 @@ type vocabulary struct {
 	headBias   *slot   // the head's bias, if the base left that out
 }
 
-func (m *model) findVocabulary() {
+func (m *merged) findVocabulary() {
 	m.vocabulary = vocabulary{}
 	var bySize, heads []*slot
 	size, _ := m.vocabSize().Int()
@@ -52,7 +52,7 @@ func (m *model) findVocabulary() {
 }
 
 // perToken reports whether a tensor has an entry for each token of the base's vocabulary.
-func (m *model) perToken(s *slot) bool {
+func (m *merged) perToken(s *slot) bool {
 	if s == m.head || slices.Contains(m.embeddings, s) {
 		return true
 	}
@@ -62,13 +62,13 @@ func (m *model) perToken(s *slot) bool {
 }
 
 // mayResize reports whether a replacement differs from its base only in the number of tokens.
-func (m *model) mayResize(s *slot) bool {
+func (m *merged) mayResize(s *slot) bool {
 	have, want := s.base.Shape(), s.replacement.Shape()
 	return m.perToken(s) && len(have) == len(want) && len(have) > 0 && want[0] > 0 && slices.Equal(have[1:], want[1:])
 }
 
 // outgrown returns the number of tokens that the weights have, if config.json declares another. Otherwise it is 0.
-func (m *model) outgrown() int64 {
+func (m *merged) outgrown() int64 {
 	declared, _ := m.vocabSize().Int()
 	fits := func(s *slot) bool {
 		return len(s.base.Shape()) == 2 && s.base.Shape()[0] == declared && !inLayer(s.name)
@@ -108,7 +108,7 @@ func (a *selection) findResized(base *state) error {
 }
 
 // padLogitsBias grows the buffer of BART and its kin as resize_token_embeddings does. PEFT never saves it.
-func (m *model) padLogitsBias(before, after int64) {
+func (m *merged) padLogitsBias(before, after int64) {
 	s := m.byName["final_logits_bias"]
 	if s == nil || s.touched() || after <= before || !slices.Equal(s.base.Shape(), tensor.Shape{1, before}) {
 		return
@@ -126,7 +126,7 @@ var resized = diag.Template{
 }
 
 // resize makes sure that all of the model agrees on the vocabulary, config.json included.
-func (j *job) resize(m *model, ownBase bool) error {
+func (j *job) resize(m *merged, ownBase bool) error {
 	changed := slices.IndexFunc(m.slots, func(s *slot) bool { return !slices.Equal(s.start().Shape(), s.base.Shape()) })
 	declared, _ := m.vocabSize().Int()
 	var before, after int64

@@ -6,46 +6,168 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/export"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
+	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
-func (g *gpt2) Model(ctx context.Context, answers Answers) (*Model, []diag.Diagnostic, error) {
+// A gpt2 is a state dict that has GPT-2's names and nothing else.
+type gpt2 struct {
+	stateDict
+	hf.GPT2Sizes
+	origin  origin
+	prefix  string                    // the family's, or empty
+	linear  bool                      // the blocks are made of nn.Linear, not of Conv1D
+	tensors map[string]*tensor.Tensor // by name without the prefix
+	order   []string                  // of tensors, as the file has them
+	head    *tensor.Tensor            // nil if there is none
+	masks   []tensor.Named
+
+	headIsEmbedding bool // the embedding was saved under the head's name alone
+}
+
+func recogniseGPT2(s stateDict) (Layout, error) {
+	tensors := s.weights.Tensors
+	at := slices.IndexFunc(tensors, func(t tensor.Named) bool {
+		return strings.TrimPrefix(t.Name, hf.GPT2.Prefix) == hf.GPT2Landmark
+	})
+	modelType := s.given.Get("model_type")
+	isAnotherClass := modelType.IsSet() && modelType.String() != hf.GPT2.ModelType && s.given.Get("architectures").IsSet()
+	if at < 0 || isAnotherClass {
+		return nil, s.gpt2Inside()
+	}
+	prefix := strings.TrimSuffix(tensors[at].Name, hf.GPT2Landmark)
+	g := &gpt2{stateDict: s, origin: originOf(s), prefix: prefix, tensors: map[string]*tensor.Tensor{}}
+	if doubt := g.read(); doubt != "" {
+		return nil, diag.Errorf("not-gpt2", "Load it with the code that trained it.", "this resembles GPT-2, but %s", doubt)
+	}
+	return g, nil
+}
+
+// gpt2Inside points to the GPT-2 that a larger model holds, if there is one.
+func (s stateDict) gpt2Inside() error {
+	landmark := "." + hf.GPT2.Prefix + hf.GPT2Landmark
+	for _, t := range s.weights.Tensors {
+		if prefix, found := strings.CutSuffix(t.Name, landmark); found {
+			path := human.Clip(strings.TrimPrefix(s.weights.Path+"."+s.weights.Prefix+prefix, "."), 300)
+			err := diag.Errorf("gpt2-inside", "Select that path to get a model that transformers loads.", "only a part of this looks like a GPT-2: %s", path)
+			return diag.Asking(err, diag.Ask(option.Select, path))
+		}
+	}
+	return nil
+}
+
+// read sorts and measures the tensors, or says why they are no GPT-2.
+func (g *gpt2) read() (doubt string) {
+	if sign := g.origin.otherCode(g.given); sign != "" {
+		return sign
+	}
+	if foreign := g.sort(); len(foreign) > 0 {
+		return "it also has " + human.List(foreign, 3)
+	}
+	if g.embedding() == nil && g.head != nil {
+		g.tensors[hf.GPT2.Embedding], g.order = g.head, append(g.order, hf.GPT2.Embedding)
+		g.head, g.headIsEmbedding = nil, true
+	}
+	return g.measure()
+}
+
+func (g *gpt2) embedding() *tensor.Tensor { return g.tensors[hf.GPT2.Embedding] }
+
+// sort files each tensor as a parameter, a mask or the head, and returns the names that are none of these.
+func (g *gpt2) sort() (foreign []string) {
+	for _, t := range g.weights.Tensors {
+		name, prefixed := strings.CutPrefix(t.Name, g.prefix)
+		parsed, isParameter := hf.ParseGPT2Name(name)
+		switch {
+		case t.Name == hf.Head && g.head == nil:
+			g.head = t.Tensor
+		case prefixed && hf.GPT2.IsBuffer(name):
+			g.masks = append(g.masks, t)
+		case prefixed && isParameter && g.tensors[name] == nil:
+			g.tensors[name], g.order = t.Tensor, append(g.order, name)
+			g.Layers = max(g.Layers, parsed.Layer+1)
+		default:
+			foreign = append(foreign, t.Name)
+		}
+	}
+	return foreign
+}
+
+// measure reads the sizes and the layout off the shapes.
+func (g *gpt2) measure() (doubt string) {
+	var shapes []tensor.Shape
+	for _, name := range []string{hf.GPT2.Embedding, "wpe.weight", hf.GPT2Landmark, "h.0.mlp.c_fc.weight"} {
+		t := g.tensors[name]
+		if t == nil || len(t.Shape()) != 2 || t.Elements() == 0 || !t.DType().IsFloat() {
+			return "it has no floating-point matrix " + g.prefix + name
+		}
+		shapes = append(shapes, t.Shape())
+	}
+	g.Vocab, g.Width, g.Positions = shapes[0][0], shapes[0][1], shapes[1][0]
+	switch attention, mlp := shapes[2], shapes[3]; {
+	case slices.Equal(attention, tensor.Shape{3 * g.Width, g.Width}):
+		g.linear, g.Inner = true, mlp[0]
+	case slices.Equal(attention, tensor.Shape{g.Width, 3 * g.Width}):
+		g.Inner = mlp[1]
+	default:
+		return fmt.Sprintf("its c_attn has the shape %s, which is not three times the width of %d", attention, g.Width)
+	}
+	return ""
+}
+
+func (g *gpt2) Kind() string { return hf.GPT2.Name + " (" + g.origin.name + ")" }
+
+func (*gpt2) IsGPT2() bool { return true }
+
+func (g *gpt2) Parameters() (count int64) {
+	for _, t := range g.tensors {
+		count += t.Elements()
+	}
+	if tied, known := predictTie(g.head, g.embedding()); known && !tied {
+		count += g.head.Elements()
+	}
+	return count
+}
+
+const gpt2Type = "gpt2"
+
+func (g *gpt2) Model(ctx context.Context, answers option.Options) (*Model, error) {
 	if err := g.checkShapes(); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	config, err := g.newConfig(ctx, answers)
 	if err != nil {
-		return nil, config.findings, err
+		return nil, err
+	}
+	embedding := tensor.Named{Name: g.prefix + hf.GPT2.Embedding, Tensor: g.embedding()}
+	tied, err := expectTie(ctx, tensor.Named{Name: hf.Head, Tensor: g.head}, embedding)
+	if err != nil {
+		return nil, err
+	}
+	if wanted, stated := config.fields.Get(hf.TieKey).Bool(); stated && !wanted {
+		tied = false
+	}
+	if !tied && g.head == nil {
+		return nil, misfitf("missing-tensor", "", "the config says that the head is not tied, but one of %s and %s is missing", hf.Head, embedding.Name)
 	}
 	m := &Model{
-		Family: hf.GPT2, Trainer: g.origin.trainer, Prefix: g.prefix, Unanswered: config.unanswered, ConfigChanges: config.changes,
+		Title: "A Hugging Face GPT-2 model", Config: hf.NewConfig(config.node(tied)), Unresolved: config.unanswered, derived: config.derived,
+		Findings: append(config.findings, g.noteHeadOutside()...),
 	}
-	if g.head != nil {
-		m.Head = tensor.Named{Name: hf.Head, Tensor: g.head}
-	}
-	if m.Tied, err = expectTie(ctx, m.Head, tensor.Named{Name: m.EmbeddingName(), Tensor: g.embedding()}); err != nil {
-		return nil, config.findings, err
-	}
-	if tied, stated := config.fields.Get("tie_word_embeddings").Bool(); stated && !tied {
-		m.Tied = false
-	}
-	if !m.Tied && g.head == nil {
-		return nil, config.findings, refuseOrPlain("missing-tensor", "",
-			"the config says that the head is not tied, but one of %s and %s is missing", hf.Head, m.EmbeddingName())
-	}
-	m.Config = config.node(m.Tied)
 	g.addTensors(m)
-	return m, append(config.findings, g.noteHeadOutside()...), nil
+	m.addHead(g.head, embedding.Name, tied)
+	m.Changes = append(m.Changes, config.changes...)
+	return m, nil
 }
 
 // checkShapes refuses a GPT-2 that is incomplete or contradicts itself.
 func (g *gpt2) checkShapes() error {
 	check := func(name string, t *tensor.Tensor, want tensor.Shape) error {
 		if !slices.Equal(t.Shape(), want) || !t.DType().IsFloat() {
-			return refuseOrPlain("wrong-shape", "",
+			return misfitf("wrong-shape", "",
 				"%s is %s %s, but the rest of this GPT-2 calls for floats of shape %s", name, t.DType(), t.Shape(), want)
 		}
 		return nil
@@ -65,7 +187,7 @@ func (g *gpt2) checkShapes() error {
 				return err
 			}
 		case !strings.HasSuffix(p.Name, ".bias") || inSomeLayer[withinLayer(p.Name)]: // bias=False holds for all layers alike.
-			return refuseOrPlain("missing-tensor", "", "this GPT-2 is incomplete: %s is missing", g.prefix+p.Name)
+			return misfitf("missing-tensor", "", "this GPT-2 is incomplete: %s is missing", g.prefix+p.Name)
 		}
 	}
 	if g.head != nil {
@@ -82,28 +204,28 @@ func withinLayer(name string) string {
 func (g *gpt2) addTensors(m *Model) {
 	var transposed, zeros []tensor.Named
 	for _, name := range g.order {
-		t := Tensor{Name: g.prefix + name, Source: g.tensors[name]}
+		t := Param{Name: g.prefix + name, Source: g.tensors[name]}
 		if parsed, _ := hf.ParseGPT2Name(name); parsed.Conv1D && g.linear {
 			t.Transform = tensor.Transpose{}
 			transposed = append(transposed, tensor.Named{Name: t.Name, Tensor: t.Source})
 		}
-		m.Tensors = append(m.Tensors, t)
+		m.Params = append(m.Params, t)
 	}
 	for _, p := range g.GPT2Sizes.Parameters() {
 		if g.tensors[p.Name] == nil {
 			weight := g.tensors[strings.TrimSuffix(p.Name, "bias")+"weight"]
 			bias := tensor.Named{Name: g.prefix + p.Name, Tensor: tensor.Zeros(weight.DType(), p.Shape)}
-			m.Tensors, zeros = append(m.Tensors, Tensor{Name: bias.Name, Source: bias.Tensor}), append(zeros, bias)
+			m.Params, zeros = append(m.Params, Param{Name: bias.Name, Source: bias.Tensor}), append(zeros, bias)
 		}
 	}
 	if g.headIsEmbedding {
-		m.change(export.Renamed, "embedding", "The tied embedding was saved as "+hf.Head+" alone, and gets its own name back.",
-			[]tensor.Named{{Name: m.EmbeddingName(), Tensor: g.embedding()}})
+		m.Change(Renamed, "embedding", "The tied embedding was saved as "+hf.Head+" alone, and gets its own name back.",
+			[]tensor.Named{{Name: g.prefix + hf.GPT2.Embedding, Tensor: g.embedding()}})
 	}
-	m.change(export.Transposed, "linear weights",
+	m.Change(Transposed, "linear weights",
 		"Attention and MLP weights go from nn.Linear's layout to that of transformers' Conv1D.", transposed)
-	m.change(export.Added, "zero biases", "The model has no biases here. GPT2LMHeadModel needs them, and zeros change nothing.", zeros)
-	m.change(export.LeftOut, "causal masks", "The causal masks are constants that transformers makes itself.", g.masks)
+	m.Change(Added, "zero biases", "The model has no biases here. GPT2LMHeadModel needs them, and zeros change nothing.", zeros)
+	m.Change(LeftOut, "causal masks", "The causal masks are constants that transformers makes itself.", g.masks)
 	if len(g.masks) > 0 {
 		m.Checks = append(m.Checks, g.checkMasks)
 	}
@@ -111,7 +233,7 @@ func (g *gpt2) addTensors(m *Model) {
 
 // checkMasks makes sure that leaving the masks out changes nothing: a model
 // trained with a sliding window has the same names, and another mask.
-func (g *gpt2) checkMasks(ctx context.Context) (export.Check, error) {
+func (g *gpt2) checkMasks(ctx context.Context) (Check, error) {
 	seen := map[uint32]bool{}
 	for _, mask := range g.masks {
 		checksum := mask.Checksum()
@@ -121,14 +243,14 @@ func (g *gpt2) checkMasks(ctx context.Context) (export.Check, error) {
 		seen[checksum] = true
 		causal, err := isCausal(tensor.WithoutProgress(ctx), mask.Tensor)
 		if err != nil {
-			return export.Check{}, fmt.Errorf("tensor %s: %w", mask.Name, err)
+			return Check{}, fmt.Errorf("tensor %s: %w", mask.Name, err)
 		}
 		if !causal {
-			return export.Check{}, refuseOrPlain("not-causal", "",
+			return Check{}, misfitf("not-causal", "",
 				"%s is not the plain causal mask, so GPT2LMHeadModel would attend differently", mask.Name)
 		}
 	}
-	return export.Check{
+	return Check{
 		Title: "Masks are causal", Detail: "The masks that were left out are the plain lower triangle that transformers builds.",
 	}, nil
 }

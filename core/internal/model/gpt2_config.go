@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/export"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
@@ -20,9 +19,10 @@ type gpt2Config struct {
 	fields tree.Node // the same, for reading
 	run    *tree.Container
 
-	changes    []export.Change
+	changes    []Change
 	findings   []diag.Diagnostic
 	unanswered error
+	derived    bool // no config counts the layers
 }
 
 // node returns the finished config: the model's fields, then the record of the run.
@@ -42,7 +42,7 @@ func (c *gpt2Config) fallBack(key string, value any) {
 }
 
 // newConfig returns a config beside an error too, for its findings.
-func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, err error) {
+func (g *gpt2) newConfig(ctx context.Context, answers option.Options) (c *gpt2Config, err error) {
 	c = &gpt2Config{dict: tree.NewDict()}
 	c.fields = tree.Of(c.dict)
 	from := g.origin
@@ -66,6 +66,7 @@ func (g *gpt2) newConfig(ctx context.Context, answers Answers) (c *gpt2Config, e
 	} else if recorded, _ := g.headCount(0, sources); recorded == 0 {
 		c.note(uncheckedHeads(heads))
 	}
+	c.derived = !slices.ContainsFunc(sources, func(s tree.Node) bool { return cmp.Or(s.Get("n_layer"), s.Get("num_hidden_layers")).IsSet() })
 	c.dict.Put("model_type", hf.GPT2.ModelType)
 	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of(hf.GPT2.Causal)))
 	c.dict.Put("n_ctx", g.Positions)
@@ -124,13 +125,13 @@ func (g *gpt2) agree(sources []tree.Node) error {
 					return err
 				}
 				if source.Get(key).IsSet() && stated != fact.size {
-					return refuseOrPlain("config-mismatch", fix,
+					return misfitf("config-mismatch", fix,
 						"the config says that %s is %d, but the tensors say %d", key, stated, fact.size)
 				}
 			}
 		}
 		if cross, _ := source.Get("add_cross_attention").Bool(); cross {
-			return refuseOrPlain("config-mismatch", fix, "the config asks for cross-attention, but there are no such tensors")
+			return misfitf("config-mismatch", fix, "the config asks for cross-attention, but there are no such tensors")
 		}
 	}
 	return nil
@@ -209,8 +210,8 @@ func (c *gpt2Config) fitTokens(vocab int64) {
 		switch {
 		case isInt && (id < 0 || id >= vocab):
 			c.dict.Put(key, nil)
-			c.changes = append(c.changes, export.Change{
-				Kind: export.Changed, Subject: key,
+			c.changes = append(c.changes, Change{
+				Kind: Changed, Subject: key,
 				Text: fmt.Sprintf("%s becomes null, because %d is outside the vocabulary of %d.", key, id, vocab),
 			})
 		case stated.Exists() || key == "pad_token_id":
@@ -241,7 +242,7 @@ func checkTypes(config tree.Node) error {
 	for _, typed := range typedSettings {
 		for key := range strings.FieldsSeq(typed.keys) {
 			if value := config.Get(key); value.Exists() && !slices.Contains(typed.kinds, value.Kind()) {
-				return refuseOrPlain("bad-config", "Give a config.json that sets it.",
+				return diag.Errorf("bad-config", "Give a config.json that sets it.",
 					"the config gives %s as %s, and transformers needs %s", key, tree.Repr(value, 40), typed.wanted)
 			}
 		}

@@ -1,44 +1,184 @@
 package model
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
-	"depickle/core/internal/export"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
+	"depickle/internal/human"
+	"depickle/internal/option"
 )
+
+// A llama is a state dict that has some trainer's names for a Llama, and nothing else.
+type llama struct {
+	stateDict
+	trainer  *train.Trainer
+	settings train.Llama
+
+	parts  []llamaPart // in the file's order
+	layers int64
+	head   tensor.Named
+	tables []tensor.Named
+	state  []tensor.Named
+}
+
+// A llamaPart is a tensor under its own name, with its place in transformers' model.
+type llamaPart struct {
+	tensor.Named
+	block string // "layers.3.", or empty
+	role  string // the rest of the name, or a kind of fused projection
+}
+
+func recogniseLlama(s stateDict) (Layout, error) {
+	l := &llama{stateDict: s}
+	l.trainer, l.settings = train.OfLlama(s.checkpoint, s.weights)
+	if l.trainer == nil {
+		return nil, s.nanochat()
+	}
+	foreign := l.sort()
+	modelType := s.given.Get("model_type")
+	switch {
+	case len(l.settings.Foreign) > 0:
+		return nil, notLlama(l.settings.Source + " has " + human.List(l.settings.Foreign, 4))
+	case len(foreign) > 0:
+		return nil, notLlama("it also has " + human.List(foreign, 3))
+	case l.settings.Source == "" && modelType.IsSet() && modelType.String() != hf.Llama.ModelType:
+		return nil, notLlama("config.json says that it is a " + human.Clip(modelType.String(), 60))
+	}
+	return l, nil
+}
+
+func notLlama(reason string) error {
+	return diag.Errorf("not-llama", "Use it with the code that trained it.",
+		"this resembles a Llama, but %s. LlamaForCausalLM would compute something else", reason)
+}
+
+// nanochat names the model that is most often taken for a Llama. Its names are no trainer's for one.
+func (s stateDict) nanochat() error {
+	isLandmark := func(t tensor.Named) bool { return strings.HasSuffix(t.Name, "transformer.h.0.attn.c_q.weight") }
+	if !slices.ContainsFunc(s.weights.Tensors, isLandmark) {
+		return nil
+	}
+	return notLlama("it has the layout of nanochat, whose norms, MLP and residual stream are its own")
+}
+
+// sort files each tensor, and returns the names that have no place.
+func (l *llama) sort() (foreign []string) {
+	taken := map[string]bool{}
+	for _, t := range l.weights.Tensors {
+		part := l.place(t.Name)
+		part.Named = t
+		switch {
+		case slices.ContainsFunc(l.settings.State, func(start string) bool { return strings.HasPrefix(t.Name, start) }):
+			l.state = append(l.state, t)
+		case l.settings.Names.Tables.MatchString(t.Name):
+			l.tables = append(l.tables, t)
+		case part.role == "" || taken[part.block+part.role]:
+			foreign = append(foreign, t.Name)
+		case part.role == hf.Head:
+			l.head = t
+		default:
+			l.parts = append(l.parts, part)
+		}
+		taken[part.block+part.role] = true
+	}
+	return foreign
+}
+
+// place returns a part without a role for a name that is not the trainer's.
+func (l *llama) place(name string) llamaPart {
+	names := l.settings.Names
+	rest, inLayer := strings.CutPrefix(name, names.Layers)
+	if !inLayer {
+		return llamaPart{role: names.Top[name]}
+	}
+	number, rest, _ := strings.Cut(rest, ".")
+	layer, err := strconv.ParseInt(number, 10, 64)
+	if err != nil || layer < 0 || layer >= hf.MaxLayers {
+		return llamaPart{}
+	}
+	l.layers = max(l.layers, layer+1)
+	return llamaPart{block: fmt.Sprintf("layers.%d.", layer), role: names.InLayer[rest]}
+}
+
+// part returns the first part that has one of the names, or one without a tensor.
+func (l *llama) part(names ...string) llamaPart {
+	if i := slices.IndexFunc(l.parts, func(p llamaPart) bool { return slices.Contains(names, p.block+p.role) }); i >= 0 {
+		return l.parts[i]
+	}
+	return llamaPart{}
+}
+
+// ownName returns what the trainer calls a tensor that is missing.
+func (l *llama) ownName(name string) string {
+	start, names := "", l.settings.Names.Top
+	if rest, inLayer := strings.CutPrefix(name, "layers."); inLayer {
+		number, role, _ := strings.Cut(rest, ".")
+		start, name, names = l.settings.Names.Layers+number+".", role, l.settings.Names.InLayer
+	}
+	var spellings []string
+	for own, role := range names {
+		if role == name || role == train.StackedQKV && slices.Contains(projections[:], name) {
+			spellings = append(spellings, own)
+		}
+	}
+	return start + slices.MinFunc(spellings, func(a, b string) int { return cmp.Compare(len(a), len(b)) })
+}
+
+func (l *llama) Kind() string {
+	if l.trainer == train.Unknown {
+		return hf.Llama.Name + " (Meta's names)"
+	}
+	return hf.Llama.Name + " (" + l.trainer.Name + ")"
+}
+
+func (*llama) IsGPT2() bool { return false }
+
+func (l *llama) Parameters() (count int64) {
+	for _, p := range l.parts {
+		count += p.Elements()
+	}
+	if embedding := l.part(hf.Llama.Embedding); l.head.Tensor != nil && embedding.Tensor != nil {
+		if tied, known := predictTie(l.head.Tensor, embedding.Tensor); !tied || !known {
+			count += l.head.Elements()
+		}
+	}
+	return count
+}
 
 // projections are the queries, the keys and the values of a layer.
 var projections = [3]string{"self_attn.q_proj.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"}
 
-func (l *llama) Model(ctx context.Context, answers Answers) (*Model, []diag.Diagnostic, error) {
+func (l *llama) Model(ctx context.Context, answers option.Options) (*Model, error) {
 	if l.settings.Err != nil {
-		return nil, nil, l.settings.Err
+		return nil, l.settings.Err
 	}
 	c, err := l.newConfig(ctx, answers)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	m := &Model{
-		Family: hf.Llama, Trainer: l.trainer, Prefix: hf.Llama.Prefix, Unanswered: c.unanswered(), ConfigChanges: c.changes(),
+	tied, err := l.expectTie(ctx, c)
+	if err != nil {
+		return nil, err
 	}
-	if m.Tied, err = l.expectTie(ctx, c); err != nil {
-		return nil, nil, err
-	}
-	m.Head, m.Config = tensor.Named{Name: hf.Head, Tensor: l.head.Tensor}, c.node(m.Tied)
+	m := &Model{Title: "A Hugging Face Llama model", Config: hf.NewConfig(c.node(tied)), Unresolved: c.unanswered(), derived: c.derived}
 	if c.heads == 0 { // Neither the order of the rows nor the cut of a fused projection is known.
-		return m, nil, nil
+		return m, nil
 	}
 	l.addTensors(m, c)
 	if err := l.checkShapes(m); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	return m, c.findings(), nil
+	m.addHead(l.head.Tensor, hf.Llama.Prefix+hf.Llama.Embedding, tied)
+	m.Changes, m.Findings = append(m.Changes, c.changes()...), c.findings()
+	return m, nil
 }
 
 func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
@@ -46,7 +186,7 @@ func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
 	tied, stated := c.given.Get("tie_word_embeddings").Bool()
 	switch {
 	case l.head.Tensor == nil && !tied && !l.settings.AlwaysTied:
-		return false, refuseOrPlain("missing-tensor", "If its head is the embedding, add a config.json that sets tie_word_embeddings.",
+		return false, misfitf("missing-tensor", "If its head is the embedding, add a config.json that sets tie_word_embeddings.",
 			"this Llama is incomplete: %s is missing", l.ownName(hf.Head))
 	case l.head.Tensor == nil:
 		return true, nil
@@ -59,7 +199,7 @@ func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
 }
 
 func wrongShape(t tensor.Named, want tensor.Shape) error {
-	return refuseOrPlain("wrong-shape", "",
+	return misfitf("wrong-shape", "",
 		"%s is %s %s, but the rest of this Llama calls for floats of shape %s", t.Name, t.DType(), t.Shape(), want)
 }
 
@@ -72,7 +212,7 @@ func (l *llama) addTensors(m *Model, c *llamaConfig) {
 			roles, cuts, split = projections[:], c.cuts(p.role), append(split, p.Named)
 		}
 		for i, role := range roles {
-			t := Tensor{Name: m.Prefix + p.block + role, Source: p.Tensor}
+			t := Param{Name: hf.Llama.Prefix + p.block + role, Source: p.Tensor}
 			var steps tensor.Chain
 			if cuts != nil {
 				steps = append(steps, cuts[i])
@@ -84,17 +224,17 @@ func (l *llama) addTensors(m *Model, c *llamaConfig) {
 			if steps != nil {
 				t.Transform = steps
 			}
-			m.Tensors = append(m.Tensors, t)
+			m.Params = append(m.Params, t)
 		}
 	}
 	first := l.part("layers.0.self_attn.o_proj.weight")
-	m.change(export.Renamed, "names", fmt.Sprintf("The tensors get the names of transformers: %s becomes %s, and so on.",
-		first.Name, m.Prefix+first.block+first.role), all)
-	m.change(export.Changed, "fused projections", "Each layer's fused projection is split into queries, keys and values.", split)
-	m.change(export.Changed, "rotary order",
+	m.Change(Renamed, "names", fmt.Sprintf("The tensors get the names of transformers: %s becomes %s, and so on.",
+		first.Name, hf.Llama.Prefix+first.block+first.role), all)
+	m.Change(Changed, "fused projections", "Each layer's fused projection is split into queries, keys and values.", split)
+	m.Change(Changed, "rotary order",
 		"In each head of the queries and keys, the even rows go before the odd ones: that is how transformers pairs them.", reordered)
-	m.change(export.LeftOut, "rotary tables", "The rotary tables are constants that transformers makes itself.", l.tables)
-	m.change(export.LeftOut, "training state", "The training state is needed only to resume training.", l.state)
+	m.Change(LeftOut, "rotary tables", "The rotary tables are constants that transformers makes itself.", l.tables)
+	m.Change(LeftOut, "training state", "The training state is needed only to resume training.", l.state)
 }
 
 // cuts returns where the queries, the keys and the values lie in a fused projection.
@@ -111,15 +251,15 @@ func (c *llamaConfig) cuts(kind string) []tensor.Rows {
 
 // checkShapes refuses a Llama that is incomplete or contradicts itself.
 func (l *llama) checkShapes(m *Model) error {
-	byName := map[string]Tensor{}
-	for _, t := range m.Tensors {
+	byName := map[string]Param{}
+	for _, t := range m.Params {
 		if _, twice := byName[t.Name]; twice {
-			return refuseOrPlain("duplicate-name", "", "two tensors of this Llama would both become %s", t.Name)
+			return misfitf("duplicate-name", "", "two tensors of this Llama would both become %s", t.Name)
 		}
 		byName[t.Name] = t
 	}
-	for _, p := range (hf.Config{Family: m.Family, Node: m.Config}).Body() {
-		t, found := byName[m.Prefix+p.Name]
+	for _, p := range m.Config.Body() {
+		t, found := byName[hf.Llama.Prefix+p.Name]
 		if !found {
 			return l.missing(p.Name)
 		}
@@ -138,5 +278,5 @@ func (l *llama) checkShapes(m *Model) error {
 }
 
 func (l *llama) missing(name string) error {
-	return refuseOrPlain("missing-tensor", "", "this Llama is incomplete: %s is missing", l.ownName(name))
+	return misfitf("missing-tensor", "", "this Llama is incomplete: %s is missing", l.ownName(name))
 }

@@ -15,6 +15,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -25,7 +26,7 @@ type llamaVariant struct {
 	edit    [2]string         // a replacement in the settings' text
 	files   map[string]string // that are added
 	tensor  tensor.Named      // that is added, or replaces its namesake
-	answers model.Answers
+	answers option.Options
 }
 
 // open returns the model, or else what stands in the way: a doubt, a refusal or a question.
@@ -58,15 +59,15 @@ func (v llamaVariant) open(t *testing.T) (*model.Model, []diag.Diagnostic, error
 	if v.tensor.Tensor != nil {
 		weights.Tensors = append(weights.Tensors, v.tensor)
 	}
-	layout, doubt := model.Recognise(c, weights)
-	if layout == nil {
-		return nil, nil, diag.Errorf(doubt.Code, doubt.Fix, "%s", doubt.Message)
+	m, err := model.Of(c, weights)
+	if err == nil {
+		m.Findings = nil
+		m, err = m.Resolve(t.Context(), v.answers)
 	}
-	m, findings, err := layout.Model(t.Context(), v.answers)
 	if err != nil {
 		return nil, nil, err
 	}
-	return m, findings, m.Unanswered
+	return m, m.Findings, m.Unresolved
 }
 
 func zeros(name string, shape ...int64) tensor.Named {
@@ -101,7 +102,7 @@ func TestLlamaConfigs(t *testing.T) {
 			`{"rope_theta": 500000, "rope_scaling": null, "max_position_embeddings": 99}`, "assumed-settings",
 		},
 		"the factor is given": {
-			llamaVariant{of: "meta-llama3", answers: model.Answers{RopeFactor: 32, NHead: 8}},
+			llamaVariant{of: "meta-llama3", answers: option.Options{RopeFactor: 32, NHead: 8}},
 			`{"rope_scaling": {"rope_type": "llama3", "factor": 32}, "tie_word_embeddings": true}`, "unchecked-settings assumed-context",
 		},
 		"the factor is recorded": {
@@ -118,7 +119,7 @@ func TestLlamaConfigs(t *testing.T) {
 			`{"num_attention_heads": 4, "eos_token_id": null}`, "config-unused",
 		},
 		"unknown code": {
-			llamaVariant{of: "meta-llama2", without: "params.json", answers: model.Answers{NHead: 4, RopeTheta: 1e6}},
+			llamaVariant{of: "meta-llama2", without: "params.json", answers: option.Options{NHead: 4, RopeTheta: 1e6}},
 			`{"head_dim": 8, "rms_norm_eps": 1e-5, "rope_scaling": null}`, "unchecked-settings unknown-trainer assumed-context",
 		},
 		"torchtitan's table gives all": {
@@ -137,7 +138,7 @@ func TestLlamaConfigs(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			config, _ := tree.WriteJSON(m.Config)
+			config, _ := tree.WriteJSON(m.Config.Node)
 			fixture.Holds(t, "config", json.RawMessage(config), json.RawMessage(test.config))
 			var codes []string
 			for _, f := range findings {
@@ -156,7 +157,7 @@ func TestLlamaQuestions(t *testing.T) {
 		"rope-theta":                    {of: "meta-llama2", tensor: frequencies(1e6)},
 		"":                              {of: "meta-llama2", tensor: frequencies(1e4)},
 		"n-head rope-theta":             {of: "meta-llama2", without: "params.json"},
-		"rope-factor":                   {of: "meta-llama2", without: "params.json", answers: model.Answers{NHead: 4, RopeTheta: 500_000}},
+		"rope-factor":                   {of: "meta-llama2", without: "params.json", answers: option.Options{NHead: 4, RopeTheta: 500_000}},
 		"rope-theta rope-factor": {of: "torchtitan",
 			tensor: tensor.Named{Name: "freqs_cis", Tensor: tensor.Zeros(tensor.C64, tensor.Shape{32, 3})}},
 	} {
@@ -205,11 +206,11 @@ func TestLlamaRefusals(t *testing.T) {
 		},
 		"one slice of a Llama on 2 model-parallel ranks": {of: meta, without: "consolidated.01.pth"},
 
-		"number of heads is 4, but 2 was given":       {of: meta, answers: model.Answers{NHead: 2}},
-		"rotary base is 500000, but 10000 was given":  {of: "torchtitan", answers: model.Answers{RopeTheta: 10_000}},
-		"rotary scaling factor is 1, but 8 was given": {of: meta, answers: model.Answers{RopeFactor: 8}},
-		"rotary base cannot be -1":                    {of: meta, answers: model.Answers{RopeTheta: -1}},
-		"cannot be split into 3 attention heads":      {of: meta, without: "params.json", answers: model.Answers{NHead: 3}},
+		"number of heads is 4, but 2 was given":       {of: meta, answers: option.Options{NHead: 2}},
+		"rotary base is 500000, but 10000 was given":  {of: "torchtitan", answers: option.Options{RopeTheta: 10_000}},
+		"rotary scaling factor is 1, but 8 was given": {of: meta, answers: option.Options{RopeFactor: 8}},
+		"rotary base cannot be -1":                    {of: meta, answers: option.Options{RopeTheta: -1}},
+		"cannot be split into 3 attention heads":      {of: meta, without: "params.json", answers: option.Options{NHead: 3}},
 	} {
 		_, _, err := v.open(t)
 		if err == nil || !strings.Contains(err.Error(), want) {

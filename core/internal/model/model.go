@@ -1,114 +1,252 @@
-// Package model reads a state dict as a model of a known family: its config, and its
-// tensors as transformers names and lays them out. Convert writes that description,
-// compare sees through it, and inference runs it.
+// Package model gives the one answer to "what is this model?". [Resolve] makes a [Model] of a checkpoint,
+// merging and averaging make one of others, and writing, running and comparing work on that.
 package model
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"slices"
 
 	"depickle/core/checkpoint"
-	"depickle/core/internal/export"
+	"depickle/core/internal/adapter"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
-	"depickle/core/internal/train"
-	"depickle/core/internal/tree"
+	"depickle/core/internal/tokenizer"
 	"depickle/internal/diag"
+	"depickle/internal/human"
 )
 
-const configName = "config.json"
-
-// Answers are what the user says of a model whose files leave it open.
-type Answers struct {
-	NHead int64
-	// Activation is a GPT-2's, as transformers calls it.
-	Activation string
-	// RopeTheta, RopeFactor and NormEps are a Llama's. A factor of 1 is no scaling.
-	RopeTheta, RopeFactor, NormEps float64
-}
-
-// A Model is a whole causal language model.
+// A Model is named tensors with all that is known of them. It need not be of an architecture that anything here knows.
+// A function that changes one works on a [Model.Clone].
 type Model struct {
-	Family  *hf.Family
-	Trainer *train.Trainer // whose layout it is in; nil if nothing says
-	// Config is as config.json would hold it. It has tie_word_embeddings as Tied predicts it.
-	Config tree.Node
-	// Unanswered refuses a model whose Config lacks what only the user can say. It holds the questions.
-	Unanswered error
+	// Title says what it has become: "A Hugging Face GPT-2 model". It is empty for weights as they were stored.
+	Title  string
+	Config hf.Config
+	// Params are in the order in which they are best read.
+	Params []Param
+	// Tie is nil unless the head is the embedding.
+	Tie      *Tie
+	Metadata map[string]string // for the header of a safetensors file
 
-	// Tensors are all but the head, in the order in which they are best read.
-	Tensors []Tensor
-	Prefix  string // of their names: the family's, or none
-	// Head is the one that the source stores, if it does.
-	Head tensor.Named
-	// Tied says that the head is the embedding. Of a stored head that is a prediction, which only its bytes can confirm.
-	Tied bool
+	// Sources hold the tokenizer and the other files. An earlier one wins, and the last is the base.
+	Sources     []*checkpoint.Checkpoint
+	SourceBytes int64
+	// Weights are where in the base the parameters were found.
+	Weights *checkpoint.Weights
 
-	// Changes say how the tensors differ from the source's, and ConfigChanges how the settings do.
-	Changes, ConfigChanges []export.Change
-	// Checks read the source to prove what the headers cannot.
-	Checks []func(context.Context) (export.Check, error)
+	// Converted says that Config was made here, for names that are a trainer's.
+	Converted bool
+	// Unresolved says why weights that resemble a known model are left as they were stored.
+	Unresolved error
+
+	// Changes say how it differs from its sources.
+	Changes []Change
+	// Findings of the severity Error are faults, for which a strict job writes nothing.
+	Findings []diag.Diagnostic
+	// Checks prove what the headers cannot. They run once the parameters have been verified.
+	Checks []func(context.Context) (Check, error)
+
+	derived bool          // nothing but the tensors counted its layers
+	misfit  *hf.FitResult // known from other evidence than Config
+	lost    []string      // weights that a salvage goes without
 }
 
-// A Tensor is one of a model's, under the name that transformers has for it.
-type Tensor struct {
-	Name      string
-	Source    *tensor.Tensor
-	Transform tensor.Transform // nil if the source is laid out as transformers wants it
+// Clone returns a copy whose lists can be changed.
+func (m *Model) Clone() *Model {
+	clone := *m
+	clone.Params, clone.Sources = slices.Clone(m.Params), slices.Clone(m.Sources)
+	clone.Changes, clone.Findings, clone.Checks = slices.Clone(m.Changes), slices.Clone(m.Findings), slices.Clone(m.Checks)
+	return &clone
 }
 
-// Value returns the tensor in the layout of transformers.
-func (t Tensor) Value() *tensor.Tensor {
-	if t.Transform == nil {
-		return t.Source
+// Base returns the checkpoint that holds the model itself, without any adapter.
+func (m *Model) Base() *checkpoint.Checkpoint { return m.Sources[len(m.Sources)-1] }
+
+// Param returns the parameter of that name.
+func (m *Model) Param(name string) (Param, bool) {
+	if i := slices.IndexFunc(m.Params, func(p Param) bool { return p.Name == name }); i >= 0 {
+		return m.Params[i], true
 	}
-	return t.Transform.Apply(t.Source)
+	return Param{}, false
 }
 
-// EmbeddingName returns the name of the tensor that a tied head repeats.
-func (m *Model) EmbeddingName() string { return m.Prefix + m.Family.Embedding }
+// Tensors returns the values of the parameters. It reads nothing.
+func (m *Model) Tensors() []tensor.Named {
+	tensors := make([]tensor.Named, len(m.Params))
+	for i, p := range m.Params {
+		tensors[i] = tensor.Named{Name: p.Name, Tensor: p.Value()}
+	}
+	return tensors
+}
 
-func (m *Model) change(kind export.ChangeKind, subject, text string, tensors []tensor.Named) {
+// IsQuantized reports whether its floats are scales or packed bits, which may be neither cast nor added to.
+func (m *Model) IsQuantized() bool { return hf.IsQuantized(m.Config.Node, m.Tensors()) }
+
+// Fit says whether the model is whole.
+func (m *Model) Fit() *hf.FitResult { return m.FitOf(m.Config, m.Tensors()) }
+
+// FitOf judges what was made of the model, by its names and shapes and by what the sources have shown.
+func (m *Model) FitOf(config hf.Config, tensors []tensor.Named) *hf.FitResult {
+	if m.misfit != nil {
+		return m.misfit
+	}
+	fit := hf.CheckFit(config.Node, tensors)
+	switch {
+	case len(m.lost) > 0 && !fit.IsWhole(): // A tied head can be lost without harm.
+		return hf.CutShort(config.Node, m.lost)
+	case m.derived && fit.IsWhole():
+		fit.Derived = true
+		fit.Summary = "It loads as " + fit.Class + ". Its config was derived from the tensors, so nothing shows whether a last layer is missing."
+	}
+	return fit
+}
+
+// TokenizerHints are what the model says about its tokenizer. The choice is the user's.
+func (m *Model) TokenizerHints(choice string) tokenizer.Hints {
+	return tokenizer.Hints{
+		Rows: m.Config.VocabSize(), GPT2: m.Config.ModelType() == gpt2Type, Choice: choice, Config: m.Config.Node, Converted: m.Converted,
+	}
+}
+
+// Change adds a line to the plan, if it concerns any tensor.
+func (m *Model) Change(kind ChangeKind, subject, text string, tensors []tensor.Named) {
 	if len(tensors) > 0 {
-		m.Changes = append(m.Changes, export.NewChange(kind, subject, text, tensors))
+		m.Changes = append(m.Changes, NewChange(kind, subject, text, tensors))
 	}
 }
 
-// A Layout is a state dict whose names are those that some trainer gives a known family.
-type Layout interface {
-	// Kind names the family and the trainer: "GPT-2 (nanoGPT)".
-	Kind() string
-	// Parameters counts tied tensors once.
-	Parameters() int64
-	// Optional reports whether a conversion keeps the layout unless a transformers folder is asked for.
-	Optional() bool
-	// Model refuses what is incomplete or contradicts itself. The findings hold beside an error too.
-	Model(ctx context.Context, answers Answers) (*Model, []diag.Diagnostic, error)
+// Note adds findings.
+func (m *Model) Note(findings ...diag.Diagnostic) { m.Findings = append(m.Findings, findings...) }
+
+// A Param is one lazy tensor of a model.
+type Param struct {
+	Name   string
+	Source *tensor.Tensor
+	// Compute, if set, takes the place of Source. It rounds its result once, to the dtype or with "" to its own, and reads nothing.
+	Compute func(tensor.DType) (*tensor.Tensor, Verify)
+	// Transform, if set, rearranges the values.
+	Transform tensor.Transform
+	// Update is what Compute adds, kept apart so that running shares the base and rounds nothing.
+	Update *adapter.Update
 }
 
-// A source is what a layout is recognised in.
-type source struct {
-	checkpoint *checkpoint.Checkpoint
-	weights    *checkpoint.Weights
-	given      tree.Node // config.json, if there is one
+// Verify holds a tensor that was read back against what it was made from, by other code than made it.
+type Verify func(ctx context.Context, stored *tensor.Tensor) error
+
+// ErrDiffers is how a [Verify] fails.
+var ErrDiffers = errors.New("what was written differs from the source")
+
+// Params returns tensors as parameters that are copied.
+func Params(tensors []tensor.Named) []Param {
+	params := make([]Param, len(tensors))
+	for i, t := range tensors {
+		params[i] = Param{Name: t.Name, Source: t.Tensor}
+	}
+	return params
 }
 
-// A recogniser returns the layout that a source is in. If the source only resembles one, the finding says so.
-type recogniser func(source) (Layout, *diag.Diagnostic)
-
-var recognisers = []recogniser{recogniseGPT2, recogniseLlama}
-
-// Recognise returns the layout of the weights, from the headers alone. If they have none
-// but resemble one, doubt says what stands in the way.
-func Recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (layout Layout, doubt *diag.Diagnostic) {
-	given, _ := c.JSON(configName)
-	return source{c, weights, given}.recognise()
+// Value returns the parameter in its own dtype.
+func (p Param) Value() *tensor.Tensor {
+	if p.Compute == nil && p.Transform == nil {
+		return p.Source
+	}
+	values, _ := p.As("")
+	return values
 }
 
-func (s source) recognise() (layout Layout, doubt *diag.Diagnostic) {
-	for _, recognise := range recognisers {
-		if layout, doubt = recognise(s); layout != nil || doubt != nil {
-			break
+// As returns the parameter with its floats rounded to a dtype, or with "" as it is, and the check of a copy of that.
+func (p Param) As(dtype tensor.DType) (*tensor.Tensor, Verify) {
+	values, verify := p.untransformed(dtype)
+	if p.Transform == nil {
+		return values, verify
+	}
+	// A transform only moves elements, so it may come after the rounding.
+	return p.Transform.Apply(values), func(ctx context.Context, stored *tensor.Tensor) error {
+		if p.Compute != nil {
+			if err := verify(tensor.WithoutProgress(ctx), values); err != nil {
+				return err
+			}
+		}
+		return differsUnless(p.Transform.Check(ctx, stored, values))
+	}
+}
+
+func (p Param) untransformed(dtype tensor.DType) (*tensor.Tensor, Verify) {
+	if p.Compute != nil {
+		return p.Compute(dtype)
+	}
+	values := p.Source
+	if dtype != "" && values.DType().IsFloat() {
+		values = values.Cast(dtype)
+	}
+	return values, func(ctx context.Context, stored *tensor.Tensor) error {
+		return differsUnless(stored.Equal(ctx, values))
+	}
+}
+
+// Proofs lists the independent checks that a verified copy in this dtype has passed.
+func (p Param) Proofs(dtype tensor.DType) tensor.Proofs {
+	values, _ := p.untransformed(dtype)
+	return values.Proofs() | tensor.ProofsOf(p.Transform)
+}
+
+func differsUnless(equal bool, err error) error {
+	if !equal {
+		return cmp.Or(err, ErrDiffers)
+	}
+	return err
+}
+
+// Then returns the parameter with one more transform, if that is not nil.
+func (p Param) Then(next tensor.Transform) Param {
+	if p.Transform != nil && next != nil {
+		next = tensor.Chain{p.Transform, next}
+	}
+	if next != nil {
+		p.Transform = next
+	}
+	return p
+}
+
+// A Check is one thing that verification proved, and is not listed without a title. One that fails is an error.
+type Check struct {
+	Title    string            `json:"title"`
+	Detail   string            `json:"detail"`
+	Findings []diag.Diagnostic `json:"-"` // what it noticed on the way
+}
+
+// A ChangeKind sorts the differences between source and output.
+type ChangeKind string
+
+// The kinds of change.
+const (
+	Kept       ChangeKind = "kept"
+	Renamed    ChangeKind = "renamed"
+	Transposed ChangeKind = "transposed"
+	Changed    ChangeKind = "changed"
+	Added      ChangeKind = "added"
+	LeftOut    ChangeKind = "left-out"
+)
+
+// A Change is one line of a plan.
+type Change struct {
+	Kind    ChangeKind `json:"kind"`
+	Subject string     `json:"subject"` // a few words: "optimizer state"
+	Text    string     `json:"text"`    // a sentence
+	Count   int        `json:"count"`
+	Bytes   int64      `json:"bytes"`           // of the tensors concerned
+	Names   []string   `json:"names,omitempty"` // the first few
+}
+
+// NewChange returns a change that concerns the given tensors.
+func NewChange(kind ChangeKind, subject, text string, tensors []tensor.Named) Change {
+	const shown = 50
+	change := Change{Kind: kind, Subject: subject, Text: text, Count: len(tensors)}
+	for _, t := range tensors {
+		if change.Bytes += t.Size(); len(change.Names) < shown {
+			change.Names = append(change.Names, human.Clip(t.Name, 300))
 		}
 	}
-	return layout, doubt
+	return change
 }

@@ -6,8 +6,101 @@ import (
 	"fmt"
 	"slices"
 
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 )
+
+// A Tie says that the head is the embedding. The head need not be among the parameters.
+// If it is, and has bytes of its own, this is a prediction until [Model.TieHolds] has read them.
+type Tie struct{ Head, Embedding string }
+
+// findTie settles the tie of a model that has the names of transformers.
+func (m *Model) findTie(ctx context.Context) error {
+	tie := m.configuredTie()
+	if tie == nil {
+		return nil
+	}
+	head, hasHead := m.Param(tie.Head)
+	embedding, hasEmbedding := m.Param(tie.Embedding)
+	switch {
+	case hasHead && hasEmbedding:
+		tied, err := expectTie(ctx, tensor.Named{Name: head.Name, Tensor: head.Value()}, tensor.Named{Name: embedding.Name, Tensor: embedding.Value()})
+		if err != nil {
+			return err
+		}
+		if !tied {
+			*m = *m.Untied()
+			return nil
+		}
+	case hasHead: // Of two tied names safetensors keeps only one, and transformers 4 looks for the other.
+		renamed := m.rename(func(name string) string {
+			if name == tie.Head {
+				return tie.Embedding
+			}
+			return name
+		})
+		m.Change(Renamed, "embedding", "The tied embedding was saved as "+tie.Head+" alone, and gets its own name back.", renamed)
+	}
+	if hasHead || hasEmbedding {
+		m.Tie = tie
+	}
+	return nil
+}
+
+func (m *Model) configuredTie() *Tie {
+	family := m.Config.Family
+	if family == nil || !m.Config.Bool(hf.TieKey) {
+		return nil
+	}
+	if _, isBare := m.Param(family.Embedding); isBare {
+		return &Tie{Head: hf.Head, Embedding: family.Embedding}
+	}
+	return &Tie{Head: hf.Head, Embedding: family.Prefix + family.Embedding}
+}
+
+// TieHolds compares a head that has bytes of its own with the embedding. It reads nothing if there is no such head.
+func (m *Model) TieHolds(ctx context.Context) (bool, error) {
+	if !m.HasSeparateHead() {
+		return true, nil
+	}
+	head, _ := m.Param(m.Tie.Head)
+	embedding, _ := m.Param(m.Tie.Embedding)
+	tensor.StartStage(ctx, "Comparing the head", head.Value().Size())
+	equal, err := head.Value().Equal(ctx, embedding.Value())
+	if err != nil {
+		return false, fmt.Errorf("tensors %s and %s: %w", head.Name, embedding.Name, err)
+	}
+	return equal, nil
+}
+
+// HasSeparateHead reports whether the tie is still a prediction.
+func (m *Model) HasSeparateHead() bool {
+	if m.Tie == nil {
+		return false
+	}
+	head, stored := m.Param(m.Tie.Head)
+	embedding, _ := m.Param(m.Tie.Embedding)
+	return stored && head.Value().Identity() != embedding.Value().Identity()
+}
+
+// Untied returns the model for a head that differs from the embedding. With the tie left in
+// its config, transformers 4 would use one of them for both, without a word.
+func (m *Model) Untied() *Model {
+	m = m.Clone()
+	m.Tie, m.Config = nil, m.Config.With(hf.TieKey, false)
+	m.Changes = append(m.Changes, Change{Kind: Changed, Subject: "the head", Text: "The head differs from the embedding, so " + hf.TieKey + " is set to false."})
+	return m
+}
+
+// addHead completes a converted model with the head that its source stores, which may be nil.
+func (m *Model) addHead(head *tensor.Tensor, embedding string, tied bool) {
+	if head != nil {
+		m.Params = append(m.Params, Param{Name: hf.Head, Source: head})
+	}
+	if tied {
+		m.Tie = &Tie{Head: hf.Head, Embedding: embedding}
+	}
+}
 
 // predictTie says whether a head, which may be nil, is the embedding, as far as the headers know.
 func predictTie(head, embedding *tensor.Tensor) (tied, known bool) {
@@ -20,7 +113,7 @@ func predictTie(head, embedding *tensor.Tensor) (tied, known bool) {
 	return head.Checksum() == embedding.Checksum(), head.Checksum() != 0 && embedding.Checksum() != 0
 }
 
-// expectTie goes by the first bytes where there are no checksums. Verification confirms it in full.
+// expectTie goes by the first bytes where there are no checksums.
 func expectTie(ctx context.Context, head, embedding tensor.Named) (bool, error) {
 	if tied, known := predictTie(head.Tensor, embedding.Tensor); known {
 		return tied, nil

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/core/internal/adapter"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
@@ -25,8 +24,7 @@ type builder struct {
 	model   *model.Model
 	family  *Family
 	prefix  string // of the body's names: the family's, or none in a model that was saved without its head
-	updates adapter.Updates
-	unused  map[string]model.Tensor
+	unused  map[string]model.Param
 	network *Network
 	err     error
 
@@ -34,12 +32,16 @@ type builder struct {
 	normOffset float32 // what the weights of norms are stored less
 }
 
-func newBuilder(s *Store, m *model.Model, f *Family, updates adapter.Updates) *builder {
+func newBuilder(s *Store, m *model.Model, f *Family) *builder {
 	b := &builder{
-		model: m, family: f, updates: updates,
-		unused: map[string]model.Tensor{}, network: &Network{Family: f, store: s}, rotaries: map[rope]*rotary{},
+		model: m, family: f,
+		unused: map[string]model.Param{}, network: &Network{Family: f, store: s}, rotaries: map[rope]*rotary{},
 	}
-	for _, t := range m.Tensors {
+	for _, t := range m.Params {
+		if t.Compute != nil { // In float32 no update is rounded away.
+			t.Source, _ = t.Compute(tensor.F32)
+			t.Compute = nil
+		}
 		b.unused[t.Name] = t
 		if strings.HasPrefix(t.Name, f.prefix) {
 			b.prefix = f.prefix
@@ -48,7 +50,7 @@ func newBuilder(s *Store, m *model.Model, f *Family, updates adapter.Updates) *b
 	return b
 }
 
-func (b *builder) setting(key string) tree.Node { return b.family.Setting(b.model.Config, key) }
+func (b *builder) setting(key string) tree.Node { return b.family.Setting(b.model.Config.Node, key) }
 
 // is returns a setting that is a switch.
 func (b *builder) is(key string) bool {
@@ -115,19 +117,19 @@ func (b *builder) has(name string) bool {
 }
 
 // take returns a tensor of the body, which has to have the shape that the config calls for.
-func (b *builder) take(name string, shape ...int) model.Tensor {
+func (b *builder) take(name string, shape ...int) model.Param {
 	name = b.prefix + name
 	t, found := b.unused[name]
 	if !found {
 		b.fail(diag.Errorf("missing-tensor", fixConfig, "the model is incomplete: %s is missing", name))
-		return model.Tensor{Name: name, Source: tensor.Zeros(tensor.F32, tensor.Shape{1, 1})}
+		return model.Param{Name: name, Source: tensor.Zeros(tensor.F32, tensor.Shape{1, 1})}
 	}
 	delete(b.unused, name)
 	b.check(t, shape)
 	return t
 }
 
-func (b *builder) check(t model.Tensor, shape []int) {
+func (b *builder) check(t model.Param, shape []int) {
 	want, value := make(tensor.Shape, len(shape)), t.Value()
 	for i, n := range shape {
 		want[i] = int64(n)
@@ -200,21 +202,21 @@ func (b *builder) conv1D(module string, in, out int) *linear {
 	case tensor.Transpose:
 		weight.Transform = nil
 	default:
-		weight.Source, weight.Transform = weight.Value(), tensor.Transpose{}
+		weight = weight.Then(tensor.Transpose{})
 	}
 	return b.newLinear(weight, b.bias(module, out))
 }
 
-func (b *builder) newLinear(weight model.Tensor, bias *matrix) *linear {
+func (b *builder) newLinear(weight model.Param, bias *matrix) *linear {
 	store := b.network.store
 	l := &linear{weight: store.matrix(weight), bias: bias}
-	update := b.updates[weight.Source]
+	update := weight.Update
 	_, transposed := weight.Transform.(tensor.Transpose)
 	// After any other transform, the rows of B would no longer be those of the weight.
 	outputsInOrder := weight.Transform == nil || transposed
-	if update.A != nil && outputsInOrder && update.Transposed == transposed {
+	if update != nil && update.A != nil && outputsInOrder && update.Transposed == transposed {
 		weight.Source = update.Start
-		l.lowRank = store.newLowRank(weight, update)
+		l.lowRank = store.newLowRank(weight, *update)
 	}
 	b.network.linears = append(b.network.linears, l)
 	return l
@@ -224,8 +226,10 @@ func (b *builder) newLinear(weight model.Tensor, bias *matrix) *linear {
 func (b *builder) head() *linear {
 	n := b.network
 	embedding := n.embeddings[0]
-	if b.model.Head.Tensor == nil {
-		if !b.model.Tied {
+	head, stored := b.unused[hf.Head]
+	delete(b.unused, hf.Head)
+	if !stored {
+		if !b.is(hf.TieKey) {
 			b.fail(diag.Errorf("missing-tensor", "Give the model with its head.",
 				"the model has no %s to predict tokens with", hf.Head))
 		}
@@ -233,10 +237,9 @@ func (b *builder) head() *linear {
 		n.linears = append(n.linears, l)
 		return l
 	}
-	head := model.Tensor{Name: b.model.Head.Name, Source: b.model.Head.Tensor}
 	b.check(head, []int{n.Vocabulary, n.width})
 	l := b.newLinear(head, nil)
-	if b.model.Tied && l.weight != embedding {
+	if b.model.Tie != nil && l.weight != embedding {
 		l.weight.twin = embedding
 	}
 	return l

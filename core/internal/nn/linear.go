@@ -26,7 +26,7 @@ type lowRank struct {
 	gains      []float32 // nil until all the parts are loaded
 }
 
-func (s *Store) newLowRank(base model.Tensor, u adapter.Update) *lowRank {
+func (s *Store) newLowRank(base model.Param, u adapter.Update) *lowRank {
 	l := &lowRank{
 		base: s.matrix(base), scale: float32(u.Scale),
 		a: newMatrix(base.Name, u.A), b: newMatrix(base.Name, u.B),

@@ -6,7 +6,6 @@
 package nn
 
 import (
-	"depickle/core/internal/adapter"
 	"depickle/core/internal/kernel"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tree"
@@ -48,14 +47,13 @@ type sizes struct {
 }
 
 // New returns the network of a model, or refuses a setting that is not implemented. It reads nothing.
-// Updates say which of the model's tensors are another plus a low-rank update, and may be nil.
-func (s *Store) New(m *model.Model, updates adapter.Updates) (*Network, error) {
-	family := FamilyOf(m.Config)
+func (s *Store) New(m *model.Model) (*Network, error) {
+	family := FamilyOf(m.Config.Node)
 	if family == nil {
 		return nil, diag.Errorf("not-runnable", fixElsewhere, "only a %s can run here, and this model's type is %s",
-			FamilyNames(), tree.Repr(m.Config.Get("model_type"), 60))
+			FamilyNames(), tree.Repr(m.Config.Node.Get("model_type"), 60))
 	}
-	b := newBuilder(s, m, family, updates)
+	b := newBuilder(s, m, family)
 	b.refuseUnless("quantization_config", !b.setting("quantization_config").IsSet())
 	b.refuseUnless("is_causal", !b.setting("is_causal").IsSet() || b.is("is_causal"))
 	b.network.body = family.build(b)

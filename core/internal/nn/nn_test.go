@@ -22,6 +22,7 @@ import (
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -38,15 +39,15 @@ func must[T any](value T, err error) T {
 func describe(tb testing.TB, name, settings string) *model.Model {
 	tb.Helper()
 	c := must(checkpoint.Open(tb.Context(), fixture.Files(tb, fixture.Path(tb, name+"/model"))))
-	m, _, err := model.Describe(tb.Context(), c, must(c.Weights("")), must(c.JSON("config.json")), model.Answers{})
+	m, err := model.Resolve(tb.Context(), c, option.Options{})
 	if err != nil {
 		tb.Fatal(err)
 	}
-	config := tree.Copy(m.Config)
+	config := tree.Copy(m.Config.Node)
 	for key, value := range parse("{" + settings + "}").Children() {
 		config.Put(key.String(), value)
 	}
-	m.Config = tree.Of(config)
+	m.Config = hf.NewConfig(tree.Of(config))
 	return m
 }
 
@@ -214,7 +215,7 @@ func TestHeadThatOnlyStartsLikeTheEmbeddingIsLoadedApart(t *testing.T) {
 // made returns a model whose weights are made as they are read, and the count of those bytes.
 func made(config string, dtype tensor.DType) (*model.Model, *atomic.Int64) {
 	known, _ := hf.FamilyOf(parse(config))
-	m, read := &model.Model{Family: known.Family, Config: known.Node, Tied: true}, new(atomic.Int64)
+	m, read := &model.Model{Config: known.With(hf.TieKey, true)}, new(atomic.Int64)
 	values := make([]float32, 1009)
 	for i := range values {
 		values[i] = float32(math.Sin(float64(i*i))) / 8
@@ -222,14 +223,14 @@ func made(config string, dtype tensor.DType) (*model.Model, *atomic.Int64) {
 	pattern := make([]byte, dtype.Bytes(int64(len(values))))
 	kernel.Narrow(pattern, values, formats[dtype])
 	for _, p := range known.Body() {
-		weight := model.Tensor{Name: p.Name}
+		weight := model.Param{Name: p.Name}
 		if p.Conv1D {
 			p.Shape, weight.Transform = tensor.Shape{p.Shape[1], p.Shape[0]}, tensor.Transpose{}
 		}
 		weight.Source = tensor.New(dtype, p.Shape, func(context.Context) (io.ReadCloser, error) {
 			return io.NopCloser(&cycle{pattern: pattern, read: read}), nil
 		})
-		m.Tensors = append(m.Tensors, weight)
+		m.Params = append(m.Params, weight)
 	}
 	return m, read
 }

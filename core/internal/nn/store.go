@@ -26,10 +26,10 @@ type matrixKey struct {
 	slice     int // from 1, or 0 for the whole tensor
 }
 
-func (s *Store) matrix(t model.Tensor) *matrix { return s.shared(t, 0, t.Value) }
+func (s *Store) matrix(t model.Param) *matrix { return s.shared(t, 0, t.Value) }
 
 // slice returns t[i] of a tensor with three dimensions.
-func (s *Store) slice(t model.Tensor, i int) *matrix {
+func (s *Store) slice(t model.Param, i int) *matrix {
 	return s.shared(t, 1+i, func() *tensor.Tensor { return sliceOf(t.Value(), int64(i)) })
 }
 
@@ -53,7 +53,7 @@ func sliceOf(whole *tensor.Tensor, i int64) *tensor.Tensor {
 	})
 }
 
-func (s *Store) shared(t model.Tensor, slice int, value func() *tensor.Tensor) *matrix {
+func (s *Store) shared(t model.Param, slice int, value func() *tensor.Tensor) *matrix {
 	if s.matrices == nil {
 		s.matrices = map[matrixKey]*matrix{}
 	}

@@ -1,0 +1,202 @@
+package export
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
+	"depickle/core/internal/tokenizer"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+)
+
+// The files that transformers' tokenizers and processors are loaded from.
+var (
+	vocabularies = []string{
+		"tokenizer.json", "vocab.json", "vocab.txt", "vocab-src.json", "tekken.json", "byte_maps.json", "prophetnet.tokenizer",
+		"tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model", "spm_char.model", "source.spm", "target.spm",
+	}
+	tokenizerSettings = []string{
+		"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja", "chat_template.json",
+		"bpe.codes", "dict.txt", "emoji.json", "entity_vocab.json", "normalizer.json", "target_vocab.json", "vocab-tgt.json",
+		"word_pronunciation.json", "word_shape.json",
+	}
+	otherSettings = []string{
+		"generation_config.json", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+		"audio_tokenizer_config.json",
+	}
+)
+
+func isVocabulary(file source.File) bool {
+	return slices.Contains(vocabularies, path.Base(file.Name)) || path.Ext(file.Name) == ".tiktoken"
+}
+
+func isOfTokenizer(file source.File) bool {
+	return isVocabulary(file) || slices.Contains(tokenizerSettings, path.Base(file.Name))
+}
+
+// carryFiles adds the tokenizer and generation files that came with the model, the code that its configs
+// call for, and any others that are named. Of two files with one name the earlier source's wins.
+// It reports whether a tokenizer is among them.
+//
+// A tokenizer's files override each other, so all come from the first source that has a vocabulary.
+func (f *folder) carryFiles(also ...string) (hasTokenizer bool, err error) {
+	owner := slices.IndexFunc(f.Sources, func(c *checkpoint.Checkpoint) bool {
+		return slices.ContainsFunc(c.Files, func(file source.File) bool { return isVocabulary(file) && !f.replaces(file) })
+	})
+	var names, taken, passedOver []string
+	for i, c := range f.Sources {
+		code, err := ownModules(c)
+		if err != nil {
+			return false, err
+		}
+		for _, file := range c.Files {
+			name := path.Base(file.Name)
+			wanted := isOfTokenizer(file) || slices.Contains(otherSettings, name) || slices.Contains(also, name) ||
+				slices.ContainsFunc(code, named(file.Name))
+			switch {
+			case !wanted || f.replaces(file):
+				continue
+			case isOfTokenizer(file) && owner >= 0 && i != owner:
+				passedOver = append(passedOver, file.Name)
+				continue
+			case slices.Contains(names, name):
+				continue
+			case isOfTokenizer(file):
+				taken = append(taken, file.Name)
+			}
+			if file, err = tree.NormalizeJSON(file); err != nil {
+				return false, err
+			}
+			file.Name = name
+			f.extras, names = append(f.extras, file), append(names, name)
+		}
+	}
+	if len(names) > 0 {
+		f.Changes = append(f.Changes, model.Change{Kind: model.Kept, Subject: "accompanying files", Text: "Carried over: " + human.List(names, 12) + "."})
+	}
+	if len(f.Sources) > 1 && owner >= 0 {
+		text := "The whole tokenizer is from one source: " + human.List(taken, 8) + "."
+		if len(passedOver) > 0 {
+			text += " Not used: " + human.List(passedOver, 8) + "."
+		}
+		f.Changes = append(f.Changes, model.Change{Kind: model.Kept, Subject: "the tokenizer", Text: text})
+	}
+	return owner >= 0, nil
+}
+
+var (
+	noTokenizer = diag.Diagnostic{
+		Severity: diag.Info, Code: "no-tokenizer",
+		Message: "No tokenizer files came with the checkpoint, so a tokenizer is still needed.",
+		Fix:     "Add the files of the tokenizer that it was trained with, or load that tokenizer by name.",
+	}
+	customCode = diag.Diagnostic{
+		Severity: diag.Warning, Code: "custom-code", Basis: diag.NotChecked,
+		Message: "The model comes with Python code of its own, which is carried over unexamined.",
+		Fix:     "Loading it with trust_remote_code=True runs that code, so read it first.",
+	}
+	missingCode = diag.Diagnostic{
+		Severity: diag.Warning, Code: "missing-code", Path: hf.ConfigName, Basis: diag.NotChecked,
+		Message: "Its auto_map names Python code, and none came with the checkpoint.",
+		Fix:     "Add the model's .py files, unless transformers knows this model or fetches them from another repository.",
+	}
+	sentenceModules = diag.Diagnostic{
+		Severity: diag.Warning, Code: "sentence-modules", Path: "modules.json", Basis: diag.Heuristic,
+		Message: "This is a sentence-transformers model, and only its transformer is written. " +
+			"Its pooling and later steps are not carried over.",
+		Fix: "To get the same embeddings, put the new weights into a copy of the original folder.",
+	}
+)
+
+// carry adds the files that the model is loaded with, and says what is still missing.
+func (f *folder) carry() error {
+	also := []string{f.loader.needs}
+	if f.text != nil {
+		also = append(also, f.text.unread)
+	}
+	hasTokenizer, err := f.carryFiles(also...)
+	if err != nil {
+		return err
+	}
+	if err := f.checkCarried(); err != nil {
+		return err
+	}
+	if f.text != nil {
+		f.extras = append(f.extras, f.text.written...)
+	} else if !hasTokenizer && f.Config.Node.Get("vocab_size").IsSet() {
+		f.Note(noTokenizer)
+	}
+	if slices.ContainsFunc(f.extras, func(file source.File) bool { return path.Ext(file.Name) == ".py" }) {
+		f.Note(customCode)
+	} else if f.Config.Node.Get("auto_map").Len() > 0 {
+		f.Note(missingCode)
+	}
+	f.noteLeftBehind()
+	return nil
+}
+
+func (f *folder) noteLeftBehind() {
+	carried := map[string]bool{hf.ConfigName: true}
+	for _, file := range f.extras {
+		carried[path.Base(file.Name)] = true
+	}
+	if f.text != nil && f.text.found != nil {
+		carried[f.text.found.FileName()] = true // The plan says what was made from it.
+	}
+	var names []string
+	for _, file := range f.Base().Files {
+		if name := path.Base(file.Name); !carried[name] && !strings.HasPrefix(name, ".") {
+			names = append(names, name)
+		}
+	}
+	if len(names) > 0 {
+		left := model.Change{Kind: model.LeftOut, Subject: "other files", Text: "Not carried over: " + human.List(names, 12) + "."}
+		f.Changes = append(f.Changes, left)
+	}
+	if slices.Contains(names, sentenceModules.Path) {
+		f.Note(sentenceModules)
+	}
+}
+
+// checkCarried reads the carried files as their loader would. It mends what is only spelling; damage is a fault.
+func (f *folder) checkCarried() error {
+	mended, findings, err := tokenizer.Check(f.extras, f.embeddingRows())
+	f.extras = mended
+	f.Note(findings...)
+	if err != nil {
+		f.Note(diag.FromError(diag.Error, "", err))
+	}
+	for _, file := range f.extras {
+		if path.Ext(file.Name) != ".json" || file.Name == tokenizer.JSONName || file.Name == "vocab.json" { // Those two have just been read.
+			continue
+		}
+		if _, err := tree.ReadJSON(file); diag.CodeOf(err) == "bad-json" {
+			f.Note(diag.FromError(diag.Error, file.Name, err))
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// embeddingRows returns those of the largest token embedding, in a model of any kind. The config stands in for one
+// whose name is not known. It is 0 if a tokenizer is made here, which was measured as it was read.
+func (f *folder) embeddingRows() int64 {
+	if f.text != nil && f.text.isMade {
+		return 0
+	}
+	rows := f.Config.VocabSize()
+	for _, t := range f.Tensors() {
+		module, isWeight := strings.CutSuffix(t.Name, ".weight")
+		if isWeight && len(t.Shape()) == 2 && hf.NamesEmbedding(module) {
+			rows = max(rows, t.Shape()[0])
+		}
+	}
+	return rows
+}

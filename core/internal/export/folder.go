@@ -1,0 +1,208 @@
+package export
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/internal/diag"
+	"depickle/internal/option"
+)
+
+// A folder is a model on its way to safetensors files and all that their loader needs beside them.
+type folder struct {
+	*model.Model
+	options option.Options
+	loader  loader
+	fit     *hf.FitResult
+	extras  []source.File
+	text    *textPlan // nil unless it is a language model whose tokenizer we would read
+}
+
+// planTransformers is the format that refuses whatever is known not to load there.
+func planTransformers(ctx context.Context, m *model.Model, o option.Options) (*Plan, error) {
+	if !m.Config.HasOwnCode() && m.Unresolved != nil {
+		return nil, m.Unresolved
+	}
+	if err := cmp.Or(m.Fit().Refusal(), loaderOf(m).refuseUnlessTransformers()); err != nil {
+		return nil, err
+	}
+	return planFolder(ctx, m, o)
+}
+
+// planFolder is the default format: safetensors, for the library that the model is of.
+func planFolder(_ context.Context, m *model.Model, o option.Options) (*Plan, error) {
+	f := &folder{Model: m, options: o, loader: loaderOf(m)}
+	f.fit = f.judge(m.Config, m.Tensors())
+	f.Note(f.fit.Findings()...)
+	checks := slices.Concat(checksOf(m), f.settleRepeats(), []WrittenCheck{f.checkFit})
+	for _, step := range []func() error{f.planText, f.carry, f.respellTokenizer, f.addConfig} {
+		if err := step(); err != nil {
+			return nil, err
+		}
+	}
+	if f.loader.oneFileOnly && o.MaxShardSize > 0 {
+		f.options.MaxShardSize = 0
+		f.Note(diag.Infof("unused-option", "", "The shard size is not used, because PEFT reads an adapter from one file only."))
+	}
+	p, err := New(Recipe{
+		Title: f.title(), FileName: f.loader.fileName, Params: f.Params, Metadata: f.Metadata, Extras: f.extras,
+		Changes: f.Changes, SourceBytes: f.SourceBytes, Snippet: f.snippet(), Checks: checks,
+	}, f.options)
+	if err != nil {
+		return nil, err
+	}
+	p.Fit = &f.fit.Fit
+	if at := slices.IndexFunc(p.extras, named(hf.ConfigName)); at >= 0 {
+		text := make([]byte, p.extras[at].Size)
+		err = p.extras[at].Fill(text, 0)
+		p.Config = string(text)
+	}
+	return p, err
+}
+
+func named(name string) func(source.File) bool {
+	return func(file source.File) bool { return file.Name == name }
+}
+
+func (f *folder) title() string {
+	dtype := tensor.DType(f.options.DType)
+	isCast := func(t tensor.Named) bool { return t.DType().IsFloat() && t.DType() != dtype }
+	switch {
+	case f.Title != "":
+		return f.Title
+	case dtype != "" && slices.ContainsFunc(f.Tensors(), isCast):
+		return "A safetensors file of the weights, cast to " + dtype.Torch()
+	}
+	return "A safetensors file of the weights, unchanged"
+}
+
+func (f *folder) judge(config hf.Config, tensors []tensor.Named) *hf.FitResult {
+	if f.loader == peft {
+		return hf.OfAdapter()
+	}
+	return f.FitOf(config, tensors)
+}
+
+// settleRepeats leaves out the tied head of a converted model, as transformers would. Any other keeps all its names.
+func (f *folder) settleRepeats() []WrittenCheck {
+	at := slices.IndexFunc(f.Params, func(p model.Param) bool { return f.Tie != nil && p.Name == f.Tie.Head })
+	if !f.Converted || at < 0 {
+		var repeats []tensor.Named
+		tensors := f.Tensors()
+		for i, original := range tensor.Originals(tensors) {
+			if original != i {
+				repeats = append(repeats, tensors[i])
+			}
+		}
+		f.Change(model.Added, "copies of tied tensors", "Tied tensors are each written in full, because safetensors cannot share bytes.", repeats)
+		return nil
+	}
+	how := "was compared byte for byte with"
+	left := model.NewChange(model.LeftOut, "the tied head",
+		"The head looks like a copy of the embedding, so it is written once. The conversion confirms that byte for byte.", f.Tensors()[at:at+1])
+	if !f.HasSeparateHead() {
+		how, left.Text, left.Bytes = "is the same storage as", "The head is the embedding's own storage, so it is written once.", 0
+	}
+	f.Params, f.Changes = slices.Delete(f.Params, at, at+1), append(f.Changes, left)
+	// Had the head differed, Write would have taken the untied model's plan.
+	held := model.Check{Title: "The tie holds", Detail: f.Tie.Head + ", which was left out, " + how + " " + f.Tie.Embedding + "."}
+	return []WrittenCheck{func(context.Context, *Written) (model.Check, error) { return held, nil }}
+}
+
+// addConfig writes config.json. One that needs no change keeps its bytes.
+func (f *folder) addConfig() (err error) {
+	if !f.Config.Exists() {
+		return nil
+	}
+	config := fitConfig(f.Config.Node, tensor.DType(f.options.DType))
+	file, _ := f.Base().File(hf.ConfigName)
+	if given, _ := f.Base().Config(); given.Node == config {
+		file, err = tree.NormalizeJSON(file)
+	} else {
+		var data []byte
+		data, err = tree.WriteJSON(config)
+		file = source.Bytes(hf.ConfigName, data)
+	}
+	file.Name = hf.ConfigName
+	f.extras = slices.Insert(f.extras, 0, file)
+	return err
+}
+
+// checkFit judges the fit again, from nothing but the stored config and headers.
+func (f *folder) checkFit(_ context.Context, written *Written) (check model.Check, err error) {
+	var config tree.Node
+	if file, stored := written.Files[hf.ConfigName]; stored {
+		if config, err = tree.ReadJSON(file); err != nil {
+			return check, err
+		}
+	}
+	var tensors []tensor.Named
+	for name, t := range written.Tensors {
+		tensors = append(tensors, tensor.Named{Name: name, Tensor: t})
+	}
+	fit := f.judge(hf.NewConfig(config), tensors)
+	if fit.Verdict != f.fit.Verdict {
+		return check, Failure("the plan's fit was %s, and that of the written files is %s", f.fit.Verdict, fit.Verdict)
+	}
+	if fit.IsWhole() {
+		check.Title = "Fits " + fit.Class
+		check.Detail = "The stored names and shapes are those that it expects for the config.json that was written."
+	}
+	return check, nil
+}
+
+// fitConfig returns a config that describes the output. It drops the setting that would
+// send transformers to the source's file of weights.
+func fitConfig(config tree.Node, dtype tensor.DType) tree.Node {
+	if config.Kind() != tree.Dict {
+		return config
+	}
+	if config.Get("transformers_weights").Exists() {
+		fitted := tree.NewDict()
+		for key, value := range config.Children() {
+			if key.String() != "transformers_weights" {
+				fitted.Put(key, value)
+			}
+		}
+		config = tree.Of(fitted)
+	}
+	if dtype == "" {
+		return config
+	}
+	return withDType(config, dtype)
+}
+
+// withDType sets the dtype that the tensors are cast to. Only a config of transformers
+// gains the key: other libraries pass theirs to a constructor that may not know it.
+func withDType(config tree.Node, dtype tensor.DType) tree.Node {
+	updated := replaceDType(config, dtype, 0, map[tree.Node]bool{})
+	if config.Get("model_type").Exists() && !config.Get("torch_dtype").Exists() {
+		updated.Put("dtype", dtype.Torch())
+	}
+	return tree.Of(updated)
+}
+
+// replaceDType goes into the configs of a model's parts. One that came from a pickle may contain itself.
+func replaceDType(config tree.Node, dtype tensor.DType, depth int, seen map[tree.Node]bool) *tree.Container {
+	const deepest = 8
+	updated := tree.NewDict()
+	seen[config] = true
+	for key, value := range config.Children() {
+		name := key.String()
+		isPart := value.Get("model_type").Exists() || slices.Contains([]string{"text_config", "vision_config", "audio_config"}, name)
+		switch {
+		case name == "dtype" || name == "torch_dtype": // transformers 5 and 4
+			value = tree.Of(dtype.Torch())
+		case isPart && value.Kind() == tree.Dict && depth < deepest && !seen[value]:
+			value = tree.Of(replaceDType(value, dtype, depth+1, seen))
+		}
+		updated.Put(key, value)
+	}
+	return updated
+}

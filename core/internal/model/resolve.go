@@ -1,0 +1,352 @@
+package model
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
+	"depickle/core/internal/tree"
+	"depickle/core/source"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+	"depickle/internal/option"
+)
+
+// Resolve returns a checkpoint's model in the form that transformers loads, as far as the files and the options say
+// what it is. Anything else stays as it is stored. It reads headers, and at most the start of a few tensors.
+func Resolve(ctx context.Context, c *checkpoint.Checkpoint, o option.Options) (*Model, error) {
+	stored, err := Stored(c, o)
+	if err != nil {
+		return nil, err
+	}
+	return stored.Resolve(ctx, o)
+}
+
+// Resolve is the second half of [Resolve], for a model that is still as it was stored.
+func (m *Model) Resolve(ctx context.Context, o option.Options) (*Model, error) {
+	m = m.Clone()
+	m.findConfigInPickle()
+	if inner := m.inside(); inner != nil {
+		// Without a config to load it with, the prefix may be what the user's own module needs.
+		resolved, err := inner.resolve(ctx, o)
+		if err != nil || resolved.Unresolved == nil || o.To != "" || m.Config.Exists() {
+			return resolved, err
+		}
+	}
+	return m.resolve(ctx, o)
+}
+
+func (m *Model) resolve(ctx context.Context, o option.Options) (*Model, error) {
+	stored := m.stateDict()
+	layout, lookAlike := stored.recognise()
+	m.noteUnusedAnswers(layout, o)
+	switch {
+	case len(m.lost) > 0: // A layout would take a lost bias for one that the model never had.
+	case layout != nil:
+		return m.convert(ctx, layout, stored.weights.Tensors, o)
+	case lookAlike != nil && !m.Fit().IsWhole():
+		m.Unresolved = lookAlike
+	}
+	return m, m.findTie(ctx)
+}
+
+// A Layout is a state dict whose names are those that some trainer gives a known family.
+type Layout interface {
+	// Kind names the family and the trainer: "GPT-2 (nanoGPT)".
+	Kind() string
+	// IsGPT2 tells the layout that is converted or refused from those that may stay as they are.
+	IsGPT2() bool
+	// Parameters counts tied tensors once.
+	Parameters() int64
+	// Model returns no more than the config, the parameters and what is to be said of them. It refuses what is incomplete
+	// or contradicts itself. If questions are open they are its Unresolved, and the config has gaps.
+	Model(ctx context.Context, answers option.Options) (*Model, error)
+}
+
+// A stateDict is what a layout is recognised in.
+type stateDict struct {
+	checkpoint *checkpoint.Checkpoint
+	weights    *checkpoint.Weights
+	given      tree.Node // config.json, if there is one
+}
+
+// A recogniser returns the layout that a state dict is in. If it only resembles one, the error says so.
+type recogniser func(stateDict) (Layout, error)
+
+var recognisers = []recogniser{recogniseGPT2, recogniseLlama}
+
+// Layout returns that of the parameters, from the headers alone. If they have none but resemble one,
+// lookAlike says what stands in the way.
+func (m *Model) Layout() (layout Layout, lookAlike error) { return m.stateDict().recognise() }
+
+func (m *Model) stateDict() stateDict {
+	weights := *m.Weights
+	weights.Tensors = m.Tensors()
+	return stateDict{checkpoint: m.Base(), weights: &weights, given: m.Config.Node}
+}
+
+func (s stateDict) recognise() (layout Layout, lookAlike error) {
+	for _, recognise := range recognisers {
+		if layout, lookAlike = recognise(s); layout != nil || lookAlike != nil {
+			break
+		}
+	}
+	return layout, lookAlike
+}
+
+// IsLookAlike tells the Unresolved of weights that only resemble a known model from an open question or a fault.
+func IsLookAlike(unresolved error) bool {
+	return slices.Contains([]string{"not-gpt2", "gpt2-inside", "not-llama"}, diag.CodeOf(unresolved))
+}
+
+// misfits are the codes with which a layout refuses weights that are no whole model.
+var misfits = []string{"missing-tensor", "wrong-shape", "config-mismatch", "missing-rank"}
+
+// misfitf returns such a refusal.
+func misfitf(code, otherFix, format string, args ...any) error {
+	return diag.Errorf(code, strings.TrimSpace(otherFix+" If that is as it should be, use it with the code that trained it."), format, args...)
+}
+
+// convert gives the model the names, the layout and the config of transformers.
+func (m *Model) convert(ctx context.Context, layout Layout, stored []tensor.Named, answers option.Options) (*Model, error) {
+	converted, err := layout.Model(ctx, answers)
+	if err != nil {
+		fault := diag.FromError(diag.Warning, "", err)
+		if !slices.Contains(misfits, fault.Code) || fault.Question != nil { // An answer may be what is wrong.
+			return nil, err
+		}
+		m.Unresolved = err
+		if m.misfit = hf.CheckFit(m.Config.Node, m.Tensors()); m.misfit.Verdict != diag.DoesNotFit || m.Config.ModelType() != gpt2Type {
+			m.misfit = hf.Faulty(fault.Message)
+		}
+		return m, nil
+	}
+	if m.Unresolved = converted.Unresolved; m.Unresolved != nil {
+		return m, nil
+	}
+	// A layout sees only values. Those that are computed keep their own check.
+	origins := map[*tensor.Tensor]Param{}
+	for i, t := range stored {
+		origins[t.Tensor] = m.Params[i]
+	}
+	for i, p := range converted.Params {
+		if origin, found := origins[p.Source]; found {
+			origin.Name = p.Name
+			converted.Params[i] = origin.Then(p.Transform)
+		}
+	}
+	m.Title, m.Config, m.Params, m.Tie = converted.Title, converted.Config, converted.Params, converted.Tie
+	m.Converted, m.derived = true, converted.derived
+	m.Metadata = map[string]string{"model_name": m.name()}
+	m.Changes, m.Checks = append(m.Changes, converted.Changes...), append(m.Checks, converted.Checks...)
+	m.Note(converted.Findings...)
+	return m, nil
+}
+
+func (m *Model) name() string {
+	if main := m.Base().Main; main != nil && len(main.Files) == 1 {
+		if stem := strings.TrimSuffix(main.Name, path.Ext(main.Name)); stem != "" {
+			return strings.ToValidUTF8(stem, "\uFFFD")
+		}
+	}
+	return m.Config.ModelType()
+}
+
+// noteUnusedAnswers names the settings that were given for a model that has no place for them.
+func (m *Model) noteUnusedAnswers(layout Layout, o option.Options) {
+	isGPT2, isLlama := layout != nil && layout.IsGPT2(), layout != nil && !layout.IsGPT2()
+	for _, answer := range []struct {
+		unused  bool
+		message string
+	}{
+		{!isLlama && (o.RopeTheta != 0 || o.RopeFactor != 0 || o.NormEps != 0), "The rotary settings and the epsilon are not used, because this is no Llama in a trainer's layout."},
+		{!isGPT2 && o.Activation != "", "The activation is not used, because this is no GPT-2."},
+		{layout == nil && o.NHead != 0, "The head count is not used, because this is no GPT-2 or Llama in a trainer's layout."},
+	} {
+		if answer.unused {
+			m.Note(diag.Infof("unused-option", "", "%s", answer.message))
+		}
+	}
+}
+
+const ownNamesTitle = "A safetensors file of the weights, under the model's own names"
+
+
+// inside returns the one model that a wrapper, such as a LightningModule, holds as an attribute, or nil.
+func (m *Model) inside() *Model {
+	s := m.stateDict()
+	prefix := s.innerPrefix()
+	if prefix == "" {
+		return nil
+	}
+	inner := m.Clone()
+	_, outside := hf.Below(prefix, s.weights.Tensors)
+	inner.Params = slices.DeleteFunc(inner.Params, func(p Param) bool { return !strings.HasPrefix(p.Name, prefix) })
+	renamed := inner.rename(func(name string) string { return name[len(prefix):] })
+	inner.Title, inner.Weights = ownNamesTitle, s.below(prefix).weights
+	inner.Change(Renamed, "prefix", fmt.Sprintf("The prefix %q of the module that trained it is removed.", human.Clip(prefix, 200)), renamed)
+	inner.Change(LeftOut, "the wrapper's tensors", "Other tensors belong to the module around the model.", outside)
+	if len(outside) > 0 {
+		inner.Note(diag.Warnf("outside-the-model", "If one of them is a head that you trained, export the weights as they are too (--plain).",
+			"These lie beside the model in the module that trained it, and are left out: %s.", human.List(namesOf(outside), 4)).Ask(option.Plain))
+	}
+	return inner
+}
+
+// innerPrefix is empty unless exactly one model lies below a prefix.
+func (s stateDict) innerPrefix() string {
+	if layout, _ := s.recognise(); layout != nil || hf.CheckFit(s.given, s.weights.Tensors).IsWhole() {
+		return ""
+	}
+	prefixes := hf.Prefixes(s.given, s.weights.Tensors)
+	if len(prefixes) == 0 {
+		prefixes = s.layoutPrefixes()
+	}
+	if len(prefixes) != 1 {
+		return ""
+	}
+	return prefixes[0]
+}
+
+func (s stateDict) below(prefix string) stateDict {
+	inner := *s.weights
+	inner.Prefix, inner.Tensors = inner.Prefix+prefix, nil
+	for _, t := range s.weights.Tensors {
+		if name, ok := strings.CutPrefix(t.Name, prefix); ok {
+			inner.Tensors = append(inner.Tensors, tensor.Named{Name: name, Tensor: t.Tensor})
+		}
+	}
+	s.weights = &inner
+	return s
+}
+
+// layoutPrefixes lists the outermost prefixes below which the names are in a trainer's layout.
+func (s stateDict) layoutPrefixes() (found []string) {
+	const deepest, mostTries = 3, 32 // Each try is a pass over all names.
+	tried := map[string]bool{}
+	for depth := 1; depth <= deepest; depth++ {
+		for _, t := range s.weights.Tensors {
+			if len(tried) == mostTries {
+				return found
+			}
+			steps := strings.SplitAfterN(t.Name, ".", depth+1)
+			if len(steps) <= depth {
+				continue
+			}
+			prefix := strings.Join(steps[:depth], "")
+			isWithinFound := slices.ContainsFunc(found, func(outer string) bool { return strings.HasPrefix(prefix, outer) })
+			// What lies beside a body, such as its head, belongs to the same model.
+			if tried[prefix] || isWithinFound || steps[depth-1] == hf.GPT2.Prefix {
+				continue
+			}
+			tried[prefix] = true
+			if layout, _ := s.below(prefix).recognise(); layout != nil {
+				found = append(found, prefix)
+			}
+		}
+	}
+	return found
+}
+
+// configClass finds the model type in the class of a pickled config, whose own attributes lack it.
+var configClass = regexp.MustCompile(`^transformers\.(?:models\.\w+\.)?configuration_(\w+)\.\w+Config$`)
+
+// findConfigInPickle takes a config of transformers that was saved beside the weights, if they prove to be its model.
+func (m *Model) findConfigInPickle() {
+	if m.Config.Exists() {
+		return
+	}
+	s := m.stateDict()
+	if layout, _ := s.recognise(); layout != nil {
+		return // A layout knows where its trainer keeps the settings.
+	}
+	root := m.Base().Root()
+	for _, holder := range []tree.Node{s.module(), root, root.Get("hyper_parameters")} {
+		for _, key := range []string{"config", "hf_config", "model_config"} {
+			s.given = asConfig(holder.Get(key))
+			if s.given.Exists() && (hf.CheckFit(s.given, s.weights.Tensors).IsWhole() || len(hf.Prefixes(s.given, s.weights.Tensors)) == 1) {
+				m.Config = hf.NewConfig(s.given)
+				m.Changes = append(m.Changes, Change{Kind: Added, Subject: hf.ConfigName,
+					Text: fmt.Sprintf("config.json is written from the %q that the checkpoint holds.", key)})
+				return
+			}
+		}
+	}
+}
+
+// module returns the node that holds the weights.
+func (s stateDict) module() tree.Node {
+	return s.checkpoint.Root().Get(strings.FieldsFunc(s.weights.Path+"."+s.weights.Prefix, func(r rune) bool { return r == '.' })...)
+}
+
+// asConfig returns a pickled value as config.json would hold it. It is absent unless that is a config of transformers.
+func asConfig(value tree.Node) tree.Node {
+	class := configClass.FindStringSubmatch(value.Class())
+	if class == nil && value.Get("model_type").Kind() != tree.Text {
+		return tree.Node{}
+	}
+	config := tree.NewDict()
+	if class != nil {
+		config.Put("model_type", class[1])
+	}
+	for key, setting := range value.Children() {
+		name := key.String()
+		if (name == "dtype" || name == "torch_dtype") && setting.IsSet() {
+			setting = tree.Of(strings.TrimPrefix(setting.String(), "torch."))
+		}
+		if !strings.HasPrefix(name, "_") {
+			config.Put(name, setting)
+		}
+	}
+	return AsJSON(tree.Of(config))
+}
+
+// AsJSON returns settings as they would be read from their file: a tuple is a list, and no value holds itself.
+// It is absent if they are too large for one.
+func AsJSON(settings tree.Node) tree.Node {
+	text, _ := tree.WriteJSON(settings)
+	read, _ := tree.ReadJSON(source.Bytes(hf.ConfigName, text))
+	return read
+}
+
+// LayoutOf is [Model.Layout] for these weights of a checkpoint. It is nil if they have none.
+func LayoutOf(c *checkpoint.Checkpoint, weights *checkpoint.Weights) Layout {
+	config, _ := c.Config() // The jobs that need it say if it is damaged.
+	layout, _ := stateDict{checkpoint: c, weights: weights, given: config.Node}.recognise()
+	return layout
+}
+
+// Inside returns the weights of the one model that a wrapper holds as an attribute, and the wrapper's other tensors.
+// Without exactly one it returns the weights as they are.
+func Inside(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (_ *checkpoint.Weights, outside []tensor.Named) {
+	config, _ := c.Config()
+	s := stateDict{checkpoint: c, weights: weights, given: config.Node}
+	prefix := s.innerPrefix()
+	_, outside = hf.Below(prefix, weights.Tensors)
+	return s.below(prefix).weights, outside
+}
+
+// StoredFit judges a model that is still as it was stored. Without a config of transformers, it goes by what the model converts to.
+func (m *Model) StoredFit(ctx context.Context) *hf.FitResult {
+	if m.Config.ModelType() != "" {
+		return m.Fit()
+	}
+	resolved, err := m.Resolve(ctx, option.Options{})
+	if err == nil && resolved.misfit == nil && !IsLookAlike(resolved.Unresolved) {
+		err = resolved.Unresolved
+	}
+	if err != nil {
+		return hf.NotChecked("", diag.FromError(diag.Info, "", err).Message)
+	}
+	fit := resolved.Fit()
+	if fit.IsWhole() && !fit.Derived {
+		fit.Summary = "In its trainer's layout it has all that " + fit.Class + " needs, and it can be converted to that."
+	}
+	return fit
+}

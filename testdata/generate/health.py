@@ -128,7 +128,7 @@ def other_optimizers(new: Family) -> None:
         optimizer = train(model, STEPS, regression_loss, make(model.parameters()))
         case.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": STEPS}, "ckpt.pt")
         expect(case, "The first layer's gradient is always zero.", ["ckpt.pt"], ["moments-zero", "no-second-moment", *["steps-not-compared"] * (kind == "Muon")],
-               verdict="PASS", optimizer=kind, per_param=[{"name": "0.weight", "fault": "zero"}, {"name": "1.weight"}])
+               verdict="WARN", optimizer=kind, per_param=[{"name": "0.weight", "fault": "zero"}, {"name": "1.weight"}])
 
     # bitsandbytes cannot step on a CPU, so this one is an imitation.
     case, model = new("eight-bit"), with_lora(llama())
@@ -183,7 +183,7 @@ def other_trainers(new: Family) -> None:
     model = with_lora(llama())
     model.base_model.model.lm_head.weight.data[0, 0] = math.nan
     folder, _ = run_trainer(case, model, 3, 2, 1)
-    expect(case, "Trainer logged NaN, which is not valid JSON.", [folder], ["history-non-finite", "moments-nan"], verdict="FAIL")
+    expect(case, "Trainer logged NaN, which is not valid JSON.", [folder], ["history-non-finite", "moments-nan", "weights-nan"], verdict="FAIL")
 
 
 def generate(new: Family) -> None:

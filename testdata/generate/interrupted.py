@@ -26,10 +26,11 @@ def amend(case: Case, **fields: Any) -> None:
 
 
 def damaged(case: Case, about: str, name: str, part: str, content: Any) -> None:
-    """The plans are those of a folder that lacks the file."""
+    """The plans are those of a folder that lacks the file, but that a full resume stops at it."""
     twinkle(case, about, without=(name,))
     content(case.path(f"checkpoint/{name}"))
-    amend(case, parts={part: "unreadable", "scaler": "missing"})
+    others = json.loads(case.path("expected.json").read_text())["resume"]
+    amend(case, parts={part: "unreadable", "scaler": "missing"}, resume=others | {"full": {"ok": False, "missing": [part]}})
 
 
 def cut_short(path: Path) -> None:
@@ -178,9 +179,9 @@ def single_files(new: Family) -> None:
     optimizer = train(model, 3, optimizer=torch.optim.AdamW([(n, p) for n, p in model.named_parameters() if p.requires_grad]))
     save_adapter(model, case.path("checkpoint"))
     case.save(optimizer.state_dict(), "checkpoint/optimizer.pt")
-    write_json(case.path("checkpoint/trainer_state.json"), {"global_step": 3})
+    write_json(case.path("checkpoint/trainer_state.json"), {"cur_step": 3, "gradient_accumulation_steps": 1, "consumed_train_samples": 12})
     case.expect("PEFT saves an adapter that is not called default in a folder of its name.", "resume", ["checkpoint"],
-                resume={"adapter": "tutor", "full": {"ok": True, "restores": core, "step": 3, "skip_samples": None}})
+                resume={"adapter": "tutor", "full": {"ok": True, "restores": core, "step": 3, "skip_samples": 12}})
 
 
 def generate(new: Family) -> None:

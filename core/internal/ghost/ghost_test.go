@@ -264,3 +264,54 @@ func TestCancelGivesNoVerdict(t *testing.T) {
 		t.Errorf("got %v, %v", r, err)
 	}
 }
+
+func TestWeightsAreJudgedWithAnyOptimizerOrNone(t *testing.T) {
+	sound := files(t, "damaged/trainer/checkpoint-4")
+	weights := slices.IndexFunc(sound, func(f source.File) bool { return strings.HasSuffix(f.Name, ".safetensors") })
+	data := fixture.Read(t, fixture.Path(t, "damaged/trainer/"+sound[weights].Name))
+	for value, bits := range map[string]string{"NaN": "\x00\x00\xc0\x7f", "Inf": "\x00\x00\x80\x7f"} {
+		ruined := slices.Clone(sound)
+		ruined[weights] = source.Bytes(sound[weights].Name, append(slices.Clone(data[:len(data)-4]), bits...))
+		for sway, given := range map[ghost.Verdict][]source.File{ghost.Pass: ruined, ghost.Skip: ruined[weights : weights+1]} {
+			r, findings := judge(t, given, ghost.Options{LayerRatio: 2})
+			if r.Verdict != ghost.Fail || *r.Score != 0 || r.Sway.Verdict != sway || message(findings, "weights-nan") == "" {
+				t.Errorf("%s: got %s and sway's %s, with %v", value, r.Verdict, r.Sway.Verdict, findings)
+			}
+		}
+	}
+}
+
+// pickled returns a torch file of a dict, whose keys and values are given as opcodes.
+func pickled(t *testing.T, name string, items ...string) source.File {
+	t.Helper()
+	return source.Bytes(name, fixture.TorchZip(t, "}("+strings.Join(items, "")+"u", nil))
+}
+
+func TestALossScaleOfZeroFails(t *testing.T) {
+	for scale, want := range map[string]ghost.Verdict{"K\x00": ghost.Fail, "K\x40": ghost.Pass} {
+		scaler := pickled(t, "checkpoint-4/scaler.pt", fixture.Text("scale"), scale, fixture.Text("growth_factor"), "K\x02")
+		if r, _ := judge(t, append(files(t, "damaged/trainer/checkpoint-4"), scaler), ghost.Options{LayerRatio: 2}); r.Verdict != want {
+			t.Errorf("a scale of %q: got %s: %s", scale, r.Verdict, r.Summary)
+		}
+	}
+}
+
+func TestSGDWithoutMomentumOrAStepPasses(t *testing.T) {
+	group := "](}(" + fixture.Text("dampening") + "K\x00" + fixture.Text("params") + "](K\x00eue"
+	r, _ := judge(t, []source.File{pickled(t, "optimizer.pt", fixture.Text("state"), "}", fixture.Text("param_groups"), group)}, ghost.Options{})
+	if r.Verdict != ghost.Pass || r.Sway.Verdict != ghost.Fail {
+		t.Errorf("got %+v and sway's %+v", r.Judgement, r.Sway)
+	}
+}
+
+func TestEvaluationSetsWithNames(t *testing.T) {
+	const state = `{"global_step": 20, "log_history": [{"step": 10, "eval_wiki_loss": 2}, {"step": 10, "eval_code_loss": 1, "eval_code_runtime": 9},
+		{"step": 20, "eval_wiki_loss": 3}]}`
+	r, _ := judge(t, append(files(t, "health/bare-optimizer/optimizer.pt"), source.Bytes("trainer_state.json", []byte(state))), ghost.Options{})
+	want := []ghost.EvalSet{
+		{Name: "wiki", Loss: []ghost.Point{{Step: 10, Value: 2}, {Step: 20, Value: 3}}}, {Name: "code", Loss: []ghost.Point{{Step: 10, Value: 1}}},
+	}
+	if diff := cmp.Diff(want, r.History.EvalSets); diff != "" || *r.Best != (ghost.Best{Metric: "validation loss on wiki", Value: 2}) {
+		t.Errorf("got the best %+v, and\n%s", r.Best, diff)
+	}
+}

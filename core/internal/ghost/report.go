@@ -1,9 +1,9 @@
-// Package ghost judges a training run from its optimizer state. It gives the
-// verdict of dlm-sway's gradient_ghost rule unchanged, and beside it findings of
-// its own, which see what that rule misses. docs/training-health.md has the rules.
+// Package ghost judges a training run by its weights and its optimizer state. Beside its own
+// verdict it gives that of dlm-sway's gradient_ghost rule unchanged. docs/training-health.md has the rules.
 package ghost
 
 import (
+	"fmt"
 	"math"
 
 	"depickle/internal/diag"
@@ -35,7 +35,7 @@ func (o Options) check() error {
 	return nil
 }
 
-// A Verdict is the outcome of sway's rule.
+// A Verdict sums up a run's health.
 type Verdict string
 
 // The verdicts. Skip means that there is nothing to judge, Error that the state is malformed.
@@ -47,20 +47,21 @@ const (
 	Error Verdict = "ERROR"
 )
 
-// A Report says how healthy a run's optimizer state is. Show Summary and the
-// job's findings first, then the verdict, labelled as sway's rule.
+// A Report says how healthy a run is.
 type Report struct {
 	Summary   string `json:"summary"`             // our own conclusion, in a sentence or two
 	Source    string `json:"source,omitempty"`    // the file that holds the state
 	Layout    string `json:"layout,omitempty"`    // who wrote it: "dlm", "Hugging Face Trainer", ...
 	Optimizer string `json:"optimizer,omitempty"` // "Adam", "SGD", "8-bit", ...
 
-	Verdict       Verdict  `json:"verdict"`
-	Score         *float64 `json:"score"`  // nil for Skip and Error
-	Reason        string   `json:"reason"` // why sway's rule gives the verdict
-	Thresholds    Options  `json:"thresholds"`
-	FlaggedLayers []int    `json:"flagged_layers"`
-	Evidence      Evidence `json:"evidence"`
+	Judgement
+	// Fault is what proves that the run went wrong, such as "NaN or Inf in the weights". It is empty if nothing does.
+	Fault string `json:"fault,omitempty"`
+
+	Sway          Judgement `json:"sway"` // by sway's rule alone, which the next three belong to
+	Thresholds    Options   `json:"thresholds"`
+	FlaggedLayers []int     `json:"flagged_layers"`
+	Evidence      Evidence  `json:"evidence"`
 
 	Snapshot
 	Best     *Best   `json:"best,omitempty"` // nil when the run recorded no evaluation
@@ -71,6 +72,17 @@ type Report struct {
 	Bars    *Bars    `json:"bars,omitempty"`
 	HeatMap *HeatMap `json:"heat_map,omitempty"`
 	History *History `json:"history,omitempty"`
+}
+
+// A Judgement is a verdict with its grounds.
+type Judgement struct {
+	Verdict Verdict  `json:"verdict"`
+	Score   *float64 `json:"score"` // nil for Skip and Error
+	Reason  string   `json:"reason"`
+}
+
+func judgement(verdict Verdict, score float64, format string, args ...any) Judgement {
+	return Judgement{verdict, &score, fmt.Sprintf(format, args...)}
 }
 
 // A Snapshot holds what the trainer recorded. As in sway, a number that it left
@@ -162,6 +174,14 @@ type History struct {
 	Loss         []Point `json:"loss"`
 	EvalLoss     []Point `json:"eval_loss"`
 	LearningRate []Point `json:"learning_rate"`
+	// EvalSets are the losses of evaluation sets that have names, such as eval_wiki_loss.
+	EvalSets []EvalSet `json:"eval_sets,omitempty"`
+}
+
+// An EvalSet is the curve of one named evaluation set.
+type EvalSet struct {
+	Name string  `json:"name"`
+	Loss []Point `json:"loss"`
 }
 
 // A Point is one logged value. It is NaN where the run logged NaN or Inf. In a curve of

@@ -97,7 +97,8 @@ func flagged(layers []Layer) []int {
 	return numbers
 }
 
-func (r *Report) applySway(params []*param, owners []int) {
+// applySway fills in the evidence, and returns the rule's verdict on a run that needs so many steps.
+func (r *Report) applySway(params []*param, owners []int, minSteps int64) Judgement {
 	e := &r.Evidence
 	e.Layers = len(slices.Compact(slices.Clone(owners)))
 	if e.Layers > 0 {
@@ -105,22 +106,20 @@ func (r *Report) applySway(params []*param, owners []int) {
 	}
 	e.NonFinite = len(lists.Where(params, func(p *param) bool { return !p.finite() }))
 	switch {
-	case r.GlobalStep < r.Thresholds.MinSteps && slices.Contains(r.Absent, "global_step"):
-		r.decide(Fail, 0, "No step count is recorded, which counts as 0 and is below the minimum of %s.", human.Int(r.Thresholds.MinSteps))
-	case r.GlobalStep < r.Thresholds.MinSteps:
-		r.decide(Fail, 0, "The run has taken %s, below the minimum of %s.", human.Count(r.GlobalStep, "step"), human.Int(r.Thresholds.MinSteps))
+	case r.GlobalStep < minSteps && slices.Contains(r.Absent, "global_step"):
+		return judgement(Fail, 0, "No step count is recorded, which counts as 0 and is below the minimum of %s.", human.Int(minSteps))
+	case r.GlobalStep < minSteps:
+		return judgement(Fail, 0, "The run has taken %s, below the minimum of %s.", human.Count(r.GlobalStep, "step"), human.Int(minSteps))
 	case e.NonFinite == len(params):
-		r.decide(Fail, 0, "No parameter has a finite mean of exp_avg_sq.")
-	default:
-		r.judgeLayers(compareLayers(params, swayLayerOf(owners), r.Thresholds.LayerRatio))
+		return judgement(Fail, 0, "No parameter has a finite mean of exp_avg_sq.")
 	}
+	return r.judgeLayers(compareLayers(params, swayLayerOf(owners), r.Thresholds.LayerRatio))
 }
 
-func (r *Report) judgeLayers(layers []Layer, threshold float64) {
+func (r *Report) judgeLayers(layers []Layer, threshold float64) Judgement {
 	e := &r.Evidence
 	if math.IsNaN(threshold) {
-		r.decide(Pass, 0.9, "The run has enough steps. No layers could be compared, and the rule passes that.")
-		return
+		return judgement(Pass, 0.9, "No layers could be compared, and the rule passes that.")
 	}
 	r.FlaggedLayers = flagged(layers)
 	e.FlaggedFraction = float64(len(r.FlaggedLayers)) / float64(e.Layers)
@@ -131,14 +130,10 @@ func (r *Report) judgeLayers(layers []Layer, threshold float64) {
 	const tally = "Layers above %g× the lowest layer's mean exp_avg_sq: %d of %d (%.3g%%), %s the limit of %.3g%%."
 	switch t, count := r.Thresholds, len(r.FlaggedLayers); {
 	case count == 0:
-		r.decide(Pass, 0.9, "The run has enough steps, and no layer is above %g× the lowest layer's mean exp_avg_sq.", t.LayerRatio)
+		return judgement(Pass, 0.9, "No layer is above %g× the lowest layer's mean exp_avg_sq.", t.LayerRatio)
 	case e.FlaggedFraction > t.LayerFraction:
-		r.decide(Fail, 0.3, tally, t.LayerRatio, count, e.Layers, 100*e.FlaggedFraction, "over", 100*t.LayerFraction)
+		return judgement(Fail, 0.3, tally, t.LayerRatio, count, e.Layers, 100*e.FlaggedFraction, "over", 100*t.LayerFraction)
 	default:
-		r.decide(Warn, 0.7, tally, t.LayerRatio, count, e.Layers, 100*e.FlaggedFraction, "within", 100*t.LayerFraction)
+		return judgement(Warn, 0.7, tally, t.LayerRatio, count, e.Layers, 100*e.FlaggedFraction, "within", 100*t.LayerFraction)
 	}
-}
-
-func (r *Report) decide(verdict Verdict, score float64, format string, args ...any) {
-	r.Verdict, r.Score, r.Reason = verdict, &score, fmt.Sprintf(format, args...)
 }

@@ -2,12 +2,10 @@ package resume
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
-	"depickle/core/checkpoint"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
 	"depickle/core/internal/tree"
@@ -21,15 +19,23 @@ var consequences = map[PartName]string{
 	Progress:  "No progress: the step and the place in the data are lost.",
 	Optimizer: "No optimizer: its moments start from zero, so the loss may jump.",
 	Scheduler: "No scheduler: the learning-rate schedule restarts, warm-up included.",
-	Scaler:    "No scaler: the loss scale restarts. That matters only in float16.",
+	Scaler:    "No scaler: the loss scale restarts, and the first updates may be skipped.",
 	RNG:       "No RNG state: dropout and shuffling differ from those of an unbroken run.",
 }
 
+// openParts reads every tensor of every part.
 func (p *planner) openParts(ctx context.Context) {
-	run, weights := p.run, p.openWeights()
+	run := p.run
+	var weights train.Saved
+	weights, p.weights = run.Weights(p.checkpoint)
+	if run.Trainer == train.HuggingFace && weights.Usable() { // Trainer reads the config before the weights.
+		_, weights.Err = p.checkpoint.JSON("config.json")
+	}
+	if run.Trainer == train.Twinkle && run.Progress.Usable() {
+		run.Progress.Err = twinkleProgress(run.Progress.Node())
+	}
 	saved := []*train.Saved{&weights, &run.Progress.Saved, &run.Optimizer, &run.Scheduler, &run.Scaler, &run.RNG}
 	contents := make([][]tensor.Named, len(saved))
-	var total int64
 	for i, s := range saved {
 		switch {
 		case !s.Usable() || allParts[i] == Progress:
@@ -38,47 +44,19 @@ func (p *planner) openParts(ctx context.Context) {
 		default:
 			contents[i], s.Err = tensorsIn(*s, allParts[i])
 		}
-		for _, t := range contents[i] {
-			total += t.Size()
-		}
 	}
-	tensor.StartStage(ctx, "Checking each part", total)
+	tensor.StartStage(ctx, "Checking each part", train.Size(slices.Concat(contents...)))
 	for i, s := range saved {
-		tensors, err := readThrough(ctx, contents[i])
+		diverged, err := train.Scan(ctx, contents[i])
 		if err != nil {
 			s.Err = fmt.Errorf("%s: %w", s.Source, err)
-			continue
 		}
-		p.checkFinite(allParts[i], s.Source, tensors)
-	}
-	if run.Optimizer.Usable() {
-		run.Optimizer.Err = p.readOptimizer(ctx)
-	}
-	for i, s := range saved {
-		p.addPart(allParts[i], *s)
+		if allParts[i] == Optimizer && s.Usable() {
+			s.Err = p.readOptimizer(ctx)
+		}
+		p.addPart(allParts[i], *s, diverged)
 	}
 	p.findings = append(p.findings, run.Unread()...)
-	p.checkFit()
-}
-
-func (p *planner) openWeights() train.Saved {
-	main := p.checkpoint.Main
-	if main == nil {
-		return train.Saved{}
-	}
-	// With weight averaging, Lightning's state_dict is the average, and training goes on from these.
-	selected := ""
-	if p.run.Trainer == train.Lightning && main.Root.Get("current_model_state").IsSet() {
-		selected = "current_model_state"
-	}
-	w, err := p.checkpoint.Weights(selected)
-	if err != nil {
-		return train.Saved{Source: main.Name, Err: err}
-	}
-	p.weights = lists.Where(w.Tensors, func(t tensor.Named) bool {
-		return !slices.ContainsFunc(p.run.Trainer.AmongWeights, func(start string) bool { return strings.HasPrefix(t.Name, start) })
-	})
-	return train.Saved{Source: train.Source(main, w.Path), Nodes: []tree.Node{main.Root}, Parts: []*checkpoint.Part{main}}
 }
 
 // tensorsIn lists a part's tensors. dlm keeps the generators' states at the top of its file, beside everything else.
@@ -108,44 +86,73 @@ func (p *planner) readOptimizer(ctx context.Context) (err error) {
 		}
 		p.steps.Add(param, step)
 	}
-	return nil
+	return p.checkFit()
 }
 
-// notUnderstood are the codes of refusals that say nothing against the files: their trainer may well load them.
-var notUnderstood = []string{"model-parallel", "unsupported-zero", "unsupported-shards", "flat-parameter", "compressed-shards"}
-
-func (p *planner) addPart(name PartName, s train.Saved) {
+// addPart takes the names of the part's tensors that have diverged.
+func (p *planner) addPart(name PartName, s train.Saved, diverged []string) {
 	part := Part{Name: name, Status: Missing, Source: s.Source, Consequence: consequences[name]}
-	if listed := p.run.Progress.Node().Get("lr_schedulers"); name == Scheduler && p.run.Trainer.NeedsNoScheduler {
-		part.Consequence = "No scheduler: nothing is lost, since the learning rate is computed from the step."
-	} else if name == Scheduler && listed.Kind() == tree.List && listed.Len() == 0 {
-		part.Consequence = "No scheduler: nothing is lost, since the run had none."
-	}
+	divergence, hasDiverged := p.divergence(name, diverged)
 	switch {
-	case slices.Contains(notUnderstood, diag.CodeOf(s.Err)):
+	case train.NotUnderstood(s.Err):
 		part.Status, part.Consequence = NotRead, diag.Sentence(s.Err.Error())
-		p.add(layoutNotRead.At(s.Source, diag.Sentence(s.Err.Error())))
+		p.add(diag.Warnf("state-not-read", "", "%s", part.Consequence).At(s.Source).By(diag.NotChecked))
 	case s.Err != nil:
-		part.Status, part.Detail = Unreadable, p.reportUnreadable(name, s.Err)
+		cause := diag.Of(s.Err)
+		part.Status, part.Detail = Unreadable, cause.Message+"."
+		if name == Scaler || name == RNG {
+			cause.Fix += " Or move it away: a trainer can do without it, but stops at a file that it cannot load."
+		}
+		p.add(diag.Faultf("unreadable-part", strings.TrimSpace(cause.Fix), "The %s cannot be used: %s", name, part.Detail))
+	case hasDiverged:
+		part.Status, part.Detail, part.Consequence = Diverged, p.describe(name, s), divergence.Message
+		p.add(divergence.At(s.Source))
 	case s.Usable():
 		part.Status, part.Detail, part.Consequence = Present, p.describe(name, s), ""
 	case s.NotRead != "":
 		part.Status, part.Consequence = NotRead, diag.Sentence(s.NotRead)+"."
+	case p.whyUnneeded(name) != "":
+		part.Unneeded, part.Consequence = true, fmt.Sprintf("No %s: nothing is lost, since %s.", name, p.whyUnneeded(name))
 	}
 	p.report.Parts = append(p.report.Parts, part)
 }
 
-// reportUnreadable adds the finding, and returns the cause without its remedy.
-func (p *planner) reportUnreadable(name PartName, err error) string {
-	cause, fix := err.Error(), ""
-	if problem, ok := errors.AsType[*diag.Diagnostic](err); ok {
-		cause, fix = strings.TrimSuffix(cause, " "+problem.Fix), problem.Fix
+func (p *planner) divergence(name PartName, tensors []string) (_ diag.Diagnostic, hasDiverged bool) {
+	switch name {
+	case Weights:
+		return train.DivergedWeights(tensors), len(tensors) > 0
+	case Optimizer:
+		return diag.Faultf("moments-nan", "Such a moment never recovers. Resume from an earlier checkpoint or, if the weights are sound, without the optimizer.",
+			"There is NaN or Inf in %s of the optimizer: %s.", human.Count(len(tensors), "tensor"), human.List(tensors, 3)), len(tensors) > 0
+	case Scaler:
+		return p.run.CollapsedScale()
+	default:
+		return diag.Diagnostic{}, false
 	}
-	if optional := slices.Index(allParts, name) > slices.Index(allParts, Optimizer); optional {
-		fix += " A full resume is listed without it, so move it away first: a trainer stops at a file that it cannot load."
+}
+
+// whyUnneeded explains a part that the run never had, and is empty for one that it is the worse without.
+func (p *planner) whyUnneeded(name PartName) string {
+	record := p.run.Progress.Node()
+	switch listed := record.Get("lr_schedulers"); {
+	case name == Scheduler && p.run.Trainer.NeedsNoScheduler:
+		return "the learning rate is computed from the step"
+	case name == Scheduler && listed.Kind() == tree.List && listed.Len() == 0:
+		return "the run had none"
+	case name == Scaler && p.arguments().Get("fp16") != tree.Of(true) && record.Get("config", "dtype") != tree.Of("float16"):
+		return "only a run in float16 has one"
 	}
-	p.add(unreadablePart.WithFix(strings.TrimSpace(fix)).At("", name, cause))
-	return cause
+	return ""
+}
+
+// twinkleProgress refuses a record on which twinkle's resume raises.
+func twinkleProgress(record tree.Node) error {
+	for _, key := range []string{"consumed_train_samples", "gradient_accumulation_steps"} {
+		if train.Natural(record.Get(key)) == nil {
+			return diag.Errorf("wrong-content", "Put that number into the file.", "%s has no %s, which twinkle needs", train.StateFile, key)
+		}
+	}
+	return nil
 }
 
 func (p *planner) describe(name PartName, s train.Saved) string {
@@ -191,21 +198,33 @@ func processes(n int64) string {
 }
 
 // checkFit looks for optimizer state that belongs to other weights. load_state_dict accepts that, and the first step fails.
-func (p *planner) checkFit() {
-	if p.lacks(Weights) || p.lacks(Optimizer) || p.run.Flattened {
-		return
+func (p *planner) checkFit() error {
+	if p.lacks(Weights) || p.run.Flattened {
+		return nil
 	}
 	// Sizes, not shapes: some optimizers flatten their state.
 	sizes, hasExperts := map[int64]bool{}, false
 	for _, t := range p.weights {
 		sizes[t.Elements()], hasExperts = true, hasExperts || strings.Contains(t.Name, ".experts.")
 	}
-	for _, param := range p.params {
+	misfits := lists.Where(p.params, func(param train.Param) bool {
 		shape, ok := param.Shape()
-		// transformers trains a layer's experts as one stack, and saves them one by one.
-		if stacked := hasExperts && len(shape) == 3; ok && !stacked && !sizes[shape.Elements()] {
-			p.add(optimizerMisfit.At(p.run.Optimizer.Source, param.ID, shape))
-			return
-		}
+		// transformers trains a layer's experts as one stack, and saves them one by one. GaLore keeps projected moments.
+		isDerived := hasExperts && len(shape) == 3 || param.State.Get("projector").Exists()
+		return ok && !isDerived && !sizes[shape.Elements()]
+	})
+	if len(misfits) == 0 {
+		return nil
 	}
+	// These two save all the weights that they train.
+	if savesAll := p.run.Trainer == train.HuggingFace || p.run.Trainer == train.Twinkle; savesAll && 2*len(misfits) > len(p.params) {
+		return diag.Errorf("optimizer-misfit", "Copy the file from this run, or resume without it.",
+			"%s is that of another model: no saved weight has the size of %s of its %s",
+			p.run.Optimizer.Source, human.Int(len(misfits)), human.Count(len(p.params), "parameter"))
+	}
+	shape, _ := misfits[0].Shape()
+	p.add(diag.Warnf("optimizer-misfit",
+		"Check that both come from the same run. It is harmless if the optimizer flattens parameters or trains some that are saved elsewhere.",
+		"Parameter %d has state of shape %s, and no saved weight has that size.", misfits[0].ID, shape).At(p.run.Optimizer.Source))
+	return nil
 }

@@ -3,6 +3,7 @@ package resume_test
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"path"
 	"path/filepath"
 	"slices"
@@ -118,7 +119,10 @@ func TestOnlyTheConfigIsLeft(t *testing.T) {
 
 // The optimizer and scheduler of resume/complete made 6 updates, and those of resume/with-scaler 3.
 func TestFindings(t *testing.T) {
-	progress := func(text string) map[string]string { return map[string]string{"trainer_state.json": text} }
+	progress := func(step any, accumulation, samples int) map[string]string {
+		const record = `{"cur_step": %v, "gradient_accumulation_steps": %d, "consumed_train_samples": %d}`
+		return map[string]string{"trainer_state.json": fmt.Sprintf(record, step, accumulation, samples)}
+	}
 	foreign := func(name, from string) map[string]string {
 		return map[string]string{name: string(fixture.Read(t, fixture.Path(t, from)))}
 	}
@@ -129,18 +133,18 @@ func TestFindings(t *testing.T) {
 		want    []string
 	}{
 		"sound":                {name: "resume/complete"},
-		"twinkle's late step":  {name: "resume/complete", changes: progress(`{"cur_step": 14, "gradient_accumulation_steps": 2}`)},
-		"accumulation ignored": {name: "resume/complete", changes: progress(`{"cur_step": 12, "gradient_accumulation_steps": 1}`), want: []string{"steps-disagree"}},
-		"overflows":            {name: "resume/with-scaler", changes: progress(`{"cur_step": 5, "gradient_accumulation_steps": 1}`), want: []string{"steps-skipped"}},
-		"too many overflows":   {name: "resume/with-scaler", changes: progress(`{"cur_step": 500, "gradient_accumulation_steps": 1}`), want: []string{"steps-disagree"}},
-		"no samples":           {name: "resume/complete", changes: progress(`{"cur_step": 12, "consumed_train_samples": 0}`), want: []string{"no-samples-recorded"}},
-		"step is null":         {name: "resume/complete", changes: progress(`{"cur_step": null}`), want: []string{"unreadable-part"}},
-		"negative step":        {name: "resume/complete", changes: progress(`{"cur_step": -1}`), want: []string{"unreadable-part"}},
+		"twinkle's late step":  {name: "resume/complete", changes: progress(14, 2, 48)},
+		"accumulation ignored": {name: "resume/complete", changes: progress(12, 1, 48), want: []string{"steps-disagree"}},
+		"overflows":            {name: "resume/with-scaler", changes: progress(5, 1, 48), want: []string{"steps-skipped"}},
+		"too many overflows":   {name: "resume/with-scaler", changes: progress(500, 1, 48), want: []string{"steps-disagree"}},
+		"no samples":           {name: "resume/complete", changes: progress(12, 2, 0), want: []string{"no-samples-recorded"}},
+		"step is null":         {name: "resume/complete", changes: progress("null", 2, 48), want: []string{"unreadable-part"}},
+		"negative step":        {name: "resume/complete", changes: progress(-1, 2, 48), want: []string{"unreadable-part"}},
 		"another scheduler": {
 			name: "resume/complete", changes: foreign("scheduler.pt", "resume/with-scaler/checkpoint/scheduler.pt"), want: []string{"scheduler-disagrees", "lr-disagrees"},
 		},
 		"another model's optimizer": {
-			name: "resume/no-scheduler", changes: foreign("optimizer.pt", "interrupted/full-weights-sharded/checkpoint/optimizer.pt"), want: []string{"optimizer-misfit"},
+			name: "resume/no-scheduler", changes: foreign("optimizer.pt", "interrupted/full-weights-sharded/checkpoint/optimizer.pt"), want: []string{"unreadable-part"},
 		},
 		"schedule ended":      {name: "resume/hf-trainer", want: []string{"lr-zero"}},
 		"Trainer's scheduler": {name: "interrupted/trainer-two-ranks", changes: map[string]string{"scheduler.pt": ""}, want: []string{"optimizer-not-loaded"}},
@@ -176,22 +180,57 @@ func TestBadStepIsNamed(t *testing.T) {
 }
 
 func TestUnknownIsNeverZero(t *testing.T) {
-	for name, changes := range map[string]map[string]string{
-		"resume/hf-trainer": {"training_args.bin": ""},
-		"resume/complete":   {"trainer_state.json": `{"cur_step": 12, "gradient_accumulation_steps": 0, "consumed_train_samples": null}`},
-	} {
-		r, _ := plan(t, edited(t, name, changes), 100)
-		fixture.Holds(t, name, figures(r), object{"samples": nil, "accumulation": nil, "epoch": nil, "offset": nil})
-		if m := r.Full; !m.OK || m.SkipSamples != nil || m.Accumulation != nil {
-			t.Errorf("%s: got %+v", name, m)
+	r, _ := plan(t, edited(t, "resume/hf-trainer", map[string]string{"training_args.bin": ""}), 100)
+	fixture.Holds(t, "figures", figures(r), object{"samples": nil, "accumulation": nil, "epoch": nil, "offset": nil})
+	if m := r.Full; !m.OK || m.SkipSamples != nil || m.Accumulation != nil {
+		t.Errorf("got %+v", m)
+	}
+}
+
+// The outcomes are those of the real Trainer, which resumed from each damaged copy.
+func TestModesAreWhatTrainerDoes(t *testing.T) {
+	c := fixture.Load(t, "damaged/trainer")
+	var want struct {
+		Outcomes []struct {
+			File, Damage, Raises string
+			Optimizer            bool
+			Step                 int64
+			NextLR               float64 `json:"next_lr"`
 		}
+	}
+	if err := json.Unmarshal(fixture.Read(t, filepath.Join(c.Dir, "expected.json")), &want); err != nil || len(want.Outcomes) == 0 {
+		t.Fatal(err)
+	}
+	for _, did := range want.Outcomes {
+		whole := string(fixture.Read(t, filepath.Join(c.Paths()[0], did.File)))
+		content := map[string]string{"none": whole, "cut": whole[:len(whole)/2], "removed": ""}[did.Damage]
+		r, _ := plan(t, edited(t, c.Name, map[string]string{did.File: content}), 0)
+		about := did.File + " " + did.Damage
+		if r.Full.OK != did.Optimizer {
+			t.Errorf("%s: got %q, and Trainer gave %+v", about, r.Summary, did)
+		}
+		if did.Raises == "" {
+			fixture.Holds(t, about, figures(r), object{"next_lr": did.NextLR})
+			fixture.Holds(t, about, r.Best(), object{"ok": true, "step": did.Step})
+		} else if did.File != "optimizer.pt" && did.File != "scheduler.pt" && r.WeightsSkipData.OK {
+			t.Errorf("%s: Trainer raises %s with or without an optimizer", about, did.Raises)
+		}
+	}
+}
+
+func TestAnswersAreForTheTrainerThatWroteTheFiles(t *testing.T) {
+	r, _ := plan(t, edited(t, "resume/hf-trainer", nil), 0)
+	text, _ := json.Marshal(r)
+	if strings.Contains(string(text), "resume_only_model") || !strings.Contains(r.Full.How, "resume_from_checkpoint") || !r.Parts[4].Unneeded {
+		t.Errorf("got %s", text)
 	}
 }
 
 func TestDerivedSamplesShowTheirAssumptions(t *testing.T) {
 	r, _ := plan(t, edited(t, "interrupted/trainer-short-batches", nil), 0)
 	samples := r.Figures[slices.IndexFunc(r.Figures, func(f resume.Figure) bool { return f.Key == "samples" })]
-	if samples.Value != 7*4*2 || !strings.Contains(strings.Join(samples.Assumes, " "), "full batches") {
+	if samples.Text != "about 56" || !r.Full.Estimated || !strings.Contains(r.Full.Effect, "about 56") ||
+		!strings.Contains(strings.Join(samples.Assumes, " "), "full batches") {
 		t.Errorf("got %+v", samples)
 	}
 }

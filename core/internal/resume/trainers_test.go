@@ -125,7 +125,7 @@ func TestVerlCountsByItsSchedulerWithoutItsFolder(t *testing.T) {
 func TestADivergedRunIsNotCalledResumable(t *testing.T) {
 	r, findings := plan(t, fixture.Files(t, fixture.Path(t, "field/diverged/checkpoint-60")), 0)
 	got := codes(findings)
-	if !slices.Contains(got, "weights-nan") || !slices.Contains(got, "moments-nan") || !strings.Contains(r.Summary, "has diverged") {
+	if !slices.Contains(got, "weights-nan") || !slices.Contains(got, "moments-nan") || !strings.Contains(r.Summary, "has diverged") || r.Best().OK {
 		t.Errorf("got %q with %v", r.Summary, got)
 	}
 }

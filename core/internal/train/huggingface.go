@@ -1,6 +1,7 @@
 package train
 
 import (
+	"regexp"
 	"strings"
 
 	"depickle/core/internal/tree"
@@ -15,8 +16,7 @@ var HuggingFace = &Trainer{
 	progressFile:       StateFile,
 	ownsRun:            func(root tree.Node) bool { return hasKeys(root, "global_step") },
 	SchedulesPerUpdate: true,
-	Resumes: "Trainer resumes in full with train(resume_from_checkpoint=...). " +
-		"Its own ignore_data_skip restarts the current epoch and keeps the step.",
+	Resumes:            "Give the folder to train(resume_from_checkpoint=...). With ignore_data_skip=True, Trainer restarts the current epoch and keeps the step.",
 
 	gpt2Settings: func(_, config tree.Node) (tree.Node, bool) {
 		ofTransformers := strings.HasPrefix(config.Class(), "transformers") || hasKeys(config, "transformers_version")
@@ -31,4 +31,15 @@ var Twinkle = &Trainer{
 	progressFile:       StateFile,
 	ownsRun:            func(root tree.Node) bool { return hasKeys(root, "cur_step") },
 	CountsMicroBatches: true,
+}
+
+var evalLoss = regexp.MustCompile(`^eval_(?:(.+)_)?loss$`)
+
+// EvalSet reports whether a key of Trainer's log is a validation loss, and the name of its set if that has one.
+func EvalSet(key string) (name string, isLoss bool) {
+	match := evalLoss.FindStringSubmatch(key)
+	if match == nil {
+		return "", false
+	}
+	return match[1], true
 }

@@ -15,11 +15,8 @@ import (
 	"depickle/internal/human"
 )
 
-// This file finds what a trainer saved beside the weights: its progress
-// and the state of its optimizer, scheduler, scaler and random generators.
-// Each is recognised by its structure; a file's name only says what it ought to hold.
-
-// A State is the training state of one checkpoint.
+// A State is what a trainer saved beside the weights of one checkpoint. Each kind is recognised
+// by its structure; a file's name only says what it ought to hold.
 type State struct {
 	Trainer                           *Trainer
 	Optimizer, Scheduler, Scaler, RNG Saved
@@ -27,7 +24,7 @@ type State struct {
 	Flattened                         bool // the optimizer sees many parameters as one
 }
 
-// Open locates the training state. It fails only if the context ends.
+// Open locates the training state. It fails if the context ends, or if the record of progress is past a limit, and so may well be sound.
 func Open(ctx context.Context, c *checkpoint.Checkpoint) (*State, error) {
 	r := &State{Optimizer: optimizerRole.find(c), Scheduler: schedulerRole.find(c), Scaler: scalerRole.find(c), RNG: rngRole.find(c)}
 	who, state := ownLayout(c)
@@ -37,6 +34,9 @@ func Open(ctx context.Context, c *checkpoint.Checkpoint) (*State, error) {
 		r.adopt(ctx, who, state)
 	}
 	r.noteUnread(c, state == nil || state.Optimizer == nil)
+	if diag.CodeOf(r.Progress.Err) == "past-limit" {
+		return nil, r.Progress.Err
+	}
 	return r, ctx.Err()
 }
 
@@ -129,7 +129,7 @@ func (r role) search(s *Saved, p *checkpoint.Part, n tree.Node, path []string, o
 	switch {
 	case r.holds(n, ownFile && (len(path) == 0 || n.Kind() != tree.Tensor)):
 		if len(s.Nodes) == 0 {
-			s.Source = Source(p, strings.Join(path, "."))
+			s.Source = source(p, strings.Join(path, "."))
 		}
 		s.Nodes, s.Parts = append(s.Nodes, n), append(s.Parts, p)
 	case len(path) < deepest && n.Kind() != tree.Tensor && !tree.IsOptimizer(n):

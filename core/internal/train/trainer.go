@@ -147,8 +147,8 @@ func (s Saved) Node() tree.Node {
 // Usable reports whether the state is there and could be opened.
 func (s Saved) Usable() bool { return len(s.Nodes) > 0 && s.Err == nil }
 
-// Source spells a place in a file: "last.ckpt [optimizer_states.0]".
-func Source(p *checkpoint.Part, path string) string {
+// source spells a place in a file: "last.ckpt [optimizer_states.0]".
+func source(p *checkpoint.Part, path string) string {
 	if path == "" {
 		return p.Name
 	}
@@ -160,7 +160,7 @@ func savedAt(p *checkpoint.Part, path string, n tree.Node) Saved {
 	if !n.IsSet() {
 		return Saved{}
 	}
-	return Saved{Source: Source(p, path), Nodes: []tree.Node{n}, Parts: []*checkpoint.Part{p}}
+	return Saved{Source: source(p, path), Nodes: []tree.Node{n}, Parts: []*checkpoint.Part{p}}
 }
 
 // A layout is what a trainer saved in places or forms of its own, put as PyTorch's state dicts have it.

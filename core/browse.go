@@ -70,7 +70,7 @@ func branchesOf(parent tree.Node, prefix string, offset, limit int) (branches []
 		}
 		branches = append(branches, branch{node: node, Branch: Branch{
 			Index: index, Key: human.Clip(key.String(), 300), Path: prefix + human.Clip(key.String(), 4096),
-			Kind: string(node.Kind()), Value: tree.Repr(node, 160), Children: node.Len(), Tensor: -1,
+			Kind: string(node.Kind()), Value: tree.ReprAt(key.String(), node, 160), Children: node.Len(), Tensor: -1,
 		}})
 	}
 	return branches
@@ -99,7 +99,7 @@ func settings(c *checkpoint.Checkpoint) (found []Setting) {
 			if budget -= len(path); depth < deepest && hasNamedParts(child) {
 				visit(child, path+".", depth+1)
 			} else {
-				found = append(found, Setting{Path: path, Value: tree.Repr(child, 120)})
+				found = append(found, Setting{Path: path, Value: tree.ReprAt(path, child, 120)})
 			}
 		}
 	}

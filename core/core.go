@@ -61,11 +61,16 @@ type Report struct {
 	Compare *compare.Report `json:"compare,omitempty"`
 	LoRA    *lora.Report    `json:"lora,omitempty"`
 
+	// Runs lists the checkpoints that a job on a run's folder chose from.
+	Runs  []*Run       `json:"runs,omitempty"`
+	Check *CheckReport `json:"check,omitempty"`
+
 	Model *ModelFacts `json:"model,omitempty"`
 	Run   *Generation `json:"run,omitempty"`
 	Score *Score      `json:"score,omitempty"`
 
 	inputs []*checkpoint.Checkpoint
+	cause  error // what Error spells
 	// afterWrite completes the report with what only writing shows.
 	afterWrite func(*Report)
 }
@@ -116,7 +121,7 @@ func (r *Report) fail(err error) {
 		err = diag.Errorf("cancelled", "Nothing was kept.", "the job was cancelled")
 	}
 	if err != nil {
-		r.Status, r.Error, r.ErrorCode = Failed, diag.Sentence(err.Error()), diag.CodeOf(err)
+		r.Status, r.Error, r.ErrorCode, r.cause = Failed, diag.Sentence(err.Error()), diag.CodeOf(err), err
 	}
 }
 

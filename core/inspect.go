@@ -5,10 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
+	"slices"
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -20,6 +24,8 @@ type InspectOptions struct {
 	Scan  bool `json:"scan,omitempty"`  // look for NaN and Inf
 	Stats bool `json:"stats,omitempty"` // the same, with statistics
 	Hash  bool `json:"hash,omitempty"`
+	// All makes [InspectFiles] list the tensors and settings of every checkpoint of a run, as Stats and Hash do. It reads no tensor.
+	All bool `json:"all,omitempty"`
 }
 
 // TensorInfo is one row of the tensor table.
@@ -34,6 +40,8 @@ type TensorInfo struct {
 	Fault   string          `json:"fault,omitempty"`   // the problem in a word or two: "3 NaN", "sparse"
 	SHA256  string          `json:"sha256,omitempty"`
 	Stats   *tensor.Stats   `json:"stats,omitempty"`
+
+	diverged bool
 }
 
 // Inspect shows what is inside a checkpoint. Even when it fails, the report holds
@@ -53,22 +61,107 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 				})
 			}
 		}
-		for _, name := range []string{"config.json", "adapter_config.json", "trainer_state.json"} {
-			if _, err := c.JSON(name); err != nil {
-				r.Findings = append(r.Findings, diag.FromError(diag.Error, "", err))
-			}
-		}
+		unreadable := checkSideFiles(c, r)
 		if verdict := storedFit(ctx, c); verdict != nil {
 			r.Fit, r.Findings = &verdict.Fit, append(r.Findings, verdict.Findings()...)
 		}
 		t := newTable(c)
-		if options != (InspectOptions{}) && c.Err() == nil {
+		if (options.Scan || options.Stats || options.Hash) && c.Err() == nil {
 			if err := t.read(ctx, options); err != nil {
 				return err
 			}
 		}
 		r.Tensors, r.Findings = t.rows, append(r.Findings, t.findings()...)
-		return c.Err()
+		return cmp.Or(c.Err(), unreadable)
+	})
+}
+
+// checkSideFiles reports the JSON files that do not parse. It returns the error of one that is past a
+// limit, or of any file that was given by itself and cannot be read.
+func checkSideFiles(c *checkpoint.Checkpoint, r *Report) (unreadable error) {
+	for _, name := range []string{"config.json", "adapter_config.json", train.StateFile} {
+		file, _ := c.File(name)
+		switch _, err := c.JSON(name); {
+		case err == nil:
+		case file.Name == name || diag.CodeOf(err) == "past-limit":
+			unreadable = cmp.Or(unreadable, err)
+		default:
+			r.Findings = append(r.Findings, diag.FromError(diag.Error, "", err))
+		}
+	}
+	for _, p := range c.Parts {
+		if len(p.Files) > 0 && path.Dir(p.Files[0].Name) == "." {
+			unreadable = cmp.Or(unreadable, p.Err)
+		}
+	}
+	return unreadable
+}
+
+// InspectFiles shows several checkpoints as one tree, and the checkpoints of runs as a summary.
+// It fails if one that was given by itself cannot be read.
+func InspectFiles(ctx context.Context, files []source.File, options InspectOptions) *Report {
+	all, err := List(ctx, files, nil)
+	if err != nil {
+		return Failure("inspect", err)
+	}
+	var r *Report
+	runs := Runs(ctx, all)
+	// Files that were named one by one are what the user wants to look into.
+	isFolder := func(each *Run) bool { return len(each.Checkpoints) > 1 && each.Name != "." }
+	if slices.ContainsFunc(runs, isFolder) && !options.All && !options.Stats && !options.Hash {
+		r = inspectRuns(ctx, runs, all, options)
+	} else {
+		r = inspectTogether(ctx, all, options)
+	}
+	if i := slices.IndexFunc(all, func(s *Saved) bool { return s.err != nil && path.Dir(s.Path) == "." }); i >= 0 && r.Status == Done {
+		r.fail(all[i].err)
+	}
+	return r
+}
+
+func inspectTogether(ctx context.Context, all []*Saved, options InspectOptions) *Report {
+	opened := make([]*checkpoint.Checkpoint, len(all))
+	for i, s := range all {
+		var err error
+		if opened[i], err = s.Open(ctx); err != nil {
+			return Failure("inspect", err)
+		}
+	}
+	return Inspect(ctx, checkpoint.Join(opened), options)
+}
+
+// inspectRuns keeps of each checkpoint what it would call and what is wrong with it, and the summary of the latest.
+func inspectRuns(ctx context.Context, runs []*Run, all []*Saved, options InspectOptions) *Report {
+	return run(ctx, "inspect", nil, func(ctx context.Context, r *Report) error {
+		r.Runs = runs
+		latest := runs[0].Checkpoints[len(runs[0].Checkpoints)-1]
+		for i, s := range all {
+			c, err := s.Open(ctx)
+			if err != nil {
+				return err
+			}
+			own := Inspect(withinPass(ctx, "Reading", i, len(all)), c, options)
+			if own.cause != nil && (ctx.Err() != nil || own.ErrorCode == "past-limit") {
+				return own.cause
+			} else if own.cause != nil {
+				own.Findings = append(own.Findings, diag.FromError(diag.Error, "", own.cause))
+			}
+			for _, f := range own.Findings {
+				if f.Severity != diag.Info || strings.HasPrefix(f.Code, "scan-") {
+					r.Findings = append(r.Findings, about(s, f))
+				}
+			}
+			if s == latest {
+				r.Summary, r.Fit = own.Summary, own.Fit
+			}
+			for _, global := range own.Globals {
+				for j := range global.Uses {
+					global.Uses[j].File = path.Join(s.Path, strings.TrimPrefix(global.Uses[j].File, path.Base(s.Path)))
+				}
+			}
+			r.Globals = pickle.Merge(append(r.Globals, own.Globals...))
+		}
+		return nil
 	})
 }
 
@@ -154,6 +247,7 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 	}
 	if kinds := nonFinite(stats.NaN, stats.Inf); len(kinds) > 0 {
 		row.Fault = strings.Join(kinds, ", ")
+		row.diverged = row.Role != checkpoint.RoleOther && train.HasDiverged(row.Path, stats.NaN, stats.Inf)
 		t.problems[i] = diag.Diagnostic{
 			Severity: diag.Warning, Code: "non-finite", Path: row.Path,
 			Message: fmt.Sprintf("It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)),

@@ -60,15 +60,8 @@ func Describe(ctx context.Context, c *checkpoint.Checkpoint) *Summary {
 	s.count(c)
 	s.Kind = s.kind(c)
 
-	root := c.Root()
-	state, _ := c.JSON(train.StateFile)
-	if step, ok := firstNumber(ctx, []tree.Node{root, state}, train.StepKeys...); ok && step.Finite() {
-		s.Step = new(int64(step))
-	}
-	loss, ok := firstNumber(ctx, []tree.Node{root, lastLoss(state)}, "val_loss_accum", "val_loss", "best_val_loss", "eval_loss", "loss")
-	if ok {
-		s.Loss = &loss
-	}
+	record := train.ReadRecord(ctx, c)
+	s.Step, s.Loss = record.Step, record.Loss
 	s.Line = s.line()
 	return s
 }
@@ -137,32 +130,6 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 		return "Training checkpoint"
 	}
 	return "Weights"
-}
-
-func lastLoss(state tree.Node) (last tree.Node) {
-	for _, entry := range state.Get("log_history").Children() {
-		if entry.Get("loss").Exists() || entry.Get("eval_loss").Exists() {
-			last = entry
-		}
-	}
-	return last
-}
-
-func firstNumber(ctx context.Context, holders []tree.Node, keys ...string) (diag.Number, bool) {
-	for _, holder := range holders {
-		for _, key := range keys {
-			value, ok := holder.Get(key).Float()
-			if t := holder.Get(key).Tensor(); t != nil {
-				var err error
-				value, err = t.Item(ctx)
-				ok = err == nil
-			}
-			if ok {
-				return diag.Number(value), true
-			}
-		}
-	}
-	return 0, false
 }
 
 func (s *Summary) line() string {

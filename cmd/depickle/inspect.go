@@ -4,14 +4,15 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/core/checkpoint"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/wording"
 )
 
@@ -24,7 +25,8 @@ func inspectCommand(s *session) *cobra.Command {
 		Short: "Show the tensors, the settings and what the pickle would call",
 		Long: `Show the tensors, the settings and what the pickle would call.
 
-Only headers are read, unless --scan, --stats or --hash asks for the values.`,
+Only headers are read, unless --scan, --stats or --hash asks for the values.
+A run's folder is summed up, with one line for each checkpoint.`,
 		Example: `  depickle inspect epoch=3.ckpt
   depickle inspect checkpoint-500/ --scan
   depickle inspect model.pt --hash --json | jq '.tensors[].sha256'`,
@@ -34,12 +36,12 @@ Only headers are read, unless --scan, --stats or --hash asks for the values.`,
 			if err != nil {
 				return nil, err
 			}
-			found, err := checkpoint.Find(ctx, files)
-			if err != nil {
-				return nil, err
-			}
-			return core.Inspect(ctx, checkpoint.Join(found), options), nil
+			return core.InspectFiles(ctx, files, options), nil
 		}, func(p *printer, r *core.Report) {
+			if r.Runs != nil {
+				p.runs(r)
+				return
+			}
 			if r.Summary != nil && (r.Status == core.Done || len(r.Tensors) > 0) {
 				p.summary(r.Summary, r.Fit)
 				p.settings(r.Settings)
@@ -51,7 +53,30 @@ Only headers are read, unless --scan, --stats or --hash asks for the values.`,
 	command.Flags().BoolVar(&options.Scan, "scan", false, "read every tensor, to find NaN, Inf and bad checksums")
 	command.Flags().BoolVar(&options.Stats, "stats", false, "the same, with each tensor's range, mean and standard deviation")
 	command.Flags().BoolVar(&options.Hash, "hash", false, "add the SHA-256 of each tensor's row-major little-endian bytes")
+	command.Flags().BoolVar(&options.All, "all", false, "list the tensors and settings of every checkpoint of a run")
 	return command
+}
+
+// runs lists the checkpoints of each run, and of a long one its ends.
+func (p *printer) runs(r *core.Report) {
+	const ends = 10
+	for _, run := range r.Runs {
+		p.heading("%s: %s", run.Name, human.Count(len(run.Checkpoints), "checkpoint"))
+		rows := [][]string{{"CHECKPOINT", "STEP", "RECORDED LOSS", ""}}
+		for i, s := range slices.Concat(run.Checkpoints, run.LeftOut) {
+			if count := len(run.Checkpoints); i < ends || i >= count-ends {
+				rows = append(rows, []string{s.Path, wording.Step(s.Step), wording.Loss(s.Loss), s.Reason})
+			} else if i == ends {
+				rows = append(rows, []string{human.Int(count-2*ends) + " more", "", "", ""})
+			}
+		}
+		p.table(rows...)
+	}
+	if r.Summary != nil {
+		p.summary(r.Summary, r.Fit)
+	}
+	p.globals(lists.Where(r.Globals, func(g diag.Global) bool { return g.Class != diag.Known }))
+	p.heading("Give one checkpoint's path to see its tensors and settings, or --all for those of all.")
 }
 
 func (p *printer) summary(s *core.Summary, fit *diag.Fit) {

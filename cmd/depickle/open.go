@@ -6,6 +6,7 @@ import (
 	"path"
 	"slices"
 
+	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -28,6 +29,24 @@ func (o *opener) files(paths ...string) ([]source.File, error) {
 
 // checkpoint opens the paths as one checkpoint.
 func (o *opener) checkpoint(ctx context.Context, paths ...string) (*checkpoint.Checkpoint, error) {
+	files, err := o.filesOfOne(paths...)
+	if err != nil {
+		return nil, err
+	}
+	return checkpoint.Open(ctx, files)
+}
+
+// run opens the paths as one run, which may be a single checkpoint.
+func (o *opener) run(ctx context.Context, paths ...string) (*core.Run, error) {
+	files, err := o.filesOfOne(paths...)
+	if err != nil {
+		return nil, err
+	}
+	return core.OpenRun(ctx, files)
+}
+
+// filesOfOne lists the files of one model or run.
+func (o *opener) filesOfOne(paths ...string) ([]source.File, error) {
 	files, err := o.files(paths...)
 	if err != nil {
 		return nil, err
@@ -41,9 +60,9 @@ func (o *opener) checkpoint(ctx context.Context, paths ...string) (*checkpoint.C
 		given[file.Name] = true
 	}
 	// A config that is named by itself stands in for the one in a folder.
-	return checkpoint.Open(ctx, slices.DeleteFunc(files, func(file source.File) bool {
+	return slices.DeleteFunc(files, func(file source.File) bool {
 		return path.Dir(file.Name) != "." && isJSON(file.Name) && given[path.Base(file.Name)]
-	}))
+	}), nil
 }
 
 func isJSON(name string) bool { return path.Ext(name) == ".json" }

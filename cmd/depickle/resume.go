@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/internal/human"
 	"depickle/internal/wording"
 )
 
@@ -24,18 +23,19 @@ func resumeCommand(s *session) *cobra.Command {
 		Long: `Tell how training would go on from a checkpoint: what each of three modes restores,
 which parts are missing or damaged, and whether the step counters agree.
 
-It reads the folders of Trainer, DeepSpeed, torchtitan and others, and single files. The exit
-status is 1 unless a full resume is known to be possible.`,
+It reads the folders of Trainer, DeepSpeed, torchtitan and others, and single files. Of a run's
+folder it takes the latest checkpoint that allows a full resume. The exit status is 1 unless
+a full resume is known to be possible.`,
 		Example: `  depickle resume checkpoint-500
   depickle resume checkpoint-500 --dataset-size 52000
   depickle resume last.ckpt`,
 		Args: paths(1, 0, "a checkpoint"),
 		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			c, err := open.checkpoint(ctx, args...)
+			run, err := open.run(ctx, args...)
 			if err != nil {
 				return nil, err
 			}
-			return core.Resume(ctx, c, options), nil
+			return run.Resume(ctx, options), nil
 		}, func(p *printer, r *core.Report) {
 			if r.Resume != nil {
 				resumeView{p, r.Resume}.report()
@@ -53,6 +53,9 @@ type resumeView struct {
 
 func (v resumeView) report() {
 	v.paragraph("", v.Summary)
+	if best := v.Best(); best.OK && (best.How != "" || len(best.Flags) > 0) {
+		v.paragraph("", cmp.Or(best.How, "In twinkle: "+strings.Join(best.Flags, ", ")))
+	}
 	v.modes()
 	v.parts()
 	v.figures("Counters: "+strings.ToLower(wording.Agreement(v.Agree)), v.Counters)
@@ -66,65 +69,19 @@ func (v resumeView) report() {
 }
 
 func (v resumeView) modes() {
-	var rows [][]string
-	row := func(label string, cell func(core.ResumeMode) string) {
-		cells := []string{label}
-		for _, m := range v.Modes() {
-			cells = append(cells, cell(m))
+	v.heading("Ways to go on")
+	for _, m := range v.Modes() {
+		text := m.Effect
+		if m.OK && m.Title != v.Best().Title {
+			text += " " + m.How + strings.Join(m.Flags, ", ")
 		}
-		rows = append(rows, cells)
+		v.paragraph(fmt.Sprintf("  %-24s", m.Title), text)
 	}
-	ifPossible := func(m core.ResumeMode, n *int64) string {
-		switch {
-		case !m.OK:
-			return "-"
-		case n == nil:
-			return "unknown"
-		}
-		return human.Int(*n)
-	}
-	row("", func(m core.ResumeMode) string { return m.Title })
-	row("possible", func(m core.ResumeMode) string {
-		switch {
-		case m.OK:
-			return "yes"
-		case m.Undecided:
-			return "not known"
-		}
-		return "no"
-	})
-	for _, part := range v.Parts {
-		row(string(part.Name), func(m core.ResumeMode) string {
-			switch {
-			case slices.Contains(m.Missing, part.Name):
-				return string(part.Status)
-			case slices.Contains(m.Restores, part.Name):
-				return "restored"
-			case m.OK:
-				return "fresh"
-			}
-			return "-"
-		})
-	}
-	row("step", func(m core.ResumeMode) string { return ifPossible(m, m.Step) })
-	row("skipped", func(m core.ResumeMode) string { return ifPossible(m, m.SkipSamples) })
-	label := "twinkle"
-	for i := range v.WeightsRestart.Flags {
-		row(label, func(m core.ResumeMode) string {
-			if i >= len(m.Flags) {
-				return ""
-			}
-			return m.Flags[i]
-		})
-		label = ""
-	}
-	v.line("")
-	v.table(rows...)
 }
 
 func (v resumeView) parts() {
 	v.heading("Parts (%s)", v.Layout)
-	for _, part := range v.Parts {
+	for _, part := range v.NeededParts() {
 		text := cmp.Or(part.Consequence, part.Detail)
 		if part.Source != "" {
 			text = part.Source + " — " + text

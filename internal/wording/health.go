@@ -7,7 +7,9 @@ import (
 	"strings"
 
 	"depickle/core"
+	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // What is said around the verdict of gradient_ghost.
@@ -80,3 +82,65 @@ func Agreement(agree *bool) string {
 	}
 	return "They disagree"
 }
+
+// A Curve is one logged quantity.
+type Curve struct {
+	Name   string
+	Points []core.GhostPoint
+}
+
+// LearningRate names the one curve that is no loss.
+const LearningRate = "Learning rate"
+
+// Curves lists those that have points: the losses, and then the learning rate.
+func Curves(h *core.GhostHistory) []Curve {
+	all := []Curve{{"Training loss", h.Loss}, {"Validation loss", h.EvalLoss}}
+	for _, set := range h.EvalSets {
+		all = append(all, Curve{"Validation loss on " + set.Name, set.Loss})
+	}
+	return lists.Where(append(all, Curve{LearningRate, h.LearningRate}), func(c Curve) bool { return len(c.Points) > 0 })
+}
+
+// Skipped spells the samples that a way of resuming skips.
+func Skipped(m core.ResumeMode) string {
+	switch {
+	case m.SkipSamples == nil:
+		return Unknown
+	case m.Estimated:
+		return "about " + human.Int(*m.SkipSamples)
+	}
+	return human.Int(*m.SkipSamples)
+}
+
+// Possible says whether a way of resuming is.
+func Possible(m core.ResumeMode) string {
+	switch {
+	case m.OK:
+		return "Possible"
+	case m.Undecided:
+		return "Not known"
+	}
+	return "Not possible"
+}
+
+// Step spells a checkpoint's step for a table.
+func Step(step *int64) string {
+	if step == nil {
+		return "–"
+	}
+	return human.Int(*step)
+}
+
+// Loss spells a checkpoint's loss for a table.
+func Loss(loss *diag.Number) string {
+	switch {
+	case loss == nil:
+		return "–"
+	case !loss.Finite():
+		return "NaN or Inf"
+	}
+	return fmt.Sprintf("%.4f", *loss)
+}
+
+// Health says in a few words what checking a checkpoint found.
+func Health(row core.Checked) string { return cmp.Or(strings.Join(row.Faults, ", "), "sound") }

@@ -282,24 +282,24 @@ func (d *differ) inOrder(set tree.Node) tree.Node {
 
 // addValues notes two values that differ. Of long ones it keeps the part where they begin to.
 func (d *differ) addValues(path string, a, b tree.Node) {
-	x, y := spell(a), spell(b)
+	x, y := spell(path, a), spell(path, b)
 	if x != nil && y != nil && *x == *y {
-		wholeA, wholeB := tree.Repr(a, longestValue), tree.Repr(b, longestValue)
+		wholeA, wholeB := tree.ReprAt(path, a, longestValue), tree.ReprAt(path, b, longestValue)
 		d.spend((len(wholeA)+len(wholeB))/256, 0)
 		if wholeA != wholeB {
 			*x, *y = human.Contrast(wholeA, wholeB, valueLength)
 		} else {
-			*y = "another value that starts alike"
+			*y = "another value that looks alike"
 		}
 	}
 	d.add(path, x, y)
 }
 
-func spell(n tree.Node) *string {
+func spell(path string, n tree.Node) *string {
 	if !n.Exists() {
 		return nil
 	}
-	return new(tree.Repr(n, valueLength))
+	return new(tree.ReprAt(path, n, valueLength))
 }
 
 func length(n tree.Node) *string {

@@ -148,7 +148,7 @@ func (p *planner) recordedPosition() (accumulation, samples Figure) {
 
 // arguments returns Trainer's pickled TrainingArguments, which are absent if they cannot be read.
 func (p *planner) arguments() checkpoint.Node {
-	if part := p.checkpoint.Part("training_args.bin"); part != nil {
+	if part := p.checkpoint.Part(train.ArgumentsFile); part != nil {
 		return part.Root
 	}
 	return checkpoint.Node{}

@@ -12,6 +12,7 @@ import (
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
+	"depickle/internal/lists"
 )
 
 // Options hold what the files cannot tell.
@@ -38,6 +39,11 @@ type Report struct {
 
 // Modes returns the three modes in the order in which they are shown.
 func (r *Report) Modes() []Mode { return []Mode{r.Full, r.WeightsSkipData, r.WeightsRestart} }
+
+// NeededParts returns the parts but for those that the run never had.
+func (r *Report) NeededParts() []Part {
+	return lists.Where(r.Parts, func(p Part) bool { return !p.Unneeded })
+}
 
 // Best returns the mode that restores the most, which is the full one if none is possible.
 func (r *Report) Best() Mode {

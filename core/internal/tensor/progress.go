@@ -53,3 +53,10 @@ func reportProgress(ctx context.Context, change func(*Progress)) {
 	change(&m.Progress)
 	m.listen(m.Progress)
 }
+
+// AsStage returns a context whose stages are all reported under one name.
+func AsStage(ctx context.Context, stage string) context.Context {
+	return WithProgress(ctx, func(inner Progress) {
+		reportProgress(ctx, func(u *Progress) { *u = Progress{Stage: stage, Done: inner.Done, Total: inner.Total} })
+	})
+}

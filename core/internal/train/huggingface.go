@@ -10,6 +10,9 @@ import (
 // StateFile is where transformers' Trainer and twinkle keep their progress.
 const StateFile = "trainer_state.json"
 
+// ArgumentsFile is where Trainer pickles its TrainingArguments.
+const ArgumentsFile = "training_args.bin"
+
 // HuggingFace is the Trainer of transformers.
 var HuggingFace = &Trainer{
 	Name:               "Hugging Face Trainer",

@@ -62,7 +62,7 @@ func (r *State) readProgress(ctx context.Context, c *checkpoint.Checkpoint) {
 				r.Trainer, r.Progress = cmp.Or(ofProgress("", p.Root), r.Trainer), progressIn(ctx, p.Name, p.Root)
 			}
 		}
-		if r.Progress.Source == "" && c.Part("training_args.bin") != nil {
+		if r.Progress.Source == "" && c.Part(ArgumentsFile) != nil {
 			r.Trainer = HuggingFace
 		}
 	}
@@ -71,7 +71,7 @@ func (r *State) readProgress(ctx context.Context, c *checkpoint.Checkpoint) {
 func (r *State) readStateFile(ctx context.Context, c *checkpoint.Checkpoint) {
 	root, err := c.JSON(StateFile)
 	r.Progress = progressIn(ctx, StateFile, root)
-	if c.Part("training_args.bin") != nil {
+	if c.Part(ArgumentsFile) != nil {
 		r.Trainer = HuggingFace
 	}
 	r.Trainer = cmp.Or(ofProgress(StateFile, root), r.Trainer)

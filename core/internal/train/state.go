@@ -27,17 +27,23 @@ type State struct {
 // Open locates the training state. It fails if the context ends, or if the record of progress is past a limit, and so may well be sound.
 func Open(ctx context.Context, c *checkpoint.Checkpoint) (*State, error) {
 	r := &State{Optimizer: optimizerRole.find(c), Scheduler: schedulerRole.find(c), Scaler: scalerRole.find(c), RNG: rngRole.find(c)}
-	who, state := ownLayout(c)
-	if state == nil {
-		r.readProgress(ctx, c)
-	} else {
-		r.adopt(ctx, who, state)
-	}
+	state := r.readAnyProgress(ctx, c)
 	r.noteUnread(c, state == nil || state.Optimizer == nil)
 	if diag.CodeOf(r.Progress.Err) == "past-limit" {
 		return nil, r.Progress.Err
 	}
 	return r, ctx.Err()
+}
+
+// readAnyProgress returns the layout of a trainer that has one of its own.
+func (r *State) readAnyProgress(ctx context.Context, c *checkpoint.Checkpoint) *layout {
+	who, own := ownLayout(c)
+	if own == nil {
+		r.readProgress(ctx, c)
+	} else {
+		r.adopt(ctx, who, own)
+	}
+	return own
 }
 
 // adopt takes what a trainer with a layout of its own says of it, and keeps what the search found for the rest.

@@ -1,20 +1,52 @@
 package tree
 
 import (
+	"cmp"
 	"math"
 	"math/big"
+	"regexp"
 	"strconv"
 	"strings"
 
 	"depickle/internal/human"
 )
 
-// Repr spells a node much as Python's repr does, in at most limit characters.
+// Repr spells a node much as Python's repr does, in at most limit characters, with secrets masked.
 // Its cost follows the limit, whatever the node holds.
-func Repr(n Node, limit int) string {
+func Repr(n Node, limit int) string { return ReprAt("", n, limit) }
+
+// ReprAt is [Repr] for the value of a key, or of a path that ends in one, which may tell that it is a secret.
+func ReprAt(key string, n Node, limit int) string {
 	p := printer{room: 4*limit + 4}
+	p.value(key, n)
+	return human.Clip(p.String(), limit)
+}
+
+// Verbatim is [Repr] with nothing masked. It is for the arguments of a dangerous call, which must not be able to hide.
+func Verbatim(n Node, limit int) string {
+	p := printer{room: 4*limit + 4, verbatim: true}
 	p.node(n)
 	return human.Clip(p.String(), limit)
+}
+
+// Masked stands in for a secret.
+const Masked = "<hidden>"
+
+const secretName = `(?:(?:hub|hf|auth|access|api|bearer|refresh|session|github|wandb)[_-]?token|(?:api|access|secret|private|wandb)[_-]?key|` +
+	`secret|password|passwd|credentials?|authorization)`
+
+var (
+	secretKey = regexp.MustCompile(`(?i)` + secretName + `(\._val)?$`)
+	// Under any other key that ends in "token", a long word is a credential, and "<|endoftext|>" is not.
+	tokenKey, credential = regexp.MustCompile(`(?i)token$`), regexp.MustCompile(`^[\w.=+/-]{16,}$`)
+	// In any text: the keys of some services, a password in a URL, and a secret's name with its value, as in a command line or in JSON.
+	secretInText = regexp.MustCompile(`\b(?:hf_|gh[pos]_|sk-(?:[a-z]+-)?)[A-Za-z0-9]{20}[\w-]*|(://[^/\s:@]*:)[^/\s@]+\b|` +
+		`(?i:(` + secretName + `["']?\s*[=:]\s*["']?|--[\w-]*` + secretName + `\s+)[^\s"',}&]+)`)
+)
+
+func isSecret(key, text string) bool {
+	key = key[max(len(key)-100, 0):]
+	return text != "" && (secretKey.MatchString(key) || tokenKey.MatchString(key) && len(text) < 4096 && credential.MatchString(text))
 }
 
 // FormatFloat spells a float as Python does, so that 1.0 stays a float.
@@ -39,8 +71,9 @@ var (
 
 type printer struct {
 	strings.Builder
-	room  int // bytes
-	depth int
+	room     int // bytes
+	depth    int
+	verbatim bool
 }
 
 func (p *printer) full() bool { return p.Len() >= p.room }
@@ -48,7 +81,18 @@ func (p *printer) full() bool { return p.Len() >= p.room }
 func (p *printer) write(text string) { p.WriteString(text[:min(len(text), p.room)]) }
 
 func (p *printer) quote(text string) {
-	p.write("'" + human.Printable(escapes.Replace(text[:min(len(text), p.room)])) + "'")
+	if text = text[:min(len(text), p.room)]; !p.verbatim {
+		text = secretInText.ReplaceAllString(text, "${1}${2}"+Masked)
+	}
+	p.write("'" + human.Printable(escapes.Replace(text)) + "'")
+}
+
+// value spells what lies under a key.
+func (p *printer) value(key string, n Node) {
+	if text, _ := n.Text(); !p.verbatim && isSecret(key, text) {
+		n = Of(Masked)
+	}
+	p.node(n)
 }
 
 func (p *printer) node(n Node) {
@@ -95,7 +139,7 @@ func (p *printer) container(c *Container) {
 	p.depth++
 	defer func() { p.depth-- }()
 	p.write(brackets[:1])
-	separator := ""
+	separator, before := "", ""
 	for item := range shown(c) {
 		if p.full() {
 			return
@@ -108,7 +152,11 @@ func (p *printer) container(c *Container) {
 			p.node(item.Key)
 			p.write(": ")
 		}
-		p.node(item.Value)
+		key, _ := item.Key.Text()
+		p.value(cmp.Or(key, before), item.Value)
+		if before, _ = item.Value.Text(); !strings.HasPrefix(before, "--") { // A flag names the next word of a command line.
+			before = ""
+		}
 		separator = ", "
 	}
 	if c.Kind == Tuple && len(c.Items) == 1 {

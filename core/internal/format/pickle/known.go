@@ -2,7 +2,7 @@ package pickle
 
 import "strings"
 
-// known holds what Python, NumPy and PyTorch write for plain data, module by module.
+// known holds what Python, NumPy, PyTorch, Trainer and accelerate write for plain data, module by module.
 var known = func() map[string]bool {
 	const (
 		storages = `DoubleStorage FloatStorage HalfStorage BFloat16Storage LongStorage IntStorage ShortStorage CharStorage
@@ -49,6 +49,16 @@ var known = func() map[string]bool {
 			_rebuild_qtensor _rebuild_sparse_tensor _rebuild_nested_tensor _rebuild_meta_tensor_no_storage _rebuild_wrapper_subclass
 			_rebuild_sparse_csr_tensor _rebuild_xla_tensor _rebuild_device_tensor_from_numpy _rebuild_device_tensor_from_cpu_tensor`,
 		"torch.jit._pickle": "build_intlist build_doublelist build_boollist build_tensorlist restore_type_tag",
+
+		"transformers.training_args":          "TrainingArguments OptimizerNames ParallelMode",
+		"transformers.training_args_seq2seq":  "Seq2SeqTrainingArguments",
+		"transformers.trainer_utils":          "IntervalStrategy EvaluationStrategy SaveStrategy HubStrategy SchedulerType FSDPOption",
+		"transformers.trainer_pt_utils":       "AcceleratorConfig",
+		"transformers.debug_utils":            "DebugOption",
+		"transformers.integrations.deepspeed": "HfTrainerDeepSpeedConfig HfDeepSpeedConfig",
+		"accelerate.state":                    "PartialState",
+		"accelerate.utils.dataclasses":        "DistributedType DeepSpeedPlugin",
+		"accelerate.utils.deepspeed":          "HfDeepSpeedConfig",
 
 		"torch.distributed.tensor":                  "DTensor",
 		"torch.distributed.tensor.api":              "DTensor",

@@ -2,6 +2,7 @@ package pickle
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -33,9 +34,10 @@ type Log struct {
 
 type entry struct {
 	diag.Global
-	node     tree.Node
-	mentions int
-	uses     []*diag.Use
+	node                tree.Node
+	mentions            int
+	uses                []*diag.Use
+	reuses, enumLookups int
 }
 
 // mention returns the one node for a global.
@@ -69,6 +71,9 @@ func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
 		return
 	}
 	e.Count++
+	if isEnumLookup(callee, args) {
+		e.enumLookups++
+	}
 	most := otherUses
 	if e.Class == diag.Known || l.uses > totalUses {
 		most = knownUses
@@ -88,15 +93,34 @@ func (l *Log) call(callee tree.Node, args []tree.Node, result tree.Node) {
 }
 
 func (l *Log) spell(args []tree.Node, class diag.Class) string {
-	width := argsWidth
+	width, repr := argsWidth, tree.Repr
 	if class == diag.Dangerous {
-		width = max(width, (dangerousWidth-l.spelled)/2)
+		width, repr = max(width, (dangerousWidth-l.spelled)/2), tree.Verbatim
 	}
-	text := tree.Repr(tree.Sequence(tree.List, args[:min(len(args), width)]...), width)
+	text := repr(tree.Sequence(tree.List, args[:min(len(args), width)]...), width)
 	if class == diag.Dangerous {
 		l.spelled += len(text)
 	}
 	return strings.TrimSuffix(text[1:], "]")
+}
+
+// reuse notes that the pickle will refer to a global so many more times.
+func (l *Log) reuse(global tree.Node, times int) {
+	if e := l.byName[global.Class()]; e != nil {
+		e.reuses += times
+	}
+}
+
+var enumMember = regexp.MustCompile(`^[A-Z][A-Z0-9_]*$`)
+
+// isEnumLookup finds getattr(SchedulerType, "LINEAR"), which is how early releases of Python 3.11 pickle the enums among Trainer's arguments.
+func isEnumLookup(callee tree.Node, args []tree.Node) bool {
+	if modern(callee.Class()) != "builtins.getattr" || len(args) != 2 || args[0].Kind() != tree.Global {
+		return false
+	}
+	class := args[0].Class()
+	member, _ := args[1].Text()
+	return known[class] && (strings.HasPrefix(class, "transformers.") || strings.HasPrefix(class, "accelerate.")) && enumMember.MatchString(member)
 }
 
 // tamper notes that the pickle writes to a class or function itself.
@@ -157,6 +181,9 @@ func (l *Log) Globals() []diag.Global {
 	globals := make([]diag.Global, len(l.entries))
 	for i, e := range l.entries {
 		globals[i] = e.Global
+		if e.enumLookups == e.mentions+e.reuses && e.enumLookups == e.Count { // It is put to no other use, nor passed on.
+			globals[i].Class, globals[i].Reason = diag.Known, ""
+		}
 		globals[i].Called, globals[i].Count = e.Count > 0, cmp.Or(e.Count, e.mentions)
 		for _, use := range e.uses {
 			globals[i].Uses = append(globals[i].Uses, *use)

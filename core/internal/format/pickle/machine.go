@@ -94,6 +94,8 @@ func (m *machine) share(top any, uses int) (any, error) {
 	case *box:
 		if kind := top.node.Kind(); kind == tree.Tensor || tree.Unwrap(top.node) != nil && kind != tree.Global {
 			m.repeats += uses
+		} else if kind == tree.Global {
+			m.log.reuse(top.node, uses)
 		}
 	}
 	if m.repeats > maxRepeats {

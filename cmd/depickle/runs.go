@@ -1,0 +1,92 @@
+package main
+
+import (
+	"context"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"depickle/core"
+	"depickle/core/source"
+	"depickle/internal/wording"
+)
+
+func init() { commands = append(commands, checkCommand) }
+
+func checkCommand(s *session) *cobra.Command {
+	return &cobra.Command{
+		Use:   "check PATH...",
+		Short: "Read every checkpoint in full, and fail if any is not sound",
+		Long: `Read every checkpoint in full, and give one row for each.
+
+The exit status is 1 if any is unreadable, fails a checksum, holds NaN or Inf, does not
+fit its config, is a faulty adapter, or names a dangerous call.`,
+		Example: `  depickle check output/
+  depickle check epoch_*.pt --json | jq '.check.checkpoints[] | select(.ok | not)'`,
+		Args: paths(1, 0, "checkpoints, or the folders of runs"),
+		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+			all, err := open.list(ctx, args)
+			if err != nil {
+				return nil, err
+			}
+			return core.Check(ctx, core.Runs(ctx, all)...), nil
+		}, func(p *printer, r *core.Report) {
+			if r.Check == nil {
+				return
+			}
+			p.paragraph("", r.Check.Summary)
+			rows := [][]string{{"CHECKPOINT", "STEP", "HEALTH"}}
+			for _, row := range r.Check.Checkpoints {
+				rows = append(rows, []string{row.Path, wording.Step(row.Step), wording.Health(row)})
+			}
+			p.line("")
+			p.table(rows...)
+		}),
+	}
+}
+
+// list finds every checkpoint in the paths. Paths from several folders, such as a/model.pt and
+// b/model.pt, keep those folders in their names, so that neither is taken for a part of the other.
+func (o *opener) list(ctx context.Context, paths []string) ([]*core.Saved, error) {
+	var files []source.File
+	prefixes, seen := prefixesOf(paths), map[string]bool{}
+	shareFolder := !slices.ContainsFunc(prefixes, func(prefix string) bool { return prefix != "" })
+	for i, given := range paths {
+		own, err := o.files(given)
+		if err != nil {
+			return nil, err
+		}
+		for _, file := range own {
+			// The folder above a path is of use only if it is the one above all of them.
+			if strings.HasPrefix(file.Name, "../") && !shareFolder {
+				continue
+			}
+			if file.Name = path.Join(prefixes[i], file.Name); !seen[file.Name] {
+				files, seen[file.Name] = append(files, file), true
+			}
+		}
+	}
+	return core.List(ctx, files, nil)
+}
+
+// prefixesOf returns the folders that lie between each path and the one that holds them all.
+func prefixesOf(paths []string) []string {
+	homes := make([]string, len(paths))
+	for i, given := range paths {
+		absolute, _ := filepath.Abs(given) // Opening it reports what is wrong with it.
+		homes[i] = strings.TrimSuffix(filepath.ToSlash(filepath.Dir(absolute)), "/") + "/"
+	}
+	common := homes[0]
+	for _, home := range homes {
+		for !strings.HasPrefix(home, common) {
+			common, _ = path.Split(strings.TrimSuffix(common, "/"))
+		}
+	}
+	for i := range homes {
+		homes[i] = homes[i][len(common):]
+	}
+	return homes
+}

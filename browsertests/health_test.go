@@ -43,7 +43,8 @@ func TestResumeOfAFolder(t *testing.T) {
 
 	p.giveCase("resume/no-optimizer")
 	p.show("resume")
-	p.waitText(id("mode"), "Not possible")
+	p.waitText(id("resume-summary"), "No full resume")
+	p.waitText(id("mode"), "fresh optimizer")
 	p.waitText(id("parts"), "missing")
 }
 

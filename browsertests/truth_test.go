@@ -58,7 +58,7 @@ func TestALongLogIsDrawnWithoutItsOptimizer(t *testing.T) {
 	p.writeFile(run, "trainer_state.json", []byte(state))
 	p.give("ready", run)
 	p.show("health")
-	p.waitText(id("loss-curve"), "Training: 0.812 at step 1,200,000")
+	p.waitText(id("loss-curve"), "Training loss: 0.812 at step 1,200,000")
 	p.waitText(id("loss-curve"), "The line is their mean")
 	p.wait(element(id("loss-curve") + " polygon.band"))
 	p.waitText("main", "Best validation loss0.93")

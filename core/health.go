@@ -119,7 +119,11 @@ func (of *Run) latestSound(ctx context.Context, job string, try func(*Saved, *ch
 			return r
 		}
 		if flaw == "" {
-			chosen, taken, r.Findings = r, i, append(r.Findings, later...)
+			for _, f := range later {
+				f.Fix = s.Path + " was taken instead."
+				r.Findings = append(r.Findings, f)
+			}
+			chosen, taken = r, i
 			break
 		}
 		chosen, later = cmp.Or(chosen, r), append(later, diag.Warnf("later-checkpoint", "", "This later checkpoint was passed over. %s", flaw).At(s.Path))

@@ -60,8 +60,11 @@ func List(ctx context.Context, files []source.File, visit func(*Saved, *checkpoi
 			visit(all[len(all)-1], c)
 		}
 	}
-	if err := checkpoint.Walk(ctx, files, add); err != nil || len(used) == 0 {
-		return all, err
+	switch err := checkpoint.Walk(ctx, files, add); {
+	case err != nil:
+		return nil, err
+	case len(used) == 0:
+		return all, nil
 	}
 	for _, own := range unfinished(files, all, used) {
 		err = cmp.Or(err, checkpoint.Walk(ctx, own, func(c *checkpoint.Checkpoint, open checkpoint.Opener) {
@@ -335,7 +338,7 @@ func OpenRun(ctx context.Context, files []source.File) (*Run, error) {
 	// A sweep that keeps one checkpoint of each run has no series, but is several runs all the same.
 	numbered := lists.Where(runs, func(r *Run) bool { return r.IsSeries() || parseName(r.Checkpoints[0].Path).isCounter })
 	switch {
-	case len(runs) == 1:
+	case len(runs) == 1 && diag.CodeOf(all[0].err) != "several-checkpoints":
 		return runs[0], nil
 	case len(series) == 0:
 		c, err := checkpoint.Open(ctx, files)

@@ -106,10 +106,9 @@ type (
 
 // The values of resume.
 const (
-	ResumeMissing    = resume.Missing
-	ResumeNotRead    = resume.NotRead
-	ResumePresent    = resume.Present
-	ResumeUnreadable = resume.Unreadable
+	ResumeMissing = resume.Missing
+	ResumeNotRead = resume.NotRead
+	ResumePresent = resume.Present
 )
 
 // The types of tensors.

@@ -9,12 +9,14 @@ import (
 )
 
 func TestGhostFlagsDecideTheStatus(t *testing.T) {
+	if status, _ := callJSON(t, "ghost", fixture.Path(t, "health/adagrad-dead-layer/ckpt.pt"), "--strict"); status != core.AnswerNo {
+		t.Errorf("one dead layer under --strict: status %d", status)
+	}
 	for _, test := range []struct {
 		name, flags string
 		want        core.Status
 	}{
-		{"all-zero", "", core.Done},
-		{"all-zero", "--strict", core.AnswerNo},
+		{"all-zero", "", core.AnswerNo},
 		{"warn", "--strict", core.Done},
 		{"no-state-file", "--strict", core.Done},
 		{"warn", "--layer-fraction 0.2", core.AnswerNo},
@@ -31,11 +33,11 @@ func TestGhostFlagsDecideTheStatus(t *testing.T) {
 
 func TestHealthOutputComesInOrder(t *testing.T) {
 	for command, phrases := range map[string][]string{
-		"ghost health/faults/adapter --all":                  {"Something went wrong", "Findings", "NaN moments", "by sway's rule:", "ratio", "(inf)", "Parameters (names: inferred)"},
-		"ghost ghost/hf-trainer/checkpoint-60":               {"by sway's rule: FAIL", "|█", "above", "History", "loss", "learning rate"},
-		"ghost ghost/no-global-step/adapter":                 {"unknown", "counts as 0"},
-		"resume interrupted/lightning/last.ckpt":             {"Full", "Weights, restarting", "unknown", "resume_only_model=False", "ignore_data_skip=True"},
-		"resume resume/complete/checkpoint --dataset-size 9": {"No scaler: the loss scale restarts", "they agree", "Epochs completed 5", "Offset in the epoch 3", "assumes: Every epoch has 9 samples"},
+		"ghost health/faults/adapter --all":                  {"FAIL This run went wrong", "Findings", "NaN moments", "by sway's rule:", "ratio", "(inf)", "Parameters (names: inferred)"},
+		"ghost ghost/hf-trainer/checkpoint-60":               {"WARN", "training loss", "learning rate", "by sway's rule: FAIL", "|█", "above"},
+		"ghost ghost/no-global-step/adapter":                 {"counts as 0", "unknown"},
+		"resume interrupted/lightning/last.ckpt":             {"ckpt_path=", "Full", "Weights, restarting", "unknown"},
+		"resume resume/complete/checkpoint --dataset-size 9": {"resume_only_model=False", "ignore_data_skip=True", "they agree", "Epochs completed 5", "Offset in the epoch 3", "assumes: Every epoch has 9 samples"},
 	} {
 		args := strings.Fields(command)
 		args[1] = fixture.Path(t, args[1])

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 
+	"depickle/core/internal/assemble"
 	"depickle/core/source"
 	"depickle/internal/lists"
 )
@@ -145,7 +146,7 @@ func takeSaves(files []source.File, names []string) (saves [][]source.File, othe
 			}
 		}
 		for _, number := range digits.FindAllString(path.Base(name), -1) {
-			if owners := byNumber[number]; len(owners) == 1 && path.Dir(name) == folder && roleOfName(path.Base(name)) != RoleWeights {
+			if owners := byNumber[number]; len(owners) == 1 && path.Dir(name) == folder && assemble.RoleOfName(path.Base(name)) != RoleWeights {
 				return owners[0], true
 			}
 		}

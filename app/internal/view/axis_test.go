@@ -11,6 +11,7 @@ import (
 
 	"depickle/core"
 	"depickle/internal/testing/fixture"
+	"depickle/internal/wording"
 )
 
 func labelsOf(ticks []tick) string {
@@ -74,11 +75,11 @@ func TestShortLayerLabelsAreAllShown(t *testing.T) {
 }
 
 func TestCurvesOfNoPointsAndOfExtremeSteps(t *testing.T) {
-	if curves(series{"Loss", nil}) != nil {
+	if curves(wording.Curve{Name: "Loss", Points: nil}) != nil {
 		t.Error("nothing is drawn as something")
 	}
 	for _, ends := range [][2]int64{{0, 0}, {math.MinInt64, math.MaxInt64}, {math.MaxInt64, math.MaxInt64}, {-5, -5}} {
-		steps, _ := curveAxes([]series{{"Loss", []core.GhostPoint{{Step: ends[0]}, {Step: ends[1]}}}})
+		steps, _ := curveAxes([]wording.Curve{{"Loss", []core.GhostPoint{{Step: ends[0]}, {Step: ends[1]}}}})
 		if len(steps.ticks) < 2 || len(steps.ticks) > 7 {
 			t.Errorf("%v has the axis %v", ends, steps)
 		}

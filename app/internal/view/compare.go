@@ -26,14 +26,14 @@ func compareScreen(s *state.State) Node {
 		t = good
 	}
 	return Group{
-		form,
 		problem(s),
 		card("Result", Data("verdict", string(r.Verdict)),
 			verdict(t, "compare-verdict", r.Summary),
 			findings(s, report),
-			If(len(r.SeenThrough) > 0, Group{H3(Text(wording.SeenThrough)), sentences(r.SeenThrough)}),
 			If(len(r.NotCompared) > 0, Group{H3(Text(wording.NotCompared)), Div(testID("not-compared"), sentences(r.NotCompared))}),
+			If(len(r.SeenThrough) > 0, disclosure(wording.SeenThrough, sentences(r.SeenThrough))),
 		),
+		form,
 		changedSettings(r),
 		Map(r.Groups, tensorGroup),
 	}

@@ -14,45 +14,34 @@ import (
 	"depickle/internal/wording"
 )
 
-type series struct {
-	name   string
-	points []core.GhostPoint
-}
-
 // curves draws logged values over the steps: the first series solid, the second dashed.
-func curves(all ...series) Node {
-	if !slices.ContainsFunc(all, func(s series) bool { return len(s.points) > 0 }) {
-		return nil
-	}
+func curves(all ...wording.Curve) Node {
 	steps, levels := curveAxes(all)
 	p := plot{axis: "Step", levels: levels, ticks: steps.ticks}
 	var marks, legend Group
 	for i, s := range all {
-		if len(s.points) == 0 {
-			continue
-		}
-		style, end := []string{"solid", "dashed"}[i], s.points[len(s.points)-1]
-		label := s.name + ": " + wording.Logged(end)
+		style, end := []string{"solid", "dashed"}[i], s.Points[len(s.Points)-1]
+		label := s.Name + ": " + wording.Logged(end)
 		p.about += label + ". "
-		marks = append(marks, curve(steps, levels, style, s.points))
+		marks = append(marks, curve(steps, levels, style, s.Points))
 		legend = append(legend, legendKey(style, label))
-		if count := averaged(s.points); count > 0 {
+		if count := averaged(s.Points); count > 0 {
 			about := fmt.Sprintf("Range of every %s values. The line is their mean", human.Int(count))
 			legend = append(legend, legendKey("band "+style+"-band", about))
 		}
-		if bad := slices.IndexFunc(s.points, func(point core.GhostPoint) bool { return !point.Value.Finite() }); bad >= 0 {
-			step := s.points[bad].Step
+		if bad := slices.IndexFunc(s.Points, func(point core.GhostPoint) bool { return !point.Value.Finite() }); bad >= 0 {
+			step := s.Points[bad].Step
 			marks = append(marks, El("text", Class("sign"), at("x", steps.place(float64(step))), at("y", 0), Text("×")))
-			legend = append(legend, Li(Textf("× %s is first NaN or Inf at step %s", s.name, human.Int(step))))
+			legend = append(legend, Li(text("× "+s.Name+" is first NaN or Inf at step "+human.Int(step))))
 		}
 	}
 	return Figure(p.render(marks), Ul(Class("legend"), legend))
 }
 
-func curveAxes(all []series) (steps, levels axis) {
+func curveAxes(all []wording.Curve) (steps, levels axis) {
 	across, up := newScale(), newScale()
 	for _, s := range all {
-		for _, point := range s.points {
+		for _, point := range s.Points {
 			low, high := reach(point)
 			across.include(float64(point.Step))
 			up.include(low)

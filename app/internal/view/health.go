@@ -13,12 +13,13 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/wording"
 )
 
 var verdictTones = map[core.GhostVerdict]tone{core.GhostPass: good, core.GhostWarn: caution, core.GhostFail: bad, core.GhostError: bad, core.GhostSkip: neutral}
 
-// healthScreen leads with our own findings. The verdict of sway's rule follows, labelled as the heuristic it is.
+// healthScreen leads with the verdict and the loss. sway's rule, its thresholds and the moments follow.
 func healthScreen(s *state.State) Node {
 	r := s.Report(worker.Health)
 	switch {
@@ -27,23 +28,24 @@ func healthScreen(s *state.State) Node {
 	case r == nil || r.Ghost == nil:
 		return Group{problem(s), rule(s, nil)}
 	case r.Status == core.Failed:
-		return Group{problem(s), rule(s, r.Ghost)}
+		return Group{problem(s), card("How it trained", healthVerdict(s, r.Ghost)), rule(s, nil)}
 	}
 	g := r.Ghost
-	if g.Verdict == core.GhostSkip && g.History != nil { // The curves are all that there is to see.
-		recorded := card("What the trainer recorded", snapshot(g), findings(s, r), caption(g.Summary), towardsTrying(s))
-		return Group{problem(s), history(g.History), recorded}
-	}
 	return Group{
 		problem(s),
-		card("What the optimizer state shows", verdict(worstTone(r.Findings), "health-summary", g.Summary),
-			snapshot(g), findings(s, r), towardsTrying(s)),
-		rule(s, g),
-		history(g.History),
+		card("How it trained", healthVerdict(s, g), history(g.History), snapshot(g), towardsTrying(s)),
+		If(len(r.Findings) > 0, card("Findings", findings(s, r))),
+		If(g.Sway.Verdict != core.GhostSkip, rule(s, g)),
 		layerBars(g.Bars),
 		momentMap(g.HeatMap),
 		parameters(g),
 	}
+}
+
+// healthVerdict hides the verdict from scripts while it is that of the files or thresholds before.
+func healthVerdict(s *state.State, g *core.GhostReport) Node {
+	word := badge(verdictTones[g.Verdict], string(g.Verdict), If(!s.Outdated(), testID("ghost-verdict")), Data("verdict", string(g.Verdict)))
+	return P(Class("ruling"), word, Span(testID("health-summary"), text(g.Summary)))
 }
 
 // towardsTrying points to the one measure that tells whether training has helped.
@@ -65,15 +67,9 @@ func healthInBrief(s *state.State) Node {
 		return nil
 	}
 	return card("How it trained",
-		P(text(r.Ghost.Summary)),
-		P(Text("By a rule of thumb for undertrained runs, from the tool dlm-sway: "), verdictBadge(s, r.Ghost), Text(" "),
-			If(s.Current.HasState, button("link", "See training health", click(state.Show, string(worker.Health))))),
+		healthVerdict(s, r.Ghost),
+		If(s.Current.HasState, P(button("link", "See training health", click(state.Show, string(worker.Health))))),
 	)
-}
-
-// verdictBadge hides a verdict from scripts while it is that of the files or thresholds before.
-func verdictBadge(s *state.State, g *core.GhostReport) Node {
-	return badge(verdictTones[g.Verdict], string(g.Verdict), If(!s.Outdated(), testID("ghost-verdict")), Data("verdict", string(g.Verdict)))
 }
 
 func snapshot(g *core.GhostReport) Node { return facts(factsOf(wording.Snapshot(g))) }
@@ -87,16 +83,16 @@ func rule(s *state.State, g *core.GhostReport) Node {
 	return Section(Class("card heuristic"),
 		Div(Class("heading"), H2(Text(wording.Rule)), basisBadge("heuristic")),
 		P(testID("about-rule"), Text(wording.AboutRule)),
-		Iff(g != nil, func() Node { return ruling(s, g) }),
+		Iff(g != nil, func() Node { return ruling(g) }),
 		controls(s),
 		caption("A rough rule: it can fail an adapter that has learned its task, and pass one that has not."),
 	)
 }
 
-func ruling(s *state.State, g *core.GhostReport) Node {
+func ruling(g *core.GhostReport) Node {
 	return Group{
-		P(Class("ruling"), verdictBadge(s, g), Span(text(g.Reason))),
-		If(g.Score != nil, facts(testID("evidence"), fact("Score", optional(g.Score, figure)), factsOf(wording.Evidence(g)))),
+		P(Class("ruling"), badge(neutral, string(g.Sway.Verdict), testID("sway-verdict")), Span(text(g.Sway.Reason))),
+		facts(testID("evidence"), fact("Score", optional(g.Sway.Score, figure)), factsOf(wording.Evidence(g))),
 	}
 }
 
@@ -128,14 +124,17 @@ func momentMap(m *core.GhostHeatMap) Node {
 
 var faultNames = map[string]string{"nan": "NaN", "inf": "Inf", "zero": "all zero"}
 
+// history draws the training loss with the first validation loss, and each further curve by itself.
 func history(h *core.GhostHistory) Node {
 	if h == nil {
 		return nil
 	}
-	return card("History", Div(Class("pictures"),
-		If(len(h.Loss)+len(h.EvalLoss) > 0, Div(testID("loss-curve"), H3(Text("Loss")), curves(series{"Training", h.Loss}, series{"Evaluation", h.EvalLoss}))),
-		If(len(h.LearningRate) > 0, Div(H3(Text("Learning rate")), curves(series{"Learning rate", h.LearningRate}))),
-	))
+	all := wording.Curves(h)
+	losses := all[:min(2, len(lists.Where(all, func(c wording.Curve) bool { return c.Name != wording.LearningRate })))]
+	return Div(Class("pictures"),
+		If(len(losses) > 0, Div(testID("loss-curve"), H3(Text("Loss")), curves(losses...))),
+		Map(all[len(losses):], func(c wording.Curve) Node { return Div(H3(text(c.Name)), curves(c)) }),
+	)
 }
 
 func parameters(g *core.GhostReport) Node {
@@ -147,9 +146,11 @@ func parameters(g *core.GhostReport) Node {
 		core.GhostInferred: "The names are inferred from the order and shapes of the weights.",
 		core.GhostUnnamed:  "The state has only numbers. Drop its weights to get names.",
 	}[g.Naming]
-	return card("Parameters", caption(naming),
-		table("Parameters", []string{">Id", "Name", ">Step", ">‖exp_avg‖", ">Mean exp_avg_sq", ">Elements"}, Map(g.PerParam, parameter)),
-		abridged(len(g.PerParam)),
+	return card("Parameters",
+		disclosure("The state of each parameter", caption(naming),
+			table("Parameters", []string{">Id", "Name", ">Step", ">‖exp_avg‖", ">Mean exp_avg_sq", ">Elements"}, Map(g.PerParam, parameter)),
+			abridged(len(g.PerParam)),
+		),
 		provenance(g),
 	)
 }

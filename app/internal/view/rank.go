@@ -13,6 +13,7 @@ import (
 	"depickle/core"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 func ranking(s *state.State) Node {
@@ -55,7 +56,7 @@ func lossByStep(s *state.State, sound []worker.Standing, best worker.Standing) N
 	for _, x := range sound {
 		points = append(points, core.GhostPoint{Step: *s.Entry(x.Ref).Summary.Step, Value: diag.Number(x.Loss)})
 	}
-	steps, levels := curveAxes([]series{{points: points}})
+	steps, levels := curveAxes([]wording.Curve{{Points: points}})
 	p := plot{about: "Loss against step. The values follow in a table.", axis: "Step", levels: levels, ticks: steps.ticks}
 	marks := Group{curve(steps, levels, "solid", points)}
 	for i, x := range sound {

@@ -1,6 +1,8 @@
 package view
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 
 	. "maragu.dev/gomponents"
@@ -29,42 +31,43 @@ func resumeScreen(s *state.State) Node {
 	case t == neutral:
 		t = good
 	}
+	best := r.Best()
+	others := slices.DeleteFunc(r.Modes(), func(m core.ResumeMode) bool { return m.Title == best.Title })
 	return Group{
 		problem(s),
 		card("If training went on from here",
 			verdict(t, "resume-summary", r.Summary),
+			mode(best),
 			facts(fact("Written by", r.Layout), If(r.Adapter != "", fact("Adapter", r.Adapter))),
 			findings(s, report),
-			Div(Class("modes"), Map(r.Modes(), mode)),
-			sentences(r.Notes),
+			disclosure("Other ways to go on", Div(Class("modes"), Map(others, mode)), sentences(r.Notes)),
 		),
-		card("Parts", testID("parts"), table("Parts", []string{"Part", "State", "What it means"}, Map(r.Parts, part))),
+		card("Parts", testID("parts"), table("Parts", []string{"Part", "State", "What it means"}, Map(r.NeededParts(), part))),
 		card("Counters", agreement(r.Agree), figures("Counters", r.Counters)),
 		card("Where it picks up", testID("figures"), form, figures("Position", r.Figures)),
 	}
 }
 
 func mode(m core.ResumeMode) Node {
-	possible := badge(bad, "Not possible")
+	t := bad
 	if m.OK {
-		possible = badge(good, "Possible")
+		t = good
 	} else if m.Undecided {
-		possible = badge(caution, "Not known")
+		t = caution
 	}
 	return Div(Class("mode"), testID("mode"),
-		H3(text(m.Title)),
-		P(possible),
-		P(text(m.Effect)),
+		H3(text(m.Title+" "), badge(t, wording.Possible(m))),
+		P(text(m.Effect+" "+m.How)),
 		facts(
 			If(!m.OK, fact("Needs", partList(m.Missing))),
 			If(m.OK, Group{
 				fact("Restores", partList(m.Restores)),
 				fact("Step", optional(m.Step, human.Int)),
-				fact("Samples skipped", optional(m.SkipSamples, human.Int)),
+				fact("Samples skipped", wording.Skipped(m)),
 				If(m.Accumulation != nil, fact("Accumulation", optional(m.Accumulation, human.Int))),
 			}),
 		),
-		Div(Class("flags"), caption("In twinkle"), names(m.Flags)),
+		If(len(m.Flags) > 0, Div(Class("flags"), caption("In twinkle"), names(m.Flags))),
 	)
 }
 
@@ -77,7 +80,7 @@ func partList(parts []core.ResumePartName) string {
 }
 
 func part(p core.ResumePart) Node {
-	t := map[core.ResumeStatus]tone{core.ResumePresent: good, core.ResumeMissing: caution, core.ResumeNotRead: caution, core.ResumeUnreadable: bad}[p.Status]
+	t := cmp.Or(map[core.ResumeStatus]tone{core.ResumePresent: good, core.ResumeMissing: caution, core.ResumeNotRead: caution}[p.Status], bad)
 	return Tr(cell(string(p.Name)), Td(badge(t, string(p.Status))),
 		Td(Class("wide"), If(p.Source != "", P(Class("name"), text(p.Source))), caption(p.Detail), If(p.Consequence != "", P(text(p.Consequence)))))
 }

@@ -1,6 +1,7 @@
 package compare
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path"
@@ -14,6 +15,7 @@ import (
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
@@ -170,13 +172,14 @@ func (s *side) fileNames() (names []string) {
 
 func (c *comparison) conclude() {
 	c.Groups, c.Settings, c.SameSettings = groups(c.pairs), c.differ.settings, c.differ.equal
-	slices.SortStableFunc(c.Settings, func(a, b Setting) int { return importance(b) - importance(a) })
+	slices.SortStableFunc(c.Settings, func(a, b Setting) int { return kindOf(a) - kindOf(b) })
 	if c.differ.unlisted > 0 {
 		c.Settings = append(c.Settings, Setting{Path: "other values", A: new("…"), B: new("…"), Count: c.differ.unlisted})
 	}
 	c.diagnose()
 
-	var model, rest []string
+	var model []string
+	rest := nameSettings(c.Settings)
 	for _, s := range c.Settings {
 		if s.Model {
 			model = append(model, s.Path)
@@ -186,9 +189,6 @@ func (c *comparison) conclude() {
 		if g.Differ > 0 {
 			rest = append(rest, strings.ToLower(g.Title[:1])+g.Title[1:])
 		}
-	}
-	if others := len(c.Settings) - len(model); others > 0 {
-		rest = append(rest, human.Count(others, "setting"))
 	}
 	c.Verdict, c.Summary = c.judge(model, rest)
 	c.Summary += c.scope
@@ -249,6 +249,7 @@ func (c *comparison) describeWeights(g Group) string {
 		return fmt.Sprintf("Different dtypes: the weights are %s in A and %s in B, and differ by no more than that cast.", rounded.of[0].DType(), rounded.of[1].DType())
 	}
 	text := fmt.Sprintf("Different weights: %s of %s", human.Int(g.Differ), human.Count(len(g.Tensors), "tensor"))
+	text += whereChanged(g)
 	if g.Relative > 0 {
 		text += ", with a relative difference of " + human.Percent(g.Relative) + " overall"
 	}
@@ -257,22 +258,68 @@ func (c *comparison) describeWeights(g Group) string {
 
 var (
 	counterName = regexp.MustCompile(`(^|[. ])(_step_count|last_epoch|consumed_train_samples|` + strings.Join(train.StepKeys, "|") + `)$`)
+	rateName    = regexp.MustCompile(`(^|[. ])(lr|learning_rate)$`)
 	// The learning rate is left out, because a schedule changes it at every step.
 	fixedName = regexp.MustCompile(`^optimizer( \d+)?\.param_groups\..*\.(eps|weight_decay|amsgrad|nesterov|maximize|initial_lr)$|` +
 		`(^|[. ])(gradient_accumulation_steps|train_batch_size|batch_size|micro_batch_size|max_steps|base_lrs|seed)$|\.betas$`)
 )
 
-// importance orders settings: the model's, then counters, then what a run keeps fixed.
-func importance(s Setting) int {
+// The kinds of setting, in the order in which they are listed.
+const (
+	ofModel = iota
+	learningRate
+	keptFixed
+	counter
+	otherSetting
+)
+
+func kindOf(s Setting) int {
 	switch {
 	case s.Model:
-		return 3
-	case counterName.MatchString(s.Path):
-		return 2
+		return ofModel
+	case rateName.MatchString(s.Path):
+		return learningRate
 	case fixedName.MatchString(s.Path):
-		return 1
+		return keptFixed
+	case counterName.MatchString(s.Path):
+		return counter
 	}
-	return 0
+	return otherSetting
+}
+
+// nameSettings names those that are not the model's, each key once, and counts the obscure ones.
+func nameSettings(settings []Setting) (names []string) {
+	named, others := map[string]bool{}, 0
+	for _, s := range settings {
+		key := s.Path[strings.LastIndexAny(s.Path, ". ")+1:]
+		kind := kindOf(s)
+		if kind == learningRate {
+			key = "the learning rate"
+		} else if kind == counter {
+			key = "the step"
+		}
+		switch {
+		case kind == ofModel || named[key]:
+		case kind == otherSetting && len(settings) > 3:
+			others++
+		case s.A != nil && s.B != nil && len(*s.A)+len(*s.B) < 50:
+			names, named[key] = append(names, fmt.Sprintf("%s (%s to %s)", key, brief(*s.A), brief(*s.B))), true
+		default:
+			names, named[key] = append(names, key), true
+		}
+	}
+	if others > 0 {
+		names = append(names, human.Count(others, "setting"))
+	}
+	return names
+}
+
+// brief rounds a value that is a long fraction.
+func brief(value string) string {
+	if number, err := strconv.ParseFloat(value, 64); err == nil && len(value) > 10 && strings.Contains(value, ".") {
+		return strconv.FormatFloat(number, 'g', 4, 64)
+	}
+	return value
 }
 
 // diagnose names the usual reasons for which a resumed run goes another way.
@@ -287,7 +334,7 @@ func (c *comparison) diagnose() {
 		}
 	}
 	for _, s := range c.Settings {
-		if importance(s) == 1 && s.A != nil && s.B != nil {
+		if kindOf(s) == keptFixed && s.A != nil && s.B != nil {
 			changed = append(changed, fmt.Sprintf("%s from %s to %s", s.Path, *s.A, *s.B))
 		}
 	}
@@ -324,4 +371,29 @@ func (c *comparison) diagnoseCounters() {
 			Fix:     "That is what a resume looks like in which one part, such as the optimizer or the scheduler, started afresh.",
 		})
 	}
+}
+
+// whereChanged names the tensors that differ if they are few, and otherwise their layers.
+func whereChanged(g Group) string {
+	var names []string
+	if g.Differ <= 3 || len(g.Layers) == 0 {
+		for _, t := range g.Tensors[:g.Differ] {
+			names = append(names, t.Name)
+		}
+		return " (" + human.List(names, 3) + ")"
+	}
+	numbered := lists.Where(g.Layers, func(l Layer) bool { return l.Label != "other" })
+	changed := lists.Where(numbered, func(l Layer) bool { return l.Differ > 0 })
+	for _, l := range changed {
+		names = append(names, l.Label)
+	}
+	switch len(changed) {
+	case 0:
+		return ", outside the numbered layers"
+	case 1:
+		return ", in layer " + names[0]
+	case len(numbered):
+		return ", in every layer and most in layer " + slices.MaxFunc(changed, func(a, b Layer) int { return cmp.Compare(a.Relative, b.Relative) }).Label
+	}
+	return ", in layers " + human.List(names, 8)
 }

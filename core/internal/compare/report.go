@@ -44,7 +44,7 @@ type Report struct {
 
 	// Groups starts with the weights. Each kind of optimizer state follows, then other tensors.
 	Groups []Group `json:"groups"`
-	// Settings lists the values that differ, those that change the model first.
+	// Settings lists the values that differ, first those that change the model, then the learning rate, what a run keeps fixed, and counters.
 	Settings []Setting `json:"settings"`
 	// SameSettings counts the values that were compared and are equal.
 	SameSettings int `json:"same_settings"`

@@ -39,3 +39,15 @@ func Dot(row []float32, probe []float64) float64 {
 	}
 	return sum
 }
+
+// Accumulate adds each value to its sum.
+func Accumulate(sums []float64, values []float32) {
+	sums = first(sums, len(values))
+	n := bulk(vector.accumulate != nil, len(values), floatStep)
+	if n > 0 {
+		vector.accumulate(&sums[0], &values[0], uintptr(n))
+	}
+	for i := n; i < len(values); i++ {
+		sums[i] += float64(values[i])
+	}
+}

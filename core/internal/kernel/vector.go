@@ -4,16 +4,17 @@ package kernel
 //
 // They check no bounds. Every count is positive and a multiple of the constant named beside it.
 type routines struct {
-	equal     func(a, b *byte, n uintptr) bool                               // byteStep
-	foldCRC   func(dst, src *byte, n uintptr)                                // byteStep
-	allFinite func(p *byte, n uintptr, exponents uint32) bool                // byteStep
-	widen     [BF16 + 1]func(dst *float32, src *byte, n uintptr)             // floatStep
-	narrow    [BF16 + 1]func(dst *byte, src *float32, n uintptr)             // floatStep
-	sum       func(values *float32, n uintptr) float64                       // floatStep
-	squares   func(values *float32, n uintptr) float64                       // floatStep
-	dot       func(row *float32, probe *float64, n uintptr) float64          // floatStep
-	add       func(dst, x, y *float32, n uintptr)                            // floatStep
-	audit     func(got, base, update *float32, n uintptr, lanes *auditLanes) // floatStep
+	equal      func(a, b *byte, n uintptr) bool                               // byteStep
+	foldCRC    func(dst, src *byte, n uintptr)                                // byteStep
+	allFinite  func(p *byte, n uintptr, exponents uint32) bool                // byteStep
+	widen      [BF16 + 1]func(dst *float32, src *byte, n uintptr)             // floatStep
+	narrow     [BF16 + 1]func(dst *byte, src *float32, n uintptr)             // floatStep
+	sum        func(values *float32, n uintptr) float64                       // floatStep
+	squares    func(values *float32, n uintptr) float64                       // floatStep
+	dot        func(row *float32, probe *float64, n uintptr) float64          // floatStep
+	accumulate func(sums *float64, values *float32, n uintptr)                // floatStep
+	add        func(dst, x, y *float32, n uintptr)                            // floatStep
+	audit      func(got, base, update *float32, n uintptr, lanes *auditLanes) // floatStep
 
 	// lowRank computes the first n (floatStep) columns of lowRankRows rows.
 	lowRank func(dst, b, a *float32, n, cols, rank uintptr)

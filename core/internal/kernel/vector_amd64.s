@@ -142,6 +142,21 @@ next:
 	EACH(next, 8, 32, 32)
 	RET
 
+TEXT ·avxAccumulate(SB), NOSPLIT, $0-24
+	MOVQ sums+0(FP), DI
+	MOVQ values+8(FP), SI
+	MOVQ n+16(FP), CX
+
+next:
+	VCVTPS2PD (SI), Y0
+	VCVTPS2PD 16(SI), Y1
+	VADDPD    (DI), Y0, Y0
+	VADDPD    32(DI), Y1, Y1
+	VMOVUPD   Y0, (DI)
+	VMOVUPD   Y1, 32(DI)
+	EACH(next, 8, 64, 32)
+	RET
+
 #define ADD_PRODUCTS(row, probe, total) \
 	VCVTPS2PD row, Y4       \
 	VMULPD    probe, Y4, Y4 \

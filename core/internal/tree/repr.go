@@ -40,7 +40,7 @@ var (
 	// Under any other key that ends in "token", a long word is a credential, and "<|endoftext|>" is not.
 	tokenKey, credential = regexp.MustCompile(`(?i)token$`), regexp.MustCompile(`^[\w.=+/-]{16,}$`)
 	// In any text: the keys of some services, a password in a URL, and a secret's name with its value, as in a command line or in JSON.
-	secretInText = regexp.MustCompile(`\b(?:hf_|gh[pos]_|sk-(?:[a-z]+-)?)[A-Za-z0-9]{20}[\w-]*|(://[^/\s:@]*:)[^/\s@]+\b|` +
+	secretInText = regexp.MustCompile(`\b(?:hf_|gh[pos]_|sk-(?:[a-z]+-)?)[A-Za-z0-9]{20}[\w-]*|(://[^/\s:@]*:)[^/\s@]+(@)|` +
 		`(?i:(` + secretName + `["']?\s*[=:]\s*["']?|--[\w-]*` + secretName + `\s+)[^\s"',}&]+)`)
 )
 
@@ -82,7 +82,7 @@ func (p *printer) write(text string) { p.WriteString(text[:min(len(text), p.room
 
 func (p *printer) quote(text string) {
 	if text = text[:min(len(text), p.room)]; !p.verbatim {
-		text = secretInText.ReplaceAllString(text, "${1}${2}"+Masked)
+		text = secretInText.ReplaceAllString(text, "${1}${3}"+Masked+"${2}")
 	}
 	p.write("'" + human.Printable(escapes.Replace(text)) + "'")
 }

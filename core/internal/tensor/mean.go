@@ -1,0 +1,187 @@
+package tensor
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"math"
+	"slices"
+	"sync"
+
+	"depickle/core/internal/kernel"
+	"depickle/internal/diag"
+)
+
+// Mean returns the mean of floating-point tensors of one shape, summed in float64 and rounded once. An empty dtype stands
+// for that of the last. Of any other kind of tensor, such as a counter, it returns the last. Memory does not grow with their number.
+func Mean(parts []*Tensor, dtype DType) *Tensor {
+	last := parts[len(parts)-1]
+	if !last.dtype.IsFloat() {
+		return last
+	}
+	if dtype == "" {
+		dtype = last.dtype
+	}
+	mean := New(dtype, last.shape, func(ctx context.Context) (io.ReadCloser, error) {
+		s, err := openSummer(ctx, parts)
+		if err != nil {
+			return nil, err
+		}
+		return &blockReader{dtype: dtype, total: last.Elements(), unit: 1, most: sumElements, close: s.close, fill: func(dst []byte, _ int64) error {
+			sums, err := s.next(len(dst)/int(dtype.Bytes(1)), accumulate)
+			if err == nil {
+				s.divide(dst, sums, dtype)
+			}
+			return err
+		}}, nil
+	})
+	for _, part := range parts {
+		mean.band, mean.err = mean.band+part.band, errors.Join(mean.err, part.err)
+		if !part.dtype.IsFloat() || !slices.Equal(part.shape, last.shape) {
+			return Unreadable(dtype, last.shape, diag.Errorf("bad-shape", "Average checkpoints of one model.",
+				"%s %s and %s %s have no mean", part.dtype, part.shape, last.dtype, last.shape))
+		}
+	}
+	return mean
+}
+
+// sumElements is how many elements of each tensor are read at a time.
+const sumElements = 128 << 10
+
+// A summer reads tensors side by side through one buffer.
+type summer struct {
+	parts   []*Tensor
+	readers []io.ReadCloser
+	*sumBuffers
+}
+
+type sumBuffers struct {
+	sums   [sumElements]float64
+	data   [8 * sumElements]byte
+	floats [cachedElements]float32
+}
+
+var sumPool = sync.Pool{New: func() any { return new(sumBuffers) }}
+
+func openSummer(ctx context.Context, parts []*Tensor) (*summer, error) {
+	s := &summer{parts: parts, sumBuffers: sumPool.Get().(*sumBuffers)}
+	for _, part := range parts {
+		reader, err := part.Open(ctx)
+		if err != nil {
+			return nil, errors.Join(err, s.close())
+		}
+		s.readers = append(s.readers, reader)
+	}
+	return s, nil
+}
+
+func (s *summer) close() (err error) {
+	for _, reader := range s.readers {
+		err = errors.Join(err, reader.Close())
+	}
+	sumPool.Put(s.sumBuffers)
+	return err
+}
+
+// next returns the sums of the next few elements, to which add contributes those of one tensor at a time.
+func (s *summer) next(count int, add func(sums []float64, values []float32)) ([]float64, error) {
+	sums := s.sums[:count]
+	clear(sums)
+	for i, part := range s.parts {
+		width := int(part.dtype.Bytes(1))
+		if _, err := io.ReadFull(s.readers[i], s.data[:count*width]); err != nil {
+			return nil, err
+		}
+		if part.dtype == F64 {
+			for j := range sums {
+				sums[j] += double(s.data[:], j)
+			}
+			continue
+		}
+		for first := 0; first < count; first += cachedElements {
+			values := s.floats[:min(cachedElements, count-first)]
+			part.dtype.widen(values, s.data[first*width:])
+			add(sums[first:][:len(values)], values)
+		}
+	}
+	return sums, nil
+}
+
+// accumulate is a variable so that a test can break it.
+var accumulate = kernel.Accumulate
+
+func (s *summer) divide(dst []byte, sums []float64, dtype DType) {
+	count := float64(len(s.parts))
+	format, isNarrow := dtype.format()
+	if !isNarrow {
+		for i, sum := range sums {
+			binary.LittleEndian.PutUint64(dst[8*i:], math.Float64bits(sum/count))
+		}
+		return
+	}
+	share := 1 / count // Its error is far below what float32 keeps.
+	for block := range slices.Chunk(sums, cachedElements) {
+		values := s.floats[:len(block)]
+		for i, sum := range block {
+			values[i] = float32(sum * share)
+		}
+		kernel.Narrow(dst[:len(block)*format.Size()], values, format)
+		dst = dst[len(block)*format.Size():]
+	}
+}
+
+// roundingErrors are the most that rounding to a dtype, by way of float32, changes a value: as a share of it, and near zero.
+var roundingErrors = map[DType]struct{ share, least float64 }{
+	F64: {0x1p-52, 0x1p-1074}, F32: {0x1.001p-24, 0x1p-149}, F16: {0x1.001p-11, 0x1.001p-25}, BF16: {0x1.001p-8, 0x1p-133},
+}
+
+// CheckMean reads the parts again, and confirms each element of what was written for their [Mean].
+// It multiplies back where that divides, and adds up by other code.
+func CheckMean(ctx context.Context, written *Tensor, parts []*Tensor) error {
+	if last := parts[len(parts)-1]; !last.dtype.IsFloat() {
+		same, err := written.Equal(ctx, last)
+		if err == nil && !same {
+			err = wrongResult("copying it")
+		}
+		return err
+	}
+	s, err := openSummer(ctx, parts)
+	if err != nil {
+		return err
+	}
+	defer s.close() //nolint:errcheck // They were only read.
+	count, allowed, width := float64(len(parts)), roundingErrors[written.dtype], int(written.dtype.Bytes(1))
+	got := make([]float64, min(written.Elements(), cachedElements))
+	return Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+		for data := range slices.Chunk(chunks[0], sumElements*width) {
+			sums, err := s.next(len(data)/width, addEach)
+			if err != nil {
+				return err
+			}
+			for block := range slices.Chunk(sums, cachedElements) {
+				written.dtype.Decode(got[:len(block)], data[:len(block)*width])
+				data = data[len(block)*width:]
+				for i, sum := range block {
+					back := got[i] * count
+					if !(math.Abs(back-sum) <= allowed.share*math.Abs(sum)+allowed.least*count) && cmp.Compare(back, sum) != 0 {
+						return wrongResult("averaging it")
+					}
+				}
+			}
+		}
+		return nil
+	}, written)
+}
+
+func addEach(sums []float64, values []float32) {
+	for len(values) >= 4 && len(sums) >= 4 {
+		sums[0], sums[1] = sums[0]+float64(values[0]), sums[1]+float64(values[1])
+		sums[2], sums[3] = sums[2]+float64(values[2]), sums[3]+float64(values[3])
+		sums, values = sums[4:], values[4:]
+	}
+	for i, value := range values {
+		sums[i] += float64(value)
+	}
+}

@@ -9,6 +9,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/diag"
+	"depickle/internal/wording"
 )
 
 func TestNumbersInWords(t *testing.T) {
@@ -40,7 +41,7 @@ func TestChartsOfOddValuesHaveFiniteCoordinates(t *testing.T) {
 		}
 		var html strings.Builder
 		_ = chart.render().Render(&html)
-		_ = curves(series{"Loss", points}).Render(&html)
+		_ = curves(wording.Curve{Name: "Loss", Points: points}).Render(&html)
 		if drawn := strings.ReplaceAll(html.String(), "NaN or Inf", ""); strings.Contains(drawn, "NaN") || strings.Contains(drawn, "Inf") {
 			t.Errorf("%v is drawn as %s", values, drawn)
 		}

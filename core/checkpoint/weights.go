@@ -129,7 +129,7 @@ func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 	}
 	neighbours := c.namedAlike(w.Path)
 	below := func(i int) (string, bool) {
-		if neighbours[leaves[i].Named] {
+		if neighbours != nil && neighbours[leaves[i].Named] {
 			return "", false
 		}
 		switch name := leaves[i].Name; w.Path {
@@ -142,14 +142,16 @@ func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 		}
 	}
 	// What state_dict() leaves out is taken only when nothing else was asked for.
-	anySaved := false
-	for i, leaf := range leaves {
-		_, ok := below(i)
-		anySaved = anySaved || ok && !leaf.Unsaved
+	saved := 0
+	for i := range leaves {
+		if _, ok := below(i); ok && !leaves[i].Unsaved {
+			saved++
+		}
 	}
+	w.Tensors = make([]tensor.Named, 0, saved)
 	for i, leaf := range leaves {
 		switch name, ok := below(i); {
-		case ok && (!leaf.Unsaved || !anySaved && w.Path != "" || isQuantized(leaf)):
+		case ok && (!leaf.Unsaved || saved == 0 && w.Path != "" || isQuantized(leaf)):
 			w.Tensors = append(w.Tensors, tensor.Named{Name: name, Tensor: leaf.Tensor})
 		case assemble.RoleOf(leaf) == RoleOptimizer:
 			w.Optimizer = append(w.Optimizer, leaf.Named)

@@ -16,7 +16,13 @@ type Container struct {
 	// Payload is what a reader made of the object, such as a tensor or a storage.
 	Payload any
 
-	index map[any]int // of Items, once there are many
+	index *index // of Items, once there are many
+}
+
+// An index keeps strings apart, because nearly all keys are, and a map of them is several times faster.
+type index struct {
+	texts  map[string]int
+	others map[any]int
 }
 
 // An Item is an entry of a dict or, without a key, an element of a sequence.
@@ -68,7 +74,7 @@ func (c *Container) PutItem(item Item) {
 	}
 	c.Items = append(c.Items, item)
 	if c.index == nil && len(c.Items) > scanUpTo {
-		c.index = make(map[any]int, 2*scanUpTo)
+		c.index = &index{map[string]int{}, map[any]int{}}
 		for i := range c.Items {
 			c.note(i)
 		}
@@ -78,8 +84,13 @@ func (c *Container) PutItem(item Item) {
 }
 
 func (c *Container) note(i int) {
-	if key := c.Items[i].Key; searchable(key) {
-		c.index[key.value] = i
+	key := c.Items[i].Key
+	switch text, isText := key.value.(string); {
+	case !searchable(key):
+	case isText:
+		c.index.texts[text] = i
+	default:
+		c.index.others[key.value] = i
 	}
 }
 
@@ -90,7 +101,23 @@ func (c *Container) find(key Node) int {
 	case c.index == nil: // Beyond the first few, the items are elements without keys.
 		return slices.IndexFunc(c.Items[:min(len(c.Items), scanUpTo)], func(item Item) bool { return item.Key == key })
 	}
-	if i, ok := c.index[key.value]; ok {
+	if text, isText := key.value.(string); isText {
+		return c.findText(text)
+	}
+	if i, ok := c.index.others[key.value]; ok {
+		return i
+	}
+	return -1
+}
+
+func (c *Container) findText(key string) int {
+	if c.index == nil {
+		return slices.IndexFunc(c.Items[:min(len(c.Items), scanUpTo)], func(item Item) bool {
+			text, isText := item.Key.value.(string)
+			return isText && text == key
+		})
+	}
+	if i, ok := c.index.texts[key]; ok {
 		return i
 	}
 	return -1
@@ -103,25 +130,26 @@ func searchable(key Node) bool {
 }
 
 func (c *Container) get(name string) Node {
-	for _, holder := range c.holders() {
-		if i := holder.find(Of(name)); i >= 0 {
+	var room [3]*Container
+	for _, holder := range c.holders(room[:0]) {
+		if i := holder.findText(name); i >= 0 {
 			return holder.Items[i].Value
 		}
 	}
 	return Node{}
 }
 
-// holders returns the containers whose items are c's children: c itself, and for
+// holders appends the containers whose items are c's children: c itself, and for
 // an object the dicts that hold its attributes and its slots.
-func (c *Container) holders() []*Container {
-	holders := []*Container{c}
+func (c *Container) holders(holders []*Container) []*Container {
+	holders = append(holders, c)
 	if c.Kind != Object {
 		return holders
 	}
-	states := []Node{c.State}
+	states := [2]Node{c.State}
 	if c.State.Kind() == Tuple && c.State.Len() == 2 && c.State.At(1).Kind() == Dict &&
 		(c.State.At(0).Kind() == Dict || c.State.At(0).Kind() == None) {
-		states = []Node{c.State.At(0), c.State.At(1)}
+		states = [2]Node{c.State.At(0), c.State.At(1)}
 	}
 	for _, state := range states {
 		if state.Kind() == Dict {
@@ -139,7 +167,8 @@ func Items(n Node) iter.Seq[Item] {
 		if c == nil || c.Kind == Tensor {
 			return
 		}
-		holders := c.holders()
+		var room [3]*Container
+		holders := c.holders(room[:0])
 		for h, holder := range holders {
 			for i, item := range holder.Items {
 				if !item.Key.Exists() {

@@ -173,7 +173,7 @@ func shown(c *Container) func(func(Item) bool) {
 				return
 			}
 		}
-		holders := c.holders()
+		holders := c.holders(nil)
 		for _, holder := range holders {
 			for _, item := range holder.Items {
 				if !yield(item) {

@@ -28,6 +28,9 @@ func Leaves(root Node) ([]Leaf, error) {
 	if t := root.Tensor(); t != nil {
 		return []Leaf{{Named: tensor.Named{Name: "tensor", Tensor: t}}}, nil
 	}
+	if c := Unwrap(root); c != nil && len(c.Items) > 0 && c.Items[0].Value.Tensor() != nil { // a state dict, most likely
+		w.leaves = make([]Leaf, 0, min(len(c.Items), maxLeaves))
+	}
 	if err := w.visit(root, Leaf{}); err != nil {
 		return nil, err
 	}
@@ -66,7 +69,11 @@ func (w *walker) visit(n Node, from Leaf) error {
 		}
 		leaf := from
 		leaf.Unsaved = from.Unsaved || item.Unsaved
-		if w.path = append(w.path[:parent], item.Key.String()...); item.Key.Kind() != Text {
+		key := item.Key.String()
+		if parent == 0 {
+			leaf.Name = key // which needs no copy
+		}
+		if w.path = append(w.path[:parent], key...); item.Key.Kind() != Text {
 			w.steps += len(w.path) - parent // Spelling such a key is work of its own.
 		}
 		if err := w.enter(item.Value, leaf); err != nil {
@@ -90,7 +97,9 @@ func (w *walker) enter(n Node, leaf Leaf) error {
 	if len(w.leaves) == maxLeaves {
 		return TooLarge("it has more than %s paths to tensors", human.Int(maxLeaves))
 	}
-	leaf.Name = string(w.path)
+	if len(leaf.Name) != len(w.path) {
+		leaf.Name = string(w.path)
+	}
 	w.leaves = append(w.leaves, leaf)
 	return nil
 }

@@ -63,6 +63,8 @@ func (m *machine) sequence(kind tree.Kind, from tree.Node) tree.Node {
 	switch {
 	case !from.Exists():
 		return tree.Sequence(kind)
+	case kind == tree.Tuple && from.Kind() == tree.Tuple: // It cannot change, so it needs no copy.
+		return from
 	case !isSequence(from) || !m.spend(copyCost*from.Len()):
 		return tree.Node{}
 	}

@@ -1,7 +1,6 @@
 package pickle
 
 import (
-	"encoding/binary"
 	"errors"
 	"io"
 	"runtime"
@@ -26,12 +25,21 @@ type guard struct {
 	buffer  [16]byte
 	pending step
 	steps   int
-	stored  map[int64]uint64 // the memo ids in use, 64 to a word
-	puts    int64            // how many there are, which is how MEMOIZE numbers the next
+	pushed  any      // what the pending step pushes, if that is all it does
+	stored  []uint64 // the memo ids in use, 64 to a word
+	puts    int64    // how many there are, which is how MEMOIZE numbers the next
 }
 
 // A step replaces the top of the machine's stack.
-type step func(top any) (any, error)
+type step func(m *machine, top any) (any, error)
+
+// runPending is gopickle's hook.
+func (g *guard) runPending(top any) (any, error) {
+	if g.pending == nil {
+		return g.pushed, nil
+	}
+	return g.pending(g.machine, top)
+}
 
 // ReadByte is how gopickle fetches an opcode. It does not read ahead, so a
 // pending step has run by the time the next instruction is rewritten.
@@ -91,34 +99,35 @@ func (g *guard) rewrite(in instruction) error {
 	case opPut, opBinPut, opLongBinPut, opMemoize, opGet, opBinGet, opLongBinGet:
 		return g.memo(in)
 	case opDup:
-		g.then(func(top any) (any, error) { return m.share(top, 1) })
+		g.then(func(m *machine, top any) (any, error) { return m.share(top, 1) })
 		g.emit(opDup)
 	case opStackGlobal:
 		g.emit(opTuple2)
-		g.then(m.stackGlobal)
+		g.then((*machine).stackGlobal)
 	case opList, opDict, opFrozenSet:
 		g.emit(opTuple)
-		g.then(func(top any) (any, error) { return m.collect(in.opcode, top) })
+		g.then(func(m *machine, top any) (any, error) { return m.collect(in.opcode, top) })
 	case opSetItems: // gopickle would index past an odd number of them.
 		g.emit(opTuple)
 		g.emit(opTuple2)
-		g.then(m.setItems)
+		g.then((*machine).setItems)
 	case opInst:
 		module, name, _ := strings.Cut(in.operand, "\n")
 		class := m.global(module, name)
 		g.emit(opTuple)
-		g.then(func(top any) (any, error) { return m.instance(class, top) })
+		g.then(func(m *machine, top any) (any, error) { return m.instance(class, top) })
 	case opPersID:
 		g.emit(opNone)
-		g.then(func(any) (any, error) { return m.persistent(m.box(tree.Of(in.operand))) })
+		g.then(func(m *machine, _ any) (any, error) { return m.persistent(m.box(tree.Of(in.operand))) })
 	case opBinPersID:
-		g.then(m.persistent)
+		g.then((*machine).persistent)
 	default:
 		g.out = append(append(g.out, in.opcode), in.operand...)
 	}
 	return nil
 }
 
+// memo keeps only the values that are fetched later. The others would be garbage that stays alive.
 func (g *guard) memo(in instruction) (err error) {
 	id := g.puts
 	if in.opcode != opMemoize {
@@ -126,28 +135,30 @@ func (g *guard) memo(in instruction) (err error) {
 			return err
 		}
 	}
-	switch in.opcode {
-	case opGet, opBinGet, opLongBinGet:
-		if g.stored[id/64]&(1<<(id%64)) == 0 {
+	entry := g.fetched[id]
+	if in.opcode == opGet || in.opcode == opBinGet || in.opcode == opLongBinGet {
+		if !entry.stored {
 			return errors.New("it refers to an object that it never stored")
 		}
-		g.emit(opLongBinGet)
-	default:
-		if bit := uint64(1) << (id % 64); g.stored[id/64]&bit == 0 {
-			g.stored[id/64] |= bit
-			g.puts++
-		}
-		if len(g.stored) > maxInstructions/64 {
-			return tree.TooLarge("its pickle scatters its memo too widely")
-		}
-		uses := g.fetched[id]
-		if uses == 0 {
-			return nil
-		}
-		g.then(func(top any) (any, error) { return g.machine.share(top, uses) })
-		g.emit(opLongBinPut)
+		g.push(entry.value)
+		return nil
 	}
-	g.out = binary.LittleEndian.AppendUint32(g.out, uint32(id))
+	if id > maxInstructions {
+		return tree.TooLarge("its pickle scatters its memo too widely")
+	}
+	if missing := int(id/64) + 1 - len(g.stored); missing > 0 {
+		g.stored = append(g.stored, make([]uint64, missing)...)
+	}
+	if bit := uint64(1) << (id % 64); g.stored[id/64]&bit == 0 {
+		g.stored[id/64] |= bit
+		g.puts++
+	}
+	if entry != nil {
+		g.then(func(m *machine, top any) (any, error) {
+			entry.value, entry.stored = top, true
+			return m.share(top, entry.uses)
+		})
+	}
 	return nil
 }
 
@@ -158,7 +169,8 @@ func (g *guard) then(run step) {
 	g.pending = run
 }
 
-func (g *guard) push(value tree.Node) {
+func (g *guard) push(value any) {
 	g.emit(opNone)
-	g.then(func(any) (any, error) { return g.machine.box(value), nil })
+	g.then(nil)
+	g.pushed = value
 }

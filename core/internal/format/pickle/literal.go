@@ -15,11 +15,10 @@ const maxIntSize = 4300 // Python's own limit on digits; longer ints take quadra
 var errBadNumber = errors.New("a number is malformed or too long")
 
 // literal returns the value that an instruction pushes, if it takes nothing from the stack.
-func (m *machine) literal(in instruction) (_ tree.Node, ok bool, err error) {
-	var value any
+func (m *machine) literal(in instruction) (value any, ok bool, err error) {
 	switch text := in.operand; in.opcode {
 	case opBinString, opShortBinString, opBinUnicode, opShortBinUnicode, opBinUnicode8:
-		value = text
+		return text, true, nil // Nothing can be done to a string, so it needs no box.
 	case opBinBytes, opShortBinBytes, opBinBytes8, opByteArray8:
 		value = tree.ByteString(text)
 	case opString:
@@ -46,9 +45,9 @@ func (m *machine) literal(in instruction) (_ tree.Node, ok bool, err error) {
 	case opExt1, opExt2, opExt4:
 		value = m.global("copyreg", "extension_"+strconv.FormatUint(littleEndian(text), 10))
 	default:
-		return tree.Node{}, false, nil
+		return nil, false, nil
 	}
-	return tree.Of(value), true, err
+	return m.box(tree.Of(value)), true, err
 }
 
 func parseInt(text string) (any, error) {

@@ -10,7 +10,7 @@ import (
 	"depickle/internal/human"
 )
 
-// A machine builds tree nodes for gopickle. Its stack holds numbers, None and
+// A machine builds tree nodes for gopickle. Its stack holds numbers, strings, None and
 // tuples in gopickle's own types, and everything else in boxes.
 type machine struct {
 	dialect Dialect
@@ -18,13 +18,14 @@ type machine struct {
 	err     error // the first fault; several of gopickle's hooks cannot return one
 
 	shared  map[*types.Tuple]tree.Node // tuples that are used twice are converted once
+	sizes   map[[4]int]tree.Node       // the short tuples of counts that were met first: most shapes and strides recur
 	work    int                        // elements copied, which one reference to a long list can multiply
 	repeats int                        // references to tensors and containers, past and to come
 	nesting int                        // of calls made by calls
 }
 
 func newMachine(dialect Dialect, log *Log) *machine {
-	return &machine{dialect: dialect, log: log, shared: map[*types.Tuple]tree.Node{}}
+	return &machine{dialect: dialect, log: log, shared: map[*types.Tuple]tree.Node{}, sizes: map[[4]int]tree.Node{}}
 }
 
 func (m *machine) fail(err error) {
@@ -48,6 +49,10 @@ func (m *machine) nested(value any, depth int) tree.Node {
 	case *box:
 		return value.node
 	case *types.Tuple:
+		size, isSize := asSize(*value)
+		if isSize && m.sizes[size].Exists() {
+			return m.sizes[size]
+		}
 		converted, shared := m.shared[value]
 		if converted.Exists() {
 			return converted
@@ -66,9 +71,29 @@ func (m *machine) nested(value any, depth int) tree.Node {
 		if shared {
 			m.shared[value] = tree.Of(tuple)
 		}
+		if isSize && len(m.sizes) < mostSizes {
+			m.sizes[size] = tree.Of(tuple)
+		}
 		return tree.Of(tuple)
 	}
 	return tree.Of(value)
+}
+
+const mostSizes = 1 << 14
+
+// asSize returns a key for a tuple of one to four counts.
+func asSize(tuple types.Tuple) (key [4]int, ok bool) {
+	if len(tuple) == 0 || len(tuple) > len(key) {
+		return key, false
+	}
+	for i, element := range tuple {
+		n, isInt := element.(int)
+		if !isInt || n < 0 {
+			return key, false
+		}
+		key[i] = n + 1
+	}
+	return key, true
 }
 
 func (m *machine) nodes(values []any) []tree.Node {
@@ -126,9 +151,11 @@ func (m *machine) collect(opcode byte, top any) (any, error) {
 	if opcode == opDict {
 		return m.setItems(&types.Tuple{m.box(tree.Of(tree.NewDict())), top})
 	}
-	sequence := m.node(top)
-	tree.Unwrap(sequence).Kind = map[byte]tree.Kind{opList: tree.List, opFrozenSet: tree.Set}[opcode]
-	return m.box(sequence), m.err
+	kind := tree.List
+	if opcode == opFrozenSet {
+		kind = tree.Set
+	}
+	return m.box(tree.Sequence(kind, m.nodes(*top.(*types.Tuple))...)), m.err
 }
 
 // setItems takes a dict and a tuple of alternating keys and values.
@@ -138,6 +165,9 @@ func (m *machine) setItems(top any) (any, error) {
 	elements := *operands[1].(*types.Tuple)
 	if !isBox || len(elements)%2 != 0 {
 		return nil, errors.New("a dict's keys and values do not pair up")
+	}
+	if c := tree.Unwrap(dict.node); c != nil && c.Items == nil {
+		c.Items = make([]tree.Item, 0, len(elements)/2)
 	}
 	for pair := range slices.Chunk(elements, 2) {
 		dict.Set(pair[0], pair[1])

@@ -103,7 +103,7 @@ func Load(data string, dialect Dialect, log *Log) (tree.Node, error) {
 func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tree.Node, err error) {
 	m := newMachine(dialect, log)
 	m.work, m.repeats = -s.records*recordCost, -s.records
-	g := &guard{machine: m, survey: s, rest: data[:s.length], stored: map[int64]uint64{}}
+	g := &guard{machine: m, survey: s, rest: data[:s.length]}
 	defer func() {
 		if recovered := recover(); recovered != nil {
 			err = fmt.Errorf("%v", recovered)
@@ -121,7 +121,7 @@ func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tr
 		err = explain(err, reached)
 	}()
 	unpickler := gopickle.NewUnpickler(g)
-	unpickler.PersistentLoad = func(top any) (any, error) { return g.pending(top) }
+	unpickler.PersistentLoad = g.runPending
 	top, err := unpickler.Load()
 	if err != nil {
 		return tree.Node{}, err

@@ -28,14 +28,21 @@ const (
 
 // A survey is what the guard's first pass learns, without building anything.
 type survey struct {
-	length  int           // of the sound instructions, which end with STOP unless there is an error
-	fetched map[int64]int // how often each memo id is read; storing the others would only keep garbage alive
+	length  int                  // of the sound instructions, which end with STOP unless there is an error
+	fetched map[int64]*memoEntry // by id
 	records int
+}
+
+// A memoEntry is a value that the pickle refers to again.
+type memoEntry struct {
+	uses   int
+	stored bool
+	value  any
 }
 
 // surveyPickle validates the instructions and holds them to the budget.
 func surveyPickle(data string, dialect Dialect) (survey, error) {
-	s := survey{fetched: map[int64]int{}}
+	s := survey{fetched: map[int64]*memoEntry{}}
 	records, hasRecords := dialect.(RecordDialect)
 	var cost, marks, count, values int
 	for rest := data; ; s.length = len(data) - len(rest) {
@@ -60,10 +67,12 @@ func surveyPickle(data string, dialect Dialect) (survey, error) {
 			if err != nil {
 				return s, err
 			}
-			s.fetched[id]++
-			if s.fetched[id] == 1 {
-				cost += 2
+			entry := s.fetched[id]
+			if entry == nil {
+				entry, cost = new(memoEntry), cost+2
+				s.fetched[id] = entry
 			}
+			entry.uses++
 		case opBuild:
 			if !hasRecords {
 				break

@@ -16,7 +16,8 @@ import (
 	"depickle/internal/human"
 )
 
-// An entry is one member of an archive: in a zip, or a file by itself.
+// An entry is one member of an archive, in a zip or a file by itself, and a storage. torch.load checks
+// no CRC; an entry hashes its bytes as they stream past, so that checking rarely costs a read.
 type entry struct {
 	file         source.File // that holds it
 	name         string
@@ -27,70 +28,63 @@ type entry struct {
 
 	start  int64                 // of its bytes in the file, unless locate is set
 	locate func() (int64, error) // costs a read
-}
-
-// An entryStorage reads an entry. torch.load checks no CRC; this one
-// hashes the bytes as they stream past, so that checking rarely costs a read.
-type entryStorage struct {
-	entry *entry
 
 	mu       sync.Mutex
 	located  bool
-	start    int64
 	inflater *inflater
 	hashed   []stretch // in order, and none touches the next
-	crc      uint32    // what those contribute to the CRC-32 of the whole
+	sum      uint32    // what those contribute to the CRC-32 of the whole
 }
 
 type stretch struct{ start, end int64 }
 
-func (s *entryStorage) Size() int64      { return s.entry.size }
-func (s *entryStorage) Checksum() uint32 { return s.entry.crc }
+func (e *entry) Size() int64      { return e.size }
+func (e *entry) Checksum() uint32 { return e.crc }
 
-func (s *entryStorage) Fill(ctx context.Context, p []byte, offset int64) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.fill(ctx, p, offset)
+func (e *entry) Fill(ctx context.Context, p []byte, offset int64) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.fill(ctx, p, offset)
 }
 
-func (s *entryStorage) fill(ctx context.Context, p []byte, offset int64) (err error) {
-	if !s.located {
-		if err := s.locate(); err != nil {
+func (e *entry) fill(ctx context.Context, p []byte, offset int64) (err error) {
+	if !e.located {
+		if err := e.find(); err != nil {
 			return err
 		}
 	}
-	if s.inflater != nil {
-		err = s.inflater.fill(ctx, p, offset)
+	if e.inflater != nil {
+		err = e.inflater.fill(ctx, p, offset)
 	} else {
-		err = s.entry.file.Fill(p, s.start+offset)
+		err = e.file.Fill(p, e.start+offset)
 	}
 	if err == nil {
-		s.hash(p, offset)
+		e.hash(p, offset)
 	}
 	return err
 }
 
 // hash takes in those of the bytes that are new. They may come in any order, as when many tensors share one storage.
-func (s *entryStorage) hash(p []byte, offset int64) {
+func (e *entry) hash(p []byte, offset int64) {
 	const mostStretches = 4096 // Check reads whatever is passed over.
 	end := offset + int64(len(p))
-	first := sort.Search(len(s.hashed), func(i int) bool { return s.hashed[i].end >= offset })
-	last := sort.Search(len(s.hashed), func(i int) bool { return s.hashed[i].start > end })
-	if s.entry.crc == 0 || len(p) == 0 || first == last && len(s.hashed) == mostStretches {
+	first := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].end >= offset })
+	last := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].start > end })
+	if e.crc == 0 || len(p) == 0 || first == last && len(e.hashed) == mostStretches {
 		return
 	}
 	joined, from := stretch{offset, end}, offset
 	takeUpTo := func(to int64) {
 		if from < to {
-			s.crc ^= shiftCRC(kernel.CRC32(0, p[from-offset:to-offset]), s.Size()-to)
+			e.sum ^= shiftCRC(kernel.CRC32(0, p[from-offset:to-offset]), e.Size()-to)
 		}
 	}
-	for _, known := range s.hashed[first:last] {
+	for _, known := range e.hashed[first:last] {
 		takeUpTo(known.start)
 		joined, from = stretch{min(joined.start, known.start), max(joined.end, known.end)}, known.end
 	}
 	takeUpTo(end)
-	s.hashed = slices.Replace(s.hashed, first, last, joined)
+	e.hashed = slices.Replace(e.hashed, first, last, joined)
 }
 
 // shiftCRC returns what bytes with this CRC-32 contribute to that of a message in which n more follow them:
@@ -113,9 +107,9 @@ func multiplyModCRC(a, b uint32) (product uint32) {
 }
 
 // firstGap returns the first stretch that is still to be hashed, which is empty if there is none.
-func (s *entryStorage) firstGap() stretch {
-	gap := stretch{0, s.Size()}
-	for _, known := range s.hashed {
+func (e *entry) firstGap() stretch {
+	gap := stretch{0, e.Size()}
+	for _, known := range e.hashed {
 		if known.start > 0 {
 			return stretch{gap.start, known.start}
 		}
@@ -124,49 +118,49 @@ func (s *entryStorage) firstGap() stretch {
 	return gap
 }
 
-func (s *entryStorage) locate() (err error) {
-	start := s.entry.start
-	if s.entry.locate != nil {
-		start, err = s.entry.locate()
+func (e *entry) find() (err error) {
+	start := e.start
+	if e.locate != nil {
+		start, err = e.locate()
 	}
 	if diag.CodeOf(err) != "" {
 		return err
 	}
 	if err != nil {
-		return s.damaged("the header of %s is unreadable")
+		return e.damaged("the header of %s is unreadable")
 	}
-	if start+s.entry.stored > s.entry.file.Size {
+	if start+e.stored > e.file.Size {
 		return pickle.ErrTruncated
 	}
-	s.start, s.located = start, true
-	if s.entry.method == zip.Deflate {
-		s.inflater = &inflater{storage: s}
+	e.start, e.located, e.locate = start, true, nil
+	if e.method == zip.Deflate {
+		e.inflater = &inflater{storage: e}
 	}
 	return nil
 }
 
 // Check hashes what no view has read yet. A CRC of 0 means that none was recorded.
-func (s *entryStorage) Check(ctx context.Context) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.entry.crc == 0 {
+func (e *entry) Check(ctx context.Context) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.crc == 0 {
 		return nil
 	}
-	for gap := s.firstGap(); gap.start < gap.end; gap = s.firstGap() {
+	for gap := e.firstGap(); gap.start < gap.end; gap = e.firstGap() {
 		chunk := kernel.GetBuffer(min(gap.end-gap.start, kernel.Chunk))
-		err := cmp.Or(ctx.Err(), s.fill(ctx, chunk, gap.start))
+		err := cmp.Or(ctx.Err(), e.fill(ctx, chunk, gap.start))
 		kernel.PutBuffer(chunk)
 		if err != nil {
 			return err
 		}
 	}
-	if s.crc != s.entry.crc {
-		return s.damaged("the CRC-32 checksum of %s does not match its bytes")
+	if e.sum != e.crc {
+		return e.damaged("the CRC-32 checksum of %s does not match its bytes")
 	}
 	return nil
 }
 
-func (s *entryStorage) damaged(format string) error {
+func (e *entry) damaged(format string) error {
 	return diag.Errorf("bad-checksum", "The file changed after it was saved. "+fixDamaged,
-		"the data is damaged: "+format, human.Clip(s.entry.name, 200))
+		"the data is damaged: "+format, human.Clip(e.name, 200))
 }

@@ -19,7 +19,7 @@ const maxPasses = 4
 // An inflater gives random access to a deflated entry in linear time. Going back
 // restarts the stream; an entry that wastes too much that way is inflated into scratch space.
 type inflater struct {
-	storage  *entryStorage
+	storage  *entry
 	stream   io.Reader
 	position int64
 	inflated int64 // all the bytes produced so far
@@ -45,8 +45,8 @@ func (z *inflater) fill(ctx context.Context, p []byte, offset int64) error {
 
 func (z *inflater) restart(ctx context.Context) error {
 	s := z.storage
-	size := s.entry.stored
-	compressed := bufio.NewReaderSize(io.NewSectionReader(s.entry.file, s.start, size), int(min(size, 256<<10)))
+	size := s.stored
+	compressed := bufio.NewReaderSize(io.NewSectionReader(s.file, s.start, size), int(min(size, 256<<10)))
 	z.stream, z.position = flate.NewReader(compressed), 0
 	if z.inflated-z.served <= maxPasses*max(s.Size(), 64<<10) {
 		return nil

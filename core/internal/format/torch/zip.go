@@ -142,7 +142,7 @@ func (a *archive) read(ctx context.Context) (result File, err error) {
 }
 
 // storage returns an entry's bytes. Like torch, it ignores the case of the name.
-func (a *archive) storage(name string) (*entryStorage, error) {
+func (a *archive) storage(name string) (tensor.Storage, error) {
 	switch e := a.entries[strings.ToLower(name)]; {
 	case e == nil && a.isCut:
 		return nil, pickle.ErrLost
@@ -154,7 +154,7 @@ func (a *archive) storage(name string) (*entryStorage, error) {
 	case e.stored > e.file.Size || e.size > 1<<50 || e.method == zip.Store && e.stored != e.size:
 		return nil, diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: the size of %s is impossible", human.Clip(name, 100))
 	default:
-		return &entryStorage{entry: e}, nil
+		return e, nil
 	}
 }
 
@@ -177,17 +177,8 @@ func (a *archive) text(ctx context.Context, name string) (string, error) {
 // load reads NAME.pkl, whose storages lie in the folder NAME.
 func (a *archive) load(ctx context.Context, name string, d *dialect, log *pickle.Log) (tree.Node, error) {
 	data, fault := a.text(ctx, name+".pkl")
-	opened := map[string]tensor.Storage{}
-	d.storage = func(key string, _ int64) (tensor.Storage, error) {
-		if opened[key] == nil {
-			storage, err := a.storage(name + "/" + key)
-			if err != nil {
-				return nil, err
-			}
-			opened[key] = storage
-		}
-		return opened[key], nil
-	}
+	folder := name + "/"
+	d.storage = func(key string, _ int64) (tensor.Storage, error) { return a.storage(folder + key) }
 	// torch.load checks no CRC, so the calls of a pickle with a bad one have to be logged too.
 	root, err := pickle.Load(data, d, log)
 	return root, cmp.Or(fault, err)

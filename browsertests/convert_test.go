@@ -11,6 +11,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/input"
+	"github.com/chromedp/chromedp"
+
 	"depickle/internal/testing/fixture"
 )
 
@@ -109,18 +112,20 @@ func TestADroppedFolderEndsTheStateBeforeAtOnce(t *testing.T) {
 	}
 }
 
-// The press of the button ends the edit, which must not move the button before the release.
+// The press of the button ends the edit, whose answer must not move the button before the release.
 func TestOneClickEndsAnEditAndConverts(t *testing.T) {
 	p := open(t)
-	p.giveCase("formats/nested")
 	c := p.giveCase("gpt2/bare-state-dict")
-	p.waitText(id("notice"), "Opened by itself")
+	p.fill(id("n-head"), "7\t")
+	p.waitState("failed")
 	p.fill(id("n-head"), fmt.Sprint(c.Options["n_head"]))
-	p.click(id("convert"))
-	p.wait(element(id("status")) + `.dataset.state !== "working"`)
-	if p.count(id("download")) == 0 {
-		t.Error("the click was lost")
+	at := eval[[2]float64](p, `(box => [box.x + 20, box.y + 4])(`+element(id("convert"))+`.getBoundingClientRect())`)
+	for _, kind := range []input.DispatchMouseEventType{"mousePressed", "mouseReleased"} {
+		_, err := chromedp.Call(p.Context, input.DispatchMouseEvent, input.DispatchMouseEventParams{Type: kind, X: at[0], Y: at[1], Button: "left", ClickCount: 1})
+		p.must(err)
+		time.Sleep(300 * time.Millisecond) // A slow finger lets the worker answer in between.
 	}
+	p.waitState("verified")
 }
 
 func TestConvertAsksForTheHeadCount(t *testing.T) {

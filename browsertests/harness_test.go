@@ -163,8 +163,14 @@ func (p *page) visit(url string) {
 }
 
 func (p *page) drop(paths ...string)   { p.t.Helper(); p.must(p.Drop(paths...)) }
-func (p *page) click(selector string)  { p.t.Helper(); p.must(p.Click(selector)) }
 func (p *page) wait(expression string) { p.t.Helper(); p.must(p.Wait(expression)) }
+
+// click first unfolds what hides the element, as a user would.
+func (p *page) click(selector string) {
+	p.t.Helper()
+	p.wait(fmt.Sprintf(`(e => e && (e.matches("summary") || !e.closest("details") || (e.closest("details").open = true)))(%s)`, element(selector)))
+	p.must(p.Click(selector))
+}
 
 // choose gives files or a folder to an <input type=file>, as its dialog would.
 func (p *page) choose(selector string, paths ...string) {
@@ -262,4 +268,22 @@ func (p *page) screenshot(name string) {
 	p.must(err)
 	p.must(os.MkdirAll(dir, 0o777))
 	p.must(os.WriteFile(filepath.Join(dir, name+".png"), picture, 0o666))
+}
+
+func (p *page) doubleClick(selector string) {
+	p.t.Helper()
+	at := eval[[2]float64](p, `(element => {
+		element.scrollIntoView({block: "center", behavior: "instant"});
+		const box = element.getBoundingClientRect();
+		return [box.x + 20, box.y + 20];
+	})(`+element(selector)+`)`)
+	p.must(p.Do(chromedp.MouseClickXY(at[0], at[1]), chromedp.MouseClickXY(at[0], at[1], chromedp.ClickCount(2))))
+}
+
+// inView is JavaScript for whether an element can be seen whole, without scrolling.
+func inView(selector string) string {
+	return `(e => {
+		const box = e.getBoundingClientRect();
+		return [box.top + 4, box.bottom - 4].every(y => e.contains(document.elementFromPoint(box.x + box.width / 2, y)));
+	})(` + element(selector) + `)`
 }

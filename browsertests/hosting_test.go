@@ -122,17 +122,6 @@ func TestSaveToAFolder(t *testing.T) {
 	p.waitStaged(0)
 }
 
-func TestAllOutputsInOneClickGoWithTheNextFile(t *testing.T) {
-	p, c := openFresh(t), fixture.Load(t, hostingCase)
-	p.drop(c.Paths()...)
-	p.click(id("convert"))
-	p.waitState("verified")
-	c.CheckOutput(t, p.download(id("download-all"), 3))
-	p.waitStaged(1)
-	p.drop(fixture.Load(t, "formats/tied").Paths()...)
-	p.waitStaged(0)
-}
-
 func TestFullStorageIsNeverVerified(t *testing.T) {
 	for _, r := range []route{viaOPFS, viaHTTP} {
 		t.Run(r.name, func(t *testing.T) {

@@ -95,8 +95,6 @@ func TestRanksInAFolderEach(t *testing.T) {
 			p.add(filepath.Join(run, rank, inside), i+1)
 		}
 		p.waitText(id("checkpoint"), "Incomplete")
-		p.drop(filepath.Join(run, "rank_0", inside))
-		p.waitText(id("replaced"), "replaces the earlier")
 		p.screenshot("ranks-incomplete")
 		p.add(filepath.Join(run, "rank_1", inside), 4)
 		p.expectOneCheckpoint()
@@ -119,6 +117,7 @@ func TestASoundCopyReplacesAShardThatFailedItsChecksum(t *testing.T) {
 
 	again := strings.Replace(filepath.Base(shards[0]), ".bin", " (1).bin", 1)
 	p.drop(filepath.Join(fixture.Save(t, source.Bytes(again, sound)), again))
+	p.click(id("join"))
 	p.waitText(id("replaced"), "replaces the earlier")
 	p.waitState("ready")
 	p.expectOneCheckpoint()

@@ -1,8 +1,15 @@
 // Passes what the user does to Go. These listeners are in place before the first
 // screen shows, so nothing done while the program starts is lost.
 
+// Pressing a button ends an edit, whose result could move the button away before it is released.
+addEventListener("pointerdown", (event) => event.button === 0 && event.target.closest?.("button, summary") && holdRendering(), { capture: true });
+addEventListener("click", resumeRendering, { capture: true });
+for (const type of ["pointerup", "pointercancel", "blur"]) {
+  addEventListener(type, () => setTimeout(resumeRendering, 100)); // No click may follow.
+}
+
 /**
- * What the first click of a double click was on. The second must not press what has appeared there since.
+ * What the first click of a double click was on. The second must not press what has appeared there since, nor a button again.
  * @type {Element | null}
  */
 let firstClicked = null;
@@ -11,7 +18,8 @@ for (const type of ["click", "input", "change", "keydown", "scroll"]) {
   addEventListener(type, (event) => {
     const element = event.target.closest?.(`[data-on-${type}]`);
     if (type === "click" && event.detail === 1) firstClicked = element;
-    if (!element || (type === "click" && event.detail > 1 && element !== firstClicked)) return;
+    if (!element) return;
+    if (type === "click" && event.detail > 1 && (element !== firstClicked || element.matches(".button"))) return;
     if (type === "keydown") {
       if (event.ctrlKey || event.metaKey || event.altKey) return;
       if (!element.dataset.keys?.split(" ").includes(event.key)) return;

@@ -8,10 +8,30 @@
 const askedOpen = new WeakMap();
 
 /**
+ * The render that waits, or null while renders go through.
+ * @type {(() => void) | null}
+ */
+let heldRender = null;
+
+function holdRendering() {
+  heldRender ??= () => {};
+}
+
+function resumeRendering() {
+  const render = heldRender;
+  heldRender = null;
+  render?.();
+}
+
+/**
  * @param {Element} root
  * @param {string} html what root should hold
  */
 function morph(root, html) {
+  if (heldRender) {
+    heldRender = () => morph(root, html);
+    return;
+  }
   const template = document.createElement("template");
   template.innerHTML = html;
   for (const details of template.content.querySelectorAll("details")) askedOpen.set(details, details.open);

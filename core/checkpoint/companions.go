@@ -32,10 +32,12 @@ const (
 )
 
 func isConfigFile(file source.File) bool { return configFile.MatchString(path.Base(file.Name)) }
-func isVocabulary(file source.File) bool { return vocabulary.MatchString(path.Base(file.Name)) }
+
+// IsVocabulary reports whether a file has the name of a tokenizer's main file.
+func IsVocabulary(file source.File) bool { return vocabulary.MatchString(path.Base(file.Name)) }
 
 func isTokenizerFile(file source.File) bool {
-	return isVocabulary(file) || tokenizing.MatchString(path.Base(file.Name))
+	return IsVocabulary(file) || tokenizing.MatchString(path.Base(file.Name))
 }
 
 // hasModelConfig tells a model's config.json from a project's settings of that name.
@@ -146,7 +148,7 @@ func countTokens(files *Checkpoint) int {
 		return count
 	}
 	const largest = 64 << 20
-	i := slices.IndexFunc(files.Files, isVocabulary)
+	i := slices.IndexFunc(files.Files, IsVocabulary)
 	if i < 0 || files.Files[i].Size > largest || path.Ext(files.Files[i].Name) == ".json" {
 		return 0
 	}
@@ -177,14 +179,14 @@ func List(paths ...string) ([]source.File, io.Closer, error) {
 var unsharded = regexp.MustCompile(`^adapter_|-\d+-of-\d+`)
 
 func (l *companions) takeNamed(c *Checkpoint, f *folder, replace bool) {
-	hasTokenizer := slices.ContainsFunc(f.files, isVocabulary)
+	hasTokenizer := slices.ContainsFunc(f.files, IsVocabulary)
 	if replace {
 		c.Files = slices.DeleteFunc(slices.Clone(c.Files), func(own source.File) bool {
 			_, isOffered := (&Checkpoint{Files: f.files}).File(path.Base(own.Name))
 			return path.Dir(own.Name) != loose && (hasTokenizer && isTokenizerFile(own) || isOffered && (isConfigFile(own) || isTokenizerFile(own)))
 		})
 	}
-	keepsTokenizer := hasTokenizer && slices.ContainsFunc(c.Files, isVocabulary)
+	keepsTokenizer := hasTokenizer && slices.ContainsFunc(c.Files, IsVocabulary)
 	l.take(c, f, func(file source.File) bool { return !keepsTokenizer || !isTokenizerFile(file) })
 	// It may be a subfolder of the checkpoint too, and so have come twice.
 	l.used[f.name] = true
@@ -194,7 +196,7 @@ func (l *companions) takeNear(c *Checkpoint, f *folder) {
 	_, hasConfig := c.File(configName)
 	_, isAdapter := c.File("adapter_config.json")
 	takesConfig := !hasConfig && !isAdapter && f.hasModelConfig()
-	takesTokenizer := !slices.ContainsFunc(c.Files, isVocabulary) && slices.ContainsFunc(f.files, isVocabulary)
+	takesTokenizer := !slices.ContainsFunc(c.Files, IsVocabulary) && slices.ContainsFunc(f.files, IsVocabulary)
 	if !takesConfig && !takesTokenizer {
 		return
 	}

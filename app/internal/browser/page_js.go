@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"sync"
 	"syscall/js"
+	"time"
 
 	"depickle/internal/diag"
 )
@@ -52,7 +53,7 @@ func (p *Page) Events() <-chan Event { return p.events.out }
 func (p *Page) emit(event Event) { p.events.in <- event }
 
 func (p *Page) fail(code, fix, format string, args ...any) {
-	p.emit(Failed{diag.Errorf(code, fix, format, args...)})
+	p.emit(Failed{Err: diag.Errorf(code, fix, format, args...)})
 }
 
 func (p *Page) handleInput(event js.Value) {
@@ -85,8 +86,14 @@ func (p *Page) Render(html string) { host.Call("render", html) }
 // SetTitle sets the text of the tab.
 func (p *Page) SetTitle(title string) { document.Set("title", title) }
 
-// Focus moves the keyboard to the first element that matches a CSS selector, if there is one.
-func (p *Page) Focus(selector string) { _, _ = try(document.Call("querySelector", selector), "focus") }
+// Focus moves the keyboard to the first element that matches a CSS selector, if there is one, and unfolds what hides it.
+func (p *Page) Focus(selector string) {
+	element := document.Call("querySelector", selector)
+	if folded, _ := try(element, "closest", "details"); folded.Truthy() {
+		folded.Set("open", true)
+	}
+	_, _ = try(element, "focus")
+}
 
 // FocusIfLost does the same without scrolling, and only if the element that had the keyboard is gone.
 func (p *Page) FocusIfLost(selector string) {
@@ -98,6 +105,18 @@ func (p *Page) FocusIfLost(selector string) {
 // Reveal scrolls just enough to show the first element that matches.
 func (p *Page) Reveal(selector string) {
 	_, _ = try(document.Call("querySelector", selector), "scrollIntoView", object{"block": "nearest"})
+}
+
+// RevealIn scrolls a list, and nothing else, so that the first item that matches is in its middle.
+func (p *Page) RevealIn(list, item string) {
+	outer := document.Call("querySelector", list)
+	if inner, _ := try(outer, "querySelector", item); inner.Truthy() {
+		middle := func(element js.Value) float64 {
+			box := element.Call("getBoundingClientRect")
+			return box.Get("top").Float() + box.Get("height").Float()/2
+		}
+		outer.Call("scrollBy", 0, middle(inner)-middle(outer))
+	}
 }
 
 // ScrollTo sets the scroll offset of the first element that matches, in pixels.
@@ -146,4 +165,101 @@ func (p *Page) PickFolder() {
 			p.fail("no-folder", "Download the files instead.", "the browser did not open the folder: %v", err)
 		}
 	}()
+}
+
+// Chromium drops downloads beyond the tenth in a second.
+const downloadGap = 150 * time.Millisecond
+
+type stagedOutput struct {
+	area string // empty in a picked folder
+	blob js.Value
+}
+
+// saved takes over the outputs that the worker committed.
+func (p *Page) saved(message js.Value) Saved {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	saved, area := Saved{Folder: message.Get("folder").String()}, message.Get("area").String()
+	for _, file := range elements(message.Get("files")) {
+		p.outputs++
+		blob := file.Get("blob")
+		saved.Outputs = append(saved.Outputs, Output{ID: p.outputs, Name: file.Get("name").String(), Size: sizeOf(blob)})
+		p.staged[p.outputs] = stagedOutput{area, blob}
+		if area != "" {
+			p.staging.hold(area)
+		}
+	}
+	return saved
+}
+
+// Download hands staged outputs to the browser. For more than one, Chromium asks
+// the user once whether the site may download several files.
+func (p *Page) Download(outputs ...Output) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var total int64
+	for i, output := range outputs {
+		staged, ok := p.staged[output.ID]
+		delay := time.Duration(i) * downloadGap
+		if total += output.Size; ok {
+			keepForDownload(staged.area, delay, total)
+		}
+		time.AfterFunc(delay, func() {
+			// A browser that is short of disk may evict what a site has stored.
+			if !ok || probe(staged.blob) != nil {
+				p.emit(Failed{diag.Errorf("output-gone", "Run the job again.", "the browser no longer holds %s", output.Name), output.ID})
+				return
+			}
+			download(output.Name, staged.blob)
+		})
+	}
+}
+
+// Reopen returns outputs as the files of a folder with this name. They can be read until they are discarded.
+func (p *Page) Reopen(folder string, outputs ...Output) (files []File) {
+	for _, output := range outputs {
+		p.mu.Lock()
+		blob := p.staged[output.ID].blob
+		p.mu.Unlock()
+		files = append(files, File{ID: p.keep(blob), Name: folder + "/" + output.Name, Size: output.Size})
+	}
+	return files
+}
+
+// DownloadText hands a small file, such as a report, to the browser.
+func (p *Page) DownloadText(name string, text []byte) {
+	download(name, global.Get("Blob").New([]any{toJS(text)}))
+}
+
+// SaveOffline downloads the page itself, as it was before anything was opened.
+func (p *Page) SaveOffline() {
+	download("depickle.html", global.Get("Blob").New([]any{host.Call("source")}))
+}
+
+// Discard removes the staged outputs of one job, as soon as their download has had time to finish.
+func (p *Page) Discard(outputs ...Output) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, output := range outputs {
+		p.staging.release(p.staged[output.ID].area)
+		delete(p.staged, output.ID)
+	}
+}
+
+// Clear removes every staged output, each as soon as its download has had time to finish.
+func (p *Page) Clear() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	clear(p.staged)
+	p.staging.clear()
+}
+
+func download(name string, blob js.Value) {
+	// Given no type, browsers guess one and may add its extension to the name.
+	url := global.Get("URL").Call("createObjectURL", blob.Call("slice", 0, sizeOf(blob), "application/octet-stream"))
+	link := document.Call("createElement", "a")
+	link.Set("href", url)
+	link.Set("download", name)
+	link.Call("click")
+	time.AfterFunc(time.Second, func() { global.Get("URL").Call("revokeObjectURL", url) })
 }

@@ -97,6 +97,7 @@ func (p *Page) handleMessage(w *workerHandle, message js.Value) {
 	case "saved":
 		w.unfinished = nil
 		p.emit(p.saved(message))
+		go p.staging.changed()
 	case "died":
 		p.crashed(w, message.Get("reason").String())
 	}

@@ -3,6 +3,7 @@ package browser
 import (
 	"fmt"
 	"io"
+	"sync"
 	"sync/atomic"
 	"syscall/js"
 
@@ -87,4 +88,22 @@ func createScratch(size int64) (source.Scratch, error) {
 func (f scratchFile) Close() error {
 	f.place.release()
 	return f.place.remove()
+}
+
+var echo struct {
+	sync.Mutex
+	channel js.Value
+}
+
+// Yield lets the worker take the requests that came while it computed. Sleeping would too, but a timer takes 4 ms.
+func Yield() {
+	echo.Lock()
+	defer echo.Unlock()
+	if echo.channel.IsUndefined() {
+		echo.channel = global.Get("MessageChannel").New()
+	}
+	_, _ = wait(func(resolve, _ js.Func) {
+		echo.channel.Get("port1").Set("onmessage", resolve)
+		echo.channel.Get("port2").Call("postMessage", nil)
+	})
 }

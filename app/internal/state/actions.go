@@ -1,7 +1,6 @@
 package state
 
 import (
-	"slices"
 	"strconv"
 
 	"depickle/app/internal/browser"
@@ -18,8 +17,13 @@ const (
 	Choose       Action = "choose"      // a checkpoint, as RefText spells it
 	Close        Action = "close"       // likewise
 	RemoveFile   Action = "remove-file" // its ID
-	Undo         Action = "undo"        // the last replacement of a file
+	ChooseStep   Action = "choose-step" // the control's value is the checkpoint
+	Join         Action = "join"        // adds the undecided drop to the checkpoint
+	Separate     Action = "separate"
+	Undo         Action = "undo" // the last addition
 	Clear        Action = "clear"
+	ClearAnyway  Action = "clear-anyway"
+	Keep         Action = "keep"          // calls "Clear" off
 	Show         Action = "show"          // a job
 	Edit         Action = "edit"          // the Field that takes the control's value
 	Tick         Action = "tick"          // the Field that a checkbox sets
@@ -69,6 +73,10 @@ const (
 	TableID    = "tensors"
 	DetailID   = "detail"
 	CallsID    = "calls"
+	EntriesID  = "entries"
+	StepID     = "step"
+	KeepID     = "keep"
+	FailureID  = "download-failed"
 	TextID     = "score-text"
 )
 
@@ -82,13 +90,15 @@ func (s *State) act(a browser.Action) {
 	switch Action(a.Name) {
 	case Cancel:
 		s.cancel()
-	case Clear:
-		s.clear()
+	case Clear, ClearAnyway:
+		s.clear(Action(a.Name) == ClearAnyway)
+	case Keep:
+		s.Clearing = false
+		s.focus("#" + HeadingID)
 	case DownloadKept:
-		s.downloadKept(a.Arg)
+		s.download(s.keptByID(a.Arg), "")
 	case DiscardKept:
-		unwanted := s.keptByID(a.Arg)
-		s.discard(func(o *Outcome) bool { return o == unwanted })
+		s.discard(s.keptByID(a.Arg))
 		s.focus("#" + HeadingID)
 	case Copy:
 		s.Copied = a.Arg
@@ -98,7 +108,7 @@ func (s *State) act(a browser.Action) {
 	case OpenSample:
 		s.openSample(a.Arg)
 	case Retry:
-		s.forgive()
+		s.dismiss()
 		s.focus("#" + HeadingID)
 	default:
 		if s.Current != nil && !s.Locked() {
@@ -116,8 +126,12 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 	case RemoveFile:
 		id, _ := strconv.Atoi(a.Arg)
 		s.removeFiles(func(_ *worker.Set, f browser.File) bool { return f.ID == id })
+	case ChooseStep:
+		s.chooseStep(s.entry(a.Value))
+	case Join, Separate:
+		s.decide(Action(a.Name) == Join)
 	case Undo:
-		s.undoReplacement()
+		s.undoAddition()
 	case Show:
 		s.show(worker.Job(a.Arg))
 		s.focus("#" + TabID(s.Job)) // A link that led here has gone.
@@ -140,10 +154,12 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 		s.focus("#" + WriteID)
 	case Salvage:
 		s.edit(option.Salvage, "on")
-		s.show(worker.Convert)
+		if s.Job != worker.Try {
+			s.show(worker.Convert)
+		}
 		s.focus("#" + WriteID)
 	case Write:
-		s.wishToWrite(nil)
+		s.askToWrite(nil)
 	case WriteFolder:
 		s.host.PickFolder()
 	case Revise:
@@ -155,30 +171,5 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 		s.saveReport()
 	default:
 		s.actOnTrial(a)
-	}
-}
-
-func (s *State) show(job worker.Job) {
-	if slices.Contains(s.Jobs, job) && job != s.Job {
-		s.forgive()
-		s.Job, s.guessed = job, false
-		s.Table.rewind()
-	}
-}
-
-func (s *State) edit(field Field, value string) {
-	if value == OtherPath {
-		s.typed[field] = true
-		s.focus("#" + string(field))
-		return
-	}
-	s.typed[field] = s.typed[field] && value != ""
-	// Pressing a button ends an edit. If the notice above it went, the button would move before it is released.
-	notice := s.Notice
-	s.forgive()
-	s.keepChoices(field)
-	s.Fields[field], s.guessed, s.Notice = value, false, notice
-	if field == Swap || field == PartnerOf(s.Job) {
-		s.Fields.forgetPair()
 	}
 }

@@ -22,7 +22,7 @@ func eachCase(t *testing.T, job string, test func(*session, fixture.Case)) {
 		t.Fatalf("no case has the job %s", job)
 	}
 	shared := newSession(t)
-	for _, c := range cases {
+	for i, c := range cases {
 		t.Run(c.Name+"/dropped", func(t *testing.T) {
 			s := newSession(t)
 			s.drop(c.Paths()...)
@@ -39,6 +39,9 @@ func eachCase(t *testing.T, job string, test func(*session, fixture.Case)) {
 			s.settle()
 			test(s, c)
 		})
+		if i%8 == 0 {
+			shared.do(state.ClearAnyway, "")
+		}
 		shared.drop(c.Paths()...)
 		t.Run(c.Name+"/after-the-others", func(inner *testing.T) {
 			shared.t = inner

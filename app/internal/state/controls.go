@@ -170,3 +170,21 @@ func isQuestion(r *core.Report) bool {
 		return asked && o.neededBy == r.ErrorCode
 	})
 }
+
+// chosenOptions words the options of the visible job that the user has set.
+func (s *State) chosenOptions() (chosen []string) {
+	for _, o := range s.Controls() {
+		value := s.Fields[o.Field]
+		if at := slices.IndexFunc(o.Choices, func(c Choice) bool { return c.Value == value }); at >= 0 && value != "" {
+			value = o.Choices[at].Label
+		}
+		switch {
+		case value == "":
+		case value == "on":
+			chosen = append(chosen, o.Label)
+		default:
+			chosen = append(chosen, o.Label+": "+value)
+		}
+	}
+	return chosen
+}

@@ -1,9 +1,11 @@
 package state_test
 
 import (
+	"path"
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 
 	"depickle/app/internal/state"
@@ -38,7 +40,7 @@ func TestASoundCopyReplacesABrokenShard(t *testing.T) {
 	files[1].Size /= 2
 	s.event(s.dropping(files...))
 	s.settle()
-	s.expect(state.PhaseFailed, worker.Inspect)
+	s.expect(state.PhaseFailed, worker.Convert)
 	s.drop("formats/bin-shards/" + files[1].Name)
 	s.expectOpen("model")
 	s.write("formats/bin-shards")
@@ -149,8 +151,8 @@ func TestRemovingFiles(t *testing.T) {
 	s.write("sharded/ranks")
 	s.do(state.Download, "")
 	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[1].ID))
-	if s.expect(state.PhaseFailed, worker.Convert); s.clears != 1 {
-		t.Errorf("the output was cleared %d times, want once", s.clears)
+	if s.expect(state.PhaseFailed, worker.Convert); len(s.Earlier()) != 1 {
+		t.Error("the output is gone")
 	}
 	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[0].ID))
 	s.expect(state.PhaseEmpty, "")
@@ -206,6 +208,7 @@ func TestAConfigAnswersOnTheTabThatAsked(t *testing.T) {
 		t.Errorf("%s is shown with the options %v", s.Job, s.Fields)
 	}
 	s.drop("lora/merge-rslora/adapter/adapter_config.json")
+	s.do(state.Join, "")
 	s.shows("replaces")
 }
 
@@ -264,8 +267,8 @@ func TestAnAdapterKeepsItsVerdictBesideAFullState(t *testing.T) {
 func TestWeightsNameTheFileThatWaitedForThem(t *testing.T) {
 	s := newSession(t)
 	s.drop("gpt2/hf-lm-head/model/config.json")
-	s.drop("formats/nested/model.pt")
-	s.shows("Opened model.pt together with config.json")
+	s.drop("gpt2/hf-lm-head/model/pytorch_model.bin")
+	s.shows("Opened pytorch_model.bin together with config.json")
 }
 
 func TestAFolderPrefersItsOwnConfigToOneThatWaited(t *testing.T) {
@@ -273,4 +276,99 @@ func TestAFolderPrefersItsOwnConfigToOneThatWaited(t *testing.T) {
 	s.drop("formats/bin-shards/model/config.json")
 	s.drop("gpt2/hf-lm-head/model")
 	s.write("gpt2/hf-lm-head")
+}
+
+func (s *session) dropFiles(files ...source.File) {
+	s.event(s.dropping(files...))
+	s.settle()
+}
+
+func TestACopyOfAPieceTakesItsPlace(t *testing.T) {
+	for name, piece := range map[string]string{
+		"meshes/parallel": "parallel_rank_1.pt", "meshes/parallel-dcp": "__1_0.distcp", "formats/bin-shards": "-00002-of",
+	} {
+		s := newSession(t)
+		files := fixture.Files(t, fixture.Load(t, name).Paths()...)
+		at := slices.IndexFunc(files, func(f source.File) bool { return strings.Contains(f.Name, piece) })
+		sound := make([]byte, files[at].Size)
+		if err := files[at].Fill(sound, 0); err != nil {
+			t.Fatal(err)
+		}
+		files[at] = source.Bytes(files[at].Name, fixture.FlipStoredBit(t, sound))
+		s.dropFiles(files...)
+		s.do(state.Write, "")
+		s.expect(state.PhaseFailed, worker.Convert)
+		s.dropFiles(source.Bytes(path.Base(files[at].Name), sound))
+		s.do(state.Join, "")
+		if len(s.Entries()) != 1 {
+			t.Fatalf("%s: %d checkpoints are open", name, len(s.Entries()))
+		}
+		s.write(name)
+	}
+}
+
+func TestARankOfAnotherRunReplacesNothing(t *testing.T) {
+	for _, ranks := range []int{4, 3} {
+		s := newSession(t)
+		s.dropFiles(fixture.Files(t, fixture.Load(t, "meshes/parallel").Paths()...)[:ranks]...)
+		other := fixture.Files(t, fixture.Load(t, "meshes/parallel-uneven").Paths()...)[1]
+		other.Name = "parallel_rank_1.pt"
+		s.dropFiles(other)
+		s.expectOpen("parallel_rank_*.pt", "parallel_rank_1.pt")
+	}
+}
+
+func TestAFileThatIsNotLackedIsAskedAbout(t *testing.T) {
+	for name, content := range map[string]string{
+		"config.json": `{"model_type": "llama"}`, "config (1).json": "{}", "tokenizer.json": "{}", "vocab.json": "{}",
+		"chat_template.jinja": "{{ messages }}", "adapter_config.json": "{}",
+	} {
+		s := newSession(t)
+		s.drop("forward/trained-llama/model")
+		s.drop(fixture.LetterTokenizer(t))
+		before := s.Sets[0]
+		s.dropBytes(name, content)
+		if _, into := s.Undecided(); s.Sets[0] != before || into != s.Current || s.Current.Set != before.ID {
+			t.Errorf("%s: the checkpoint has the files %v, and the question is about %v", name, s.Sets[0].Files, into)
+		}
+		s.do(state.Join, "")
+		s.expectOpen("model")
+		s.do(state.Undo, "")
+		if s.Sets[0] != before {
+			t.Errorf("%s: after Undo there are the files %v", name, s.Sets[0].Files)
+		}
+	}
+}
+
+func TestAnAddedOptimizerLeavesTheTab(t *testing.T) {
+	s := newSession(t)
+	s.drop("ghost/warn/adapter/adapter_model.safetensors")
+	s.expect(state.PhaseReady, worker.Check)
+	s.drop("ghost/warn/adapter/training_state.pt")
+	s.expectOpen("adapter_model.safetensors")
+	s.expect(state.PhaseReady, worker.Check)
+}
+
+func TestASalvagedModelTakesItsTokenizerAndRuns(t *testing.T) {
+	s := newSession(t)
+	s.drop("field/nanogpt-cut/ckpt.pt")
+	s.do(state.Salvage, "")
+	s.drop(fixture.LetterTokenizer(t))
+	s.expect(state.PhaseReady, worker.Convert)
+	s.hides("Unreadable")
+}
+
+func TestAnAdapterWithANaNIsNotCalledAMisfit(t *testing.T) {
+	s := newSession(t)
+	files := fixture.Files(t, fixture.Path(t, "lora/merge-plain/adapter"))
+	at := slices.IndexFunc(files, func(f source.File) bool { return strings.HasSuffix(f.Name, ".safetensors") })
+	spoiled := fixture.Read(t, fixture.Path(t, "lora/merge-plain/"+files[at].Name))
+	copy(spoiled[len(spoiled)-4:], "\xff\xff\xff\x7f")
+	files[at] = source.Bytes(files[at].Name, spoiled)
+	s.dropFiles(files...)
+	s.drop("lora/merge-plain/base")
+	s.hides("does not fit")
+	s.open(worker.Merge)
+	s.shows("NaN")
+	s.hides("does not fit")
 }

@@ -94,7 +94,7 @@ func (s *State) previewQuery() worker.Query {
 func (s *State) inspect(a browser.Action) {
 	switch t, place := &s.Table, Place(a.Arg); Action(a.Name) {
 	case Scan:
-		s.forgive()
+		s.dismiss()
 		s.Scanning = true
 	case Search:
 		t.Search = a.Value
@@ -175,7 +175,7 @@ func (s *State) pickLeaf(place Place) {
 }
 
 func (s *State) pick(tensor Picked) {
-	s.forgive()
+	s.dismiss()
 	s.Picked = &tensor
 	s.afterRender = append(s.afterRender, func() { s.host.Reveal("#" + DetailID) })
 }
@@ -183,7 +183,7 @@ func (s *State) pick(tensor Picked) {
 // lookUp asks for the rows or branches that the inspect screen lacks. One request
 // at a time keeps fast scrolling and typing from piling up work.
 func (s *State) lookUp() {
-	if s.Job != worker.Inspect || s.Report(worker.Inspect) == nil || s.line.lookup != nil {
+	if s.Job != worker.Inspect || s.Report(worker.Inspect) == nil || s.link.lookup != nil {
 		return
 	}
 	if s.Tree == nil {
@@ -195,7 +195,7 @@ func (s *State) lookUp() {
 	}
 	if request, ok := s.nextLookup(); ok {
 		s.remindWorker()
-		s.line.lookup = new(s.send(request, nil, nil))
+		s.link.lookup = new(s.send(request, nil, nil))
 	}
 }
 
@@ -207,10 +207,10 @@ func (s *State) nextLookup() (worker.Request, bool) {
 	}
 	if rows != s.Table.shown {
 		request := worker.Request{Rows: &rows}
-		if last := s.line.rows; last.Of != rows.Of || last.Scanned != rows.Scanned {
+		if last := s.link.rows; last.Of != rows.Of || last.Scanned != rows.Scanned {
 			request.Faults = s.inspection().Faults
 		}
-		s.line.rows = rows
+		s.link.rows = rows
 		return request, true
 	}
 	for place, node := range s.Tree {
@@ -222,8 +222,8 @@ func (s *State) nextLookup() (worker.Request, bool) {
 }
 
 func (s *State) lookedUp(reply worker.Reply) {
-	request := s.line.lookup
-	s.line.lookup = nil
+	request := s.link.lookup
+	s.link.lookup = nil
 	if request.Rows != nil && request.Rows.Of == s.Current.Ref {
 		s.Table.Window, s.Table.shown = reply.Rows, *request.Rows
 	}

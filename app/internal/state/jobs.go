@@ -10,37 +10,55 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 func isAdapter(e *worker.Entry) bool { return e.LoRA.Role == core.LoRARoleAdapter }
 func isFull(e *worker.Entry) bool    { return e.LoRA.Role == core.LoRARoleFull }
 func isBase(e *worker.Entry) bool    { return e.HasWeights && !isAdapter(e) && !isFull(e) && !e.Merged }
 
-// likeliest returns the checkpoint that a set was probably dropped for: an adapter
-// before its base, sound weights before others, and the last step of a run. Unless its
-// base came with it, an adapter that has training state goes before one that has none.
+// isKnown tells a model or a trainer's save from a stray file of tensors.
+func isKnown(e *worker.Entry) bool { return e.Published || e.HasState || e.Summary.Step != nil }
+
+// contains reports whether a checkpoint lies in a subfolder of another's folder.
+func contains(outer, inner *worker.Entry) bool {
+	return outer.Set == inner.Set && strings.HasPrefix(inner.Name, outer.Name+"/")
+}
+
+// likeliest returns the checkpoint that a set was probably dropped for. Of a trainer's
+// folder that is what transformers and PEFT load from it: the weights at its top.
 func likeliest(set *worker.Set) *worker.Entry {
-	best, hasBase := set.Checkpoints[0], slices.ContainsFunc(set.Checkpoints, isBase)
-	promise := func(e *worker.Entry) int {
-		switch {
-		case e.Broken || e.Incomplete || !e.HasWeights:
-			return 0
-		case !isAdapter(e):
-			return 1
-		case !e.HasState || hasBase:
-			return 2
-		}
-		return 3
+	prefer := func(a, b bool) int { return cmp.Compare(map[bool]int{true: 1}[a], map[bool]int{true: 1}[b]) }
+	isSound := func(e *worker.Entry) bool { return e.HasWeights && !e.Broken && !e.Incomplete }
+	better := func(a, b *worker.Entry) int {
+		return cmp.Or(
+			prefer(isSound(a), isSound(b)),
+			prefer(isAdapter(a), isAdapter(b)),
+			prefer(isKnown(a), isKnown(b)),
+			prefer(a.Preferred, b.Preferred),
+			prefer(a.Published && contains(a, b), b.Published && contains(b, a)),
+			prefer(isEarlier(b, a), isEarlier(a, b)),
+			// Of two copies in one folder, transformers too takes the safetensors.
+			prefer(strings.HasPrefix(path.Base(a.Name), "model.safetensors"), strings.HasPrefix(path.Base(b.Name), "model.safetensors")),
+		)
 	}
-	for _, e := range set.Checkpoints[1:] {
-		// Of two copies in one folder, transformers too takes the safetensors.
-		isUsual := path.Dir(e.Name) == path.Dir(best.Name) && strings.HasPrefix(path.Base(e.Name), "model.safetensors")
-		isLater := isEarlier(best, e) || isPair(set) && !isEarlier(e, best)
-		if promise(e) > promise(best) || promise(e) == promise(best) && (isUsual || isLater) {
-			best = e
+	if isPair(set) && better(set.Checkpoints[0], set.Checkpoints[1]) == 0 {
+		return set.Checkpoints[1]
+	}
+	return slices.MaxFunc(set.Checkpoints, better)
+}
+
+// trained returns the checkpoint that tells how the one on screen was trained. The
+// weights at the top of a trainer's folder have no state, so for them it is the latest sound save.
+func (s *State) trained() *worker.Entry {
+	latest := s.Current
+	for _, e := range s.Set(s.Current.Set).Checkpoints {
+		isSave := !s.Current.HasState && s.Current.Published && contains(s.Current, e) && e.HasState && !e.Broken
+		if isSave && (latest == s.Current || isEarlier(latest, e)) {
+			latest = e
 		}
 	}
-	return best
+	return latest
 }
 
 func isEarlier(a, b *worker.Entry) bool {
@@ -54,37 +72,64 @@ func isPair(set *worker.Set) bool {
 	}
 	a, b := set.Checkpoints[0], set.Checkpoints[1]
 	top := func(e *worker.Entry) string { name, _, _ := strings.Cut(e.Name, "/"); return name }
-	return !a.Broken && !b.Broken && top(a) != top(b) && isAdapter(a) == isAdapter(b) && a.HasWeights == b.HasWeights
+	return !a.Broken && !b.Broken && top(a) != top(b) && isAdapter(a) == isAdapter(b) && a.HasWeights == b.HasWeights &&
+		(isKnown(a) == isKnown(b) || a.Summary.Parameters == b.Summary.Parameters)
 }
 
-func (s *State) fittingJobs() (jobs []worker.Job) {
-	c := s.Current
-	offer := func(fits bool, more ...worker.Job) {
-		for _, job := range more {
-			if fits && !slices.Contains(jobs, job) {
-				jobs = append(jobs, job)
-			}
+// A Tab is a job that has a screen.
+type Tab struct {
+	Job     worker.Job
+	Name    string
+	offered func(s *State, c *worker.Entry) bool
+}
+
+// Tabs has the one order in which they show.
+var Tabs = []Tab{
+	{worker.Convert, "Convert", func(_ *State, c *worker.Entry) bool {
+		return !c.Broken || isAdapter(c) || c.Salvageable || c.Incomplete && c.HasWeights
+	}},
+	{worker.Merge, "Merge", func(s *State, c *worker.Entry) bool { return isFull(c) || s.hasPartner(worker.Merge) }},
+	{worker.Load, "Load adapter", func(s *State, _ *worker.Entry) bool { return s.hasPartner(worker.Load) }},
+	{worker.Extract, "Extract adapter", func(_ *State, c *worker.Entry) bool { return isFull(c) || c.LoRA.NeedsExtract }},
+	{worker.Try, "Try it", func(s *State, c *worker.Entry) bool { return c.MayRun || c.Salvageable || s.hasPartner(worker.Try) }},
+	{worker.Health, "Training health", func(s *State, _ *worker.Entry) bool { return s.trained().HasState || s.trained().HasHistory }},
+	{worker.Resume, "Resume", func(s *State, _ *worker.Entry) bool { return s.trained().Resumable }},
+	{worker.Check, "Check adapter", func(_ *State, c *worker.Entry) bool { return isAdapter(c) || isFull(c) }},
+	{worker.Compare, "Compare", func(s *State, _ *worker.Entry) bool { return s.hasPartner(worker.Compare) }},
+	{worker.Inspect, "Inspect", func(*State, *worker.Entry) bool { return true }},
+}
+
+func (s *State) hasPartner(job worker.Job) bool { return !s.Current.Broken && len(s.Partners(job)) > 0 }
+
+func (s *State) offeredJobs() (jobs []worker.Job) {
+	for _, tab := range Tabs {
+		if tab.offered(s, s.Current) {
+			jobs = append(jobs, tab.Job)
 		}
 	}
-	offer(c.Broken && (c.HasWeights || !c.HasState), worker.Inspect)
-	offer(s.awaits(worker.Merge), worker.Merge)
-	offer(s.awaits(worker.Load), worker.Load)
-	offer(isPair(s.set(c.Set)), worker.Compare)
-	offer(c.HasState && (isAdapter(c) || !c.HasWeights), worker.Health)
-	offer(isAdapter(c) && !strings.Contains(c.Summary.Format, "safetensors"), worker.Convert)
-	offer(isAdapter(c), worker.Check)
-	offer(!c.Broken && !isAdapter(c) || c.Salvageable, worker.Convert)
-	offer(isFull(c), worker.Extract, worker.Merge, worker.Check)
-	offer(c.MayRun || len(s.Partners(worker.Try)) > 0 && !c.Broken, worker.Try)
-	offer(true, worker.Inspect)
-	offer(c.HasState || c.HasHistory, worker.Health)
-	offer(c.Resumable, worker.Resume)
-	for _, job := range []worker.Job{worker.Compare, worker.Merge, worker.Load} {
-		offer(len(s.Partners(job)) > 0 && !c.Broken, job)
-	}
-	offer(isAdapter(c), worker.Convert)
-	offer(c.LoRA.NeedsExtract, worker.Extract)
 	return jobs
+}
+
+// likeliestJob returns the tab that a checkpoint opens on, leaving out one that has turned out wrong.
+func (s *State) likeliestJob(except worker.Job) worker.Job {
+	c := s.Current
+	for _, guess := range []struct {
+		job    worker.Job
+		likely bool
+	}{
+		{worker.Inspect, c.Broken && !c.Incomplete && !c.Salvageable && (c.HasWeights || !c.HasState)},
+		{worker.Merge, s.awaits(worker.Merge)},
+		{worker.Load, s.awaits(worker.Load)},
+		{worker.Compare, isPair(s.Set(c.Set))},
+		{worker.Health, s.trained().HasState && (isAdapter(c) || !c.HasWeights)},
+		{worker.Check, isAdapter(c) && strings.Contains(c.Summary.Format, "safetensors")},
+		{worker.Convert, true},
+	} {
+		if guess.likely && guess.job != except && slices.Contains(s.Jobs, guess.job) {
+			return guess.job
+		}
+	}
+	return worker.Inspect
 }
 
 // awaits reports whether the current checkpoint was probably dropped for a merge, or for a load.
@@ -92,10 +137,10 @@ func (s *State) fittingJobs() (jobs []worker.Job) {
 func (s *State) awaits(job worker.Job) bool {
 	c := s.Current
 	partner := find(s.neighbours(), func(e *worker.Entry) bool { return canPair(worker.Merge, c, e) || canPair(worker.Load, c, e) })
-	return partner != nil && canPair(job, c, partner) && !c.Broken && (isAdapter(c) || partner.Set == c.Set || !s.used[partner.Ref])
+	return partner != nil && canPair(job, c, partner) && !c.Broken && (isAdapter(c) || partner.Set == c.Set || !s.hasUsed(partner))
 }
 
-// reconsider moves on from a guessed merge or load when the two turn out to be strangers.
+// reconsider moves on from a guessed merge or load when that cannot be done.
 // An adapter that has nothing else to show stays there, to tell why it does not fit.
 func (s *State) reconsider(q worker.Query, r *core.Report) {
 	if !s.guessed || q.Job != s.Job || !q.Job.Writes() || q.With.Set == 0 || q.With.Set == q.Of.Set {
@@ -104,15 +149,21 @@ func (s *State) reconsider(q worker.Query, r *core.Report) {
 	if r.Status == core.Done || isQuestion(r) || r.LoRA != nil && r.LoRA.Match != nil && r.LoRA.Rename != nil {
 		return
 	}
+	if r.LoRA != nil && r.LoRA.Match != nil && r.LoRA.Matched == r.LoRA.Total && r.LoRA.Total > 0 { // They belong together.
+		return
+	}
 	s.Fields[PartnerOf(worker.Check)] = NoPartner
 	if !isAdapter(s.Current) {
 		s.Fields[PartnerOf(worker.Try)] = NoPartner
 	}
-	if !isAdapter(s.Current) || s.Current.HasState {
-		s.Notice = fmt.Sprintf("Opened beside %s, which it does not fit. The last tab says why.", human.Clip(s.Partner(q.Job).Name, 80))
-		s.Jobs = append(slices.DeleteFunc(s.Jobs, func(job worker.Job) bool { return job == q.Job }), q.Job)
-		s.Job = s.Jobs[0]
+	if !isAdapter(s.Current) || s.trained().HasState {
+		s.Notice = fmt.Sprintf("“%s” with %s is not possible. %s", tabName(q.Job), human.Clip(s.Partner(q.Job).Name, 80), human.Clip(refusal(r), 160))
+		s.Job = s.likeliestJob(q.Job)
 	}
+}
+
+func tabName(job worker.Job) string {
+	return Tabs[slices.IndexFunc(Tabs, func(tab Tab) bool { return tab.Job == job })].Name
 }
 
 // canPair reports whether a job can take the checkpoint e beside the current one, c.
@@ -172,6 +223,27 @@ func (s *State) Partner(job worker.Job) *worker.Entry {
 	return cmp.Or(find(partners, func(e *worker.Entry) bool { return RefText(e.Ref) == chosen }), partners[0])
 }
 
+func (s *State) partnerRef(job worker.Job) worker.Ref {
+	if partner := s.Partner(job); partner != nil {
+		return partner.Ref
+	}
+	return worker.Ref{}
+}
+
+// allPartners includes those of the tabs that are not visible, whose fields are kept too.
+func (s *State) allPartners() []worker.Ref {
+	return []worker.Ref{s.partnerRef(worker.Merge), s.partnerRef(worker.Load), s.partnerRef(worker.Compare), s.partnerRef(worker.Try)}
+}
+
+// Steps lists the adapters that came with the one on screen, and could take its place beside the model. It is empty unless there are several.
+func (s *State) Steps() []*worker.Entry {
+	steps := lists.Where(s.Set(s.Current.Set).Checkpoints, func(e *worker.Entry) bool { return isAdapter(e) && !e.Broken })
+	if len(steps) < 2 || !slices.Contains(steps, s.Current) || s.Partner(s.Job) == nil {
+		return nil
+	}
+	return steps
+}
+
 // Pair returns the checkpoints of the visible job, as in [worker.Query]. With may be nil.
 func (s *State) Pair() (of, with *worker.Entry) { return s.pair(s.Job) }
 
@@ -179,6 +251,9 @@ func (s *State) Pair() (of, with *worker.Entry) { return s.pair(s.Job) }
 func startsFromModel(job worker.Job) bool { return job.Writes() || job == worker.Try }
 
 func (s *State) pair(job worker.Job) (of, with *worker.Entry) {
+	if job == worker.Health || job == worker.Resume {
+		return s.trained(), nil
+	}
 	of, with = s.Current, s.Partner(job)
 	if with == nil {
 		return of, nil

@@ -40,9 +40,8 @@ var options = []Option{
 		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.MasterWeights = true }),
 	},
 	{
-		Field: option.Salvage, Label: "Export what survives", Jobs: jobs{worker.Convert, worker.Inspect},
-		Kind: Proposal, Accept: Salvage, read: on(func(q *worker.Query) { q.Convert.Salvage = q.Job == worker.Convert }),
-		ofPair: true,
+		Field: option.Salvage, Label: "Export what survives", Jobs: jobs{worker.Convert, worker.Inspect, worker.Try},
+		Kind: Proposal, Accept: Salvage, read: on(func(q *worker.Query) { q.Convert.Salvage = q.Job != worker.Inspect }),
 	},
 
 	// What a model's files may leave open.
@@ -244,7 +243,7 @@ func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
 
 // readyFolder starts on the transformers folder where the files answer every question. Another subtree may be no such model.
 func readyFolder(in inputs) string {
-	if in.of.FolderIsReady && cmp.Or(in.fields[Select], in.of.Preferred) == in.of.Preferred {
+	if in.of.FolderIsReady && !in.fields.On(Select) {
 		return option.ToTransformers
 	}
 	return ""

@@ -173,7 +173,7 @@ func TestRemediesAskForTheFlagsThatTheyName(t *testing.T) {
 		if err != nil || !entry.IsDir() {
 			return err
 		}
-		if entry.Name() == "trainer" { // Its table gives the flags of other programs.
+		if entry.Name() == "train" { // Its table gives the flags of other programs.
 			return fs.SkipDir
 		}
 		all := declarationsIn(t, dir)

@@ -75,6 +75,7 @@ func (host) Focus(string)                            {}
 func (host) FocusIfLost(string)                      {}
 func (host) PickFolder()                             {}
 func (host) Reveal(string)                           {}
+func (host) RevealIn(string, string)                 {}
 func (host) SaveOffline()                            {}
 func (host) ScrollTo(string, float64)                {}
 func (host) SetTitle(string)                         {}

@@ -6,8 +6,13 @@
 package state
 
 import (
+	"fmt"
+	"slices"
+	"strings"
+
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
+	"depickle/core"
 	"depickle/internal/diag"
 )
 
@@ -26,6 +31,7 @@ type Host interface {
 	PickFolder()
 	Reopen(folder string, outputs ...browser.Output) []browser.File
 	Reveal(selector string)
+	RevealIn(list, item string)
 	SaveOffline()
 	ScrollTo(selector string, top float64)
 	SetTitle(title string)
@@ -37,46 +43,26 @@ type State struct {
 	Version   string
 	Abilities browser.Abilities
 
-	Sets    []*worker.Set // oldest first
-	Current *worker.Entry // nil on the first screen
-	Jobs    []worker.Job  // those that fit Current, the likeliest first
-	Job     worker.Job    // the visible screen
-	Fields  Fields
-	Inspector
+	Files
+	Screen
+	Work
+	Outputs
 	Trial
+	Messages
 
-	Task    *Task  // what the worker is busy with
-	Notice  string // what the last drop or cancel did
-	Stopped bool   // the screen's job was cancelled or died, and waits to be asked again
-	Copied  string // the text that was last put on the clipboard
-
-	host     Host
-	line     line
-	results  map[slot]result
-	failure  string
-	proposed map[Field][]string // by the questions that have been answered
-	drops    [][]browser.File   // waiting for the one before to open
-	wish     *wish
-	guessed  bool                // Job was not the user's choice
-	used     map[worker.Ref]bool // adapters that have been merged or loaded
-	typed    map[Field]bool      // paths that the user spells out instead of choosing them
-
-	lastTried worker.Job // whose report "Try it" downloads
-
-	desks map[worker.Ref]desk
-	seen  map[worker.Ref]int // by clock, when each checkpoint was last dropped or shown
-	clock int
-
-	replacement *Replacement
-	early       *worker.Set // a config that came before its weights
-
-	kept       []*Outcome // verified, oldest first
-	inUse      []*Outcome // given up, but still open as checkpoints
-	unverified *Outcome   // of a write that has just failed
-	sampling   bool       // a sample has been asked for, and its files have not come yet
-	sample     int        // the ID of the first file of the last sample, until a model has been run
-
+	host        Host
 	afterRender []func()
+}
+
+// Messages are what the page says beside the reports. They go when the user moves on.
+type Messages struct {
+	Notice   string // what the last drop or cancel did
+	Stopped  bool   // the screen's job was cancelled or died, and waits to be asked again
+	Clearing bool   // "Clear" waits for the user's word
+	Copied   string // the text that was last put on the clipboard
+
+	failure    string
+	unverified *Outcome // of a write that has just failed
 }
 
 // Loading returns the state of a page whose program has not started.
@@ -85,8 +71,10 @@ func Loading(version string) *State { return &State{Version: version} }
 // New returns the state of the first screen.
 func New(host Host, version string) *State {
 	return &State{
-		Version: version, host: host, Fields: Fields{},
-		results: map[slot]result{}, used: map[worker.Ref]bool{}, desks: map[worker.Ref]desk{}, seen: map[worker.Ref]int{},
+		Version: version, host: host,
+		Files:  Files{screens: map[worker.Ref]Screen{}, seen: map[worker.Ref]int{}},
+		Screen: Screen{Fields: Fields{}},
+		Work:   Work{results: map[slot]result{}},
 	}
 }
 
@@ -96,11 +84,11 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	case browser.Action:
 		s.act(event)
 	case browser.Listing:
-		s.line.listings = append(s.line.listings, listing{stop: event.Stop})
+		s.link.listings = append(s.link.listings, listing{stop: event.Stop})
 	case browser.Dropped:
 		s.listed(event)
 	case browser.Picked:
-		s.wishToWrite(&event.Folder)
+		s.askToWrite(&event.Folder)
 	case browser.Replied:
 		s.replied(event.Body)
 	case browser.Saved:
@@ -108,7 +96,7 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	case browser.Crashed:
 		s.crashed(event.Err)
 	case browser.Failed:
-		s.mishap(diag.Sentence(event.Err.Error()))
+		s.failed(event)
 	case browser.Abilities:
 		s.Abilities = event
 	}
@@ -123,7 +111,7 @@ func (s *State) Update(event browser.Event) (changed bool) {
 
 // Rendered does what has to wait until the document shows this state.
 func (s *State) Rendered() {
-	s.host.WarnOnLeave(s.Writing() || s.hasUntaken() || s.Task != nil && s.Task.Progress != nil)
+	s.host.WarnOnLeave(s.Writing() || s.Undownloaded() > 0 || s.Task != nil && s.Task.Progress != nil)
 	s.host.SetTitle(s.title())
 	for _, do := range s.afterRender {
 		do()
@@ -135,8 +123,8 @@ func (s *State) focus(selector string) {
 	s.afterRender = append(s.afterRender, func() { s.host.Focus(selector) })
 }
 
-// mishap tells what went wrong outside the jobs. A verified output stays on offer, and work goes on.
-func (s *State) mishap(message string) {
+// complain tells what went wrong outside the jobs. A verified output stays on offer, and work goes on.
+func (s *State) complain(message string) {
 	if s.Verified() != nil || s.Task != nil {
 		s.Notice, s.Copied = message, ""
 	} else {
@@ -144,7 +132,145 @@ func (s *State) mishap(message string) {
 	}
 }
 
-// forgive clears what went wrong before, because the user has moved on.
-func (s *State) forgive() {
-	s.failure, s.Stopped, s.wish, s.Notice, s.unverified = "", false, nil, "", nil
+// refuse says why the job that the user asked for does not run.
+func (s *State) refuse(reason string) {
+	s.failure = reason
+	s.focus("#" + ProblemID)
+}
+
+// dismiss clears the messages and the job that waits to start, because the user has moved on.
+func (s *State) dismiss() { s.Messages, s.queued = Messages{}, queuedJob{} }
+
+// IsProved reports whether the output is more than an exact copy: a whole model, or no model at all.
+func (o *Outcome) IsProved() bool { return o.Report.Fit == nil || o.Report.Fit.Verdict == diag.Fits }
+
+// A Phase is the page's state as scripts see it, in the data-state of its status element.
+type Phase string
+
+// The phases.
+const (
+	PhaseLoading  Phase = "loading"
+	PhaseEmpty    Phase = "empty"
+	PhaseWorking  Phase = "working"
+	PhaseReady    Phase = "ready"
+	PhaseVerified Phase = "verified"
+	PhaseFailed   Phase = "failed"
+)
+
+// Phase sums up the visible screen.
+func (s *State) Phase() Phase {
+	switch {
+	case s.host == nil:
+		return PhaseLoading
+	case s.Awaited() != nil:
+		return PhaseWorking
+	case s.Problem() != "":
+		return PhaseFailed
+	case s.Current == nil:
+		return PhaseEmpty
+	case s.Verified() != nil:
+		return PhaseVerified
+	}
+	return PhaseReady
+}
+
+// Problem says why the visible job cannot be done, or is empty.
+func (s *State) Problem() string {
+	if s.Awaited() != nil {
+		return ""
+	}
+	if s.failure != "" || s.Current == nil || s.Stopped {
+		return s.failure
+	}
+	if r := s.Report(s.Job); r != nil && !isQuestion(r) && (r.Status == core.Failed || s.Job.Writes()) {
+		return refusal(r)
+	}
+	return ""
+}
+
+// Question is what the user has to tell before the visible job can go on, or is empty.
+func (s *State) Question() string {
+	if r := s.Report(s.Job); r != nil && isQuestion(r) && s.failure == "" {
+		return r.Error
+	}
+	return ""
+}
+
+// Asked lists the questions of the visible problem, without those that a finding shows by itself.
+func (s *State) Asked() []diag.Question {
+	if s.Current == nil || s.Report(s.Job) == nil {
+		return nil
+	}
+	r := s.Report(s.Job)
+	if s.failure != "" && s.failure != refusal(r) {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(r.Questions), func(q diag.Question) bool {
+		asks := func(f diag.Diagnostic) bool { return f.Question != nil && f.Question.Option == q.Option }
+		return slices.ContainsFunc(r.Findings, asks) && !strings.Contains(refusal(r), "--"+q.Option)
+	})
+}
+
+// refusal says why a report's plan cannot be written, or is empty.
+func refusal(r *core.Report) string {
+	if r.Status == core.AnswerNo && r.LoRA != nil {
+		return r.LoRA.Summary
+	}
+	return r.Error
+}
+
+var activities = map[worker.Job]string{
+	worker.Inspect: "Listing the tensors",
+	worker.Preview: "Reading the tensor",
+	worker.Health:  "Reading the optimizer state",
+	worker.Resume:  "Opening each part",
+	worker.Compare: "Comparing",
+	worker.Check:   "Checking the adapter",
+	worker.Try:     "Opening the model",
+}
+
+// Activity says in a few words what the worker is doing.
+func (t *Task) Activity() string {
+	switch r := t.request; {
+	case r.Open != nil:
+		return "Opening " + t.subject
+	case r.Query == nil:
+		return "Listing the files"
+	case r.AsFile:
+		return "Writing the report"
+	case t.Stopping:
+		return "Stopping"
+	case (r.Write || r.Query.Job.RunsModel()) && t.Progress != nil:
+		return t.Progress.Stage
+	case r.Write || r.Query.Job.RunsModel():
+		return "Starting"
+	case r.Query.Job.Writes():
+		return "Planning"
+	case r.Query.Scan:
+		return "Scanning every tensor"
+	}
+	return activities[t.request.Query.Job]
+}
+
+// Percent is how much of the current stage is done. It is false when that is unknown.
+func (t *Task) Percent() (int, bool) {
+	if t.Progress == nil || t.Progress.Total == 0 {
+		return 0, false
+	}
+	return int(100 * float64(t.Progress.Done) / float64(t.Progress.Total)), true
+}
+
+// title holds no file name, which the browser would keep in its history.
+func (s *State) title() string {
+	const name = "depickle"
+	if s.Task != nil {
+		if percent, known := s.Task.Percent(); known {
+			return fmt.Sprintf("%d%% · %s", percent, name)
+		}
+	} else if o := s.Verified(); o != nil && o.IsProved() {
+		return "Verified · " + name
+	} else if o != nil {
+		return "Written · " + name
+	}
+	return name
 }

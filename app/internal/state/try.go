@@ -9,6 +9,8 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
+	"depickle/core"
+	"depickle/internal/diag"
 )
 
 // A Trial is what the user gives models on "Try it". It stays from one checkpoint to the next, so that they can be held against each other.
@@ -17,7 +19,7 @@ type Trial struct {
 	Stream worker.Written // what the running generation has written so far
 
 	prompt, text *string    // nil until the user has changed the example
-	wanted       worker.Job // waits until the model is open and the worker free
+	lastTried    worker.Job // whose report the screen downloads
 	draws        uint64     // how many generations there have been, which is the next seed unless one is given
 }
 
@@ -69,12 +71,12 @@ func (s *State) Tried(job worker.Job) *Tried {
 func (s *State) Series() []*worker.Entry {
 	model, adapter := s.pair(worker.Try)
 	own := cmp.Or(adapter, model)
-	isStranger := func(e *worker.Entry) bool {
+	isUnrelated := func(e *worker.Entry) bool {
 		return e.Broken || e.Summary.Step == nil || e.Summary.Kind != own.Summary.Kind || e.Summary.Parameters != own.Summary.Parameters
 	}
-	series := slices.DeleteFunc(slices.Clone(s.set(own.Set).Checkpoints), isStranger)
+	series := slices.DeleteFunc(slices.Clone(s.Set(own.Set).Checkpoints), isUnrelated)
 	if len(series) < 2 { // They may have been dropped one by one.
-		series = slices.DeleteFunc(s.Entries(), isStranger)
+		series = slices.DeleteFunc(s.Entries(), isUnrelated)
 	}
 	if len(series) < 2 || !slices.Contains(series, own) {
 		return nil
@@ -85,7 +87,7 @@ func (s *State) Series() []*worker.Entry {
 
 // InvitesToRun reports a sample that can write text, and has not done so yet.
 func (s *State) InvitesToRun() bool {
-	isSample := slices.ContainsFunc(s.set(s.Current.Set).Files, func(f browser.File) bool { return f.ID == s.sample })
+	isSample := slices.ContainsFunc(s.Set(s.Current.Set).Files, func(f browser.File) bool { return f.ID == s.sample })
 	return s.sample != 0 && isSample && s.Job != worker.Try && slices.Contains(s.Jobs, worker.Try) && s.Verified() == nil
 }
 
@@ -100,8 +102,8 @@ func (s *State) actOnTrial(a browser.Action) {
 		s.focus("#" + TextID)
 	case RunModel:
 		if job := worker.Job(a.Arg); job.RunsModel() && s.Job == worker.Try && s.Running() == "" {
-			s.forgive()
-			s.wanted, s.guessed = job, false
+			s.dismiss()
+			s.queued.job, s.guessed = job, false
 		}
 	case RunWritten:
 		s.runWritten(s.Verified())
@@ -125,8 +127,8 @@ func (s *State) takesText(files []browser.File) bool {
 	if name := path.Base(files[0].Name); !textName.MatchString(name) || vocabularyName.MatchString(name) {
 		return false
 	}
-	s.forgive()
-	s.File, s.wanted, s.guessed = &files[0], worker.Score, false
+	s.dismiss()
+	s.File, s.queued.job, s.guessed = &files[0], worker.Score, false
 	return true
 }
 
@@ -134,14 +136,134 @@ func (s *State) takesText(files []browser.File) bool {
 func (s *State) answersForBase(base *worker.Entry) Fields {
 	fields, own := Fields{}, s.Fields
 	if base != s.Current {
-		own = s.desks[base.Ref].fields
+		own = s.screens[base.Ref].Fields
 	}
 	for _, o := range options {
 		if text, set := own[o.Field]; set && slices.Contains(o.Jobs, worker.Convert) {
 			fields[o.Field] = text
 		}
 	}
-	fields[TrySelect] = cmp.Or(s.Fields[LoRASelect], own[Select], base.Preferred)
+	fields[TrySelect] = cmp.Or(s.Fields[LoRASelect], own[Select])
 	maps.Copy(fields, s.Fields)
 	return fields
+}
+
+// runModel makes every refusal that it can before the worker starts.
+func (s *State) runModel(job worker.Job) {
+	q, mistakes := s.query(job)
+	if s.focusMistake(mistakes) {
+		return
+	}
+	opened := s.Report(worker.Try)
+	if s.failure = opened.Error; s.failure == "" && job == worker.Generate {
+		s.failure = opened.Model.TooLarge
+	}
+	if s.failure != "" {
+		s.focus("#" + ProblemID)
+		return
+	}
+	s.sample = 0
+	s.complete(&q)
+	delete(s.results, slotOf(q))
+	s.start(worker.Request{Query: &q}, nil)
+	s.link.model, s.Stream = q.Model().Key(), worker.Written{}
+	s.link.holdsWeights = s.link.holdsWeights || job == worker.Generate
+	s.focus("#" + ProgressID)
+}
+
+// complete adds what no option holds.
+func (s *State) complete(q *worker.Query) {
+	switch {
+	case q.Job == worker.Generate:
+		q.Run.Prompt = s.Prompt()
+		s.draws++
+	case s.File != nil:
+		q.TextFile = s.File.ID
+	default:
+		q.Text = s.Text()
+	}
+	if q.Job == worker.Rank {
+		for _, e := range s.Series() {
+			q.Series = append(q.Series, e.Ref)
+		}
+	}
+}
+
+// filesFor returns those that have to come with a query.
+func filesFor(q *worker.Query) []browser.File {
+	if q == nil || q.TextFile == 0 {
+		return nil
+	}
+	return []browser.File{{ID: q.TextFile, Name: "text"}}
+}
+
+func (s *State) ranModel(q worker.Query, reply worker.Reply) {
+	switch r := reply.Report; {
+	case r.ErrorCode == "cancelled":
+		s.Notice = "Stopped."
+	case r.Status == core.Failed:
+		s.failure = r.Error
+		s.focus("#" + ProblemID)
+		return
+	default:
+		s.results[slotOf(q)], s.lastTried = result{q, reply}, q.Job
+	}
+	s.afterRender = append(s.afterRender, func() { s.host.FocusIfLost("#" + ButtonID(q.Job)) })
+}
+
+// stopModel asks the worker to stop, which keeps the weights that it has loaded. Otherwise, or asked again, it ends the worker.
+func (s *State) stopModel() {
+	if s.queued.job = ""; s.link.holdsWeights && !s.Task.Stopping {
+		s.Task.Stopping = true
+		s.send(worker.Request{Stop: true}, nil, nil)
+		return
+	}
+	q := *s.Task.request.Query
+	s.restartWorker()
+	s.ranModel(q, worker.Reply{Report: &core.Report{ErrorCode: "cancelled"}})
+}
+
+// leaveModel ends a worker that has run another model than the one on screen. WebAssembly gives memory back in no other way.
+func (s *State) leaveModel() {
+	onScreen := ""
+	if s.Current != nil && s.Job == worker.Try {
+		q, _ := s.query(worker.Try)
+		onScreen = q.Key()
+	}
+	if s.link.model != "" && s.link.model != onScreen {
+		s.restartWorker()
+	}
+}
+
+// An output can be opened like a drop, to run the very bytes that the user downloads.
+
+// writtenName is the folder in which an output opens.
+const writtenName = "written"
+
+// CanRun reports whether an output is a whole model of a family that runs.
+func (s *State) CanRun(o *Outcome) bool {
+	source, fit := s.Entry(o.query.Of), o.Report.Fit
+	isModel := o.query.Job == worker.Convert || o.query.Job == worker.Merge
+	return isModel && source != nil && source.MayRun && fit != nil && fit.Verdict == diag.Fits
+}
+
+func (s *State) runWritten(o *Outcome) {
+	if o == nil || !s.CanRun(o) {
+		return
+	}
+	if set := s.setOf(o); set != nil {
+		s.choose(likeliest(set))
+		s.generateNow()
+		return
+	}
+	o.reopened = s.host.Reopen(writtenName, o.Outputs...)
+	s.open(o.reopened, worker.Open{})
+	s.Task.thenRuns = true
+}
+
+// generateNow goes to "Try it" and presses its first button.
+func (s *State) generateNow() {
+	if s.show(worker.Try); s.Job == worker.Try {
+		s.queued.job, s.guessed, s.Notice = worker.Generate, false, ""
+	}
 }

@@ -307,8 +307,7 @@ func TestAMergedOutputRunsWithoutItsAdapter(t *testing.T) {
 			t.Errorf("%s would take the merged model for a base", e.Name)
 		}
 	}
-	// A downloaded output goes with the next thing that opens, but not from under a checkpoint.
-	if s.clears != discarded {
+	if s.do(state.DiscardKept, strconv.Itoa(s.Earlier()[0].ID)); s.clears != discarded {
 		t.Error("the output was removed while it was open")
 	}
 	if s.do(state.Close, state.RefText(written.Ref)); s.clears != discarded+1 {

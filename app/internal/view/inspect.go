@@ -1,7 +1,10 @@
 package view
 
 import (
+	"fmt"
 	"slices"
+	"strconv"
+	"unicode/utf8"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -11,6 +14,8 @@ import (
 	"depickle/core"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
+	"depickle/internal/wording"
 )
 
 func inspectScreen(s *state.State) Node {
@@ -48,5 +53,99 @@ func overview(s *state.State, x *core.Summary) Node {
 			button("plain", "Scan all tensors", click(state.Scan), testID("scan"), If(s.Scanning, Aria("disabled", "true"))),
 			If(!s.Scanned(), Span(Class("caption"), basisBadge("not-checked"), Text(" NaN, Inf and checksums: only headers have been read."))),
 		),
+	)
+}
+
+// calls lists what loading the file with pickle would import and run.
+func calls(globals []diag.Global) Node {
+	of := func(class diag.Class) []diag.Global {
+		return lists.Where(globals, func(g diag.Global) bool { return g.Class == class })
+	}
+	dangerous, strange, known := of(diag.Dangerous), of(diag.Unknown), of(diag.Known)
+	list := func(globals []diag.Global) Node {
+		shown := worker.Abridged(globals)
+		return Group{Ul(Class("calls"), Map(shown, call)), abridged(len(shown))}
+	}
+	about := fmt.Sprintf("%s dangerous, %s unknown and %s known. Nothing was run here.", human.Int(len(dangerous)), human.Int(len(strange)), human.Int(len(known)))
+	if len(globals) == 0 {
+		about = "These files name no class or function."
+	}
+	return card("What the pickle would call", landmark(state.CallsID), testID("calls"),
+		P(Text(about)),
+		If(len(strange) > 0, caption("Loading the file in Python imports each unknown name and runs whatever it does.")),
+		If(len(dangerous)+len(strange) > 0, list(slices.Concat(dangerous, strange))),
+		If(len(known) > 0, disclosure("Known: what PyTorch, NumPy and Python use for plain data", list(known))),
+	)
+}
+
+func call(g diag.Global) Node {
+	t := map[diag.Class]tone{diag.Known: neutral, diag.Unknown: caution, diag.Dangerous: bad}[g.Class]
+	uses := Map(g.Uses, func(u diag.Use) Node { return Li(arguments(u.Args), caption(shorten(u.File)+", "+wording.Place(u))) })
+	return Li(testID("call"), Data("class", string(g.Class)),
+		P(Class("callee"), badge(t, string(g.Class)), Strong(Class("name"), text(g.Name)), Span(Class("caption"), Text(wording.Calls(g)))),
+		If(g.Reason != "", P(text(diag.Sentence(g.Reason)+"."))),
+		If(len(g.Uses) > 0, disclosure("Arguments and places", If(g.Class == diag.Dangerous, Attr("open")), Ul(Class("uses"), uses))),
+	)
+}
+
+// arguments scroll when they are long. Only a length that would stall the page is left to the report.
+func arguments(args string) Node {
+	const long, longest = 400, 50_000
+	shown := human.Clip(args, longest)
+	paragraph := P(Class("name"), testID("arguments"), text(shown))
+	if len(args) <= long {
+		return paragraph
+	}
+	return Group{
+		scroller("Arguments", paragraph),
+		If(shown == args, caption(human.Count(utf8.RuneCountInString(args), "character")+" in all.")),
+		If(shown != args, caption("These are the first "+human.Int(longest)+" characters. The saved report has the rest.")),
+	}
+}
+
+func objectTree(s *state.State, settings []core.Setting) Node {
+	if root := s.Tree[""]; root == nil || len(root.List) == 0 {
+		return nil
+	}
+	return card("Object tree", testID("tree"),
+		scroller("Object tree", branches(s, "")),
+		If(len(settings) > 0, disclosure("All settings as a list", testID("settings"),
+			table("Settings", []string{"Setting", "Value"}, Map(settings, func(x core.Setting) Node { return Tr(nameCell(x.Path), nameCell(x.Value)) })),
+		)),
+	)
+}
+
+func branches(s *state.State, place state.Place) Node {
+	node := s.Tree[place]
+	if node == nil {
+		return nil
+	}
+	rest := node.Total - len(node.List)
+	return Ul(Class("tree"),
+		Map(node.List, func(b core.Branch) Node { return branch(s, place.Child(b.Index), b) }),
+		If(rest > 0, Li(button("link", "Show more of the other "+human.Int(rest), click(state.ShowMore, string(place)), testID("show-more")))),
+	)
+}
+
+func branch(s *state.State, place state.Place, b core.Branch) Node {
+	if b.Kind == "dict" && b.Tensor >= 0 {
+		b.Value = human.Count(b.Children, "key")
+	} else if (b.Kind == "list" || b.Kind == "tuple") && b.Tensor >= 0 {
+		b.Value = human.Count(b.Children, "item")
+	}
+	label := Group{Class("twig"), testID("branch"), Data("path", b.Path), Span(Class("key"), text(b.Key)), Span(Class("value"), text(b.Value))}
+	switch {
+	case b.Kind == "tensor" && b.Tensor >= 0:
+		return Li(Button(Type("button"), click(state.PickLeaf, string(place)), label))
+	case b.Children == 0:
+		return Li(Div(label))
+	}
+	return Li(
+		Div(Class("fork"),
+			Button(Type("button"), click(state.Toggle, string(place)), Aria("expanded", strconv.FormatBool(s.Tree[place] != nil)), icon(iconChevron), label),
+			If(b.Tensor >= 0 && slices.Contains(s.Jobs, worker.Convert), button("link", "Export",
+				click(state.Export, b.Path), testID("export"), Data("path", b.Path), Aria("label", "Export "+human.Printable(b.Path)))),
+		),
+		branches(s, place),
 	)
 }

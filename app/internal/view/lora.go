@@ -47,12 +47,12 @@ func extractScreen(s *state.State) Node {
 }
 
 func loadScreen(s *state.State) Node {
-	form := controls(s, counterpartMenu(s, "Full state"))
+	form := controls(s, stepMenu(s), counterpartMenu(s, "Full state"))
 	return writingScreen(s, "Load the adapter into a full state", bothInputs(s, "Load"), form, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 func mergeScreen(s *state.State) Node {
-	form := controls(s, counterpartMenu(s, "Base model"))
+	form := controls(s, stepMenu(s), counterpartMenu(s, "Base model"))
 	return writingScreen(s, "Merge the adapter into its base", bothInputs(s, "Merge"), form, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
@@ -63,6 +63,19 @@ func bothInputs(s *state.State, verb string) string {
 		return verb + " and verify"
 	}
 	return verb + " " + shorten(adapter.Name) + " into " + shorten(model.Name)
+}
+
+// stepMenu offers the other saves of the run whose adapter is on screen.
+func stepMenu(s *state.State) Node {
+	var choices []state.Choice
+	for _, e := range s.Steps() {
+		choices = append(choices, state.Choice{Value: state.RefText(e.Ref), Label: e.Name})
+	}
+	return If(len(choices) > 0, Div(Class("control"),
+		Label(For(state.StepID), Text("Adapter")),
+		Select(ID(state.StepID), testID(state.StepID), Data("on-change", string(state.ChooseStep)), options(choices, state.RefText(s.Current.Ref))),
+		caption("PEFT loads the one at the top of a folder."),
+	))
 }
 
 func counterpartMenu(s *state.State, model string) Node {

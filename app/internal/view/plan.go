@@ -28,6 +28,7 @@ func writingScreen(s *state.State, title, verb string, form, details Node) Node 
 		action,
 		problemAndProposals(s),
 		If(s.Problem() == "" && s.TooLarge() != "", callout(caution, testID("too-large"), P(text(s.TooLarge())))),
+		invitationToRun(s),
 		wholeness(s, r),
 		details,
 		findings(s, r),

@@ -5,6 +5,7 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -19,25 +20,26 @@ import (
 func sidebar(s *state.State) Node {
 	roles := rolesOf(s)
 	return Aside(Class("sidebar"), Aria("label", "Files"),
-		waiting(s),
 		FieldSet(Class("bare"), If(s.Writing(), Disabled()),
 			H2(Text("Open checkpoints")),
-			Ul(Class("entries"), Map(s.Entries(), func(e *worker.Entry) Node { return entry(s, e, roles[e]) })),
+			Ul(Class("entries"), ID(state.EntriesID), Map(s.Entries(), func(e *worker.Entry) Node { return entry(s, e, roles[e]) })),
 			fileList(s),
 			Div(Class("dropzone"), testID("drop-zone"),
 				P(Strong(Text(invitation(s)))),
-				P(Class("caption"), Text("Missing shards, ranks or a config.json join this checkpoint. Another model opens beside it.")),
 				Div(Class("actions"),
 					button("plain small", "Add files", Data("pick", "files")),
 					button("plain small", "Add folder", Data("pick", "folder")),
 				),
 			),
 		),
+		earlierOutputs(s),
 	)
 }
 
 func invitation(s *state.State) string {
 	switch {
+	case s.Current.Incomplete:
+		return "Drop the missing files"
 	case s.Current.Broken:
 		return "Drop another file"
 	case s.Current.LoRA.Role == core.LoRARoleAdapter && len(s.Partners(worker.Merge)) == 0:
@@ -49,34 +51,23 @@ func invitation(s *state.State) string {
 }
 
 func entry(s *state.State, e *worker.Entry, role string) Node {
-	ref, size := state.RefText(e.Ref), human.Bytes(e.Summary.Bytes)
-	kind := e.Summary.Kind
-	if s.IsEarly(e) {
-		kind = "Waits for its weights"
-	}
+	ref, about := state.RefText(e.Ref), []string{}
 	if e.Summary.Step != nil {
-		size = "step " + human.Int(*e.Summary.Step) + " · " + size
+		about = append(about, "step "+human.Int(*e.Summary.Step))
 	}
+	if e.Summary.Bytes > 0 {
+		about = append(about, human.Bytes(e.Summary.Bytes))
+	}
+	t, lack := shortfall(e)
 	return Li(Data("key", ref),
 		Button(Type("button"), Class("entry"), click(state.Choose, ref), testID("checkpoint"), Title(human.Printable(e.Name)),
 			If(e == s.Current, Aria("current", "true")),
 			Span(Class("label"), text(shorten(e.Name))),
-			Span(Class("caption"), text(kind)),
-			If(e.Summary.Bytes > 0, Span(Class("caption"), Text(size))),
-			Span(Class("tags"), If(role != "", badge(neutral, role)), fault(e), If(len(e.Dangerous) > 0, badge(bad, "Dangerous call"))),
+			If(len(about) > 0, Span(Class("caption"), Text(strings.Join(about, " · ")))),
+			Span(Class("tags"), If(role != "", badge(neutral, role)), If(lack != "", badge(t, lack)), If(len(e.Dangers) > 0, badge(bad, "Dangerous call"))),
 		),
 		removeButton("Close "+e.Name, click(state.Close, ref), testID("close-checkpoint")),
 	)
-}
-
-func fault(e *worker.Entry) Node {
-	switch {
-	case e.Incomplete:
-		return badge(caution, "Incomplete")
-	case e.Broken && e.HasWeights:
-		return badge(bad, "Unreadable")
-	}
-	return nil
 }
 
 // rolesOf tells which part each checkpoint plays in a job that takes two.
@@ -107,16 +98,15 @@ func pair(s *state.State) Node {
 // fileList has the files that came with the current checkpoint.
 func fileList(s *state.State) Node {
 	const most = 300
-	set := s.Sets[slices.IndexFunc(s.Sets, func(set *worker.Set) bool { return set.ID == s.Current.Set })]
-	files := set.Files
-	if len(files) > most {
+	files := s.Set(s.Current.Set).Files
+	if len(s.Set(s.Current.Set).Checkpoints) > 1 || len(files) > most {
 		files = slices.DeleteFunc(slices.Clone(files), func(f browser.File) bool { return !slices.Contains(s.Current.Files, f.Name) })
 	}
 	return disclosure(human.Count(len(files), "file"), testID("file-list"),
 		Ul(Class("files"), Map(files[:min(len(files), most)], func(f browser.File) Node {
 			id := strconv.Itoa(f.ID)
 			return Li(Data("key", id),
-				Span(Class("label"), text(shorten(f.Name))), Span(Class("caption"), Text(human.Bytes(f.Size))),
+				Span(Class("label"), Title(human.Printable(f.Name)), text(human.Clip(path.Base(f.Name), 120))), Span(Class("caption"), Text(human.Bytes(f.Size))),
 				removeButton("Remove "+f.Name, click(state.RemoveFile, id), testID("remove-file"), Data("name", path.Base(f.Name))),
 			)
 		})),
@@ -127,4 +117,27 @@ func fileList(s *state.State) Node {
 func removeButton(label string, attributes ...Node) Node {
 	label = human.Printable(label)
 	return Button(Type("button"), Class("remove"), Aria("label", label), Title(label), Group(attributes), icon(iconClose))
+}
+
+// earlierOutputs keeps in reach the outputs whose screens the user has left.
+func earlierOutputs(s *state.State) Node {
+	outputs := s.Earlier()
+	return If(len(outputs) > 0, Section(Class("waiting"), testID("waiting"), H2(Text("Earlier outputs")), Ul(Map(outputs, earlierOutput))))
+}
+
+func earlierOutput(o *state.Outcome) Node {
+	id, status, t := strconv.Itoa(o.ID), "Not downloaded yet", outcomeTone(o)
+	if o.Taken() {
+		status = "Sent to downloads"
+	}
+	return Li(Data("key", id),
+		Div(
+			P(Class("fit "+string(t)), testID("kept-verdict"), t.icon(), Strong(text(o.Report.Verification.Headline))),
+			caption("From "+shorten(o.Source)+" · "+human.Count(len(o.Outputs), "file")+" · "+human.Bytes(o.Report.Verification.OutputBytes)),
+			caption(strings.Join(o.Options, " · ")),
+			Div(Class("actions"), button("plain small", "Download", click(state.DownloadKept, id), testID("download-kept")), caption(status)),
+			downloadFailure(o),
+		),
+		removeButton("Delete the output from "+o.Source, click(state.DiscardKept, id), testID("discard-kept")),
+	)
 }

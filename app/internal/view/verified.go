@@ -37,6 +37,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 				If(s.CanRun(o), button("plain", "Run the written files", click(state.RunWritten), testID("run-written"))),
 				button("quiet", "Change options", click(state.Revise), testID("revise")),
 			),
+			downloadFailure(o),
 			If(o.Folder == "", caption(keeping(o))),
 		),
 		If(!warned, findings(s, r)),
@@ -53,11 +54,19 @@ func verified(s *state.State, o *state.Outcome) Node {
 	}
 }
 
+func outcomeTone(o *state.Outcome) tone { return fitTone(o.Report.Fit) }
+
+func downloadFailure(o *state.Outcome) Node {
+	return If(o.Failure != "", callout(bad, Group{landmark(fmt.Sprintf("%s-%d", state.FailureID, o.ID)), testID("download-failed"), Role("alert")},
+		P(Strong(Text("The download did not start. ")), text(o.Failure))))
+}
+
 func keeping(o *state.Outcome) string {
+	const until = "The page keeps its copy until you delete it or leave."
 	if o.Taken() {
-		return "Handed to the browser’s downloads. The page’s copy goes when you open or write something else."
+		return "Handed to the browser: its downloads show whether they arrived. " + until
 	}
-	return "Until you download these, the page keeps them, whatever else you open. They go with “Clear”, or when you leave the page."
+	return until
 }
 
 func downloadAll(o *state.Outcome) string {

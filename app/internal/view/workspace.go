@@ -12,12 +12,6 @@ import (
 	"depickle/internal/human"
 )
 
-var jobNames = map[worker.Job]string{
-	worker.Convert: "Convert", worker.Inspect: "Inspect", worker.Health: "Training health", worker.Resume: "Resume",
-	worker.Compare: "Compare", worker.Check: "Check adapter", worker.Extract: "Extract adapter",
-	worker.Load: "Load adapter", worker.Merge: "Merge", worker.Try: "Try it",
-}
-
 var screens = map[worker.Job]func(*state.State) Node{
 	worker.Convert: convertScreen, worker.Inspect: inspectScreen, worker.Health: healthScreen, worker.Resume: resumeScreen,
 	worker.Compare: compareScreen, worker.Check: checkScreen, worker.Extract: extractScreen,
@@ -27,67 +21,114 @@ var screens = map[worker.Job]func(*state.State) Node{
 func workspace(s *state.State) Node {
 	return Div(Class("workspace"),
 		Main(Class("work"),
+			clearQuestion(s),
 			dangers(s),
 			Div(Class("subject"),
-				Div(
-					H1(landmark(state.HeadingID), Title(human.Printable(s.Current.Name)), text(shorten(s.Current.Name))),
-					P(Class("line"), testID("summary"), text(s.Current.Summary.Line)),
-				),
-				button("plain small", "Download report", click(state.SaveReport), testID("download-report"),
-					If(s.Locked() || s.Running() != "", Disabled())),
+				H1(landmark(state.HeadingID), Title(human.Printable(s.Current.Name)), text(shorten(s.Current.Name))),
+				P(Class("line"), testID("summary"), text(s.Current.Summary.Line)),
 			),
 			notice(s),
-			replaced(s),
-			If(len(s.Jobs) > 1, jobs(s)),
-			invitationToRun(s),
+			joinQuestion(s),
+			If(len(s.Jobs) > 1, tabs(s)),
 			// The key makes another screen start with fresh controls and scroll positions.
 			Div(Class("screen"), Data("key", state.RefText(s.Current.Ref)+string(s.Job)),
-				If(s.Outdated(), Aria("busy", "true")), screens[s.Job](s)),
+				If(s.Outdated(), Aria("busy", "true")), trainedAs(s), screens[s.Job](s)),
+			P(Class("caption"), button("link", "Save this screen’s report as JSON", click(state.SaveReport), testID("download-report"),
+				If(s.Locked() || s.Running() != "", Disabled()))),
 		),
 		sidebar(s),
 	)
 }
 
-func jobs(s *state.State) Node {
-	return Nav(Class("jobs"), Aria("label", "What to do"), Map(s.Jobs, func(job worker.Job) Node {
-		hook := state.TabID(job)
-		if job == worker.Try {
-			hook = string(job)
+func tabs(s *state.State) Node {
+	return Nav(Class("jobs"), Aria("label", "What to do"), Map(state.Tabs, func(tab state.Tab) Node {
+		hook := state.TabID(tab.Job)
+		if tab.Job == worker.Try {
+			hook = string(tab.Job)
 		}
-		return Button(Type("button"), click(state.Show, string(job)), ID(state.TabID(job)), testID(hook),
-			If(job == s.Job, Aria("current", "page")), If(s.Writing(), Disabled()), Text(jobNames[job]))
+		return If(slices.Contains(s.Jobs, tab.Job), Button(Type("button"), click(state.Show, string(tab.Job)), ID(state.TabID(tab.Job)), testID(hook),
+			If(tab.Job == s.Job, Aria("current", "page")), If(s.Writing(), Disabled()), Text(tab.Name)))
 	}))
+}
+
+// trainedAs names the save whose training state stands in for that of the weights at the top of a trainer's folder.
+func trainedAs(s *state.State) Node {
+	of, with := s.Pair()
+	return If(with == nil && of != s.Current, P(Class("caption"), testID("trained-as"), text("This is about "+shorten(of.Name)+", the latest save with training state.")))
 }
 
 // dangers stay above every screen for as long as the file is open.
 func dangers(s *state.State) Node {
 	const most = 3
-	suspects := slices.DeleteFunc(s.Entries(), func(e *worker.Entry) bool { return len(e.Dangerous) == 0 })
-	if i := slices.Index(suspects, s.Current); i > 0 {
-		suspects[0], suspects[i] = suspects[i], suspects[0]
+	var banners Group
+	others := slices.DeleteFunc(s.Entries(), func(e *worker.Entry) bool { return e == s.Current })
+	for _, e := range append([]*worker.Entry{s.Current}, others...) {
+		for _, danger := range e.Dangers[:min(len(e.Dangers), most-len(banners))] {
+			banners = append(banners, callout(bad, Group{testID("danger"), Role("alert")},
+				P(Strong(text(fmt.Sprintf("Loading %s in Python would reach %s.", shorten(danger.File), human.List(danger.Calls, 3))))),
+				P(Text("Nothing was run here, and exporting tensors runs nothing. Do not load it with weights_only=False unless you trust its author. "),
+					button("link", "See the calls", click(state.ShowCalls, state.RefText(e.Ref)))),
+			))
+		}
 	}
-	return Map(suspects[:min(len(suspects), most)], func(e *worker.Entry) Node {
-		return callout(bad, Group{testID("danger"), Role("alert")},
-			P(Strong(text(fmt.Sprintf("Loading %s in Python would reach %s.", shorten(e.Name), human.List(e.Dangerous, 3))))),
-			P(Text("Nothing was run here, and exporting its tensors runs nothing. Do not load it with weights_only=False unless you trust its author. "),
-				button("link", "See the calls", click(state.ShowCalls, state.RefText(e.Ref)))),
-		)
-	})
+	return banners
 }
 
+// notice says what the last drop did, or is waiting for.
 func notice(s *state.State) Node {
-	return Div(Class("notice"), Aria("live", "polite"), If(s.Notice != "", P(testID("notice"), icon(iconInfo), Span(text(s.Notice)))))
+	message, hook, added := s.Notice, "notice", s.Added()
+	switch files := s.Deferred(); {
+	case files != "":
+		message, added = files+" will open when this job has ended.", nil
+	case added == nil:
+	case message != "" && message != added.Summary:
+		added = nil
+	case len(added.Replaced) > 0:
+		message, hook = "What you dropped replaces the earlier "+human.List(added.Replaced, 3)+".", "replaced"
+	}
+	return Div(Class("notice"), Aria("live", "polite"), If(message != "", P(testID(hook), icon(iconInfo), Span(text(message+" "),
+		If(added != nil, button("link", "Undo", click(state.Undo), testID("undo"), If(s.Locked(), Disabled())))))))
 }
 
-func replaced(s *state.State) Node {
-	r := s.Replaced()
-	if r == nil {
+func joinQuestion(s *state.State) Node {
+	files, into := s.Undecided()
+	if into == nil {
 		return nil
 	}
-	return callout(caution, testID("replaced"), P(
-		text("What you dropped replaces the earlier "+human.List(r.Names, 3)+". "),
-		button("link", "Undo", click(state.Undo), testID("undo"), If(s.Locked(), Disabled())),
+	locked := If(s.Locked(), Disabled())
+	return callout(caution, Group{testID("undecided"), Role("alert")},
+		P(Strong(text(fmt.Sprintf("Add %s to %s, or open it separately?", files, shorten(into.Name))))),
+		P(Text("Nothing shows that they belong together, so nothing has been added. Adding replaces any file of the same name.")),
+		Div(Class("actions"),
+			button("plain", "Add to "+shorten(into.Name), click(state.Join), testID("join"), locked),
+			button("plain", "Open separately", click(state.Separate), testID("separate"), locked),
+		),
+	)
+}
+
+func clearQuestion(s *state.State) Node {
+	return If(s.Clearing, callout(caution, Group{testID("clearing"), Role("alert")},
+		P(Strong(Text("Clearing deletes "+human.Count(s.Undownloaded(), "output")+" that you have not downloaded."))),
+		Div(Class("actions"),
+			button("plain", "Keep everything", ID(state.KeepID), click(state.Keep), testID("keep")),
+			button("plain", "Clear anyway", click(state.ClearAnyway), testID("clear-anyway")),
+		),
 	))
+}
+
+// shortfall says in a word or two what is wrong with a checkpoint's files. Only damage is bad: what is incomplete can be completed.
+func shortfall(e *worker.Entry) (tone, string) {
+	switch {
+	case e.Incomplete && e.Summary.Bytes == 0:
+		return caution, "Needs weights"
+	case e.Incomplete:
+		return caution, "Incomplete"
+	case e.Salvageable:
+		return caution, "Cut short"
+	case e.Broken && e.HasWeights:
+		return bad, "Unreadable"
+	}
+	return bad, ""
 }
 
 // problem shows why the visible job cannot go on: a failure, or a question for the user.
@@ -96,7 +137,11 @@ func problem(s *state.State, remedies ...Node) Node {
 		button("plain", "Try again", click(state.Retry), testID("retry")))
 	switch {
 	case s.Problem() != "":
-		return callout(bad, Group{landmark(state.ProblemID), Role("alert")}, P(testID("error"), remedy(s, s.Problem(), s.Asked()...)), Group(remedies), retry)
+		t := bad
+		if s.Current != nil {
+			t, _ = shortfall(s.Current)
+		}
+		return callout(t, Group{landmark(state.ProblemID), Role("alert")}, P(testID("error"), remedy(s, s.Problem(), s.Asked()...)), Group(remedies), retry)
 	case s.Current != nil && s.Question() != "":
 		return callout(caution, testID("question"), P(remedy(s, s.Question(), s.Asked()...)),
 			If(worker.LacksTokenizer(s.Report(s.Job)),

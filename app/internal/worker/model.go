@@ -39,8 +39,8 @@ func (q Query) open(ctx context.Context, base, adapter *checkpoint.Checkpoint) (
 
 // tryModel answers the queries of "Try it". Only one query runs at a time, so the model needs no lock.
 func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
-	q, pulse := *r.Query, w.newPulse(r.ID)
-	ctx = core.WithProgress(ctx, pulse.advance)
+	q, progress := *r.Query, w.newReporter(r.ID)
+	ctx = core.WithProgress(ctx, progress.advance)
 	if key := q.Model().Key(); w.opened.key != key {
 		w.opened = openModel{}
 		if w.opened.model, w.opened.report = q.open(ctx, in.of, in.with); ctx.Err() == nil {
@@ -53,15 +53,15 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	case q.Job == Try:
 		return Reply{Report: m.CheckTokenizer(ctx), Examples: &Examples{m.Spellable(examplePrompt), m.Spellable(exampleText)}}
 	case q.Job == Generate:
-		pulse.expect(q.Run.Tokens, w.opened.report.Model.Adapter)
-		return Reply{Report: m.Run(ctx, q.Run, pulse.write)}
+		progress.expect(q.Run.Tokens, w.opened.report.Model.Adapter)
+		return Reply{Report: m.Run(ctx, q.Run, progress.write)}
 	}
 	text, err := textOf(q, in.files)
 	if err != nil {
 		return Reply{Report: core.Failure(string(Score), err)}
 	}
 	if q.Job == Rank {
-		return rank(ctx, q, w.opened.model, in, text, pulse)
+		return rank(ctx, q, w.opened.model, in, text, progress)
 	}
 	return Reply{Report: w.opened.model.Score(ctx, core.ScoreOptions{Text: text})}
 }
@@ -83,14 +83,14 @@ type Standing struct {
 }
 
 // rank scores each checkpoint of a run in the place of the adapter, or without one of the model. The report is that of the open model.
-func rank(ctx context.Context, q Query, open *core.Model, in inputs, text []byte, pulse *pulse) Reply {
-	pulse.rounds = len(q.Series)
+func rank(ctx context.Context, q Query, open *core.Model, in inputs, text []byte, progress *reporter) Reply {
+	progress.rounds = len(q.Series)
 	first := open.Score(ctx, core.ScoreOptions{Text: text})
 	reply := Reply{Report: first}
 	for i := 0; i < len(q.Series) && first.Status == core.Done; i++ {
 		r := first
 		if ref := q.Series[i]; ref != q.Of && ref != q.With {
-			pulse.round++
+			progress.round++
 			r = scoreLike(ctx, first.Score, q, in.replacing(in.series[i]), text)
 		}
 		if ctx.Err() != nil {

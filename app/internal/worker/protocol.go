@@ -92,6 +92,8 @@ type Open struct {
 	Set   int   // its ID, never used for other files
 	Files []int // the ID of each file
 	Into  []Ref // checkpoints that the files may complete, the likeliest first
+	// Confirmed is set when the user has said that they belong to the first of those.
+	Confirmed bool
 }
 
 // A Set is files that belong together, and the checkpoints among them. A config.json
@@ -100,8 +102,8 @@ type Set struct {
 	ID          int
 	Files       []browser.File
 	Checkpoints []*Entry // never empty
-	Completes   Ref      // the checkpoint whose set this one replaces, if any
-	Misfit      string   // a config among them that is not of the checkpoints which they might have completed
+	Joined      Ref      // the checkpoint that lacked the files, whose set this one replaces
+	MayJoin     Ref      // or else one to which they might belong, which only the user knows
 	Refusal     string   // why the files are nothing to open or to keep for later, if so
 }
 
@@ -112,15 +114,16 @@ type Entry struct {
 	Summary *core.Summary
 	Files   []string // the names of those that it uses
 	Broken  bool     // its weights cannot be used, or it is no checkpoint
-	// Incomplete is set while shards or ranks are missing.
+	// Incomplete is set while its files are sound, and wait for shards, ranks or any weights at all.
 	Incomplete bool
 	// Salvageable is set if it is cut short, and some of its weights survive.
 	Salvageable bool
-	// Dangerous names what its pickles would call that can run code or reach files.
-	Dangerous []string
-	// Branches are the upper paths of its tree that hold tensors. Preferred is the one to convert, if the default is unwise.
-	Branches  []string
-	Preferred string
+	// Published is set if its weights have the name that transformers or PEFT loads from a folder.
+	Published bool
+	Dangers   []Danger
+	// Preferred is set for the one that the command line would take from its set.
+	Preferred bool
+	Branches  []string // the upper paths of its tree that hold weights
 
 	HasWeights bool
 	HasState   bool // of an optimizer, whose health can be judged
@@ -135,6 +138,12 @@ type Entry struct {
 
 	// The page sets Written for an output that it has opened, and Merged if an adapter went into that.
 	Written, Merged bool `json:"-"`
+}
+
+// A Danger is what one file's pickle would call that can run code or reach files.
+type Danger struct {
+	File  string
+	Calls []string
 }
 
 // A Reply answers the request with its ID. Any number with Progress come before the last.

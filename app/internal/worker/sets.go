@@ -3,6 +3,8 @@ package worker
 import (
 	"context"
 	"io"
+	"maps"
+	"path"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -36,12 +38,20 @@ func collectSeldom() (restore func()) {
 }
 
 func newSet(ctx context.Context, members []member) *set {
-	files, names := make([]source.File, len(members)), make(map[io.ReaderAt]string, len(members))
-	for i, m := range members {
-		files[i], names[m.ReaderAt] = m.File, m.Name
+	s := &set{members: members, names: make(map[io.ReaderAt]string, len(members))}
+	for _, m := range members {
+		s.names[m.ReaderAt] = m.Name
 	}
-	found, _ := checkpoint.Find(ctx, files) // Only a cancelled context fails it, and opening is never cancelled.
-	return &set{members: members, checkpoints: found, names: names}
+	s.checkpoints, _ = checkpoint.Find(ctx, s.files()) // Only a cancelled context fails it, and opening is never cancelled.
+	return s
+}
+
+func (s *set) files() []source.File {
+	files := make([]source.File, len(s.members))
+	for i, m := range s.members {
+		files[i] = m.File
+	}
+	return files
 }
 
 func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
@@ -51,66 +61,64 @@ func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
 		members[i] = member{file, o.Files[i]}
 	}
 	opened, described := newSet(ctx, members), &Set{ID: o.Set}
-	for _, ref := range o.Into {
-		whole := w.sets[ref.Set].completedBy(ctx, w.checkpoint(ref), opened)
-		if whole == nil {
-			continue
-		}
-		described.Misfit = whole.misfit(ctx, w.checkpoint(ref), opened)
-		if described.Misfit == "" {
-			opened, described.Completes = whole, ref
-			break
-		}
+	if o.Confirmed {
+		opened, described.Joined = w.sets[o.Into[0].Set].overlaidWith(ctx, w.checkpoint(o.Into[0]), opened), o.Into[0]
+	} else {
+		opened = w.place(ctx, opened, o.Into, described)
 	}
 	w.sets[o.Set] = opened
 	for _, m := range opened.members {
 		described.Files = append(described.Files, browser.File{ID: m.id, Name: m.Name, Size: m.Size})
 	}
+	preferred := checkpoint.Preferred(opened.checkpoints)
 	for i, c := range opened.checkpoints {
 		described.Checkpoints = append(described.Checkpoints, opened.describe(ctx, Ref{o.Set, i}, c))
+		described.Checkpoints[i].Preferred = c == preferred
 	}
-	if len(opened.checkpoints) == 1 && described.Completes == (Ref{}) {
-		described.Refusal = opened.refusal(described.Checkpoints[0])
+	if e := described.Checkpoints[0]; len(opened.checkpoints) == 1 && e.Broken && e.Summary.Tensors == 0 && !opened.mayGrow() && len(e.Dangers) == 0 {
+		described.Refusal = diag.Sentence(opened.checkpoints[0].Err().Error())
 	}
 	return described
 }
 
-// refusal says why a set of one checkpoint has nothing to show and waits for nothing, or is empty.
-func (s *set) refusal(e *Entry) string {
-	err := s.checkpoints[0].Err()
-	waits := strings.HasPrefix(diag.CodeOf(err), "missing-") ||
-		slices.ContainsFunc(s.members, func(m member) bool { return textName.MatchString(m.Name) })
-	if err == nil || waits || e.Summary.Tensors > 0 || len(e.Dangerous) > 0 {
-		return ""
+// place returns the set that a drop ends up in, and notes which of the candidates it joined, or else might join.
+func (w *Worker) place(ctx context.Context, drop *set, candidates []Ref, described *Set) *set {
+	for _, ref := range candidates {
+		if whole := w.sets[ref.Set].completedBy(ctx, w.checkpoint(ref), drop); whole != nil {
+			described.Joined = ref
+			return whole
+		}
 	}
-	return diag.Sentence(err.Error())
+	for _, ref := range slices.Backward(candidates) {
+		c := w.checkpoint(ref)
+		hasNamesake := slices.ContainsFunc(drop.members, func(m member) bool {
+			return slices.ContainsFunc(c.AllFiles(), func(f source.File) bool { return path.Base(f.Name) == path.Base(m.Name) })
+		})
+		if w.sets[ref.Set].mayJoin(c, drop) && (hasNamesake || described.MayJoin == Ref{}) {
+			described.MayJoin = ref
+		}
+	}
+	return drop
 }
 
 func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *Entry {
 	e := &Entry{Ref: ref, Name: c.Name, Summary: core.Describe(ctx, c), Broken: c.Err() != nil, HasWeights: c.Main != nil}
-	e.Incomplete = isIncomplete(c)
+	e.Incomplete = isIncomplete(c) || e.Broken && !e.HasWeights && s.mayGrow() && e.Summary.Tensors == 0
+	e.Published = c.Main != nil && isPublished(source.File{Name: c.Main.Name})
 	e.Salvageable = isSalvageable(c)
-	e.HasState, e.Resumable, e.LoRA = core.GhostApplies(c), core.ResumeApplies(c), core.IdentifyLoRA(c)
+	e.HasState, e.Resumable, e.LoRA = core.GhostApplies(c), core.ResumeApplies(c) || e.Summary.Step != nil, core.IdentifyLoRA(c)
 	logged, _ := c.JSON("trainer_state.json") // Inspect tells if it is unreadable.
 	e.HasHistory = logged.Get("log_history").Len() > 0
 	// Another PEFT method is known only by its config, which loose files share with the base.
 	if _, isModel := c.File("config.json"); isModel && e.LoRA.Method != "" && c.Main != nil && !strings.HasPrefix(c.Main.Name, "adapter") {
 		e.LoRA = core.LoRAContents{Role: core.LoRARoleNone}
 	}
-	for _, file := range filesOf(c) {
+	for _, file := range c.AllFiles() {
 		e.Files = append(e.Files, s.names[file.ReaderAt])
 	}
-	for _, global := range c.Globals() {
-		if global.Class == diag.Dangerous {
-			e.Dangerous = append(e.Dangerous, global.Name)
-		}
-	}
-	e.Branches, e.MayRun = branchesOf(c), e.LoRA.Role != core.LoRARoleAdapter && core.MayRun(c)
+	e.Dangers = dangersOf(c)
+	e.Branches, e.MayRun = c.Branches(), e.LoRA.Role != core.LoRARoleAdapter && core.MayRun(c)
 	weights, err := c.Weights("")
-	if err == nil && preferredOf(weights) != "" {
-		e.Preferred = preferredOf(weights)
-		weights, err = c.Weights(e.Preferred)
-	}
 	if err == nil {
 		e.IsGPT2, e.OffersFolder = convert.Recognise(c, weights)
 	}
@@ -122,10 +130,19 @@ func isSalvageable(c *checkpoint.Checkpoint) bool {
 	return slices.ContainsFunc(asked, func(q diag.Question) bool { return q.Option == option.Salvage })
 }
 
-// filesOf lists the files of a checkpoint, those of its weights first.
-func filesOf(c *checkpoint.Checkpoint) (files []source.File) {
-	for _, p := range c.Parts {
-		files = append(files, p.Files...)
+var isPublished = named(`^(adapter_model|(diffusion_)?(pytorch_)?model)\.(safetensors|bin)`)
+
+func dangersOf(c *checkpoint.Checkpoint) (dangers []Danger) {
+	calls := map[string][]string{}
+	for _, global := range c.Globals() {
+		for _, file := range global.Files {
+			if global.Class == diag.Dangerous {
+				calls[file] = append(calls[file], global.Name)
+			}
+		}
 	}
-	return slices.Concat(files, c.Files)
+	for _, file := range slices.Sorted(maps.Keys(calls)) {
+		dangers = append(dangers, Danger{file, calls[file]})
+	}
+	return dangers
 }

@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"depickle/core/internal/format/pickle"
-	"depickle/internal/checksums"
 	"depickle/internal/lists"
 )
 
@@ -69,7 +68,7 @@ func dropRepeatedRanks(f *Folder) {
 		kept := slices.MinFunc(namesakes, func(a, b *Part) int { return cmp.Compare(len(a.Name), len(b.Name)) })
 		for _, p := range namesakes {
 			a, b := p.Files[0], kept.Files[0]
-			if p != kept && p.rank != nil && a.Size == b.Size && checksums.Same(a, b, a.Size) {
+			if p != kept && p.rank != nil && a.Size == b.Size && haveSameChecksums(a, b, a.Size) {
 				kept.setAside(p, wanted{}, kept)
 				f.replace([]*Part{p})
 			}

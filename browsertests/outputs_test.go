@@ -1,11 +1,11 @@
 package browsertests
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
 
-	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
 	"depickle/internal/testing/fixture"
@@ -60,6 +60,8 @@ func TestAnOutputWaitsWhateverElseIsDone(t *testing.T) {
 	p.look("earlier-outputs-welcome")
 	first.CheckOutput(t, p.download(id("download-kept"), files))
 	p.click(id("discard-kept"))
+	p.waitStaged(1)
+	p.click(id("discard-kept"))
 	p.waitStaged(0)
 	p.check("!" + element(id("waiting")))
 }
@@ -91,12 +93,7 @@ func TestASecondEnterDoesNotCancel(t *testing.T) {
 
 func TestADoubleClickOpensASampleOnce(t *testing.T) {
 	p := open(t)
-	at := eval[[2]float64](p, `(sample => {
-		sample.scrollIntoView({block: "center", behavior: "instant"});
-		const box = sample.getBoundingClientRect();
-		return [box.x + 20, box.y + 20];
-	})(`+element(id("sample-nanogpt-run"))+`)`)
-	p.must(p.Do(chromedp.MouseClickXY(at[0], at[1]), chromedp.MouseClickXY(at[0], at[1], chromedp.ClickCount(2))))
+	p.doubleClick(id("sample-nanogpt-run"))
 	p.waitState("ready")
 	if open := p.count(id("checkpoint")); open != 1 {
 		t.Errorf("%d checkpoints are open", open)
@@ -145,4 +142,82 @@ func TestOneClickDownloadsManyFiles(t *testing.T) {
 		t.Fatalf("there are only %d files", files)
 	}
 	c.CheckOutput(t, p.download(id("download-all"), files))
+}
+
+// A click proves no download: the browser or the user may refuse it.
+func TestARefusedDownloadCanBeRepeatedAfterTheNextDrop(t *testing.T) {
+	p := openFresh(t)
+	c := p.giveCase("formats/nested")
+	p.convertOnly()
+	p.run(`HTMLAnchorElement.prototype.click = () => { delete HTMLAnchorElement.prototype.click }`)
+	p.click(id("download-all"))
+	p.wait(`!Object.hasOwn(HTMLAnchorElement.prototype, "click")`)
+	p.giveCase("formats/tied")
+	p.convertOnly()
+	c.CheckOutput(t, p.download(id("download-kept"), 1))
+}
+
+func TestClearAsksWhileSomethingWasNeverDownloaded(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("formats/nested")
+	p.convertOnly()
+	p.click(id("clear"))
+	p.waitText(id("clearing"), "1 output")
+	p.look("clear-question")
+	p.click(id("keep"))
+	c.CheckOutput(t, p.downloadOutputs())
+	p.click(id("clear"))
+	p.waitState("empty")
+}
+
+func TestAnEarlierOutputKeepsItsVerdictAndOptions(t *testing.T) {
+	p := open(t)
+	p.give("failed", fixture.Path(t, "field/cut-in-the-weights/cut.pt"))
+	p.click(id("accept-salvage"))
+	p.waitFit("does-not-fit")
+	p.pick(id("dtype"), "BF16")
+	p.waitState("ready")
+	p.convertOnly()
+	headline := p.text(".outcome h2")
+	p.giveCase("gpt2/nano-gpt-plain")
+	p.waitText(id("kept-verdict")+":not(.good)", headline)
+	p.waitText(id("waiting"), "Precision: bfloat16")
+	p.waitText(id("waiting"), "Export what survives")
+	p.look("earlier-verdict")
+}
+
+func TestADoubleClickDownloadsOnce(t *testing.T) {
+	p := openFresh(t)
+	p.giveCase("gpt2/nano-gpt-plain")
+	p.convertOnly()
+	p.run(`window.names = []; HTMLAnchorElement.prototype.click = function () { names.push(this.download) }`)
+	p.doubleClick(id("download-all"))
+	p.wait(fmt.Sprintf("new Set(names).size === %d", p.count(id("download"))))
+	p.check("names.length === new Set(names).size")
+}
+
+func TestAFailedDownloadIsSaidBesideItsButton(t *testing.T) {
+	p := openFresh(t)
+	p.giveCase("formats/nested")
+	p.convertOnly()
+	p.run(`navigator.storage.getDirectory().then(async root => {
+		for (const name of await Array.fromAsync(root.keys())) await root.removeEntry(name, {recursive: true});
+	})`)
+	p.click(id("download-all"))
+	p.waitText(id("download-failed")+".bad", "no longer holds")
+	p.check(inView(id("download-failed")), asksBeforeLeaving)
+	p.look("download-failed")
+}
+
+func TestADropDuringAJobOpensAfterIt(t *testing.T) {
+	p := open(t)
+	p.give("ready", zeros(t, 16, 1<<25))
+	p.click(id("convert"))
+	p.wait(element(id("cancel")))
+	c := fixture.Load(t, "formats/nested")
+	p.drop(c.Paths()...)
+	p.waitText(id("notice"), "model.pt will open when this job has ended")
+	p.click(id("cancel"))
+	p.goTo("model.pt")
+	c.CheckOutput(t, p.write("convert"))
 }

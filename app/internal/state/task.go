@@ -1,15 +1,28 @@
 package state
 
 import (
-	"path"
 	"slices"
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/diag"
-	"depickle/internal/human"
 )
+
+// Work is what the worker has answered, what it is busy with, and what comes next.
+type Work struct {
+	Task *Task
+
+	queued  queuedJob
+	results map[slot]result
+	link    link
+}
+
+// A queuedJob is one that the user has started. It waits until the report for the options on screen is there.
+type queuedJob struct {
+	job    worker.Job
+	folder *browser.Folder // to write to
+}
 
 // A Task is the one request that the user waits for.
 type Task struct {
@@ -18,7 +31,8 @@ type Task struct {
 
 	request  worker.Request
 	subject  string        // the files that are being opened
-	replaces int           // the set that they are left of
+	replaces int           // the set that held them before
+	late     bool          // they were dropped during a job
 	saved    browser.Saved // what a write has committed
 	thenRuns bool          // the files are an output, which the user wants to hear
 }
@@ -37,8 +51,8 @@ type result struct {
 	worker.Reply
 }
 
-// A line is what is under way in the worker and the browser. It outlives "Clear", since answers may come late.
-type line struct {
+// A link is what is under way in the worker and the browser. It outlives "Clear", since answers may come late.
+type link struct {
 	lastID   int   // of requests and of sets, so that neither is ever mistaken for an older one
 	known    []int // the sets that this worker has opened
 	lookup   *worker.Request
@@ -68,7 +82,10 @@ func (s *State) lastReport(job worker.Job) *core.Report {
 }
 
 // Writing reports whether files are being written, or about to be.
-func (s *State) Writing() bool { return s.wish != nil || s.Task != nil && s.Task.request.Write }
+func (s *State) Writing() bool { return s.queued.job.Writes() || s.Task != nil && s.Task.request.Write }
+
+// isBusy reports work that the user asked for, and that a drop must not interrupt.
+func (s *State) isBusy() bool { return s.Writing() || s.Running() != "" }
 
 // Opening reports whether files are being listed or opened.
 func (s *State) Opening() bool { return s.isListing() || s.Task != nil && s.Task.request.Open != nil }
@@ -94,10 +111,7 @@ func (s *State) Outdated() bool {
 
 // ShowsHealth reports whether the screen that an adapter opens on also tells how it trained, or that nothing tells.
 func (s *State) ShowsHealth() bool {
-	if s.Current.HasState {
-		return isAdapter(s.Current) && (s.Job == worker.Merge || s.Job == worker.Load)
-	}
-	return isAdapter(s.Current) && s.Job == worker.Check
+	return isAdapter(s.Current) && (s.Job == worker.Check || s.trained().HasState && (s.Job == worker.Merge || s.Job == worker.Load))
 }
 
 // needs lists the queries that the visible screen shows.
@@ -121,20 +135,20 @@ func (s *State) isAnswered(q worker.Query) bool { return s.results[slotOf(q)].qu
 
 // advance starts whatever the page needs next.
 func (s *State) advance() {
-	if !s.Opening() && len(s.drops) == 0 {
-		s.leaveModel()
+	for len(s.drops) > 0 && !s.Opening() && !s.isBusy() && s.queued.job == "" {
+		s.openNextDrop()
 	}
-	switch {
-	case s.Opening():
-	case len(s.drops) > 0:
-		files := s.drops[0]
-		s.drops = s.drops[1:]
-		s.open(files, s.completable(files), 0)
-	case s.Current == nil || s.Stopped:
-	case s.Task != nil && (s.Task.request.Write || s.Task.request.AsFile) || s.Running() != "":
-	default:
+	if s.Opening() {
+		return
+	}
+	s.leaveModel()
+	isWriting := s.Task != nil && (s.Task.request.Write || s.Task.request.AsFile)
+	if s.Current != nil && !s.Stopped && !isWriting && s.Running() == "" {
 		s.askForScreen()
 		s.lookUp()
+	}
+	if len(s.drops) > 0 && s.Task == nil { // The job that they waited for was refused.
+		s.openNextDrop()
 	}
 }
 
@@ -149,10 +163,12 @@ func (s *State) askForScreen() {
 	if s.Task != nil { // The user has left the screen that wanted it.
 		s.restartIfLong()
 	}
-	if s.wish != nil {
-		s.write()
-	} else if s.wanted != "" {
-		s.runModel()
+	if next := s.queued; next.job.Writes() {
+		s.queued = queuedJob{}
+		s.write(next.folder)
+	} else if next.job != "" {
+		s.queued = queuedJob{}
+		s.runModel(next.job)
 	}
 }
 
@@ -163,23 +179,18 @@ func (s *State) restartIfLong() {
 	s.Task = nil
 }
 
-func (s *State) open(files []browser.File, into []worker.Ref, replaces int) {
+func (s *State) open(files []browser.File, open worker.Open) {
 	s.remindWorker()
-	s.line.lastID++
-	request := openRequest(s.line.lastID, files)
-	request.Open.Into = into
-	s.Task = &Task{request: s.send(request, files, nil), subject: human.Count(len(files), "file"), replaces: replaces}
-	if len(files) == 1 {
-		s.Task.subject = human.Clip(path.Base(files[0].Name), 80)
-	}
+	s.link.lastID++
+	open.Set = s.link.lastID
+	s.Task = &Task{request: s.sendOpen(open, files), subject: describeFiles(files)}
 }
 
-func openRequest(set int, files []browser.File) worker.Request {
-	open := &worker.Open{Set: set}
+func (s *State) sendOpen(open worker.Open, files []browser.File) worker.Request {
 	for _, file := range files {
 		open.Files = append(open.Files, file.ID)
 	}
-	return worker.Request{Open: open}
+	return s.send(worker.Request{Open: &open}, files, nil)
 }
 
 func (s *State) start(request worker.Request, folder *browser.Folder) {
@@ -190,20 +201,20 @@ func (s *State) start(request worker.Request, folder *browser.Folder) {
 // remindWorker gives a new worker the sets that its predecessor had open.
 func (s *State) remindWorker() {
 	for _, set := range s.Sets {
-		if !slices.Contains(s.line.known, set.ID) {
-			s.send(openRequest(set.ID, set.Files), set.Files, nil)
+		if !slices.Contains(s.link.known, set.ID) {
+			s.sendOpen(worker.Open{Set: set.ID}, set.Files)
 		}
 	}
 }
 
 func (s *State) send(request worker.Request, files []browser.File, folder *browser.Folder) worker.Request {
-	s.line.lastID++
-	request.ID = s.line.lastID
+	s.link.lastID++
+	request.ID = s.link.lastID
 	for _, set := range s.Sets {
 		request.Keep = append(request.Keep, set.ID)
 	}
 	if request.Open != nil {
-		s.line.known = append(s.line.known, request.Open.Set)
+		s.link.known = append(s.link.known, request.Open.Set)
 	}
 	s.host.Send(request.Encode(), files, folder)
 	return request
@@ -215,7 +226,7 @@ func (s *State) replied(body []byte) {
 	case err != nil:
 		s.host.Cancel()
 		s.crashed(diag.Errorf("internal", "That is a fault in depickle. Please report it.", "the worker's answer cannot be read: %v", err))
-	case s.line.lookup != nil && reply.ID == s.line.lookup.ID:
+	case s.link.lookup != nil && reply.ID == s.link.lookup.ID:
 		s.lookedUp(reply)
 	case task == nil || reply.ID != task.request.ID: // Nobody waits for it any more.
 	case reply.Progress != nil:
@@ -256,8 +267,11 @@ func (s *State) cancel() {
 		s.stopModel()
 		return
 	}
-	s.wanted = ""
 	request := s.Awaited().request
+	s.queued = queuedJob{}
+	if request.Query == nil {
+		s.drops = nil
+	}
 	s.stopListing()
 	s.restartWorker()
 	s.Notice = "Cancelled."
@@ -283,18 +297,18 @@ func (s *State) restartWorker() {
 }
 
 func (s *State) workerGone() {
-	s.Task, s.wish, s.drops, s.line.known, s.line.lookup = nil, nil, nil, nil, nil
-	s.line.rows, s.line.model, s.line.holdsWeights = worker.RowsQuery{}, "", false
+	s.Task, s.link.known, s.link.lookup = nil, nil, nil
+	s.link.rows, s.link.model, s.link.holdsWeights = worker.RowsQuery{}, "", false
 }
 
 // crashed waits for the user, since asking again at once might crash again for ever.
 func (s *State) crashed(err error) {
-	busy := s.Task != nil || s.line.lookup != nil
+	busy := s.Task != nil || s.link.lookup != nil
 	if s.Task.hasCommitted() { // Without its report, the output cannot be offered.
 		s.host.Discard(s.Task.saved.Outputs...)
 	}
 	s.workerGone()
-	s.wanted = ""
+	s.queued, s.drops = queuedJob{}, nil
 	if busy {
 		s.failure, s.Stopped, s.Scanning, s.Picked = diag.Sentence(err.Error()), true, false, nil
 		s.focus("#" + ProblemID)

@@ -1,5 +1,4 @@
-// Package checksums tells a second copy of a torch file from its directory alone.
-package checksums
+package assemble
 
 import (
 	"archive/zip"
@@ -7,16 +6,16 @@ import (
 	"slices"
 )
 
-// Same reports whether two files of one size record the same checksum for each of their entries.
+// haveSameChecksums reports whether two files of one size record the same checksum for each of their entries.
 // One can then stand for the other, because reading checks the bytes against that record.
-func Same(a, b io.ReaderAt, size int64) bool {
-	recorded := of(a, size)
-	return recorded != nil && slices.Equal(recorded, of(b, size))
+func haveSameChecksums(a, b io.ReaderAt, size int64) bool {
+	recorded := recordedChecksums(a, size)
+	return recorded != nil && slices.Equal(recorded, recordedChecksums(b, size))
 }
 
-// of returns the checksums of a torch zip, or of the run of them in a .distcp file.
+// recordedChecksums returns the checksums of a torch zip, or of the run of them in a .distcp file.
 // It returns nil if there is an entry without one.
-func of(file io.ReaderAt, size int64) (sums []uint32) {
+func recordedChecksums(file io.ReaderAt, size int64) (sums []uint32) {
 	const longestHeader = 512 // No whole zip fits before a first entry that starts so early.
 	for end := size; end > longestHeader; {
 		archive, err := zip.NewReader(io.NewSectionReader(file, 0, end), end)

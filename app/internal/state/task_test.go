@@ -79,13 +79,16 @@ func TestAStoppedScreenWaitsForTheUser(t *testing.T) {
 	s.shows(`data-testid="lora-verdict"`)
 }
 
-func TestADropDoesNotDisturbAWrite(t *testing.T) {
+func TestADropDuringAWriteOpensAfterIt(t *testing.T) {
 	s := newSession(t)
 	s.drop("formats/nested/model.pt")
 	s.event(action(state.Write))
-	s.drop("formats/tied/model.pt")
+	s.event(s.dropping(fixture.Files(t, fixture.Path(t, "formats/tied/model.pt"))...))
+	s.shows("model.pt will open when this job has ended")
+	s.settle()
 	s.expect(state.PhaseVerified, worker.Convert)
-	s.expectOpen("model.pt")
+	s.expectOpen("model.pt", "model.pt (2)")
+	fixture.Load(t, "formats/nested").CheckOutput(t, s.output)
 }
 
 func TestAnOutputThatDoesNotFitIsRefusedBeforehand(t *testing.T) {

@@ -16,8 +16,8 @@ const (
 // Written is what a model has generated since the last [Progress].
 type Written struct{ Text, Base string }
 
-// A pulse tells the page how a model's work goes, and lets the page's requests in.
-type pulse struct {
+// A reporter tells the page how a model's work goes, and lets the page's requests in.
+type reporter struct {
 	send  func(*Progress)
 	yield func()
 
@@ -33,13 +33,13 @@ type pulse struct {
 	unsent       Written
 }
 
-func (w *Worker) newPulse(id int) *pulse {
+func (w *Worker) newReporter(id int) *reporter {
 	now := time.Now()
 	send := func(p *Progress) { w.send(Reply{ID: id, Progress: p}.encode()) }
-	return &pulse{send: send, yield: w.Yield, yielded: now, sent: now}
+	return &reporter{send: send, yield: w.Yield, yielded: now, sent: now}
 }
 
-func (p *pulse) makeWay() {
+func (p *reporter) makeWay() {
 	if time.Since(p.yielded) >= yieldInterval {
 		p.yield()
 		p.yielded = time.Now()
@@ -47,7 +47,7 @@ func (p *pulse) makeWay() {
 }
 
 // isDue makes way, and reports whether it is time for another message.
-func (p *pulse) isDue(interval time.Duration) bool {
+func (p *reporter) isDue(interval time.Duration) bool {
 	if p.makeWay(); time.Since(p.sent) < interval {
 		return false
 	}
@@ -55,7 +55,7 @@ func (p *pulse) isDue(interval time.Duration) bool {
 	return true
 }
 
-func (p *pulse) advance(update core.Progress) {
+func (p *reporter) advance(update core.Progress) {
 	// A token is hundreds of quick steps, and in a browser the clock is dear.
 	const stepsPerLook = 8
 	if p.tokens > 0 {
@@ -79,14 +79,14 @@ func (p *pulse) advance(update core.Progress) {
 	}
 }
 
-func (p *pulse) expect(tokens int, withBase bool) {
+func (p *reporter) expect(tokens int, withBase bool) {
 	p.most = int64(tokens)
 	if withBase {
 		p.most *= 2
 	}
 }
 
-func (p *pulse) write(text string, base bool) {
+func (p *reporter) write(text string, base bool) {
 	if base {
 		p.unsent.Base += text
 	} else {

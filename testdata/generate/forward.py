@@ -24,6 +24,11 @@ GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 32, "n_inner": 2
 SMALL_THETA = {"rope_theta": 30.0, "original_max_position_embeddings": 16}
 YARN = {"rope_type": "yarn", "factor": 2.0, **SMALL_THETA}
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
+GEMMA = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 5, "rope_parameters": {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 200.0},
+}}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 
 SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("gpt2", {"n_inner": None}),
@@ -44,11 +49,22 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "mistral-sliding": ("mistral", {"sliding_window": 5}),
     "qwen2-late-sliding": ("qwen2", {**SLIDING, "max_window_layers": 1}),
     "qwen3-layer-types": ("qwen3", {**SLIDING, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 12}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "phi3-sliding": ("phi3", {"sliding_window": 5}),
+    "phi3-longrope": ("phi3", {
+        "max_position_embeddings": 128, "original_max_position_embeddings": 32, "rope_parameters": {
+            "rope_type": "longrope", "rope_theta": 30.0, "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.5, 2.0], "long_factor": [4.0, 5.0, 6.0],
+        },
+    }),
+    "smollm3": ("smollm3", {**SLIDING, "no_rope_layer_interval": 2}),
+    "qwen3-moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0]}),
 }
 EVERY_LINEAR = {"target_modules": "all-linear"}
 ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
     "lora-on-bf16": ("llama", EVERY_LINEAR),
     "dora": ("qwen2", {**EVERY_LINEAR, "use_dora": True}),
+    "lora-on-phi3": ("phi3", EVERY_LINEAR),
     "dora-conv1d": ("gpt2", {**EVERY_LINEAR, "use_dora": True, "fan_in_fan_out": True}),
     "lora-embedding-and-head": ("llama", {"target_modules": ["embed_tokens", "lm_head", "k_proj"], "modules_to_save": ["norm"]}),
 }
@@ -56,7 +72,7 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def build(model_type: str, **settings: Any) -> nn.Module:
     sizes = GPT2 if model_type == "gpt2" else LLAMA
-    ids = {"bos_token_id": None, "eos_token_id": None, "vocab_size": VOCAB}
+    ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None, "vocab_size": VOCAB}
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**sizes, **ids, **copy.deepcopy(settings)}))
 
 
@@ -120,6 +136,32 @@ def older_config(case: Case) -> None:
     expect(case, "A config with the keys of transformers 4.", AutoModelForCausalLM.from_pretrained(case.path("model")))
 
 
+def older_gemma(case: Case) -> None:
+    save(shake(build("gemma3_text", **GEMMA)), case)
+    path = case.path("model/config.json")
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("rope_parameters", "layer_types")}
+    older = {"rope_theta": 200.0, "rope_local_base_freq": 30.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    common.write_json(path, {**config, **older, "sliding_window_pattern": 2})
+    expect(case, "A Gemma 3 with the keys of transformers 4.", AutoModelForCausalLM.from_pretrained(case.path("model")))
+
+
+def stacked_experts(case: Case) -> None:
+    model = shake(build("qwen3_moe", **EXPERTS))
+    save(model, case)
+    common.save_safetensors(model.state_dict(), case.path("model/model.safetensors"))
+    expect(case, "Experts as a state dict of transformers 5 has them, stacked in one tensor.", model)
+
+
+def penalized(case: Case) -> None:
+    model: Any = shake(build("llama"))
+    save(model, case)
+    ids = torch.randint(VOCAB, (LENGTH,)).tolist()
+    expect(case, "`penalized` are the greedy tokens with a repetition penalty of 1.7.", model, ids)
+    written = model.generate(torch.tensor([ids[:PROMPT]]), max_length=LENGTH, do_sample=False, repetition_penalty=1.7)
+    path = case.path("expected.json")
+    path.write_text(path.read_text().removesuffix("\n}\n") + f',\n "penalized": {written[0, PROMPT:].tolist()}\n}}\n')
+
+
 def repeats(rows: int) -> Tensor:
     """Three random tokens over and over, which only attention by position predicts."""
     return torch.randint(VOCAB, (rows, 3)).repeat(1, 9)[:, :LENGTH]
@@ -162,5 +204,8 @@ def generate(family: Family) -> None:
         expect(case, f"A {model_type} with an adapter of {settings}, which PEFT ran unmerged.", adapted)
 
     older_config(family("older-config"))
+    older_gemma(family("gemma3-older-config"))
+    stacked_experts(family("qwen3-moe-stacked"))
+    penalized(family("penalized"))
     trained(family("trained-gpt2"), "gpt2", n_embd=24, n_head=2)
     trained(family("trained-llama"), "llama", num_key_value_heads=2, rope_parameters={"rope_type": "default", "rope_theta": 100.0})

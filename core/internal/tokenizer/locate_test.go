@@ -190,7 +190,7 @@ func TestACharacterModelNamesWhatItLacks(t *testing.T) {
 	if want := []int{2, 1, 1, 3, 0}; err != nil || !slices.Equal(ids, want) || characters.Decode(ids) != "a  é\n" {
 		t.Errorf("got %v (%v), want %v", ids, err, want)
 	}
-	if _, err := characters.Encode(t.Context(), "ab"); diag.CodeOf(err) != "unknown-character" || !strings.Contains(err.Error(), "'b'") {
+	if _, err := characters.Encode(t.Context(), "ab\nbac"); !strings.Contains(fmt.Sprint(err), "'b' (line 1, column 2), 'c' (line 2, column 3)") {
 		t.Errorf("an unknown character gave %v", err)
 	}
 }
@@ -272,15 +272,4 @@ func FuzzFind(f *testing.F) {
 			tokenizer.Decode(ids)
 		}
 	})
-}
-
-func BenchmarkEncode(b *testing.B) {
-	gpt2 := mustFind(b, Hints{Rows: gpt2Size, GPT2: true})
-	sample := strings.Join(readJSON[[]string](b, "texts.json"), " ")
-	b.SetBytes(int64(len(sample)))
-	for b.Loop() {
-		if _, err := gpt2.Encode(b.Context(), sample); err != nil {
-			b.Fatal(err)
-		}
-	}
 }

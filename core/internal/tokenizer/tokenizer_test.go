@@ -1,9 +1,12 @@
 package tokenizer
 
 import (
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"hash/crc32"
+	"math/rand/v2"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -123,4 +126,115 @@ func TestIDsAreThoseOfTheOriginalLibraries(t *testing.T) {
 			want.check(t, mustFind(t, Hints{}, append(written, source.Bytes(GenerationName, ends))...), texts)
 		})
 	}
+}
+
+func TestEachKindOfSplit(t *testing.T) {
+	type split struct {
+		Tokenizer json.RawMessage
+		IDs       map[string][]int
+	}
+	for i, c := range chatCase[[]split](t, "steps/splits.json") {
+		for sample, want := range c.IDs {
+			if got, err := mustFind(t, Hints{}, source.Bytes(JSONName, c.Tokenizer)).Encode(t.Context(), sample); !slices.Equal(got, want) {
+				t.Errorf("split %d of %q gives %v (%v), want %v", i, sample, got, err, want)
+			}
+		}
+	}
+}
+
+func TestLongRunsOfMarksAreNormalizedAsInPython(t *testing.T) {
+	for form, texts := range chatCase[map[string]map[string]string](t, "steps/forms.json") {
+		for sample, want := range texts {
+			if got := normalize(unicodeForms[form], sample); got != want {
+				t.Errorf("%s of %+q is %+q, want %+q", form, sample, got, want)
+			}
+		}
+	}
+}
+
+func TestScannersCutAsTheirPatternsDo(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	alphabet := []rune("'''sStrevmlLdſ   \n\r\t\u0085\u00a0\u2028\u200b\x1c12½٣東\u0301!🙂")
+	for regex := range scanners {
+		scanner, _ := compilePattern(&pattern{Regex: regex})
+		plain := &matcher{Regexp: scanner.Regexp, endsInSpaceRuns: true}
+		for range 20_000 {
+			sample := make([]rune, 1+random.IntN(6))
+			for i := range sample {
+				sample[i] = alphabet[random.IntN(len(alphabet))]
+			}
+			if start, end := plain.next(string(sample)); start != 0 || end != scanner.scan(string(sample)) {
+				t.Fatalf("%s matches %d to %d of %q, and its scanner %d", regex, start, end, string(sample), scanner.scan(string(sample)))
+			}
+		}
+	}
+}
+
+func TestEncodingStopsWhenCancelled(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	tokenizer := mustFind(t, Hints{}, smallJSON(`"added_tokens": [{"id": 3, "content": "\n", "rstrip": true}],`, ""))
+	for _, unit := range []string{"ab", "\n"} { // one long word, and many short ones
+		if ids, err := tokenizer.Encode(ctx, strings.Repeat(unit, 100_000)); !errors.Is(err, context.Canceled) || len(ids) > 20_000 {
+			t.Errorf("%q gave %d ids and %v", unit, len(ids), err)
+		}
+	}
+}
+
+func TestCheckMendsSpellingAndRefusesDamage(t *testing.T) {
+	vocab, merges := bytesOf(t, "pair-gpt2/vocab.json"), string(bytesOf(t, "pair-gpt2/merges.txt"))
+	lines := slices.Collect(strings.Lines(merges))
+	for _, spelled := range []string{
+		merges, merges + "\n\n", "\ufeff" + merges, strings.ReplaceAll(merges, "\n", " \r\n"), strings.TrimSpace(merges), merges[len(lines[0]):],
+	} {
+		files, _, err := Check([]source.File{source.Bytes("m/"+vocabName, vocab), text("m/"+mergesName, spelled)}, 0)
+		if got, _ := readAll(files[1]); err != nil || string(got) != merges {
+			t.Errorf("%.30q becomes %.30q (%v)", spelled, got, err)
+		}
+	}
+	whole := string(bytesOf(t, "json-gpt2/tokenizer.json"))
+	for cause, file := range map[string]source.File{
+		"leave out 3 tokens": text(mergesName, strings.Join(lines[:len(lines)-3], "")), "not two tokens": text(mergesName, merges+"a"),
+		"vocabulary lacks": text(mergesName, merges+"a 東"), "not valid JSON": text(JSONName, whole[:len(whole)/2]),
+		"UTF-8": text(JSONName, strings.Replace(whole, "Ġ", "\xc4", 1)), "no model": text(JSONName, "{}"), `"ba"`: smallJSON("", `, "merges": [["b", "a"]]`),
+	} {
+		_, _, err := Check([]source.File{source.Bytes(vocabName, vocab), file}, 0)
+		if got := fmt.Sprint(err); !strings.HasPrefix(got, file.Name) || !strings.Contains(got, cause) {
+			t.Errorf("got %v, want an error about %s with %s", err, file.Name, cause)
+		}
+	}
+}
+
+// BenchmarkEncode takes texts as long as can be scored.
+func BenchmarkEncode(b *testing.B) {
+	const size = 8 << 20
+	words := strings.Fields(mustFind(b, Hints{Rows: gpt2Size, GPT2: true}).Decode(zipfIDs(size / 3)))
+	samples := map[string]string{"prose": strings.Join(words, " ")[:size], "spaces": strings.Repeat(" ", size), "newlines": strings.Repeat("\n", size)}
+	for name, tokenizer := range map[string]*Tokenizer{
+		"gpt2":   mustFind(b, Hints{Rows: gpt2Size, GPT2: true}),
+		"llama2": mustFind(b, Hints{}, filesOf(b, "json-llama2")...),
+		"qwen":   mustFind(b, Hints{}, filesOf(b, "json-qwen")...),
+		"rstrip": mustFind(b, Hints{}, smallJSON(`"added_tokens": [{"id": 3, "content": "\n", "rstrip": true}],`, `, "unk_token": "a"`)),
+	} {
+		for kind, sample := range samples {
+			b.Run(name+"/"+kind, func(b *testing.B) {
+				b.SetBytes(size)
+				b.ReportAllocs()
+				for b.Loop() {
+					if _, err := tokenizer.Encode(b.Context(), sample); err != nil {
+						b.Fatal(err)
+					}
+				}
+			})
+		}
+	}
+}
+
+// zipfIDs draws GPT-2's tokens about as unevenly as prose does, since its ids rise with their rarity.
+func zipfIDs(count int) []int {
+	zipf, ids := rand.NewZipf(rand.New(rand.NewPCG(1, 2)), 1.1, 4, gpt2Size-258), make([]int, count)
+	for i := range ids {
+		ids[i] = 256 + int(zipf.Uint64())
+	}
+	return ids
 }

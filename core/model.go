@@ -3,8 +3,6 @@ package core
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"runtime"
 	"slices"
 	"sync"
@@ -55,7 +53,7 @@ type Model struct {
 	network, base *nn.Network // base is nil without an adapter
 	described     *model.Model
 	tokenizer     func() (*tokenizer.Tokenizer, error)
-	endTokens     []int // that the configs name
+	generation    generationSettings
 }
 
 // OpenModel makes a model ready to run, with an adapter if that is not nil or the model holds its own. If the model
@@ -102,14 +100,14 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 		Family: m.network.Family.Name, Adapter: m.base != nil, Vocabulary: m.network.Vocabulary, Context: m.network.Context,
 		Window: m.network.Window(), WeightBytes: m.store.Bytes(), Budget: cmp.Or(options.Budget, defaultBudget()),
 	}
-	if err := m.checkBudget(1, 1); err != nil {
+	if err := m.checkBudget(1, 1, false); err != nil {
 		m.facts.TooLarge = diag.Sentence(err.Error())
 	}
 	sources := slices.DeleteFunc([]*checkpoint.Checkpoint{adapter, base}, func(c *checkpoint.Checkpoint) bool { return c == nil })
 	hints := m.described.TokenizerHints(options.Convert.Tokenizer)
 	m.tokenizer = sync.OnceValues(func() (*tokenizer.Tokenizer, error) { return tokenizer.Find(hints, sources...) })
-	generation, _ := base.JSON(tokenizer.GenerationName) // A damaged one is the tokenizer's to report.
-	m.endTokens = endTokens(generation, m.described.Config.Node)
+	generation, findings := readGenerationSettings(m.described.Config.Node, sources)
+	m.generation, r.Findings = generation, append(r.Findings, findings...)
 	return nil
 }
 
@@ -124,8 +122,11 @@ func defaultBudget() int64 {
 }
 
 // checkBudget refuses to generate if that would hold more than the budget.
-func (m *Model) checkBudget(prompt, tokens int) error {
+func (m *Model) checkBudget(prompt, tokens int, withBase bool) error {
 	need := m.facts.WeightBytes + m.network.GeneratingBytes(prompt, tokens)
+	if withBase && m.base != nil { // It has a cache of its own.
+		need += m.base.GeneratingBytes(prompt, tokens)
+	}
 	if need <= m.facts.Budget {
 		return nil
 	}
@@ -160,60 +161,22 @@ func (m *Model) check(ctx context.Context) error {
 	return nil
 }
 
-var chatTemplate = diag.Template{
-	Code: "chat-template", Severity: diag.Info,
-	Message: "This model has a chat template, which is not applied: it sees your text as it is.",
-	Fix:     "Write the template's special tokens into the text yourself to get its chat behaviour.",
-}
-
-// encode returns the ids that were given, or else those of the text. The tokenizer is nil if there is none, which only ids can do without.
-func (m *Model) encode(r *Report, text string, ids []int) ([]int, *tokenizer.Tokenizer, error) {
-	if text != "" && len(ids) > 0 {
-		return nil, nil, diag.Errorf("bad-option", "Give only one of them.", "there is both a text and a list of ids")
-	}
-	words, err := m.tokenizer()
-	switch {
-	case len(ids) > 0 && err != nil:
-		if !errors.Is(err, tokenizer.ErrNone) {
-			r.Findings = append(r.Findings, diag.FromError(diag.Info, "", err))
-		}
-		return ids, nil, m.checkIDs(ids, "Give ids of this model's tokenizer.")
-	case err != nil && !inPage:
-		return nil, nil, fmt.Errorf("%w Token ids (--ids) need no tokenizer.", err) //nolint:revive,staticcheck // It ends in the remedy, as all do.
-	case err != nil:
-		return nil, nil, err
-	}
-	r.Findings = append(r.Findings, words.Findings...)
-	if len(ids) == 0 {
-		if ids, err = words.Prompt(context.TODO(), text); err != nil {
-			return nil, nil, err
-		}
-		if words.Template != nil {
-			r.Findings = append(r.Findings, chatTemplate.At(""))
-		}
-	}
-	return ids, words, m.checkIDs(ids, "Check that the ids and the tokenizer are this model's.")
-}
-
-func (m *Model) checkIDs(ids []int, fix string) error {
-	for _, id := range ids {
-		if id < 0 || id >= m.facts.Vocabulary {
-			return diag.Errorf("bad-ids", fix, "the model has no token %d: its ids go from 0 to %d", id, m.facts.Vocabulary-1)
-		}
-	}
-	return nil
-}
-
-var newTokens = diag.Template{
-	Code: "base-lacks-tokens", Severity: diag.Info,
-	Message: "The text has tokens that only the adapter knows, so there is no result for the base.",
-}
-
-// baseReads reports whether there is a base, and it has all these ids.
-func (m *Model) baseReads(r *Report, ids []int) bool {
-	if m.base != nil && slices.Max(ids) >= m.base.Vocabulary {
-		r.Findings = append(r.Findings, newTokens.At(""))
+// MayRun reports whether a checkpoint looks like a model of a family that runs. [OpenModel] has the last word.
+func MayRun(c *checkpoint.Checkpoint) bool {
+	if c.Main == nil || c.Err() != nil {
 		return false
 	}
-	return m.base != nil
+	if config, _ := c.Config(); nn.FamilyOf(config.Node) != nil { // Opening the model tells if it is damaged.
+		return true
+	}
+	const most = 4 // A file may hold any number of candidates.
+	candidates := c.Candidates()
+	return slices.ContainsFunc(append([]string{""}, candidates[:min(len(candidates), most)]...), func(path string) bool {
+		weights, err := c.Weights(path)
+		if err != nil {
+			return false
+		}
+		weights, _ = model.Inside(c, weights)
+		return model.LayoutOf(c, weights) != nil
+	})
 }

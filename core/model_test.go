@@ -64,7 +64,7 @@ func TestModelsComputeWhatTransformersAndPEFTDo(t *testing.T) {
 			observe := func() fixture.Forward {
 				whole := succeeded(t, m.Score(t.Context(), ScoreOptions{IDs: want.IDs})).Score
 				windowed := succeeded(t, m.Score(t.Context(), ScoreOptions{IDs: want.IDs, Window: want.Window})).Score
-				greedy := RunOptions{IDs: want.IDs[:want.Prompt], Tokens: len(want.Greedy), WithBase: true}
+				greedy := RunOptions{IDs: want.IDs[:want.Prompt], Tokens: len(want.Greedy), Temperature: new(0.0), WithBase: true}
 				written := succeeded(t, m.Run(t.Context(), greedy, nil)).Run
 				got := want
 				got.Logprobs, got.Windowed, got.Greedy, got.Base = whole.Logprobs, windowed.Logprobs, written.OutputIDs, nil
@@ -94,7 +94,7 @@ func TestTextComesTokenByToken(t *testing.T) {
 	m := characterModel(t)
 	write := func(seed uint64) string {
 		var pieces []string
-		options := RunOptions{Prompt: "The ", Tokens: 3 * m.facts.Context, Temperature: 1, Seed: seed}
+		options := RunOptions{Prompt: "The ", Tokens: 3 * m.facts.Context, Temperature: new(1.0), Seed: seed}
 		g := succeeded(t, m.Run(t.Context(), options, func(text string, _ bool) { pieces = append(pieces, text) })).Run
 		if len(pieces) != options.Tokens || strings.Join(pieces, "") != g.Text || g.Ended != "length" {
 			t.Errorf("%d pieces for %+v", len(pieces), g)
@@ -110,7 +110,7 @@ func TestTextComesTokenByToken(t *testing.T) {
 func TestStoppingKeepsTheModel(t *testing.T) {
 	c := fixture.Load(t, "forward/dora")
 	want := c.Forward(t)
-	options, endings := RunOptions{IDs: want.IDs[:want.Prompt], Tokens: 3}, map[string]bool{}
+	options, endings := RunOptions{IDs: want.IDs[:want.Prompt], Tokens: 3, Temperature: new(0.0)}, map[string]bool{}
 	for steps := 1; !endings["length"]; steps += 2 {
 		m, left := runnable(t, c.Paths()...), steps
 		ctx, stop := context.WithCancel(t.Context())
@@ -186,7 +186,7 @@ func TestEndOfTextEndsIt(t *testing.T) {
 	m := changed(t, "forward/trained-llama", "config.json", func(config []byte) []byte {
 		return []byte(strings.Replace(string(config), `"eos_token_id": null`, `"eos_token_id": [1, 8]`, 1))
 	})
-	g := succeeded(t, m.Run(t.Context(), RunOptions{IDs: []int{3, 17, 8, 3, 17, 8}, Tokens: 20}, nil)).Run
+	g := succeeded(t, m.Run(t.Context(), RunOptions{IDs: []int{3, 17, 8, 3, 17, 8}, Tokens: 20, Temperature: new(0.0)}, nil)).Run
 	if !slices.Equal(g.OutputIDs, []int{3, 17, 8}) || g.Ended != "end-of-text" {
 		t.Errorf("got %+v", g)
 	}
@@ -210,8 +210,11 @@ func TestBadRequestsSayWhatIsWrong(t *testing.T) {
 	ctx := t.Context()
 	for phrase, r := range map[string]*Report{
 		"number of tokens":    m.Run(ctx, RunOptions{Prompt: "a"}, nil),
-		"temperature":         m.Run(ctx, RunOptions{Prompt: "a", Tokens: 1, Temperature: math.NaN()}, nil),
-		"top-k":               m.Run(ctx, RunOptions{Prompt: "a", Tokens: 1, TopK: -1}, nil),
+		"temperature":         m.Run(ctx, RunOptions{Prompt: "a", Tokens: 1, Temperature: new(math.NaN())}, nil),
+		"top-k":               m.Run(ctx, RunOptions{Prompt: "a", Tokens: 1, TopK: new(-1)}, nil),
+		"top-p":               m.Run(ctx, RunOptions{Prompt: "a", Tokens: 1, TopP: new(1.5)}, nil),
+		"repetition penalty":  m.Run(ctx, RunOptions{Prompt: "a", Tokens: 1, RepetitionPenalty: new(0.0)}, nil),
+		"no chat template":    m.Run(ctx, RunOptions{Messages: []Message{{Role: RoleUser, Content: "a"}}, Tokens: 1}, nil),
 		"prompt is empty":     m.Run(ctx, RunOptions{Tokens: 1}, nil),
 		"both a text and":     m.Run(ctx, RunOptions{Prompt: "a", IDs: []int{1}, Tokens: 1}, nil),
 		"東":                   m.Run(ctx, RunOptions{Prompt: "東", Tokens: 1}, nil),

@@ -6,44 +6,11 @@ import (
 	"slices"
 	"time"
 
-	"depickle/core/checkpoint"
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tokenizer"
-	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
-
-// RunOptions say what to generate.
-type RunOptions struct {
-	Prompt string `json:"prompt,omitempty"`
-	IDs    []int  `json:"ids,omitempty"` // in place of a prompt; nothing is added to them
-
-	Tokens      int     `json:"tokens"`          // the most new ones
-	Temperature float64 `json:"temperature"`     // 0 always takes the likeliest token
-	TopK        int     `json:"top_k,omitempty"` // draw only from so many of the likeliest; 0 for all
-	Seed        uint64  `json:"seed"`
-	// WithBase then generates once more without the adapter, from the same seed.
-	WithBase bool `json:"with_base,omitempty"`
-}
-
-// DefaultRunOptions returns all but the prompt.
-func DefaultRunOptions() RunOptions { return RunOptions{Tokens: 64, Temperature: 0.8} }
-
-const mostTokens = 1 << 20
-
-func (o RunOptions) validate() error {
-	const code = "bad-option"
-	switch {
-	case o.Tokens < 1 || o.Tokens > mostTokens:
-		return diag.Errorf(code, "Give a number from 1 to "+human.Int(mostTokens)+".", "the number of tokens cannot be %d", o.Tokens)
-	case o.Temperature < 0 || !diag.Number(o.Temperature).Finite():
-		return diag.Errorf(code, "Give 0 for the likeliest text, or a number such as 0.8.", "the temperature cannot be %v", o.Temperature)
-	case o.TopK < 0:
-		return diag.Errorf(code, "Give a number such as 40, or 0 for all tokens.", "top-k cannot be %d", o.TopK)
-	}
-	return nil
-}
 
 // A Generation is what a model wrote.
 type Generation struct {
@@ -54,6 +21,10 @@ type Generation struct {
 	Ended string `json:"ended"`
 	// TokensPerSecond counts from the first new token on, so it leaves out loading and the prompt.
 	TokensPerSecond float64 `json:"tokens_per_second,omitempty"`
+
+	Messages []Message `json:"messages,omitempty"`      // the conversation that Text answers
+	Cached   int       `json:"cached_tokens,omitempty"` // how many of InputIDs were kept from the turn before
+	Sampling Sampling  `json:"sampling"`
 
 	Base *Generation `json:"base,omitempty"`
 }
@@ -66,9 +37,10 @@ const (
 
 // Run generates text, after loading the weights unless an earlier call has. It calls onText, if that is not nil, for each
 // new token with the text that it adds. Cancelling the context stops it with the text so far, and leaves the weights loaded.
+// A conversation's next turn computes only the tokens that are new.
 func (m *Model) Run(ctx context.Context, options RunOptions, onText func(text string, base bool)) *Report {
 	return m.job(ctx, "run", func(ctx context.Context, r *Report) error {
-		w, err := m.newWriter(r, options)
+		g, err := m.newGenerator(ctx, r, options)
 		if err != nil {
 			return err
 		}
@@ -81,75 +53,121 @@ func (m *Model) Run(ctx context.Context, options RunOptions, onText func(text st
 		if onText == nil {
 			onText = func(string, bool) {}
 		}
-		r.Run, err = w.write(ctx, m.network, func(text string) { onText(text, false) })
-		if err == nil && options.WithBase && r.Run.Ended != endedByUser && m.baseReads(r, w.prompt) {
-			r.Run.Base, err = w.write(ctx, m.base, func(text string) { onText(text, true) })
+		r.Run, err = g.generate(ctx, m.network, func(text string) { onText(text, false) })
+		if err == nil && options.WithBase && r.Run.Ended != endedByUser && m.baseReads(r, g.prompt) {
+			r.Run.Base, err = g.generate(ctx, m.base, func(text string) { onText(text, true) })
 		}
 		return err
 	})
 }
 
-// A writer is a request to generate that has passed every check.
-type writer struct {
-	RunOptions
+// A generator is a request that has passed every check.
+type generator struct {
+	options   RunOptions
+	sampling  Sampling
 	prompt    []int
-	words     *tokenizer.Tokenizer // or nil
+	tokenizer *tokenizer.Tokenizer // or nil
 	endTokens []int
 }
 
-var promptCut = diag.Template{
-	Code: "prompt-cut", Severity: diag.Warning,
-	Message: "The prompt has %s tokens, and the model sees only the last %s.",
-}
-
-func (m *Model) newWriter(r *Report, options RunOptions) (*writer, error) {
-	if err := options.validate(); err != nil {
-		return nil, err
-	}
-	prompt, words, err := m.encode(r, options.Prompt, options.IDs)
+func (m *Model) newGenerator(ctx context.Context, r *Report, options RunOptions) (*generator, error) {
+	isChat := len(options.Messages) > 0
+	sampling, err := options.over(m.generation.sampling(isChat))
 	if err != nil {
 		return nil, err
 	}
-	w := &writer{RunOptions: options, prompt: prompt, words: words, endTokens: m.endTokens}
-	if words != nil {
-		w.endTokens = slices.Concat(w.endTokens, words.EOS)
+	g := &generator{options: options, sampling: sampling, endTokens: m.generation.endTokens}
+	if isChat {
+		g.prompt, g.tokenizer, err = m.chatPrompt(ctx, r, options)
+	} else {
+		g.prompt, g.tokenizer, err = m.encode(ctx, r, options.Prompt, options.IDs)
 	}
+	if err != nil {
+		return nil, err
+	}
+	if g.tokenizer != nil {
+		g.endTokens = slices.Concat(g.endTokens, g.tokenizer.EOS)
+	}
+	r.Findings = append(r.Findings, m.generation.notApplied()...)
+	if options.Prompt != "" && g.tokenizer.Template != nil && !inPage {
+		r.Findings = append(r.Findings, diag.Infof("chat-template", "To talk to it, give a message instead (--message).",
+			"This model has a chat template, which a prompt does not go through."))
+	}
+
 	switch context := m.facts.Context; {
-	case len(prompt) > context:
-		r.Findings = append(r.Findings, promptCut.At("", human.Int(len(prompt)), human.Int(context)))
-		w.prompt = prompt[len(prompt)-context:]
-	case len(prompt) == 0 && words.BOS >= 0 && words.BOS < m.facts.Vocabulary:
-		w.prompt = []int{words.BOS}
-	case len(prompt) == 0:
+	case len(g.prompt) > context:
+		r.Findings = append(r.Findings, diag.Warnf("prompt-cut", "",
+			"The prompt has %s tokens, and the model sees only the last %s.", human.Int(len(g.prompt)), human.Int(context)))
+		g.prompt = g.prompt[len(g.prompt)-context:]
+	case len(g.prompt) == 0 && g.tokenizer.BOS >= 0 && g.tokenizer.BOS < m.facts.Vocabulary:
+		g.prompt = []int{g.tokenizer.BOS}
+	case len(g.prompt) == 0:
 		return nil, diag.Errorf("no-prompt", "Give it a few words to go on from.",
 			"the prompt is empty, and this model has no token that starts a text")
 	}
-	return w, m.checkBudget(len(w.prompt), options.Tokens)
+	return g, m.checkBudget(len(g.prompt), options.Tokens, options.WithBase)
 }
 
-func (w *writer) write(ctx context.Context, network *nn.Network, onText func(string)) (*Generation, error) {
-	g := &Generation{InputIDs: w.prompt, OutputIDs: []int{}, Ended: endedByLength}
-	decode, flush := func(int) string { return "" }, func() string { return "" }
-	if w.words != nil {
-		stream := w.words.Stream(w.prompt)
-		decode, flush = stream.Next, stream.Flush
+// chatPrompt renders a conversation. If that leaves the answer too little of the context, the oldest turns go, but not the system prompt.
+func (m *Model) chatPrompt(ctx context.Context, r *Report, options RunOptions) ([]int, *tokenizer.Tokenizer, error) {
+	if options.Prompt != "" || len(options.IDs) > 0 {
+		return nil, nil, diag.Errorf("bad-option", "Give only one of them.", "there is both a conversation and a prompt")
 	}
+	t, err := m.needTokenizer(r)
+	if err != nil {
+		return nil, nil, err
+	}
+	messages, room := options.Messages, m.facts.Context-min(options.Tokens, m.facts.Context/4)
+	for {
+		ids, err := t.ChatPrompt(ctx, messages)
+		if err != nil {
+			return nil, nil, err
+		}
+		if shorter := withoutOldestTurn(messages); len(ids) > room && shorter != nil {
+			messages = shorter
+			continue
+		}
+		if len(messages) < len(options.Messages) {
+			r.Findings = append(r.Findings, diag.Infof("turns-dropped", "",
+				"The model sees %s tokens at once, so it no longer sees the start of this conversation.", human.Int(m.facts.Context)))
+		}
+		return ids, t, m.checkIDs(ids)
+	}
+}
+
+// withoutOldestTurn leaves out the user's first message and what answers it. It returns nil if that is the only one.
+func withoutOldestTurn(messages []Message) []Message {
+	isUsers := func(m Message) bool { return m.Role == RoleUser }
+	first := slices.IndexFunc(messages, isUsers)
+	next := slices.IndexFunc(messages[first+1:], isUsers)
+	if next < 0 {
+		return nil
+	}
+	return slices.Concat(messages[:first], messages[first+1+next:])
+}
+
+func (g *generator) generate(ctx context.Context, network *nn.Network, onText func(string)) (*Generation, error) {
+	out := &Generation{
+		InputIDs: g.prompt, OutputIDs: []int{}, Ended: endedByLength,
+		Messages: g.options.Messages, Cached: network.Cached(g.prompt), Sampling: g.sampling,
+	}
+	decode, flush := g.decoder()
 	var text []byte
 	var first time.Time
-	for id, err := range network.Generate(ctx, w.prompt, w.Tokens, w.sampler()) {
+	for id, err := range network.Generate(ctx, g.prompt, g.options.Tokens, g.sampler()) {
 		if errors.Is(err, context.Canceled) {
-			g.Ended = endedByUser
+			out.Ended = endedByUser
 			break
 		} else if err != nil {
 			return nil, err
 		}
-		if len(g.OutputIDs) == 0 {
+		if len(out.OutputIDs) == 0 {
 			first = time.Now()
 		}
-		g.TokensPerSecond = perSecond(len(g.OutputIDs), first)
-		g.OutputIDs = append(g.OutputIDs, id)
-		if slices.Contains(w.endTokens, id) {
-			g.Ended = endedByModel
+		out.TokensPerSecond = perSecond(len(out.OutputIDs), first)
+		out.OutputIDs = append(out.OutputIDs, id)
+		if slices.Contains(g.endTokens, id) {
+			out.Ended = endedByModel
 			break
 		}
 		piece := decode(id)
@@ -160,17 +178,30 @@ func (w *writer) write(ctx context.Context, network *nn.Network, onText func(str
 	if rest != "" {
 		onText(rest)
 	}
-	g.Text = string(text) + rest
-	return g, nil
+	out.Text = string(text) + rest
+	return out, nil
+}
+
+// decoder goes on from a prompt, but starts an answer as a text of its own.
+func (g *generator) decoder() (next func(id int) string, flush func() string) {
+	if g.tokenizer == nil {
+		return func(int) string { return "" }, func() string { return "" }
+	}
+	before := g.prompt
+	if len(g.options.Messages) > 0 {
+		before = nil
+	}
+	stream := g.tokenizer.Stream(before)
+	return stream.Next, stream.Flush
 }
 
 // sampler never draws the rows that only pad an embedding, since they have no text.
-func (w *writer) sampler() func([]float32) int {
-	sample := nn.Sampling{Temperature: w.Temperature, TopK: w.TopK, Seed: w.Seed}.Sampler(w.prompt)
-	if len(w.IDs) > 0 || w.Temperature == 0 {
+func (g *generator) sampler() func([]float32) int {
+	sample := g.sampling.Sampler(g.prompt)
+	if len(g.options.IDs) > 0 || g.sampling.Temperature == 0 {
 		return sample
 	}
-	return func(logits []float32) int { return sample(logits[:min(len(logits), w.words.Size())]) }
+	return func(logits []float32) int { return sample(logits[:min(len(logits), g.tokenizer.Size())]) }
 }
 
 // perSecond is 0 if the clock has not moved, which a browser's need not.
@@ -179,24 +210,6 @@ func perSecond(count int, since time.Time) float64 {
 		return float64(count) / elapsed.Seconds()
 	}
 	return 0
-}
-
-// endTokens returns the eos_token_id of the first config that has one.
-func endTokens(configs ...checkpoint.Node) (ids []int) {
-	for _, config := range configs {
-		stated := config.Get("eos_token_id")
-		list, _ := tree.Ints(stated)
-		if id, ok := stated.Int(); ok {
-			list = []int64{id}
-		}
-		for _, id := range list {
-			ids = append(ids, int(id))
-		}
-		if len(ids) > 0 {
-			break
-		}
-	}
-	return ids
 }
 
 // PrepareGPT2Tokenizer does ahead of time what the first job that needs GPT-2's built-in tokenizer would wait for.

@@ -5,6 +5,9 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -14,14 +17,18 @@ import (
 
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tensor"
+	"depickle/core/internal/tokenizer"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
 // ScoreOptions say what to score.
 type ScoreOptions struct {
-	Text []byte `json:"text,omitempty"` // as a file holds it: UTF-8, or what its byte order mark says
-	IDs  []int  `json:"ids,omitempty"`  // in place of a text; nothing is added to them
+	// Text is as a file holds it: UTF-8, or what its byte order mark says. Of conversations in JSON, the assistant's turns are scored.
+	Text []byte `json:"text,omitempty"`
+	IDs  []int  `json:"ids,omitempty"` // in place of a text; nothing is added to them
+	// Like is another model's score, whose tokens are taken in place of a text. It is for a model that has no tokenizer.
+	Like *Score `json:"-"`
 	// Window is how many tokens the model sees at once. The default is in [ModelFacts].
 	Window int `json:"window,omitempty"`
 }
@@ -31,10 +38,10 @@ const MaxScoreText = 8 << 20
 
 // A Likelihood says how well one model predicts a text.
 type Likelihood struct {
-	Tokens     int         `json:"tokens"` // the first included, though nothing predicts it
+	Tokens     int         `json:"tokens"` // of a text all, though nothing predicts the first; of conversations the assistant's
 	Loss       float64     `json:"loss"`   // minus the mean of Logprobs
 	Perplexity diag.Number `json:"perplexity"`
-	// Logprobs[i] is the natural log of the probability of token i+1. Its negative is that token's surprise.
+	// Logprobs[i] is the natural log of the probability of the token at [Score.Place](i). Its negative is that token's surprise.
 	Logprobs []float32 `json:"logprobs"`
 }
 
@@ -45,6 +52,10 @@ type Score struct {
 	IDs     []int    `json:"ids"`
 	Pieces  []string `json:"pieces,omitempty"` // the text of each token, if there is a tokenizer
 
+	// Conversations counts those that were scored. Then IDs has one after another, and Scored the places of the assistant's tokens.
+	Conversations int   `json:"conversations,omitempty"`
+	Scored        []int `json:"scored,omitempty"`
+
 	Guessing float64      `json:"guessing"`           // the loss of giving every token the same chance
 	Recorded *diag.Number `json:"recorded,omitempty"` // the loss that the checkpoint holds
 
@@ -54,29 +65,39 @@ type Score struct {
 
 	Base   *Likelihood `json:"base,omitempty"` // without the adapter
 	Change *Change     `json:"change,omitempty"`
+
+	texts []nn.Text
+}
+
+// Place returns where in IDs and Pieces the token of Logprobs[i] is.
+func (s *Score) Place(i int) int {
+	if s.Conversations > 0 {
+		return s.Scored[i]
+	}
+	return i + 1
 }
 
 // Score measures how well the model predicts a text, and its base too if it has an adapter.
 // It loads no weights, so its memory does not grow with the model.
 func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 	return m.job(ctx, "score", func(ctx context.Context, r *Report) error {
-		s, err := m.newScore(r, options)
+		s, err := m.newScore(ctx, r, options)
 		if err != nil {
 			return err
 		}
 		if err := m.check(ctx); err != nil {
 			return err
 		}
-		withBase, work := m.baseReads(r, s.IDs), m.network.ScoringWork(s.Window, nn.Text{IDs: s.IDs})
+		withBase, work := m.baseReads(r, s.IDs), m.network.ScoringWork(s.Window, s.texts...)
 		if withBase {
-			work += m.base.ScoringWork(s.Window, nn.Text{IDs: s.IDs})
+			work += m.base.ScoringWork(s.Window, s.texts...)
 		}
 		tensor.StartStage(ctx, "Scoring", work)
 		start := time.Now()
 		if err := s.measure(ctx, m.network, &s.Likelihood); err != nil {
 			return err
 		}
-		s.TokensPerSecond = perSecond(s.Tokens, start)
+		s.TokensPerSecond = perSecond(len(s.IDs), start)
 		if withBase {
 			s.Base = new(Likelihood)
 			if err := s.measure(ctx, m.base, s.Base); err != nil {
@@ -90,36 +111,106 @@ func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 	})
 }
 
-func (m *Model) newScore(r *Report, options ScoreOptions) (*Score, error) {
+func (m *Model) newScore(ctx context.Context, r *Report, options ScoreOptions) (*Score, error) {
 	s := &Score{Guessing: math.Log(float64(m.facts.Vocabulary)), Window: cmp.Or(options.Window, m.facts.Window)}
 	if s.Window < 1 || s.Window > m.facts.Context {
 		return nil, diag.Errorf("bad-option", "Give a number from 1 to the model's context of "+human.Int(m.facts.Context)+".",
 			"the window cannot be %d tokens", s.Window)
 	}
 	text, err := decodeText(options.Text)
-	if err != nil {
+	switch like := options.Like; {
+	case err != nil:
+	case like != nil:
+		s.IDs, s.Pieces, s.Conversations, s.Scored, s.texts = like.IDs, like.Pieces, like.Conversations, like.Scored, like.texts
+	case tokenizer.HoldsConversations(text):
+		err = m.takeConversations(ctx, r, s, text)
+	default:
+		err = m.takeText(ctx, r, s, text, options.IDs)
+	}
+	if err := cmp.Or(err, m.checkIDs(s.IDs)); err != nil {
 		return nil, err
 	}
-	ids, words, err := m.encode(r, text, options.IDs)
-	if err != nil {
-		return nil, err
+	longest := len(slices.MaxFunc(s.texts, func(a, b nn.Text) int { return len(a.IDs) - len(b.IDs) }).IDs)
+	if options.Window == 0 && s.Conversations > 0 { // In training, a turn saw all those before it.
+		s.Window = max(s.Window, m.network.WindowUpTo(longest))
 	}
-	if len(ids) < 2 {
-		return nil, diag.Errorf("text-too-short", "Give a longer one.",
-			"the text has %s, and it takes two to predict one from the other", human.Count(len(ids), "token"))
-	}
-	if need := m.network.ActivationBytes(min(s.Window, len(ids))); options.Window != 0 && need > m.facts.Budget {
+	if need := m.network.ActivationBytes(min(s.Window, len(s.IDs))); options.Window != 0 && need > m.facts.Budget {
 		return nil, diag.Errorf("too-large", "Give a smaller window.",
 			"a window of %s tokens needs %s of memory, and the budget is %s", human.Int(s.Window), human.Bytes(need), human.Bytes(m.facts.Budget))
 	}
-	s.IDs, s.Rule = ids, windowRule(len(ids), s.Window)
-	if words != nil {
-		s.Pieces = words.Pieces(ids)
-	}
+	s.Rule = s.windowRule(longest)
 	if m.recorded != nil && m.recorded.Finite() {
 		s.Recorded = m.recorded
 	}
 	return s, nil
+}
+
+// recordsOfJSON is how a data set starts.
+var recordsOfJSON = regexp.MustCompile(`^\s*(\[\s*)?\{\s*"[^"]*"\s*:`)
+
+func (m *Model) takeText(ctx context.Context, r *Report, s *Score, text string, given []int) error {
+	ids, t, err := m.encode(ctx, r, text, given)
+	if err != nil {
+		return err
+	}
+	if len(ids) < 2 {
+		return diag.Errorf("text-too-short", "Give a longer one.",
+			"the text has %s, and it takes two to predict one from the other", human.Count(len(ids), "token"))
+	}
+	s.IDs, s.texts = ids, []nn.Text{{IDs: ids}}
+	if t != nil {
+		s.Pieces = t.Pieces(ids)
+	}
+	const fix = `To score a model's answers, give records with "messages".`
+	if recordsOfJSON.MatchString(text) {
+		r.Findings = append(r.Findings, diag.Warnf("json-as-text", fix,
+			"This JSON holds no conversations, so it is scored as a text, with its keys and brackets."))
+	} else if text != "" && t.Template != nil {
+		r.Findings = append(r.Findings, diag.Infof("chat-template", fix, "This model has a chat template, which a plain text does not go through."))
+	}
+	return nil
+}
+
+func (m *Model) takeConversations(ctx context.Context, r *Report, s *Score, text string) error {
+	conversations, err := tokenizer.ReadConversations(text)
+	if err != nil {
+		return err
+	}
+	t, err := m.needTokenizer(r)
+	if err != nil {
+		return err
+	}
+	var unanswered []string
+	for _, c := range conversations {
+		all, err := t.AssistantTurns(ctx, c)
+		if err != nil {
+			return err
+		}
+		scored := len(s.Scored)
+		for _, turns := range all {
+			for i, isAssistants := range turns.Assistant {
+				if isAssistants {
+					s.Scored = append(s.Scored, len(s.IDs)+i)
+				}
+			}
+			s.IDs, s.Pieces = append(s.IDs, turns.IDs...), append(s.Pieces, t.Pieces(turns.IDs)...)
+			s.texts = append(s.texts, nn.Text{IDs: turns.IDs, Scored: turns.Assistant})
+		}
+		if len(s.IDs) > MaxScoreText {
+			return diag.Errorf("text-too-long", "Score a part of them.", "the conversations make more than %s tokens", human.Int(MaxScoreText))
+		}
+		if len(s.Scored) == scored {
+			unanswered = append(unanswered, strconv.Itoa(c.Line))
+		}
+	}
+	if s.Conversations = len(conversations) - len(unanswered); s.Conversations == 0 {
+		return diag.Errorf("text-too-short", "Give conversations with the assistant's answers.", "the assistant answers in none of these conversations")
+	}
+	if len(unanswered) > 0 {
+		r.Findings = append(r.Findings, diag.Warnf("no-assistant-turn", "",
+			"Left out, because the assistant does not answer: %s (line %s).", human.Count(len(unanswered), "conversation"), human.List(unanswered, 8)))
+	}
+	return nil
 }
 
 // decodeText ends lines as Python does when it reads a text file, which is how training data gets to a model.
@@ -134,44 +225,41 @@ func decodeText(data []byte) (string, error) {
 	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), nil
 }
 
-func windowRule(tokens, window int) string {
-	windows := nn.Passes(window, nn.Text{IDs: make([]int, tokens)})
-	if windows == 1 {
+func (s *Score) windowRule(longest int) string {
+	const overlap = "that overlap by half. Each token is scored once, and past the first window it follows at least half a window of others."
+	switch fits := longest <= s.Window+1; {
+	case s.Conversations > 0 && fits:
+		return "Each turn of the assistant is scored with its end token, after all turns before it."
+	case s.Conversations > 0:
+		return fmt.Sprintf("Only the assistant's turns are scored. A long conversation goes in windows of %s %s", human.Count(s.Window, "token"), overlap)
+	case fits:
 		return "The text fits one window, so each token is scored after all those before it."
 	}
-	return fmt.Sprintf("The text goes in %s windows of %s that overlap by half. Each token is scored once, and past the first window "+
-		"it follows at least half a window of others.", human.Int(windows), human.Count(window, "token"))
+	return fmt.Sprintf("The text goes in %s windows of %s %s", human.Int(nn.Passes(s.Window, s.texts...)), human.Count(s.Window, "token"), overlap)
 }
 
 func (s *Score) measure(ctx context.Context, network *nn.Network, l *Likelihood) (err error) {
-	if l.Logprobs, err = network.Score(ctx, s.Window, nn.Text{IDs: s.IDs}); err != nil {
+	if l.Logprobs, err = network.Score(ctx, s.Window, s.texts...); err != nil {
 		return err
 	}
 	for _, logprob := range l.Logprobs {
 		l.Loss -= float64(logprob) / float64(len(l.Logprobs))
 	}
-	l.Tokens, l.Perplexity = len(s.IDs), diag.Number(math.Exp(l.Loss))
+	l.Tokens, l.Perplexity = cmp.Or(len(s.Scored), len(s.IDs)), diag.Number(math.Exp(l.Loss))
 	return nil
 }
 
 func (s *Score) summary() string {
-	summary := fmt.Sprintf("The loss is %.3f over %s. Guessing would give %.3f", s.Loss, human.Count(s.Tokens, "token"), s.Guessing)
+	over := human.Count(s.Tokens, "token")
+	if s.Conversations > 0 {
+		over += " of the assistant in " + human.Count(s.Conversations, "conversation")
+	}
+	summary := fmt.Sprintf("The loss is %.3f over %s. Guessing would give %.3f", s.Loss, over, s.Guessing)
 	if s.Recorded != nil {
 		summary += fmt.Sprintf(", and the checkpoint recorded %.3f", float64(*s.Recorded))
 	}
 	return summary + "."
 }
-
-var (
-	nearGuessing = diag.Template{
-		Code: "near-guessing", Severity: diag.Warning, Basis: diag.Heuristic,
-		Message: "The model predicts this text hardly better than guessing, if at all: its loss is %.2f, and guessing gives %.2f.",
-	}
-	aboveRecorded = diag.Template{
-		Code: "above-recorded", Severity: diag.Info, Basis: diag.Heuristic,
-		Message: "The loss of %.2f is much nearer to guessing than the %.2f that the checkpoint recorded.",
-	}
-)
 
 // judge notes a loss within a tenth of guessing, or one that has lost half of what training recorded as gained.
 func (m *Model) judge(s *Score) []diag.Diagnostic {
@@ -179,9 +267,12 @@ func (m *Model) judge(s *Score) []diag.Diagnostic {
 	trained := s.Recorded != nil && float64(*s.Recorded) < near*s.Guessing
 	switch {
 	case s.Loss > near*s.Guessing:
-		return []diag.Diagnostic{nearGuessing.WithFix(m.likelyCauses(trained)).At("", s.Loss, s.Guessing)}
+		return []diag.Diagnostic{diag.Warnf("near-guessing", m.likelyCauses(trained),
+			"The model predicts this text hardly better than guessing, if at all: its loss is %.2f, and guessing gives %.2f.",
+			s.Loss, s.Guessing).By(diag.Heuristic)}
 	case trained && s.Loss > (float64(*s.Recorded)+s.Guessing)/2:
-		return []diag.Diagnostic{aboveRecorded.WithFix(m.likelyCauses(trained)).At("", s.Loss, float64(*s.Recorded))}
+		return []diag.Diagnostic{diag.Infof("above-recorded", m.likelyCauses(trained),
+			"The loss of %.2f is much nearer to guessing than the %.2f that the checkpoint recorded.", s.Loss, float64(*s.Recorded)).By(diag.Heuristic)}
 	}
 	return nil
 }

@@ -39,17 +39,17 @@ func (s *Score) change() *Change {
 	if c.Loss > 0 {
 		direction, verdict = "raises", "worse"
 	}
-	c.Summary = fmt.Sprintf("The adapter %s the loss from %.3f to %.3f", direction, s.Base.Loss, s.Loss)
+	change := fmt.Sprintf("%s the loss from %.3f to %.3f", direction, s.Base.Loss, s.Loss)
 	by := fmt.Sprintf(", by %.3f ± %.3f", math.Abs(c.Loss), float64(c.Margin))
 	switch {
 	case len(c.Tokens) == 0:
 		c.Summary = "The adapter changes nothing on this text."
 	case !c.Margin.Finite():
-		c.Summary += ", but the text is too short to tell that from chance."
+		c.Summary = "Too little text to tell: the adapter " + change + ", which could be chance."
 	case math.Abs(c.Loss) <= float64(c.Margin):
-		c.Summary += by + ", which could be chance. A longer text would tell."
+		c.Summary = "No clear difference: the adapter " + change + by + ", which could be chance. A longer text would tell."
 	default:
-		c.Summary, c.Verdict = c.Summary+by+".", verdict
+		c.Summary, c.Verdict = "The model is "+verdict+" with the adapter, which "+change+by+".", verdict
 	}
 	return c
 }
@@ -65,9 +65,9 @@ func (s *Score) mostChanged(rises []float64) []ChangedToken {
 	slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(math.Abs(rises[b]), math.Abs(rises[a])) })
 	tokens := []ChangedToken{}
 	for _, i := range order[:min(len(order), shown)] {
-		token := ChangedToken{Index: i + 1, Base: s.Base.Logprobs[i], Adapted: s.Logprobs[i]}
+		token := ChangedToken{Index: s.Place(i), Base: s.Base.Logprobs[i], Adapted: s.Logprobs[i]}
 		if s.Pieces != nil {
-			token.Text = s.Pieces[i+1]
+			token.Text = s.Pieces[token.Index]
 		}
 		tokens = append(tokens, token)
 	}

@@ -11,33 +11,30 @@ import (
 
 	"depickle/core"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 func init() { commands = append(commands, runCommand) }
 
 func runCommand(s *session) *cobra.Command {
 	var model core.ModelOptions
-	options, live := core.DefaultRunOptions(), &liveText{printer: newPrinter(s.stdout)}
+	var options core.RunOptions
+	var message, system string
+	live := &liveText{printer: newPrinter(s.stdout)}
 	command := &cobra.Command{
-		Use:   "run MODEL [ADAPTER] (--prompt TEXT | --ids 1,2,3)",
+		Use:   "run MODEL [ADAPTER] (--message TEXT | --prompt TEXT | --ids 1,2,3)",
 		Short: "Generate text with a model, without converting it",
-		Long: `Generate text with a GPT-2, Llama, Mistral, Qwen2 or Qwen3, without converting it.
+		Long: `Generate text with a model, without converting it. These families run:
+` + core.Families() + `.
 
-The prompt is taken as it is: no chat template is applied. The same seed gives the
-same text on the same machine.`,
-		Example: `  depickle run out/ckpt.pt --prompt "Once upon a time"
-  depickle run base/ adapter/ --prompt "Q: " --temperature 0 --with-base
+A message goes through the model's chat template, and a prompt is taken as it is.
+The same seed gives the same text on the same machine.`,
+		Example: `  depickle run base/ adapter/ --message "What is a LoRA?" --with-base
+  depickle run out/ckpt.pt --prompt "Once upon a time" --temperature 0
   depickle run consolidated/ --ids 1,450,4996 --tokens 8 --json`,
 		Args: paths(1, 0, "a model, or a model and an adapter"),
 		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			return open.withModel(ctx, "run", args, model, func(m *core.Model) *core.Report {
-				if s.json {
-					return m.Run(ctx, options, nil)
-				}
-				live.prompt = options.Prompt
-				defer live.endLine()
-				return m.Run(ctx, options, live.write)
-			})
+			return open.withModel(ctx, "run", args, model, func(m *core.Model) *core.Report { return s.generate(ctx, m, options, live) })
 		}, func(p *printer, r *core.Report) {
 			p.started = live.printer.started
 			if r.Run != nil {
@@ -46,16 +43,70 @@ same text on the same machine.`,
 		}),
 	}
 	flags := command.Flags()
-	flags.StringVar(&options.Prompt, "prompt", "", "the `TEXT` to go on from")
 	idsFlag(command, &options.IDs, "prompt")
-	flags.IntVar(&options.Tokens, "tokens", options.Tokens, "write at most `N` tokens")
-	flags.Float64Var(&options.Temperature, "temperature", options.Temperature,
-		"a higher `X` is more varied, and 0 always takes the likeliest token")
-	flags.IntVar(&options.TopK, "top-k", 0, "draw only from the `N` likeliest tokens")
-	flags.Uint64Var(&options.Seed, "seed", 0, "the `N` that settles the draws")
-	flags.BoolVar(&options.WithBase, "with-base", false, "then generate once more, without the adapter")
+	command.PreRunE = func(*cobra.Command, []string) error {
+		switch {
+		case flags.Changed("message"):
+			options.Messages = append(startOfConversation(system), core.Message{Role: core.RoleUser, Content: message})
+			if !flags.Changed("tokens") {
+				options.Tokens = core.DefaultAnswerTokens
+			}
+		case flags.Changed("system"):
+			return errors.New("--system needs --message")
+		}
+		return needOneOf(command, "message", "prompt", "ids")
+	}
+	flags.StringVar(&message, "message", "", "the user's `TEXT`, which a chat model answers")
+	flags.StringVar(&system, "system", "", "the system prompt, a `TEXT` that comes before the message")
+	flags.StringVar(&options.Prompt, "prompt", "", "the `TEXT` to go on from")
+	flags.IntVar(&options.Tokens, "tokens", 64, fmt.Sprintf("write at most `N` tokens; after --message the default is %d", core.DefaultAnswerTokens))
+	samplingFlags(command, &options)
 	runnableFlags(command, &model)
 	return command
+}
+
+// generate shows the text as it comes, unless the report is all that is wanted.
+func (s *session) generate(ctx context.Context, m *core.Model, options core.RunOptions, live *liveText) *core.Report {
+	if s.json {
+		return m.Run(ctx, options, nil)
+	}
+	live.prompt = options.Prompt
+	defer live.endLine()
+	return m.Run(ctx, options, live.write)
+}
+
+// samplingFlags adds those whose defaults are in the model's generation_config.json.
+func samplingFlags(command *cobra.Command, options *core.RunOptions) {
+	flags := command.Flags()
+	number := func(name string, field **float64, help string) {
+		flags.Func(name, help+" (default: the model's)", func(text string) error {
+			value, err := strconv.ParseFloat(text, 64)
+			if *field = &value; err != nil {
+				return errors.New("give a number, such as 0.9")
+			}
+			return nil
+		})
+	}
+	number("temperature", &options.Temperature, "a higher `X` is more varied, and 0 always takes the likeliest token")
+	number("top-p", &options.TopP, "draw only from the likeliest tokens that have the chance `X` together")
+	number("repetition-penalty", &options.RepetitionPenalty, "an `X` above 1 makes the tokens so far less likely")
+	flags.Func("top-k", "draw only from the `N` likeliest tokens, or with 0 from all (default: the model's)", func(text string) error {
+		value, err := strconv.Atoi(text)
+		if options.TopK = &value; err != nil {
+			return errors.New("give a whole number, such as 40")
+		}
+		return nil
+	})
+	flags.Uint64Var(&options.Seed, "seed", 0, "the `N` that settles the draws")
+	flags.BoolVar(&options.WithBase, "with-base", false, "then generate once more, without the adapter")
+}
+
+func needOneOf(command *cobra.Command, names ...string) error {
+	if len(lists.Where(names, command.Flags().Changed)) == 1 {
+		return nil
+	}
+	last := len(names) - 1
+	return fmt.Errorf("exactly one of --%s and --%s is needed", strings.Join(names[:last], ", --"), names[last])
 }
 
 // runnableFlags adds those that say what a model and its adapter are, and how much memory they may take.
@@ -84,12 +135,7 @@ func idsFlag(command *cobra.Command, ids *[]int, instead string) {
 		}
 		return nil
 	})
-	command.PreRunE = func(*cobra.Command, []string) error {
-		if command.Flags().Changed("ids") == command.Flags().Changed(instead) {
-			return fmt.Errorf("one of --%s and --ids is needed, and not both", instead)
-		}
-		return nil
-	}
+	command.PreRunE = func(*cobra.Command, []string) error { return needOneOf(command, instead, "ids") }
 }
 
 // withModel opens paths as a model and its adapter, if they hold one, and does a job with it.

@@ -43,7 +43,7 @@ func TestScoreTakesAFileAndAnAdapterInAnyOrder(t *testing.T) {
 	}
 	paths := fixture.Load(t, "forward/dora").Paths()
 	_, stdout, stderr = call(t, "score", paths[1], paths[0], "--ids", "[1, 2, 3]")
-	if !strings.Contains(stdout, "The adapter") || !strings.Contains(stdout, "id 3") {
+	if !strings.Contains(stdout, "the adapter") || !strings.Contains(stdout, "id 3") {
 		t.Errorf("got %q, %q", stdout, stderr)
 	}
 }
@@ -53,6 +53,8 @@ func TestRunAndScoreRefuseBadUsage(t *testing.T) {
 	for phrase, args := range map[string][]string{
 		"--prompt and --ids": {"run", model},
 		"--text and --ids":   {"score", model, "--ids", "1,2", "--text", "a.txt"},
+		"needs --message":    {"run", model, "--prompt", "a", "--system", "b"},
+		"No tokenizer":       {"chat", model},
 		"whole numbers":      {"run", model, "--ids", "1,,2"},
 		"path of a text":     {"score", model, "--text", "Once upon a time"},
 		"--max-memory":       {"run", model, "--ids", "1", "--max-memory", "1000"},
@@ -63,5 +65,27 @@ func TestRunAndScoreRefuseBadUsage(t *testing.T) {
 		if message, _ := report["error"].(string); status != core.Failed || report["job"] != args[0] || !strings.Contains(message, phrase) {
 			t.Errorf("%v: status %d, %v", args, status, report)
 		}
+	}
+}
+
+func TestChatAnswersEachLine(t *testing.T) {
+	typed := filepath.Join(t.TempDir(), "typed")
+	lines := "What does the owl say?\r\n\nWhat does the bee say?\n/clear\nWhat does the frog say?"
+	if err := os.WriteFile(typed, []byte(lines), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	input, err := os.Open(typed)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer input.Close()
+	defer func(before *os.File) { os.Stdin = before }(os.Stdin)
+	os.Stdin = input
+
+	dir := fixture.Path(t, "field/chat-qwen3")
+	status, stdout, stderr := call(t, "chat", filepath.Join(dir, "model"), filepath.Join(dir, "adapter"))
+	answers := strings.Split(strings.TrimSpace(stdout), "\n")
+	if status != core.Done || len(answers) != 3 || answers[0] != "It goes hoot hoot!" || answers[2] != "It goes croak croak!" {
+		t.Errorf("status %d, %q, %q", status, stdout, stderr)
 	}
 }

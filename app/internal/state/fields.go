@@ -103,7 +103,7 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 	case worker.Extract:
 		q.LoRA.Names = core.LoRANamesPEFT
 	case worker.Generate:
-		q.Run = core.RunOptions{Tokens: defaultTokens, Temperature: core.DefaultRunOptions().Temperature, Seed: s.draws, WithBase: true}
+		q.Run = core.RunOptions{Tokens: defaultTokens, Seed: s.draws, WithBase: true}
 	default:
 	}
 	mistakes := map[Field]string{}

@@ -154,12 +154,12 @@ var options = []Option{
 	},
 	{
 		Field: Temperature, Label: "Temperature", Help: "0 takes the likeliest.", Jobs: jobs{worker.Generate},
-		Placeholder: spell(core.DefaultRunOptions().Temperature), read: as(number, func(q *worker.Query, x float64) { q.Run.Temperature = x }),
+		Placeholder: "0.8", read: as(number, func(q *worker.Query, x float64) { q.Run.Temperature = &x }),
 		offered: always,
 	},
 	{
 		Field: TopK, Label: "Top-k", Help: "Draws from so many.", Jobs: jobs{worker.Generate},
-		Placeholder: "All", read: as(whole, func(q *worker.Query, n int64) { q.Run.TopK = int(n) }),
+		Placeholder: "All", read: as(whole, func(q *worker.Query, n int64) { q.Run.TopK = new(int(n)) }),
 		offered: always,
 	},
 	{

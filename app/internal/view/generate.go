@@ -53,7 +53,7 @@ func finished(g *core.Generation, options core.RunOptions) passage {
 	if g.TokensPerSecond > 0 {
 		notes = append(notes, tokenRate(g.TokensPerSecond))
 	}
-	if options.Temperature > 0 {
+	if g.Sampling.Temperature > 0 {
 		notes = append(notes, fmt.Sprint("seed ", options.Seed))
 	}
 	if ending := map[string]string{"stopped": "stopped", "end-of-text": "ended by the model"}[g.Ended]; ending != "" {

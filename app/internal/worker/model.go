@@ -51,7 +51,7 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	case m == nil:
 		return Reply{Report: w.opened.report}
 	case q.Job == Try:
-		return Reply{Report: m.CheckTokenizer(ctx), Examples: &Examples{m.Spellable(examplePrompt), m.Spellable(exampleText)}}
+		return Reply{Report: m.CheckTokenizer(ctx), Examples: &Examples{m.Spellable(ctx, examplePrompt), m.Spellable(ctx, exampleText)}}
 	case q.Job == Generate:
 		progress.expect(q.Run.Tokens, w.opened.report.Model.Adapter)
 		return Reply{Report: m.Run(ctx, q.Run, progress.write)}
@@ -116,7 +116,7 @@ func scoreLike(ctx context.Context, other *core.Score, q Query, in inputs, text 
 		return report
 	}
 	if LacksTokenizer(m.CheckTokenizer(ctx)) {
-		return m.Score(ctx, core.ScoreOptions{IDs: other.IDs})
+		return m.Score(ctx, core.ScoreOptions{Like: other})
 	}
 	return m.Score(ctx, core.ScoreOptions{Text: text})
 }

@@ -76,11 +76,11 @@ func (p *pass) predict(logits kernel.Grid, ids []int) error {
 
 // Sampling says how a token is chosen. Its steps are those of transformers, in the same order.
 type Sampling struct {
-	RepetitionPenalty float64 // above 1 it lowers the logits of the tokens so far; 0 is as 1
-	Temperature       float64 // 0 takes the likeliest token
-	TopK              int     // keeps so many tokens, and any that tie with the last; 0 keeps all
-	TopP              float64 // keeps the fewest tokens that have this chance together; 0 keeps all
-	Seed              uint64
+	RepetitionPenalty float64 `json:"repetition_penalty"` // above 1 it lowers the logits of the tokens so far
+	Temperature       float64 `json:"temperature"`        // 0 takes the likeliest token
+	TopK              int     `json:"top_k"`              // keeps so many tokens, and any that tie with the last; 0 keeps all
+	TopP              float64 `json:"top_p"`              // keeps the fewest tokens that have this chance together; 1 keeps all
+	Seed              uint64  `json:"seed"`
 }
 
 // Sampler returns a function that chooses each token after a prompt from its logits, which it overwrites.

@@ -72,8 +72,11 @@ const (
 )
 
 // Window returns how many tokens go through the layers at once, unless the user says otherwise.
-func (n *Network) Window() int {
-	window := min(n.Context, longestDefaultWindow)
+func (n *Network) Window() int { return n.WindowUpTo(longestDefaultWindow) }
+
+// WindowUpTo returns a window of so many tokens, or a shorter one that fits the context and the memory for activations.
+func (n *Network) WindowUpTo(tokens int) int {
+	window := min(n.Context, tokens)
 	for window > 16 && n.ActivationBytes(window) > mostActivationBytes {
 		window /= 2
 	}

@@ -31,10 +31,13 @@ var shareGPTRoles = map[string]string{"human": User, "gpt": Assistant, "chatgpt"
 // messagesKey finds the list of a record's messages, which starts with a speaker or with what is said.
 var messagesKey = regexp.MustCompile(`"(messages|conversations?|prompt)"\s*:\s*\[\s*\{|^\s*\[\s*(\[\s*)?\{\s*"(role|from|content)"\s*:`)
 
-// HoldsConversations reports whether a text is JSON that is meant as conversations. It may yet have a bad record.
+// HoldsConversations reports whether a text is JSON that is meant as conversations. It may yet have a bad record, or a title above them.
 func HoldsConversations(text string) bool {
-	start := strings.TrimSpace(text)
-	return (strings.HasPrefix(start, "{") || strings.HasPrefix(start, "[")) && messagesKey.MatchString(text)
+	text = strings.TrimSpace(text)
+	if !strings.HasPrefix(text, "{") && !strings.HasPrefix(text, "[") {
+		text = text[strings.LastIndexByte(text, '\n')+1:]
+	}
+	return (strings.HasPrefix(text, "{") || strings.HasPrefix(text, "[")) && strings.Contains(text, `":`) && messagesKey.MatchString(text)
 }
 
 // ReadConversations reads JSON Lines, a list of records, or one record. A record has "messages"
@@ -190,6 +193,9 @@ func (t *Tokenizer) chatIDs(ctx context.Context, c Conversation, addGenerationPr
 	return t.Encode(ctx, text)
 }
 
+// maxRenderedTokens bounds the work on one conversation, which grows with the square of its turns.
+const maxRenderedTokens = 1 << 22
+
 // Turns are the tokens of a conversation, or of its start, and say which are the assistant's.
 type Turns struct {
 	IDs       []int
@@ -199,6 +205,7 @@ type Turns struct {
 // AssistantTurns finds the tokens of each turn of the assistant: those of the conversation through that turn, after those of
 // the prompt for it. It returns more than one sequence if the template rewrites earlier turns, as one that drops their reasoning does.
 func (t *Tokenizer) AssistantTurns(ctx context.Context, c Conversation) (all []Turns, err error) {
+	rendered := 0
 	for i, message := range c.Messages {
 		if message.Role != Assistant || i == 0 { // transformers renders no prompt without a message.
 			continue
@@ -207,6 +214,9 @@ func (t *Tokenizer) AssistantTurns(ctx context.Context, c Conversation) (all []T
 		ids, err := t.chatIDs(ctx, Conversation{Messages: c.Messages[:i+1], tools: c.tools}, false)
 		if err := cmp.Or(promptErr, err); err != nil {
 			return nil, fmt.Errorf("line %d: %w", c.Line, err)
+		}
+		if rendered += len(ids); rendered > maxRenderedTokens {
+			return nil, badRecord(c.Line, "the conversation is too long: rendering it for each turn takes more than %s tokens", human.Int(maxRenderedTokens))
 		}
 		turns := Turns{ids, make([]bool, len(ids))}
 		for at := max(sharedStart(prompt, ids), 1); at < len(ids); at++ {

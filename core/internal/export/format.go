@@ -23,6 +23,7 @@ type Format func(ctx context.Context, m *model.Model, o option.Options) (*Plan, 
 var formats = map[string]Format{
 	"":                    planFolder,
 	option.ToTransformers: planTransformers,
+	option.ToGGUF:         planGGUF,
 }
 
 // For plans to write a model as the options say. The findings, the model's among them, hold beside an error too.

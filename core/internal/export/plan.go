@@ -42,10 +42,10 @@ type Plan struct {
 	extras     []source.File // small files, which are copied
 	checks     []WrittenCheck
 
-	dtype     tensor.DType // of the cast, if there is one
-	proves    string       // in place of "An exact copy", for values that are made in another way
-	faulty    bool         // a finding of the plan is an error
-	lenient   bool         // no fault stops it
+	mix       string // the name of the quantization, if there is one
+	proves    string // in place of "An exact copy", for values that are made in another way
+	faulty    bool   // a finding of the plan is an error
+	lenient   bool   // no fault stops it
 	settleTie func(context.Context) (*Plan, error)
 }
 
@@ -60,11 +60,14 @@ type container struct {
 
 // An item is a parameter on its way into a container.
 type item struct {
-	param  model.Param
-	output *tensor.Tensor
-	verify model.Verify
-	file   *container
-	offset int64
+	param   model.Param
+	output  *tensor.Tensor
+	verify  model.Verify
+	file    *container
+	offset  int64
+	padding int64 // zeros that follow it
+
+	quantized *quantized // nil unless its output is blocks
 }
 
 func newItem(p model.Param, dtype tensor.DType) item {
@@ -72,7 +75,7 @@ func newItem(p model.Param, dtype tensor.DType) item {
 	return item{param: p, output: output, verify: verify}
 }
 
-func (it item) isComputed() bool { return it.param.Compute != nil }
+func (it item) isComputed() bool { return it.param.Compute != nil || it.quantized != nil }
 
 // isCast reports whether a copied tensor is written in another dtype than it has.
 func (it item) isCast() bool { return !it.isComputed() && it.output.DType() != it.param.Source.DType() }
@@ -137,5 +140,9 @@ const outputFolder = `"OUTPUT`
 
 // SnippetFor returns the lines that load the output from a folder.
 func (p *Plan) SnippetFor(folder string) string {
-	return strings.ReplaceAll(p.Snippet, outputFolder, strings.TrimSuffix(strconv.Quote(folder), `"`))
+	quoted := strings.TrimSuffix(strconv.Quote(folder), `"`)
+	if p.Snippet == ggufSnippet { // It is for a shell.
+		quoted = strings.NewReplacer("$", `\$`, "`", "\\`").Replace(quoted)
+	}
+	return strings.ReplaceAll(p.Snippet, outputFolder, quoted)
 }

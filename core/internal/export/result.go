@@ -21,6 +21,8 @@ type Result struct {
 	Headline string        `json:"headline"`
 	Checks   []model.Check `json:"checks"`
 	Files    []File        `json:"files"`
+	// Quantization is nil unless the output has lost precision in that way.
+	Quantization *Quantization `json:"quantization,omitempty"`
 
 	SourceBytes       int64   `json:"source_bytes"`
 	OutputBytes       int64   `json:"output_bytes"`
@@ -41,6 +43,10 @@ func (p *Plan) result(checks []model.Check, findings []diag.Diagnostic) *Result 
 	r := &Result{
 		Verified: true, Usable: usable, Headline: headline, Checks: checks, Files: p.Files, Plan: p, Findings: findings,
 		SourceBytes: p.SourceBytes, OutputBytes: p.OutputBytes, DifferenceBytes: p.OutputBytes - p.SourceBytes,
+	}
+	if q := p.quantization(); q != nil {
+		r.Quantization, r.Checks = q, append(r.Checks, q.check())
+		r.Headline += fmt.Sprintf(", quantized to %s with an error of %.2g%%", q.Mix, 100*q.Error)
 	}
 	r.DifferencePercent = 100 * float64(r.DifferenceBytes) / float64(max(r.SourceBytes, 1))
 	direction := "smaller"
@@ -97,7 +103,9 @@ func (p *Plan) reasons() string {
 	for _, it := range p.items {
 		saved += it.param.Value().Size() - it.output.Size()
 	}
-	if saved > 0 {
+	if saved > 0 && p.mix != "" {
+		sentences = append(sentences, "Quantizing saves "+human.Bytes(saved)+".")
+	} else if saved > 0 {
 		sentences = append(sentences, "The cast saves "+human.Bytes(saved)+".")
 	} else if saved < 0 {
 		sentences = append(sentences, "The cast adds "+human.Bytes(-saved)+".")

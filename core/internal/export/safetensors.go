@@ -39,13 +39,14 @@ const maxShards = 1000
 func New(r Recipe, o option.Options) (*Plan, error) {
 	p := &Plan{
 		Title: r.Title, Changes: slices.Clone(r.Changes), SourceBytes: r.SourceBytes, Snippet: r.Snippet,
-		checks: r.Checks, dtype: tensor.DType(o.DType),
+		checks: r.Checks,
 	}
-	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, p.dtype) {
-		err := diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", p.dtype)
+	dtype := tensor.DType(o.DType)
+	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, dtype) {
+		err := diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", dtype)
 		return nil, diag.Asking(err, diag.Ask(option.DType, "f32", "f16", "bf16"))
 	}
-	p.addItems(r.Params)
+	p.addItems(r.Params, dtype)
 	var private redaction
 	metadata := private.metadata(r.Metadata)
 	metadata["format"] = "pt"
@@ -63,17 +64,17 @@ func New(r Recipe, o option.Options) (*Plan, error) {
 	return p, p.finish()
 }
 
-func (p *Plan) addItems(params []model.Param) {
+func (p *Plan) addItems(params []model.Param, dtype tensor.DType) {
 	var cast []tensor.Named
 	p.items = make([]item, len(params))
 	for i, param := range params {
-		if p.items[i] = newItem(param, p.dtype); p.items[i].isCast() {
+		if p.items[i] = newItem(param, dtype); p.items[i].isCast() {
 			cast = append(cast, tensor.Named{Name: param.Name, Tensor: param.Value()})
 		}
 	}
 	if len(cast) > 0 {
-		text := fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others, float8 among them, keep their dtype.", p.dtype.Torch())
-		p.Changes = append(p.Changes, model.NewChange(model.Changed, "the cast to "+p.dtype.Torch(), text, cast))
+		text := fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others, float8 among them, keep their dtype.", dtype.Torch())
+		p.Changes = append(p.Changes, model.NewChange(model.Changed, "the cast to "+dtype.Torch(), text, cast))
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 
 	"depickle/core/internal/model"
@@ -91,7 +92,7 @@ var derivations = []struct {
 }
 
 func (p *Plan) describeChecks() []model.Check {
-	var copied, rounded int
+	copied, rounded := 0, map[string]int{}
 	derived := make([]int, len(derivations))
 	for _, it := range p.items {
 		if it.isComputed() {
@@ -99,22 +100,22 @@ func (p *Plan) describeChecks() []model.Check {
 		}
 		copied++
 		if it.isCast() {
-			rounded++
+			rounded[it.output.DType().Torch()]++
 		}
 		for kind, d := range derivations {
-			if (it.param.Proofs(p.dtype))&d.proof != 0 {
+			if (it.param.Proofs(it.output.DType()))&d.proof != 0 {
 				derived[kind]++
 			}
 		}
 	}
 	checks := []model.Check{{Title: "Read back", Detail: fmt.Sprintf("%s read back after the last write. The %s header parses and lists %s.",
-		human.Count(len(p.Files), "file"), p.containers[0].format, p.containers[0].format, human.Count(len(p.items), "tensor"))}}
+		human.Count(len(p.Files), "file"), p.containers[0].format, human.Count(len(p.items), "tensor"))}}
 	if copied > 0 {
 		detail := human.Count(copied, "tensor") +
 			" compared with a fresh read of the source: every bit is equal. So is every checksum that the source records; " +
 			"safetensors and legacy files record none."
-		if rounded > 0 {
-			detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded), p.dtype.Torch())
+		for _, dtype := range slices.Sorted(maps.Keys(rounded)) {
+			detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded[dtype]), dtype)
 		}
 		checks = append(checks, model.Check{Title: "Bit for bit", Detail: detail})
 	}

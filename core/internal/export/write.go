@@ -108,6 +108,9 @@ func (p *Plan) write(ctx context.Context, outputs map[string]source.Output) ([]n
 			output = output.Unchecked()
 		}
 		counts[i], err = copyTensor(ctx, outputs[it.file.Name], it.offset, output)
+		if err == nil && it.padding > 0 {
+			err = writeAt(outputs[it.file.Name], make([]byte, it.padding), it.offset+output.Size())
+		}
 		if err == nil && counts[i].inf > 0 && (it.isCast() || it.isComputed()) {
 			counts[i].overflowed, err = overflowed(ctx, it, counts[i].inf)
 		}

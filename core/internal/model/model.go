@@ -146,9 +146,12 @@ func Params(tensors []tensor.Named) []Param {
 	return params
 }
 
+// IsCopy reports whether the parameter is its source as it is.
+func (p Param) IsCopy() bool { return p.Compute == nil && p.Transform == nil }
+
 // Value returns the parameter in its own dtype.
 func (p Param) Value() *tensor.Tensor {
-	if p.Compute == nil && p.Transform == nil {
+	if p.IsCopy() {
 		return p.Source
 	}
 	values, _ := p.As("")

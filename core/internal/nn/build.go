@@ -27,6 +27,7 @@ type builder struct {
 	unused  map[string]model.Param
 	network *Network
 	err     error
+	forGGUF bool // which changes how a refusal is worded
 
 	rotaries   map[rope]*rotary
 	normOffset float32 // what the weights of norms are stored less
@@ -50,6 +51,14 @@ func newBuilder(s *Store, m *model.Model, f *Family) *builder {
 	return b
 }
 
+func (b *builder) build() {
+	b.refuseUnless("quantization_config", !b.setting("quantization_config").IsSet())
+	b.refuseUnless("is_causal", !b.setting("is_causal").IsSet() || b.is("is_causal"))
+	b.network.body = b.family.build(b)
+	b.network.head = b.head()
+	b.refuseLeftovers()
+}
+
 func (b *builder) setting(key string) tree.Node { return b.family.Setting(b.model.Config.Node, key) }
 
 // is returns a setting that is a switch.
@@ -62,6 +71,10 @@ func (b *builder) fail(err error) { b.err = cmp.Or(b.err, err) }
 
 // refuse names a setting whose value the forward pass does not implement.
 func (b *builder) refuse(key string, value tree.Node) {
+	if b.forGGUF {
+		b.fail(diag.Errorf("unsupported-setting", fixNoGGUF,
+			"the config sets %s to %s, which cannot be written as GGUF for a %s", key, tree.Repr(value, 80), b.family.Name))
+	}
 	b.fail(diag.Errorf("unsupported-setting", fixElsewhere,
 		"the config sets %s to %s, which is not implemented", key, tree.Repr(value, 80)))
 }
@@ -195,16 +208,16 @@ func (b *builder) stackedLinears(name string, count, in, out int) (all []*linear
 
 // conv1D is a linear layer that transformers stores as in × out. A source that has it the other way is read as it is.
 func (b *builder) conv1D(module string, in, out int) *linear {
-	weight := b.take(module+".weight", in, out)
-	switch weight.Transform.(type) {
-	case nil:
-		weight.Transform = tensor.Transpose{}
-	case tensor.Transpose:
+	return b.newLinear(transposed(b.take(module+".weight", in, out)), b.bias(module, out))
+}
+
+// transposed undoes a transpose, rather than adding a second.
+func transposed(weight model.Param) model.Param {
+	if _, is := weight.Transform.(tensor.Transpose); is {
 		weight.Transform = nil
-	default:
-		weight = weight.Then(tensor.Transpose{})
+		return weight
 	}
-	return b.newLinear(weight, b.bias(module, out))
+	return weight.Then(tensor.Transpose{})
 }
 
 func (b *builder) newLinear(weight model.Param, bias *matrix) *linear {

@@ -21,6 +21,7 @@ type Family struct {
 	aliases  map[string]string // another key for a setting, which wins if a config has both
 	// build reads the settings and takes the weights.
 	build func(*builder) body
+	gguf  llamaCpp
 }
 
 // settings map keys of config.json to values.

@@ -1,9 +1,16 @@
 package nn
 
 import (
+	"cmp"
+	"context"
 	"math"
+	"slices"
 
 	"depickle/core/internal/kernel"
+	"depickle/core/internal/model"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
+	"depickle/internal/human"
 )
 
 // Gemma 3 has a norm after attention and MLP as well as before, and mostly layers that see a window, with a rotary of their own.
@@ -15,7 +22,15 @@ var _ = register(&Family{
 		"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "rope_theta": 1e6, "rope_local_base_freq": 10000.0,
 		"sliding_window": 4096, "sliding_window_pattern": 6,
 	},
+	gguf: llamaCpp{
+		architecture: "gemma3", biases: qkvBiases, ollamaTokenizer: "llama", describe: describeGemma3,
+		modules: llamaModulesWith(map[string]string{
+			"post_attention_layernorm": "post_attention_norm", "pre_feedforward_layernorm": "ffn_norm", "post_feedforward_layernorm": "post_ffw_norm",
+		}),
+	},
 })
+
+var gemma3Full, gemma3Sliding = rope{layerType: fullLayer}, rope{layerType: slidingLayer, thetaKey: "rope_local_base_freq"}
 
 type gemma3 struct {
 	tokens    *matrix
@@ -58,9 +73,9 @@ func newGemma3(b *builder) body {
 
 	m := &gemma3{tokens: b.embedding("embed_tokens", s.Vocabulary, s.width)}
 	b.eachLlamaLayer(func(l llamaLayer) {
-		slides, kind := l.slides((l.index+1)%l.size("sliding_window_pattern") != 0), rope{layerType: fullLayer}
+		slides, kind := l.slides((l.index+1)%l.size("sliding_window_pattern") != 0), gemma3Full
 		if slides {
-			kind = rope{layerType: slidingLayer, thetaKey: "rope_local_base_freq"}
+			kind = gemma3Sliding
 		}
 		a := l.withHeadNorms(l.attentionAfter(slides, l.projections()...))
 		a.rotary, a.scale = l.rotary(kind), float32(1/math.Sqrt(l.positive("query_pre_attn_scalar", l.setting("query_pre_attn_scalar"))))
@@ -75,4 +90,66 @@ func newGemma3(b *builder) body {
 	})
 	m.finalNorm = b.norm("norm", s.width, "rms_norm_eps")
 	return m
+}
+
+func describeGemma3(g *ggufBuilder) {
+	g.describeSizes()
+	g.needActivation("hidden_activation", tanhGELUs...)
+	g.describeRotary(gemma3Full, false)
+	local := g.ropeSettings(gemma3Sliding)
+	if local.kind() != "default" {
+		g.refuse("the sliding layers' rotary", local.own)
+	}
+	g.set("rope.freq_base_swa", local.theta())
+	g.set("rope.local.freq_base", local.theta()) // Ollama's name for it
+
+	// llama.cpp takes the scale of attention from no setting, and knows the 27B model by its layers.
+	scalar := g.headDim
+	if g.layers == 62 {
+		scalar = g.width / g.heads
+	}
+	g.refuseUnless("query_pre_attn_scalar", g.positive("query_pre_attn_scalar", g.setting("query_pre_attn_scalar")) == float64(scalar))
+
+	const usualPeriod = 6
+	body, _ := g.network.body.(*gemma3)
+	slides := func(block gemma3Block) bool { return block.attention.rotary != g.rotary(gemma3Full) }
+	period := 1 + slices.IndexFunc(body.blocks, func(block gemma3Block) bool { return !slides(block) })
+	period = cmp.Or(period, max(usualPeriod, g.layers+1))
+	for i, block := range body.blocks {
+		g.refuseUnless("layer_types", slides(block) == ((i+1)%period != 0))
+	}
+	g.set("attention.sliding_window", body.blocks[0].attention.window)
+	if period != usualPeriod {
+		g.set("attention.sliding_window_pattern", period)
+		g.Findings = append(g.Findings, diag.Warnf("not-for-ollama", "Run it with llama.cpp.",
+			"Ollama takes every sixth layer of a Gemma 3 for one without a window, whatever the file says. This model has another order."))
+	}
+
+	norms := g.change(`norm\.weight$`, model.Changed, "the norms", "Each norm's weight gets 1 added, which transformers does as it runs.", plusOne)
+	g.Checks = append(g.Checks, model.Check{Title: "Norms", Detail: human.Count(norms, "norm") + " found to be the source plus 1, rounded to float32."})
+}
+
+// plusOne is for a vector, which GGUF holds in float32.
+func plusOne(p model.Param) model.Param {
+	add := func(parts []*tensor.Tensor) *tensor.Tensor {
+		return parts[0].Cast(tensor.F32).Map(tensor.F32, 1, func(context.Context) (tensor.MapFunc, error) {
+			return func(dst, src []byte, _ int64) error {
+				for i := 0; i < len(src); i += 4 {
+					le.PutUint32(dst[i:], math.Float32bits(math.Float32frombits(le.Uint32(src[i:]))+1))
+				}
+				return nil
+			}, nil
+		})
+	}
+	return derive(p.Name, []model.Param{p}, add, func(ctx context.Context, stored *tensor.Tensor, parts []*tensor.Tensor) (bool, error) {
+		right := true
+		err := tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+			got, source := make([]float64, len(chunks[0])/4), make([]float64, len(chunks[0])/4)
+			stored.DType().Decode(got, chunks[0])
+			parts[0].DType().Decode(source, chunks[1])
+			right = right && slices.EqualFunc(got, source, func(y, x float64) bool { return cmp.Compare(float32(y), float32(x+1)) == 0 })
+			return nil
+		}, stored, parts[0])
+		return right && err == nil, err
+	})
 }

@@ -6,6 +6,8 @@ import (
 	"regexp"
 
 	"depickle/core/internal/kernel"
+	"depickle/core/internal/model"
+	"depickle/internal/diag"
 )
 
 // GPT-2 has learned positions, and stores the weights of its blocks as in × out.
@@ -18,6 +20,13 @@ var _ = register(&Family{
 	defaults: settings{
 		"vocab_size": 50257, "n_positions": 1024, "n_layer": 12, "n_embd": 768, "n_head": 12,
 		"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "scale_attn_weights": true,
+	},
+	gguf: llamaCpp{
+		architecture: "gpt2", biases: regexp.MustCompile(`^(attn|ffn|output)_`), describe: describeGPT2,
+		modules: map[string]string{
+			"wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "lm_head": "output",
+			"ln_1": "attn_norm", "attn.c_attn": "attn_qkv", "attn.c_proj": "attn_output", "ln_2": "ffn_norm", "mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down",
+		},
 	},
 })
 
@@ -94,4 +103,20 @@ func newGPT2(b *builder) body {
 	})
 	m.finalNorm = b.norm("ln_f", s.width, epsilon)
 	return m
+}
+
+func describeGPT2(g *ggufBuilder) {
+	g.set("feed_forward_length", g.inner)
+	g.set("attention.layer_norm_epsilon", g.positive("layer_norm_epsilon", g.setting("layer_norm_epsilon")))
+	g.refuseUnless("scale_attn_weights", g.is("scale_attn_weights"))
+	g.refuseUnless("scale_attn_by_inverse_layer_idx", !g.is("scale_attn_by_inverse_layer_idx") || g.layers == 1)
+	// llama.cpp looks GELU up in a table of float16, which is coarser than the difference between its two forms.
+	if name, _ := g.setting("activation_function").Text(); name == "gelu" || name == "gelu_python" {
+		g.Findings = append(g.Findings, diag.Infof("approximate-gelu", "",
+			"llama.cpp computes GELU in its tanh form, which differs from this model's exact one by at most 0.0005."))
+	} else {
+		g.needActivation("activation_function", tanhGELUs...)
+	}
+	g.change(`\.(attn_qkv|attn_output|ffn_up|ffn_down)\.weight`, model.Transposed, "the blocks' weights",
+		"llama.cpp takes the blocks' weights as out × in, the other way round from transformers' GPT-2.", transposed)
 }

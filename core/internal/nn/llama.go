@@ -10,7 +10,7 @@ import (
 
 // Llama is the family that most others vary.
 var _ = register(&Family{
-	Name: "Llama", ModelType: "llama", prefix: "model.", buffers: rotaryBuffer, defaults: llamaDefaults,
+	Name: "Llama", ModelType: "llama", prefix: "model.", buffers: rotaryBuffer, defaults: llamaDefaults, gguf: llamaGGUF,
 	build: func(b *builder) body {
 		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) { return l.attention(false), l.mlp() })
 	},
@@ -23,6 +23,15 @@ var (
 	}
 	rotaryBuffer = regexp.MustCompile(`\brotary_emb\.inv_freq$`)
 )
+
+var llamaGGUF = llamaCpp{
+	architecture: "llama", modules: llamaModules, biases: regexp.MustCompile(`^(attn_(q|k|v|output)|ffn_(gate|up|down))$`),
+	describe: func(g *ggufBuilder) {
+		g.describeLlama(rope{}, true)
+		g.pairRows()
+		g.Traits.Is70B = g.layers == 80 && g.heads != g.keyHeads
+	},
+}
 
 type llama struct {
 	tokens    *matrix

@@ -54,12 +54,7 @@ func (s *Store) New(m *model.Model) (*Network, error) {
 			FamilyNames(), tree.Repr(m.Config.Node.Get("model_type"), 60))
 	}
 	b := newBuilder(s, m, family)
-	b.refuseUnless("quantization_config", !b.setting("quantization_config").IsSet())
-	b.refuseUnless("is_causal", !b.setting("is_causal").IsSet() || b.is("is_causal"))
-	b.network.body = family.build(b)
-	b.network.head = b.head()
-	b.refuseLeftovers()
-	if b.err != nil {
+	if b.build(); b.err != nil {
 		return nil, b.err
 	}
 	s.networks = append(s.networks, b.network)

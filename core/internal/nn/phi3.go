@@ -8,11 +8,26 @@ var _ = register(&Family{
 		"hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5,
 	}),
 	build: func(b *builder) body { return newLlama(b, phi3Layer) },
+	gguf: llamaCpp{
+		architecture: "phi3", biases: qkvBiases,
+		modules: llamaModulesWith(map[string]string{"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}),
+		describe: func(g *ggufBuilder) {
+			g.needSquareAttention()
+			g.describeLlama(phi3Rope, true)
+			// Older versions of llama.cpp need these two keys. A window of 0 is none.
+			g.set("attention.sliding_window", 0)
+			if g.ropeSettings(phi3Rope).kind() != "longrope" {
+				g.set("rope.scaling.original_context_length", g.Context)
+			}
+		},
+	},
 })
+
+var phi3Rope = rope{partial: true, longByAnyName: true}
 
 func phi3Layer(l llamaLayer) (selfAttention, feedForward) {
 	a := l.attentionAfter(l.slides(true), l.linear(l.name+"self_attn.qkv_proj", l.width, (l.heads+2*l.keyHeads)*l.headDim))
-	a.rotary = l.rotary(rope{partial: true, longByAnyName: true})
+	a.rotary = l.rotary(phi3Rope)
 	return a, gatedMLP{
 		gateUp:   []*linear{l.linear(l.name+"mlp.gate_up_proj", l.width, 2*l.inner)},
 		down:     l.linear(l.name+"mlp.down_proj", l.inner, l.width),

@@ -6,6 +6,11 @@ var _ = register(&Family{
 	build: func(b *builder) body {
 		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) { return l.attention(qwen2Slides(l)), l.mlp() })
 	},
+	gguf: llamaCpp{architecture: "qwen2", modules: llamaModules, biases: qkvBiases, describe: func(g *ggufBuilder) {
+		g.needSquareAttention()
+		g.describeLlama(rope{}, false)
+		g.Traits.Is70B = g.layers == 80
+	}},
 })
 
 var qwen2Defaults = llamaDefaults.with(settings{

@@ -8,4 +8,8 @@ var _ = register(&Family{
 			return l.withHeadNorms(l.attention(qwen2Slides(l))), l.mlp()
 		})
 	},
+	gguf: llamaCpp{
+		architecture: "qwen3", modules: llamaModules, biases: qkvBiases, ollamaTokenizer: "qwen2",
+		describe: func(g *ggufBuilder) { g.describeLlama(rope{}, false) },
+	},
 })

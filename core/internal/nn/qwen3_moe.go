@@ -2,10 +2,12 @@ package nn
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 
 	"depickle/core/internal/kernel"
+	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 )
@@ -19,6 +21,13 @@ var _ = register(&Family{
 		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1,
 	}),
 	build: func(b *builder) body { return newLlama(b, qwen3MoELayer) },
+	gguf: llamaCpp{
+		architecture: "qwen3moe", biases: qkvBiases, ollamaTokenizer: "qwen2", describe: describeQwen3MoE,
+		modules: llamaModulesWith(map[string]string{
+			"mlp.gate": "ffn_gate_inp", "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+			"mlp.experts.gate_proj": "ffn_gate_exps", "mlp.experts.up_proj": "ffn_up_exps", "mlp.experts.down_proj": "ffn_down_exps",
+		}),
+	},
 })
 
 func qwen3MoELayer(l llamaLayer) (selfAttention, feedForward) {
@@ -106,4 +115,73 @@ func (m *mixture) route(ratings kernel.Grid) [][]share {
 		}
 	}
 	return shares
+}
+
+// describeQwen3MoE gives llama.cpp one tensor for each projection of a layer, which holds all experts.
+func describeQwen3MoE(g *ggufBuilder) {
+	g.describeLlama(rope{}, false)
+	g.refuseUnless("norm_topk_prob", g.is("norm_topk_prob"))
+	g.refuseUnless("decoder_sparse_step", g.size("decoder_sparse_step") == 1)
+	for _, block := range g.llamaBlocks() {
+		_, sparse := block.mlp.(*mixture)
+		g.refuseUnless("mlp_only_layers", sparse)
+	}
+	count, inner := g.size("num_experts"), int64(g.size("moe_intermediate_size"))
+	g.set("expert_count", count)
+	g.set("expert_used_count", g.size("num_experts_per_tok"))
+	g.set("expert_feed_forward_length", int(inner))
+	g.Traits.Experts = count
+
+	var stacks []tensor.Named
+	for layer := 0; layer < g.layers && g.err == nil; layer++ {
+		name := func(projection string) string { return fmt.Sprintf("blk.%d.ffn_%s_exps.weight", layer, projection) }
+		if fused, found := g.takeParam(name("gate_up")); found {
+			g.add(name("gate"), fused.Then(expertRows{tensor.Rows{To: inner, Of: 2 * inner}}))
+			g.add(name("up"), fused.Then(expertRows{tensor.Rows{From: inner, To: 2 * inner, Of: 2 * inner}}))
+		}
+		for _, projection := range []string{"gate", "up", "down"} {
+			if _, stacked := g.places[name(projection)]; !stacked {
+				experts := make([]model.Param, count)
+				for i := range experts {
+					experts[i], _ = g.takeParam(fmt.Sprint(name(projection), ".", i))
+				}
+				g.add(name(projection), stack(experts))
+			}
+			stacks = append(stacks, tensor.Named{Name: name(projection), Tensor: g.Params[g.places[name(projection)]].Value()})
+		}
+	}
+	g.Changes = append(g.Changes, model.NewChange(model.Changed, "the experts", "A layer's experts are stacked, in one tensor for each projection.", stacks))
+}
+
+// stack joins matrices along a new first dimension. Joining checks itself.
+func stack(parts []model.Param) model.Param {
+	join := func(matrices []*tensor.Tensor) *tensor.Tensor {
+		slabs := make([]*tensor.Tensor, len(matrices))
+		for i, m := range matrices {
+			slabs[i] = m.Reinterpret(m.DType(), slices.Concat(tensor.Shape{1}, m.Shape()))
+		}
+		return tensor.Concat(0, slabs...)
+	}
+	stacked := derive("", parts, join, func(ctx context.Context, stored *tensor.Tensor, matrices []*tensor.Tensor) (bool, error) {
+		return stored.Equal(ctx, join(matrices))
+	})
+	if slices.ContainsFunc(parts, func(p model.Param) bool { return !p.IsCopy() }) {
+		return stacked
+	}
+	return model.Param{Source: stacked.Value()}
+}
+
+// expertRows keeps the same rows of each matrix of a stack.
+type expertRows struct{ rows tensor.Rows }
+
+func unstacked(t *tensor.Tensor) *tensor.Tensor {
+	return t.Reinterpret(t.DType(), tensor.Shape{t.Shape()[0] * t.Shape()[1], t.Shape()[2]})
+}
+
+func (e expertRows) Apply(source *tensor.Tensor) *tensor.Tensor {
+	return e.rows.Apply(unstacked(source)).Reinterpret(source.DType(), tensor.Shape{source.Shape()[0], e.rows.To - e.rows.From, source.Shape()[2]})
+}
+
+func (e expertRows) Check(ctx context.Context, result, source *tensor.Tensor) (bool, error) {
+	return e.rows.Check(ctx, unstacked(result), unstacked(source))
 }

@@ -131,22 +131,34 @@ func (s ropeSettings) rotary() *rotary {
 	for i := range r.frequencies {
 		r.frequencies[i] = math.Pow(s.theta(), -float64(i)/float64(len(r.frequencies)))
 	}
-	kind := tree.Of("default")
-	for _, name := range []string{"type", "rope_type"} {
-		if s.own.Get(name).IsSet() {
-			kind = s.own.Get(name)
-		}
-	}
-	name, _ := kind.Text()
-	if s.longByAnyName && (name == "su" || name == "yarn") {
-		name = "longrope"
-	}
-	if stretch := scalings[name]; stretch != nil {
+	if stretch := scalings[s.kind()]; stretch != nil {
 		stretch(s, r)
 	} else {
-		s.refuse("rope_type", kind)
+		s.refuse("rope_type", s.statedKind())
 	}
 	return r
+}
+
+func (s ropeSettings) statedKind() tree.Node {
+	for _, key := range []string{"rope_type", "type"} {
+		if s.own.Get(key).IsSet() {
+			return s.own.Get(key)
+		}
+	}
+	return tree.Of("default")
+}
+
+// kind is a key of scalings, if the config has a known one.
+func (s ropeSettings) kind() string {
+	name, _ := s.statedKind().Text()
+	if s.longByAnyName && (name == "su" || name == "yarn") {
+		return "longrope"
+	}
+	return name
+}
+
+func (s ropeSettings) yarnFactor() float64 {
+	return s.numberOr("factor", float64(s.network.Context)/s.trainedContext())
 }
 
 // slow divides frequency i by factor if share is 1 or more, keeps it if share is 0 or less, and blends the two between.
@@ -184,7 +196,7 @@ func scaleYaRN(s ropeSettings, r *rotary) {
 	if low == high {
 		high += 0.001
 	}
-	factor := s.numberOr("factor", float64(s.network.Context)/s.trainedContext())
+	factor := s.yarnFactor()
 	for i := range r.frequencies {
 		r.slow(i, factor, (float64(i)-low)/(high-low))
 	}

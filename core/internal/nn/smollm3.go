@@ -17,6 +17,7 @@ var _ = register(&Family{
 			return a, l.mlp()
 		})
 	},
+	gguf: llamaCpp{architecture: "smollm3", modules: llamaModules, biases: qkvBiases, describe: describeSmolLM3},
 })
 
 // smolLM3Rotates reads no_rope_layers, which despite its name has a 1 for each layer with a rotary.
@@ -28,4 +29,19 @@ func smolLM3Rotates(l llamaLayer) bool {
 	rotates, listed := layers.At(l.index).Int()
 	l.refuseUnless("no_rope_layers", listed)
 	return rotates != 0
+}
+
+// describeSmolLM3 refuses any other order of layers than llama.cpp's, in which every fourth has no rotary.
+func describeSmolLM3(g *ggufBuilder) {
+	key := "no_rope_layers"
+	if !g.setting(key).IsSet() {
+		key = "no_rope_layer_interval"
+	}
+	for i, block := range g.llamaBlocks() {
+		g.refuseUnless(key, (block.attention.rotary == nil) == (i%4 == 3))
+	}
+	if g.err == nil {
+		g.describeLlama(rope{}, false)
+		g.pairRows()
+	}
 }

@@ -18,8 +18,8 @@ type Loss struct {
 	Error, Signal float64 // the sums of the squared errors, and of the squared weights
 }
 
-// Add includes another tensor's loss.
-func (l *Loss) Add(other Loss) { l.Error, l.Signal = l.Error+other.Error, l.Signal+other.Signal }
+// Plus returns the loss of two parts together.
+func (l Loss) Plus(other Loss) Loss { return Loss{l.Error + other.Error, l.Signal + other.Signal} }
 
 // Relative returns the root mean square of the errors, as a share of that of the weights.
 func (l Loss) Relative() float64 {
@@ -119,14 +119,14 @@ func (c *checker) check(stored []byte, source []float32) error {
 			if float64(d.Miss) > math.Abs(float64(l.Step))*0.5001+math.Abs(float64(l.Offset))*0x1p-21 {
 				return &BlockError{c.blocks, "gives a weight another level than the nearest to its source"}
 			}
-			loss.Add(Loss{float64(d.Error), float64(d.Signal)})
+			loss = loss.Plus(Loss{float64(d.Error), float64(d.Signal)})
 			peak = max(peak, d.Peak)
 		}
 		allowed := c.bound*float64(peak) + 4*finestStep
 		if within := loss.Error <= allowed*allowed*float64(c.block); !within { // NaN is not within
 			return &BlockError{c.blocks, fmt.Sprintf("is off by %.3g, where %.3g is allowed", math.Sqrt(loss.Error/float64(c.block)), allowed)}
 		}
-		c.loss.Add(loss)
+		c.loss = c.loss.Plus(loss)
 		c.blocks++
 	}
 	return nil

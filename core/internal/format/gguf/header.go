@@ -51,6 +51,18 @@ type TensorInfo struct {
 // Size returns the bytes of the tensor's data.
 func (t TensorInfo) Size() int64 { return t.Type.Bytes(t.Shape.Elements()) }
 
+// Padding returns how many zeros follow the data.
+func (t TensorInfo) Padding() int64 { return aligned(t.Size()) - t.Size() }
+
+// In returns the tensor as a file stores it. A quantized one is bytes, with a row for each block.
+func (t TensorInfo) In(file io.ReaderAt) *tensor.Tensor {
+	l, storage := layouts[t.Type], tensor.FileStorage(file, t.Offset, t.Size())
+	if l.dtype == "" {
+		return tensor.View(tensor.U8, tensor.Shape{t.Size() / int64(l.bytes), int64(l.bytes)}, storage, 0, nil)
+	}
+	return tensor.View(l.dtype, t.Shape, storage, 0, nil)
+}
+
 func aligned(offset int64) int64 { return (offset + alignment - 1) / alignment * alignment }
 
 // Encode gives each tensor its offset. It returns the bytes before the first, and the size of the file.

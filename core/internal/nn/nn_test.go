@@ -57,7 +57,7 @@ func parse(text string) tree.Node {
 
 func loaded(tb testing.TB, m *model.Model) *Network {
 	tb.Helper()
-	n := must(new(Store).New(m, nil))
+	n := must(new(Store).New(m))
 	if err := n.store.Load(tb.Context()); err != nil {
 		tb.Fatal(err)
 	}
@@ -105,7 +105,7 @@ func TestLogitsAreThoseOfTransformers(t *testing.T) {
 			t.Fatal(err)
 		}
 		m := describe(t, c.Name, "")
-		for how, n := range map[string]*Network{"streamed": must(new(Store).New(m, nil)), "loaded": loaded(t, m)} {
+		for how, n := range map[string]*Network{"streamed": must(new(Store).New(m)), "loaded": loaded(t, m)} {
 			if diff := cmp.Diff(want.values, fullPass(t, n, c.Forward(t).IDs).Data, closely); diff != "" {
 				t.Errorf("%s, %s (-want +got):\n%.600s", c.Name, how, diff)
 			}
@@ -136,7 +136,7 @@ func TestFullContextGoesOnFromItsLaterHalf(t *testing.T) {
 func TestWrongSettingsRaiseTheLoss(t *testing.T) {
 	ids := fixture.Load(t, "forward/trained-llama").Forward(t).IDs
 	loss := func(m *model.Model) (loss float64) {
-		for _, logprob := range must(must(new(Store).New(m, nil)).Score(t.Context(), 32, Text{IDs: ids})) {
+		for _, logprob := range must(must(new(Store).New(m)).Score(t.Context(), 32, Text{IDs: ids})) {
 			loss -= float64(logprob) / float64(len(ids)-1)
 		}
 		return loss
@@ -206,7 +206,7 @@ func TestHeadThatOnlyStartsLikeTheEmbeddingIsLoadedApart(t *testing.T) {
 		if shared := &n.head.weight.held.Data[0] == &n.embeddings[0].held.Data[0]; shared == differs {
 			t.Errorf("the head differs: %v, and shares the embedding's memory: %v", differs, shared)
 		}
-		if !slices.Equal(fullPass(t, n, ids).Data, fullPass(t, must(new(Store).New(m, nil)), ids).Data) {
+		if !slices.Equal(fullPass(t, n, ids).Data, fullPass(t, must(new(Store).New(m)), ids).Data) {
 			t.Errorf("the head differs: %v, and loading changes the logits", differs)
 		}
 	}
@@ -254,7 +254,7 @@ const manyBlocks = `{"model_type": "llama", "vocab_size": 5003, "hidden_size": 1
 func TestScoringByBlocksGivesTheSoftmaxOfAllLogits(t *testing.T) {
 	m, read := made(manyBlocks, tensor.BF16)
 	ids := []int{0, 5002, 1024, 1023, 77, 4096, 2500, 9, 3000, 1, 5000}
-	streamed := must(new(Store).New(m, nil))
+	streamed := must(new(Store).New(m))
 	got := must(streamed.Score(t.Context(), 16, Text{IDs: ids}))
 	if work := streamed.ScoringWork(16, Text{IDs: ids}); read.Load() < work || read.Load() > work+work/100 {
 		t.Errorf("read %d bytes for work of %d", read.Load(), work)
@@ -279,7 +279,7 @@ func TestErrorInReadingNamesTheTensor(t *testing.T) {
 	weight.Source = tensor.New(tensor.F32, weight.Source.Shape(), func(context.Context) (io.ReadCloser, error) {
 		return io.NopCloser(strings.NewReader(strings.Repeat("\x00", 200_000))), nil
 	})
-	n := must(new(Store).New(m, nil))
+	n := must(new(Store).New(m))
 	_, scoring := n.Score(t.Context(), 16, Text{IDs: []int{1, 2, 3}})
 	for _, err := range []error{scoring, n.store.Load(t.Context())} {
 		if !errors.Is(err, io.ErrUnexpectedEOF) || !strings.Contains(err.Error(), weight.Name) {
@@ -294,7 +294,7 @@ func TestDefaultWindowKeepsAnyModelUnderItsMemory(t *testing.T) {
 		`"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128`: 256, // Llama 3.1 405B
 	} {
 		m, _ := made(`{"model_type": "llama", "num_key_value_heads": 8, `+config+`}`, tensor.BF16)
-		if n := must(new(Store).New(m, nil)); n.Window() != want || n.ActivationBytes(want) > mostActivationBytes {
+		if n := must(new(Store).New(m)); n.Window() != want || n.ActivationBytes(want) > mostActivationBytes {
 			t.Errorf("%s: a window of %d takes %d bytes", config, n.Window(), n.ActivationBytes(n.Window()))
 		}
 	}

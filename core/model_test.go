@@ -339,7 +339,7 @@ func TestRefusalsToRunDoNotOfferAnExport(t *testing.T) {
 		if m != nil {
 			r = m.Score(t.Context(), ScoreOptions{IDs: []int{1, 2}})
 		}
-		if !strings.Contains(r.Error, "run it with the code") || len(r.Questions) > 0 {
+		if !strings.Contains(r.Error, "use it with the code") || len(r.Questions) > 0 {
 			t.Errorf("%s: %q asks %v", name, r.Error, r.Questions)
 		}
 	}

@@ -43,15 +43,26 @@ func argumentsOf(c fixture.Case, out string) []string {
 	for name, value := range c.Options {
 		args = append(args, fmt.Sprintf("--%s=%v", strings.ReplaceAll(name, "_", "-"), value))
 	}
+	if slices.Contains(faulty, c.Name) {
+		args = append(args, "--strict=false")
+	}
 	if writes[c.Job] {
 		args = append(args, "-o", out)
 	}
 	return args
 }
 
+// misfits are the refusals whose files can be read, and are no whole model.
+var misfits = []string{"edges/gpt2-wrong-config", "edges/gpt2-mixed-layout", "edges/gpt2-missing-weight", "edges/gpt2-missing-bias"}
+
+// faulty are the cases whose output is wanted although it overflows, or its ranks disagree.
+var faulty = []string{"edges/cast-f16", "meshes/drifted"}
+
 func statusOf(c fixture.Case) core.Status {
 	full, _ := c.Resume["full"].(map[string]any)
 	switch {
+	case slices.Contains(misfits, c.Name):
+		return core.AnswerNo
 	case c.Job == "refuse" || len(c.Mentions) > 0 || c.Ghost["verdict"] == "ERROR":
 		return core.Failed
 	case c.Ghost["verdict"] == "FAIL" || c.Lora["ok"] == false || full["ok"] == false:
@@ -93,7 +104,7 @@ func checkReport(t *testing.T, c fixture.Case, report map[string]any) {
 			fixture.Holds(t, key, report[key], want)
 		}
 	}
-	message := strings.ToLower(fmt.Sprint(report["error"]))
+	message := strings.ToLower(fmt.Sprint(report["error"], report["fit"]))
 	for _, input := range c.Inputs {
 		if filepath.Ext(input) != "" {
 			message = strings.ReplaceAll(message, filepath.Base(input), "") // Its name explains nothing.

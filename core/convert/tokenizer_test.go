@@ -84,7 +84,7 @@ func (p published) encodes(name string) {
 		p.t.Fatal(err)
 	}
 	for text, want := range texts {
-		if got, err := written.Prompt(t.Context(), text); !slices.Equal(got, want) || written.Decode(got) != text {
+		if got, err := written.Prompt(p.t.Context(), text); !slices.Equal(got, want) || written.Decode(got) != text {
 			p.t.Errorf("%q gives %v (%v), want %v", text, got, err, want)
 		}
 	}

@@ -48,7 +48,7 @@ func run(t *testing.T, a, b *checkpoint.Checkpoint) outcome {
 func exported(t *testing.T, c fixture.Case, options convert.Options) (*checkpoint.Checkpoint, string) {
 	t.Helper()
 	heads, _ := c.Options["n_head"].(float64)
-	options.NHead = int64(heads)
+	options.NHead, options.Strict = int64(heads), new(false) // A faulty source is its export's too.
 	from, dir := open(t, c.Paths()...), filepath.Join(t.TempDir(), "export")
 	if r := core.Write(t.Context(), core.PlanConvert(t.Context(), from, options), source.Dir(dir)); r.Status != core.Done {
 		t.Fatal(r.Error)

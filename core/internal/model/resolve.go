@@ -35,7 +35,7 @@ func (m *Model) Resolve(ctx context.Context, o option.Options) (*Model, error) {
 	if inner := m.inside(); inner != nil {
 		// Without a config to load it with, the prefix may be what the user's own module needs.
 		resolved, err := inner.resolve(ctx, o)
-		if err != nil || resolved.Unresolved == nil || o.To != "" || m.Config.Exists() {
+		if err != nil || resolved.Converted || m.Config.ModelType() != "" || o.To != "" && resolved.Unresolved != nil {
 			return resolved, err
 		}
 	}

@@ -123,10 +123,11 @@ func (c *Container) findText(key string) int {
 	return -1
 }
 
-// searchable leaves out huge strings, which a small file could have hashed a million times.
+// searchable leaves out huge strings, which a small file could have hashed a million times,
+// and objects, which no lookup asks for.
 func searchable(key Node) bool {
 	text, _ := key.Text()
-	return key.Exists() && len(text) <= 4096
+	return key.Exists() && len(text) <= 4096 && key.Kind() != Object
 }
 
 func (c *Container) get(name string) Node {

@@ -64,7 +64,7 @@ func (w *walker) visit(n Node, from Leaf) error {
 			return TooLarge("it has more than %s paths", human.Int(maxSteps))
 		}
 		child := Unwrap(item.Value)
-		if item.Value.Kind() != Tensor && (child == nil || child.empty() || w.above[child] || w.barren[child]) {
+		if item.Value.Kind() != Tensor && (child == nil || child.IsEmpty() || w.above[child] || w.barren[child]) {
 			continue
 		}
 		leaf := from
@@ -104,7 +104,8 @@ func (w *walker) enter(n Node, leaf Leaf) error {
 	return nil
 }
 
-func (c *Container) empty() bool { return len(c.Items) == 0 && len(c.Args) == 0 && !c.State.IsSet() }
+// IsEmpty reports whether the container has no children.
+func (c *Container) IsEmpty() bool { return len(c.Items) == 0 && len(c.Args) == 0 && !c.State.IsSet() }
 
 // TooLarge returns the refusal for a file that is past one of the limits.
 func TooLarge(format string, args ...any) error {

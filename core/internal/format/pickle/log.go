@@ -144,7 +144,7 @@ func (l *Log) locate(root tree.Node) {
 			use.Path, use.Discarded = joinPath(path), false
 			delete(l.waiting, n)
 		}
-		if c == nil || seen[c] || depth > tree.MaxDepth {
+		if c == nil || c.IsEmpty() || seen[c] || depth > tree.MaxDepth {
 			return
 		}
 		seen[c] = true

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -8,8 +9,10 @@ import (
 	"depickle/core/internal/assemble"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 // Candidates lists the paths of the subtrees that look like a model's weights,
@@ -142,4 +145,43 @@ func (c *Checkpoint) Branches() []string {
 	}
 	paths := slices.Concat(levels[:]...)
 	return slices.SortedFunc(slices.Values(paths[:min(len(paths), most)]), pathOrder())
+}
+
+// noteChoice warns when the weights that were taken by default may not be those that the user wants.
+func (c *Checkpoint) noteChoice(w *Weights) {
+	others := slices.DeleteFunc(c.Candidates(), func(other string) bool { return other == w.Path })
+	if len(others) == 0 {
+		return
+	}
+	mixedIn := c.optimizerTensorsIn(w)
+	if mixedIn > 0 {
+		fix := "To leave it out, select the weights alone (--select), such as " + human.List(others, 8) + "."
+		if len(others) == 1 {
+			fix = fmt.Sprintf("To leave it out, take %[1]q alone (--select %[1]s).", human.Clip(others[0], 200))
+		}
+		w.Findings = append(w.Findings, diag.Diagnostic{
+			Severity: diag.Warning, Code: "optimizer-among-weights", Fix: fix, Question: diag.Ask(option.Select, others...),
+			Message: fmt.Sprintf("No key marks the weights, so everything is taken, and optimizer state makes up %s of the %s.",
+				human.Int(mixedIn), human.Count(len(w.Tensors), "tensor")),
+		})
+	}
+	w.Findings = append(w.Findings, diag.Diagnostic{
+		Severity: diag.Warning, Code: "several-candidates", Path: w.Path,
+		Message: fmt.Sprintf("There are several candidates for the weights. Taken: %s. Also there: %s.",
+			describePath(w.Path), human.List(others, 8)),
+		Fix:      "Select another if you want that one alone.",
+		Question: diag.Ask(option.Select, others...),
+	})
+}
+
+func (c *Checkpoint) optimizerTensorsIn(w *Weights) (count int) {
+	if w.Path != "" {
+		return 0
+	}
+	for _, leaf := range c.lead().Leaves {
+		if assemble.RoleOf(leaf) == RoleOptimizer {
+			count++
+		}
+	}
+	return count
 }

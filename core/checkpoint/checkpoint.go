@@ -5,18 +5,22 @@
 package checkpoint
 
 import (
+	"fmt"
 	"path"
 	"slices"
+	"strings"
 	"sync"
 
 	"depickle/core/internal/assemble"
 	"depickle/core/internal/format/pickle"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 // A Node is one value in a checkpoint: a number, text, a container, an inert
@@ -197,4 +201,73 @@ func (c *Checkpoint) AllFiles() (files []source.File) {
 		files = append(files, p.Files...)
 	}
 	return append(files, c.Files...)
+}
+
+// Config returns config.json, which is absent if there is none or it cannot be read.
+func (c *Checkpoint) Config() (hf.Config, error) {
+	file, err := c.JSON(hf.ConfigName)
+	return hf.NewConfig(file), err
+}
+
+// A Role is what a tensor is for, judged by where it lies.
+type Role = assemble.Role
+
+// The roles.
+const (
+	RoleWeights   = assemble.Weights
+	RoleOptimizer = assemble.Optimizer
+	RoleOther     = assemble.Other
+)
+
+// Roles returns the role of each of [Checkpoint.Tensors].
+func (c *Checkpoint) Roles() []Role {
+	var roles []Role
+	for _, p := range c.Parts {
+		roles = slices.Grow(roles, len(p.Leaves))
+		wrappers, holdsWeights, fallback := p.WrapperKeys(), p == c.Main || p.HoldsWeights(), assemble.RoleOfName(p.Name)
+		if c.Main != nil && p != c.Main {
+			wrappers, holdsWeights = nil, false
+		}
+		for _, leaf := range p.Leaves {
+			role := assemble.RoleOf(leaf)
+			switch {
+			case len(wrappers) > 0 && strings.HasPrefix(leaf.Name, wrappers[0]+".") && !leaf.Unsaved && !leaf.Optimizer:
+				role = RoleWeights
+			case role == RoleWeights && !holdsWeights && fallback == RoleOptimizer:
+				role = RoleOptimizer
+			case role == RoleWeights && (!holdsWeights || len(wrappers) > 0 || leaf.Unsaved):
+				role = RoleOther
+			}
+			roles = append(roles, role)
+		}
+	}
+	return roles
+}
+
+// explainCut gives the weights of a file that is cut short an error that says how many of them survive.
+func (c *Checkpoint) explainCut() {
+	if c.Main == nil || !assemble.IsCut(c.Main.Err) {
+		return
+	}
+	var weights int
+	var lost []string
+	for i, role := range c.Roles()[:len(c.Main.Leaves)] {
+		if leaf := c.Main.Leaves[i]; role == RoleWeights {
+			weights++
+			if assemble.IsLost(leaf.Tensor) {
+				lost = append(lost, leaf.Name)
+			}
+		}
+	}
+	if len(lost) == weights {
+		return
+	}
+	survivors, fix := fmt.Sprintf("All its weights survive (%s)", human.Count(weights, "tensor")), "Export them (--salvage)."
+	if len(lost) > 0 {
+		survivors = fmt.Sprintf("Only %s of its %s weight tensors survive. Lost: %s",
+			human.Int(weights-len(lost)), human.Int(weights), human.List(lost, 3))
+		fix = "If it is a download, get the file again. If the save was cut short, export what survives (--salvage)."
+	}
+	err := diag.Errorf("truncated", fix, "the file is truncated: it ends before its data does. %s", survivors)
+	c.Main.RestateCut(diag.Asking(err, diag.Ask(option.Salvage)))
 }

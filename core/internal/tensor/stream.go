@@ -9,6 +9,7 @@ import (
 	"io"
 	"runtime"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -145,4 +146,116 @@ func (t *Tensor) readInto(ctx context.Context, p []byte) error {
 		}
 	}
 	return nil
+}
+
+// A blockReader turns a function that produces whole blocks of elements into a
+// reader. Blocks go straight into the caller's buffer whenever they fit.
+type blockReader struct {
+	dtype DType
+	total int64 // elements
+	unit  int64 // a block is a multiple of this many elements, except the last
+	most  int64 // and at most this many
+	fill  func(dst []byte, first int64) error
+	close func() error
+
+	next    int64
+	pending []byte
+}
+
+func (r *blockReader) Read(p []byte) (int, error) {
+	if len(r.pending) == 0 {
+		if r.next == r.total {
+			return 0, io.EOF
+		}
+		fits := int64(len(p)) * 8 / r.dtype.Bits()
+		count := min(max(min(fits, r.most)/r.unit, 1)*r.unit, r.total-r.next)
+		size, block := r.dtype.Bytes(count), p
+		if count > fits {
+			block = make([]byte, size)
+		}
+		if err := r.fill(block[:size], r.next); err != nil {
+			return 0, err
+		}
+		if r.next += count; count <= fits {
+			return int(size), nil
+		}
+		r.pending = block
+	}
+	n := copy(p, r.pending)
+	r.pending = r.pending[n:]
+	return n, nil
+}
+
+func (r *blockReader) Close() error {
+	release := r.close
+	if r.close = nil; release == nil {
+		return nil
+	}
+	return release()
+}
+
+// chunkElements returns how many elements make one step of a stream: a multiple
+// of unit that fits a chunk in each of the dtypes, or else one unit.
+func chunkElements(unit int64, dtypes ...DType) int64 {
+	bits := int64(8)
+	for _, dtype := range dtypes {
+		bits = max(bits, dtype.Bits())
+	}
+	return max(kernel.Chunk*8/bits/unit, 1) * unit
+}
+
+// A job's progress goes from the streaming loop to whoever
+// started the job, through the context.
+
+// An Progress says how many bytes of the current stage are done.
+type Progress struct {
+	Stage       string // "Writing", "Verifying", ...
+	Done, Total int64
+}
+
+type progressKey struct{}
+
+type meter struct {
+	sync.Mutex
+	Progress
+	listen func(Progress)
+}
+
+// WithProgress returns a context whose jobs report to listen, one call at a time and
+// once per chunk, so listen has to be quick.
+func WithProgress(ctx context.Context, listen func(Progress)) context.Context {
+	return context.WithValue(ctx, progressKey{}, &meter{listen: listen})
+}
+
+// WithoutProgress returns a context for side reads that the stage's total does not count.
+func WithoutProgress(ctx context.Context) context.Context {
+	return context.WithValue(ctx, progressKey{}, nil)
+}
+
+// StartStage begins a stage of total bytes.
+func StartStage(ctx context.Context, stage string, total int64) {
+	reportProgress(ctx, func(u *Progress) { *u = Progress{Stage: stage, Total: total} })
+}
+
+// AddProgress counts n more bytes as done.
+func AddProgress(ctx context.Context, n int64) {
+	reportProgress(ctx, func(u *Progress) { u.Done = min(u.Done+n, u.Total) })
+}
+
+func reportProgress(ctx context.Context, change func(*Progress)) {
+	m, ok := ctx.Value(progressKey{}).(*meter)
+	if !ok {
+		return
+	}
+	m.Lock()
+	defer m.Unlock()
+	change(&m.Progress)
+	m.listen(m.Progress)
+}
+
+// AsStage returns a context whose stages are all reported under one name.
+func AsStage(ctx context.Context, stage string) context.Context {
+	return WithProgress(ctx, func(inner Progress) {
+		reportProgress(ctx, func(u *Progress) { *u = Progress{Stage: stage, Done: inner.Done, Total: inner.Total} })
+	})
 }

@@ -8,8 +8,10 @@ package tensor
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"io"
 
+	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
@@ -105,4 +107,181 @@ func (t *Tensor) Reinterpret(dtype DType, shape Shape) *Tensor {
 		other.err = diag.Errorf("bad-shape", fixDamaged, "%s %s cannot be read as %s %s", t.dtype, t.shape, dtype, shape)
 	}
 	return other
+}
+
+// Proofs is a set of the ways of deriving a tensor that have a check of their own.
+type Proofs uint
+
+// The ways, in the order in which a report lists them.
+const (
+	Joined Proofs = 1 << iota
+	Sliced
+	Permuted
+	Transposed
+	Rounded
+)
+
+// Proofs returns the checks that every reading of the tensor runs.
+func (t *Tensor) Proofs() Proofs { return t.proofs }
+
+// Unchecked returns a tensor of the same bytes that is cheaper to read: it confirms no join and no rounding, and
+// reads no more of a storage than it needs. It is for a sample, or for a writer that then compares its output with t.
+func (t *Tensor) Unchecked() *Tensor {
+	switch {
+	case t.err != nil:
+	case t.unchecked != nil:
+		return t.unchecked()
+	case t.view != nil && t.view.contiguous() && t.Size() < t.view.storage.Size():
+		part, v := *t, *t.view
+		v.unchecked, part.view = true, &v
+		return &part
+	}
+	return t
+}
+
+// madeFrom notes that t is what derive makes of source, and returns t.
+func (t *Tensor) madeFrom(source *Tensor, derive func(*Tensor) *Tensor) *Tensor {
+	t.proofs |= source.proofs
+	t.unchecked = func() *Tensor { return derive(source.Unchecked()) }
+	return t
+}
+
+// Span returns count elements from the first on, as a vector. Only a tensor that
+// lies in its storage in row-major order can be cut so; any other's span is unreadable.
+func (t *Tensor) Span(first, count int64) *Tensor {
+	shape := Shape{count}
+	switch {
+	case t.err != nil:
+		return Unreadable(t.dtype, shape, t.err)
+	case count == 0:
+		return Zeros(t.dtype, shape)
+	case t.view == nil || !t.view.contiguous() || first < 0 || count > t.Elements()-first:
+		return Unreadable(t.dtype, shape, diag.Errorf("bad-layout", fixDamaged, "a piece of it is not stored in one stretch"))
+	}
+	return View(t.dtype, shape, t.view.storage, t.view.offset/t.view.width+first, nil)
+}
+
+// A Storage is a run of bytes that tensors are views of. It is safe for
+// concurrent use, and comparable: equal storages are the same bytes.
+type Storage interface {
+	Size() int64
+	// Fill reads exactly len(p) bytes at offset.
+	Fill(ctx context.Context, p []byte, offset int64) error
+	// Check returns an error if the container shows the bytes to be damaged.
+	Check(ctx context.Context) error
+	// Checksum returns the CRC-32 that the container records, or 0.
+	Checksum() uint32
+}
+
+// FileStorage returns the size bytes at offset in a file, which has no checksum.
+func FileStorage(file io.ReaderAt, offset, size int64) Storage {
+	return &fileStorage{file: file, offset: offset, size: size}
+}
+
+type fileStorage struct {
+	file         io.ReaderAt
+	offset, size int64
+}
+
+func (s *fileStorage) Size() int64                 { return s.size }
+func (s *fileStorage) Check(context.Context) error { return nil }
+func (s *fileStorage) Checksum() uint32            { return 0 }
+
+func (s *fileStorage) Fill(_ context.Context, p []byte, offset int64) error {
+	return source.File{ReaderAt: s.file}.Fill(p, s.offset+offset)
+}
+
+// Identity returns a comparable value that is equal for tied tensors: those
+// that are the same view of the same storage.
+func (t *Tensor) Identity() any {
+	if t.view == nil || t.Size() == 0 {
+		return t
+	}
+	layout := append(make([]byte, 0, 64), t.dtype...)
+	for _, numbers := range [][]int64{{t.view.offset, int64(len(t.shape))}, t.shape, t.view.strides} {
+		for _, n := range numbers {
+			layout = binary.AppendVarint(append(layout, 0), n)
+		}
+	}
+	return struct {
+		storage Storage
+		layout  string
+	}{t.view.storage, string(layout)}
+}
+
+// Checksum returns the CRC-32 of the tensor's bytes if its container records
+// it, and otherwise 0. It reads nothing.
+func (t *Tensor) Checksum() uint32 {
+	if t.view == nil || !t.Fills(t.view.storage) {
+		return 0
+	}
+	return t.view.storage.Checksum()
+}
+
+// Fills reports whether the tensor is the whole of this storage, in order.
+func (t *Tensor) Fills(storage Storage) bool {
+	return t.view != nil && t.view.storage == storage && t.view.contiguous() && t.Size() == storage.Size()
+}
+
+// replay is a storage over a tensor that can only be read front to back. Going
+// back costs a fresh start. It serves one reader.
+type replay struct {
+	tensor   *Tensor
+	reader   io.ReadCloser
+	position int64
+}
+
+func (r *replay) Size() int64      { return r.tensor.Size() }
+func (r *replay) Checksum() uint32 { return 0 }
+
+// Check reads to the end, which is where the tensor checks its own storages.
+func (r *replay) Check(ctx context.Context) error { return r.Fill(ctx, nil, r.Size()) }
+
+func (r *replay) Fill(ctx context.Context, p []byte, offset int64) (err error) {
+	if r.reader == nil || offset < r.position {
+		_ = r.Close()
+		if r.reader, err = r.tensor.Open(ctx); err != nil {
+			return err
+		}
+	}
+	if _, err := io.CopyN(io.Discard, r.reader, offset-r.position); err != nil {
+		return err
+	}
+	r.position = offset + int64(len(p))
+	_, err = io.ReadFull(r.reader, p)
+	return err
+}
+
+func (r *replay) Close() error {
+	reader := r.reader
+	if r.reader, r.position = nil, 0; reader == nil {
+		return nil
+	}
+	return reader.Close()
+}
+
+// Originals returns for each tensor the index of the first that it is tied to, which may be its own.
+func Originals(tensors []Named) []int {
+	originals := make([]int, len(tensors))
+	// Most tensors have a storage to themselves, and that is cheaper to look up than an identity.
+	owners := make(map[Storage]int, len(tensors))
+	sharers := map[any]int{}
+	for i, t := range tensors {
+		originals[i] = i
+		if t.view != nil {
+			owner, isShared := owners[t.view.storage]
+			if !isShared {
+				owners[t.view.storage] = i
+				continue
+			}
+			sharers[tensors[owner].Identity()] = owner
+		}
+		identity := t.Identity()
+		if first, isTied := sharers[identity]; isTied {
+			originals[i] = first
+		} else {
+			sharers[identity] = i
+		}
+	}
+	return originals
 }

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"slices"
 
+	"depickle/core/internal/kernel"
 	"depickle/internal/diag"
 )
 
@@ -100,4 +102,147 @@ func misfit(t *Tensor, format string, args ...any) *Tensor {
 	problem := diag.Errorf("bad-shape", "Check that this is the model you meant, and its settings.",
 		"a %s tensor of shape %s cannot be %s", t.DType(), t.Shape(), fmt.Sprintf(format, args...))
 	return Unreadable(t.DType(), t.Shape(), cmp.Or[error](t.Err(), problem))
+}
+
+// Rows keeps rows From up to To of each group of Of rows. With Of 0 the whole tensor is one group.
+// Reading the result reads all of the source, and so checks its checksum.
+type Rows struct{ From, To, Of int64 }
+
+// Apply implements [Transform].
+func (r Rows) Apply(source *Tensor) *Tensor {
+	rows, rowSize := measure(source)
+	group := cmp.Or(r.Of, rows)
+	if rowSize == 0 || r.From < 0 || r.From >= r.To || r.To > group || rows%group != 0 {
+		return misfit(source, "cut into rows %d to %d of every %d", r.From, r.To, group)
+	}
+	shape := slices.Concat(Shape{rows / group * (r.To - r.From)}, source.Shape()[1:])
+	return New(source.DType(), shape, func(ctx context.Context) (io.ReadCloser, error) {
+		reader, err := source.Open(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return &rowReader{
+			ReadCloser: reader, ctx: ctx, groups: rows / group,
+			before: r.From * rowSize, kept: (r.To - r.From) * rowSize, after: (group - r.To) * rowSize,
+		}, nil
+	}).madeFrom(source, r.Apply)
+}
+
+// measure returns a row size of 0 for a tensor that has no rows to move.
+func measure(t *Tensor) (rows, rowSize int64) {
+	if t.Err() != nil || len(t.Shape()) == 0 || t.Size() == 0 || t.DType().Bits()%8 != 0 {
+		return 0, 0
+	}
+	return t.Shape()[0], t.Size() / t.Shape()[0]
+}
+
+type rowReader struct {
+	io.ReadCloser
+	ctx                 context.Context
+	before, kept, after int64 // bytes of each group
+	groups, left        int64 // not yet begun; what is left to give of this one
+}
+
+func (r *rowReader) Read(p []byte) (int, error) {
+	if r.left == 0 {
+		if r.groups == 0 {
+			return 0, io.EOF
+		}
+		if err := r.skip(r.before); err != nil {
+			return 0, err
+		}
+		r.groups, r.left = r.groups-1, r.kept
+	}
+	n, err := io.ReadFull(r.ReadCloser, p[:min(int64(len(p)), r.left)])
+	r.left -= int64(n)
+	if err == nil && r.left == 0 {
+		err = r.skip(r.after)
+	}
+	if err != nil {
+		return 0, err // Without the last bytes, a caller cannot overlook a bad checksum.
+	}
+	return n, nil
+}
+
+func (r *rowReader) skip(size int64) error {
+	discard := kernel.GetBuffer(min(size, kernel.Chunk))
+	defer kernel.PutBuffer(discard)
+	for ; size > 0; size -= kernel.Chunk {
+		if _, err := io.ReadFull(r.ReadCloser, discard[:min(size, kernel.Chunk)]); err != nil {
+			return err
+		}
+		if err := r.ctx.Err(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Unpair puts the even rows of each group of Rows before its odd ones. For the rows of one attention
+// head, that turns rotary pairs of neighbours into pairs that lie half a head apart.
+type Unpair struct{ Rows int64 }
+
+// Pair undoes [Unpair].
+type Pair struct{ Rows int64 }
+
+// Apply implements [Transform].
+func (u Unpair) Apply(source *Tensor) *Tensor {
+	return reorder(source, u.Rows, func(row int64) int64 { return 2*row%u.Rows + 2*row/u.Rows })
+}
+
+// Apply implements [Transform].
+func (p Pair) Apply(source *Tensor) *Tensor {
+	return reorder(source, p.Rows, func(row int64) int64 {
+		if row%2 == 0 {
+			return row / 2
+		}
+		return (p.Rows + row) / 2
+	})
+}
+
+// maxGroup bounds the one group that is held in memory. A head of Llama 3.1 405B in float32 has 8 MiB.
+const maxGroup = 32 << 20
+
+// reorder fills each row of a group from the row that from names.
+func reorder(source *Tensor, group int64, from func(row int64) int64) *Tensor {
+	rows, rowSize := measure(source)
+	if rowSize == 0 || group <= 0 || group%2 != 0 || rows%group != 0 || group*rowSize > maxGroup {
+		return misfit(source, "reordered in heads of %d rows", group)
+	}
+	return New(source.DType(), source.Shape(), func(ctx context.Context) (io.ReadCloser, error) {
+		reader, err := source.Open(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return &reorderReader{source: reader, from: from, rows: group, rowSize: rowSize, group: kernel.GetBuffer(group * rowSize)}, nil
+	}).madeFrom(source, func(other *Tensor) *Tensor { return reorder(other, group, from) })
+}
+
+type reorderReader struct {
+	source        io.ReadCloser
+	from          func(row int64) int64
+	rows, rowSize int64
+	group         []byte
+	next          int64 // the row of the group that is given next
+	pending       []byte
+}
+
+func (r *reorderReader) Read(p []byte) (int, error) {
+	if len(r.pending) == 0 {
+		if r.next == 0 {
+			if _, err := io.ReadFull(r.source, r.group); err != nil {
+				return 0, err
+			}
+		}
+		r.pending, r.next = r.group[r.from(r.next)*r.rowSize:][:r.rowSize], (r.next+1)%r.rows
+	}
+	n := copy(p, r.pending)
+	r.pending = r.pending[n:]
+	return n, nil
+}
+
+func (r *reorderReader) Close() error {
+	kernel.PutBuffer(r.group)
+	r.group, r.pending = nil, nil
+	return r.source.Close()
 }

@@ -1,12 +1,16 @@
 package torch
 
 import (
+	"context"
+	"regexp"
+	"slices"
 	"strings"
 
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
+	"depickle/internal/human"
 )
 
 // A dialect turns the calls that torch and NumPy pickle into tensors.
@@ -140,4 +144,139 @@ func subclass(inner tree.Node, class string, state tree.Node) tree.Node {
 	return withAttributes(tree.Of(refused(pickle.Arg(args, 1), pickle.Arg(args, 2), "tensor-subclass",
 		"Turn it into an ordinary tensor in PyTorch (dequantize it, say) and save again.",
 		"it is a "+class+", a tensor subclass whose values only its own code can compute")), class, state)
+}
+
+const transientBuffers = "_non_persistent_buffers_set"
+
+// registries are the attributes that state_dict() goes through.
+var registries = []string{"_parameters", "_buffers", "_modules"}
+
+// nameOf clips, because a small file can name one huge string a million times.
+func nameOf(key tree.Node) string {
+	name, _ := key.Text()
+	return human.Clip(name, maxName)
+}
+
+// flattenModule lays an nn.Module out as Python shows it, so that the path of a
+// parameter is its name in state_dict().
+func flattenModule(module *tree.Container) (copied int) {
+	state := module.State
+	transient := map[string]bool{}
+	for _, name := range state.Get(transientBuffers).Children() {
+		transient[nameOf(name)] = true
+	}
+	module.State, module.Payload = tree.Node{}, tree.Module{}
+	for key, value := range state.Children() {
+		// Every module has a dozen empty tables of hooks.
+		name := nameOf(key)
+		noise := strings.HasPrefix(name, "_") && (!value.IsSet() || value.Kind() == tree.Dict && value.Len() == 0)
+		if !noise && name != transientBuffers && !slices.Contains(registries, name) {
+			module.PutItem(tree.Item{Key: key, Value: value, Unsaved: true})
+		}
+	}
+	for _, registry := range registries {
+		for key, value := range state.Get(registry).Children() {
+			module.PutItem(tree.Item{Key: key, Value: value, Unsaved: registry == "_buffers" && transient[nameOf(key)]})
+		}
+	}
+	return len(module.Items) + state.Get(transientBuffers).Len()
+}
+
+// compiled rebuilds torch.compile's wrapper, which is pickled as a call of its
+// constructor. Older versions pickle it like any module, without an argument.
+func compiled(class string, inner tree.Node) tree.Node {
+	if !inner.Exists() {
+		return tree.Node{}
+	}
+	wrapper := &tree.Container{Kind: tree.Object, Class: class, Payload: tree.Module{}}
+	wrapper.Put("_orig_mod", inner)
+	return tree.Of(wrapper)
+}
+
+// flattenScripted is flattenModule for a TorchScript module, whose attributes are
+// all alike in the pickle: saved names those that its code declares as weights.
+func flattenScripted(module *tree.Container, saved map[string]bool) (copied int) {
+	state := module.State
+	if state.Kind() != tree.Dict {
+		return 0
+	}
+	module.State, module.Payload = tree.Node{}, tree.Module{}
+	for key, value := range state.Children() {
+		module.PutItem(tree.Item{Key: key, Value: value, Unsaved: !saved[nameOf(key)] && !tree.IsModule(value)})
+	}
+	return len(module.Items)
+}
+
+// flattenOmegaConf turns Hydra's configs into the dicts and lists that they stand
+// for. As pickled, every value is an object of its own, buried among metadata.
+func flattenOmegaConf(config *tree.Container) (copied int) {
+	content := config.State.Get("_content")
+	if content.Kind() != tree.Dict && content.Kind() != tree.List {
+		return 0
+	}
+	*config = tree.Container{Kind: content.Kind(), Class: config.Class}
+	for _, item := range tree.Unwrap(content).Items {
+		if value := item.Value.Get("_val"); value.Exists() && item.Value.Kind() == tree.Object {
+			item.Value = value
+		}
+		config.PutItem(item)
+	}
+	return len(config.Items)
+}
+
+// readScript reads a TorchScript archive. Its code is only searched for the names of weights.
+func readScript(ctx context.Context, a *archive, d *dialect, log *pickle.Log) (result File, err error) {
+	result.Format = "TorchScript"
+	if d.scripted, err = scriptedClasses(ctx, a); err != nil {
+		return result, err
+	}
+	constants, err := a.load(ctx, "constants", d, log)
+	if err != nil {
+		return result, err
+	}
+	if result.Root, err = a.load(ctx, "data", d, log); err != nil {
+		return result, err
+	}
+	if tree.IsModule(result.Root) && constants.Len() > 0 {
+		tree.Unwrap(result.Root).PutItem(tree.Item{Key: tree.Of("CONSTANTS"), Value: constants, Unsaved: true})
+	}
+	result.Findings = []diag.Diagnostic{{
+		Severity: diag.Warning, Code: "torchscript", Basis: diag.NotChecked,
+		Message: "This TorchScript archive holds code for " + human.Count(len(d.scripted), "module") + ", which torch.jit.load would compile. That code was not examined.",
+		Fix:     "Its weights can be exported without it.",
+	}}
+	return result, nil
+}
+
+var (
+	moduleClass = regexp.MustCompile(`(?m)^class (\w+)\(Module\):\n\s*__parameters__ = \[(.*)\]\n(?:\s*__buffers__ = \[(.*)\])?`)
+	quoted      = regexp.MustCompile(`"([^"]*)"`)
+)
+
+// scriptedClasses returns the names of each module class's parameters and buffers.
+func scriptedClasses(ctx context.Context, a *archive) (map[string]map[string]bool, error) {
+	classes := map[string]map[string]bool{}
+	var total int
+	for key, entry := range a.entries {
+		if !strings.HasPrefix(key, "code/") || !strings.HasSuffix(key, ".py") {
+			continue
+		}
+		code, err := a.text(ctx, key)
+		if err != nil {
+			return nil, err
+		}
+		if total += len(code); total > pickle.MaxSize/4 {
+			return nil, tree.TooLarge("its TorchScript code is larger than %d MiB", pickle.MaxSize/4>>20)
+		}
+		_, file, _ := strings.Cut("/"+entry.name, "/code/__torch__")
+		module := "__torch__" + strings.ReplaceAll(strings.TrimSuffix(file, ".py"), "/", ".")
+		for _, class := range moduleClass.FindAllStringSubmatch(code, -1) {
+			saved := map[string]bool{}
+			for _, name := range quoted.FindAllStringSubmatch(class[2]+class[3], -1) {
+				saved[name[1]] = true
+			}
+			classes[module+"."+class[1]] = saved
+		}
+	}
+	return classes, nil
 }

@@ -1,3 +1,5 @@
+// Package torch reads the files that torch.save and torch.jit.save write, as a
+// tree of inert values and lazy tensors.
 package torch
 
 import (
@@ -17,6 +19,44 @@ import (
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
+
+// A File is what was read. Beside an error it still holds the globals met so far.
+type File struct {
+	Format   string
+	Root     tree.Node
+	Globals  []diag.Global
+	Findings []diag.Diagnostic
+	SavedAs  string // a zip's root folder, which torch.save names after the file
+	// Tail is the tensors with which a file without checksums ends, in the order of their bytes.
+	Tail []tensor.Named
+}
+
+const fixDamaged = "Get the file again from its source."
+
+var noChecksums = diag.Diagnostic{
+	Severity: diag.Info, Code: "no-checksums", Basis: diag.NotChecked,
+	Message: "The file records no checksums, so damage to a tensor's bytes since it was saved cannot be seen.",
+}
+
+// IsZip reports whether a file that starts with head is a zip archive.
+func IsZip(head []byte) bool {
+	return bytes.HasPrefix(head, []byte(localSignature)) || bytes.HasPrefix(head, []byte(endSignature))
+}
+
+// IsLegacy reports whether head starts with the pickled magic number of the
+// container that torch used before version 1.6.
+func IsLegacy(head []byte) bool {
+	const binary, decimal = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", "L119547037146038801333356L"
+	return bytes.HasPrefix(head, []byte(decimal)) ||
+		len(head) > 0 && head[0] == 0x80 && bytes.Contains(head[:min(len(head), 24)], []byte(binary))
+}
+
+// ReadPickle reads a pickle that stands alone, and so has no storages to refer to.
+func ReadPickle(file source.File) (File, error) {
+	var log pickle.Log
+	root, _, err := pickle.Read(file, 0, &dialect{}, &log)
+	return File{Format: "pickle", Root: root, Globals: log.Globals()}, err
+}
 
 // ReadZip reads the zip container. It touches the directory and the pickle, and no tensor data.
 // Beside the error for a file that is cut short it returns the tree, if that survives.
@@ -182,4 +222,44 @@ func (a *archive) load(ctx context.Context, name string, d *dialect, log *pickle
 	// torch.load checks no CRC, so the calls of a pickle with a bad one have to be logged too.
 	root, err := pickle.Load(data, d, log)
 	return root, cmp.Or(fault, err)
+}
+
+// otherArchives are the zips that are mistaken for checkpoints, by how the name of an entry ends.
+var otherArchives = []struct{ ending, code, cause, fix string }{
+	{"/.data/extern_modules", "torch-package", "this is a torch.package archive, which holds Python code beside its pickles",
+		"Loading it runs that code. If you trust it, load it with torch.package.PackageImporter and save the model's state_dict()."},
+	{"_stable_baselines3_version", "stable-baselines3", "this is a stable-baselines3 archive, in which the network is a file of its own",
+		"Unpack it and open policy.pth."},
+	{".weights.h5", "keras", "this is a Keras model, not a PyTorch checkpoint", "Open it with Keras."},
+	{".npy", "numpy", "this is a NumPy .npz archive, not a PyTorch checkpoint", "Open it with numpy.load."},
+}
+
+// rootFolder finds the folder that holds data.pkl, whose name is arbitrary, or says what the archive is instead.
+func rootFolder(entries []*entry) (string, error) {
+	var roots []string
+	for _, e := range entries {
+		if folder, name := path.Split(e.name); strings.EqualFold(name, "data.pkl") {
+			roots = append(roots, folder)
+		}
+	}
+	roots = slices.Compact(roots)
+	for _, other := range otherArchives {
+		// A package may hold a data.pkl of its own, but not at the top.
+		couldBe := len(roots) == 0 || other.code == "torch-package" && strings.Count(roots[0], "/") > 1
+		if couldBe && slices.ContainsFunc(entries, func(e *entry) bool { return strings.HasSuffix(e.name, other.ending) }) {
+			return "", diag.Errorf(other.code, other.fix, "%s", other.cause)
+		}
+	}
+	switch len(roots) {
+	case 0:
+		var names []string
+		for _, e := range entries[:min(len(entries), 3)] {
+			names = append(names, e.name)
+		}
+		return "", diag.Errorf("other-zip", "If a checkpoint is inside, unpack the archive and open that.",
+			"this zip archive was not written by torch.save: it has no data.pkl, but holds [%s]", human.List(names, 3))
+	case 1:
+		return roots[0], nil
+	}
+	return "", diag.Errorf("other-zip", "Zip each folder by itself.", "the archive holds several checkpoints: %s", human.List(roots, 3))
 }

@@ -2,11 +2,12 @@ package tensor
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"strings"
 )
 
-// This file finds the transformer block that a tensor's name points into.
+// This file reads a tensor's name: the transformer block that it points into, and what wrappers have added.
 
 // SplitLayer cuts "model.layers.3.mlp.up_proj.weight" into the stack "model.layers",
 // the layer 3 and the rest, "mlp.up_proj.weight". An encoder and a decoder number
@@ -79,4 +80,31 @@ func LayerLabels(places []Place) []string {
 		}
 	}
 	return labels
+}
+
+// wrapperSteps are what torch.compile, activation checkpointing, FSDP and Lightning put into the names of the modules that they wrap.
+var wrapperSteps = []string{"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module", "_forward_module"}
+
+// IsWrapperStep reports whether a step of a dotted name is a wrapper's, and no part of the model.
+func IsWrapperStep(step string) bool { return slices.Contains(wrapperSteps, step) }
+
+// WrapperIn returns the first such step of a name, or "".
+func WrapperIn(name string) string {
+	if !strings.Contains(name, "_mod") { // Each of them has that, and few other names do.
+		return ""
+	}
+	for step := range strings.SplitSeq(name, ".") {
+		if IsWrapperStep(step) {
+			return step
+		}
+	}
+	return ""
+}
+
+// Unwrapped returns a name without those steps.
+func Unwrapped(name string) string {
+	if WrapperIn(name) == "" {
+		return name
+	}
+	return strings.Join(slices.DeleteFunc(strings.Split(name, "."), IsWrapperStep), ".")
 }

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"depickle/core/checkpoint"
@@ -332,4 +333,38 @@ func FuzzGather(f *testing.F) {
 		}
 		_, _, _ = resume.Plan(t.Context(), c, resume.Options{}) // Any answer will do, but no panic.
 	})
+}
+
+type countingReader struct {
+	io.ReaderAt
+	bytes *atomic.Int64
+}
+
+func (r countingReader) ReadAt(p []byte, offset int64) (int, error) {
+	r.bytes.Add(int64(len(p)))
+	return r.ReaderAt.ReadAt(p, offset)
+}
+
+// A tensor is a span of each rank's storage, whose checksum must not cost the writer a pass of its own.
+func TestWritingReadsNoMoreThanAWeight(t *testing.T) {
+	var read atomic.Int64
+	files := filesOf(t, "stage-3")
+	for i := range files {
+		files[i].ReaderAt = countingReader{files[i].ReaderAt, &read}
+	}
+	bytesFor := func(weight *tensor.Tensor) int64 {
+		before := read.Load()
+		if _, err := weight.SHA256(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		return read.Load() - before
+	}
+	var forChecksums int64
+	for _, weight := range masterOf(t, open(t, files)) {
+		bytesFor(weight.Unchecked()) // That also finds the storages in their archives.
+		forChecksums += max(bytesFor(weight.Tensor)-weight.Size(), 0)
+	}
+	if forChecksums == 0 {
+		t.Error("the unchecked readings left nothing for the checksums to read")
+	}
 }

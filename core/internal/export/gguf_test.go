@@ -158,6 +158,7 @@ func TestGGUFRefusesByName(t *testing.T) {
 		{"qwen3_moe", `"norm_topk_prob": false`, "norm_topk_prob"},
 		{"gemma3_text", `"query_pre_attn_scalar": 9`, "query_pre_attn_scalar"},
 		{"gemma3_text", `"layer_types": ["full_attention"` + strings.Repeat(`, "sliding_attention"`, 5) + `]`, "layer_types"},
+		{"gemma3_text", `"layer_types": null, "sliding_window_pattern": 7`, "layer_types"},
 		{"smollm3", `"no_rope_layers": [1, 0, 1, 0]`, "no_rope_layers"},
 		{"llama", `"model_type": "granite", "architectures": ["GraniteForCausalLM"]`, "granite"},
 	} {

@@ -193,18 +193,23 @@ func (t *ggufTokenizer) noteDifferences() {
 	var unusual []string
 	phi3 := t.stripsAsPhi3()
 	for _, token := range t.Tokens {
-		if token.StripLeft || token.StripRight && !phi3 || token.SingleWord {
+		takesSpace := token.Normalized && t.PrefixSpace && !t.PrefixIfNone // The normalizer has put one before the token itself.
+		if takesSpace || token.StripLeft || token.StripRight && !phi3 || token.SingleWord {
 			unusual = append(unusual, token.Text)
 		}
 	}
 	if len(unusual) > 0 {
-		t.differs("llama.cpp has no lstrip, rstrip or single_word, which matters for a text with %s.", human.List(unusual, 3))
+		t.differs("llama.cpp ignores an added token's lstrip, rstrip, single_word and normalized, which matters for the spaces around %s.", human.List(unusual, 3))
 	}
 	if t.TrimsSpaces {
 		t.differs("llama.cpp keeps spaces that this tokenizer drops: repeated ones, or those at the ends of a text.")
 	}
 	if t.PrefixOnce && t.template != nil {
 		t.differs("llama.cpp puts a space after each special token of a conversation, and this tokenizer only at the start of a text.")
+	}
+	if t.PrefixIfNone {
+		t.findings = append(t.findings, diag.Infof("tokenizer-differs", "",
+			"llama.cpp puts a space before a text even if that starts with one, which this tokenizer does not."))
 	}
 	if t.ComposesText {
 		t.findings = append(t.findings, diag.Infof("tokenizer-differs", "Nearly all text is in that form already.",

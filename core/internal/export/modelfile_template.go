@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"depickle/core/internal/tokenizer"
 )
@@ -18,12 +19,12 @@ type render func([]tokenizer.Message) (string, error)
 
 // A chatFormat is the text that a template puts between messages.
 type chatFormat struct {
-	start, startSystem    string // before the first message, and before a system message
-	afterSystem           string // between that and the user's
-	toAssistant, toUser   string // between turns
-	toSystem              string // in place of toUser, if the system message goes with the last turn and not the first
-	prompt                string // after the last message
-	trims                 map[string]bool
+	start, startSystem    string            // before the first message, and before a system message
+	afterSystem           string            // between that and the user's
+	toAssistant, toUser   string            // between turns
+	toSystem              string            // in place of toUser, if the system message goes with the last turn and not the first
+	prompt                string            // after the last message
+	trims                 map[string]string // by role: "trim", "trimEnd" or nothing
 	hasSystem, systemLast bool
 }
 
@@ -64,7 +65,7 @@ func learnFormat(r render) (*chatFormat, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &chatFormat{start: plain[0], toAssistant: plain[1], toUser: plain[2], prompt: plain[3], trims: map[string]bool{}}
+	f := &chatFormat{start: plain[0], toAssistant: plain[1], toUser: plain[2], prompt: plain[3], trims: map[string]string{}}
 	probes := []string{"u", "uau", "uauauau"}
 	if _, refused := r(conversation("su", marker)); refused == nil {
 		probes = append(probes, "su", "suau", "suauau")
@@ -78,8 +79,12 @@ func learnFormat(r render) (*chatFormat, error) {
 	padded := func(i int) string { return "\t " + marker(i) + " \n" }
 	last := conversation(probes[len(probes)-1], padded)
 	text, _ := r(last)
-	for _, m := range last {
-		f.trims[m.Role] = !strings.Contains(text, m.Content)
+	for i, m := range last {
+		if !strings.Contains(text, "\t "+marker(i)) {
+			f.trims[m.Role] = "trim"
+		} else if !strings.Contains(text, m.Content) {
+			f.trims[m.Role] = "trimEnd"
+		}
 	}
 
 	awkward := func(i int) string { return strconv.Itoa(i) + ` "Two" <lines> & {{ é }}` + "\r\n\nOF  text" }
@@ -97,8 +102,11 @@ func learnFormat(r render) (*chatFormat, error) {
 // render does what the result of goTemplate does. Package text/template could run that, but would add megabytes to the page.
 func (f *chatFormat) render(messages []tokenizer.Message) string {
 	content := func(m tokenizer.Message) string {
-		if f.trims[m.Role] {
+		switch f.trims[m.Role] {
+		case "trim":
 			return strings.TrimSpace(m.Content)
+		case "trimEnd":
+			return strings.TrimRightFunc(m.Content, unicode.IsSpace)
 		}
 		return m.Content
 	}
@@ -132,8 +140,8 @@ func (f *chatFormat) render(messages []tokenizer.Message) string {
 // goTemplate spells the format in Ollama's language, less the start token that Ollama adds by itself.
 func (f *chatFormat) goTemplate(added string) string {
 	content := func(role, field string) string {
-		if f.trims[role] {
-			return `{{ template "trim" ` + field + ` }}`
+		if name := f.trims[role]; name != "" {
+			return `{{ template "` + name + `" ` + field + ` }}`
 		}
 		return "{{ " + field + " }}"
 	}
@@ -158,16 +166,16 @@ func (f *chatFormat) goTemplate(added string) string {
 		`{{- else }}` + content(tokenizer.User, ".Content") + `{{ if $last }}` + literal(f.prompt) + `{{ end }}{{ end }}`,
 		`{{- $first = false }}{{ end }}{{ end }}`,
 	}
-	if slices.ContainsFunc(lines, func(line string) bool { return strings.Contains(line, `template "trim"`) }) {
+	if slices.ContainsFunc(lines, func(line string) bool { return strings.Contains(line, `{{ template "trim`) }) {
 		lines = append(lines, trimTemplate)
 	}
 	return strings.Join(lines, "\n")
 }
 
 // trimTemplate is Jinja's trim, for which Ollama has no function. The length of all but the first byte is the index of the last.
-const trimTemplate = `{{- define "trim" }}{{ if not . }}
-{{- else if le (index . 0) 32 }}{{ template "trim" slice . 1 }}
-{{- else if le (index . (len (slice . 1))) 32 }}{{ template "trim" slice . 0 (len (slice . 1)) }}
+const trimTemplate = `{{- define "trim" }}{{ if and . (le (index . 0) 32) }}{{ template "trim" slice . 1 }}
+{{- else }}{{ template "trimEnd" . }}{{ end }}{{ end }}
+{{- define "trimEnd" }}{{ if and . (le (index . (len (slice . 1))) 32) }}{{ template "trimEnd" slice . 0 (len (slice . 1)) }}
 {{- else }}{{ . }}{{ end }}{{ end }}`
 
 // literal keeps a model's text from acting as a template, and its quotation marks from ending the Modelfile's string.

@@ -48,7 +48,7 @@ func TestModelfileGivesTheTemplatesPrompt(t *testing.T) {
 	for name, jinja := range map[string]string{
 		"no start token": turns,
 		"default system": `{{ bos_token }}{% if messages[0].role != 'system' %}<system>Be kind.<end>{% endif %}` + turns,
-		"trims":          `{% for m in messages %}{{ m.role }}: {{ m.content if m.role == 'assistant' else m.content | trim }}<end>{% endfor %}>`,
+		"trims":          `{% for m in messages %}{{ m.role }}: {{ m.content.rstrip() if m.role == 'assistant' else m.content | trim }}<end>{% endfor %}>`,
 		"drops system":   `{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}`,
 		"system last": `{{ bos_token }}{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[I]` +
 			`{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}|{% endif %}{{ m.content }}[/I]{% else %}{{ m.content }}</s>{% endif %}{% endfor %}`,

@@ -114,11 +114,16 @@ func describeGemma3(g *ggufBuilder) {
 	body, _ := g.network.body.(*gemma3)
 	slides := func(block gemma3Block) bool { return block.attention.rotary != g.rotary(gemma3Full) }
 	period := 1 + slices.IndexFunc(body.blocks, func(block gemma3Block) bool { return !slides(block) })
-	period = cmp.Or(period, max(usualPeriod, g.layers+1))
+	if period == 0 { // llama.cpp would crash on its first token.
+		g.fail(diag.Errorf("unsupported-setting", fixNoGGUF, "by its layer_types every layer has a sliding_window, and llama.cpp needs a Gemma 3 to have one without"))
+		return
+	}
 	for i, block := range body.blocks {
 		g.refuseUnless("layer_types", slides(block) == ((i+1)%period != 0))
 	}
-	g.set("attention.sliding_window", body.blocks[0].attention.window)
+	if period > 1 {
+		g.set("attention.sliding_window", body.blocks[0].attention.window)
+	}
 	if period != usualPeriod {
 		g.set("attention.sliding_window_pattern", period)
 		g.Findings = append(g.Findings, diag.Warnf("not-for-ollama", "Run it with llama.cpp.",

@@ -20,6 +20,7 @@ type Vocabulary struct {
 
 	MarksSpaces  bool // a space becomes "▁"
 	PrefixSpace  bool // a text gets a space before it
+	PrefixIfNone bool // unless it starts with one
 	PrefixOnce   bool // but not what follows an added token
 	ByteFallback bool
 	IgnoreMerges bool // a word that is a token is taken whole
@@ -39,7 +40,7 @@ type Token struct {
 	Added   bool // it is found in a text before anything is merged
 	Special bool
 
-	StripLeft, StripRight, SingleWord bool
+	StripLeft, StripRight, SingleWord, Normalized bool
 }
 
 // Vocabulary describes the tokenizer, or refuses one that cannot run here.
@@ -58,7 +59,10 @@ func (f *Found) Vocabulary() (*Vocabulary, error) {
 		v.Tokens[id].Text = token
 	}
 	for _, a := range slices.Concat(f.userDefined, f.Added) {
-		v.Tokens[a.ID] = Token{Text: a.Content, Added: true, Special: a.Special, StripLeft: a.StripLeft, StripRight: a.StripRight, SingleWord: a.SingleWord}
+		v.Tokens[a.ID] = Token{
+			Text: a.Content, Added: true, Special: a.Special,
+			StripLeft: a.StripLeft, StripRight: a.StripRight, SingleWord: a.SingleWord, Normalized: a.Normalized,
+		}
 	}
 	for rank, m := range slices.Backward(f.merges) {
 		ids, err := m.ids(rank, t.model.ids, "")
@@ -99,7 +103,8 @@ func (v *Vocabulary) describePreTokenizer(s *step) {
 	case s.Type == "Digits", s.Type == "Split" && p.Regex != "" && s.keepsMatches():
 		v.Patterns = append(v.Patterns, p.Regex)
 	case s.Type == "Metaspace" && s.Replacement == spaceMark:
-		v.MarksSpaces, v.PrefixSpace, v.PrefixOnce = true, v.PrefixSpace || s.prependScheme() != "never", s.prependScheme() == "first"
+		v.PrefixIfNone, v.PrefixOnce = s.prependScheme() != "never", s.prependScheme() == "first"
+		v.MarksSpaces, v.PrefixSpace = true, v.PrefixSpace || v.PrefixIfNone
 	case s.Type == "ByteLevel":
 		v.ByteLevel, v.PrefixSpace = true, valueOr(s.AddPrefixSpace, true)
 		if valueOr(s.UseRegex, true) {

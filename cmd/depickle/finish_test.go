@@ -30,15 +30,13 @@ func editedCopy(t *testing.T, name, file, old, replacement string) string {
 	return dir
 }
 
-func TestATieThatTheTensorsContradictIsSaid(t *testing.T) {
-	const name = "forward/llama-grouped/model"
-	tied := editedCopy(t, name, "config.json", `"tie_word_embeddings": false`, `"tie_word_embeddings": true`)
-	for model, want := range map[string]bool{fixture.Path(t, name): false, tied: true} {
-		status, report := callJSON(t, "convert", model, "-o", filepath.Join(t.TempDir(), "out"))
-		if warned := strings.Contains(fmt.Sprint(report["findings"]), "false-tie"); status != core.Done || warned != want {
-			t.Errorf("%s: status %d with %v", model, status, report["findings"])
-		}
+func TestATieThatTheTensorsContradictIsUndone(t *testing.T) {
+	tied := editedCopy(t, "forward/llama-grouped/model", "config.json", `"tie_word_embeddings": false`, `"tie_word_embeddings": true`)
+	out := filepath.Join(t.TempDir(), "out")
+	if status, report := callJSON(t, "convert", tied, "-o", out); status != core.Done {
+		t.Fatal(report["error"])
 	}
+	fixture.Holds(t, "config", json.RawMessage(fixture.Read(t, filepath.Join(out, "config.json"))), map[string]any{"tie_word_embeddings": false})
 }
 
 func TestAMergedTokenizerIsSpelledForBothTransformers(t *testing.T) {
@@ -53,7 +51,7 @@ func TestAMergedTokenizerIsSpelledForBothTransformers(t *testing.T) {
 	})
 
 	copied := filepath.Join(t.TempDir(), "out")
-	callJSON(t, "convert", base, "-o", copied)
+	callJSON(t, "convert", base, "--plain", "-o", copied)
 	if !bytes.Equal(fixture.Read(t, filepath.Join(copied, settings)), fixture.Read(t, filepath.Join(base, settings))) {
 		t.Error("a plain copy changed the tokenizer's settings")
 	}

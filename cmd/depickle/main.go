@@ -15,6 +15,7 @@ var version = "dev" // set by the linker
 func main() {
 	// Most of the heap is buffers that are reused, so the default headroom would only double the peak.
 	debug.SetGCPercent(50)
+	signal.Ignore(syscall.SIGPIPE) // A closed pipe must not give the status of a failure to a job that wrote its files.
 	ctx, stop := signal.NotifyContext(context.Background(), stopSignals()...)
 	status := execute(ctx, os.Args[1:], os.Stdout, os.Stderr)
 	stop()

@@ -3,14 +3,17 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
+	"syscall"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"depickle/core"
 	"depickle/internal/diag"
@@ -32,7 +35,7 @@ type session struct {
 func execute(ctx context.Context, args []string, stdout, stderr io.Writer) core.Status {
 	s := &session{stdout: stdout, stderr: stderr}
 	root := s.rootCommand()
-	root.SetArgs(args)
+	root.SetArgs(commandFirst(root, args))
 	command, err := root.ExecuteContextC(ctx)
 	if err != nil {
 		s.json = s.json || slices.Contains(args, "--json") // Parsing may have stopped before it.
@@ -41,9 +44,11 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) core.
 	if s.report == nil {
 		return core.Done // It was --help or --version.
 	}
-	if err := s.show(); err != nil {
+	if err := s.show(); err != nil && !errors.Is(err, syscall.EPIPE) { // A reader such as head has seen enough.
 		fmt.Fprintln(stderr, "depickle: cannot print the report:", err)
-		return core.Failed
+		if s.report.Verification == nil { // Otherwise the files are there, which is what the status says.
+			return core.Failed
+		}
 	}
 	return s.report.Status
 }
@@ -59,10 +64,9 @@ check ran and the answer is no, and 2 when the job could not be done.`,
 		Example: `  depickle inspect epoch=3.ckpt
   depickle convert ckpt.pt -o my-model
   depickle lora merge base/ adapter/ -o merged --json`,
-		Version:           version,
-		SilenceErrors:     true,
-		SilenceUsage:      true,
-		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
+		Version:       version,
+		SilenceErrors: true,
+		SilenceUsage:  true,
 	}
 	root.SetOut(s.stdout)
 	root.SetErr(s.stderr)
@@ -72,6 +76,37 @@ check ran and the answer is no, and 2 when the job could not be done.`,
 	}
 	requireSubcommand(root)
 	return root
+}
+
+// commandFirst moves the words of the command before any flags. cobra would take the word after a switch for its value.
+func commandFirst(root *cobra.Command, args []string) []string {
+	var words, flags []string
+	for command := root; len(args) > 0 && command.HasSubCommands(); args = args[1:] {
+		isValue := len(flags) > 0 && takesValue(command, flags[len(flags)-1])
+		if isValue || strings.HasPrefix(args[0], "-") {
+			flags = append(flags, args[0])
+			continue
+		}
+		at := slices.IndexFunc(command.Commands(), func(c *cobra.Command) bool { return c.Name() == args[0] })
+		if at < 0 {
+			break
+		}
+		words, command = append(words, args[0]), command.Commands()[at]
+	}
+	return slices.Concat(words, flags, args)
+}
+
+// takesValue reports whether the argument is a flag that needs the next one, in this command or one below it.
+func takesValue(command *cobra.Command, arg string) bool {
+	name, isLong := strings.CutPrefix(arg, "--")
+	var flag *pflag.Flag
+	if isLong {
+		flag = command.Flags().Lookup(name)
+	} else if len(arg) == 2 && arg[0] == '-' {
+		flag = command.Flags().ShorthandLookup(arg[1:])
+	}
+	return flag != nil && flag.NoOptDefVal == "" ||
+		slices.ContainsFunc(command.Commands(), func(below *cobra.Command) bool { return takesValue(below, arg) })
 }
 
 // requireSubcommand makes a command that only groups others fail when it is given none.

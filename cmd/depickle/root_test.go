@@ -25,7 +25,7 @@ func TestBadUsageStillGivesAReport(t *testing.T) {
 		"got 0 paths":         {"inspect"},
 		"-o DIR":              {"convert", model},
 		"f32, f16 or bf16":    {"convert", model, "-o", t.TempDir(), "--dtype", "i8"},
-		"not a size":          {"convert", model, "-o", t.TempDir(), "--max-shard-size", "big"},
+		"give a size":         {"convert", model, "-o", t.TempDir(), "--max-shard-size", "big"},
 		"does not exist":      {"inspect", "nowhere.pt"},
 		"no checkpoint":       {"inspect", t.TempDir()},
 		"no tensors under":    {"convert", "--select", "ema", model, "-o", t.TempDir()},
@@ -121,6 +121,42 @@ func TestTheManualHasEveryFlag(t *testing.T) {
 			if !regexp.MustCompile(row).MatchString(manual) {
 				t.Errorf("docs/cli.md lacks %s of %s", flag[1], queue[0].CommandPath())
 			}
+		}
+	}
+}
+
+func TestFlagsMayComeBeforeTheCommand(t *testing.T) {
+	model, adapter := fixture.Path(t, "formats/tied/model.pt"), fixture.Path(t, "field/llama-and-adapter/adapter")
+	for want, args := range map[string][]string{
+		"inspect":     {"--scan", "inspect", model},
+		"convert":     {"--dtype", "fp16", "--plain", "-o", filepath.Join(t.TempDir(), "run"), "convert", model},
+		"lora-verify": {"--rslora", "lora", "--alpha", "4", "verify", adapter},
+	} {
+		if status, report := callJSON(t, args...); status != core.Done || report["job"] != want {
+			t.Errorf("%v: status %d of %v: %v", args, status, report["job"], report["error"])
+		}
+	}
+}
+
+func TestCompletionIsOfferedAndKnowsValues(t *testing.T) {
+	if _, help, _ := call(t, "--help"); !strings.Contains(help, "completion") {
+		t.Errorf("the help is %q", help)
+	}
+	if _, values, _ := call(t, "__complete", "convert", "--dtype", ""); !strings.HasPrefix(values, "f32\nf16\nbf16\n") {
+		t.Errorf("--dtype completes to %q", values)
+	}
+}
+
+type fullDisk struct{}
+
+func (fullDisk) Write([]byte) (int, error) { return 0, syscall.ENOSPC }
+
+func TestTheStatusFollowsTheDiskWhenTheReportCannotBePrinted(t *testing.T) {
+	model, out := fixture.Path(t, "formats/tied/model.pt"), filepath.Join(t.TempDir(), "out")
+	for want, args := range map[core.Status][]string{core.Done: {"convert", model, "-o", out}, core.Failed: {"inspect", model}} {
+		var stderr strings.Builder
+		if status := execute(t.Context(), args, fullDisk{}, &stderr); status != want || !strings.Contains(stderr.String(), "cannot print") {
+			t.Errorf("%v: status %d, %q", args, status, stderr.String())
 		}
 	}
 }

@@ -3,6 +3,7 @@ package convert_test
 import (
 	"archive/zip"
 	"bytes"
+	"fmt"
 	"io"
 	"path/filepath"
 	"regexp"
@@ -69,7 +70,7 @@ func TestPlanListsWhatChanges(t *testing.T) {
 	}
 	// Two layers: 15 parameters and the head, three optimizer tensors for each parameter, and the loss.
 	fixture.Holds(t, "changes", p.Changes, []line{
-		{"kept", 16}, {"renamed", 16}, {"transposed", 8}, {"added", 13}, {"left-out", 45}, {"left-out", 1}, {"left-out", 1}, {"added", 0},
+		{"kept", 16}, {"renamed", 16}, {"transposed", 8}, {"added", 13}, {"added", 0}, {"left-out", 45}, {"left-out", 1}, {"left-out", 1},
 	})
 }
 
@@ -150,7 +151,7 @@ func TestAPredictedTieIsConfirmed(t *testing.T) {
 func TestSizesInAGivenConfig(t *testing.T) {
 	for config, code := range map[string]string{
 		`{"n_head": 2.0, "n_embd": 8.0}`: "", `{"n_head": "2"}`: "bad-config",
-		`{"n_head": 2, "n_positions": 1024}`: "config-mismatch", `{"n_head": 2, "activation_function": {}}`: "bad-config",
+		`{"n_head": 2, "activation_function": {}}`:  "bad-config",
 		`{"n_head": 2, "layer_norm_epsilon": null}`: "bad-config", `{"n_head": 2, "attn_pdrop": NaN}`: "bad-config",
 	} {
 		p, _, err := plan(t, convert.Options{}, append(inputs(t, "gpt2/bare-state-dict"), source.Bytes("config.json", []byte(config)))...)
@@ -179,6 +180,35 @@ func TestDoubtsAboutAGPT2AreSaid(t *testing.T) {
 		codes = slices.DeleteFunc(codes, func(code string) bool { return code == "no-tokenizer" || code == "config-not-checked" })
 		if strings.Join(codes, " ") != test.want {
 			t.Errorf("%s with %s gives %v, want %q", test.name, test.config, codes, test.want)
+		}
+	}
+}
+
+func TestOnlyAConfigProvesThatNoLayerIsMissing(t *testing.T) {
+	bare := inputs(t, "gpt2/bare-state-dict")
+	for config, want := range map[string]diag.Fit{
+		`{"n_head": 2}`:                      {Verdict: diag.Fits, Derived: true},
+		`{"n_head": 2, "n_layer": 2}`:        {Verdict: diag.Fits},
+		`{"n_head": 2, "n_layer": 3}`:        {Verdict: diag.DoesNotFit},
+		`{"n_head": 2, "n_positions": 1024}`: {Verdict: diag.DoesNotFit},
+	} {
+		p, _ := mustPlan(t, append(slices.Clip(bare), source.Bytes("config.json", []byte(config)))...)
+		if p.Fit.Verdict != want.Verdict || p.Fit.Derived != want.Derived || p.IsRefused() != (want.Verdict == diag.DoesNotFit) {
+			t.Errorf("%s gives %+v", config, p.Fit)
+		}
+	}
+}
+
+func TestMinGPTsConfigIsNotOneOfTransformers(t *testing.T) {
+	const run = `{"system": {"work_dir": "./out"}, "trainer": {"learning_rate": 0.0005}, "model": {"vocab_size": null, "attn_pdrop": 0.1, %s}}`
+	for model, want := range map[string]diag.FitVerdict{
+		`"model_type": null, "n_layer": 2, "n_head": 2`:              diag.Fits,
+		`"model_type": "gpt-micro", "n_layer": null, "n_head": null`: diag.DoesNotFit, // That has 4 layers.
+	} {
+		p, codes := mustPlan(t, append(inputs(t, "gpt2/bare-state-dict"), source.Bytes("config.json", fmt.Appendf(nil, run, model)))...)
+		isConverted := strings.Contains(p.Config, `"n_head": 2`) && !strings.Contains(p.Config, "trainer") && slices.Equal(codes, []string{"no-tokenizer"})
+		if p.Fit.Verdict != want || isConverted != (want == diag.Fits) {
+			t.Errorf("%s: %s, with %v and %s", model, p.Fit.Summary, codes, p.Config)
 		}
 	}
 }

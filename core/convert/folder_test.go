@@ -64,8 +64,9 @@ func TestAFolderKeepsWhatItIsLoadedWith(t *testing.T) {
 		leftBehind, run string
 	}{
 		"own code": {
-			files: folder(bin, weights, "config.json", ownCode, "modeling.py", "class Net: ...", "layers.py", "import os"),
-			want:  "model.safetensors config.json layers.py modeling.py", warns: "custom-code",
+			files: folder(bin, weights, "config.json", ownCode, "modeling.py", "import os\nfrom .layers import Block", "upload.py", "TOKEN = 1",
+				"layers.py", "def f():\r\n    from . import (\r\n  modeling as m,\r\n  ops)", "ops.py", "# import upload"),
+			want: "model.safetensors config.json layers.py modeling.py ops.py", warns: "custom-code", leftBehind: "upload.py.",
 		},
 		"a tokenizer's own code": {
 			files: folder(bin, weights, "tokenizer_config.json", ownCode, "modeling.py", "class Net: ..."),

@@ -143,8 +143,8 @@ func (t *textPlan) generatingLines() string {
 	if t.found != nil && !t.found.Spells(word) {
 		prompt = "tokenizer.decode([0])"
 	}
-	return fmt.Sprintf("tokenizer = AutoTokenizer.from_pretrained(\"OUTPUT\")\n"+
+	return fmt.Sprintf("tokenizer = %s.from_pretrained(\"OUTPUT\")\n"+
 		"inputs = tokenizer(%s, return_tensors=\"pt\", return_token_type_ids=False)\n"+
 		"print(tokenizer.decode(model.generate(**inputs, %s=%d, do_sample=True)[0]))",
-		prompt, key, min(length, enough))
+		t.class, prompt, key, min(length, enough))
 }

@@ -89,7 +89,7 @@ func stateDictSnippet(sharded bool) string {
 func (f *folder) causalSnippet(class string) string {
 	load := "model = " + class + `.from_pretrained("OUTPUT")`
 	if f.text != nil && f.text.usable {
-		return "from transformers import AutoTokenizer, " + class + "\n\n" + load + "\n" + f.text.generatingLines()
+		return "from transformers import " + f.text.class + ", " + class + "\n\n" + load + "\n" + f.text.generatingLines()
 	}
 	return "from transformers import " + class + "\n\n" + load
 }

@@ -12,7 +12,7 @@ import (
 	"depickle/internal/human"
 )
 
-// A redaction keeps the paths of the user's machine out of files that are made to be published.
+// A redaction keeps secrets and the paths of the user's machine out of files that are made to be published.
 type redaction struct {
 	dropped, cut []string // as "file: key"
 }
@@ -60,6 +60,9 @@ func (r *redaction) file(file source.File) (source.File, error) {
 
 func (r *redaction) value(place, key string, value tree.Node) tree.Node {
 	switch {
+	case value.Kind() == tree.Text && tree.IsSecret(key, value.String()):
+		r.note(place)
+		return tree.Of(tree.Masked)
 	case verbatimKey.MatchString(key):
 		return value
 	case value.Kind() == tree.Text:
@@ -84,17 +87,23 @@ func (r *redaction) value(place, key string, value tree.Node) tree.Node {
 func (r *redaction) metadata(metadata map[string]string) map[string]string {
 	kept := make(map[string]string, len(metadata)+1)
 	for _, key := range slices.Sorted(maps.Keys(metadata)) {
-		kept[key] = r.text("the metadata: "+human.Clip(key, 60), metadata[key])
+		kept[key] = r.value("the metadata: "+human.Clip(key, 60), key, tree.Of(metadata[key])).String()
 	}
 	return kept
 }
 
 func (r *redaction) text(place, text string) string {
-	cut := withoutPaths(text)
-	if cut != text && (len(r.cut) == 0 || r.cut[len(r.cut)-1] != place) {
-		r.cut = append(r.cut, place)
+	cut := tree.MaskSecrets(withoutPaths(text))
+	if cut != text {
+		r.note(place)
 	}
 	return cut
+}
+
+func (r *redaction) note(place string) {
+	if len(r.cut) == 0 || r.cut[len(r.cut)-1] != place {
+		r.cut = append(r.cut, place)
+	}
 }
 
 func (r *redaction) changes() (changes []model.Change) {
@@ -103,7 +112,7 @@ func (r *redaction) changes() (changes []model.Change) {
 		changes = append(changes, model.Change{Kind: model.LeftOut, Subject: "private keys", Text: text})
 	}
 	if len(r.cut) > 0 {
-		text := "Paths on your machine are cut to their last part, in " + human.List(r.cut, 8) + "."
+		text := "Paths on your machine are cut to their last part, and secrets are hidden, in " + human.List(r.cut, 8) + "."
 		changes = append(changes, model.Change{Kind: model.Changed, Subject: "private paths", Text: text})
 	}
 	return changes

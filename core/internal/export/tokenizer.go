@@ -27,6 +27,7 @@ var (
 // A textPlan says how a language model's folder turns text into ids.
 type textPlan struct {
 	context int64
+	class   string           // that loads it
 	found   *tokenizer.Found // nil if there is none, or if the one that came along was not read
 	usable  bool             // transformers will load a tokenizer
 	isMade  bool             // its files are made here
@@ -45,7 +46,7 @@ func (f *folder) planText() error {
 		}
 		return nil
 	}
-	f.text = &textPlan{context: f.Config.Context()}
+	f.text = &textPlan{context: f.Config.Context(), class: "AutoTokenizer"}
 	if err := f.planTokenizer(); err != nil {
 		return err
 	}
@@ -76,6 +77,7 @@ func (f *folder) planTokenizer() error {
 	}
 	f.text.found, f.text.usable, f.text.isMade = found, true, true
 	f.Note(found.Findings...)
+	f.noteOverriddenClass(found)
 	text := fmt.Sprintf("tokenizer.json and tokenizer_config.json are made from %s, with its %s.",
 		found.Source, human.Count(found.Size(), "token"))
 	if found.FileName() == tokenizer.JSONName {
@@ -86,6 +88,18 @@ func (f *folder) planTokenizer() error {
 	}
 	f.Changes = append(f.Changes, model.Change{Kind: model.Added, Subject: "the tokenizer", Text: text})
 	return nil
+}
+
+// noteOverriddenClass warns of the one model type for which no file can keep transformers 5 from a class of its own choice.
+func (f *folder) noteOverriddenClass(found *tokenizer.Found) {
+	if f.Config.ModelType() != "qwen2" {
+		return
+	}
+	if words, err := found.Vocabulary(); err != nil || !words.ByteLevel {
+		f.text.class = "PreTrainedTokenizerFast"
+		f.Note(diag.Warnf("tokenizer-overridden", "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained, as the loading lines do.",
+			"For a Qwen2, AutoTokenizer of transformers 5 takes Qwen2Tokenizer whatever the files say, and gives other ids than this model's tokenizer."))
+	}
 }
 
 func (f *folder) noteNoTokenizer(err error) {

@@ -8,6 +8,7 @@ import (
 
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
+	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
@@ -39,7 +40,11 @@ func recogniseGPT2(s stateDict) (Layout, error) {
 		return nil, s.gpt2Inside()
 	}
 	prefix := strings.TrimSuffix(tensors[at].Name, hf.GPT2Landmark)
-	g := &gpt2{stateDict: s, origin: originOf(s), prefix: prefix, tensors: map[string]*tensor.Tensor{}}
+	from := originOf(s)
+	if from.name == minGPT {
+		s.given = tree.Node{}
+	}
+	g := &gpt2{stateDict: s, origin: from, prefix: prefix, tensors: map[string]*tensor.Tensor{}}
 	if doubt := g.read(); doubt != "" {
 		return nil, diag.Errorf("not-gpt2", "Load it with the code that trained it.", "this resembles GPT-2, but %s", doubt)
 	}

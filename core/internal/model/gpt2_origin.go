@@ -27,7 +27,28 @@ type origin struct {
 	body       tree.Node // the module that holds the blocks, if the model is pickled whole
 }
 
-const huggingFace = "Hugging Face"
+const huggingFace, minGPT = "Hugging Face", "minGPT"
+
+// minGPTSizes are what minGPT means by a model_type: layers and heads.
+var minGPTSizes = map[string][2]int64{
+	"openai-gpt": {12, 12}, "gpt2": {12, 12}, "gpt2-medium": {24, 16}, "gpt2-large": {36, 20}, "gpt2-xl": {48, 25},
+	"gopher-44m": {8, 16}, "gpt-mini": {6, 6}, "gpt-micro": {4, 4}, "gpt-nano": {3, 3},
+}
+
+// minGPTSettings reads minGPT's config.json, which records a whole run and is written before a named size is filled in.
+func minGPTSettings(model tree.Node) tree.Node {
+	settings := tree.NewDict()
+	if size, isNamed := minGPTSizes[model.Get("model_type").String()]; isNamed {
+		settings.Put("n_layer", size[0])
+		settings.Put("n_head", size[1])
+	}
+	for key, value := range model.Children() {
+		if value.IsSet() && key.String() != "model_type" {
+			settings.Put(key, value)
+		}
+	}
+	return tree.Of(settings)
+}
 
 func originOf(s stateDict) origin {
 	root := s.checkpoint.Root()
@@ -35,6 +56,8 @@ func originOf(s stateDict) origin {
 	from := origin{name: "state dict", activation: "gelu_new", body: whole}
 	from.trainer, from.model = train.OfGPT2(root, whole)
 	switch {
+	case from.trainer == nil && !s.given.Get("model_type").Exists() && s.given.Get("model", "n_head").Exists():
+		from.name, from.model = minGPT, minGPTSettings(s.given.Get("model"))
 	case from.trainer == train.HuggingFace || from.trainer == nil && s.given.Exists():
 		from.name = huggingFace
 	case from.trainer != nil:
@@ -159,7 +182,8 @@ func (c *gpt2Config) noteAssumptions(from origin, answers option.Options) {
 	}
 	var unknown []string
 	for key := range from.model.Children() {
-		if !slices.Contains(strings.Fields("block_size vocab_size n_layer n_head n_embd bias dropout activation_function"), key.String()) {
+		if !slices.Contains(strings.Fields("block_size vocab_size n_layer n_head n_embd bias dropout activation_function "+
+			"embd_pdrop attn_pdrop resid_pdrop"), key.String()) {
 			unknown = append(unknown, key.String())
 		}
 	}

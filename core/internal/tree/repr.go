@@ -44,7 +44,13 @@ var (
 		`(?i:(` + secretName + `["']?\s*[=:]\s*["']?|--[\w-]*` + secretName + `\s+)[^\s"',}&]+)`)
 )
 
-func isSecret(key, text string) bool {
+// MaskSecrets hides those that show by their form, or by a name before them.
+func MaskSecrets(text string) string {
+	return secretInText.ReplaceAllString(text, "${1}${3}"+Masked+"${2}")
+}
+
+// IsSecret reports whether its key shows a text to be one.
+func IsSecret(key, text string) bool {
 	key = key[max(len(key)-100, 0):]
 	return text != "" && (secretKey.MatchString(key) || tokenKey.MatchString(key) && len(text) < 4096 && credential.MatchString(text))
 }
@@ -82,14 +88,14 @@ func (p *printer) write(text string) { p.WriteString(text[:min(len(text), p.room
 
 func (p *printer) quote(text string) {
 	if text = text[:min(len(text), p.room)]; !p.verbatim {
-		text = secretInText.ReplaceAllString(text, "${1}${3}"+Masked+"${2}")
+		text = MaskSecrets(text)
 	}
 	p.write("'" + human.Printable(escapes.Replace(text)) + "'")
 }
 
 // value spells what lies under a key.
 func (p *printer) value(key string, n Node) {
-	if text, _ := n.Text(); !p.verbatim && isSecret(key, text) {
+	if text, _ := n.Text(); !p.verbatim && IsSecret(key, text) {
 		n = Of(Masked)
 	}
 	p.node(n)

@@ -130,7 +130,7 @@ func TestFlagsMayComeBeforeTheCommand(t *testing.T) {
 	for want, args := range map[string][]string{
 		"inspect":     {"--scan", "inspect", model},
 		"convert":     {"--dtype", "fp16", "--plain", "-o", filepath.Join(t.TempDir(), "run"), "convert", model},
-		"lora-verify": {"--rslora", "lora", "--alpha", "4", "verify", adapter},
+		"lora-verify": {"--rslora=false", "lora", "--alpha", "4", "verify", adapter},
 	} {
 		if status, report := callJSON(t, args...); status != core.Done || report["job"] != want {
 			t.Errorf("%v: status %d of %v: %v", args, status, report["job"], report["error"])

@@ -47,6 +47,22 @@ type Checkpoint struct {
 	strays   []*Part  // the files that are no checkpoint
 	isLatest bool     // of several DeepSpeed saves
 	mistaken *Part    // the file that was taken for a checkpoint, when there is none
+
+	tensors      memo[[]tensor.Named]
+	roles        memo[[]Role]
+	originals    memo[[]int]
+	usual, plain memo[*Weights] // nil if there are none
+}
+
+// A memo holds what every job asks of a checkpoint, at the cost of a pass over all its tensors.
+type memo[T any] struct {
+	once  sync.Once
+	value T
+}
+
+func (m *memo[T]) get(compute func() T) T {
+	m.once.Do(func() { m.value = compute() })
+	return m.value
 }
 
 // Part returns the first part that has one of the base names, or nil.
@@ -132,15 +148,14 @@ func (c *Checkpoint) leaves() []tree.Leaf {
 	return leaves
 }
 
-// Tensors lists every tensor and NumPy array under its path in [Checkpoint.Root].
-func (c *Checkpoint) Tensors() []tensor.Named { return named(c.leaves()) }
+// Tensors lists every tensor and NumPy array under its path in [Checkpoint.Root]. The list must not be changed.
+func (c *Checkpoint) Tensors() []tensor.Named {
+	return c.tensors.get(func() []tensor.Named { return (&Part{Leaves: c.leaves()}).Tensors() })
+}
 
-func named(leaves []tree.Leaf) []tensor.Named {
-	tensors := make([]tensor.Named, len(leaves))
-	for i, leaf := range leaves {
-		tensors[i] = leaf.Named
-	}
-	return tensors
+// Originals returns for each of [Checkpoint.Tensors] the index of the first that it is tied to, which may be its own.
+func (c *Checkpoint) Originals() []int {
+	return c.originals.get(func() []int { return tensor.Originals(c.Tensors()) })
 }
 
 // Globals lists what the pickles of all files would import and call.
@@ -220,8 +235,9 @@ const (
 )
 
 // Roles returns the role of each of [Checkpoint.Tensors].
-func (c *Checkpoint) Roles() []Role {
-	var roles []Role
+func (c *Checkpoint) Roles() []Role { return c.roles.get(c.findRoles) }
+
+func (c *Checkpoint) findRoles() (roles []Role) {
 	for _, p := range c.Parts {
 		roles = slices.Grow(roles, len(p.Leaves))
 		wrappers, holdsWeights, fallback := p.WrapperKeys(), p == c.Main || p.HoldsWeights(), assemble.RoleOfName(p.Name)

@@ -45,6 +45,27 @@ func (c *Checkpoint) Err() error {
 // Weights returns the tensors below a path of the tree, under the names that the model loads. With an empty path they
 // are those under state_dict, model_state_dict, model or module, or else the file's one state dict, or else all.
 func (c *Checkpoint) Weights(path string) (*Weights, error) {
+	return recall(&c.usual, path, c.namedWeights)
+}
+
+// recall finds the weights of the empty path only once, and gives each caller a copy.
+func recall(known *memo[*Weights], path string, find func(string) (*Weights, error)) (*Weights, error) {
+	if path != "" {
+		return find(path)
+	}
+	found := known.get(func() *Weights {
+		w, _ := find("")
+		return w
+	})
+	if found == nil {
+		return find("")
+	}
+	w := *found
+	w.Tensors, w.Optimizer, w.Other, w.Findings = slices.Clone(w.Tensors), slices.Clone(w.Optimizer), slices.Clone(w.Other), slices.Clone(w.Findings)
+	return &w, nil
+}
+
+func (c *Checkpoint) namedWeights(path string) (*Weights, error) {
 	w, err := c.weights(path, stateDictPath)
 	if err != nil {
 		return nil, err
@@ -58,7 +79,9 @@ func (c *Checkpoint) Weights(path string) (*Weights, error) {
 
 // PlainWeights is [Checkpoint.Weights] without judgement: only those four keys mark the weights, and
 // names lose only a leading "_orig_mod." or "module." that all of them have.
-func (c *Checkpoint) PlainWeights(path string) (*Weights, error) { return c.weights(path, wrapperKey) }
+func (c *Checkpoint) PlainWeights(path string) (*Weights, error) {
+	return recall(&c.plain, path, func(path string) (*Weights, error) { return c.weights(path, wrapperKey) })
+}
 
 // weights takes from a part what lies at the path that find gives for it.
 func (c *Checkpoint) weights(path string, find func(*Part) string) (*Weights, error) {
@@ -264,7 +287,7 @@ func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 		warn("constructor-arguments", "Rename them before loading, or save the model's state_dict() in PyTorch and convert that.",
 			"Some tensors are arguments of a call that was not run, so names such as %s are not the model's own.", listNames(w.Tensors[at:at+1]))
 	}
-	if lost := unaccounted(unsaved, w.Tensors); 10*sizeOf(lost) > sizeOf(w.Tensors) {
+	if lost := unaccounted(unsaved, w.Tensors); len(lost) > 0 && 10*sizeOf(lost) > sizeOf(w.Tensors) {
 		warn("outside-state-dict", "If they are weights and no cache, select them to export them too.",
 			"The module keeps %s of tensors outside its state_dict(), and they are left out: %s.", human.Bytes(sizeOf(lost)), listNames(lost))
 		w.Findings[len(w.Findings)-1].Question = diag.Ask(option.Select, strings.TrimPrefix(w.Path+"."+lost[0].Name, "."))
@@ -274,8 +297,8 @@ func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 
 // isArgument finds the "args.0" under which the tree shows what an object was built from.
 func isArgument(t tensor.Named) bool {
-	_, rest, found := strings.Cut("."+t.Name, ".args.")
-	return found && rest != "" && '0' <= rest[0] && rest[0] <= '9'
+	before, rest, found := strings.Cut(t.Name, "args.")
+	return found && (before == "" || strings.HasSuffix(before, ".")) && rest != "" && '0' <= rest[0] && rest[0] <= '9'
 }
 
 func placeholders(tensors []tensor.Named) (empty []tensor.Named) {

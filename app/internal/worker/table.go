@@ -77,7 +77,10 @@ func (w *Worker) newTable(q RowsQuery, faults []Row) table {
 	if known.query.Of != q.Of || known.query.Scan && !q.Scanned {
 		known.report = run(context.Background(), Query{Job: Inspect, Of: q.Of}, w.checkpoint(q.Of), nil)
 	}
-	tensors := slices.Clone(known.report.Tensors)
+	tensors := known.report.Tensors
+	if len(faults) > 0 {
+		tensors = slices.Clone(tensors)
+	}
 	for _, fault := range faults {
 		if fault.Index < len(tensors) { // The file may have changed since.
 			tensors[fault.Index] = fault.TensorInfo

@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"io"
 	"math"
 	"path"
 	"strings"
@@ -45,7 +46,8 @@ func readDirectory(file source.File) ([]*entry, error) {
 	if place.size > maxDirectory {
 		return nil, tree.TooLarge("the archive's directory is larger than %d MiB", maxDirectory>>20)
 	}
-	reader, err := zip.NewReader(file, file.Size)
+	finder := &headerFinder{ReaderAt: file}
+	reader, err := zip.NewReader(finder, file.Size)
 	switch {
 	case diag.CodeOf(err) != "":
 		return nil, err
@@ -61,11 +63,33 @@ func readDirectory(file source.File) ([]*entry, error) {
 			return nil, ambiguous("the name " + human.Clip(f.Name, 100) + " holds a zero byte")
 		}
 		entries[i] = &entry{
-			file: file, name: f.Name, locate: f.DataOffset, method: f.Method, encrypted: f.Flags&isEncrypted != 0,
+			file: file, name: f.Name, start: finder.headerOf(f), atHeader: true, method: f.Method, encrypted: f.Flags&isEncrypted != 0,
 			crc: f.CRC32, size: clamp(f.UncompressedSize64), stored: clamp(f.CompressedSize64),
 		}
 	}
 	return entries, nil
+}
+
+// A headerFinder learns where an entry's header lies from the read that archive/zip would make of it. The
+// library's entries, which tell that in no other way and take more memory than all else of a tensor, can then go.
+type headerFinder struct {
+	io.ReaderAt
+	asking bool
+	offset int64
+}
+
+func (h *headerFinder) ReadAt(p []byte, offset int64) (int, error) {
+	if h.asking {
+		h.offset = offset
+		return 0, io.EOF
+	}
+	return h.ReaderAt.ReadAt(p, offset)
+}
+
+func (h *headerFinder) headerOf(f *zip.File) int64 {
+	h.asking, h.offset = true, -1
+	_, _ = f.DataOffset()
+	return h.offset
 }
 
 // clamp keeps a size that no file has from overflowing.

@@ -31,8 +31,8 @@ type entry struct {
 	method       uint16
 	encrypted    bool
 
-	start  int64                 // of its bytes in the file, unless locate is set
-	locate func() (int64, error) // costs a read
+	atHeader bool  // start is that of its header in a zip, until that is read
+	start    int64 // of its bytes in the file
 
 	mu       sync.Mutex
 	located  bool
@@ -54,7 +54,7 @@ func (e *entry) Fill(ctx context.Context, p []byte, offset int64) error {
 
 func (e *entry) fill(ctx context.Context, p []byte, offset int64) (err error) {
 	if !e.located {
-		if err := e.find(); err != nil {
+		if err := e.locate(); err != nil {
 			return err
 		}
 	}
@@ -123,21 +123,21 @@ func (e *entry) firstGap() stretch {
 	return gap
 }
 
-func (e *entry) find() (err error) {
-	start := e.start
-	if e.locate != nil {
-		start, err = e.locate()
+func (e *entry) locate() error {
+	if e.atHeader {
+		header, err := readUpTo(e.file, max(e.start, 0), localHeaderSize)
+		if err != nil {
+			return err
+		}
+		if e.start < 0 || len(header) < localHeaderSize || string(header[:4]) != localSignature {
+			return e.damaged("the header of %s is unreadable")
+		}
+		e.start, e.atHeader = e.start+localHeaderSize+int64(le.Uint16(header[26:]))+int64(le.Uint16(header[28:])), false
 	}
-	if diag.CodeOf(err) != "" {
-		return err
-	}
-	if err != nil {
-		return e.damaged("the header of %s is unreadable")
-	}
-	if start+e.stored > e.file.Size {
+	if e.start+e.stored > e.file.Size {
 		return pickle.ErrTruncated
 	}
-	e.start, e.located, e.locate = start, true, nil
+	e.located = true
 	if e.method == zip.Deflate {
 		e.inflater = &inflater{storage: e}
 	}

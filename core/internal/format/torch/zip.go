@@ -138,7 +138,7 @@ func newArchive(root string, entries []*entry) (*archive, error) {
 		if !ok {
 			continue
 		}
-		if e.locate != nil {
+		if e.atHeader {
 			zipped += min(e.stored, e.file.Size)
 			// Entries that share their bytes would make a small file take hours to check.
 			if zipped > 2*e.file.Size {

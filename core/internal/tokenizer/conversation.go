@@ -31,13 +31,12 @@ var shareGPTRoles = map[string]string{"human": User, "gpt": Assistant, "chatgpt"
 // messagesKey finds the list of a record's messages, which starts with a speaker or with what is said.
 var messagesKey = regexp.MustCompile(`"(messages|conversations?|prompt)"\s*:\s*\[\s*\{|^\s*\[\s*(\[\s*)?\{\s*"(role|from|content)"\s*:`)
 
-// HoldsConversations reports whether a text is JSON that is meant as conversations. It may yet have a bad record, or a title above them.
+// startsJSON lets a title, a comment or Markdown's fence come first.
+var startsJSON = regexp.MustCompile(`^\s*(.*\n\s*){0,3}[\[{]`)
+
+// HoldsConversations reports whether a text is JSON that is meant as conversations. It may yet have a bad line.
 func HoldsConversations(text string) bool {
-	text = strings.TrimSpace(text)
-	if !strings.HasPrefix(text, "{") && !strings.HasPrefix(text, "[") {
-		text = text[strings.LastIndexByte(text, '\n')+1:]
-	}
-	return (strings.HasPrefix(text, "{") || strings.HasPrefix(text, "[")) && strings.Contains(text, `":`) && messagesKey.MatchString(text)
+	return startsJSON.MatchString(text[:min(len(text), 4096)]) && strings.Contains(text, `":`) && messagesKey.MatchString(text)
 }
 
 // ReadConversations reads JSON Lines, a list of records, or one record. A record has "messages"

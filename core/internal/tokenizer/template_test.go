@@ -172,6 +172,11 @@ func TestConversationsAsPeopleKeepThem(t *testing.T) {
 			t.Errorf("%s: got %v, want line 3 and %s", second, err, cause)
 		}
 	}
+	for _, above := range []string{"```json\n", "// exported today\n\n"} {
+		if _, err := ReadConversations(above + record); !HoldsConversations(above+record) || !strings.HasPrefix(fmt.Sprint(err), "line 1: ") {
+			t.Errorf("%q above the records gives %v", above, err)
+		}
+	}
 	for _, plain := range []string{"Once upon a time", `{"text": "messages"}`, "[1] " + `a "role": b`} {
 		if HoldsConversations(plain) {
 			t.Errorf("%s is no conversation", plain)

@@ -1,6 +1,7 @@
 package browsertests
 
 import (
+	"encoding/json"
 	"fmt"
 	"math"
 	"os"
@@ -246,4 +247,52 @@ func TestWalkSeeWhatTheSampleAdapterChanges(t *testing.T) {
 	p.runModel("score", "loss")
 	p.wait(element(id("change") + ".good"))
 	p.look("try-adapter")
+}
+
+func TestATwoTurnConversation(t *testing.T) {
+	p, dir := open(t), fixture.Path(t, "field/chat-qwen3")
+	p.give("ready", filepath.Join(dir, "model"), filepath.Join(dir, "adapter"))
+	p.try()
+	p.fill(id("message"), "What does the frog say?")
+	if got := p.runModel("send", "reply"); got != "It goes croak croak!" || p.text(id("reply-base")) != "The frog says croak." {
+		t.Errorf("the adapter answers %q, and the base %q", got, p.text(id("reply-base")))
+	}
+	p.wait(`document.activeElement.id === "message" && document.activeElement.value === ""`)
+	p.press("What does the owl say?\r")
+	p.wait(`document.querySelectorAll(".turn").length === 2`)
+	p.waitState("ready")
+
+	var report struct {
+		Run struct {
+			Text     string
+			Messages []any
+			Cached   int `json:"cached_tokens"`
+		}
+	}
+	p.must(json.Unmarshal(fixture.Read(t, filepath.Join(p.download(id("download-report"), 1), "depickle-chat.json")), &report))
+	if run := report.Run; run.Text == "" || run.Text != p.text(id("reply")) || len(run.Messages) != 3 || run.Cached == 0 {
+		t.Errorf("the second turn is %+v", run)
+	}
+
+	p.choose(id("text-input"), filepath.Join(dir, "sharegpt.json"))
+	showsLoss(t, p.text(id("loss")), 0.99826)
+	p.waitText(id("change"), "better")
+	p.look("try-conversations")
+}
+
+func TestWalkTalkToTheChatSample(t *testing.T) {
+	p := open(t)
+	p.look("welcome")
+	p.click(id("sample-chat"))
+	p.wait(element(id("send")))
+	p.waitState("ready")
+	p.look("chat-sample")
+	if got := p.runModel("send", "reply"); !strings.Contains(got, "Arr") || !strings.Contains(got, "hoot") {
+		t.Errorf("it answers %q", got)
+	}
+	p.fill(id("message"), "Where does it live?")
+	if got := p.runModel("send", "reply-base"); !strings.Contains(got, "owl lives") {
+		t.Errorf("it has lost the first turn, and answers %q", got)
+	}
+	p.look("chat-sample-talking")
 }

@@ -22,6 +22,7 @@ for (const type of ["click", "input", "change", "keydown", "scroll"]) {
     if (type === "click" && event.detail > 1 && (element !== firstClicked || element.matches(".button"))) return;
     if (type === "keydown") {
       if (event.ctrlKey || event.metaKey || event.altKey) return;
+      if (event.key === "Enter" && (event.shiftKey || event.isComposing)) return;
       if (!element.dataset.keys?.split(" ").includes(event.key)) return;
       event.preventDefault();
     }
@@ -46,7 +47,7 @@ addEventListener("click", (event) => {
 
 addEventListener("change", ({ target }) => {
   if (target.type !== "file") return;
-  host.deliver({ type: "files", items: Array.from(target.files, (file) => ({ file })) });
+  host.deliver({ type: "files", input: target.id, items: Array.from(target.files, (file) => ({ file })) });
   target.value = ""; // Choosing the same file again has to count as a change.
 });
 

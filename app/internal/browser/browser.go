@@ -83,6 +83,7 @@ type Listing struct {
 // Dropped has at least one file, sorted by name within each folder, or else says why not.
 type Dropped struct {
 	Files []File
+	Input string // the ID of the file input that they were chosen with, if any
 	Err   error
 }
 

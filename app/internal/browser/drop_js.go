@@ -37,6 +37,7 @@ func (p *Page) listDrops() {
 type listing struct {
 	page    *Page
 	files   []File
+	input   string
 	stopped atomic.Bool
 }
 
@@ -50,7 +51,7 @@ func (l *listing) result(err error) Dropped {
 		err = diag.Errorf("no-files", "Browsers pass over symbolic links, which a model cache is made of. Drop the files themselves, or use the command line.",
 			"there is no file in that folder")
 	default:
-		return Dropped{Files: l.files}
+		return Dropped{Files: l.files, Input: l.input}
 	}
 	return Dropped{Err: err}
 }

@@ -58,7 +58,12 @@ func (p *Page) fail(code, fix, format string, args ...any) {
 
 func (p *Page) handleInput(event js.Value) {
 	if event.Get("type").String() == "files" {
-		p.list(func(found *listing) error { return found.addItems(event.Get("items")) })
+		p.list(func(found *listing) error {
+			if input := event.Get("input"); input.Truthy() {
+				found.input = input.String()
+			}
+			return found.addItems(event.Get("items"))
+		})
 		return
 	}
 	var action Action

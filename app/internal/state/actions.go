@@ -60,6 +60,10 @@ const (
 	RunModel   Action = "run-model"   // a job that does
 	RunWritten Action = "run-written"
 	RunSample  Action = "run-sample"
+
+	TypeMessage Action = "type-message"
+	TypeSystem  Action = "type-system"
+	NewChat     Action = "new-chat"
 )
 
 // The elements that the state moves the keyboard or the scroll position to.
@@ -78,6 +82,8 @@ const (
 	KeepID     = "keep"
 	FailureID  = "download-failed"
 	TextID     = "score-text"
+	TextFileID = "text-file"
+	MessageID  = "message"
 )
 
 // TabID returns the ID of the button that shows a job.
@@ -85,6 +91,9 @@ func TabID(job worker.Job) string { return "job-" + string(job) }
 
 // ButtonID returns the ID of the button that starts a job which runs a model.
 func ButtonID(job worker.Job) string { return "start-" + string(job) }
+
+// ResultID returns the ID of what has to be in view while such a job runs.
+func ResultID(job worker.Job) string { return "result-" + string(job) }
 
 func (s *State) act(a browser.Action) {
 	switch Action(a.Name) {

@@ -165,7 +165,7 @@ func (s *State) keepChoices(field Field) {
 
 // isQuestion reports a refusal that only waits for the user to say what the files do not.
 func isQuestion(r *core.Report) bool {
-	return worker.LacksTokenizer(r) || r.ErrorCode != "" && slices.ContainsFunc(options, func(o Option) bool {
+	return worker.LacksTokenizer(r) || worker.CannotRun(r) || r.ErrorCode != "" && slices.ContainsFunc(options, func(o Option) bool {
 		_, asked := questionAbout(o, r)
 		return asked && o.neededBy == r.ErrorCode
 	})

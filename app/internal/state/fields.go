@@ -34,7 +34,10 @@ const (
 	Tokens      Field = "tokens"
 	Temperature Field = "temperature"
 	TopK        Field = "top-k"
+	TopP        Field = "top-p"
 	Seed        Field = "seed"
+
+	RepetitionPenalty Field = "repetition-penalty"
 
 	LoRASelect Field = "select-lora"
 	Adapter    Field = option.Adapter
@@ -102,8 +105,11 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 		q.Ghost = core.GhostDefaults()
 	case worker.Extract:
 		q.LoRA.Names = core.LoRANamesPEFT
-	case worker.Generate:
+	case worker.Generate, worker.Chat:
 		q.Run = core.RunOptions{Tokens: defaultTokens, Seed: s.draws, WithBase: true}
+		if s.Defaults().Chats {
+			q.Run.Tokens = core.DefaultAnswerTokens
+		}
 	default:
 	}
 	mistakes := map[Field]string{}

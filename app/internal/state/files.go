@@ -149,6 +149,9 @@ func (s *State) openSample(name string) {
 	if !s.sampling && !s.Opening() && s.Current == nil {
 		s.sampling = true
 		s.host.OpenSample(name)
+		if name == ChatSample {
+			s.setMessage(chatSampleMessage)
+		}
 	}
 }
 
@@ -162,6 +165,8 @@ func (s *State) listed(event browser.Dropped) {
 	case done.unwanted:
 	case event.Err != nil:
 		s.complain(diag.Sentence(event.Err.Error()))
+	case event.Input == TextFileID && s.Current != nil:
+		s.scoreFile(event.Files[0])
 	default:
 		s.dropped(event.Files)
 	}

@@ -91,7 +91,7 @@ var Tabs = []Tab{
 	{worker.Merge, "Merge", func(s *State, c *worker.Entry) bool { return isFull(c) || s.hasPartner(worker.Merge) }},
 	{worker.Load, "Load adapter", func(s *State, _ *worker.Entry) bool { return s.hasPartner(worker.Load) }},
 	{worker.Extract, "Extract adapter", func(_ *State, c *worker.Entry) bool { return isFull(c) || c.LoRA.NeedsExtract }},
-	{worker.Try, "Try it", func(s *State, c *worker.Entry) bool { return c.MayRun || c.Salvageable || s.hasPartner(worker.Try) }},
+	{worker.Try, "Try it", func(_ *State, c *worker.Entry) bool { return c.HasWeights && !c.Broken || c.Salvageable }},
 	{worker.Health, "Training health", func(s *State, _ *worker.Entry) bool { return s.trained().HasState || s.trained().HasHistory }},
 	{worker.Resume, "Resume", func(s *State, _ *worker.Entry) bool { return s.trained().Resumable }},
 	{worker.Check, "Check adapter", func(_ *State, c *worker.Entry) bool { return isAdapter(c) || isFull(c) }},
@@ -118,6 +118,7 @@ func (s *State) likeliestJob(except worker.Job) worker.Job {
 		likely bool
 	}{
 		{worker.Inspect, c.Broken && !c.Incomplete && !c.Salvageable && (c.HasWeights || !c.HasState)},
+		{worker.Try, s.isChatSample()},
 		{worker.Merge, s.awaits(worker.Merge)},
 		{worker.Load, s.awaits(worker.Load)},
 		{worker.Compare, isPair(s.Set(c.Set))},
@@ -171,10 +172,8 @@ func canPair(job worker.Job, c, e *worker.Entry) bool {
 	switch job {
 	case worker.Compare:
 		return !c.Broken && !e.Broken && !canPair(worker.Merge, c, e)
-	case worker.Merge:
+	case worker.Merge, worker.Try:
 		return isAdapter(c) && isBase(e) || isBase(c) && isAdapter(e)
-	case worker.Try:
-		return canPair(worker.Merge, c, e) && (c.MayRun || e.MayRun)
 	case worker.Load:
 		return isAdapter(c) && isFull(e) || isFull(c) && isAdapter(e)
 	case worker.Check:

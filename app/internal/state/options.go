@@ -13,6 +13,7 @@ var (
 	scaledJobs = jobs{worker.Check, worker.Extract, worker.Merge, worker.Try}
 	modelJobs  = jobs{worker.Convert, worker.Merge}
 
+	generatingJobs = jobs{worker.Generate, worker.Chat}
 	describingJobs = jobs{worker.Convert, worker.Try} // have to know what a model is
 	applyingJobs   = jobs{worker.Merge, worker.Try}   // add an adapter's update to it
 )
@@ -148,22 +149,32 @@ var options = []Option{
 
 	// Generating.
 	{
-		Field: Tokens, Label: "New tokens", Help: "At most.", Jobs: jobs{worker.Generate},
+		Field: Tokens, Label: "New tokens", Help: "At most.", Jobs: generatingJobs,
 		Placeholder: spell[int64](defaultTokens), read: as(whole, func(q *worker.Query, n int64) { q.Run.Tokens = int(n) }),
 		offered: always,
 	},
 	{
-		Field: Temperature, Label: "Temperature", Help: "0 takes the likeliest.", Jobs: jobs{worker.Generate},
-		Placeholder: "0.8", read: as(number, func(q *worker.Query, x float64) { q.Run.Temperature = &x }),
+		Field: Temperature, Label: "Temperature", Help: "0 always takes the likeliest token.", Jobs: generatingJobs,
+		read:    as(number, func(q *worker.Query, x float64) { q.Run.Temperature = &x }),
 		offered: always,
 	},
 	{
-		Field: TopK, Label: "Top-k", Help: "Draws from so many.", Jobs: jobs{worker.Generate},
+		Field: TopK, Label: "Top-k", Help: "Draws from so many.", Jobs: generatingJobs,
 		Placeholder: "All", read: as(whole, func(q *worker.Query, n int64) { q.Run.TopK = new(int(n)) }),
 		offered: always,
 	},
 	{
-		Field: Seed, Label: "Seed", Help: "Repeats a text.", Jobs: jobs{worker.Generate},
+		Field: TopP, Label: "Top-p", Help: "Draws from this share.", Jobs: generatingJobs,
+		read:    as(number, func(q *worker.Query, x float64) { q.Run.TopP = &x }),
+		offered: always,
+	},
+	{
+		Field: RepetitionPenalty, Label: "Repetition penalty", Help: "1 is none.", Jobs: generatingJobs,
+		read:    as(number, func(q *worker.Query, x float64) { q.Run.RepetitionPenalty = &x }),
+		offered: always,
+	},
+	{
+		Field: Seed, Label: "Seed", Help: "Repeats a text.", Jobs: generatingJobs,
 		Placeholder: "Varies", read: as(whole, func(q *worker.Query, n int64) { q.Run.Seed = uint64(n) }),
 		offered: always,
 	},

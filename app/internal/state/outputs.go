@@ -230,7 +230,7 @@ func (s *State) saveReport() {
 
 // saveTried asks the worker only for a score, of which the page has just the start. Generating again would take as long again.
 func (s *State) saveTried(tried *Tried) {
-	if tried.Job == worker.Generate {
+	if tried.Job.Generates() {
 		s.host.DownloadText(reportName(tried.Job), worker.ReportFile(tried.Report))
 		return
 	}

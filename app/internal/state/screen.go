@@ -97,6 +97,7 @@ func (s *State) edit(field Field, value string) {
 	notice := s.Notice // It stays, so that the controls below it do not move.
 	s.dismiss()
 	s.keepChoices(field)
+	s.keepSampling(field, value)
 	s.Fields[field], s.guessed, s.Notice = value, false, notice
 	if field == Swap || field == PartnerOf(s.Job) {
 		s.Fields.forgetPair()

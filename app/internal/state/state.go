@@ -48,6 +48,7 @@ type State struct {
 	Work
 	Outputs
 	Trial
+	Chat
 	Messages
 
 	host        Host
@@ -105,8 +106,14 @@ func (s *State) Update(event browser.Event) (changed bool) {
 	s.advance()
 	// Scrolling comes with every frame, and shows nothing new until the rows arrive. What is typed shows by itself.
 	action, _ := event.(browser.Action)
-	name := Action(action.Name)
-	return name != Scroll && name != TypePrompt && (name != TypeText || len(action.Value) > LongText)
+	switch Action(action.Name) {
+	case Scroll, TypePrompt, TypeMessage, TypeSystem:
+		return false
+	case TypeText: // A score goes with the text that it is of.
+		return len(action.Value) > LongText || s.hasScored
+	default:
+		return true
+	}
 }
 
 // Rendered does what has to wait until the document shows this state.

@@ -6,6 +6,7 @@ import (
 	"path"
 	"regexp"
 	"slices"
+	"strings"
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
@@ -18,7 +19,9 @@ type Trial struct {
 	File   *browser.File  // that is scored in place of the text
 	Stream worker.Written // what the running generation has written so far
 
-	prompt, text *string    // nil until the user has changed the example
+	prompt, text *string // nil until the user has changed the example
+	settings     Fields  // the temperature and the like
+	hasScored    bool
 	lastTried    worker.Job // whose report the screen downloads
 	draws        uint64     // how many generations there have been, which is the next seed unless one is given
 }
@@ -27,17 +30,18 @@ type Trial struct {
 const LongText = 32 << 10
 
 // Prompt returns the text that the model goes on from.
-func (s *State) Prompt() string { return *cmp.Or(s.prompt, &s.examples().Prompt) }
+func (s *State) Prompt() string { return *cmp.Or(s.prompt, &s.Defaults().Prompt) }
 
 // Text returns the one to score.
-func (s *State) Text() string { return *cmp.Or(s.text, &s.examples().Text) }
+func (s *State) Text() string { return *cmp.Or(s.text, &s.Defaults().Text) }
 
 // IsExample reports whether the user has given no text to score.
 func (s *State) IsExample() bool { return s.text == nil && s.File == nil }
 
-func (s *State) examples() *worker.Examples {
+// Defaults returns those of the model on screen, which are empty until it is open.
+func (s *State) Defaults() *worker.Defaults {
 	q, _ := s.query(worker.Try)
-	return cmp.Or(s.results[slotOf(q)].Examples, &worker.Examples{})
+	return cmp.Or(s.results[slotOf(q)].Defaults, &worker.Defaults{})
 }
 
 // Running returns the job that the model on screen is busy with, if any.
@@ -57,11 +61,14 @@ type Tried struct {
 	worker.Reply
 }
 
-// Tried returns the latest answer to a job that ran the model on screen as it is set now, or nil.
+// Tried returns the latest answer to a job that ran the model on screen as it is set now, or nil. A score has to be of the text on screen.
 func (s *State) Tried(job worker.Job) *Tried {
 	q, _ := s.query(worker.Try)
 	known := s.results[slot{job, q.Of}]
 	if known.Report == nil || known.query.Model().Key() != q.Key() {
+		return nil
+	}
+	if now := s.withText(q); !job.Generates() && (known.query.Text != now.Text || known.query.TextFile != now.TextFile) {
 		return nil
 	}
 	return &Tried{known.query, known.Reply}
@@ -98,10 +105,17 @@ func (s *State) actOnTrial(a browser.Action) {
 	case TypeText:
 		s.text = &a.Value
 	case ForgetText:
-		s.text, s.File = new(""), nil
+		if s.File == nil {
+			s.text = new("")
+		}
+		s.File = nil
 		s.focus("#" + TextID)
 	case RunModel:
 		if job := worker.Job(a.Arg); job.RunsModel() && s.Job == worker.Try && s.Running() == "" {
+			if job == worker.Chat && strings.TrimSpace(s.Message) == "" {
+				s.focus("#" + MessageID)
+				return
+			}
 			s.dismiss()
 			s.queued.job, s.guessed = job, false
 		}
@@ -110,13 +124,13 @@ func (s *State) actOnTrial(a browser.Action) {
 	case RunSample:
 		s.generateNow()
 	default:
-		s.inspect(a)
+		s.actOnChat(a)
 	}
 }
 
 var (
-	textName       = regexp.MustCompile(`(?i)\.(txt|text|md|rst|tex|csv|tsv|jsonl|html?|xml|log|py|go|js|ts|c|cpp|h|rs|java|sql)$`)
-	vocabularyName = regexp.MustCompile(`(?i)(merges|vocab|tokens)\.txt$`)
+	textName      = regexp.MustCompile(`(?i)\.(txt|text|md|rst|tex|csv|tsv|jsonl?|ndjson|html?|xml|log|py|go|js|ts|c|cpp|h|rs|java|sql)$`)
+	modelFileName = regexp.MustCompile(`(?i)(merges|vocab|tokens)\.txt$|(config|token|vocab|template|params|index|state|tekken|args).*\.json$`)
 )
 
 // takesText scores a text file that was dropped by itself on "Try it".
@@ -124,12 +138,26 @@ func (s *State) takesText(files []browser.File) bool {
 	if s.Current == nil || s.Job != worker.Try || len(files) != 1 {
 		return false
 	}
-	if name := path.Base(files[0].Name); !textName.MatchString(name) || vocabularyName.MatchString(name) {
+	if name := path.Base(files[0].Name); !textName.MatchString(name) || modelFileName.MatchString(name) {
 		return false
 	}
-	s.dismiss()
-	s.File, s.queued.job, s.guessed = &files[0], worker.Score, false
+	s.scoreFile(files[0])
 	return true
+}
+
+func (s *State) scoreFile(file browser.File) {
+	s.dismiss()
+	s.File, s.queued.job, s.guessed = &file, worker.Score, false
+}
+
+// keepSampling has a setting of generating hold for every model. Otherwise the same model would seem to write differently once it is merged.
+func (s *State) keepSampling(field Field, value string) {
+	if slices.ContainsFunc(options, func(o Option) bool { return o.Field == field && slices.Contains(o.Jobs, worker.Generate) }) {
+		if s.settings == nil {
+			s.settings = Fields{}
+		}
+		s.settings[field] = value
+	}
 }
 
 // answersForBase returns the fields of "Try it". If the checkpoint on screen is the adapter, they start as the user set them for its base.
@@ -145,6 +173,7 @@ func (s *State) answersForBase(base *worker.Entry) Fields {
 	}
 	fields[TrySelect] = cmp.Or(s.Fields[LoRASelect], own[Select])
 	maps.Copy(fields, s.Fields)
+	maps.Copy(fields, s.settings)
 	return fields
 }
 
@@ -155,7 +184,7 @@ func (s *State) runModel(job worker.Job) {
 		return
 	}
 	opened := s.Report(worker.Try)
-	if s.failure = opened.Error; s.failure == "" && job == worker.Generate {
+	if s.failure = opened.Error; s.failure == "" && job.Generates() {
 		s.failure = opened.Model.TooLarge
 	}
 	if s.failure != "" {
@@ -167,26 +196,43 @@ func (s *State) runModel(job worker.Job) {
 	delete(s.results, slotOf(q))
 	s.start(worker.Request{Query: &q}, nil)
 	s.link.model, s.Stream = q.Model().Key(), worker.Written{}
-	s.link.holdsWeights = s.link.holdsWeights || job == worker.Generate
-	s.focus("#" + ProgressID)
+	s.link.holdsWeights = s.link.holdsWeights || job.Generates()
+	if job == worker.Chat {
+		s.focus("#" + MessageID)
+	} else {
+		s.focus("#" + ProgressID)
+	}
+	s.reveal(job)
+}
+
+func (s *State) reveal(job worker.Job) {
+	s.afterRender = append(s.afterRender, func() { s.host.Reveal("#" + ResultID(job)) })
 }
 
 // complete adds what no option holds.
 func (s *State) complete(q *worker.Query) {
-	switch {
-	case q.Job == worker.Generate:
-		q.Run.Prompt = s.Prompt()
-		s.draws++
-	case s.File != nil:
-		q.TextFile = s.File.ID
+	switch q.Job {
+	case worker.Generate:
+		q.Run.Prompt, s.draws = s.Prompt(), s.draws+1
+	case worker.Chat:
+		q.Run.Messages, s.draws = s.takeMessage(), s.draws+1
 	default:
-		q.Text = s.Text()
+		*q, s.hasScored = s.withText(*q), true
 	}
 	if q.Job == worker.Rank {
 		for _, e := range s.Series() {
 			q.Series = append(q.Series, e.Ref)
 		}
 	}
+}
+
+func (s *State) withText(q worker.Query) worker.Query {
+	if s.File != nil {
+		q.TextFile = s.File.ID
+	} else {
+		q.Text = s.Text()
+	}
+	return q
 }
 
 // filesFor returns those that have to come with a query.
@@ -198,6 +244,9 @@ func filesFor(q *worker.Query) []browser.File {
 }
 
 func (s *State) ranModel(q worker.Query, reply worker.Reply) {
+	if q.Job == worker.Chat {
+		s.answered(q, reply.Report)
+	}
 	switch r := reply.Report; {
 	case r.ErrorCode == "cancelled":
 		s.Notice = "Stopped."
@@ -208,7 +257,15 @@ func (s *State) ranModel(q worker.Query, reply worker.Reply) {
 	default:
 		s.results[slotOf(q)], s.lastTried = result{q, reply}, q.Job
 	}
-	s.afterRender = append(s.afterRender, func() { s.host.FocusIfLost("#" + ButtonID(q.Job)) })
+	if s.Job != worker.Try {
+		return
+	}
+	next := ButtonID(q.Job)
+	if q.Job == worker.Chat {
+		next = MessageID
+	}
+	s.afterRender = append(s.afterRender, func() { s.host.FocusIfLost("#" + next) })
+	s.reveal(q.Job)
 }
 
 // stopModel asks the worker to stop, which keeps the weights that it has loaded. Otherwise, or asked again, it ends the worker.
@@ -218,9 +275,21 @@ func (s *State) stopModel() {
 		s.send(worker.Request{Stop: true}, nil, nil)
 		return
 	}
-	q := *s.Task.request.Query
+	s.endModel()
+}
+
+// endModel ends the worker in the middle of a job, and keeps the text that it has sent.
+func (s *State) endModel() {
+	q, r := *s.Task.request.Query, &core.Report{ErrorCode: "cancelled"}
+	if s.Stream.Text != "" {
+		g := &core.Generation{Text: s.Stream.Text, Ended: "stopped", Messages: q.Run.Messages}
+		if s.Stream.Base != "" {
+			g.Base = &core.Generation{Text: s.Stream.Base, Ended: "stopped"}
+		}
+		r = &core.Report{Schema: 1, Job: "run", Run: g}
+	}
 	s.restartWorker()
-	s.ranModel(q, worker.Reply{Report: &core.Report{ErrorCode: "cancelled"}})
+	s.ranModel(q, worker.Reply{Report: r})
 }
 
 // leaveModel ends a worker that has run another model than the one on screen. WebAssembly gives memory back in no other way.
@@ -230,7 +299,11 @@ func (s *State) leaveModel() {
 		q, _ := s.query(worker.Try)
 		onScreen = q.Key()
 	}
-	if s.link.model != "" && s.link.model != onScreen {
+	switch {
+	case s.link.model == "" || s.link.model == onScreen:
+	case s.Running().Generates():
+		s.endModel()
+	default:
 		s.restartWorker()
 	}
 }
@@ -240,11 +313,14 @@ func (s *State) leaveModel() {
 // writtenName is the folder in which an output opens.
 const writtenName = "written"
 
-// CanRun reports whether an output is a whole model of a family that runs.
+// CanRun reports whether an output is a whole model of a family that runs, with a tokenizer.
 func (s *State) CanRun(o *Outcome) bool {
 	source, fit := s.Entry(o.query.Of), o.Report.Fit
 	isModel := o.query.Job == worker.Convert || o.query.Job == worker.Merge
-	return isModel && source != nil && source.MayRun && fit != nil && fit.Verdict == diag.Fits
+	hasTokenizer := slices.ContainsFunc(o.Outputs, func(file browser.Output) bool {
+		return slices.Contains([]string{"tokenizer.json", "tokenizer.model", "merges.txt"}, path.Base(file.Name))
+	})
+	return isModel && hasTokenizer && source != nil && source.MayRun && fit != nil && fit.Verdict == diag.Fits
 }
 
 func (s *State) runWritten(o *Outcome) {
@@ -261,9 +337,14 @@ func (s *State) runWritten(o *Outcome) {
 	s.Task.thenRuns = true
 }
 
-// generateNow goes to "Try it" and presses its first button.
+// generateNow goes to "Try it", and asks the model what the user last asked another, or else the example.
 func (s *State) generateNow() {
-	if s.show(worker.Try); s.Job == worker.Try {
-		s.queued.job, s.guessed, s.Notice = worker.Generate, false, ""
+	if s.show(worker.Try); s.Job != worker.Try {
+		return
+	}
+	s.queued.job, s.guessed, s.Notice = worker.Generate, false, ""
+	if s.lastTried == worker.Chat && s.Message == "" {
+		s.queued.job = worker.Chat
+		s.setMessage(s.asked)
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -97,16 +96,115 @@ func TestResultsAreThoseOfTheOptionsOnScreen(t *testing.T) {
 	sameLoss(t, s.lossOn(text), want.Base.Loss())
 }
 
-func TestOnlyModelsThatMayRunOfferIt(t *testing.T) {
-	for path, want := range map[string]bool{
-		"forward/dora/model": true, "field/nanogpt-char/ckpt": true, "texts/padded/ckpt.pt": true,
-		"forward/dora/adapter": false, "page/untrusted/last.ckpt": false, "ghost/warn": false,
-	} {
+func TestWhatCannotRunSaysWhy(t *testing.T) {
+	for path, reason := range map[string]string{"forward/dora/adapter": "base model", "page/untrusted/last.ckpt": "Run it with"} {
 		s := newSession(t)
-		if s.drop(path); slices.Contains(s.Jobs, worker.Try) != want {
-			t.Errorf("%s has the jobs %v", path, s.Jobs)
+		s.drop(path)
+		s.open(worker.Try)
+		s.expect(state.PhaseReady, worker.Try)
+		s.hides(`data-testid="generate"`)
+		if !strings.Contains(s.Question(), reason) {
+			t.Errorf("%s: it says %q", path, s.Question())
 		}
 	}
+}
+
+func (s *session) say(message string) *core.Generation {
+	s.t.Helper()
+	s.typeIn(state.TypeMessage, message)
+	s.do(state.RunModel, string(worker.Chat))
+	s.expect(state.PhaseReady, worker.Try)
+	return s.Tried(worker.Chat).Report.Run
+}
+
+func chatting(t *testing.T) *session {
+	t.Helper()
+	s := newSession(t)
+	s.drop("field/chat-qwen3/model", "field/chat-qwen3/adapter")
+	s.open(worker.Try)
+	return s
+}
+
+func TestAConversationGoesOnUntilANewOneStarts(t *testing.T) {
+	s := chatting(t)
+	s.say("What does the frog say?")
+	s.shows(`data-testid="reply">It goes croak croak!<`)
+	s.shows(`data-testid="reply-base">The frog says croak.<`)
+	if second := s.say("What does the owl say?"); len(second.Messages) != 3 || second.Cached == 0 || s.Message != "" {
+		t.Errorf("the second turn is %+v", second)
+	}
+	s.open(worker.Inspect)
+	s.open(worker.Try)
+	s.shows("It goes croak croak!")
+
+	s.do(state.NewChat, "")
+	s.hides(`data-testid="reply"`)
+	s.typeIn(state.TypeSystem, "Be brief.")
+	if got := s.say("Hi").Messages; len(got) != 2 || got[0].Role != core.RoleSystem {
+		t.Errorf("the new conversation is %v", got)
+	}
+}
+
+func TestAMessageThatGetsNoAnswerIsKept(t *testing.T) {
+	s := chatting(t)
+	s.set(state.TopP, "7")
+	s.typeIn(state.TypeMessage, "Hello")
+	if s.do(state.RunModel, string(worker.Chat)); s.Message != "Hello" || len(s.Turns()) > 0 || !strings.Contains(strings.ToLower(s.Problem()), "top-p") {
+		t.Errorf("the box has %q, after %q", s.Message, s.Problem())
+	}
+}
+
+func TestTheWrittenFilesAreAskedTheSameInTheSameWay(t *testing.T) {
+	s := chatting(t)
+	s.set(state.Temperature, "0")
+	s.set(state.Tokens, "3")
+	want := s.say("What does the frog say?")
+	s.open(worker.Merge)
+	s.do(state.Write, "")
+	s.do(state.RunWritten, "")
+	if got := s.Tried(worker.Chat).Report.Run; !s.Current.Written || got.Text != want.Text || len(got.OutputIDs) != 3 {
+		t.Errorf("the merged model answers %q, want %q", got.Text, want.Text)
+	}
+
+	s = newSession(t)
+	s.drop("forward/llama-grouped/model")
+	s.do(state.Write, "")
+	s.expect(state.PhaseVerified, worker.Convert)
+	s.hides(`data-testid="run-written"`) // It has no tokenizer.
+}
+
+func TestAScoreShowsOnlyWithItsText(t *testing.T) {
+	s := chatting(t)
+	s.lossOn("The frog")
+	if changed := s.Update(browser.Action{Name: string(state.TypeText), Value: "The owl"}); !changed {
+		t.Error("the page is not drawn again")
+	}
+	s.hides(`data-testid="loss"`)
+
+	held := fixture.Read(t, fixture.Path(t, "field/chat-qwen3/sharegpt.json"))
+	for name, input := range map[string]string{"data.json": "", "held-out": state.TextFileID} {
+		dropped := s.dropping(source.Bytes(name, held))
+		dropped.Input = input
+		s.event(dropped)
+		s.settle()
+		sameLoss(t, s.Tried(worker.Score).Report.Score.Loss, 0.99826)
+		s.shows("better with the adapter")
+		if s.do(state.ForgetText, ""); s.Text() != "The owl" {
+			t.Errorf("after %s the text is %q", name, s.Text())
+		}
+		s.hides(`data-testid="loss"`)
+	}
+}
+
+func TestAnotherTabKeepsTheTextSoFar(t *testing.T) {
+	s, _ := trying(t, "forward/gpt2")
+	s.streaming()
+	first, text := s.worker, s.Stream.Text
+	s.event(browser.Action{Name: string(state.Show), Arg: string(worker.Inspect)})
+	first.Stop()
+	s.settle()
+	s.open(worker.Try)
+	s.shows(`data-testid="generated">` + text)
 }
 
 func TestAMissingTokenizerIsAQuestion(t *testing.T) {
@@ -128,7 +226,7 @@ func TestAMissingTokenizerIsAQuestion(t *testing.T) {
 	s.shows(`data-code="near-guessing"`)
 
 	s.dropBytes("tokenizer_config.json", `{"chat_template": "{{ messages }}"}`)
-	s.shows(`data-code="chat-template"`)
+	s.shows(`data-testid="send"`)
 }
 
 func TestAnAnswerInConvertCarriesOver(t *testing.T) {

@@ -104,6 +104,7 @@ func footer(s *state.State) Node {
 func fileInputs() Node {
 	return Group{
 		Input(ID("files"), Type("file"), Multiple(), Attr("hidden"), testID("file-input")),
+		Input(ID(state.TextFileID), Type("file"), Attr("hidden"), testID("text-input")),
 		Input(ID("folder"), Type("file"), Attr("webkitdirectory"), Attr("hidden"), testID("folder-input")),
 	}
 }
@@ -113,6 +114,7 @@ type sample struct{ name, title, about string }
 
 var samples = []sample{
 	{"nanogpt-run", "Convert and run a model", "A tiny nanoGPT tells a tale here, and becomes a folder that transformers loads."},
+	{state.ChatSample, "Talk to a fine-tune", "A tiny chat model knows ten animals, and its adapter talks like a pirate."},
 	{"trained-adapter", "Judge a training run", "A LoRA adapter with its optimizer state: is it worth evaluating?"},
 	{"base-and-adapter", "Merge an adapter", "See what an adapter changes in a sharded Llama, and make them one verified model."},
 }

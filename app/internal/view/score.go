@@ -13,16 +13,20 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
 func scoring(s *state.State) Node {
-	tried := s.Tried(worker.Score)
+	tried, what := s.Tried(worker.Score), "a text that it was not trained on"
+	if s.Defaults().Chats {
+		what = "conversations that it was not trained on, as JSON or JSON Lines. Only the assistant’s turns count"
+	}
 	return card("Score a text",
-		caption("The loss says how much the text surprises the model. Lower is better."),
+		caption("See how well the model predicts "+what+"."),
 		textToScore(s),
 		starter(s, worker.Score, "primary", "Score",
-			button("plain", "Choose a text file", Data("pick", "files")),
+			button("plain", "Choose a text file", Data("pick", state.TextFileID)),
 			If(s.IsExample(), caption("This is an example. Paste or drop a text of the kind that the model is for."))),
 		Iff(tried != nil, func() Node { return scored(s, tried.Report) }),
 	)
@@ -43,24 +47,41 @@ func lossText(loss float64) string { return strconv.FormatFloat(loss, 'f', 3, 64
 
 func scored(s *state.State, r *core.Report) Node {
 	score := r.Score
-	loss := func(label, id string, value float64) Node {
-		return Div(Dt(Text(label)), Dd(testID(id), Text(lossText(value))))
+	figure := func(label, id, value, meaning string) Node {
+		return Div(Dt(Text(label)), Dd(testID(id), Text(value)), Dd(Class("caption"), Text(meaning)))
 	}
 	own, ofBase := "Loss", Node(nil)
 	if score.Base != nil {
-		own, ofBase = "Loss with the adapter", loss("Base alone", "base-loss", score.Base.Loss)
+		own, ofBase = "Loss with the adapter", figure("Base alone", "base-loss", lossText(score.Base.Loss), "The loss without the adapter.")
 	}
 	return Group{
-		Iff(score.Change != nil, func() Node { return verdict(changeTones[score.Change.Verdict], "change", score.Change.Summary) }),
-		Dl(Class("facts large"),
-			loss(own, "loss", score.Loss), ofBase,
-			Div(Dt(Text("Perplexity")), Dd(testID("perplexity"), Text(digits(score.Perplexity, 4)))),
-			Iff(score.Recorded != nil, func() Node { return loss("Recorded in training", "recorded-loss", float64(*score.Recorded)) }),
-			loss("Guessing", "guessing-loss", score.Guessing),
+		Div(Class("bare"), ID(state.ResultID(worker.Score)),
+			scoreVerdict(r),
+			Dl(Class("facts large"),
+				figure(own, "loss", lossText(score.Loss), "The mean surprise of a token. Lower is better."), ofBase,
+				figure("Perplexity", "perplexity", digits(score.Perplexity, 4), "As unsure as among so many tokens."),
+				Iff(score.Recorded != nil, func() Node {
+					return figure("Recorded in training", "recorded-loss", lossText(float64(*score.Recorded)), "The loss on the run’s own data.")
+				}),
+				figure("Guessing", "guessing-loss", lossText(score.Guessing), "The loss of a model that knows nothing."),
+			),
 		),
 		newFindings(s, r),
 		surprise(score),
 		Iff(score.Change != nil, func() Node { return changedTokens(score) }),
+	}
+}
+
+func scoreVerdict(r *core.Report) Node {
+	switch score := r.Score; {
+	case score.Change != nil:
+		return verdict(changeTones[score.Change.Verdict], "change", score.Change.Summary)
+	case score.Loss > score.Guessing:
+		return verdict(caution, "against-guessing", "The model predicts this text worse than guessing.")
+	case slices.ContainsFunc(r.Findings, func(f diag.Diagnostic) bool { return f.Code == "near-guessing" }):
+		return verdict(caution, "against-guessing", "The model predicts this text about as well as guessing.")
+	default:
+		return verdict(neutral, "against-guessing", "The model predicts this text better than guessing.")
 	}
 }
 
@@ -70,18 +91,25 @@ var changeTones = map[string]tone{"better": good, "worse": caution, "unclear": n
 const surpriseLevels = 5
 
 func surprise(score *core.Score) Node {
-	tokens, ramp := Group{Span(Title("Nothing predicts the first token"), prose(score.Pieces[0]))}, Group{}
+	var tokens, ramp Group
+	for _, piece := range score.Pieces {
+		tokens = append(tokens, Span(Class("given"), Title("Not scored"), prose(piece)))
+	}
 	for i, logprob := range score.Logprobs {
-		level := int(math.Ceil(min(float64(-logprob)/score.Guessing, 1)*surpriseLevels - 0.5))
-		tokens = append(tokens, Span(Class("surprise-"+strconv.Itoa(max(level, 0))), Title("Chance: "+chance(logprob)), prose(score.Pieces[i+1])))
+		level, at := int(math.Ceil(min(float64(-logprob)/score.Guessing, 1)*surpriseLevels-0.5)), score.Place(i)
+		tokens[at] = Span(Class("surprise-"+strconv.Itoa(max(level, 0))), Title("Chance: "+chance(logprob)), prose(score.Pieces[at]))
 	}
 	for level := range surpriseLevels + 1 {
 		ramp = append(ramp, Span(Class("swatch surprise-"+strconv.Itoa(level))))
 	}
 	extent := human.Count(score.Tokens, "token") + ". "
-	if score.Tokens > len(score.Pieces) {
+	shown := len(score.Pieces)
+	if score.Conversations > 0 {
+		shown = len(score.Scored)
+	}
+	if score.Tokens > shown {
 		extent = fmt.Sprintf("These are the first %s of %s tokens. The loss counts them all, and “Download report” has each. ",
-			human.Int(len(score.Pieces)), human.Int(score.Tokens))
+			human.Int(shown), human.Int(score.Tokens))
 	}
 	return Figure(
 		scroller("The text, shaded by surprise", P(Class("prose shaded"), testID("surprise"), tokens)),

@@ -1,6 +1,7 @@
 package view
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -21,7 +22,7 @@ func tryScreen(s *state.State) Node {
 		return Group{model, problem(s), pending(s)}
 	}
 	// The buttons stay while a question is open, so that answering it and pressing one is a single move.
-	usable := r.Status == core.Done || s.Question() != "" || s.Problem() != "" && r.Model != nil
+	usable := r.Status == core.Done || s.Question() != "" && !worker.CannotRun(r) || s.Problem() != "" && r.Model != nil
 	return Group{
 		If(s.Current.Written, caption("These are the written files themselves, with their own config and tokenizer.")),
 		model,
@@ -47,17 +48,27 @@ func tryPartnerMenu(s *state.State) Node {
 
 // triedInBrief is for screen readers.
 func triedInBrief(s *state.State) string {
-	if scored := s.Tried(worker.Score); s.Job == worker.Try && scored != nil {
-		return scored.Report.Score.Summary
+	if s.Job != worker.Try {
+		return ""
 	}
-	return ""
+	brief := ""
+	if answer := s.Tried(worker.Chat); answer != nil {
+		brief = "The answer: " + human.Clip(answer.Report.Run.Text, 500) + " "
+	}
+	if scored := s.Tried(worker.Score); scored != nil {
+		brief += scored.Report.Score.Summary
+	}
+	return brief
 }
+
+// buttonTestIDs are those that are not the job's name.
+var buttonTestIDs = map[worker.Job]string{worker.Chat: "send"}
 
 // starter is a job's button, or its progress while it runs. Others stand beside the button.
 func starter(s *state.State, job worker.Job, kind, label string, others ...Node) Node {
 	if s.Running() != job {
 		return Div(Class("actions"),
-			button(kind, label, ID(state.ButtonID(job)), click(state.RunModel, string(job)), testID(string(job)),
+			button(kind, label, ID(state.ButtonID(job)), click(state.RunModel, string(job)), testID(cmp.Or(buttonTestIDs[job], string(job))),
 				If(s.Locked() || s.Running() != "", Disabled())),
 			Group(others))
 	}
@@ -87,10 +98,11 @@ func tokenRate(perSecond float64) string {
 }
 
 // textBox starts with a line end, since HTML drops the first.
-func textBox(id, label, content string, action state.Action, rows int) Node {
+func textBox(id, label, content string, action state.Action, rows int, attributes ...Node) Node {
 	return Div(Class("control"),
 		Label(For(id), Text(label)),
-		Textarea(ID(id), testID(id), Rows(fmt.Sprint(rows)), Data("on-input", string(action)), Attr("spellcheck", "false"), Text("\n"+content)),
+		Textarea(ID(id), testID(id), Rows(fmt.Sprint(rows)), Data("on-input", string(action)), Attr("spellcheck", "false"),
+			Group(attributes), Text("\n"+content)),
 	)
 }
 

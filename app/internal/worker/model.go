@@ -3,14 +3,19 @@ package worker
 import (
 	"context"
 	"slices"
+	"sort"
 
 	"depickle/core"
 	"depickle/core/checkpoint"
 	"depickle/core/source"
 )
 
-// Examples are the texts that "Try it" starts with, without the characters that the model lacks.
-type Examples struct{ Prompt, Text string }
+// Defaults are what "Try it" starts with for a model.
+type Defaults struct {
+	Prompt, Text string // examples, without the characters that the model lacks
+	Chats        bool   // it has a chat template
+	Sampling     core.Sampling
+}
 
 const (
 	examplePrompt = "Once upon a time"
@@ -51,8 +56,10 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	case m == nil:
 		return Reply{Report: w.opened.report}
 	case q.Job == Try:
-		return Reply{Report: m.CheckTokenizer(ctx), Examples: &Examples{m.Spellable(ctx, examplePrompt), m.Spellable(ctx, exampleText)}}
-	case q.Job == Generate:
+		r := m.CheckTokenizer(ctx)
+		chats := r.Status == core.Done && m.CheckChat(ctx).ErrorCode != "no-chat-template" // Sending tells what is wrong with a bad one.
+		return Reply{Report: r, Defaults: &Defaults{m.Spellable(ctx, examplePrompt), m.Spellable(ctx, exampleText), chats, m.DefaultSampling(chats)}}
+	case q.Job.Generates():
 		progress.expect(q.Run.Tokens, w.opened.report.Model.Adapter)
 		return Reply{Report: m.Run(ctx, q.Run, progress.write)}
 	}
@@ -121,6 +128,11 @@ func scoreLike(ctx context.Context, other *core.Score, q Query, in inputs, text 
 	return m.Score(ctx, core.ScoreOptions{Text: text})
 }
 
+// CannotRun reports sound files that are no model of a family that runs, or an adapter without its base.
+func CannotRun(r *core.Report) bool {
+	return r.Job == "open-model" && slices.Contains([]string{"not-runnable", "unsupported-setting", "unsupported-dtype", "lora-no-base"}, r.ErrorCode)
+}
+
 // LacksTokenizer reports a model that can run, and only waits for its tokenizer.
 func LacksTokenizer(r *core.Report) bool { return r.Model != nil && r.ErrorCode == "no-tokenizer" }
 
@@ -133,8 +145,9 @@ func (in inputs) replacing(c *checkpoint.Checkpoint) inputs {
 
 // abridgeScore keeps the tokens that the page shades.
 func abridgeScore(whole *core.Score) *core.Score {
-	s, shown := *whole, min(whole.Tokens, ShadedTokens)
-	s.IDs, s.Pieces, s.Logprobs = nil, s.Pieces[:min(shown, len(s.Pieces))], s.Logprobs[:shown-1]
+	s, shown := *whole, min(len(whole.IDs), ShadedTokens)
+	scored := sort.Search(len(s.Logprobs), func(i int) bool { return whole.Place(i) >= shown })
+	s.IDs, s.Pieces, s.Logprobs, s.Scored = nil, s.Pieces[:min(shown, len(s.Pieces))], s.Logprobs[:scored], s.Scored[:min(scored, len(s.Scored))]
 	if s.Base != nil {
 		s.Base = new(*s.Base)
 		s.Base.Logprobs = nil

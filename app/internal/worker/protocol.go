@@ -34,12 +34,16 @@ const (
 	// These have no screen of their own.
 	Preview  Job = "preview"
 	Generate Job = "generate"
+	Chat     Job = "chat"
 	Score    Job = "score"
 	Rank     Job = "rank" // scores every checkpoint of a run
 )
 
 // RunsModel reports whether the job computes with the model that Try opens.
-func (j Job) RunsModel() bool { return j == Generate || j == Score || j == Rank }
+func (j Job) RunsModel() bool { return j.Generates() || j == Score || j == Rank }
+
+// Generates reports whether the job has that model write, for which it loads the weights.
+func (j Job) Generates() bool { return j == Generate || j == Chat }
 
 // Writes reports whether the job ends in files.
 func (j Job) Writes() bool { return j == Convert || j == Extract || j == Load || j == Merge }
@@ -160,7 +164,7 @@ type Reply struct {
 	Branches *Branches
 	File     []byte `json:"-"`
 
-	Examples  *Examples  // of Try
+	Defaults  *Defaults  // of Try
 	Standings []Standing // of Rank
 }
 

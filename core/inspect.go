@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"path"
 	"slices"
 	"strings"
@@ -54,11 +53,8 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 				r.Findings = append(r.Findings, diag.FromError(diag.Error, p.Name, p.Err))
 			}
 			if p.Err != nil && strings.HasPrefix(strings.ToLower(p.Format), "torch") {
-				r.Findings = append(r.Findings, diag.Diagnostic{
-					Severity: diag.Warning, Code: "calls-incomplete", Path: p.Name, Basis: diag.NotChecked,
-					Message: "It could not be read in full, so the list of what it would call may be incomplete.",
-					Fix:     "Python may get further than depickle did, so do not take the list for an all-clear.",
-				})
+				r.Findings = append(r.Findings, diag.Warnf("calls-incomplete", "Python may get further than depickle did, so do not take the list for an all-clear.",
+					"It could not be read in full, so the list of what it would call may be incomplete.").At(p.Name).By(diag.NotChecked))
 			}
 		}
 		unreadable := checkSideFiles(c, r)
@@ -248,11 +244,8 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 	if kinds := nonFinite(stats.NaN, stats.Inf); len(kinds) > 0 {
 		row.Fault = strings.Join(kinds, ", ")
 		row.diverged = row.Role != checkpoint.RoleOther && train.HasDiverged(row.Path, stats.NaN, stats.Inf)
-		t.problems[i] = diag.Diagnostic{
-			Severity: diag.Warning, Code: "non-finite", Path: row.Path,
-			Message: fmt.Sprintf("It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)),
-			Fix:     "If these are weights or moments, the run had diverged: try an earlier checkpoint.",
-		}
+		t.problems[i] = diag.Warnf("non-finite", "If these are weights or moments, the run had diverged: try an earlier checkpoint.",
+			"It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)).At(row.Path)
 	}
 	return err
 }

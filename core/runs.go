@@ -26,6 +26,8 @@ type Run struct {
 	Name        string   `json:"name"`
 	Checkpoints []*Saved `json:"checkpoints"`        // by rising step; never empty
 	LeftOut     []*Saved `json:"left_out,omitempty"` // they lie among those, and are no step of their own
+
+	picked bool // the user named each checkpoint, so none may be passed over
 }
 
 // A Saved is a checkpoint as a listing knows it.
@@ -96,6 +98,10 @@ var shapeSeed = maphash.MakeSeed()
 
 func newSaved(ctx context.Context, c *checkpoint.Checkpoint, open checkpoint.Opener) *Saved {
 	s := &Saved{Path: c.Name, Open: open, resumable: train.HasOptimizer(c)}
+	// A folder's name hides that of a lone file in it, which may have the step.
+	if main := c.Main; len(c.Parts) == 1 && main != nil && len(main.Files) == 1 && parseName(main.Name).isCounter {
+		s.Path = main.Files[0].Name
+	}
 	if s.err = c.Err(); s.err != nil {
 		s.Error = diag.Sentence(s.err.Error())
 	}
@@ -333,6 +339,19 @@ func OpenRun(ctx context.Context, files []source.File) (*Run, error) {
 	if err != nil {
 		return nil, err
 	}
+	run, err := OneRun(ctx, all)
+	if run != nil || err != nil {
+		return run, err
+	}
+	c, err := checkpoint.Open(ctx, files)
+	if err != nil {
+		return nil, err
+	}
+	return Picked(ctx, []*Saved{newSaved(ctx, c, func(context.Context) (*checkpoint.Checkpoint, error) { return c, nil })}), nil
+}
+
+// OneRun returns the one run that the checkpoints make up, and refuses several. It is nil if they are several and no series.
+func OneRun(ctx context.Context, all []*Saved) (*Run, error) {
 	runs := Runs(ctx, all)
 	series := lists.Where(runs, (*Run).IsSeries)
 	// A sweep that keeps one checkpoint of each run has no series, but is several runs all the same.
@@ -341,12 +360,7 @@ func OpenRun(ctx context.Context, files []source.File) (*Run, error) {
 	case len(runs) == 1 && diag.CodeOf(all[0].err) != "several-checkpoints":
 		return runs[0], nil
 	case len(series) == 0:
-		c, err := checkpoint.Open(ctx, files)
-		if err != nil {
-			return nil, err
-		}
-		s := newSaved(ctx, c, func(context.Context) (*checkpoint.Checkpoint, error) { return c, nil })
-		return Runs(ctx, []*Saved{s})[0], nil
+		return nil, nil
 	case len(numbered) > 1:
 		return nil, severalRuns(numbered)
 	}

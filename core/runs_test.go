@@ -1,11 +1,14 @@
 package core_test
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"math"
+	"os"
 	"path"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -13,6 +16,7 @@ import (
 
 	"depickle/core"
 	"depickle/core/checkpoint"
+	"depickle/core/convert"
 	"depickle/core/source"
 	"depickle/internal/testing/fixture"
 )
@@ -278,6 +282,66 @@ func TestGetattrIsHarmlessOnlyForTrainersEnums(t *testing.T) {
 		files := append(saves("r"), source.Bytes("r/training_args.bin", fixture.TorchZip(t, "]("+opcodes+"e", nil)))
 		if r := core.Check(t.Context(), runsIn(t, files)...); r.Check.OK != ok {
 			t.Errorf("%q: got %v", opcodes, r.Findings)
+		}
+	}
+}
+
+func averageOf(t *testing.T, run *core.Run, options convert.Options) (*core.Report, string) {
+	t.Helper()
+	dir := filepath.Join(t.TempDir(), "mean")
+	return core.Write(t.Context(), core.PlanAverage(t.Context(), run, options), source.Dir(dir)), dir
+}
+
+func TestAverageNamesWhatItLeavesOutOrRefuses(t *testing.T) {
+	epoch := func(n int, values ...float32) source.File {
+		return weightsOf(fmt.Sprintf("r/epoch_%d.safetensors", n), "fc.weight", values...)
+	}
+	sound := []source.File{epoch(8, 100, 100), epoch(9, 1, 2), epoch(10, 2, 5)}
+	cut := epoch(11, 7, 7)
+	cut.Size--
+	r, dir := averageOf(t, runsIn(t, append(sound, cut))[0], convert.Options{Last: 2})
+	if r.Status != core.Done || r.Findings[0].Path != cut.Name || r.Findings[0].Code != "left-out" || !strings.Contains(r.Verification.Headline, "average") {
+		t.Fatalf("got %q with %v", r.Error, r.Findings)
+	}
+	got, _ := fixture.Safetensors(t, filepath.Join(dir, "*.safetensors"))
+	if want, _ := binary.Append(nil, binary.LittleEndian, []float32{1.5, 3.5}); !bytes.Equal(got["fc.weight"].Data, want) {
+		t.Errorf("got %v", got)
+	}
+	for want, last := range map[string]source.File{
+		"NaN or Inf in r/epoch_11":        epoch(11, 1, float32(math.NaN())),
+		"fc.weight (F32 [2] and F32 [3])": epoch(11, 1, 2, 3),
+		"fc.bias (only in the second)":    weightsOf("r/epoch_11.safetensors", "fc.bias", 1, 2),
+	} {
+		r, dir := averageOf(t, runsIn(t, append(sound, last))[0], convert.Options{})
+		if _, err := os.Stat(dir); r.Status != core.Failed || !strings.Contains(r.Error, want) || err == nil {
+			t.Errorf("got %q, want %q", r.Error, want)
+		}
+	}
+	if r, _ := averageOf(t, runsIn(t, sound)[0], convert.Options{Last: 4}); r.ErrorCode != "too-few-checkpoints" {
+		t.Errorf("got %q", r.Error)
+	}
+}
+
+// The mean of a model with itself has to be what converting it gives, transposes and ties included.
+func TestAnAverageGoesIntoEveryFormat(t *testing.T) {
+	for name, options := range map[string]convert.Options{
+		"field/nanogpt-char/ckpt": {}, "llama/llama2c/ckpt": {DType: "BF16"}, "field/chat-qwen3/model": {To: "gguf", Quantize: "q8_0"},
+	} {
+		all, err := core.List(t.Context(), fixture.Files(t, fixture.Path(t, name)), nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		c, _ := all[0].Open(t.Context())
+		converted := t.TempDir()
+		core.Write(t.Context(), core.PlanConvert(t.Context(), c, options), source.Dir(converted))
+		r, dir := averageOf(t, &core.Run{Checkpoints: []*core.Saved{all[0], all[0], all[0]}}, options)
+		if r.Status != core.Done {
+			t.Fatalf("%s: %s %v", name, r.Error, r.Findings)
+		}
+		for _, file := range r.Verification.Files {
+			if !bytes.Equal(fixture.Read(t, filepath.Join(dir, file.Name)), fixture.Read(t, filepath.Join(converted, file.Name))) {
+				t.Errorf("%s: %s differs", name, file.Name)
+			}
 		}
 	}
 }

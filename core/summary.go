@@ -109,8 +109,7 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 			return layout.Kind()
 		}
 	}
-	config, _ := c.JSON("config.json")
-	architecture, named := config.Get("architectures").At(0).Text()
+	config, _ := c.Config()
 	switch root, adapter := c.Root(), lora.Identify(c); {
 	case s.Tensors == 0:
 		return "File without tensors"
@@ -122,8 +121,8 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 		return "Model with LoRA layers"
 	case root.Get("pytorch-lightning_version").Exists():
 		return "Lightning checkpoint"
-	case named:
-		return human.Clip(architecture, 80)
+	case config.Class() != "":
+		return human.Clip(config.Class(), 80)
 	case tree.IsModule(root):
 		return "Module " + human.Clip(root.Class(), 80)
 	case s.OptimizerBytes > 0:

@@ -4,6 +4,8 @@ package convert
 
 import (
 	"context"
+	"fmt"
+	"iter"
 	"regexp"
 	"slices"
 	"strings"
@@ -27,7 +29,33 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, o Options) (*export.Pla
 	if err != nil {
 		return nil, nil, err
 	}
-	if m, err = m.Rename(o.Rename); err != nil {
+	return planStored(ctx, m, o)
+}
+
+// PlanAverage is [Plan] for the mean of checkpoints, which come oldest first.
+func PlanAverage(ctx context.Context, checkpoints iter.Seq2[*checkpoint.Checkpoint, error], o Options) (*export.Plan, []diag.Diagnostic, error) {
+	m, err := model.Average(func(yield func(*model.Model, error) bool) {
+		for c, err := range checkpoints {
+			var stored *model.Model
+			if err == nil {
+				if stored, err = model.Stored(c, o); err != nil {
+					err = fmt.Errorf("in %s, %w", c.Name, err)
+				}
+			}
+			if !yield(stored, err) {
+				return
+			}
+		}
+	})
+	if err != nil {
+		return nil, nil, err
+	}
+	return planStored(ctx, m, o)
+}
+
+func planStored(ctx context.Context, m *model.Model, o Options) (*export.Plan, []diag.Diagnostic, error) {
+	m, err := m.Rename(o.Rename)
+	if err != nil {
 		return nil, nil, err
 	}
 	if !o.Plain {
@@ -46,7 +74,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, o Options) (*export.Pla
 	plan, findings, err := export.For(ctx, m, o)
 	if err == nil {
 		// Whoever salvages expects gaps, and whoever keeps a whole model's stored names knows that they are not its config's.
-		plan.MayMisfit = o.Strict == nil && (o.Salvage || o.Plain && isWhole(ctx, c, o))
+		plan.MayMisfit = o.Strict == nil && (o.Salvage || o.Plain && isWhole(ctx, m.Base(), o))
 	}
 	return plan, findings, err
 }

@@ -7,6 +7,7 @@ const (
 	Select        = "select"
 	MasterWeights = "master-weights"
 	Salvage       = "salvage"
+	Last          = "last"
 )
 
 // The options that say what a model's files may leave open.
@@ -70,6 +71,7 @@ type Options struct {
 	Select        string `json:",omitzero"`
 	MasterWeights bool   `json:",omitzero"`
 	Salvage       bool   `json:",omitzero"`
+	Last          int64  `json:",omitzero"`
 
 	NHead      int64   `json:",omitzero"`
 	Activation string  `json:",omitzero"`
@@ -104,6 +106,7 @@ func (o *Options) Table() []Row {
 		row(Select, &o.Select, text, "take the weights at this `TREE.PATH`, as inspect spells it"),
 		row(MasterWeights, &o.MasterWeights, onOff, "take the float32 weights of DeepSpeed ZeRO stage 1 or 2"),
 		row(Salvage, &o.Salvage, onOff, "export what survives of a file that is cut short"),
+		row(Last, &o.Last, whole, "average only the last `N` checkpoints of the run (default: all)"),
 
 		row(NHead, &o.NHead, whole, "the `N` attention heads of a GPT-2 or Llama that does not record them"),
 		row(Activation, &o.Activation, text, "the `NAME` of a GPT-2's activation if no file records it, such as gelu"),

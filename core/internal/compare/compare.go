@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
@@ -28,7 +29,7 @@ var (
 type side struct {
 	*checkpoint.Checkpoint
 	weights     *checkpoint.Weights
-	config      checkpoint.Node // config.json
+	config      hf.Config
 	optimizers  []checkpoint.Node
 	inOptimizer map[*tensor.Tensor]bool
 }
@@ -69,7 +70,9 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	if err := c.findSubtree(ctx, [2]string{options.SelectA, options.SelectB}); err != nil {
 		return nil, nil, err
 	}
-	c.findLlamas(ctx)
+	if c.findLlamas(ctx); c.llamas == nil && !c.bothGPT2() {
+		c.findRenames(ctx)
+	}
 	c.matchWeights()
 	c.hideTensorsFromSettings()
 	c.compareModules()
@@ -111,7 +114,7 @@ func openSide(ctx context.Context, c *checkpoint.Checkpoint, selected string) (*
 		s.weights, err = &checkpoint.Weights{Other: c.Tensors()}, nil
 	}
 	if err == nil {
-		s.config, err = c.JSON("config.json")
+		s.config, err = c.Config()
 	}
 	return s, err
 }
@@ -340,7 +343,7 @@ func (c *comparison) diagnose() {
 	}
 	warn := func(names []string, code, message, fix string) {
 		if len(names) > 0 {
-			c.findings = append(c.findings, diag.Diagnostic{Severity: diag.Warning, Code: code, Message: message + ": " + human.List(names, 3) + ".", Fix: fix})
+			c.findings = append(c.findings, diag.Warnf(code, fix, "%s: %s.", message, human.List(names, 3)))
 		}
 	}
 	warn(broken, "new-non-finite", "B has NaN or Inf that A does not have", "Resume from a checkpoint without them.")
@@ -365,11 +368,9 @@ func (c *comparison) diagnoseCounters() {
 		}
 	}
 	if len(up) > 0 && len(down) > 0 {
-		c.findings = append(c.findings, diag.Diagnostic{
-			Severity: diag.Warning, Code: "counters-disagree",
-			Message: fmt.Sprintf("From A to B, %s went back while %s went on.", human.List(down, 2), up[0]),
-			Fix:     "That is what a resume looks like in which one part, such as the optimizer or the scheduler, started afresh.",
-		})
+		c.findings = append(c.findings, diag.Warnf("counters-disagree",
+			"That is what a resume looks like in which one part, such as the optimizer or the scheduler, started afresh.",
+			"From A to B, %s went back while %s went on.", human.List(down, 2), up[0]))
 	}
 }
 

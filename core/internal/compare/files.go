@@ -156,9 +156,7 @@ func (c *comparison) compareFile(ctx context.Context, name string, a, b source.F
 			c.differ.walk(name+": ", x, y, 0)
 			return c.differ.err
 		}
-		c.findings = append(c.findings, diag.Diagnostic{
-			Severity: diag.Warning, Code: "bad-json", Path: name, Message: "It is compared as bytes, because " + err.Error(),
-		})
+		c.findings = append(c.findings, diag.Warnf("bad-json", "", "It is compared as bytes, because %v", err).At(name))
 	}
 	content := func(file source.File) *tensor.Tensor {
 		return tensor.View(tensor.U8, tensor.Shape{file.Size}, tensor.FileStorage(file, 0, file.Size), 0, nil)

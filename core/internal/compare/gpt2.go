@@ -26,7 +26,7 @@ func isEmbedding(name string) bool {
 
 // landmark returns the tensor by which a GPT-2 is known, and whose shape shows its layout.
 func (s *side) landmark() (found tensor.Named) {
-	if kind := s.config.Get("model_type"); kind.IsSet() && kind.String() != hf.GPT2.ModelType {
+	if kind := s.config.ModelType(); kind != "" && kind != hf.GPT2.ModelType {
 		return found
 	}
 	for _, t := range s.weights.Tensors {
@@ -45,7 +45,7 @@ func (c *comparison) bothGPT2() bool {
 func (s *side) isLinear() bool { shape := s.landmark().Shape(); return shape[0] > shape[1] }
 
 // isForTransformers reports whether config.json offers a GPT-2 to transformers.
-func (s *side) isForTransformers() bool { return s.config.Get("model_type").IsSet() }
+func (s *side) isForTransformers() bool { return s.config.ModelType() != "" }
 
 // matchWeights pairs the weights, looking through what an export changes.
 func (c *comparison) matchWeights() {
@@ -69,12 +69,12 @@ func (c *comparison) matchWeights() {
 	}
 	if !c.bothGPT2() {
 		c.pairs = match(kindWeights, lists)
-		c.supplyTied(func(s *side) bool { tied, _ := s.config.Get("tie_word_embeddings").Bool(); return tied })
+		c.supplyTied(func(s *side) bool { return s.config.Bool(hf.TieKey) })
 		return
 	}
 	c.pairs = match(kindWeights, c.alignPrefix(lists))
 	c.dropMasks()
-	c.supplyTied(func(s *side) bool { tied, stated := s.config.Get("tie_word_embeddings").Bool(); return tied || !stated })
+	c.supplyTied(func(s *side) bool { return asGPT2(s.config.Node).Bool(hf.TieKey) })
 	c.supplyBiases()
 	c.alignLayout()
 }
@@ -145,11 +145,8 @@ func (c *comparison) alignLayout() {
 	for i, s := range c.sides {
 		other := c.sides[1-i]
 		if s.isLinear() && s.isForTransformers() {
-			c.findings = append(c.findings, diag.Diagnostic{
-				Severity: diag.Warning, Code: "not-transposed", Path: s.Name,
-				Message: "The config.json of " + labels[i] + " says GPT-2, but its matrices are in nn.Linear's layout, which transformers cannot load.",
-				Fix:     "Convert it, which transposes them.",
-			})
+			c.findings = append(c.findings, diag.Warnf("not-transposed", "Convert it, which transposes them.",
+				"The config.json of %s says GPT-2, but its matrices are in nn.Linear's layout, which transformers cannot load.", labels[i]).At(s.Name))
 		}
 		// An export that was left untransposed must not pass for its source.
 		untransposed := other.isLinear() && other.isForTransformers() && !s.isForTransformers()
@@ -185,15 +182,16 @@ func (s *side) gpt2Config(ctx context.Context) (config gpt2Config) {
 	}
 	config.inForce = config.exported
 	if s.isForTransformers() && (!s.isLinear() || !config.exported.Exists()) {
-		config.inForce, config.bare = s.config, false
+		config.inForce, config.bare = s.config.Node, false
 	}
 	return config
 }
 
+// asGPT2 gives a config the defaults of GPT-2, whether or not it names that type.
+func asGPT2(config tree.Node) hf.Config { return hf.Config{Family: hf.GPT2, Node: config} }
+
 // value returns what transformers would use for a setting.
-func (g gpt2Config) value(key string) tree.Node {
-	return hf.Config{Family: hf.GPT2, Node: g.inForce}.Get(key)
-}
+func (g gpt2Config) value(key string) tree.Node { return asGPT2(g.inForce).Get(key) }
 
 // compareGPT2Configs reports false, having done nothing, if a side's configuration is unknown.
 func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
@@ -206,7 +204,7 @@ func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
 		switch {
 		case config.bare && !configs[1-i].bare:
 			c.notCompared("The head count and the activation, which %s does not record.", labels[i])
-		case hasFile && config.inForce != c.sides[i].config:
+		case hasFile && config.inForce != c.sides[i].config.Node:
 			c.seeThrough("%s has no config.json for transformers, so the one that it implies was compared.", labels[i])
 		}
 	}
@@ -219,7 +217,7 @@ func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
 	for _, key := range hf.GPT2.Settings {
 		compared[key.Name], compared[key.Alias] = true, true
 		unrecorded := (key.Name == "n_head" || key.Name == "activation_function") && (configs[0].bare || configs[1].bare)
-		if !unrecorded && (key.Name != "tie_word_embeddings" || c.tieMatters(configs)) {
+		if !unrecorded && (key.Name != hf.TieKey || c.tieMatters(configs)) {
 			c.differ.walk(prefix+key.Name, configs[0].value(key.Name), configs[1].value(key.Name), 0)
 		}
 	}
@@ -234,9 +232,8 @@ func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
 // unties one that it lacks. In every other case the weights decide.
 func (c *comparison) tieMatters(configs [2]gpt2Config) bool {
 	for i, s := range c.sides {
-		tied, stated := s.config.Get("tie_word_embeddings").Bool()
 		stores := slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Name == hf.Head })
-		if configs[i].inForce == s.config && (tied || !stated) == stores {
+		if configs[i].inForce == s.config.Node && asGPT2(s.config.Node).Bool(hf.TieKey) == stores {
 			return true
 		}
 	}
@@ -245,7 +242,7 @@ func (c *comparison) tieMatters(configs [2]gpt2Config) bool {
 
 // compareOtherKeys covers what does not change the model, such as the record of the run.
 func (c *comparison) compareOtherKeys(configs [2]gpt2Config, compared map[string]bool) {
-	bothFiles := configs[0].inForce == c.sides[0].config && configs[1].inForce == c.sides[1].config
+	bothFiles := configs[0].inForce == c.sides[0].config.Node && configs[1].inForce == c.sides[1].config.Node
 	spelled := func(config tree.Node, key string) string { return tree.Repr(config.Get(key), 1<<16) }
 	var rewritten, unmatched []string
 	for _, config := range configs {

@@ -31,7 +31,7 @@ type llamaSide struct {
 // asLlama returns nil for a side that is no whole Llama.
 func (s *side) asLlama(ctx context.Context) *llamaSide {
 	if slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Name == llamaLandmark }) {
-		return &llamaSide{config: s.config, landmark: llamaLandmark}
+		return &llamaSide{config: s.config.Node, landmark: llamaLandmark}
 	}
 	layout := model.LayoutOf(s.Checkpoint, s.weights)
 	if layout == nil {
@@ -90,10 +90,7 @@ func (c *comparison) matchLlamas(lists [2][]tensor.Named) {
 	for _, p := range c.pairs {
 		p.derived = [2]model.Param{derived[0][p.name], derived[1][p.name]}
 	}
-	c.supplyTied(func(s *side) bool {
-		tied, _ := c.llamas[slices.Index(c.sides[:], s)].config.Get("tie_word_embeddings").Bool()
-		return tied
-	})
+	c.supplyTied(func(s *side) bool { return hf.NewConfig(c.llamas[slices.Index(c.sides[:], s)].config).Bool(hf.TieKey) })
 }
 
 // llamaSettings are those that no shape shows, each with the options that would be asked for in its absence.

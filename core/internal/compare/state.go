@@ -251,10 +251,8 @@ func (c *comparison) nameByPosition(params [2][]train.Param) {
 	for i, s := range c.sides {
 		train.InferNames(s.Checkpoint, params[i])
 		if learn(params[i]) {
-			c.findings = append(c.findings, diag.Diagnostic{
-				Severity: diag.Info, Code: "names-inferred", Basis: diag.Heuristic,
-				Message: "Optimizer state is matched by parameter id. The names shown are inferred from the order and shapes of the weights.",
-			})
+			c.findings = append(c.findings, diag.Infof("names-inferred", "",
+				"Optimizer state is matched by parameter id. The names shown are inferred from the order and shapes of the weights.").By(diag.Heuristic))
 		}
 	}
 	for _, list := range params {

@@ -17,18 +17,12 @@ import (
 	"depickle/internal/lists"
 )
 
-// unwrapSides takes out of a side's names what a conversion would, where more names then pair up.
+// unwrapSides takes a side's model out of the module that trained it, if only then names pair up.
 func (c *comparison) unwrapSides() {
 	for i, s := range c.sides {
 		other := c.sides[1-i].weights
-		unwrapped := new(*s.weights)
-		unwrapped.Tensors = slices.Clone(unwrapped.Tensors)
-		for j, t := range unwrapped.Tensors {
-			unwrapped.Tensors[j].Name = hf.Unwrapped(t.Name)
-		}
-		if namesInBoth(unwrapped, other) > namesInBoth(s.weights, other) {
-			s.weights = unwrapped
-			c.seeThrough("The names in %s hold steps of torch.compile, FSDP or activation checkpointing.", labels[i])
+		if len(s.weights.Unwrapped) > 0 && len(other.Unwrapped) == 0 {
+			c.seeThrough("The names in %s hold steps of torch.compile, FSDP, activation checkpointing or averaging.", labels[i])
 		}
 		if namesInBoth(s.weights, other) > 0 {
 			continue
@@ -62,8 +56,9 @@ type subtree struct {
 // findSubtree looks inside a side for the weights of the other, if the two have no name in common.
 // A side whose weights the user chose stays as it is.
 func (c *comparison) findSubtree(ctx context.Context, selected [2]string) error {
-	if !c.areStrangers(ctx) {
-		return nil
+	if !c.shareNothing(ctx) {
+		c.findEqualCandidate(ctx, selected)
+		return ctx.Err()
 	}
 	var fitting []subtree
 	for i, s := range c.sides {
@@ -92,12 +87,91 @@ func (c *comparison) findSubtree(ctx context.Context, selected [2]string) error 
 	return err
 }
 
-func (c *comparison) areStrangers(ctx context.Context) bool {
+func (c *comparison) shareNothing(ctx context.Context) bool {
 	a, b := c.sides[0].weights, c.sides[1].weights
 	if len(a.Tensors) == 0 || len(b.Tensors) == 0 || namesInBoth(a, b) > 0 {
 		return false
 	}
 	return len(c.try(ctx, 0, c.sides[0].weights).shared) == 0
+}
+
+// findEqualCandidate looks among the several models of one side, such as a model and its EMA, for the only one of the other.
+func (c *comparison) findEqualCandidate(ctx context.Context, selected [2]string) {
+	ctx = tensor.WithoutProgress(ctx)
+	for i, s := range c.sides {
+		if selected[i] != "" || len(c.sides[1-i].Candidates()) > 1 {
+			continue
+		}
+		for _, path := range s.Candidates() {
+			weights, err := s.Weights(path)
+			if err != nil || weights.Path == s.weights.Path {
+				continue
+			}
+			if other := c.try(ctx, i, weights); other.lone == 0 && other.isEqual(ctx) {
+				if usual := c.try(ctx, i, s.weights); usual.lone > 0 || !usual.isEqual(ctx) {
+					c.adopt(other, []subtree{other, usual})
+				}
+				return
+			}
+		}
+	}
+}
+
+// findRenames sees through a few replaced prefixes, if that pairs every weight that has no counterpart with an equal one.
+func (c *comparison) findRenames(ctx context.Context) {
+	const mostRules = 4
+	a, b := c.sides[0], c.sides[1]
+	var lone [2][]tensor.Named
+	for _, p := range match(kindWeights, [2][]tensor.Named{a.weights.Tensors, b.weights.Tensors}) {
+		if side := slices.Index(p.of[:], nil); side >= 0 {
+			lone[1-side] = append(lone[1-side], tensor.Named{Name: p.name, Tensor: p.of[1-side]})
+		}
+	}
+	if len(lone[0]) == 0 || len(lone[0]) != len(lone[1]) || hf.CheckFit(b.config.Node, b.weights.Tensors).Verdict == diag.DoesNotFit {
+		return
+	}
+	var rules []string
+	newNames, renamed := map[string]string{}, subtree{}
+	for len(lone[0]) > 0 && len(rules) < mostRules {
+		from, to := likeliestRename(lone[0][0], lone[1])
+		rules = append(rules, fmt.Sprintf("%q with %q", from, to))
+		waiting := map[string]*tensor.Tensor{}
+		for _, t := range lone[1] {
+			waiting[t.Name] = t.Tensor
+		}
+		lone[0] = slices.DeleteFunc(lone[0], func(t tensor.Named) bool {
+			rest, applies := strings.CutPrefix(t.Name, from)
+			if applies = applies && waiting[to+rest] != nil; applies {
+				newNames[t.Name], renamed.shared = to+rest, append(renamed.shared, &pair{of: [2]*tensor.Tensor{t.Tensor, waiting[to+rest]}})
+				delete(waiting, to+rest)
+			}
+			return applies
+		})
+		lone[1] = lists.Where(lone[1], func(t tensor.Named) bool { return waiting[t.Name] != nil })
+	}
+	if len(lone[0]) > 0 || !renamed.isEqual(tensor.WithoutProgress(ctx)) {
+		return
+	}
+	a.weights = new(*a.weights)
+	a.weights.Tensors = slices.Clone(a.weights.Tensors)
+	for i, t := range a.weights.Tensors {
+		a.weights.Tensors[i].Name = cmp.Or(newNames[t.Name], t.Name)
+	}
+	c.scope += " B has other names: it replaces " + human.List(rules, mostRules) + "."
+	c.seeThrough("The start of the names differs for %s.", human.Count(len(newNames), "tensor"))
+}
+
+// likeliestRename returns the starts in which a tensor's name differs from that of the one of its shape that ends most alike.
+// If none ends alike, both are its own name, which pairs nothing.
+func likeliestRename(t tensor.Named, others []tensor.Named) (from, to string) {
+	for rest := t.Name; rest != ""; _, rest, _ = strings.Cut(rest, ".") {
+		for _, other := range others {
+			if strings.HasSuffix("."+other.Name, "."+rest) && slices.Equal(other.Shape(), t.Shape()) {
+				return strings.TrimSuffix(t.Name, rest), strings.TrimSuffix(other.Name, rest)
+			}
+		}
+	}
+	return t.Name, t.Name
 }
 
 // likelyPaths lists the candidates, and the prefixes under which most of the wanted names come back.
@@ -189,11 +263,8 @@ func (c *comparison) adopt(t subtree, alike []subtree) {
 			leftOut = append(leftOut, named.Name)
 		}
 	}
-	f := diag.Diagnostic{
-		Severity: diag.Info, Code: "subtree-found", Path: path, Basis: diag.Heuristic,
-		Message: fmt.Sprintf("The names in %s are those of this part of %s, so that is what was compared.", labels[1-t.side], labels[t.side]),
-		Fix:     "Select another part if you meant that.", Question: diag.Ask(selectors[t.side], choices...),
-	}
+	f := diag.Infof("subtree-found", "Select another part if you meant that.", "This part of %s matches %s, so that is what was compared.",
+		labels[t.side], labels[1-t.side]).At(path).By(diag.Heuristic).Ask(selectors[t.side], choices...)
 	if len(leftOut) > 0 {
 		f.Severity = diag.Warning
 		f.Message += fmt.Sprintf(" %s has further weights: %s.", labels[t.side], human.List(leftOut, 3))

@@ -1,6 +1,8 @@
 package compare_test
 
 import (
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -67,5 +69,40 @@ func TestStrangersAndChosenPartsStayAsTheyAre(t *testing.T) {
 	r, _, err := compare.Run(t.Context(), nested, forged(t, [3]string{"", "w", "aaaa"}), compare.Options{SelectA: "critic"})
 	if must(t, err); r.Verdict != compare.Different {
 		t.Errorf("a chosen part: %s", r.Summary)
+	}
+}
+
+func TestPlainExportsAreTheirSourcesWeights(t *testing.T) {
+	for _, test := range []struct {
+		source  string
+		options convert.Options
+		says    string
+	}{
+		{"own-keys/net.pth", convert.Options{}, ""},
+		{"own-keys/pair.pth", convert.Options{}, ""},
+		{"own-keys/wrapped.ckpt", convert.Options{Rename: "backbone.="}, "backbone"},
+		{"own-keys/wrapped.ckpt", convert.Options{Rename: "backbone.=trunk.net."}, `"backbone." with "trunk.net."`},
+		{"averaged-ema/ckpt", convert.Options{}, ""},
+		{"averaged-ema/ckpt", convert.Options{Select: "ema"}, `under "ema"`},
+		{"ema-as-a-list/run", convert.Options{Select: "ema.shadow_params"}, `under "ema.shadow_params"`},
+	} {
+		from, dir := exported(t, fixture.Case{Dir: fixture.Path(t, "field"), Inputs: []string{test.source}}, test.options)
+		if r := run(t, from, open(t, dir)); r.Verdict != compare.SameModel || !strings.Contains(r.Summary, test.says) {
+			t.Errorf("%s with %+v: %s", test.source, test.options, r.Summary)
+		}
+		if r := run(t, open(t, dir), from); r.Verdict != compare.SameModel {
+			t.Errorf("%s with %+v, as B: %s", test.source, test.options, r.Summary)
+		}
+	}
+}
+
+func TestARenameHidesNoChange(t *testing.T) {
+	from, dir := exported(t, fixture.Case{Dir: fixture.Path(t, "field"), Inputs: []string{"own-keys/wrapped.ckpt"}}, convert.Options{Rename: "backbone.=net."})
+	file := filepath.Join(dir, "model.safetensors")
+	data := fixture.Read(t, file)
+	data[len(data)-1] ^= 1
+	must(t, os.WriteFile(file, data, 0o600))
+	if r := run(t, from, open(t, dir)); r.Verdict != compare.Different {
+		t.Errorf("got %s", r.Summary)
 	}
 }

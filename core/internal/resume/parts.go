@@ -29,7 +29,7 @@ func (p *planner) openParts(ctx context.Context) {
 	var weights train.Saved
 	weights, p.weights = run.Weights(p.checkpoint)
 	if run.Trainer == train.HuggingFace && weights.Usable() { // Trainer reads the config before the weights.
-		_, weights.Err = p.checkpoint.JSON("config.json")
+		_, weights.Err = p.checkpoint.Config()
 	}
 	if run.Trainer == train.Twinkle && run.Progress.Usable() {
 		run.Progress.Err = twinkleProgress(run.Progress.Node())

@@ -15,12 +15,9 @@ import (
 )
 
 // Mean returns the mean of floating-point tensors of one shape, summed in float64 and rounded once. An empty dtype stands
-// for that of the last. Of any other kind of tensor, such as a counter, it returns the last. Memory does not grow with their number.
+// for that of the last. Memory does not grow with their number.
 func Mean(parts []*Tensor, dtype DType) *Tensor {
 	last := parts[len(parts)-1]
-	if !last.dtype.IsFloat() {
-		return last
-	}
 	if dtype == "" {
 		dtype = last.dtype
 	}
@@ -132,29 +129,27 @@ func (s *summer) divide(dst []byte, sums []float64, dtype DType) {
 	}
 }
 
-// roundingErrors are the most that rounding to a dtype, by way of float32, changes a value: as a share of it, and near zero.
-var roundingErrors = map[DType]struct{ share, least float64 }{
-	F64: {0x1p-52, 0x1p-1074}, F32: {0x1.001p-24, 0x1p-149}, F16: {0x1.001p-11, 0x1.001p-25}, BF16: {0x1.001p-8, 0x1p-133},
+// roundingErrors are the most that rounding to a dtype, by way of float32, changes a value: as a share of it,
+// and near zero. Beyond the largest value it may give Inf.
+var roundingErrors = map[DType]struct{ share, least, most float64 }{
+	F64:  {0x1p-52, 0x1p-1074, math.MaxFloat64},
+	F32:  {0x1.001p-24, 0x1p-149, math.MaxFloat32},
+	F16:  {0x1.001p-11, 0x1.001p-25, 65504},
+	BF16: {0x1.001p-8, 0x1p-133, 0x1.fep127},
 }
 
 // CheckMean reads the parts again, and confirms each element of what was written for their [Mean].
-// It multiplies back where that divides, and adds up by other code.
-func CheckMean(ctx context.Context, written *Tensor, parts []*Tensor) error {
-	if last := parts[len(parts)-1]; !last.dtype.IsFloat() {
-		same, err := written.Equal(ctx, last)
-		if err == nil && !same {
-			err = wrongResult("copying it")
-		}
-		return err
-	}
+// It multiplies back where that divides, and adds up by other code. It also reports whether all elements are finite.
+func CheckMean(ctx context.Context, written *Tensor, parts []*Tensor) (finite bool, err error) {
 	s, err := openSummer(ctx, parts)
 	if err != nil {
-		return err
+		return false, err
 	}
 	defer s.close() //nolint:errcheck // They were only read.
 	count, allowed, width := float64(len(parts)), roundingErrors[written.dtype], int(written.dtype.Bytes(1))
 	got := make([]float64, min(written.Elements(), cachedElements))
-	return Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+	finite = true
+	err = Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
 		for data := range slices.Chunk(chunks[0], sumElements*width) {
 			sums, err := s.next(len(data)/width, addEach)
 			if err != nil {
@@ -165,14 +160,20 @@ func CheckMean(ctx context.Context, written *Tensor, parts []*Tensor) error {
 				data = data[len(block)*width:]
 				for i, sum := range block {
 					back := got[i] * count
-					if !(math.Abs(back-sum) <= allowed.share*math.Abs(sum)+allowed.least*count) && cmp.Compare(back, sum) != 0 {
+					if math.Abs(back-sum)-allowed.share*math.Abs(sum) <= allowed.least*count {
+						continue
+					}
+					// Rounding to a narrower dtype may overflow, which the writer reports.
+					if cmp.Compare(back, sum) != 0 && (!math.IsInf(back, 0) || math.Abs(sum)/count < allowed.most) {
 						return wrongResult("averaging it")
 					}
+					finite = false
 				}
 			}
 		}
 		return nil
 	}, written)
+	return finite, err
 }
 
 func addEach(sums []float64, values []float32) {

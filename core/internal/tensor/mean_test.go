@@ -43,7 +43,7 @@ func TestMeanIsTheExactOneRounded(t *testing.T) {
 				t.Fatalf("%s: element %d is %g, want %g", dtype, j, got[j], want)
 			}
 		}
-		if err := CheckMean(t.Context(), Mean(parts, ""), parts); err != nil {
+		if finite, err := CheckMean(t.Context(), Mean(parts, ""), parts); err != nil || !finite {
 			t.Errorf("%s: %v", dtype, err)
 		}
 	}
@@ -53,22 +53,22 @@ func TestMeanNeitherOverflowsNorLosesSmallValues(t *testing.T) {
 	inf := float32(math.Inf(-1))
 	parts := []*Tensor{floatsOf(math.MaxFloat32, 1<<25, inf), floatsOf(math.MaxFloat32, 3, inf), floatsOf(math.MaxFloat32, -1<<25, inf)}
 	got := decoded(t, Mean(parts, ""))
-	if err := CheckMean(t.Context(), Mean(parts, ""), parts); err != nil || got[0] != math.MaxFloat32 || got[1] != 1 || got[2] != float64(inf) {
+	if finite, err := CheckMean(t.Context(), Mean(parts, ""), parts); err != nil || finite || got[0] != math.MaxFloat32 || got[1] != 1 || got[2] != float64(inf) {
 		t.Errorf("got %v, %v", got, err)
 	}
 }
 
 func TestAWrongMeanFailsItsCheck(t *testing.T) {
 	parts := []*Tensor{floatsOf(1, 2), floatsOf(2, 5)}
-	for _, wrong := range []*Tensor{floatsOf(1.5, math.Nextafter32(3.5, 4)), floatsOf(1.5, float32(math.NaN())), parts[1]} {
-		if CheckMean(t.Context(), wrong, parts) == nil {
+	for _, wrong := range []*Tensor{floatsOf(1.5, math.Nextafter32(3.5, 4)), floatsOf(1.5, float32(math.NaN())), floatsOf(1.5, float32(math.Inf(1))), parts[1]} {
+		if _, err := CheckMean(t.Context(), wrong, parts); err == nil {
 			t.Errorf("%v passes", decoded(t, wrong))
 		}
 	}
 	right := accumulate
 	defer func() { accumulate = right }()
 	accumulate = func(sums []float64, values []float32) { right(sums[1:], values[1:]) }
-	if CheckMean(t.Context(), Mean(parts, ""), parts) == nil {
+	if _, err := CheckMean(t.Context(), Mean(parts, ""), parts); err == nil {
 		t.Error("a sum that skips an element passes")
 	}
 }

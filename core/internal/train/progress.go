@@ -3,7 +3,6 @@ package train
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"math"
 	"slices"
 
@@ -189,11 +188,8 @@ func (r *State) compareOptimizer(updates, count int64) []diag.Diagnostic {
 	if r.fits(count, updates) {
 		return nil
 	}
-	f := diag.Diagnostic{
-		Severity: diag.Warning, Code: "steps-disagree", Path: r.Optimizer.Source,
-		Message: fmt.Sprintf("The trainer counts %s, but the optimizer has made %s.", human.Count(updates, "update"), human.Int(count)),
-		Fix:     "The optimizer may have been reset when the run was last resumed, or the files may come from different checkpoints.",
-	}
+	f := diag.Warnf("steps-disagree", "The optimizer may have been reset when the run was last resumed, or the files may come from different checkpoints.",
+		"The trainer counts %s, but the optimizer has made %s.", human.Count(updates, "update"), human.Int(count)).At(r.Optimizer.Source)
 	// A scaler skips a few updates while it finds its scale, and about one in 2,000 after that.
 	if skipped := updates - count; r.Scaler.Usable() && r.Scaler.Node().Len() > 0 && skipped > 0 && skipped <= 16+updates/100 {
 		f.Severity, f.Code, f.Basis = diag.Info, "steps-skipped", diag.Heuristic
@@ -212,12 +208,8 @@ func (r *State) compareScheduler(count int64, updates, optimizer *int64) []diag.
 	if optimizer == nil {
 		optimizer = updates
 	}
-	f := diag.Diagnostic{
-		Severity: diag.Warning, Code: "scheduler-disagrees", Path: r.Scheduler.Source,
-		Message: fmt.Sprintf("The scheduler is at step %s after %s.", human.Int(count), human.Count(*optimizer, "update")),
-		Fix: "It may have been reset, be stepped at another rhythm (per micro-batch, process or epoch), " +
-			"or come from another checkpoint.",
-	}
+	f := diag.Warnf("scheduler-disagrees", "It may have been reset, be stepped at another rhythm (per micro-batch, process or epoch), or come from another checkpoint.",
+		"The scheduler is at step %s after %s.", human.Int(count), human.Count(*optimizer, "update")).At(r.Scheduler.Source)
 	switch epoch := r.Progress.Epoch; {
 	case r.Scheduler.Node().Get("patience").IsSet():
 		f.Severity, f.Code, f.Basis = diag.Info, "scheduler-not-compared", diag.NotChecked

@@ -250,9 +250,6 @@ func (r *State) Unread() []diag.Diagnostic {
 	if r.Optimizer.Usable() {
 		share = "Some of the optimizer's state"
 	}
-	return []diag.Diagnostic{{
-		Severity: diag.Warning, Code: "state-not-read", Basis: diag.NotChecked, Path: r.Optimizer.Source,
-		Message: share + " was not read: " + r.Optimizer.NotRead + ".",
-		Fix:     "Nothing is said of it here, and the trainer that wrote it may well load it.",
-	}}
+	return []diag.Diagnostic{diag.Warnf("state-not-read", "Nothing is said of it here, and the trainer that wrote it may well load it.",
+		"%s was not read: %s.", share, r.Optimizer.NotRead).At(r.Optimizer.Source).By(diag.NotChecked)}
 }

@@ -45,9 +45,7 @@ func PlanAverage(ctx context.Context, of *Run, options convert.Options) *Report 
 		}
 		r.Summary, r.inputs = Describe(ctx, latest), []*checkpoint.Checkpoint{latest}
 		switch lora.Identify(latest).Role {
-		case lora.RoleAdapter:
-			return r.averageAdapters(ctx, taken, options)
-		case lora.RoleFull:
+		case lora.RoleAdapter, lora.RoleFull:
 			return diag.Errorf("lora-inside", "Extract each adapter (depickle lora extract --names peft) or merge it, and average those.",
 				"these checkpoints hold LoRA layers, and the mean of their factors is not the mean of their updates")
 		default:
@@ -63,20 +61,6 @@ func PlanAverage(ctx context.Context, of *Run, options convert.Options) *Report 
 		r.setPlan(plan)
 		return err
 	})
-}
-
-func (r *Report) averageAdapters(ctx context.Context, taken *Run, options convert.Options) error {
-	r.inputs = nil
-	for _, s := range taken.Checkpoints {
-		c, err := s.Open(ctx)
-		if err != nil {
-			return err
-		}
-		r.inputs = append(r.inputs, c)
-	}
-	result, err := lora.Average(ctx, r.inputs, options)
-	r.setLoRA(result, lora.Options{})
-	return err
 }
 
 // last returns the run cut down to its last few checkpoints, or with 0 to all. Unless the user has picked them, those that are unreadable do not count.

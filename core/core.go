@@ -62,8 +62,9 @@ type Report struct {
 	LoRA    *lora.Report    `json:"lora,omitempty"`
 
 	// Runs lists the checkpoints that a job on a run's folder chose from.
-	Runs  []*Run       `json:"runs,omitempty"`
-	Check *CheckReport `json:"check,omitempty"`
+	Runs    []*Run       `json:"runs,omitempty"`
+	Check   *CheckReport `json:"check,omitempty"`
+	Ranking *Ranking     `json:"ranking,omitempty"`
 
 	Model *ModelFacts `json:"model,omitempty"`
 	Run   *Generation `json:"run,omitempty"`

@@ -14,6 +14,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/assemble"
+	"depickle/core/internal/lora"
 	"depickle/core/internal/train"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -40,13 +41,18 @@ type Saved struct {
 
 	Open checkpoint.Opener `json:"-"`
 
-	err       error
-	recorded  *int64 // the step in its files, or else a whole epoch
-	isEpoch   bool
-	shapes    uint64 // a hash of the names and shapes of its weights; 0 without any
-	logged    train.Logged
-	resumable bool
+	err          error
+	recorded     *int64 // the step in its files, or else a whole epoch
+	isEpoch      bool
+	shapes       uint64 // a hash of the names and shapes of its weights; 0 without any
+	logged       train.Logged
+	resumable    bool
+	hasTokenizer bool
+	isAdapter    bool
 }
+
+// IsAdapter reports whether the checkpoint needs a base.
+func (s *Saved) IsAdapter() bool { return s.isAdapter }
 
 // List finds every checkpoint among the files, and the saves that are too damaged to count as one.
 // It passes each to visit, if that is not nil, while it is open.
@@ -97,7 +103,8 @@ func unfinished(files []source.File, found []*Saved, used map[string]bool) [][]s
 var shapeSeed = maphash.MakeSeed()
 
 func newSaved(ctx context.Context, c *checkpoint.Checkpoint, open checkpoint.Opener) *Saved {
-	s := &Saved{Path: c.Name, Open: open, resumable: train.HasOptimizer(c)}
+	s := &Saved{Path: c.Name, Open: open, resumable: train.HasOptimizer(c), isAdapter: lora.Identify(c).Role == lora.RoleAdapter}
+	s.hasTokenizer = slices.ContainsFunc(c.Files, checkpoint.IsVocabulary)
 	// A folder's name hides that of a lone file in it, which may have the step.
 	if main := c.Main; len(c.Parts) == 1 && main != nil && len(main.Files) == 1 && parseName(main.Name).isCounter {
 		s.Path = main.Files[0].Name
@@ -329,6 +336,9 @@ func (r *Run) leaveOutOtherHistories(ctx context.Context) {
 		return ok
 	})
 }
+
+// IsOfAdapters reports whether the checkpoints need a base.
+func (r *Run) IsOfAdapters() bool { return slices.ContainsFunc(r.Checkpoints, (*Saved).IsAdapter) }
 
 // IsSeries reports whether the run is more than one checkpoint.
 func (r *Run) IsSeries() bool { return len(r.Checkpoints)+len(r.LeftOut) > 1 }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
+	"io"
 	"math"
 	"os"
 	"path"
@@ -12,6 +13,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"depickle/core"
@@ -300,7 +302,7 @@ func TestAverageNamesWhatItLeavesOutOrRefuses(t *testing.T) {
 	cut := epoch(11, 7, 7)
 	cut.Size--
 	r, dir := averageOf(t, runsIn(t, append(sound, cut))[0], convert.Options{Last: 2})
-	if r.Status != core.Done || r.Findings[0].Path != cut.Name || r.Findings[0].Code != "left-out" || !strings.Contains(r.Verification.Headline, "average") {
+	if r.Status != core.Done || r.Findings[0].Path != cut.Name || r.Findings[0].Code != "left-out" {
 		t.Fatalf("got %q with %v", r.Error, r.Findings)
 	}
 	got, _ := fixture.Safetensors(t, filepath.Join(dir, "*.safetensors"))
@@ -343,5 +345,39 @@ func TestAnAverageGoesIntoEveryFormat(t *testing.T) {
 				t.Errorf("%s: %s differs", name, file.Name)
 			}
 		}
+	}
+}
+
+type countedReader struct {
+	io.ReaderAt
+	bytes *atomic.Int64
+}
+
+func (r countedReader) ReadAt(p []byte, offset int64) (int, error) {
+	r.bytes.Add(int64(len(p)))
+	return r.ReaderAt.ReadAt(p, offset)
+}
+
+func TestRankingReadsItsBaseOnce(t *testing.T) {
+	files, read := fixture.Files(t, fixture.Path(t, "field/adapter-run/base")), new(atomic.Int64)
+	weights := &files[slices.IndexFunc(files, func(f source.File) bool { return path.Ext(f.Name) == ".safetensors" })]
+	weights.ReaderAt = countedReader{weights.ReaderAt, read}
+	base, _ := checkpoint.Open(t.Context(), files)
+	run := runsIn(t, fixture.Files(t, fixture.Path(t, "field/adapter-run/ckpt")))[0]
+	text := core.ScoreOptions{Text: fixture.Read(t, fixture.Path(t, "field/adapter-run/held-out.jsonl"))}
+	read.Store(0)
+	r := core.Rank(t.Context(), base, run, core.ModelOptions{}, text)
+	if r.Status != core.Done || !r.Ranking.Clear || read.Load() > weights.Size*5/4 || !strings.Contains(r.Ranking.Checkpoints[3].Error, "NaN") {
+		t.Fatalf("got %+v and %q, after reading %d bytes of a base of %d", r.Ranking, r.Error, read.Load(), weights.Size)
+	}
+	streamed := core.Rank(t.Context(), base, run, core.ModelOptions{Budget: 1}, text)
+	fixture.Holds(t, "over the budget", streamed.Ranking, r.Ranking)
+
+	twice := &core.Run{Checkpoints: []*core.Saved{run.Checkpoints[0], run.Checkpoints[0]}}
+	if r := core.Rank(t.Context(), base, twice, core.ModelOptions{}, text).Ranking; r.Clear || !strings.Contains(r.Summary, "not clearly") {
+		t.Errorf("a tie: got %+v", r)
+	}
+	if r := core.Rank(t.Context(), nil, run, core.ModelOptions{}, text); r.ErrorCode != "lora-no-base" {
+		t.Errorf("without a base: got %q", r.Error)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
+	"depickle/core/checkpoint"
 	"depickle/core/convert"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -84,6 +85,51 @@ convert would write it. Adapters give one adapter, whose update is the mean of t
 	outputFlag(command, &folder)
 	optionFlags(command, &options, modelOptions, outputOptions, []string{option.Last, option.Plain, option.Rename})
 	return command
+}
+
+// runToRank returns the run that the paths are, with its base if that comes first. The run is nil for one model or adapter.
+func (o *opener) runToRank(ctx context.Context, paths []string) (base *checkpoint.Checkpoint, _ *core.Run, err error) {
+	if len(paths) > 1 {
+		run, err := o.series(ctx, paths[1:])
+		if err != nil || run != nil && run.IsOfAdapters() {
+			base, openErr := o.checkpoint(ctx, paths[0])
+			return base, run, cmp.Or(err, openErr)
+		}
+	}
+	run, err := o.series(ctx, paths)
+	if len(paths) > 1 && (err != nil || run != nil && !run.IsOfAdapters() && slices.ContainsFunc(run.LeftOut, (*core.Saved).IsAdapter)) {
+		return nil, nil, nil // They are a model and its adapter.
+	}
+	return nil, run, err
+}
+
+// series returns the run in the paths if it has several checkpoints, and otherwise nil.
+func (o *opener) series(ctx context.Context, paths []string) (*core.Run, error) {
+	all, err := o.list(ctx, paths)
+	if err != nil {
+		return nil, err
+	}
+	run, err := core.OneRun(ctx, all)
+	if run == nil || len(run.Checkpoints) < 2 {
+		return nil, err
+	}
+	return run, nil
+}
+
+func (p *printer) ranking(r *core.Ranking) {
+	p.paragraph("", r.Summary)
+	rows := [][]string{{"CHECKPOINT", "STEP", "LOSS", ""}}
+	for _, row := range r.Checkpoints {
+		note := ""
+		if row.Path == r.Best.Path {
+			note = "best"
+		} else if row.Loss == nil {
+			note = "cannot be scored"
+		}
+		rows = append(rows, []string{row.Path, wording.Step(row.Step), wording.Loss(row.Loss), note})
+	}
+	p.line("")
+	p.table(rows...)
 }
 
 // list finds every checkpoint in the paths. Paths from several folders, such as a/model.pt and

@@ -20,20 +20,26 @@ func scoreCommand(s *session) *cobra.Command {
 	var options core.ScoreOptions
 	var textPath string
 	command := &cobra.Command{
-		Use:   "score MODEL [ADAPTER] (--text FILE | --ids 1,2,3)",
+		Use:   "score (MODEL [ADAPTER] | [BASE] RUN) (--text FILE | --ids 1,2,3)",
 		Short: "Measure a model's loss on a text, with and without its adapter",
 		Long: `Measure the loss of a GPT-2, Llama, Mistral, Qwen2 or Qwen3 on a text, with and without its adapter.
 
 The weights are read layer by layer, so a model of any size fits in memory. A long
-text goes in windows that overlap by half.`,
+text goes in windows that overlap by half. Given a run's folder, it ranks the checkpoints.`,
 		Example: `  depickle score out/ckpt.pt --text val.txt
-  depickle score base/ adapter/ --text mine.txt --json`,
-		Args: paths(1, 0, "a model, or a model and an adapter"),
+  depickle score base/ adapter/ --text mine.txt --json
+  depickle score base/ output/ --text held-out.jsonl`,
+		Args: paths(1, 0, "a model or a run, after its base if it needs one"),
 		Run: s.run(func(ctx context.Context, open *opener, args []string) (_ *core.Report, err error) {
 			if options.IDs == nil {
 				if options.Text, err = readText(textPath); err != nil {
 					return nil, err
 				}
+			}
+			if base, run, err := open.runToRank(ctx, args); err != nil {
+				return nil, err
+			} else if run != nil {
+				return core.Rank(ctx, base, run, model, options), nil
 			}
 			return open.withModel(ctx, "score", args, model, func(m *core.Model) *core.Report { return m.Score(ctx, options) })
 		}, (*printer).score),
@@ -59,6 +65,9 @@ func readText(path string) (text []byte, err error) {
 }
 
 func (p *printer) score(r *core.Report) {
+	if r.Ranking != nil {
+		p.ranking(r.Ranking)
+	}
 	s := r.Score
 	if s == nil {
 		return

@@ -64,6 +64,15 @@ func (s *Store) shared(t model.Param, slice int, value func() *tensor.Tensor) *m
 	return s.matrices[key]
 }
 
+// Share takes over the weights that another store has loaded and this one needs too, such as the base of another adapter.
+func (s *Store) Share(other *Store) {
+	for key, m := range s.matrices {
+		if theirs := other.matrices[key]; theirs != nil && theirs.loaded {
+			m.held, m.loaded = theirs.held, true
+		}
+	}
+}
+
 // parts lists what generating needs: the large matrices, each once, and the updates.
 func (s *Store) parts() (large []*matrix, updates []*lowRank) {
 	for _, n := range s.networks {

@@ -138,7 +138,7 @@ func (c *blockCache) reset() {
 
 // In Chromium, opening a stream costs as much as reading four megabytes from an open one.
 const (
-	maxStreams = 6
+	maxStreams = 12        // Gathering goes round the files of a node's eight ranks, and verifying also reads the output.
 	maxSkip    = 512 << 10 // less than a chunk of the core's, which may be asked for next
 	bufferSize = 2 << 20
 )

@@ -134,11 +134,11 @@ func (k *ranker) score(ctx context.Context, r *Report, m *Model, s *Saved) error
 		return diag.Errorf("other-tokens", "Score it by itself.", "its tokenizer cuts the text differently, so its loss cannot be held against the others")
 	}
 	// A base that fits the budget is read once. A larger one goes by layer by layer for each adapter.
-	if k.base != nil && k.loaded == nil && m.facts.TooLarge == "" {
+	if k.base != nil && m.facts.TooLarge == "" {
 		if err := m.store.Load(ctx); err != nil {
 			return err
 		}
-		k.loaded = m
+		k.loaded = cmp.Or(k.loaded, m)
 	}
 	tensor.StartStage(ctx, "Scoring", m.network.ScoringWork(score.Window, score.texts...))
 	if err := score.measure(ctx, m.network, &score.Likelihood); err != nil {

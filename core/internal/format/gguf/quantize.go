@@ -37,9 +37,9 @@ func (t Type) Quantize(source *tensor.Tensor) *tensor.Tensor {
 	})
 }
 
-// A quantizer chooses the levels of each group by trial: it rounds the group to several sets of
-// levels that the type can store, and keeps the set with the least squared error. Large weights
-// count up to three times as much in that error, since a model suffers more when they are off.
+// A quantizer gives each group levels that reach from its one end to the other, and each weight the nearest of those.
+// For a K-quant it first looks for better levels by trial: it rounds the group to several sets, and keeps the one with the
+// least squared error. Large weights count up to three times as much in that, since a model suffers more when they are off.
 type quantizer struct {
 	layout
 	method
@@ -58,7 +58,7 @@ type scales struct{ step, offset float32 }
 
 // A method is what differs between the types.
 type method struct {
-	// propose sets the trials of one block, from the levels that would suit its groups.
+	// propose sets the trials of a K-quant's block, from the levels that would suit its groups.
 	propose func(trials []kernel.Trial, ideal []kernel.Levels) scales
 	pack    func(dst []byte, s scales, levels []kernel.Levels, encoded []byte)
 	// fixed has a code for each round of fitLevels: the one whose level stays put when the others are stretched.
@@ -66,9 +66,9 @@ type method struct {
 }
 
 var methods = map[Type]method{
-	Q8_0: {propose: proposeHalves(3, 0), pack: packQ8_0},
-	Q5_0: {propose: proposeHalves(20, 0), pack: packQ5_0},
-	Q5_1: {propose: proposeHalves(10, 15.5), pack: packQ5_1},
+	Q8_0: {pack: packQ8_0},
+	Q5_0: {pack: packQ5_0},
+	Q5_1: {pack: packQ5_1},
 	Q4K:  {propose: proposeStepsAndOffsets(7.5), pack: packQ4K, fixed: []float32{0, 15}},
 	Q5K:  {propose: proposeStepsAndOffsets(15.5), pack: packQ5K, fixed: []float32{0}},
 	Q6K:  {propose: proposeSteps, pack: packQ6K, fixed: []float32{0}},
@@ -99,8 +99,25 @@ func (q *quantizer) quantize(dst []byte, weights []float32) bool {
 		}
 		levels[g], trials[g].Floor = q.plainLevels(e, peak), peak*peak/2
 	}
-	q.fitLevels(levels, weights)
+	if q.propose != nil {
+		q.fitLevels(levels, weights)
+		q.pickLevels(levels, weights)
+	} else {
+		for g, l := range levels {
+			levels[g] = kernel.Levels{Step: toScale(l.Step), Offset: float16.Fromfloat32(l.Offset).Float32()}
+		}
+	}
+	kernel.Encode(q.encoded, weights, levels, q.codes)
 	for b := range groups / each {
+		q.pack(dst[b*q.bytes:][:q.bytes], q.scales[b], levels[b*each:][:each], q.encoded[b*q.block:][:q.block])
+	}
+	return true
+}
+
+// pickLevels replaces each group's levels with the best of some near them that its block can store.
+func (q *quantizer) pickLevels(levels []kernel.Levels, weights []float32) {
+	trials, each := q.trials[:len(levels)], q.block/q.group
+	for b := range len(levels) / each {
 		q.scales[b] = q.propose(trials[b*each:][:each], levels[b*each:][:each])
 	}
 	kernel.Try(trials, weights, q.codes)
@@ -108,11 +125,6 @@ func (q *quantizer) quantize(dst []byte, weights []float32) bool {
 		t, best := &trials[g], leastOf(&trials[g].RR)
 		levels[g] = kernel.Levels{Step: t.Step[best], Offset: t.Offset[best]}
 	}
-	kernel.Encode(q.encoded, weights, levels, q.codes)
-	for b := range groups / each {
-		q.pack(dst[b*q.bytes:][:q.bytes], q.scales[b], levels[b*each:][:each], q.encoded[b*q.block:][:q.block])
-	}
-	return true
 }
 
 // leastOf returns the index of the least error. Positive floats are ordered as their bits are, so
@@ -180,25 +192,6 @@ func leastSquares(t *kernel.Trial, c int, hasOffset bool) (kernel.Levels, float6
 	growth := (qr - q*shift) / qq
 	levels := kernel.Levels{Step: t.Step[c] + float32(growth), Offset: t.Offset[c] + float32(shift)}
 	return levels, float64(t.RR[c]) - growth*(qr-q*shift) - shift*(2*r-w*shift)
-}
-
-// proposeHalves is for the types whose block is one group. It proposes the float16 nearest to the
-// step, the next, and others that lie spacing units in the last place apart. The level of the code middle stays put.
-func proposeHalves(spacing int, middle float32) func([]kernel.Trial, []kernel.Levels) scales {
-	distances := [kernel.Candidates]int{0, 1, spacing, -spacing, 2 * spacing, -2 * spacing, 3 * spacing, 4 * spacing}
-	return func(trials []kernel.Trial, ideal []kernel.Levels) scales {
-		t, l := &trials[0], ideal[0]
-		bits := int(float16.Fromfloat32(l.Step).Bits())
-		for c, distance := range distances {
-			t.Step[c] = float16.Frombits(uint16(bits&0x8000 | max(bits&0x7fff+distance, 0))).Float32()
-		}
-		if middle > 0 {
-			for c, step := range &t.Step {
-				t.Offset[c] = float16.Fromfloat32(max(l.Offset+(t.Step[0]-step)*middle, -largestWeight)).Float32()
-			}
-		}
-		return scales{}
-	}
 }
 
 // proposeSteps is for Q6_K, whose steps are multiples from −128 to 127.

@@ -48,9 +48,9 @@ func row[T any](name string, field *T, p parser[T], help string) Row {
 var (
 	text    = parser[string]{parse: func(text string) (string, error) { return text, nil }}
 	onOff   = parser[bool]{parse: parseSwitch, isSwitch: true}
-	whole   = parser[int64]{parse: parseWhole}
-	number  = parser[float64]{parse: parseNumber}
-	share   = parser[float64]{parse: parseShare}
+	whole   = parser[int64]{parse: ParseWhole}
+	number  = parser[float64]{parse: ParseNumber}
+	share   = parser[float64]{parse: ParseShare}
 	size    = parser[int64]{parse: parseSize}
 	dtype   = parser[string]{parse: parseDType, choices: []string{"f32", "f16", "bf16"}}
 	renames = parser[Renames]{parse: parseRenames}
@@ -87,7 +87,8 @@ func parseSwitch(text string) (bool, error) {
 // A separator counts only between groups of three digits. Elsewhere it may be a decimal comma.
 var grouped = regexp.MustCompile(`^[1-9]\d{0,2}([,_ ]\d{3})+$`)
 
-func parseWhole(text string) (int64, error) {
+// ParseWhole reads a count.
+func ParseWhole(text string) (int64, error) {
 	if grouped.MatchString(text) {
 		text = strings.NewReplacer(",", "", "_", "", " ", "").Replace(text)
 	}
@@ -98,7 +99,8 @@ func parseWhole(text string) (int64, error) {
 	return n, nil
 }
 
-func parseNumber(text string) (float64, error) {
+// ParseNumber takes a decimal point or comma.
+func ParseNumber(text string) (float64, error) {
 	if grouped.MatchString(text) {
 		return 0, errors.New("leave out the separator, or write a decimal point")
 	}
@@ -109,10 +111,10 @@ func parseNumber(text string) (float64, error) {
 	return x, nil
 }
 
-// parseShare takes "30%" for 0.3.
-func parseShare(text string) (float64, error) {
+// ParseShare takes "30%" for 0.3.
+func ParseShare(text string) (float64, error) {
 	percent, isPercent := strings.CutSuffix(text, "%")
-	x, err := parseNumber(strings.TrimSpace(percent))
+	x, err := ParseNumber(strings.TrimSpace(percent))
 	if isPercent {
 		x /= 100
 	}

@@ -2,6 +2,7 @@ package state
 
 import (
 	"strconv"
+	"strings"
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
@@ -23,12 +24,12 @@ const (
 	Undo         Action = "undo" // the last addition
 	Clear        Action = "clear"
 	ClearAnyway  Action = "clear-anyway"
-	Keep         Action = "keep"          // calls "Clear" off
-	Show         Action = "show"          // a job
-	Edit         Action = "edit"          // the Field that takes the control's value
-	Tick         Action = "tick"          // the Field that a checkbox sets
-	GoTo         Action = "go-to"         // a Field
-	AcceptRename Action = "accept-rename" // as lora.Rename spells it
+	Keep         Action = "keep"   // calls "Clear" off
+	Show         Action = "show"   // a job
+	Edit         Action = "edit"   // the Field that takes the control's value
+	Tick         Action = "tick"   // the Field that a checkbox sets
+	GoTo         Action = "go-to"  // a Field
+	Accept       Action = "accept" // a Field, "=" and the value that was proposed for it
 	Salvage      Action = "salvage"
 	Write        Action = "write"
 	WriteFolder  Action = "write-folder"
@@ -155,14 +156,15 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 	case Edit:
 		s.edit(Field(a.Arg), a.Value)
 	case Tick:
-		s.edit(Field(a.Arg), map[bool]string{true: "on"}[a.Checked])
+		s.edit(Field(a.Arg), map[bool]string{true: ticked}[a.Checked])
 	case GoTo:
 		s.focus("#" + a.Arg)
-	case AcceptRename:
-		s.edit(Rename, a.Arg)
+	case Accept:
+		field, value, _ := strings.Cut(a.Arg, "=")
+		s.edit(Field(field), value)
 		s.focus("#" + WriteID)
 	case Salvage:
-		s.edit(option.Salvage, "on")
+		s.edit(option.Salvage, ticked)
 		if s.Job != worker.Try {
 			s.show(worker.Convert)
 		}

@@ -71,7 +71,7 @@ func (s *session) fillIn(c fixture.Case) {
 	}
 	if _, ok := c.Options["rename"]; ok {
 		s.shows(`data-testid="accept-rename"`)
-		s.do(state.AcceptRename, s.Report(s.Job).LoRA.Rename.String())
+		s.do(state.Accept, "rename="+s.Report(s.Job).LoRA.Rename.String())
 	}
 }
 

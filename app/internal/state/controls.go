@@ -1,11 +1,14 @@
 package state
 
 import (
+	"cmp"
 	"slices"
+	"strings"
 
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 )
 
 // An Option is a row of the table from which fields are read and controls are built.
@@ -16,14 +19,14 @@ type Option struct {
 	Kind                     Kind
 	Choices                  []Choice // of a Menu; the first is its default
 	More                     []Choice // the unlikely ones, which stand apart
-	Accept                   Action   // of a Proposal
+	Accept                   Action   // takes the first choice that a question proposes
+	Main                     bool     // its control is never folded away
 
-	read    reader                     // is not called for an empty field
+	read    reader                     // nil for a row of option.Table; is not called for an empty field
 	found   func(inputs) []string      // further choices, which the files give
 	holder  func(inputs) *worker.Entry // of the tree in which it names a path
 	offered func(inputs) bool          // without it, the control shows only while it is asked for or set
 	idle    func(inputs) bool          // another option leaves this one without effect
-	preset  func(inputs) string        // its value until the user has chosen one
 
 	answers    string // the option that jobs ask for, where that is not Field
 	neededBy   string // the code of the refusal that only waits for this
@@ -50,6 +53,20 @@ type Choice struct{ Value, Label string }
 // OtherPath is the choice that turns a menu of paths into a field to type one in.
 const OtherPath = "…"
 
+func (o Option) readInto(q *worker.Query, text string) error {
+	if o.read != nil {
+		return o.read(q, text)
+	}
+	row := q.Options.Row(cmp.Or(o.answers, string(o.Field)))
+	if row.IsSwitch && text == ticked {
+		text = "true"
+	}
+	return row.Set(text)
+}
+
+// ticked is the value of a checkbox that is on.
+const ticked = "on"
+
 func (o Option) isAskedBy(q diag.Question) bool {
 	return q.Option == string(o.Field) || q.Option == o.answers
 }
@@ -74,7 +91,9 @@ func (s *State) ControlsOf(job worker.Job) (controls []Option) {
 		if !slices.Contains(o.Jobs, job) {
 			continue
 		}
-		_, asked := questionAbout(o, s.lastReport(s.Job))
+		r := s.lastReport(s.Job)
+		_, asked := questionAbout(o, r)
+		o.Main = o.Main || s.needed[o.Field] || asked && r.Status == core.Failed
 		wanted := in.fields.On(o.Field) || o.offered != nil && o.offered(in)
 		if asked || wanted && !o.isIdle(in) {
 			o.Choices = s.choices(o, in)
@@ -112,14 +131,7 @@ func (s *State) withBranches(o Option, e *worker.Entry) Option {
 }
 
 // Value returns what an option of the visible screen is set to.
-func (s *State) Value(o Option) string { return o.value(s.inputs(s.Job)) }
-
-func (o Option) value(in inputs) string {
-	if text, chosen := in.fields[o.Field]; chosen || o.preset == nil {
-		return text
-	}
-	return o.preset(in)
-}
+func (s *State) Value(o Option) string { return s.inputs(s.Job).fields[o.Field] }
 
 func (o Option) isIdle(in inputs) bool { return o.idle != nil && o.idle(in) }
 
@@ -155,10 +167,12 @@ func (s *State) choices(o Option, in inputs) []Choice {
 }
 
 // keepChoices remembers what a question proposed, since the report that follows its answer no longer asks.
+// A control that the job needed stays where it was.
 func (s *State) keepChoices(field Field) {
 	for _, o := range options {
 		if question, asked := questionAbout(o, s.lastReport(s.Job)); asked && o.Field == field && o.Kind != Proposal {
 			s.proposed[field] = question.Choices
+			s.needed[field] = s.needed[field] || s.lastReport(s.Job).Status == core.Failed
 		}
 	}
 }
@@ -180,11 +194,133 @@ func (s *State) chosenOptions() (chosen []string) {
 		}
 		switch {
 		case value == "":
-		case value == "on":
-			chosen = append(chosen, o.Label)
+		case value == ticked || o.Field == Lenient:
+			chosen = append(chosen, strings.TrimSuffix(o.Label, "…"))
 		default:
 			chosen = append(chosen, o.Label+": "+value)
 		}
 	}
 	return chosen
+}
+
+// A Field is one option. It has the name of the command line's flag, where there is one.
+type Field string
+
+// The fields.
+const (
+	Select    Field = option.Select
+	NHead     Field = option.NHead
+	Plain     Field = option.Plain
+	DType     Field = option.DType
+	ShardSize Field = option.MaxShardSize
+	Prefix    Field = "rename-names"
+	Lenient   Field = "write-anyway"
+
+	MinSteps      Field = option.MinSteps
+	LayerRatio    Field = option.LayerRatio
+	LayerFraction Field = option.LayerFraction
+	DatasetSize   Field = option.DatasetSize
+
+	SelectA     Field = option.SelectA
+	SelectB     Field = option.SelectB
+	WeightsOnly Field = option.WeightsOnly
+	Swap        Field = "swap"
+
+	TrySelect   Field = "select-try"
+	Tokens      Field = "tokens"
+	Temperature Field = "temperature"
+	TopK        Field = "top-k"
+	TopP        Field = "top-p"
+	Seed        Field = "seed"
+
+	RepetitionPenalty Field = "repetition-penalty"
+
+	LoRASelect Field = "select-lora"
+	Adapter    Field = option.Adapter
+	Alpha      Field = option.Alpha
+	RSLoRA     Field = option.RSLoRA
+	Names      Field = option.Names
+	Iteration  Field = "iteration"
+	Strict     Field = option.Strict
+	Rename     Field = option.Rename
+	Layout     Field = option.Layout
+)
+
+// PartnerOf returns the field that holds a job's second checkpoint, as [RefText] spells it.
+func PartnerOf(job worker.Job) Field { return Field(job + "-with") }
+
+// NoPartner is the value of such a field for doing without.
+const NoPartner = "none"
+
+// Fields holds the options as the user typed them. An empty one has its default.
+type Fields map[Field]string
+
+// On reports whether a checkbox is ticked, or another field is filled in.
+func (f Fields) On(field Field) bool { return f[field] != "" }
+
+func (f Fields) forget(unwanted func(Option) bool) {
+	for _, o := range options {
+		if unwanted(o) {
+			delete(f, o.Field)
+		}
+	}
+}
+
+// forgetPair resets the fields that describe particular checkpoints, when those change.
+func (f Fields) forgetPair() { f.forget(func(o Option) bool { return o.ofPair }) }
+
+// Mistakes says what is wrong with each field of the visible job that cannot be read.
+func (s *State) Mistakes() map[Field]string {
+	job := s.Job
+	if job == worker.Try {
+		job = worker.Generate // It has every field of that screen.
+	}
+	_, mistakes := s.query(job)
+	return mistakes
+}
+
+func (s *State) inputs(job worker.Job) inputs {
+	if job == worker.Try || job.RunsModel() {
+		of, with := s.pair(worker.Try)
+		return inputs{job: worker.Try, of: of, with: with, fields: s.answersForBase(of)}
+	}
+	of, with := s.pair(job)
+	return inputs{job: job, of: of, with: with, fields: s.Fields}
+}
+
+func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
+	in := s.inputs(job)
+	q := worker.Query{Job: job, Of: in.of.Ref}
+	if in.with != nil {
+		q.With = in.with.Ref
+	}
+	switch job {
+	case worker.Inspect:
+		q.Scan = s.Scanning
+	case worker.Health:
+		q.Ghost = core.GhostDefaults()
+	case worker.Extract:
+		q.Options.Names = "peft"
+	case worker.Generate, worker.Chat:
+		q.Run = core.RunOptions{Tokens: defaultTokens, Seed: s.draws, WithBase: true}
+		if s.Defaults().Chats {
+			q.Run.Tokens = core.DefaultAnswerTokens
+		}
+	default:
+	}
+	mistakes := map[Field]string{}
+	for _, o := range options {
+		text := in.fields[o.Field]
+		if o.Kind == Typed {
+			text = strings.TrimSpace(text)
+		}
+		applies := slices.Contains(o.Jobs, job) || slices.Contains(o.Jobs, in.job)
+		if text == "" || !applies || o.isIdle(in) {
+			continue
+		}
+		if err := o.readInto(&q, text); err != nil {
+			mistakes[o.Field] = diag.Sentence(err.Error()) + "."
+		}
+	}
+	return q, mistakes
 }

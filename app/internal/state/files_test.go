@@ -134,8 +134,8 @@ func TestAFolderOfManyGivesAChoice(t *testing.T) {
 	s := newSession(t)
 	s.drop("compare/fresh-optimizer")
 	s.expectOpen("fresh-optimizer", "fresh-optimizer/after", "fresh-optimizer/before")
-	if s.expect(state.PhaseReady, worker.Convert); s.Current.Name != "fresh-optimizer/after" {
-		t.Errorf("%s is shown, want the last step", s.Current.Name)
+	if s.expect(state.PhaseReady, worker.Convert); s.Current.Name != "fresh-optimizer" {
+		t.Errorf("%s is shown, want what the command line takes", s.Current.Name)
 	}
 	s.do(state.Close, state.RefText(s.Entries()[1].Ref))
 	s.expectOpen("fresh-optimizer", "fresh-optimizer/before")

@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"fmt"
 
 	"depickle/app/internal/worker"
 	"depickle/core"
@@ -14,8 +15,8 @@ var (
 	modelJobs  = jobs{worker.Convert, worker.Merge}
 
 	generatingJobs = jobs{worker.Generate, worker.Chat}
-	describingJobs = jobs{worker.Convert, worker.Try} // have to know what a model is
-	applyingJobs   = jobs{worker.Merge, worker.Try}   // add an adapter's update to it
+	describingJobs = jobs{worker.Convert, worker.Merge, worker.Try} // have to know what a model is
+	applyingJobs   = jobs{worker.Merge, worker.Try}                 // add an adapter's update to it
 )
 
 // defaultTokens is more than the command line's, since here a text can be stopped, and a token may be one character.
@@ -25,179 +26,172 @@ const defaultTokens = 200
 var options = []Option{
 	{
 		Field: Names, Label: "Names", Help: "PEFT loads only its own names.", Jobs: jobs{worker.Extract},
-		Kind: Menu, Choices: []Choice{{string(core.LoRANamesPEFT), "As PEFT loads them"}, {string(core.LoRANamesKeep), "Unchanged (MindSpeed)"}},
-		read:    as(word, func(q *worker.Query, names string) { q.LoRA.Names = core.LoRANames(names) }),
+		Kind: Menu, Choices: []Choice{{"peft", "As PEFT loads them"}, {"keep", "Unchanged (MindSpeed)"}},
 		offered: always,
 	},
 
-	subtree(Select, "Weights", jobs{worker.Convert}, inputs.first, func(q *worker.Query, path string) { q.Convert.Select = path }),
-	subtree(LoRASelect, "Weights", loraJobs, inputs.first, func(q *worker.Query, path string) { q.LoRA.Select = path }),
-	subtree(TrySelect, "Weights", jobs{worker.Try}, inputs.first, func(q *worker.Query, path string) { q.Convert.Select = path }),
-	subtree(SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, func(q *worker.Query, path string) { q.Compare.SelectA = path }),
-	subtree(SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, func(q *worker.Query, path string) { q.Compare.SelectB = path }),
+	subtree(Select, "Weights", jobs{worker.Convert}, inputs.first, nil),
+	subtree(LoRASelect, "Weights", loraJobs, inputs.first, nil),
+	subtree(TrySelect, "Weights", jobs{worker.Try}, inputs.first, nil),
+	subtree(SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, as(word, func(q *worker.Query, path string) { q.Compare.SelectA = path })),
+	subtree(SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, as(word, func(q *worker.Query, path string) { q.Compare.SelectB = path })),
 
 	{
 		Field: option.MasterWeights, Label: "Master weights", Help: "Take DeepSpeed’s float32 weights.", Jobs: describingJobs,
-		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.MasterWeights = true }),
+		Kind: Switch,
 	},
 	{
 		Field: option.Salvage, Label: "Export what survives", Jobs: jobs{worker.Convert, worker.Inspect, worker.Try},
-		Kind: Proposal, Accept: Salvage, read: on(func(q *worker.Query) { q.Convert.Salvage = q.Job != worker.Inspect }),
+		Kind: Proposal, Accept: Salvage,
 	},
 
 	// What a model's files may leave open.
 	{
 		Field: NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: describingJobs,
-		read: as(whole, func(q *worker.Query, n int64) { q.Convert.NHead = n }),
 		idle: isPlain, neededBy: "need-n-head", answeredBy: "config.json",
 	},
 	{
 		Field: option.Activation, Label: "Activation", Help: "The weights do not tell.", Jobs: describingJobs,
-		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, read: as(word, func(q *worker.Query, name string) { q.Convert.Activation = name }),
+		Kind: Menu, Choices: []Choice{{"", "Automatic"}},
 		idle: isPlain, answeredBy: "config.json", ofPair: true,
 	},
 	{
 		Field: option.RopeTheta, Label: "Rotary base", Help: "10000 for Llama 2, 500000 for Llama 3.", Jobs: describingJobs,
-		read: as(number, func(q *worker.Query, x float64) { q.Convert.RopeTheta = x }),
 		idle: isPlain, neededBy: "need-rope-theta", answeredBy: "params.json", ofPair: true,
 	},
 	{
 		Field: option.RopeFactor, Label: "Rotary scaling factor", Help: "1 means no scaling.", Jobs: describingJobs,
-		read: as(number, func(q *worker.Query, x float64) { q.Convert.RopeFactor = x }),
 		idle: isPlain, neededBy: "need-rope-factor", answeredBy: "config.json", ofPair: true,
 	},
 	{
 		Field: option.NormEps, Label: "Norm epsilon", Help: "In place of the one that is assumed.", Jobs: describingJobs,
-		Placeholder: "1e-5", read: as(number, func(q *worker.Query, x float64) { q.Convert.NormEps = x }),
-		idle: isPlain, answeredBy: "params.json", ofPair: true,
+		Placeholder: "1e-5",
+		idle:        isPlain, answeredBy: "params.json", ofPair: true,
 	},
 
 	// What an adapter's files may leave open.
 	{
 		Field: Adapter, Label: "Adapter name", Help: "Of those in the file.", Jobs: append(jobs{worker.Try}, loraJobs...),
 		Kind: Menu, Choices: []Choice{{"", "Choose…"}}, found: func(in inputs) []string { return in.adapter().LoRA.Adapters },
-		read:    as(word, func(q *worker.Query, name string) { q.LoRA.Adapter = name }),
 		offered: func(in inputs) bool { return len(in.adapter().LoRA.Adapters) > 1 }, neededBy: "lora-adapter", ofPair: true,
 	},
 	{
 		Field: Alpha, Label: "Alpha", Help: "Or drop adapter_config.json.", Jobs: scaledJobs,
-		read:    as(number, func(q *worker.Query, alpha float64) { q.LoRA.Alpha = &alpha }),
 		offered: lacksScale, idle: keepsNames, neededBy: "lora-alpha-missing", answeredBy: "adapter_config.json", ofPair: true,
 	},
 	{
 		Field: RSLoRA, Label: "rsLoRA", Help: "The scale is alpha / √r.", Jobs: scaledJobs, Kind: Switch,
-		read:    on(func(q *worker.Query) { q.LoRA.RSLoRA = true }),
 		offered: lacksScale, idle: keepsNames, answeredBy: "adapter_config.json", ofPair: true,
 	},
 	{
 		Field: option.Strength, Label: "Strength", Help: "Multiplies the update.", Placeholder: "1", Jobs: applyingJobs,
-		read:    as(number, func(q *worker.Query, strength float64) { q.LoRA.Strength = &strength }),
 		offered: func(in inputs) bool { return in.with != nil || isFull(in.of) }, ofPair: true,
 	},
 	{
 		Field: Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: applyingJobs, Kind: Menu,
-		Choices:  []Choice{{"", "Choose…"}, {string(core.LoRALayoutLinear), "linear: out × in"}, {string(core.LoRALayoutConv1D), "conv1d: in × out"}},
-		read:     as(word, func(q *worker.Query, layout string) { q.LoRA.Layout = core.LoRALayout(layout) }),
+		Choices:  []Choice{{"", "Choose…"}, {"linear", "linear: out × in"}, {"conv1d", "conv1d: in × out"}},
 		neededBy: "lora-layout", ofPair: true,
 	},
 	{
 		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge, worker.Try},
-		Kind: Proposal, Accept: AcceptRename,
-		read:   as(core.ParseRename, func(q *worker.Query, rename *core.Rename) { q.LoRA.Rename = rename }),
+		Kind: Proposal, Accept: Accept,
 		ofPair: true,
 	},
 
 	// The output.
 	{
 		Field: Iteration, Label: "Iteration", Help: "Goes into the file’s name.", Jobs: jobs{worker.Extract},
-		read:    as(whole, func(q *worker.Query, n int64) { q.LoRA.Iteration = &n }),
 		offered: always, idle: func(in inputs) bool { return !keepsNames(in) },
 	},
 	{
 		Field: DType, Label: "Precision", Help: "Of floating-point tensors.", Jobs: modelJobs,
 		Kind: Menu, Choices: []Choice{{"", "Unchanged"}, {"F32", "float32"}, {"F16", "float16"}, {"BF16", "bfloat16"}},
-		read:    as(word, func(q *worker.Query, dtype string) { q.Convert.DType, q.LoRA.DType = dtype, core.DType(dtype) }),
 		offered: always,
 	},
 	{
 		Field: ShardSize, Label: "Largest file", Help: "Such as 5GB, to write shards.", Placeholder: "No limit", Jobs: modelJobs,
-		read:    as(size, func(q *worker.Query, bytes int64) { q.Convert.MaxShardSize, q.LoRA.MaxShardSize = bytes, bytes }),
+		read:    readShardSize,
 		offered: always,
 	},
 	{
-		Field: option.To, Label: "Output", Help: "A transformers folder is written only if it loads.", Jobs: jobs{worker.Convert},
-		Kind: Menu, Choices: []Choice{{"", "The weights as they are"}, {option.ToTransformers, "A transformers folder"}},
-		read:    as(word, func(q *worker.Query, to string) { q.Convert.To = to }),
-		offered: func(in inputs) bool { return in.of.OffersFolder }, idle: isPlain, preset: readyFolder,
+		Field: option.To, Label: "Output", Help: "By default, for transformers wherever that loads.", Jobs: modelJobs,
+		Kind: Menu, Choices: []Choice{{"", "Safetensors"}, {option.ToTransformers, "Only if transformers loads it"}},
+		offered: always, idle: isPlain,
 	},
 	{
 		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: describingJobs,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}, {option.TokenizerGPT2, "GPT-2’s"}, {option.TokenizerNone, "None"}},
-		read:    as(word, func(q *worker.Query, choice string) { q.Convert.Tokenizer = choice }),
 		offered: func(in inputs) bool { return in.of.IsGPT2 && in.job == worker.Convert }, idle: isPlain,
 	},
 	{
-		Field: Plain, Label: "Keep names and layout", Help: "Export it as it is, not as a Hugging Face GPT-2.", Jobs: jobs{worker.Convert},
-		Kind: Switch, read: on(func(q *worker.Query) { q.Convert.Plain = true }),
-		offered: func(in inputs) bool { return in.of.IsGPT2 },
+		Field: Plain, Label: "Keep names and layout", Help: "Export the tensors as they are stored.", Jobs: jobs{worker.Convert},
+		Kind:    Switch,
+		offered: always,
+	},
+	{
+		Field: Prefix, Label: "Rename", Help: "FROM=TO replaces the start of each name.", Placeholder: "net.=", Jobs: jobs{worker.Convert},
+		Accept: Accept, offered: always, answers: option.Rename,
+	},
+	{
+		Field: Lenient, Label: "Write it anyway…", Jobs: modelJobs, Kind: Proposal, Accept: Accept, answers: option.Strict, ofPair: true,
 	},
 	{
 		Field: Strict, Label: "Strict", Help: "Fail on missing and unexpected keys.", Jobs: jobs{worker.Load},
-		Kind: Switch, read: on(func(q *worker.Query) { q.LoRA.Strict = true }),
+		Kind:    Switch,
 		offered: always,
 	},
 
 	// Generating.
 	{
 		Field: Tokens, Label: "New tokens", Help: "At most.", Jobs: generatingJobs,
-		Placeholder: spell[int64](defaultTokens), read: as(whole, func(q *worker.Query, n int64) { q.Run.Tokens = int(n) }),
+		Placeholder: fmt.Sprint(defaultTokens), read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Run.Tokens = int(n) }),
 		offered: always,
 	},
 	{
 		Field: Temperature, Label: "Temperature", Help: "0 always takes the likeliest token.", Jobs: generatingJobs,
-		read:    as(number, func(q *worker.Query, x float64) { q.Run.Temperature = &x }),
+		read:    as(option.ParseNumber, func(q *worker.Query, x float64) { q.Run.Temperature = &x }),
 		offered: always,
 	},
 	{
 		Field: TopK, Label: "Top-k", Help: "Draws from so many.", Jobs: generatingJobs,
-		Placeholder: "All", read: as(whole, func(q *worker.Query, n int64) { q.Run.TopK = new(int(n)) }),
+		Placeholder: "All", read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Run.TopK = new(int(n)) }),
 		offered: always,
 	},
 	{
 		Field: TopP, Label: "Top-p", Help: "Draws from this share.", Jobs: generatingJobs,
-		read:    as(number, func(q *worker.Query, x float64) { q.Run.TopP = &x }),
+		read:    as(option.ParseShare, func(q *worker.Query, x float64) { q.Run.TopP = &x }),
 		offered: always,
 	},
 	{
 		Field: RepetitionPenalty, Label: "Repetition penalty", Help: "1 is none.", Jobs: generatingJobs,
-		read:    as(number, func(q *worker.Query, x float64) { q.Run.RepetitionPenalty = &x }),
+		read:    as(option.ParseNumber, func(q *worker.Query, x float64) { q.Run.RepetitionPenalty = &x }),
 		offered: always,
 	},
 	{
 		Field: Seed, Label: "Seed", Help: "Repeats a text.", Jobs: generatingJobs,
-		Placeholder: "Varies", read: as(whole, func(q *worker.Query, n int64) { q.Run.Seed = uint64(n) }),
+		Placeholder: "Varies", read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Run.Seed = uint64(n) }),
 		offered: always,
 	},
 
 	// The jobs that only read.
 	{
 		Field: MinSteps, Label: "Fewest steps", Help: "A shorter run fails.", Jobs: jobs{worker.Health},
-		Placeholder: spell(core.GhostDefaults().MinSteps), read: as(whole, func(q *worker.Query, n int64) { q.Ghost.MinSteps = n }),
+		Placeholder: fmt.Sprint(core.GhostDefaults().MinSteps), read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Ghost.MinSteps = n }),
 		offered: always,
 	},
 	{
 		Field: LayerRatio, Label: "Layer ratio", Help: "Flags a layer this far above the lowest.", Jobs: jobs{worker.Health},
-		Placeholder: spell(core.GhostDefaults().LayerRatio), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerRatio = x }),
+		Placeholder: fmt.Sprint(core.GhostDefaults().LayerRatio), read: as(option.ParseNumber, func(q *worker.Query, x float64) { q.Ghost.LayerRatio = x }),
 		offered: always,
 	},
 	{
 		Field: LayerFraction, Label: "Flagged share", Help: "More flagged layers fail.", Jobs: jobs{worker.Health},
-		Placeholder: spell(core.GhostDefaults().LayerFraction), read: as(number, func(q *worker.Query, x float64) { q.Ghost.LayerFraction = x }),
+		Placeholder: fmt.Sprint(core.GhostDefaults().LayerFraction), read: as(option.ParseShare, func(q *worker.Query, x float64) { q.Ghost.LayerFraction = x }),
 		offered: always,
 	},
 	{
 		Field: DatasetSize, Label: "Samples in the dataset", Help: "Gives the epoch and the offset in it.", Jobs: jobs{worker.Resume},
-		read:    as(whole, func(q *worker.Query, n int64) { q.Resume.DatasetSize = n }),
+		read:    as(option.ParseWhole, func(q *worker.Query, n int64) { q.Resume.DatasetSize = n }),
 		offered: always,
 	},
 	{
@@ -213,11 +207,11 @@ var options = []Option{
 }
 
 // subtree returns the row that chooses the weights inside one of a job's checkpoints.
-func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Entry, set func(*worker.Query, string)) Option {
+func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Entry, read reader) Option {
 	return Option{
 		Field: field, Label: label, Help: "The part of the file to take.", Jobs: in, holder: holder, answers: option.Select,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, found: func(in inputs) []string { return holder(in).Summary.Candidates },
-		read:    as(word, set),
+		read:    read,
 		offered: func(in inputs) bool { return hasParts(in.job, holder(in)) }, ofPair: field != Select,
 	}
 }
@@ -252,14 +246,33 @@ func always(inputs) bool        { return true }
 func isPlain(in inputs) bool    { return in.job == worker.Convert && in.fields.On(Plain) }
 func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
 
-// readyFolder starts on the transformers folder where the files answer every question. Another subtree may be no such model.
-func readyFolder(in inputs) string {
-	if in.of.FolderIsReady && !in.fields.On(Select) {
-		return option.ToTransformers
-	}
-	return ""
+func keepsNames(in inputs) bool {
+	return in.job == worker.Extract && in.fields[Names] == "keep"
 }
 
-func keepsNames(in inputs) bool {
-	return in.job == worker.Extract && in.fields[Names] == string(core.LoRANamesKeep)
+// A reader puts a field's text into a query. Its error is a clause that says what to type.
+type reader func(q *worker.Query, text string) error
+
+func as[T any](parse func(string) (T, error), set func(*worker.Query, T)) reader {
+	return func(q *worker.Query, text string) error {
+		value, err := parse(text)
+		if err == nil {
+			set(q, value)
+		}
+		return err
+	}
+}
+
+func on(set func(*worker.Query)) reader {
+	return as(word, func(q *worker.Query, _ string) { set(q) })
+}
+
+func word(text string) (string, error) { return text, nil }
+
+// readShardSize does not believe in shards of a few bytes.
+func readShardSize(q *worker.Query, text string) error {
+	if n, err := option.ParseNumber(text); err == nil && n < 1000 {
+		return fmt.Errorf("add the unit: %[1]sGB or %[1]sMB", text)
+	}
+	return q.Options.Row(option.MaxShardSize).Set(text)
 }

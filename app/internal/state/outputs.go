@@ -159,6 +159,9 @@ func (s *State) written(task *Task, reply worker.Reply) {
 	}
 	if reply.Report.Verification == nil {
 		s.unverified = o
+		if reply.Report.Status == core.AnswerNo { // The values are at fault, so the plan is refused from now on.
+			s.results[slotOf(q)] = result{q, reply}
+		}
 		s.refuse(refusal(reply.Report))
 		return
 	}

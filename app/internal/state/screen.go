@@ -18,6 +18,7 @@ type Screen struct {
 
 	guessed  bool               // Job was not the user's choice
 	proposed map[Field][]string // by the questions that have been answered
+	needed   map[Field]bool     // those of them without which the job could not go on
 	typed    map[Field]bool     // paths that the user spells out instead of choosing them
 	partners []worker.Ref       // that the fields were given for, when the user left
 }
@@ -31,7 +32,10 @@ func (s *State) choose(e *worker.Entry) {
 	s.leave()
 	screen, visited := s.screens[e.Ref]
 	if !visited {
-		screen = Screen{Fields: Fields{}, guessed: true, proposed: map[Field][]string{}, typed: map[Field]bool{}}
+		screen = Screen{
+			Fields: Fields{}, guessed: true, proposed: map[Field][]string{},
+			needed: map[Field]bool{}, typed: map[Field]bool{},
+		}
 	}
 	s.see(e)
 	s.Screen, s.Current = screen, e
@@ -98,6 +102,7 @@ func (s *State) edit(field Field, value string) {
 	s.dismiss()
 	s.keepChoices(field)
 	s.keepSampling(field, value)
+	delete(s.Fields, Lenient) // It was said of the faults that the options before gave.
 	s.Fields[field], s.guessed, s.Notice = value, false, notice
 	if field == Swap || field == PartnerOf(s.Job) {
 		s.Fields.forgetPair()

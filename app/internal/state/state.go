@@ -6,6 +6,7 @@
 package state
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -148,8 +149,26 @@ func (s *State) refuse(reason string) {
 // dismiss clears the messages and the job that waits to start, because the user has moved on.
 func (s *State) dismiss() { s.Messages, s.queued = Messages{}, queuedJob{} }
 
-// IsProved reports whether the output is more than an exact copy: a whole model, or no model at all.
-func (o *Outcome) IsProved() bool { return o.Report.Fit == nil || o.Report.Fit.Verdict == diag.Fits }
+// A Grade says how far an output can be relied on. Every output has been read back and checked.
+type Grade string
+
+// The grades, as the page words them.
+const (
+	Ready     Grade = "Ready to use"
+	Unchecked Grade = "Correct, but not checked as a model"
+	Unusable  Grade = "Not usable"
+)
+
+// Grade is Ready for a whole model without a fault, and for a sound output that is no model.
+func (o *Outcome) Grade() Grade {
+	switch r := o.Report; {
+	case !r.Verification.Usable:
+		return Unusable
+	case r.Fit != nil && r.Fit.Verdict != diag.Fits:
+		return Unchecked
+	}
+	return Ready
+}
 
 // A Phase is the page's state as scripts see it, in the data-state of its status element.
 type Phase string
@@ -220,10 +239,15 @@ func (s *State) Asked() []diag.Question {
 
 // refusal says why a report's plan cannot be written, or is empty.
 func refusal(r *core.Report) string {
-	if r.Status == core.AnswerNo && r.LoRA != nil {
+	switch {
+	case r.Status != core.AnswerNo:
+		return r.Error
+	case r.LoRA != nil && !r.LoRA.OK:
 		return r.LoRA.Summary
+	case r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit:
+		return "Nothing is written, because it would not load as " + cmp.Or(r.Fit.Class, "a whole model") + "."
 	}
-	return r.Error
+	return "Nothing is written, because the model would be faulty."
 }
 
 var activities = map[worker.Job]string{
@@ -274,10 +298,8 @@ func (s *State) title() string {
 		if percent, known := s.Task.Percent(); known {
 			return fmt.Sprintf("%d%% · %s", percent, name)
 		}
-	} else if o := s.Verified(); o != nil && o.IsProved() {
-		return "Verified · " + name
-	} else if o != nil {
-		return "Written · " + name
+	} else if o := s.Verified(); o != nil {
+		return string(o.Grade()) + " · " + name
 	}
 	return name
 }

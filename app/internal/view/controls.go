@@ -3,6 +3,7 @@ package view
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -15,6 +16,23 @@ import (
 // The menu of its second checkpoint, if there is one, comes first.
 func controls(s *state.State, first ...Node) Node {
 	return controlsOf(s, s.Controls(), first...)
+}
+
+// splitControls returns the options that need the user's attention, and the others folded away.
+func splitControls(s *state.State) (main []state.Option, folded Node) {
+	var rest []state.Option
+	var labels []string
+	isUsed := false
+	for _, o := range s.Controls() {
+		switch {
+		case o.Main:
+			main = append(main, o)
+		case o.Kind != state.Proposal:
+			_, isEdited := s.Fields[o.Field] // It stays open when the field is emptied again.
+			rest, labels, isUsed = append(rest, o), append(labels, strings.ToLower(o.Label)), isUsed || isEdited
+		}
+	}
+	return main, If(len(rest) > 0, disclosure("Options: "+strings.Join(labels, ", "), testID("options"), If(isUsed, Attr("open")), controlsOf(s, rest)))
 }
 
 func controlsOf(s *state.State, list []state.Option, first ...Node) Node {

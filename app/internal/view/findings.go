@@ -2,7 +2,6 @@ package view
 
 import (
 	"cmp"
-	"fmt"
 	"regexp"
 	"slices"
 	"strings"
@@ -13,24 +12,33 @@ import (
 	"depickle/app/internal/state"
 	"depickle/core"
 	"depickle/internal/diag"
+	"depickle/internal/human"
 )
 
 var severityTones = map[diag.Severity]tone{diag.Info: neutral, diag.Warning: caution, diag.Error: bad}
 
-// findings lists a report's remarks, the most serious first. A dangerous call and a misfit have their own banners.
+// findings lists a report's remarks, the most serious first. Notes that ask for nothing are folded away.
+// A dangerous call, a misfit and the refusal of a faulty model have their own places.
 func findings(s *state.State, r *core.Report) Node {
-	const inView = 6
-	list := slices.DeleteFunc(slices.Clone(r.Findings), func(f diag.Diagnostic) bool { return f.Code == "dangerous-pickle" || isMisfit(f) })
-	if len(list) == 0 {
-		return nil
+	const most = 4
+	var shown, folded Group
+	for _, f := range r.Findings {
+		switch {
+		case f.Code == "dangerous-pickle" || f.Code == "strict" || isMisfit(f):
+		case len(shown) < most && (f.Severity != diag.Info || f.Question != nil || !s.Job.Writes()):
+			shown = append(shown, oneFinding(s, f))
+		default:
+			folded = append(folded, oneFinding(s, f))
+		}
 	}
-	items := func(list []diag.Diagnostic) Node {
-		return Ul(Class("findings"), Map(list, func(f diag.Diagnostic) Node { return oneFinding(s, f) }))
+	more := human.Count(len(folded), "note")
+	if len(shown) == most {
+		more = human.Int(len(folded)) + " more"
 	}
-	if len(list) <= inView+1 {
-		return Div(testID("findings"), items(list))
-	}
-	return Div(testID("findings"), items(list[:inView]), disclosure(fmt.Sprintf("%d more findings", len(list)-inView), items(list[inView:])))
+	return If(len(shown)+len(folded) > 0, Div(testID("findings"),
+		If(len(shown) > 0, Ul(Class("findings"), shown)),
+		If(len(folded) > 0, disclosure(more, Ul(Class("findings"), folded))),
+	))
 }
 
 // oneFinding tells facts, heuristics and what was not checked apart by a word and by the kind of line.
@@ -44,6 +52,7 @@ func oneFinding(s *state.State, f diag.Diagnostic) Node {
 			If(f.Path != "", P(Class("name"), text(f.Path))),
 			P(text(f.Message)),
 			If(f.Fix != "", P(Class("caption"), fixOf(s, f))),
+			proposalFor(s, f),
 		),
 		If(f.Basis != "" || !s.Job.Writes(), basisBadge(basis)), // In a plan, all but a few are facts.
 	)
@@ -115,51 +124,57 @@ func problemAndProposals(s *state.State) Node {
 }
 
 func proposals(s *state.State) Node {
-	return Map(s.Proposals(), func(o state.Option) Node {
-		id, value := string(o.Field), ""
-		if len(o.Choices) > 0 {
-			value = o.Choices[0].Value
-		}
-		return Div(button("plain", o.Label, ID(id), click(o.Accept, value), testID("accept-"+id)))
-	})
+	return Map(s.Proposals(), func(o state.Option) Node { return accept(o, o.Label, ID(string(o.Field))) })
 }
 
-var fitTones = map[diag.FitVerdict]tone{diag.Fits: good, diag.FitNotChecked: neutral, diag.DoesNotFit: caution}
-
-// fitTone is that of an output: good only if it is no model, or a whole one.
-func fitTone(fit *diag.Fit) tone {
-	if fit == nil {
-		return good
+// proposalFor spares the user typing what a finding suggests.
+func proposalFor(s *state.State, f diag.Diagnostic) Node {
+	if f.Question == nil || s.Verified() != nil {
+		return nil
 	}
-	return fitTones[fit.Verdict]
+	o, _ := state.OptionFor(s.Job, *f.Question)
+	if o.Accept == "" || o.Kind == state.Proposal || len(f.Question.Choices) == 0 {
+		return nil
+	}
+	o.Choices = []state.Choice{{Value: f.Question.Choices[0]}}
+	return accept(o, "Use "+o.Choices[0].Value)
+}
+
+func accept(o state.Option, label string, attributes ...Node) Node {
+	value := ""
+	if len(o.Choices) > 0 {
+		value = o.Choices[0].Value
+	}
+	return Div(button("plain", label, Group(attributes), click(o.Accept, string(o.Field)+"="+value), testID("accept-"+string(o.Field))))
 }
 
 func isMisfit(f diag.Diagnostic) bool { return f.Code == string(diag.DoesNotFit) }
 
-// wholeness says whether the model is whole. If it is not, the finding that says so is shown here.
+func fitHooks(fit *diag.Fit) Node { return Group{testID("fit"), Data("verdict", string(fit.Verdict))} }
+
+// wholeness says whether the model would load.
 func wholeness(s *state.State, r *core.Report) Node {
-	fit := r.Fit
-	if fit == nil {
+	switch {
+	case r.Fit == nil:
 		return nil
+	case r.Fit.Verdict == diag.DoesNotFit:
+		return callout(caution, nil, misfit(s, r))
 	}
-	hooks := Group{testID("fit"), Data("verdict", string(fit.Verdict))}
-	at := slices.IndexFunc(r.Findings, isMisfit)
-	if at < 0 {
-		return P(Class("fit "+string(fitTone(fit))), hooks, fitTone(fit).icon(),
-			Span(Strong(text(wholenessInBrief(fit))), text(" "+fit.Summary)))
-	}
-	return callout(caution, hooks,
-		P(text(r.Findings[at].Message)),
-		P(fixOf(s, r.Findings[at])),
-		nameList("missing", fit.Missing), nameList("not expected", fit.Unexpected), nameList("of another shape", fit.Misshaped),
-	)
+	return P(Class("caption"), fitHooks(r.Fit), text(r.Fit.Summary))
 }
 
-func wholenessInBrief(fit *diag.Fit) string {
-	if fit.Verdict == diag.Fits {
-		return "The model is whole."
+// misfit says what keeps a model from loading, if anything does.
+func misfit(s *state.State, r *core.Report) Node {
+	fit := r.Fit
+	if fit == nil || fit.Verdict != diag.DoesNotFit {
+		return nil
 	}
-	return "Whether the model is whole is not checked."
+	why := Group{P(text(fit.Summary))}
+	if at := slices.IndexFunc(r.Findings, isMisfit); at >= 0 {
+		why = Group{P(text(r.Findings[at].Message)), P(fixOf(s, r.Findings[at]))}
+	}
+	return Div(Class("misfit"), fitHooks(fit), why,
+		nameList("missing", fit.Missing), nameList("not expected", fit.Unexpected), nameList("of another shape", fit.Misshaped))
 }
 
 // nameList is left out where the finding has room for all the names.

@@ -29,8 +29,7 @@ func inspectScreen(s *state.State) Node {
 	return Group{
 		problemAndProposals(s),
 		If(suspect, calls(r.Globals)),
-		If(hasTensors, overview(s, r.Summary)),
-		wholeness(s, r),
+		If(hasTensors, overview(s, r)),
 		findings(s, r),
 		If(hasTensors, tensorTable(s)),
 		tensorDetail(s),
@@ -39,8 +38,28 @@ func inspectScreen(s *state.State) Node {
 	}
 }
 
-func overview(s *state.State, x *core.Summary) Node {
-	return card("Overview", testID("overview"),
+func inspectionVerdict(s *state.State, r *core.Report) Node {
+	t, found := worstTone(r.Findings), "nothing wrong"
+	switch {
+	case t != neutral:
+		found = human.Count(len(lists.Where(r.Findings, func(f diag.Diagnostic) bool { return f.Severity != diag.Info })), "thing") + " to look at"
+	case s.Scanned():
+		t = good
+	}
+	subject := map[bool]string{false: "The headers show ", true: "Reading every tensor shows "}[s.Scanned()]
+	return verdict(t, "inspect-verdict", subject+found+".")
+}
+
+func overview(s *state.State, r *core.Report) Node {
+	x := r.Summary
+	return Section(Class("card"), testID("overview"),
+		H2(Class("unseen"), Text("Overview")),
+		inspectionVerdict(s, r),
+		Div(Class("actions"),
+			button("plain", "Scan all tensors", click(state.Scan), testID("scan"), If(s.Scanning, Aria("disabled", "true"))),
+			If(!s.Scanned(), Span(Class("caption"), Text("Finds NaN, Inf and damage. So far only headers have been read."))),
+		),
+		wholeness(s, r),
 		facts(
 			fact("Format", x.Format), fact("On disk", human.Bytes(x.Bytes)),
 			fact("Parameters", human.Int(x.Parameters)), fact("Tensors", human.Int(x.Tensors)),
@@ -49,10 +68,6 @@ func overview(s *state.State, x *core.Summary) Node {
 		Ul(Class("legend"), Aria("label", "Bytes by dtype"), Map(x.DTypes, func(d core.DTypeShare) Node {
 			return Li(Span(Class("name"), text(d.DType.Torch())), Textf("%s in %s", human.Bytes(d.Bytes), human.Count(d.Tensors, "tensor")))
 		})),
-		Div(Class("actions"),
-			button("plain", "Scan all tensors", click(state.Scan), testID("scan"), If(s.Scanning, Aria("disabled", "true"))),
-			If(!s.Scanned(), Span(Class("caption"), basisBadge("not-checked"), Text(" NaN, Inf and checksums: only headers have been read."))),
-		),
 	)
 }
 

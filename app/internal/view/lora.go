@@ -16,14 +16,16 @@ import (
 )
 
 func checkScreen(s *state.State) Node {
-	form := controls(s, partnerMenu(s, "Base model", "Sets each update against its weight.", state.Choice{Value: state.NoPartner, Label: "None"}))
+	main, folded := splitControls(s)
+	form := Group{controlsOf(s, main, partnerMenu(s, "Base model", "Sets each update against its weight.", state.Choice{Value: state.NoPartner, Label: "None"})), folded}
 	r := s.Report(s.Job)
 	if r == nil || r.LoRA == nil || r.Status == core.Failed {
-		return Group{If(form != nil, card("Adapter check", form)), problem(s, proposals(s)), pending(s)}
+		return Group{problem(s, proposals(s)), card("Adapter check", form), pending(s)}
 	}
 	return Group{
 		card("Adapter check",
 			verdict(okTone(r.LoRA.OK), "lora-verdict", r.LoRA.Summary),
+			afterCheck(s, r.LoRA),
 			facts(
 				fact("LoRA tensors", human.Int(r.LoRA.Count)), fact("Elements", human.Int(r.LoRA.Elements)),
 				If(r.LoRA.Dialect != "", fact("Format", r.LoRA.Dialect)),
@@ -42,18 +44,29 @@ func checkScreen(s *state.State) Node {
 	}
 }
 
+// afterCheck points to what can be done with a sound adapter.
+func afterCheck(s *state.State, r *core.LoRAReport) Node {
+	switch {
+	case !r.OK:
+		return nil
+	case slices.Contains(s.Jobs, worker.Merge):
+		return Div(button("primary", "Go on to merge it", click(state.Show, string(worker.Merge))))
+	}
+	return P(Text("Drop its base model to merge it, or to see what it changes."))
+}
+
 func extractScreen(s *state.State) Node {
-	return writingScreen(s, "Extract the adapter", "Extract and verify", controls(s), fit(s, "What was found"))
+	return writingScreen(s, "Extract", "Extract and verify", nil, fit(s, "What was found"))
 }
 
 func loadScreen(s *state.State) Node {
-	form := controls(s, stepMenu(s), counterpartMenu(s, "Full state"))
-	return writingScreen(s, "Load the adapter into a full state", bothInputs(s, "Load"), form, Group{fit(s, "How it fits"), healthInBrief(s)})
+	menus := Group{stepMenu(s), counterpartMenu(s, "Full state")}
+	return writingScreen(s, "Load", bothInputs(s, "Load"), menus, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 func mergeScreen(s *state.State) Node {
-	form := controls(s, stepMenu(s), counterpartMenu(s, "Base model"))
-	return writingScreen(s, "Merge the adapter into its base", bothInputs(s, "Merge"), form, Group{fit(s, "How it fits"), healthInBrief(s)})
+	menus := Group{stepMenu(s), counterpartMenu(s, "Base model")}
+	return writingScreen(s, "Merge", bothInputs(s, "Merge"), menus, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 // bothInputs words a button, so that nobody starts a job on another checkpoint than they think.
@@ -122,7 +135,7 @@ func keys(k wording.Keys) Node {
 func renamed(s *state.State) Node {
 	rule := s.Fields[state.Rename]
 	return If(rule != "" && s.Job != worker.Extract,
-		P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(rule, "=", " → ")+" "), button("link", "Undo", click(state.AcceptRename, ""))))
+		P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(rule, "=", " → ")+" "), button("link", "Undo", click(state.Accept, string(state.Rename)+"="))))
 }
 
 func okTone(ok bool) tone {

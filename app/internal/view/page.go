@@ -45,11 +45,11 @@ func status(s *state.State) Node {
 	phase := s.Phase()
 	word := map[state.Phase]string{
 		state.PhaseLoading: "Starting", state.PhaseEmpty: "Runs in this tab", state.PhaseWorking: "Working",
-		state.PhaseReady: "Ready", state.PhaseVerified: "Verified", state.PhaseFailed: "Failed",
+		state.PhaseReady: "Ready", state.PhaseFailed: "Failed",
 	}[phase]
 	class := "status"
-	if phase == state.PhaseVerified && !s.Verified().IsProved() {
-		class, word = "status unproved", "Written"
+	if phase == state.PhaseVerified {
+		class, word = "status "+string(gradeTones[s.Verified().Grade()]), "Done"
 	}
 	if phase == state.PhaseFailed && s.Current != nil {
 		if t, lack := shortfall(s.Current); t == caution {
@@ -69,10 +69,8 @@ func announcement(s *state.State) string {
 		return task.Activity()
 	case s.Current == nil || s.Problem() != "":
 		return ""
-	case s.Verified() != nil && !s.Verified().IsProved():
-		return s.Verified().Report.Verification.Headline
 	case s.Verified() != nil:
-		return "The output has passed every check."
+		return headline(s.Verified())
 	}
 	return cmp.Or(s.Question(), triedInBrief(s), conclusion(s.Report(s.Job)), s.Current.Summary.Line)
 }

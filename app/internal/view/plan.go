@@ -8,46 +8,83 @@ import (
 	. "maragu.dev/gomponents/html"
 
 	"depickle/app/internal/state"
+	"depickle/app/internal/worker"
 	"depickle/core"
+	"depickle/internal/diag"
 	"depickle/internal/human"
 )
 
-// writingScreen is the frame of every job that ends in files: options and plan
-// first, then the verified output. Details stand between the two.
-func writingScreen(s *state.State, title, verb string, form, details Node) Node {
+func convertScreen(s *state.State) Node {
+	return writingScreen(s, "Convert", "Convert and verify", nil, If(s.Current.LoRA.Role == core.LoRARoleFull, adaptersInside()))
+}
+
+func adaptersInside() Node {
+	return callout(neutral, testID("holds-adapters"), P(
+		Text("This state holds LoRA adapters, and converting keeps them beside the base weights. You can also "),
+		button("link", "extract the adapter", click(state.Show, string(worker.Extract))), Text(" or "),
+		button("link", "merge it in", click(state.Show, string(worker.Merge))), Text("."),
+	))
+}
+
+// writingScreen is the frame of every job that ends in files. It starts with what would come of
+// the job and its button, and gives way to the verified output. Menus choose the job's checkpoints.
+func writingScreen(s *state.State, verb, label string, menus Group, details Node) Node {
 	if outcome := s.Verified(); outcome != nil {
 		return verified(s, outcome)
 	}
 	r := s.Report(s.Job)
-	// The buttons come before all that a new plan changes, so that they never move under the pointer.
-	action := card(title, pair(s), form, writeButtons(s, verb))
-	if r == nil {
-		return Group{action, problem(s), pending(s)}
-	}
-	return Group{
-		action,
-		problemAndProposals(s),
+	main, folded := splitControls(s)
+	action := Section(Class("card"), Data("key", verb),
+		H2(Class("unseen"), Text(verb)),
+		forecast(s, r, verb),
+		If(s.Problem() == "" && s.Question() == "", proposals(s)),
+		pair(s),
+		controlsOf(s, main, menus...),
 		If(s.Problem() == "" && s.TooLarge() != "", callout(caution, testID("too-large"), P(text(s.TooLarge())))),
-		invitationToRun(s),
-		wholeness(s, r),
-		details,
-		findings(s, r),
-		plan(s, r.Plan),
+		writeButtons(s, label),
+		folded,
+	)
+	if r == nil {
+		return Group{action, pending(s)}
 	}
+	return Group{action, invitationToRun(s), findings(s, r), details, plan(s, r.Plan)}
 }
 
-func writeButtons(s *state.State, verb string) Node {
+// forecast is the answer of such a screen: what the output would be, or why there would be none.
+func forecast(s *state.State, r *core.Report, verb string) Node {
+	ready := "Ready to " + strings.ToLower(verb)
+	switch {
+	case s.Problem() != "" || s.Question() != "" || s.Stopped:
+		return problem(s, Iff(r != nil, func() Node { return misfit(s, r) }), proposals(s))
+	case r == nil && len(s.Mistakes()) > 0:
+		return verdict(caution, "forecast", "One of the options cannot be read.")
+	case r == nil || r.Plan == nil:
+		return verdict(neutral, "forecast", "Reading the files…")
+	case r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit:
+		return callout(caution, nil, P(Strong(Text("The output will not load as it is."))), misfit(s, r))
+	case worstTone(r.Findings) == bad:
+		return Group{verdict(caution, "forecast", "The output will have the faults below."), wholeness(s, r)}
+	case r.Fit == nil:
+		return verdict(neutral, "forecast", ready+". "+r.Plan.Title+".")
+	case r.Fit.Verdict == diag.Fits:
+		return Div(fitHooks(r.Fit), verdict(good, "forecast", ready+". It will load as "+r.Fit.Class+"."), caption(r.Fit.Summary))
+	}
+	return Div(fitHooks(r.Fit), verdict(neutral, "forecast", ready+". Whether it loads as a model cannot be checked."), caption(r.Fit.Summary))
+}
+
+func writeButtons(s *state.State, label string) Node {
 	if s.Writing() && s.Awaited() != nil {
 		return progress(s.Awaited())
 	}
-	locked := If(s.Locked(), Disabled())
-	// Where the download would not fit the browser's storage, the folder is the way that works.
-	stage, save := "primary", "plain"
-	if s.Abilities.PickFolder && s.TooLarge() != "" {
+	stage, save, locked := "primary", "plain", If(s.Locked(), Disabled())
+	switch {
+	case s.Abilities.PickFolder && s.TooLarge() != "": // The download would not fit the browser's storage.
 		stage, save = "plain", "primary first"
+	case s.Problem() != "":
+		stage = "plain"
 	}
 	return Div(Class("actions"),
-		button(stage, verb, ID(state.WriteID), click(state.Write), testID(string(s.Job)), locked),
+		button(stage, label, ID(state.WriteID), click(state.Write), testID(string(s.Job)), locked),
 		If(s.Abilities.PickFolder, button(save, "Save to a folder…", click(state.WriteFolder), testID("save-folder"), locked,
 			Title("Writes straight to disk, verifies the final files and overwrites nothing"))),
 		diskNeeded(s.Report(s.Job)),
@@ -65,8 +102,8 @@ func plan(s *state.State, p *core.Plan) Node {
 	if p == nil {
 		return nil
 	}
-	return card("Plan", testID("plan"),
-		P(Class("lead"), text(fmt.Sprintf("%s: %s, %s from %s.", p.Title, human.Count(p.Tensors, "tensor"), human.Bytes(p.OutputBytes), human.Bytes(p.SourceBytes)))),
+	return Details(Class("disclosure card"), testID("plan"), Summary(Text("What will be written, and what changes")),
+		P(text(fmt.Sprintf("%s: %s, %s from %s.", p.Title, human.Count(p.Tensors, "tensor"), human.Bytes(p.OutputBytes), human.Bytes(p.SourceBytes)))),
 		changes(p),
 		Ul(Class("outputs"), Map(p.Files, func(f core.OutputFile) Node { return outputFile(f.Name, f.Size) })),
 		config(s, p),

@@ -126,14 +126,14 @@ func earlierOutputs(s *state.State) Node {
 }
 
 func earlierOutput(o *state.Outcome) Node {
-	id, status, t := strconv.Itoa(o.ID), "Not downloaded yet", outcomeTone(o)
+	id, status, t := strconv.Itoa(o.ID), "Not downloaded yet", gradeTones[o.Grade()]
 	if o.Taken() {
 		status = "Sent to downloads"
 	}
 	return Li(Data("key", id),
 		Div(
-			P(Class("fit "+string(t)), testID("kept-verdict"), t.icon(), Strong(text(o.Report.Verification.Headline))),
-			caption("From "+shorten(o.Source)+" · "+human.Count(len(o.Outputs), "file")+" · "+human.Bytes(o.Report.Verification.OutputBytes)),
+			P(Class("fit "+string(t)), testID("kept-verdict"), t.icon(), Strong(text(headline(o)))),
+			caption(o.Report.Plan.Title+", from "+shorten(o.Source)+" · "+human.Count(len(o.Outputs), "file")+" · "+human.Bytes(o.Report.Verification.OutputBytes)),
 			caption(strings.Join(o.Options, " · ")),
 			Div(Class("actions"), button("plain small", "Download", click(state.DownloadKept, id), testID("download-kept")), caption(status)),
 			downloadFailure(o),

@@ -3,6 +3,8 @@ package view
 import (
 	"cmp"
 	"fmt"
+	"strconv"
+	"strings"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -16,45 +18,52 @@ import (
 // downloadFolder is where the Python lines expect downloaded files.
 const downloadFolder = "my-model"
 
+var gradeTones = map[state.Grade]tone{state.Ready: good, state.Unchecked: neutral, state.Unusable: caution}
+
+// headline gives an output's grade and, if it is not usable, the reason.
+func headline(o *state.Outcome) string {
+	if o.Grade() != state.Unusable {
+		return string(o.Grade())
+	}
+	reason := o.Report.Verification.Headline
+	return string(o.Grade()) + ": " + strings.ToLower(reason[:1]) + reason[1:]
+}
+
 func verified(s *state.State, o *state.Outcome) Node {
-	r := o.Report
-	// A faithful copy may still be no usable model, so warnings come before the downloads.
-	warned := worstTone(r.Findings) != neutral
+	r, t := o.Report, gradeTones[o.Grade()]
 	return Group{
-		Section(Class("card outcome "+string(fitTone(r.Fit))),
-			H2(landmark(state.OutcomeID), fitTone(r.Fit).icon(), text(r.Verification.Headline)),
-			P(Class("caption"), text(fmt.Sprintf("%s. Written and checked in %s.", r.Plan.Title, duration(o.Took)))),
-			pair(s),
+		Section(Class("card outcome "+string(t)), Data("usable", strconv.FormatBool(r.Verification.Usable)),
+			H2(landmark(state.OutcomeID), t.icon(), text(headline(o))),
+			P(text(fmt.Sprintf("%s. Every byte was read back and checked, in %s.", r.Plan.Title, duration(o.Took)))),
 			wholeness(s, r),
-			If(warned, findings(s, r)),
 			If(o.Folder != "", P(testID("saved"), text("Saved in the folder “"+o.Folder+"”."))),
-			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {
-				return outputFile(f.Name, f.Size, If(o.Folder == "",
-					button("plain small", "Download", click(state.Download, f.Name), testID("download"), Data("name", f.Name), Aria("label", "Download "+f.Name))))
-			})),
 			Div(Class("actions"),
-				If(o.Folder == "", button("primary", downloadAll(o), click(state.Download), testID("download-all"))),
+				If(o.Folder == "", button(map[bool]string{true: "primary", false: "plain"}[r.Verification.Usable], downloadAll(o),
+					click(state.Download), testID("download-all"))),
 				If(s.CanRun(o), button("plain", "Run the written files", click(state.RunWritten), testID("run-written"))),
 				button("quiet", "Change options", click(state.Revise), testID("revise")),
 			),
 			downloadFailure(o),
+			findings(s, r),
+			pair(s),
+			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {
+				return outputFile(f.Name, f.Size, If(o.Folder == "",
+					button("plain small", "Download", click(state.Download, f.Name), testID("download"), Data("name", f.Name), Aria("label", "Download "+f.Name))))
+			})),
 			If(o.Folder == "", caption(keeping(o))),
 		),
-		If(!warned, findings(s, r)),
-		card("What was checked", testID("verification"),
+		snippet(s, o),
+		Details(Class("disclosure card"), testID("verification"), Summary(Text("What was checked, and what changed")),
 			Ul(Class("checks"), Map(r.Verification.Checks, func(c core.Proof) Node {
 				return Li(good.icon(), Div(P(Strong(text(c.Title))), P(Class("caption"), text(c.Detail))))
 			})),
 			P(Class("sizes"), text(r.Verification.Sizes)),
 			rounding(r.LoRA),
-			disclosure("What was changed", changes(r.Plan)),
+			changes(r.Plan),
 			config(s, r.Plan),
 		),
-		snippet(s, o),
 	}
 }
-
-func outcomeTone(o *state.Outcome) tone { return fitTone(o.Report.Fit) }
 
 func downloadFailure(o *state.Outcome) Node {
 	return If(o.Failure != "", callout(bad, Group{landmark(fmt.Sprintf("%s-%d", state.FailureID, o.ID)), testID("download-failed"), Role("alert")},
@@ -88,7 +97,7 @@ func rounding(r *core.LoRAReport) Node {
 }
 
 func snippet(s *state.State, o *state.Outcome) Node {
-	if o.Report.Plan.Snippet == "" {
+	if o.Report.Plan.Snippet == "" || !o.Report.Verification.Usable {
 		return nil
 	}
 	return card("Load it in Python",

@@ -21,7 +21,7 @@ func run(ctx context.Context, q Query, of, with *checkpoint.Checkpoint) *core.Re
 	}
 	switch q.Job {
 	case Convert:
-		return core.PlanConvert(ctx, of, q.Convert)
+		return core.PlanConvert(ctx, of, q.Options)
 	case Inspect:
 		return core.Inspect(ctx, of, core.InspectOptions{Scan: q.Scan})
 	case Health:
@@ -31,15 +31,25 @@ func run(ctx context.Context, q Query, of, with *checkpoint.Checkpoint) *core.Re
 	case Compare:
 		return core.Compare(ctx, of, with, q.Compare)
 	case Check:
-		return core.CheckLoRA(ctx, of, with, q.LoRA)
+		return core.CheckLoRA(ctx, of, with, q.lora())
 	case Extract:
-		return core.PlanExtract(ctx, of, q.LoRA)
+		return core.PlanExtract(ctx, of, q.lora())
 	case Load:
-		return core.PlanLoad(ctx, of, with, q.LoRA)
+		return core.PlanLoad(ctx, of, with, q.lora())
 	case Merge:
-		return core.PlanMerge(ctx, of, with, q.LoRA)
+		return core.PlanMerge(ctx, of, with, q.lora())
 	default:
 		return core.Failure(string(q.Job), fmt.Errorf("there is no job %q", q.Job))
+	}
+}
+
+func (q Query) lora() core.LoRAOptions {
+	o := q.Options
+	rename, _ := core.ParseRename(string(o.Rename))
+	return core.LoRAOptions{
+		Select: o.Select, Adapter: o.Adapter, Alpha: o.Alpha, RSLoRA: o.RSLoRA, Strength: o.Strength, Names: core.LoRANames(o.Names),
+		Iteration: o.Iteration, Strict: o.Strict != nil && *o.Strict, Rename: rename, Layout: core.LoRALayout(o.Layout),
+		DType: core.DType(o.DType), MaxShardSize: o.MaxShardSize,
 	}
 }
 

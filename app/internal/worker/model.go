@@ -28,7 +28,7 @@ const ShadedTokens = 2000
 
 // Model returns the query that opens the model which this one runs.
 func (q Query) Model() Query {
-	return Query{Job: Try, Of: q.Of, With: q.With, Convert: q.Convert, LoRA: q.LoRA}
+	return Query{Job: Try, Of: q.Of, With: q.With, Options: q.Options}
 }
 
 // An openModel is the one model that the worker keeps, with whatever weights it has loaded.
@@ -39,7 +39,7 @@ type openModel struct {
 }
 
 func (q Query) open(ctx context.Context, base, adapter *checkpoint.Checkpoint) (*core.Model, *core.Report) {
-	return core.OpenModel(ctx, base, adapter, core.ModelOptions{Convert: q.Convert, LoRA: q.LoRA})
+	return core.OpenModel(ctx, base, adapter, core.ModelOptions{Convert: q.Options, LoRA: q.lora()})
 }
 
 // tryModel answers the queries of "Try it". Only one query runs at a time, so the model needs no lock.

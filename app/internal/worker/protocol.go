@@ -12,7 +12,7 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/core"
-	"depickle/core/convert"
+	"depickle/internal/option"
 )
 
 // A Job is something that can be done with a checkpoint.
@@ -58,11 +58,10 @@ type Query struct {
 	// base for Check, and A and B for Compare. Other jobs have only Of.
 	Of, With Ref
 
-	Convert convert.Options     `json:",omitzero"`
+	Options option.Options      `json:",omitzero"`
 	Ghost   core.GhostOptions   `json:",omitzero"`
 	Resume  core.ResumeOptions  `json:",omitzero"`
 	Compare core.CompareOptions `json:",omitzero"`
-	LoRA    core.LoRAOptions    `json:",omitzero"`
 	Scan    bool                `json:",omitzero"` // of Inspect
 	Tensor  int                 `json:",omitzero"` // the row that Preview shows
 
@@ -136,9 +135,6 @@ type Entry struct {
 	IsGPT2     bool
 	MayRun     bool
 	LoRA       core.LoRAContents
-
-	// OffersFolder is set if it becomes a transformers folder on request, and FolderIsReady if that needs no answers.
-	OffersFolder, FolderIsReady bool
 
 	// The page sets Written for an output that it has opened, and Merged if an adapter went into that.
 	Written, Merged bool `json:"-"`

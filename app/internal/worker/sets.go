@@ -120,7 +120,7 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 	e.Branches, e.MayRun = c.Branches(), e.LoRA.Role != core.LoRARoleAdapter && core.MayRun(c)
 	weights, err := c.Weights("")
 	if err == nil {
-		e.IsGPT2, e.OffersFolder = convert.Recognise(c, weights)
+		e.IsGPT2, _ = convert.Recognise(c, weights)
 	}
 	return e
 }

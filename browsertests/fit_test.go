@@ -12,46 +12,90 @@ func (p *page) waitFit(verdict string) {
 	p.wait(element(id("fit") + "[data-verdict=" + verdict + "]"))
 }
 
-func TestTheResultSaysWhatItProved(t *testing.T) {
+// writeAnyway makes the second choice that a faulty model takes.
+func (p *page) writeAnyway(job string) (dir string) {
+	p.t.Helper()
+	p.click(id("accept-write-anyway"))
+	p.wait("!" + element(id("error")))
+	p.waitState("ready")
+	return p.write(job)
+}
+
+func TestAResultHasOneOfThreeGrades(t *testing.T) {
 	for _, test := range []struct {
-		verdict, input, headline, says string
-		loads                          bool
+		name, input, verdict, tone, headline, python string
 	}{
-		{"fits", "field/compiled-blocks/base", "Verified: a whole LlamaForCausalLM", "The model is whole", true},
-		{"not-checked", "field/peft-state/state.pt", "An exact copy, not checked for wholeness", "No config.json", false},
-		{"does-not-fit", "field/frozen-left-out/model", "An exact copy that will not load as LlamaForCausalLM",
-			"model.embed_tokens.weight", false},
+		{"whole", "field/compiled-blocks/base", "fits", "good", "Ready to use", "from_pretrained"},
+		{"unknown", "formats/nested/model.pt", "not-checked", "neutral", "Correct, but not checked as a model", "load_file"},
+		{"nan", "page/untrusted/last.ckpt", "not-checked", "caution", "Not usable: an exact copy that holds NaN or Inf", ""},
 	} {
-		t.Run(test.verdict, func(t *testing.T) {
+		t.Run(test.name, func(t *testing.T) {
 			p := open(t)
 			p.give("ready", fixture.Path(t, test.input))
-			p.show("convert")
 			p.waitFit(test.verdict)
-			p.screenshot("fit-plan-" + test.verdict)
+			p.look("plan-" + test.name)
 			p.write("convert")
 			p.waitFit(test.verdict)
-			p.waitText(id("fit"), test.says)
-			if got := p.text(".outcome h2"); got != test.headline {
+			if got := p.text(".outcome." + test.tone + " h2"); got != test.headline {
 				t.Errorf("the headline is %q, want %q", got, test.headline)
 			}
-			if lines := p.text(id("snippet")); strings.Contains(lines, "from_pretrained") != test.loads {
+			if lines := eval[string](p, element(id("snippet"))+`?.textContent ?? ""`); !strings.Contains(lines, test.python) || (lines == "") != (test.python == "") {
 				t.Errorf("the loading lines are %q", lines)
 			}
-			p.screenshot("fit-" + test.verdict)
-			p.emulate(390, 800, "dark")
-			p.screenshot("fit-narrow-dark-" + test.verdict)
+			p.look("result-" + test.name)
 		})
 	}
 }
 
-func TestAWrappedModelOffersTheFolderThatLoads(t *testing.T) {
+func TestWhatDoesNotFitIsWrittenOnlyAtASecondChoice(t *testing.T) {
+	p := open(t)
+	p.give("failed", fixture.Path(t, "field/frozen-left-out/model"))
+	p.waitFit("does-not-fit")
+	p.waitText(id("error"), "model.embed_tokens.weight")
+	p.look("plan-refused")
+	p.click(id("convert"))
+	p.waitState("failed")
+	p.writeAnyway("convert")
+	p.waitText(".outcome.caution h2", "will not load as LlamaForCausalLM")
+	p.check("!" + element(id("snippet")))
+	p.look("result-misfit")
+}
+
+func TestACastThatOverflowsIsRefusedOnceItShows(t *testing.T) {
+	p := open(t)
+	c := p.giveCase("edges/cast-f16")
+	p.pick(id("dtype"), "F16")
+	p.click(id("convert"))
+	p.waitText(id("error"), "Inf")
+	c.CheckOutput(t, p.writeAnyway("convert"))
+	p.waitText(".outcome.caution h2", "Inf")
+}
+
+func TestASharedPrefixGoesWithOneClickOrByTyping(t *testing.T) {
+	p := open(t)
+	state := "}(" + fixture.Text("net.fc.weight") + fixture.Vector("0", 2) + fixture.Text("net.out.weight") + fixture.Vector("1", 2) + "u"
+	p.give("ready", p.writeFile(t.TempDir(), "model.pt", fixture.TorchZip(t, state, map[string][]byte{"0": []byte("000?000?"), "1": []byte("111?111?")})))
+	p.look("shared-prefix")
+	holds := func(name string) {
+		t.Helper()
+		if stored, _ := fixture.Safetensors(t, p.write("convert")+"/model.safetensors"); stored[name].Data == nil {
+			t.Errorf("there is no %s in %v", name, stored)
+		}
+	}
+	p.click(id("accept-rename-names"))
+	holds("fc.weight")
+	p.click(id("revise"))
+	p.fill(id("rename-names"), "net.fc=body")
+	holds("body.weight")
+}
+
+func TestAWrappedModelBecomesTheFolderThatLoads(t *testing.T) {
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/wrapped-by-lightning/model"))
 	p.show("inspect")
 	p.waitFit("does-not-fit")
 	p.screenshot("fit-inspect")
 	p.show("convert")
-	p.pick(id("to"), "transformers")
 	p.waitFit("fits")
 	stored, _ := fixture.Safetensors(t, p.write("convert")+"/model.safetensors")
 	if _, ok := stored["transformer.wte.weight"]; !ok {

@@ -8,8 +8,6 @@ import (
 	"depickle/internal/testing/fixture"
 )
 
-func (p *page) chosenOutput() string { return eval[string](p, element(id("to"))+".value") }
-
 func TestConvertLlamaOnTwoRanks(t *testing.T) {
 	p := open(t)
 	ckpt := fixture.Path(t, "llama/meta-llama2/ckpt")
@@ -18,9 +16,6 @@ func TestConvertLlamaOnTwoRanks(t *testing.T) {
 	p.look("llama-slice")
 	p.give("ready", filepath.Join(ckpt, "consolidated.00.pth"), filepath.Join(ckpt, "params.json"))
 	p.waitText(id("plan"), "the even rows go before the odd ones")
-	if got := p.chosenOutput(); got != "transformers" {
-		t.Errorf("the output starts on %q", got)
-	}
 	p.look("llama-plan")
 	dir := p.write("convert")
 	p.look("llama-verified")
@@ -38,9 +33,6 @@ func TestLlamaWithOpenQuestions(t *testing.T) {
 	p.give("ready", fixture.Path(t, "llama/torchtitan-scaled/ckpt"))
 	p.show("convert")
 	p.waitText(id("plan"), "model.safetensors")
-	if got := p.chosenOutput(); got != "" {
-		t.Errorf("the output starts on %q, with questions open", got)
-	}
 	p.pick(id("to"), "transformers")
 	p.waitText(id("question"), "Rotary base")
 	p.look("llama-questions")
@@ -56,8 +48,7 @@ func TestLlamaCanStayAsItIs(t *testing.T) {
 	p := open(t)
 	p.give("ready", fixture.Path(t, "llama/litgpt-grouped/ckpt"))
 	p.waitText(id("plan"), "split into queries, keys and values")
-	p.pick(id("to"), "")
-	p.waitText("body", "It keeps its own names")
+	p.click(id("plain"))
 	stored, _ := fixture.Safetensors(t, filepath.Join(p.write("convert"), "model.safetensors"))
 	if stored["transformer.h.0.attn.attn.weight"].Data == nil {
 		t.Error("the names have changed")

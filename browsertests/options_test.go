@@ -8,15 +8,22 @@ import (
 	"depickle/internal/testing/fixture"
 )
 
-func TestThePagePreselectsTheWeightsBesideAnOptimizer(t *testing.T) {
+func TestTheWeightsMenuOffersModelsAlone(t *testing.T) {
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/ultralytics/ckpt/last.pt"))
 	p.waitText(id("plan"), "65 tensors")
-	p.check(element(id("select")) + `.value === "ema"`)
-	p.look("preselected")
-	p.pick(id("select"), "")
-	p.waitText("[data-code=optimizer-among-weights]", "102 of the 167")
-	p.look("optimizer-among-weights")
+	p.give("ready", fixture.Path(t, "resume/hf-trainer/checkpoint-6"))
+	p.show("convert")
+	p.check(`!/rng_state|optimizer/.test(` + element(id("select")) + `.textContent)`)
+}
+
+func TestNumbersAreReadAsPeopleTypeThem(t *testing.T) {
+	p := open(t)
+	p.giveCase("lora/merge-plain")
+	for text, scale := range map[string]string{"30%": "0.9", "0,8": "2.4"} {
+		p.fill(id("strength"), text+"\t")
+		p.waitText(id("match"), scale)
+	}
 }
 
 func TestAnyBranchCanBeChosenAndCompareFindsIt(t *testing.T) {
@@ -64,7 +71,7 @@ func TestAFieldThatCannotBeReadHidesTheOldAnswer(t *testing.T) {
 	p.fill(id("n-head"), "2\t")
 	for _, size := range []string{"5G", "500M"} {
 		p.fill(id("max-shard-size"), "5\t")
-		p.waitText("#max-shard-size-help", "5GB or 5MB?")
+		p.waitText("#max-shard-size-help", "5GB or 5MB")
 		p.check("!" + element(id("plan")))
 		p.look("mistake")
 		p.fill(id("max-shard-size"), size+"\t")

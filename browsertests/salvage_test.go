@@ -28,7 +28,7 @@ func TestSalvageOfACutFile(t *testing.T) {
 	p.waitText(id("fit"), "w7")
 	p.screenshot("salvage-plan")
 	p.convertsTo("field/cut-in-the-weights/survivors.safetensors")
-	if status := p.text(id("status")); strings.Contains(status, "Verified") || strings.Contains(status, "every check") {
+	if status := p.text(id("status")); !strings.Contains(status, "Not usable") {
 		t.Errorf("the status of half a model is %q", status)
 	}
 }
@@ -40,7 +40,7 @@ func TestSalvageOfAWholeModel(t *testing.T) {
 	p.click(id("accept-salvage"))
 	p.waitFit("fits")
 	p.write("convert")
-	p.waitText(".outcome h2", "a whole GPT2LMHeadModel")
+	p.waitText(".outcome.good", "GPT2LMHeadModel")
 }
 
 func TestAnUnzippedCheckpointConverts(t *testing.T) {

@@ -28,6 +28,20 @@ func (p *page) look(name string) {
 	p.screenshot(name)
 }
 
+// answersAtOnce checks that a verdict and the next action show without scrolling, on a laptop and on a phone.
+func (p *page) answersAtOnce(selectors ...string) {
+	p.t.Helper()
+	for _, size := range [][2]int64{{390, 800}, {1280, 800}} {
+		p.emulate(size[0], size[1], "light")
+		p.run("scrollTo(0, 0)")
+		for _, selector := range selectors {
+			if !eval[bool](p, inView(selector)) {
+				p.t.Errorf("%s is below the fold at %v", selector, size)
+			}
+		}
+	}
+}
+
 // audit runs axe-core on the screen, if $AXE is the path of its axe.min.js.
 func (p *page) audit(name string) {
 	p.t.Helper()
@@ -103,6 +117,7 @@ func TestWalkJudgeAnAdapter(t *testing.T) {
 	p.show("check")
 	p.wait(element(id("lora-verdict") + ".good"))
 	p.look("check")
+	p.answersAtOnce(id("lora-verdict"))
 }
 
 func TestWalkMergeIntoAShardedBase(t *testing.T) {
@@ -111,8 +126,10 @@ func TestWalkMergeIntoAShardedBase(t *testing.T) {
 	p.waitState("ready")
 	p.waitText(id("match"), "30 of 30")
 	p.look("merge")
+	p.answersAtOnce(id("forecast"), id("merge"))
 	p.write("merge")
 	p.look("merged")
+	p.answersAtOnce(".outcome h2", id("download-all"))
 }
 
 func TestWalkWhyAResumedRunDiverged(t *testing.T) {

@@ -58,7 +58,7 @@ func (s *session) fillIn(c fixture.Case) {
 		s.do(state.Export, subtree.(string))
 	}
 	for _, field := range []state.Field{state.Names, state.Adapter, state.NHead, state.Plain, state.Alpha, state.RSLoRA, state.Layout, state.Strict, state.Iteration, state.ShardSize} {
-		if value, ok := c.Options[strings.ReplaceAll(string(field), "-", "_")]; ok {
+		if value, ok := c.Options[strings.ReplaceAll(string(field), "-", "_")]; ok && value != false {
 			s.set(field, fmt.Sprint(value))
 		}
 	}
@@ -68,6 +68,11 @@ func (s *session) fillIn(c fixture.Case) {
 	if _, ok := c.Options["salvage"]; ok {
 		s.shows(`data-testid="accept-salvage"`)
 		s.do(state.Salvage, "")
+	}
+	if c.Options["strict"] == false && s.Job != worker.Load {
+		s.do(state.Write, "")
+		s.shows(`data-testid="accept-write-anyway"`)
+		s.do(state.Accept, "write-anyway=false")
 	}
 	if _, ok := c.Options["rename"]; ok {
 		s.shows(`data-testid="accept-rename"`)

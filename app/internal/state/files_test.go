@@ -191,8 +191,7 @@ func TestOptionsOutliveAnAddedOrRemovedFile(t *testing.T) {
 	s := newSession(t)
 	s.drop("edges/ema/model.pt")
 	s.set(state.Select, "ema.shadow")
-	s.event(s.dropping(source.Bytes("tokenizer.json", []byte("{}"))))
-	s.settle()
+	s.drop(fixture.LetterTokenizer(t))
 	s.write("edges/ema")
 	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[1].ID))
 	s.write("edges/ema")
@@ -356,6 +355,8 @@ func TestASalvagedModelTakesItsTokenizerAndRuns(t *testing.T) {
 	s.drop(fixture.LetterTokenizer(t))
 	s.expect(state.PhaseReady, worker.Convert)
 	s.hides("Unreadable")
+	s.open(worker.Try)
+	s.run(worker.Generate)
 }
 
 func TestAnAdapterWithANaNIsNotCalledAMisfit(t *testing.T) {

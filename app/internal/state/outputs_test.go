@@ -170,7 +170,8 @@ func TestNumbersAndSizesAsPeopleTypeThem(t *testing.T) {
 		texts map[string]bool
 	}{
 		{worker.Resume, state.DatasetSize, map[string]bool{"1,500": true, "1 500 000": true, "1,5": false, "15,00": false, "0,500": false}},
-		{worker.Health, state.LayerRatio, map[string]bool{"1.5": true, "1,5": false, "inf": false}},
+		{worker.Health, state.LayerRatio, map[string]bool{"1.5": true, "1,5": true, "1,500": false, "inf": false}},
+		{worker.Health, state.LayerFraction, map[string]bool{"30%": true, "0,8": true, "a third": false}},
 		{worker.Convert, state.ShardSize, map[string]bool{"5G": true, "500M": true, "5B": true, "4000": true, "5": false, "1,5GB": false}},
 	} {
 		s.open(c.job)

@@ -5,6 +5,7 @@ import (
 	"go/ast"
 	"go/parser"
 	"go/token"
+	"go/types"
 	"io/fs"
 	"path/filepath"
 	"regexp"
@@ -151,8 +152,8 @@ func optionConstants(t *testing.T) map[string]string {
 			t.Fatal(err)
 		}
 		for node := range ast.Preorder(file) {
-			if spec, ok := node.(*ast.ValueSpec); ok {
-				flag, _ := strconv.Unquote(spec.Values[0].(*ast.BasicLit).Value)
+			if spec, ok := node.(*ast.ValueSpec); ok && len(spec.Values) == 1 {
+				flag, _ := strconv.Unquote(types.ExprString(spec.Values[0]))
 				// The others are values, such as ToTransformers.
 				if constant := spec.Names[0].Name; strings.EqualFold(constant, strings.ReplaceAll(flag, "-", "")) {
 					constants[flag] = constant

@@ -6,7 +6,6 @@
 package state
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -244,10 +243,13 @@ func refusal(r *core.Report) string {
 		return r.Error
 	case r.LoRA != nil && !r.LoRA.OK:
 		return r.LoRA.Summary
-	case r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit:
-		return "Nothing is written, because it would not load as " + cmp.Or(r.Fit.Class, "a whole model") + "."
 	}
-	return "Nothing is written, because the model would be faulty."
+	const nothing = "Nothing is written. "
+	if at := slices.IndexFunc(r.Findings, func(f diag.Diagnostic) bool { return f.Code == string(diag.DoesNotFit) }); at >= 0 {
+		return nothing + r.Findings[at].Message
+	}
+	worst := r.Findings[0]
+	return nothing + strings.TrimPrefix(worst.Path+": ", ": ") + worst.Message
 }
 
 var activities = map[worker.Job]string{

@@ -158,23 +158,21 @@ func wholeness(s *state.State, r *core.Report) Node {
 	case r.Fit == nil:
 		return nil
 	case r.Fit.Verdict == diag.DoesNotFit:
-		return callout(caution, nil, misfit(s, r))
+		return callout(caution, fitHooks(r.Fit), misfit(s, r))
 	}
 	return P(Class("caption"), fitHooks(r.Fit), text(r.Fit.Summary))
 }
 
-// misfit says what keeps a model from loading, if anything does.
+// misfit says what keeps a model from loading. A refusal has given the cause already.
 func misfit(s *state.State, r *core.Report) Node {
-	fit := r.Fit
-	if fit == nil || fit.Verdict != diag.DoesNotFit {
-		return nil
-	}
-	why := Group{P(text(fit.Summary))}
+	fit, why := r.Fit, diag.Diagnostic{Message: r.Fit.Summary}
 	if at := slices.IndexFunc(r.Findings, isMisfit); at >= 0 {
-		why = Group{P(text(r.Findings[at].Message)), P(fixOf(s, r.Findings[at]))}
+		why = r.Findings[at]
 	}
-	return Div(Class("misfit"), fitHooks(fit), why,
-		nameList("missing", fit.Missing), nameList("not expected", fit.Unexpected), nameList("of another shape", fit.Misshaped))
+	return Group{
+		If(r.Status != core.AnswerNo, P(text(why.Message))), If(why.Fix != "", P(fixOf(s, why))),
+		nameList("missing", fit.Missing), nameList("not expected", fit.Unexpected), nameList("of another shape", fit.Misshaped),
+	}
 }
 
 // nameList is left out where the finding has room for all the names.

@@ -54,14 +54,16 @@ func writingScreen(s *state.State, verb, label string, menus Group, details Node
 func forecast(s *state.State, r *core.Report, verb string) Node {
 	ready := "Ready to " + strings.ToLower(verb)
 	switch {
+	case s.Problem() != "" && r != nil && r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit:
+		return Div(fitHooks(r.Fit), problem(s, misfit(s, r), proposals(s)))
 	case s.Problem() != "" || s.Question() != "" || s.Stopped:
-		return problem(s, Iff(r != nil, func() Node { return misfit(s, r) }), proposals(s))
+		return problem(s, proposals(s))
 	case r == nil && len(s.Mistakes()) > 0:
 		return verdict(caution, "forecast", "One of the options cannot be read.")
 	case r == nil || r.Plan == nil:
 		return verdict(neutral, "forecast", "Reading the files…")
 	case r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit:
-		return callout(caution, nil, P(Strong(Text("The output will not load as it is."))), misfit(s, r))
+		return callout(caution, fitHooks(r.Fit), P(Strong(Text("The output will not load as it is."))), misfit(s, r))
 	case worstTone(r.Findings) == bad:
 		return Group{verdict(caution, "forecast", "The output will have the faults below."), wholeness(s, r)}
 	case r.Fit == nil:

@@ -51,6 +51,9 @@ func eachCase(t *testing.T, job string, test func(*session, fixture.Case)) {
 	}
 }
 
+// faulty lists the cases whose output is written only at the user's second choice.
+var faulty = []string{"edges/cast-f16", "meshes/drifted"}
+
 // fillIn gives a case's options through the controls, which have to be on screen when they are needed.
 func (s *session) fillIn(c fixture.Case) {
 	s.t.Helper()
@@ -69,7 +72,7 @@ func (s *session) fillIn(c fixture.Case) {
 		s.shows(`data-testid="accept-salvage"`)
 		s.do(state.Salvage, "")
 	}
-	if c.Options["strict"] == false && s.Job != worker.Load {
+	if slices.Contains(faulty, c.Name) {
 		s.do(state.Write, "")
 		s.shows(`data-testid="accept-write-anyway"`)
 		s.do(state.Accept, "write-anyway=false")

@@ -319,7 +319,7 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 			continue
 		}
 		if err := o.readInto(&q, text); err != nil {
-			mistakes[o.Field] = diag.Sentence(err.Error()) + "."
+			mistakes[o.Field] = strings.ToUpper(err.Error()[:1]) + err.Error()[1:] + "."
 		}
 	}
 	return q, mistakes

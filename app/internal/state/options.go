@@ -106,17 +106,24 @@ var options = []Option{
 	{
 		Field: DType, Label: "Precision", Help: "Of floating-point tensors.", Jobs: modelJobs,
 		Kind: Menu, Choices: []Choice{{"", "Unchanged"}, {"F32", "float32"}, {"F16", "float16"}, {"BF16", "bfloat16"}},
-		offered: always,
+		offered: always, idle: func(in inputs) bool { return isGGUF(in) && in.fields.On(option.Quantize) },
 	},
 	{
 		Field: ShardSize, Label: "Largest file", Help: "Such as 5GB, to write shards.", Placeholder: "No limit", Jobs: modelJobs,
 		read:    readShardSize,
-		offered: always,
+		offered: always, idle: isGGUF,
 	},
 	{
-		Field: option.To, Label: "Output", Help: "By default, for transformers wherever that loads.", Jobs: modelJobs,
-		Kind: Menu, Choices: []Choice{{"", "Safetensors"}, {option.ToTransformers, "Only if transformers loads it"}},
-		offered: always, idle: isPlain,
+		Field: option.To, Label: "Output", Help: "Safetensors are laid out for transformers where that loads.", Jobs: modelJobs,
+		Kind: Menu, Choices: []Choice{
+			{"", "Safetensors"}, {option.ToGGUF, "GGUF, for llama.cpp and Ollama"}, {option.ToTransformers, "Only what transformers loads"},
+		},
+		offered: always, idle: isPlain, Main: true,
+	},
+	{
+		Field: option.Quantize, Label: "Quantization", Help: "Fewer bits make a smaller, rougher model.", Jobs: modelJobs, Kind: Menu,
+		Choices: []Choice{{"", "None"}, {"q8_0", "q8_0: 8 bits"}, {"q6_k", "q6_k: 6 bits"}, {"q5_k_m", "q5_k_m: 5 bits"}, {"q4_k_m", "q4_k_m: 4 bits"}},
+		offered: always, idle: func(in inputs) bool { return !isGGUF(in) }, Main: true,
 	},
 	{
 		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: describingJobs,
@@ -244,6 +251,7 @@ func (in inputs) adapter() *worker.Entry {
 
 func always(inputs) bool        { return true }
 func isPlain(in inputs) bool    { return in.job == worker.Convert && in.fields.On(Plain) }
+func isGGUF(in inputs) bool     { return in.fields[option.To] == option.ToGGUF && !isPlain(in) }
 func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
 
 func keepsNames(in inputs) bool {

@@ -175,6 +175,7 @@ func TestNumbersAndSizesAsPeopleTypeThem(t *testing.T) {
 		{worker.Convert, state.ShardSize, map[string]bool{"5G": true, "500M": true, "5B": true, "4000": true, "5": false, "1,5GB": false}},
 	} {
 		s.open(c.job)
+		clear(s.Fields)
 		for text, readable := range c.texts {
 			s.set(c.field, text)
 			if (len(s.Mistakes()) == 0) != readable || (s.Report(c.job) != nil) != readable {

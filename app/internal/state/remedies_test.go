@@ -21,7 +21,10 @@ import (
 )
 
 // commandLineOnly lists the flags that the page has no use for.
-var commandLineOnly = []string{"json", "ids", "max-memory"}
+var commandLineOnly = []string{
+	"json", "ids", "max-memory", "message",
+	"ignore-eos", "override-kv", // llama.cpp's
+}
 
 var flagName = regexp.MustCompile(`\B--([a-z][a-z-]*)`)
 

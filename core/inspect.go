@@ -164,8 +164,8 @@ func inspectRuns(ctx context.Context, runs []*Run, all []*Saved, options Inspect
 type table struct {
 	tensors  []tensor.Named
 	rows     []TensorInfo
-	original []int // the row that each is tied to, or its own
-	problems []diag.Diagnostic
+	original []int              // the row that each is tied to, or its own
+	problems []*diag.Diagnostic // nil for a sound row
 	scanned  bool
 	parts    []*checkpoint.Part
 }
@@ -174,7 +174,7 @@ func newTable(c *checkpoint.Checkpoint) *table {
 	tensors, roles := c.Tensors(), c.Roles()
 	t := &table{
 		tensors: tensors, parts: c.Parts,
-		rows: make([]TensorInfo, len(tensors)), original: tensor.Originals(tensors), problems: make([]diag.Diagnostic, len(tensors)),
+		rows: make([]TensorInfo, len(tensors)), original: c.Originals(), problems: make([]*diag.Diagnostic, len(tensors)),
 	}
 	for i, named := range tensors {
 		t.rows[i] = TensorInfo{Path: named.Name, DType: named.DType(), Shape: named.Shape(), Bytes: named.Size(), Role: roles[i]}
@@ -194,7 +194,7 @@ func (t *table) fail(i int, err error) {
 	if diag.Unsupported(err) {
 		severity = diag.Warning
 	}
-	t.problems[i] = diag.FromError(severity, t.rows[i].Path, err)
+	t.problems[i] = new(diag.FromError(severity, t.rows[i].Path, err))
 	t.rows[i].Fault = strings.ReplaceAll(cmp.Or(diag.CodeOf(err), "unreadable"), "-", " ")
 }
 
@@ -244,8 +244,8 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 	if kinds := nonFinite(stats.NaN, stats.Inf); len(kinds) > 0 {
 		row.Fault = strings.Join(kinds, ", ")
 		row.diverged = row.Role != checkpoint.RoleOther && train.HasDiverged(row.Path, stats.NaN, stats.Inf)
-		t.problems[i] = diag.Warnf("non-finite", "If these are weights or moments, the run had diverged: try an earlier checkpoint.",
-			"It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)).At(row.Path)
+		t.problems[i] = new(diag.Warnf("non-finite", "If these are weights or moments, the run had diverged: try an earlier checkpoint.",
+			"It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)).At(row.Path))
 	}
 	return err
 }
@@ -256,19 +256,19 @@ func (t *table) findings() (findings []diag.Diagnostic) {
 	others, read, sound := map[string]int{}, 0, true
 	for i, original := range t.original {
 		row := &t.rows[i]
-		row.SHA256, row.Stats, row.Problem = t.rows[original].SHA256, t.rows[original].Stats, t.problems[original].Message
-		row.Fault = t.rows[original].Fault
-		if row.Problem == "" {
+		row.SHA256, row.Stats, row.Fault = t.rows[original].SHA256, t.rows[original].Stats, t.rows[original].Fault
+		if t.problems[original] == nil {
 			read++
+			continue
 		}
-		if row.Problem == "" || original != i {
+		if row.Problem = t.problems[original].Message; original != i {
 			continue
 		}
 		sound = sound && t.problems[i].Severity != diag.Error && t.problems[i].Code != "non-finite"
 		if _, repeated := others[row.Problem]; repeated && t.tensors[i].Err() != nil {
 			others[row.Problem]++
 		} else {
-			findings, others[row.Problem] = append(findings, t.problems[i]), 0
+			findings, others[row.Problem] = append(findings, *t.problems[i]), 0
 		}
 	}
 	for i, f := range findings {

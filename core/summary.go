@@ -70,7 +70,7 @@ func (s *Summary) count(c *checkpoint.Checkpoint) {
 	tensors, roles := c.Tensors(), c.Roles()
 	s.Tensors = len(tensors)
 	totals := map[checkpoint.Role]*int64{checkpoint.RoleWeights: &s.WeightBytes, checkpoint.RoleOptimizer: &s.OptimizerBytes, checkpoint.RoleOther: &s.OtherBytes}
-	shares, weights, originals := map[tensor.DType]DTypeShare{}, map[tensor.DType]int64{}, tensor.Originals(tensors)
+	shares, weights, originals := map[tensor.DType]DTypeShare{}, map[tensor.DType]int64{}, c.Originals()
 	// A weight that is also reached by another path, as through a bound method, counts as a weight.
 	isWeight, isCounted := make([]bool, len(tensors)), make([]bool, len(tensors))
 	for i, original := range originals {

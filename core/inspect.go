@@ -96,7 +96,7 @@ func checkSideFiles(c *checkpoint.Checkpoint, r *Report) (unreadable error) {
 // InspectFiles shows several checkpoints as one tree, and the checkpoints of runs as a summary.
 // It fails if one that was given by itself cannot be read.
 func InspectFiles(ctx context.Context, files []source.File, options InspectOptions) *Report {
-	all, err := List(ctx, files, nil)
+	all, err := List(ctx, files)
 	if err != nil {
 		return Failure("inspect", err)
 	}

@@ -55,8 +55,7 @@ type Saved struct {
 func (s *Saved) IsAdapter() bool { return s.isAdapter }
 
 // List finds every checkpoint among the files, and the saves that are too damaged to count as one.
-// It passes each to visit, if that is not nil, while it is open.
-func List(ctx context.Context, files []source.File, visit func(*Saved, *checkpoint.Checkpoint)) (all []*Saved, err error) {
+func List(ctx context.Context, files []source.File) (all []*Saved, err error) {
 	used := map[string]bool{}
 	add := func(c *checkpoint.Checkpoint, open checkpoint.Opener) {
 		for _, p := range c.Parts {
@@ -64,9 +63,7 @@ func List(ctx context.Context, files []source.File, visit func(*Saved, *checkpoi
 				used[file.Name], used[parseName(file.Name).save] = true, true
 			}
 		}
-		if all = append(all, newSaved(ctx, c, open)); visit != nil {
-			visit(all[len(all)-1], c)
-		}
+		all = append(all, newSaved(ctx, c, open))
 	}
 	switch err := checkpoint.Walk(ctx, files, add); {
 	case err != nil:
@@ -235,6 +232,44 @@ func Runs(ctx context.Context, all []*Saved) (runs []*Run) {
 	return runs
 }
 
+// Gather is [Runs] for checkpoints that were listed at several times. Saves that were given by
+// themselves go on a run if there is exactly one that is named and shaped like them, and lacks their steps.
+func Gather(ctx context.Context, listings ...[]*Saved) (runs []*Run) {
+	for _, all := range listings {
+		earlier := len(runs)
+		for _, r := range Runs(ctx, all) {
+			continued := lists.Where(runs[:earlier], r.continues)
+			if len(continued) != 1 {
+				runs = append(runs, r)
+				continue
+			}
+			whole := continued[0]
+			if whole.isLoose() {
+				whole.Name = r.Name
+			}
+			whole.Checkpoints, whole.LeftOut = slices.Concat(whole.Checkpoints, r.Checkpoints), slices.Concat(whole.LeftOut, r.LeftOut)
+			slices.SortStableFunc(whole.Checkpoints, func(a, b *Saved) int { return cmp.Compare(*a.Step, *b.Step) })
+			whole.leaveOutOtherHistories(ctx)
+		}
+	}
+	return runs
+}
+
+// isLoose reports whether the run came without a folder of its own.
+func (r *Run) isLoose() bool { return !strings.Contains(r.Checkpoints[0].Path, "/") }
+
+func (r *Run) continues(other *Run) bool {
+	steps := map[int64]bool{}
+	for _, s := range slices.Concat(r.Checkpoints, other.Checkpoints) {
+		if s.Step == nil || steps[*s.Step] {
+			return false
+		}
+		steps[*s.Step] = true
+	}
+	a, b := r.Checkpoints[0], other.Checkpoints[0]
+	return (r.isLoose() || other.isLoose()) && a.shapes != 0 && a.shapes == b.shapes && path.Base(parseName(a.Path).pattern) == path.Base(parseName(b.Path).pattern)
+}
+
 // splitSeeds parts seed1_epoch3.pt from seed2_epoch3.pt: if a step occurs twice, another number tells the runs apart.
 func splitSeeds(alike []*Saved, names map[*Saved]savedName) [][]*Saved {
 	saves := map[int64]string{}
@@ -345,7 +380,7 @@ func (r *Run) IsSeries() bool { return len(r.Checkpoints)+len(r.LeftOut) > 1 }
 
 // OpenRun returns the one run among the files. If they hold no series, it is the one checkpoint that [checkpoint.Open] takes.
 func OpenRun(ctx context.Context, files []source.File) (*Run, error) {
-	all, err := List(ctx, files, nil)
+	all, err := List(ctx, files)
 	if err != nil {
 		return nil, err
 	}

@@ -47,7 +47,7 @@ func saves(names ...string) (files []source.File) {
 
 func runsIn(t *testing.T, files []source.File) []*core.Run {
 	t.Helper()
-	all, err := core.List(t.Context(), files, nil)
+	all, err := core.List(t.Context(), files)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -103,6 +103,27 @@ func TestRunsAndTheirSteps(t *testing.T) {
 	} {
 		if got := spellRuns(runsIn(t, test.files)); got != test.want {
 			t.Errorf("%s: got %s, want %s", about, got, test.want)
+		}
+	}
+}
+
+func TestAStepThatIsListedLaterJoinsItsRun(t *testing.T) {
+	logged := func(n int, first float64) string {
+		return fmt.Sprintf(`checkpoint-%d@{"global_step": %[1]d, "log_history": [{"step": 1, "loss": %g}]}`, n, first)
+	}
+	for want, drops := range map[string][][]source.File{
+		"1 2 3":              {saves("r/checkpoint-1", "r/checkpoint-3"), saves("checkpoint-2")},
+		"4 5 6":              {saves("checkpoint-6"), saves("checkpoint-4"), saves("checkpoint-5")},
+		"1 2 | 2":            {saves("r/checkpoint-1", "r/checkpoint-2"), saves("checkpoint-2")},
+		"1 2 | 3 4":          {saves("r/checkpoint-1", "r/checkpoint-2"), saves("r/checkpoint-3", "r/checkpoint-4")},
+		"2 3 (checkpoint-1)": {saves("r/"+logged(2, 5), "r/"+logged(3, 5)), saves(logged(1, 4))},
+	} {
+		listings := make([][]*core.Saved, len(drops))
+		for i, files := range drops {
+			listings[i], _ = core.List(t.Context(), files)
+		}
+		if got := spellRuns(core.Gather(t.Context(), listings...)); got != want {
+			t.Errorf("got %s, want %s", got, want)
 		}
 	}
 }
@@ -329,7 +350,7 @@ func TestAnAverageGoesIntoEveryFormat(t *testing.T) {
 	for name, options := range map[string]convert.Options{
 		"field/nanogpt-char/ckpt": {}, "llama/llama2c/ckpt": {DType: "BF16"}, "field/chat-qwen3/model": {To: "gguf", Quantize: "q8_0"},
 	} {
-		all, err := core.List(t.Context(), fixture.Files(t, fixture.Path(t, name)), nil)
+		all, err := core.List(t.Context(), fixture.Files(t, fixture.Path(t, name)))
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -153,7 +153,7 @@ func (o *opener) list(ctx context.Context, paths []string) ([]*core.Saved, error
 			}
 		}
 	}
-	return core.List(ctx, files, nil)
+	return core.List(ctx, files)
 }
 
 // prefixesOf returns the folders that lie between each path and the one that holds them all.

@@ -1,6 +1,6 @@
 """Train the calibration runs and record their checkpoints: python bench/calibration/train.py
 
-Writes checkpoints.csv, which score.py turns into the table in docs/training-health.md.
+Writes checkpoints.csv, which score.py turns into the figures in docs/training-health.md.
 """
 
 import copy

@@ -15,12 +15,12 @@ import (
 	"depickle/internal/testing/fixture"
 )
 
-func vocabularyOf(name string, tokens int) source.File {
+func vocabularyAbove(tokens int) source.File {
 	words := make([]string, tokens)
 	for i := range words {
 		words[i] = fmt.Sprintf(`"w%d": %[1]d`, i)
 	}
-	return text(name, `{"model": {"vocab": {`+strings.Join(words, ", ")+`}}}`)
+	return text("../tokenizer.json", `{"model": {"vocab": {`+strings.Join(words, ", ")+`}}}`)
 }
 
 func TestFilesFromAboveHaveToFitTheEmbedding(t *testing.T) {
@@ -34,12 +34,12 @@ func TestFilesFromAboveHaveToFitTheEmbedding(t *testing.T) {
 		return text("../config.json", fmt.Sprintf(`{"model_type": "gpt2", "vocab_size": %d}`, size))
 	}
 	const taken = "checkpoint-9 ?files-from-elsewhere +../"
-	expectOutline(t, taken+"tokenizer.json", weights, vocabularyOf("../tokenizer.json", rows-10))
+	expectOutline(t, taken+"tokenizer.json", weights, vocabularyAbove(rows-10))
 	expectOutline(t, taken+"tokenizer.model", weights, pieces(rows))
 	expectOutline(t, taken+"config.json", weights, config(rows))
 	for _, files := range [][]source.File{
-		{vocabularyOf("../tokenizer.json", rows+1)}, {vocabularyOf("../tokenizer.json", 300)}, {pieces(300)},
-		{config(rows + 1), vocabularyOf("../tokenizer.json", rows)},
+		{vocabularyAbove(rows + 1)}, {vocabularyAbove(300)}, {pieces(300)},
+		{config(rows + 1), vocabularyAbove(rows)},
 	} {
 		expectOutline(t, "checkpoint-9", append(files, weights)...)
 	}

@@ -19,7 +19,7 @@ var parallelRank = regexp.MustCompile(`((?:^|[^a-z])(?:(?:mp|tp|pp|ep)_rank_|mod
 func withoutParallelRank(name string) string { return parallelRank.ReplaceAllString(name, "$1*") }
 
 // joinUnplacedSlices makes one part of the slices that only the model's own code can place, lest each pass for a model.
-// Its tree has each slice under its file's path.
+// Its tree has each slice under the name that has its number.
 func joinUnplacedSlices(_ context.Context, f *Folder) {
 	numbered := lists.Where(f.Parts, func(p *Part) bool {
 		return len(p.Files) == 1 && p.HoldsWeights() && !IsZeROModel(p.Name) && parallelRank.MatchString(p.Files[0].Name)
@@ -33,7 +33,7 @@ func joinUnplacedSlices(_ context.Context, f *Folder) {
 		for _, p := range members {
 			name := p.Name
 			if home := path.Dir(p.Files[0].Name); home != f.Name {
-				name = path.Base(home) + "/" + name
+				name = path.Base(home)
 			}
 			if names = append(names, name); p.Root.Exists() {
 				root.Put(name, p.Root)

@@ -18,37 +18,53 @@ import (
 // startsAtZero matches the matrices that are zero until they are trained, and the state of optimizers.
 var startsAtZero = regexp.MustCompile(`(?i)lora|lokr|hada|oft_|zero|controlnet|adaln|modulation|exp_avg|momentum`)
 
+// leastMissing is how many zeros in a row are no chance.
+const leastMissing = 4
+
 // noteZeroTail looks at the tensors with which a file ends, in the order of their bytes. Zero biases, an untrained
 // lora_B and the rows that pad a vocabulary are sound, and so is a file in which nothing was ever written.
 func (p *Part) noteZeroTail(ctx context.Context, tensors []tensor.Named) {
 	const mostSampled = 4096
-	var matrices, unexplained int // those that are zero throughout
+	var first string            // the tensor in which the zeros start
+	var hasMatrix, hasNorm bool // among them
+	var unexplained int         // matrices that have zero rows for no known reason
 	for i, t := range slices.Backward(tensors) {
 		if t.Size() == 0 {
 			continue
 		}
 		written, ok := writtenElements(ctx, t.Tensor)
-		switch {
-		case !ok || len(tensors)-i > mostSampled:
+		if !ok || len(tensors)-i > mostSampled {
 			return
-		case written > 0:
-			if unexplained >= 2 || stopsMidRow(ctx, t.Tensor, written, matrices > 0) {
-				first := tensors[i]
-				if written == t.Elements() {
-					first = tensors[i+1]
-				}
-				p.Faults = append(p.Faults, diag.Faultf("zero-tail", "Get the file again, and compare its checksum with the original's.",
-					"From the tensor %s to its end the file holds only zeros, as when a download stops half way.",
-					human.Clip(first.Name, 200)).At(p.Name).By(diag.Heuristic))
-			}
-			return
-		case len(t.Shape()) >= 2:
-			matrices++
-			if !startsAtZero.MatchString(t.Name) {
-				unexplained++
-			}
 		}
+		missing, isMatrix := t.Elements()-written, len(t.Shape()) >= 2
+		if missing > 0 {
+			first = t.Name
+		}
+		if isMatrix && missing >= t.Elements()/t.Shape()[0] && !startsAtZero.MatchString(t.Name) {
+			unexplained++
+		}
+		hasNorm = hasNorm || missing >= leastMissing && isNorm(t)
+		if written == 0 {
+			hasMatrix = hasMatrix || isMatrix
+			continue
+		}
+		if unexplained >= 2 || hasNorm && firstNormIsSet(ctx, tensors[:i]) || stopsMidRow(ctx, t.Tensor, written, hasMatrix) {
+			p.Faults = append(p.Faults, diag.Faultf("zero-tail", "Get the file again, and compare its checksum with the original's.",
+				"From the tensor %s to its end the file holds only zeros, as when a download stops half way.",
+				human.Clip(first, 200)).At(p.Name).By(diag.Heuristic))
+		}
+		return
 	}
+}
+
+var normName = regexp.MustCompile(`(?i)(norm|ln_f)\.weight$`)
+
+func isNorm(t tensor.Named) bool { return len(t.Shape()) == 1 && normName.MatchString(t.Name) }
+
+// firstNormIsSet tells the usual norms from those that start at zero, as Gemma's do.
+func firstNormIsSet(ctx context.Context, tensors []tensor.Named) bool {
+	i := slices.IndexFunc(tensors, isNorm)
+	return i >= 0 && !isZero(sample(ctx, tensors[i].Tensor, 0, 1))
 }
 
 // sample returns the bytes of some elements, or nil if they cannot be read.
@@ -88,7 +104,7 @@ func writtenElements(ctx context.Context, t *tensor.Tensor) (count int64, ok boo
 
 // stopsMidRow reports whether dense floats end where no padding and no pruning would end them, with whole rows still to come.
 func stopsMidRow(ctx context.Context, t *tensor.Tensor, written int64, matrixFollows bool) bool {
-	const dense, leastMissing = 32, 4
+	const dense = 32
 	if !t.DType().IsFloat() || len(t.Shape()) == 0 || written < dense {
 		return false
 	}

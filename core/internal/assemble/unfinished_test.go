@@ -26,7 +26,8 @@ func safetensorsOf(t *testing.T, tensors ...written) source.File {
 	if err != nil {
 		t.Fatal(err)
 	}
-	data := append(layout.Header, make([]byte, layout.Size-int64(len(layout.Header)))...)
+	data := make([]byte, layout.Size)
+	copy(data, layout.Header)
 	for _, w := range tensors {
 		copy(data[layout.Offsets[w.name]:], bytes.Repeat([]byte{0, 0, 0x80, 0x3F}, w.elements))
 	}
@@ -44,6 +45,9 @@ func TestZerosAtTheEndOfAFile(t *testing.T) {
 		"in a vector":                 {[]written{{"a.weight", vector, 40}, {"b.weight", matrix, 0}}, true},
 		"between two tensors":         {[]written{whole, {"b.weight", matrix, 0}, {"c.weight", matrix, 0}}, true},
 		"in an adapter":               {[]written{{"q.lora_A.weight", matrix, 1000}, {"q.lora_B.weight", matrix, 0}}, true},
+		"between two rows":            {[]written{{"a.weight", matrix, 50 * 64}, {"b.weight", matrix, 0}}, true},
+		"in the last norm":            {[]written{{"a.norm.weight", vector, 64}, {"b.norm.weight", vector, 8}}, true},
+		"norms that start at zero":    {[]written{{"a.norm.weight", vector, 0}, whole, {"b.norm.weight", vector, 0}}, false},
 		"zero biases":                 {[]written{whole, {"b.bias", vector, 0}, {"c.bias", vector, 0}}, false},
 		"an untrained adapter":        {[]written{whole, {"q.lora_B.weight", matrix, 0}, {"v.lora_B.weight", matrix, 0}}, false},
 		"a head that starts at zero":  {[]written{whole, {"head.weight", matrix, 0}}, false},

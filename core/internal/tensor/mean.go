@@ -145,7 +145,7 @@ func CheckMean(ctx context.Context, written *Tensor, parts []*Tensor) (finite bo
 	if err != nil {
 		return false, err
 	}
-	defer s.close() //nolint:errcheck // They were only read.
+	defer s.close()
 	count, allowed, width := float64(len(parts)), roundingErrors[written.dtype], int(written.dtype.Bytes(1))
 	got := make([]float64, min(written.Elements(), cachedElements))
 	finite = true

@@ -181,7 +181,7 @@ func (l *Log) Globals() []diag.Global {
 	globals := make([]diag.Global, len(l.entries))
 	for i, e := range l.entries {
 		globals[i] = e.Global
-		if e.enumLookups == e.mentions+e.reuses && e.enumLookups == e.Count { // It is put to no other use, nor passed on.
+		if e.mentions+e.reuses == e.Count && e.enumLookups == e.Count { // It is put to no other use, nor passed on.
 			globals[i].Class, globals[i].Reason = diag.Known, ""
 		}
 		globals[i].Called, globals[i].Count = e.Count > 0, cmp.Or(e.Count, e.mentions)

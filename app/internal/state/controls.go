@@ -27,6 +27,8 @@ type Option struct {
 	holder  func(inputs) *worker.Entry // of the tree in which it names a path
 	offered func(inputs) bool          // without it, the control shows only while it is asked for or set
 	idle    func(inputs) bool          // another option leaves this one without effect
+	// sized words the size of each choice, by its value.
+	sized func([]core.Alternative) map[string]string
 
 	answers    string // the option that jobs ask for, where that is not Field
 	neededBy   string // the code of the refusal that only waits for this
@@ -97,6 +99,9 @@ func (s *State) ControlsOf(job worker.Job) (controls []Option) {
 		wanted := in.fields.On(o.Field) || o.offered != nil && o.offered(in)
 		if asked || wanted && !o.isIdle(in) {
 			o.Choices = s.choices(o, in)
+			if o.sized != nil {
+				o = o.withSizes(r)
+			}
 			if o.holder != nil {
 				o = s.withBranches(o, o.holder(in))
 			}
@@ -112,6 +117,20 @@ func (s *State) Proposals() []Option {
 		_, asked := questionAbout(o, s.lastReport(s.Job))
 		return o.Kind != Proposal || !asked
 	})
+}
+
+func (o Option) withSizes(r *core.Report) Option {
+	if r == nil || r.Plan == nil || len(r.Plan.Alternatives) == 0 {
+		return o
+	}
+	sizes := o.sized(r.Plan.Alternatives)
+	o.Choices = slices.Clone(o.Choices)
+	for i, c := range o.Choices {
+		if sizes[c.Value] != "" {
+			o.Choices[i].Label += " (" + sizes[c.Value] + ")"
+		}
+	}
+	return o
 }
 
 // withBranches lets an option take any path of a checkpoint's tree.

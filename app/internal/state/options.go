@@ -6,6 +6,7 @@ import (
 
 	"depickle/app/internal/worker"
 	"depickle/core"
+	"depickle/internal/human"
 	"depickle/internal/option"
 )
 
@@ -114,16 +115,16 @@ var options = []Option{
 		offered: always, idle: isGGUF,
 	},
 	{
-		Field: option.To, Label: "Output", Help: "Safetensors are laid out for transformers where that loads.", Jobs: modelJobs,
+		Field: option.To, Label: "Output", Help: "Safetensors are for transformers, GGUF for llama.cpp and Ollama.", Jobs: modelJobs,
 		Kind: Menu, Choices: []Choice{
-			{"", "Safetensors"}, {option.ToGGUF, "GGUF, for llama.cpp and Ollama"}, {option.ToTransformers, "Only what transformers loads"},
+			{"", "Safetensors"}, {option.ToGGUF, "GGUF"}, {option.ToTransformers, "Only what transformers loads"},
 		},
-		offered: always, idle: isPlain, Main: true,
+		offered: always, idle: isPlain, Main: true, sized: sizedOutputs,
 	},
 	{
 		Field: option.Quantize, Label: "Quantization", Help: "Fewer bits make a smaller, rougher model.", Jobs: modelJobs, Kind: Menu,
 		Choices: []Choice{{"", "None"}, {"q8_0", "q8_0: 8 bits"}, {"q6_k", "q6_k: 6 bits"}, {"q5_k_m", "q5_k_m: 5 bits"}, {"q4_k_m", "q4_k_m: 4 bits"}},
-		offered: always, idle: func(in inputs) bool { return !isGGUF(in) }, Main: true,
+		offered: always, idle: func(in inputs) bool { return !isGGUF(in) }, Main: true, sized: sizedQuantizations,
 	},
 	{
 		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: describingJobs,
@@ -253,6 +254,19 @@ func always(inputs) bool        { return true }
 func isPlain(in inputs) bool    { return in.job == worker.Convert && in.fields.On(Plain) }
 func isGGUF(in inputs) bool     { return in.fields[option.To] == option.ToGGUF && !isPlain(in) }
 func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
+
+// sizedOutputs words the sizes of the choices of option.To.
+func sizedOutputs(all []core.Alternative) map[string]string {
+	return map[string]string{"": human.Bytes(all[0].Bytes), option.ToGGUF: human.Bytes(all[len(all)-1].Bytes) + " to " + human.Bytes(all[1].Bytes)}
+}
+
+func sizedQuantizations(all []core.Alternative) map[string]string {
+	sizes := map[string]string{}
+	for _, a := range all[1:] {
+		sizes[a.Quantize] = human.Bytes(a.Bytes)
+	}
+	return sizes
+}
 
 func keepsNames(in inputs) bool {
 	return in.job == worker.Extract && in.fields[Names] == "keep"

@@ -320,7 +320,7 @@ func (s *State) CanRun(o *Outcome) bool {
 	hasTokenizer := slices.ContainsFunc(o.Outputs, func(file browser.Output) bool {
 		return slices.Contains([]string{"tokenizer.json", "tokenizer.model", "merges.txt"}, path.Base(file.Name))
 	})
-	return isModel && hasTokenizer && source != nil && source.MayRun && fit != nil && fit.Verdict == diag.Fits
+	return isModel && hasTokenizer && source != nil && source.MayRun && fit != nil && fit.Verdict == diag.Fits && !o.Report.Plan.IsGGUF()
 }
 
 func (s *State) runWritten(o *Outcome) {

@@ -68,6 +68,8 @@ func forecast(s *state.State, r *core.Report, verb string) Node {
 		return Group{verdict(caution, "forecast", "The output will have the faults below."), wholeness(s, r)}
 	case r.Fit == nil:
 		return verdict(neutral, "forecast", ready+". "+r.Plan.Title+".")
+	case r.Plan.IsGGUF():
+		return Div(fitHooks(r.Fit), verdict(good, "forecast", ready+". It will run in llama.cpp."), caption(r.Fit.Summary))
 	case r.Fit.Verdict == diag.Fits:
 		return Div(fitHooks(r.Fit), verdict(good, "forecast", ready+". It will load as "+r.Fit.Class+"."), caption(r.Fit.Summary))
 	}

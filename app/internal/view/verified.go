@@ -35,6 +35,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 		Section(Class("card outcome "+string(t)), Data("usable", strconv.FormatBool(r.Verification.Usable)),
 			H2(landmark(state.OutcomeID), t.icon(), text(headline(o))),
 			P(text(fmt.Sprintf("%s. Every byte was read back and checked, in %s.", r.Plan.Title, duration(o.Took)))),
+			quantization(r),
 			wholeness(s, r),
 			If(o.Folder != "", P(testID("saved"), text("Saved in the folder “"+o.Folder+"”."))),
 			Div(Class("actions"),
@@ -89,6 +90,14 @@ func downloadAll(o *state.Outcome) string {
 	return fmt.Sprintf("Download all %d files (%s)", len(o.Outputs), size)
 }
 
+func quantization(r *core.Report) Node {
+	q := r.Verification.Quantization
+	if q == nil {
+		return nil
+	}
+	return P(testID("quantization"), text(fmt.Sprintf("It is no exact copy: quantizing changed the weights by %.2g%% (root mean square).", 100*q.Error)))
+}
+
 func rounding(r *core.LoRAReport) Node {
 	if r == nil || r.Rounding == nil {
 		return nil
@@ -100,8 +109,12 @@ func snippet(s *state.State, o *state.Outcome) Node {
 	if o.Report.Plan.Snippet == "" || !o.Report.Verification.Usable {
 		return nil
 	}
-	return card("Load it in Python",
+	title, lines := "Load it in Python", "the Python lines"
+	if o.Report.Plan.IsGGUF() {
+		title, lines = "Run it with llama.cpp or Ollama", "the commands"
+	}
+	return card(title,
 		If(o.Folder == "", caption("Put the downloads, under these names, in a folder called "+downloadFolder+".")),
-		codeBlock(s, "snippet", "the Python lines", o.Report.Plan.SnippetFor(cmp.Or(o.Folder, downloadFolder))),
+		codeBlock(s, "snippet", lines, o.Report.Plan.SnippetFor(cmp.Or(o.Folder, downloadFolder))),
 	)
 }

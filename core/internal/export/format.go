@@ -37,6 +37,7 @@ func For(ctx context.Context, m *model.Model, o option.Options) (*Plan, []diag.D
 	if err != nil {
 		return nil, planned.Findings, err
 	}
+	p.listAlternatives(m, o)
 	p.lenient = !o.IsStrict()
 	p.faulty = slices.ContainsFunc(planned.Findings, isFault)
 	p.settleTie = func(ctx context.Context) (*Plan, error) {

@@ -23,8 +23,9 @@ import (
 
 const (
 	ggufName      = "model.gguf"
+	ggufFormat    = "GGUF"
 	modelfileName = "Modelfile"
-	fixNoGGUF     = "Convert it for transformers instead, by leaving out --to gguf."
+	fixNoGGUF     = "Write it as safetensors instead, for transformers."
 
 	ggufSnippet = `llama-server -m "OUTPUT/` + ggufName + `"` + "\n" + `ollama create my-model -f "OUTPUT/` + modelfileName + `" && ollama run my-model`
 )
@@ -82,7 +83,7 @@ func describeForGGUF(m *model.Model) (*nn.GGUF, error) {
 	case m.Unresolved != nil:
 		return nil, m.Unresolved
 	case !m.Config.Exists():
-		return nil, diag.Errorf("no-config", "Add the model's config.json, or leave out --to gguf.", "a GGUF file needs the model's settings, and nothing here gives them")
+		return nil, diag.Errorf("no-config", "Add the model's config.json, or write the weights as safetensors.", "a GGUF file needs the model's settings, and nothing here gives them")
 	case m.IsQuantized():
 		return nil, diag.Errorf("quantized-cast", "Give the model as it was before it was quantized.", "this model is quantized in a way that GGUF does not have")
 	}
@@ -127,29 +128,45 @@ func chooseTypes(described *nn.GGUF, o option.Options) (mix gguf.Mix, tensors []
 	return mix, tensors, nil
 }
 
-// A GGUFSize is about how large a model's GGUF file would be. The tokenizer, which adds a few megabytes, is not read for it.
-type GGUFSize struct {
-	Quantize string `json:"quantize"` // empty for the model's own precision
+// An Alternative is one choice of output, with about its size.
+type Alternative struct {
+	To       string `json:"to"`
+	Quantize string `json:"quantize,omitempty"`
 	Bytes    int64  `json:"bytes"`
 }
 
-// ggufSizes returns none for a model that cannot be written as GGUF.
-func ggufSizes(m *model.Model) (sizes []GGUFSize) {
-	described, err := describeForGGUF(m)
+// listAlternatives reckons with a tokenizer of the usual size, so that it need not be read.
+func (p *Plan) listAlternatives(m *model.Model, o option.Options) {
+	if p.Fit == nil || p.Fit.Verdict != diag.Fits || o.Plain {
+		return
+	}
+	described, err := nn.ToGGUF(m)
 	if err != nil {
-		return nil
+		return
 	}
 	const bytesPerToken = 40 // with its merge
-	for _, quantize := range []string{"", "q8_0", "q6_k", "q5_k_m", "q4_k_m"} {
-		_, tensors, _ := chooseTypes(described, option.Options{Quantize: quantize})
-		_, size := (&gguf.Header{Tensors: tensors}).Encode()
-		sizes = append(sizes, GGUFSize{quantize, size + bytesPerToken*int64(described.Vocabulary)})
+	words := bytesPerToken * int64(described.Vocabulary)
+	folder := Alternative{To: option.ToTransformers, Bytes: p.OutputBytes}
+	if p.IsGGUF() {
+		folder.Bytes = words
+		for _, param := range described.Params {
+			values, _ := param.As(tensor.DType(o.DType))
+			folder.Bytes += values.Size()
+		}
 	}
-	return sizes
+	p.Alternatives = []Alternative{folder}
+	for _, quantize := range []string{"", "q8_0", "q6_k", "q5_k_m", "q4_k_m"} {
+		_, tensors, _ := chooseTypes(described, option.Options{DType: o.DType, Quantize: quantize})
+		_, size := (&gguf.Header{Tensors: tensors}).Encode()
+		p.Alternatives = append(p.Alternatives, Alternative{option.ToGGUF, quantize, size + words})
+	}
 }
 
+// IsGGUF reports whether the output is for llama.cpp and Ollama.
+func (p *Plan) IsGGUF() bool { return p.Format == ggufFormat }
+
 func (p *Plan) layOutGGUF(params []model.Param, header *gguf.Header) {
-	file := &container{File: File{Name: ggufName}, format: "GGUF"}
+	file := &container{File: File{Name: ggufName}, format: ggufFormat}
 	file.header, file.Size = header.Encode()
 	p.containers, p.items = []*container{file}, make([]item, len(params))
 	for i, info := range header.Tensors {

@@ -239,6 +239,22 @@ func TestQuantizedGGUFShowsItsError(t *testing.T) {
 	}
 }
 
+func TestAlternativesHaveAboutTheirSizes(t *testing.T) {
+	m := tinyModel(t, "wide", "")
+	for _, o := range []option.Options{{}, toGGUF} {
+		plan, _, err := For(t.Context(), m, o)
+		if must(t, err); len(plan.Alternatives) != 6 {
+			t.Fatalf("%+v offers %v", o, plan.Alternatives)
+		}
+		for _, a := range plan.Alternatives {
+			chosen, _, err := For(t.Context(), m, option.Options{To: a.To, Quantize: a.Quantize})
+			if must(t, err); math.Abs(float64(chosen.OutputBytes-a.Bytes)) > 3000 {
+				t.Errorf("%+v comes to %d bytes", a, chosen.OutputBytes)
+			}
+		}
+	}
+}
+
 func TestNoDamagedGGUFIsVerified(t *testing.T) {
 	for family, quantize := range map[string]string{"gpt2": "q4_k_m", "gemma3_text": "", "qwen3_moe": "", "llama": ""} {
 		plan, _, err := For(t.Context(), tinyModel(t, family, ""), option.Options{To: option.ToGGUF, Quantize: quantize})

@@ -32,6 +32,10 @@ type Plan struct {
 	OutputBytes int64          `json:"output_bytes"`
 	// Snippet loads the result from the folder "OUTPUT". It holds no text from a file.
 	Snippet string `json:"snippet"`
+	// Format is "safetensors" or "GGUF".
+	Format string `json:"format"`
+	// Alternatives are what else the model could be written as. There are none unless GGUF is among them.
+	Alternatives []Alternative `json:"alternatives,omitempty"`
 	// Fit is nil if the output is no model. A report has it at its top.
 	Fit *diag.Fit `json:"-"`
 	// MayMisfit says that the user has asked for this output in a way that accepts one which does not fit.
@@ -99,7 +103,7 @@ func (p *Plan) finish() error {
 		return fmt.Errorf("%s cannot be written: %w", name, bad[0].output.Err())
 	}
 	for _, c := range p.containers {
-		p.Files = append(p.Files, c.File)
+		p.Files, p.Format = append(p.Files, c.File), c.format
 	}
 	for _, extra := range p.extras {
 		p.Files = append(p.Files, File{Name: extra.Name, Size: extra.Size})
@@ -141,7 +145,7 @@ const outputFolder = `"OUTPUT`
 // SnippetFor returns the lines that load the output from a folder.
 func (p *Plan) SnippetFor(folder string) string {
 	quoted := strings.TrimSuffix(strconv.Quote(folder), `"`)
-	if p.Snippet == ggufSnippet { // It is for a shell.
+	if p.IsGGUF() { // Its lines are for a shell.
 		quoted = strings.NewReplacer("$", `\$`, "`", "\\`").Replace(quoted)
 	}
 	return strings.ReplaceAll(p.Snippet, outputFolder, quoted)

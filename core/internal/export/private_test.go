@@ -9,17 +9,17 @@ import (
 
 func TestAbsolutePathsAreCutToTheirLastPart(t *testing.T) {
 	for text, want := range map[string]string{
-		"/home/ada/data/train.bin":                    "train.bin",
-		"/Users/Ada L/my runs/":                       "my runs",
-		"/home/ada":                                   "~",
-		"~/runs/7":                                    "7",
-		`C:\Users\Ada L\data.txt`:                     "data.txt",
-		"D:/ada/data":                                 "data",
-		`\\server\ada\data`:                           "data",
-		"file:///home/ada/x.json":                     "x.json",
+		"/home/ada/data/train.bin": "train.bin",
+		"/Users/Ada L/my runs/":    "my runs",
+		"/home/ada":                "~",
+		"~/runs/7":                 "7",
+		`C:\Users\Ada L\data.txt`:  "data.txt",
+		"D:/ada/data":              "data",
+		`\\server\ada\data`:        "data",
+		"file:///home/ada/x.json":  "x.json",
 		"train.py --data /home/ada/a --out=/mnt/ada/b": "train.py --data a --out=b",
-		`{"dir": "C:\\Users\\ada\\img", "n": 1}`:      `{"dir": "img", "n": 1}`,
-		"PosixPath('/home/ada/x')":                    "PosixPath('x')",
+		`{"dir": "C:\\Users\\ada\\img", "n": 1}`:       `{"dir": "img", "n": 1}`,
+		"PosixPath('/home/ada/x')":                     "PosixPath('x')",
 	} {
 		if got := withoutPaths(text); got != want {
 			t.Errorf("%s becomes %s, want %s", text, got, want)

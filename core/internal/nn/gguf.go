@@ -55,7 +55,7 @@ type ggufBuilder struct {
 	places map[string]int // in Params
 }
 
-const fixNoGGUF = "Convert it for transformers instead, by leaving out --to gguf."
+const fixNoGGUF = "Write it as safetensors instead, for transformers."
 
 var le = binary.LittleEndian
 

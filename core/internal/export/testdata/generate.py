@@ -6,6 +6,7 @@ Beside each model, converted.json has that file's settings, and each tensor's sh
 import hashlib
 import importlib
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -72,3 +73,9 @@ for family, settings in FAMILIES.items():
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": list(range(24))}, "added_tokens": []}))
     (folder / "converted.json").write_text(json.dumps(convert(folder, type(model).__name__, model.dtype), indent=1) + "\n")
     (folder / "tokenizer.json").unlink()
+
+# For the browser's test: rows that are long enough for K-quants.
+wide = {"hidden_size": 256, "intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 1, "tie_word_embeddings": True, "dtype": "bfloat16"}
+folder = Path(__file__).parent / "wide"
+AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON | wide)).save_pretrained(folder)
+shutil.copy(Path(__file__).parents[4] / "testdata/cases/letters/models/tokenizer.json", folder)

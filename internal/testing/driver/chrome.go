@@ -61,6 +61,8 @@ func LaunchChrome(dir string, extra ...chromedp.ExecAllocatorOption) (*Chrome, e
 		chromedp.Flag("no-sandbox", os.Geteuid() == 0),
 		chromedp.Flag("host-resolver-rules", "MAP "+PlainHost+" 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"),
 		chromedp.Flag("password-store", "basic"),
+		// The toolbar is a web page too, and drawing it unseen takes a third of the tests' time.
+		chromedp.Flag("disable-features", "InitialWebUI,PreloadTopChromeWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,WebUIReloadButton"),
 	}
 	for _, name := range []string{
 		"headless", "disable-gpu", "disable-quic", "no-first-run", "no-default-browser-check", "no-proxy-server", "use-mock-keychain",

@@ -168,7 +168,11 @@ func TestALongRunIsNotHeldOpen(t *testing.T) {
 	if held := liveBytes() - before; err != nil || len(run.Checkpoints) != 200 || held > whole/4 {
 		t.Fatalf("the run holds %d bytes, and all its checkpoints %d: %v", held, whole, err)
 	}
+	listed, _ := core.List(t.Context(), files)
 	for _, i := range []int{99, 0, 199, 17} {
+		if listed[i].Path != run.Checkpoints[i].Path {
+			t.Errorf("%s is listed in place %d", listed[i].Path, i)
+		}
 		c, err := run.Checkpoints[i].Open(t.Context())
 		if err != nil || c.Name != fmt.Sprint("run/checkpoint-", i+1) || c.Tensors()[0].Name != want || len(c.Parts) != 5 {
 			t.Errorf("checkpoint %d: got %+v, %v", i, c, err)

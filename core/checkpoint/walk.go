@@ -20,7 +20,7 @@ const batchSize = 16
 // An Opener gives back a checkpoint that [Walk] has visited, and reads its headers again if need be.
 type Opener func(context.Context) (*Checkpoint, error)
 
-// Walk visits the checkpoints that [Find] would return, in no fixed order, and in memory that does not grow
+// Walk visits the checkpoints that [Find] would return, in memory that does not grow
 // with the length of a run. For that to hold, visit has to keep the opener and not the checkpoint.
 func Walk(ctx context.Context, files []source.File, visit func(*Checkpoint, Opener)) error {
 	rest, batches := splitRuns(ctx, files)
@@ -28,28 +28,45 @@ func Walk(ctx context.Context, files []source.File, visit func(*Checkpoint, Open
 	if err != nil {
 		return err
 	}
-	seen := map[string]bool{}
+	seen, before := map[string]bool{}, map[int][]int{}
 	for _, c := range found {
 		seen[c.Name] = true
-		visit(c, func(context.Context) (*Checkpoint, error) { return c, nil })
+	}
+	for i, b := range batches {
+		at := b.placeAmong(found)
+		before[at] = append(before[at], i)
 	}
 	cache := &batchCache{batches: batches}
-	for i := range batches {
-		if found, err = cache.open(ctx, i); err != nil {
-			return err
-		}
-		for _, c := range found {
-			if !seen[c.Name] {
-				seen[c.Name] = true
-				visit(c, cache.opener(i, c.Name))
+	for at, kept := range found {
+		for _, i := range before[at] {
+			opened, err := cache.open(ctx, i)
+			if err != nil {
+				return err
+			}
+			for _, c := range opened {
+				if !seen[c.Name] {
+					seen[c.Name] = true
+					visit(c, cache.opener(i, c.Name))
+				}
 			}
 		}
+		visit(kept, func(context.Context) (*Checkpoint, error) { return kept, nil })
 	}
 	return nil
 }
 
 // A batch is some saves of a run, and the files around them that any of them may need.
-type batch struct{ own, shared []source.File }
+type batch struct {
+	own, shared []source.File
+	last        []source.File // the run's last save
+}
+
+// placeAmong returns that of the checkpoint which the batch goes before.
+func (b batch) placeAmong(found []*Checkpoint) int {
+	return max(0, slices.IndexFunc(found, func(c *Checkpoint) bool {
+		return len(c.Parts) > 0 && slices.ContainsFunc(b.last, func(file source.File) bool { return file.Name == c.Parts[0].Files[0].Name })
+	}))
+}
 
 // A batchCache keeps the batch that was used last, so that a pass in order opens each once.
 type batchCache struct {
@@ -97,7 +114,7 @@ func splitRuns(ctx context.Context, files []source.File) (rest []source.File, ba
 		}
 		rest = slices.Concat(others, saves[0], saves[len(saves)-1])
 		for some := range slices.Chunk(saves[1:len(saves)-1], batchSize) {
-			folders, batches = append(folders, folder), append(batches, batch{own: slices.Concat(some...)})
+			folders, batches = append(folders, folder), append(batches, batch{own: slices.Concat(some...), last: saves[len(saves)-1]})
 		}
 	}
 	shared := map[string][]source.File{}

@@ -12,6 +12,7 @@ import (
 	"depickle/core"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 func init() { commands = append(commands, runCommand) }
@@ -78,24 +79,20 @@ func (s *session) generate(ctx context.Context, m *core.Model, options core.RunO
 // samplingFlags adds those whose defaults are in the model's generation_config.json.
 func samplingFlags(command *cobra.Command, options *core.RunOptions) {
 	flags := command.Flags()
-	number := func(name string, field **float64, help string) {
+	number := func(name string, field **float64, parse func(string) (float64, error), help string) {
 		flags.Func(name, help+" (default: the model's)", func(text string) error {
-			value, err := strconv.ParseFloat(text, 64)
-			if *field = &value; err != nil {
-				return errors.New("give a number, such as 0.9")
-			}
-			return nil
+			value, err := parse(text)
+			*field = &value
+			return err
 		})
 	}
-	number("temperature", &options.Temperature, "a higher `X` is more varied, and 0 always takes the likeliest token")
-	number("top-p", &options.TopP, "draw only from the likeliest tokens that have the chance `X` together")
-	number("repetition-penalty", &options.RepetitionPenalty, "an `X` above 1 makes the tokens so far less likely")
+	number("temperature", &options.Temperature, option.ParseNumber, "a higher `X` is more varied, and 0 always takes the likeliest token")
+	number("top-p", &options.TopP, option.ParseShare, "draw only from the likeliest tokens that have the chance `X` together")
+	number("repetition-penalty", &options.RepetitionPenalty, option.ParseNumber, "an `X` above 1 makes the tokens so far less likely")
 	flags.Func("top-k", "draw only from the `N` likeliest tokens, or with 0 from all (default: the model's)", func(text string) error {
-		value, err := strconv.Atoi(text)
-		if options.TopK = &value; err != nil {
-			return errors.New("give a whole number, such as 40")
-		}
-		return nil
+		value, err := option.ParseWhole(text)
+		options.TopK = new(int(value))
+		return err
 	})
 	flags.Uint64Var(&options.Seed, "seed", 0, "the `N` that settles the draws")
 	flags.BoolVar(&options.WithBase, "with-base", false, "then generate once more, without the adapter")

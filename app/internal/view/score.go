@@ -20,7 +20,7 @@ import (
 func scoring(s *state.State) Node {
 	tried, what := s.Tried(worker.Score), "a text that it was not trained on"
 	if s.Defaults().Chats {
-		what = "conversations that it was not trained on, as JSON or JSON Lines. Only the assistant’s turns count"
+		what = "a text, or the assistant’s turns of conversations in JSON, that it was not trained on"
 	}
 	return card("Score a text",
 		caption("See how well the model predicts "+what+"."),

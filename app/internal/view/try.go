@@ -16,8 +16,9 @@ import (
 )
 
 func tryScreen(s *state.State) Node {
-	form, r := controls(s, tryPartnerMenu(s)), s.Report(worker.Try)
-	model := If(form != nil, card("Model", pair(s), form))
+	main, folded := splitControls(s)
+	form, r := controlsOf(s, main, tryPartnerMenu(s)), s.Report(worker.Try)
+	model := If(form != nil || folded != nil, Div(Class("bare"), Data("key", "model"), pair(s), form, folded))
 	if r == nil {
 		return Group{model, problem(s), pending(s)}
 	}

@@ -21,6 +21,9 @@ const (
 	examplePrompt = "Once upon a time"
 	exampleText   = "Once upon a time there was a little fox who lived deep in the woods. One morning she walked to the river and found " +
 		"a golden feather. A hungry crow came to look at it. They were friends from that day on."
+	exampleConversations = `{"messages": [{"role": "user", "content": "What does the owl say?"}, ` +
+		`{"role": "assistant", "content": "The owl says hoot."}]}` + "\n" +
+		`{"messages": [{"role": "user", "content": "What does the cow eat?"}, {"role": "assistant", "content": "The cow eats grass."}]}`
 )
 
 // ShadedTokens is how many tokens of a scored text reach the page.
@@ -56,9 +59,7 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	case m == nil:
 		return Reply{Report: w.opened.report}
 	case q.Job == Try:
-		r := m.CheckTokenizer(ctx)
-		chats := r.Status == core.Done && m.CheckChat(ctx).ErrorCode != "no-chat-template" // Sending tells what is wrong with a bad one.
-		return Reply{Report: r, Defaults: &Defaults{m.Spellable(ctx, examplePrompt), m.Spellable(ctx, exampleText), chats, m.DefaultSampling(chats)}}
+		return Reply{Report: m.CheckTokenizer(ctx), Defaults: defaultsOf(ctx, m)}
 	case q.Job.Generates():
 		progress.expect(q.Run.Tokens, w.opened.report.Model.Adapter)
 		return Reply{Report: m.Run(ctx, q.Run, progress.write)}
@@ -71,6 +72,16 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 		return rank(ctx, q, w.opened.model, in, text, progress)
 	}
 	return Reply{Report: w.opened.model.Score(ctx, core.ScoreOptions{Text: text})}
+}
+
+func defaultsOf(ctx context.Context, m *core.Model) *Defaults {
+	d := &Defaults{Prompt: m.Spellable(ctx, examplePrompt), Text: m.Spellable(ctx, exampleText)}
+	// A template that is damaged counts, so that a message brings up what is wrong with it.
+	if r := m.CheckChat(ctx); r.Status == core.Done || r.ErrorCode == "bad-chat-template" || r.ErrorCode == "chat-refused" {
+		d.Chats, d.Text = true, exampleConversations
+	}
+	d.Sampling = m.DefaultSampling(d.Chats)
+	return d
 }
 
 // textOf reads one byte more than can be scored, so that the job refuses a longer file.

@@ -38,7 +38,7 @@ func (m *merger) append(id int32) {
 
 // run merges the symbols as far as they go. Those that are left are linked from the first on.
 func (m *merger) run(ctx context.Context) error {
-	m.queue = slices.Grow(m.queue[:0], len(m.symbols)+len(m.symbols)/2) // A merge takes one and adds two at most.
+	m.queue = m.queue[:0]
 	for left := range m.symbols {
 		m.propose(int32(left))
 	}
@@ -75,6 +75,9 @@ func (m *merger) joinAt(left int32) (joint, bool) {
 
 func (m *merger) propose(left int32) {
 	if joined, ok := m.joinAt(left); ok {
+		if len(m.queue) == 0 { // Room for all at once, since a merge takes one and adds two at most.
+			m.queue = slices.Grow(m.queue, len(m.symbols)+len(m.symbols)/2)
+		}
 		m.queue.add(joined.rank, left)
 	}
 }
@@ -219,6 +222,13 @@ func (e *encoder) word(word string) error {
 	return nil
 }
 
+// makeRoom doubles the list of ids, where append would copy a long one five times over.
+func (e *encoder) makeRoom(ids int) {
+	if len(e.out)+ids > cap(e.out) {
+		e.out = slices.Grow(e.out, max(ids, len(e.out)))
+	}
+}
+
 // look counts a word, and now and then finds out whether the work was cancelled.
 func (e *encoder) look() error {
 	if e.words++; e.words%stepsBetweenLooks != 0 {
@@ -229,6 +239,7 @@ func (e *encoder) look() error {
 
 func (e *encoder) part(word string) error {
 	if at, seen := e.known[word]; seen {
+		e.makeRoom(int(at[1] - at[0]))
 		e.out = append(e.out, e.out[at[0]:at[1]]...)
 		return nil
 	}
@@ -239,7 +250,7 @@ func (e *encoder) part(word string) error {
 		return err
 	}
 	start, left := len(e.out), slices.DeleteFunc(e.merger.symbols, func(s symbol) bool { return s.id < 0 })
-	e.out = slices.Grow(e.out, len(left))
+	e.makeRoom(len(left))
 	for _, s := range left {
 		e.out = append(e.out, int(s.id))
 	}

@@ -87,12 +87,13 @@ func (t *Tokenizer) Pieces(ids []int) []string {
 type Stream struct {
 	decoder *decoder
 	started bool
-	pending string // the bytes so far of a character
+	pending string         // the bytes so far of a character
+	bytes   map[int]string // of the tokens so far, most of which come again
 }
 
 // Stream starts decoding what follows a prompt.
 func (t *Tokenizer) Stream(prompt []int) *Stream {
-	s := &Stream{decoder: &t.decoder}
+	s := &Stream{decoder: &t.decoder, bytes: map[int]string{}}
 	for _, id := range prompt {
 		s.Next(id)
 	}
@@ -104,7 +105,10 @@ func (s *Stream) Next(id int) string {
 	if id < 0 || id >= len(s.decoder.tokens) || s.decoder.tokens[id] == "" {
 		return ""
 	}
-	text := s.pending + apply(s.decoder.rewrites, s.decoder.tokens[id])
+	if _, known := s.bytes[id]; !known {
+		s.bytes[id] = apply(s.decoder.rewrites, s.decoder.tokens[id])
+	}
+	text := s.pending + s.bytes[id]
 	if !s.started {
 		text, s.started = strings.TrimPrefix(text, s.decoder.lead), true
 	}

@@ -17,6 +17,8 @@ type definition struct {
 	bos, eos, unknown, pad string
 	endsOfTurn             []string     // end a text as eos does
 	userDefined            []addedToken // SentencePiece's symbols, which transformers takes as added tokens
+
+	splitsSpecials bool // a special token that a text spells out is plain text
 }
 
 // A pipeline is what happens around the BPE model.

@@ -20,9 +20,8 @@ const whiteSpace = `\t-\r\x{85}\p{Z}`
 // A matcher finds a pattern that was written for Oniguruma.
 type matcher struct {
 	*regexp.Regexp
-	endsInSpaceRuns bool // its last group is such a run
-	// scan returns the length of the match at the start of a text, for a pattern that matches everywhere and has code of its own.
-	scan func(text string) int
+	endsInSpaceRuns bool                               // its last group is such a run
+	scan            func(text string) (start, end int) // in the place of next, for a pattern that has code of its own
 }
 
 func compilePattern(p *pattern) (*matcher, error) {
@@ -100,7 +99,7 @@ func (m *matcher) parts(text string) iter.Seq2[string, bool] {
 // next finds the first match that is not empty. Without one it returns the text's end.
 func (m *matcher) next(text string) (start, end int) {
 	if m.scan != nil {
-		return 0, m.scan(text)
+		return m.scan(text)
 	}
 	for from := 0; from < len(text); {
 		found := m.FindStringSubmatchIndex(text[from:])
@@ -129,11 +128,20 @@ const (
 	qwenWords   = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+` + spaceRuns
 )
 
-// scanners match those patterns ten times as fast as package regexp, against which a test holds them.
-var scanners = map[string]func(string) int{
-	gpt2Words:   scanGPT2,
-	llama3Words: func(text string) int { return scanLlama3(text, 3) },
-	qwenWords:   func(text string) int { return scanLlama3(text, 1) },
+// scanners match the common patterns several times as fast as package regexp, against which a test holds them.
+var scanners = map[string]func(text string) (start, end int){
+	gpt2Words:   func(text string) (int, int) { return 0, scanGPT2(text) },
+	llama3Words: func(text string) (int, int) { return 0, scanLlama3(text, 3) },
+	qwenWords:   func(text string) (int, int) { return 0, scanLlama3(text, 1) },
+	`\p{N}`:     func(text string) (int, int) { return scanDigits(text, 1) },
+	`\p{N}+`:    func(text string) (int, int) { return scanDigits(text, len(text)) },
+}
+
+func scanDigits(text string, most int) (start, end int) {
+	if start = strings.IndexFunc(text, unicode.IsNumber); start < 0 {
+		return len(text), len(text)
+	}
+	return start, endOfRun(text, start, numeral, most)
 }
 
 // A class is one of the four kinds of character that those patterns tell apart.

@@ -49,9 +49,10 @@ func (f *Found) applySettings(class string, specials, added tree.Node) error {
 	if f.kind != tokenizerJSON { // With that file, transformers 5 goes by its post-processor alone.
 		f.surroundAsStated()
 	}
-	if f.kind != tokenizerJSON || class == "GPT2Tokenizer" {
+	if f.kind != tokenizerJSON || class == "GPT2Tokenizer" || class == "Qwen2Tokenizer" {
 		f.addPrefixSpaceAsStated()
 	}
+	f.splitsSpecials, _ = f.settings.Get("split_special_tokens").Bool()
 	return nil
 }
 
@@ -141,10 +142,15 @@ func (f *Found) surroundAsStated() {
 
 func (f *Found) addPrefixSpaceAsStated() {
 	addsSpace, stated := f.settings.Get("add_prefix_space").Bool()
-	if stated && f.PreTokenizer != nil && f.PreTokenizer.Type == "ByteLevel" {
-		spell := *f.PreTokenizer // Every user of the built-in vocabulary shares its steps.
-		spell.AddPrefixSpace = &addsSpace
-		f.PreTokenizer = &spell
+	steps := f.PreTokenizer.flatten()
+	at := slices.IndexFunc(steps, func(s *step) bool { return s.Type == "ByteLevel" })
+	if !stated || at < 0 || valueOr(steps[at].AddPrefixSpace, true) == addsSpace {
+		return
+	}
+	steps[at] = new(*steps[at]) // Every user of the built-in vocabulary shares its steps.
+	steps[at].AddPrefixSpace = &addsSpace
+	if f.PreTokenizer = steps[0]; len(steps) > 1 {
+		f.PreTokenizer = &step{Type: "Sequence", PreTokenizers: steps}
 	}
 }
 

@@ -68,10 +68,12 @@ func compile(d *definition) (t *Tokenizer, err error) {
 		return nil, err
 	}
 	for _, token := range d.Added {
-		if token.Normalized {
+		switch {
+		case token.Special && d.splitsSpecials:
+		case token.Normalized:
 			t.tokens[token.ID] = apply(t.normalizers, token.Content)
 			t.addedNormalized.put(t.tokens[token.ID], &token)
-		} else {
+		default:
 			t.added.put(token.Content, &token)
 		}
 	}
@@ -131,26 +133,26 @@ func (t *Tokenizer) encode(ctx context.Context, before []int, text string) ([]in
 }
 
 func (t *Tokenizer) encodeWith(e *encoder, text string) error {
-	start := len(e.out)
+	start, word := len(e.out), e.word
 	for raw, added := range t.added.cut(text) {
 		for normalized, added := range t.addedNormalized.cut(apply(t.normalizers, raw)) {
-			if err := splitWords(t.splitters, normalized, len(e.out) == start, e.word); err != nil {
+			if err := cmp.Or(splitWords(t.splitters, normalized, len(e.out) == start, word), e.addedToken(added)); err != nil {
 				return err
 			}
-			e.addedToken(added)
 		}
-		e.addedToken(added)
-		if err := e.look(); err != nil {
+		if err := e.addedToken(added); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (e *encoder) addedToken(token *addedToken) {
+func (e *encoder) addedToken(token *addedToken) error {
 	if token != nil {
+		e.makeRoom(1)
 		e.out = append(e.out, token.ID)
 	}
+	return e.look()
 }
 
 // Spells reports whether a character has a token.

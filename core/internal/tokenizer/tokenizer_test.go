@@ -157,14 +157,15 @@ func TestScannersCutAsTheirPatternsDo(t *testing.T) {
 	alphabet := []rune("'''sStrevmlLdſ   \n\r\t\u0085\u00a0\u2028\u200b\x1c12½٣東\u0301!🙂")
 	for regex := range scanners {
 		scanner, _ := compilePattern(&pattern{Regex: regex})
-		plain := &matcher{Regexp: scanner.Regexp, endsInSpaceRuns: true}
+		plain := &matcher{Regexp: scanner.Regexp, endsInSpaceRuns: scanner.endsInSpaceRuns}
 		for range 20_000 {
 			sample := make([]rune, 1+random.IntN(6))
 			for i := range sample {
 				sample[i] = alphabet[random.IntN(len(alphabet))]
 			}
-			if start, end := plain.next(string(sample)); start != 0 || end != scanner.scan(string(sample)) {
-				t.Fatalf("%s matches %d to %d of %q, and its scanner %d", regex, start, end, string(sample), scanner.scan(string(sample)))
+			wantStart, wantEnd := plain.next(string(sample))
+			if start, end := scanner.next(string(sample)); start != wantStart || end != wantEnd {
+				t.Fatalf("%s matches %d to %d of %q, and its scanner %d to %d", regex, wantStart, wantEnd, string(sample), start, end)
 			}
 		}
 	}
@@ -237,4 +238,20 @@ func zipfIDs(count int) []int {
 		ids[i] = 256 + int(zipf.Uint64())
 	}
 	return ids
+}
+
+// The ids are AutoTokenizer's, the same in transformers 4.57 and 5.17.
+func TestSettingsThatOverrideTheFile(t *testing.T) {
+	file := source.Bytes(JSONName, fixture.Read(t, fixture.Path(t, "field/listed-special-tokens/appended/tokenizer.json")))
+	for _, c := range []struct {
+		settings, sample string
+		want             []int
+	}{
+		{`{"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": true}`, "is", []int{268}},
+		{`{"eos_token": "<|im_end|>", "split_special_tokens": true}`, "<|im_end|>", []int{28, 92, 73, 77, 63, 270, 68, 92, 30}},
+	} {
+		if got, err := mustFind(t, Hints{}, file, text(ConfigName, c.settings)).Encode(t.Context(), c.sample); !slices.Equal(got, c.want) {
+			t.Errorf("%s gives %v (%v), want %v", c.settings, got, err, c.want)
+		}
+	}
 }

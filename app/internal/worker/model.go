@@ -77,7 +77,7 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 func defaultsOf(ctx context.Context, m *core.Model) *Defaults {
 	d := &Defaults{Prompt: m.Spellable(ctx, examplePrompt), Text: m.Spellable(ctx, exampleText)}
 	// A template that is damaged counts, so that a message brings up what is wrong with it.
-	if r := m.CheckChat(ctx); r.Status == core.Done || r.ErrorCode == "bad-chat-template" || r.ErrorCode == "chat-refused" {
+	if m.CheckTokenizer(ctx).Status == core.Done && m.CheckChat(ctx).ErrorCode != "no-chat-template" {
 		d.Chats, d.Text = true, exampleConversations
 	}
 	d.Sampling = m.DefaultSampling(d.Chats)

@@ -21,7 +21,7 @@ const (
 	maxDepth        = 32 // of statements, of calls, and of a value
 	maxValueSize    = 4 << 20
 	maxPrinted      = 4 * maxValueSize // A macro's text is printed again by its caller.
-	maxWork         = 256 << 20        // the sizes of all values that one rendering uses
+	maxWork         = 128 << 20        // the sizes of all values that one rendering uses
 	maxRenderTime   = 2 * time.Second
 
 	itemSize = 64 // what any value counts for, beside its text

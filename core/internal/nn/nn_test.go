@@ -142,9 +142,9 @@ func TestWrongSettingsRaiseTheLoss(t *testing.T) {
 		return loss
 	}
 	otherPairs := describe(t, "forward/trained-llama", "")
-	for i, weight := range otherPairs.Tensors {
+	for i, weight := range otherPairs.Params {
 		if strings.Contains(weight.Name, "q_proj") || strings.Contains(weight.Name, "k_proj") {
-			otherPairs.Tensors[i].Transform = tensor.Unpair{Rows: 8}
+			otherPairs.Params[i].Transform = tensor.Unpair{Rows: 8}
 		}
 	}
 	for _, c := range []struct {
@@ -184,9 +184,14 @@ func TestRefusalsNameTheSetting(t *testing.T) {
 		{"bf16", `"num_key_value_heads": 3`, "num_key_value_heads"},
 		{"bf16", `"head_dim": 1000000000`, "q_proj"},
 		{"bf16", `"num_hidden_layers": 1`, "layers.1."},
+		{"gemma3", `"final_logit_softcapping": 30`, "final_logit_softcapping"},
+		{"gemma3", `"use_bidirectional_attention": true`, "use_bidirectional_attention"},
+		{"smollm3", `"no_rope_layers": [1]`, "no_rope_layers"},
+		{"qwen3-moe", `"num_experts_per_tok": 6`, "num_experts_per_tok"},
+		{"qwen3-moe", `"num_local_experts": 1000000000`, "mlp.gate"},
 		{"older-config", `"num_hidden_layers": 1000000000`, "layers.2."},
 	} {
-		_, err := new(Store).New(describe(t, "forward/"+c[0], c[1]), nil)
+		_, err := new(Store).New(describe(t, "forward/"+c[0], c[1]))
 		if err == nil || !strings.Contains(err.Error(), c[2]) {
 			t.Errorf("%s: got %v, want an error about %s", c[1], err, c[2])
 		}
@@ -196,12 +201,13 @@ func TestRefusalsNameTheSetting(t *testing.T) {
 func TestHeadThatOnlyStartsLikeTheEmbeddingIsLoadedApart(t *testing.T) {
 	for _, differs := range []bool{false, true} {
 		m := describe(t, "forward/llama-biased-tied", "")
-		embedding := m.Tensors[0].Source
+		embedding := m.Params[0].Source
 		data := must(embedding.Head(t.Context(), embedding.Size()))
 		if differs {
 			data[len(data)-1] ^= 0x80
 		}
-		m.Head = tensor.Named{Name: hf.Head, Tensor: tensor.FromBytes(embedding.DType(), embedding.Shape(), data)}
+		m.Params = append(m.Params, model.Param{Name: hf.Head, Source: tensor.FromBytes(embedding.DType(), embedding.Shape(), data)})
+		m.Tie = &model.Tie{}
 		n, ids := loaded(t, m), []int{1, 2, 3}
 		if shared := &n.head.weight.held.Data[0] == &n.embeddings[0].held.Data[0]; shared == differs {
 			t.Errorf("the head differs: %v, and shares the embedding's memory: %v", differs, shared)
@@ -212,27 +218,66 @@ func TestHeadThatOnlyStartsLikeTheEmbeddingIsLoadedApart(t *testing.T) {
 	}
 }
 
-// made returns a model whose weights are made as they are read, and the count of those bytes.
-func made(config string, dtype tensor.DType) (*model.Model, *atomic.Int64) {
-	known, _ := hf.FamilyOf(parse(config))
-	m, read := &model.Model{Config: known.With(hf.TieKey, true)}, new(atomic.Int64)
+// made returns a tied GPT-2 or Llama whose weights are made as they are read, and the count of those bytes.
+func made(text string, dtype tensor.DType) (*model.Model, *atomic.Int64) {
+	config := parse(strings.Replace(text, "{", `{"tie_word_embeddings": true, `, 1))
+	m, read := &model.Model{Config: hf.NewConfig(config)}, new(atomic.Int64)
 	values := make([]float32, 1009)
 	for i := range values {
 		values[i] = float32(math.Sin(float64(i*i))) / 8
 	}
 	pattern := make([]byte, dtype.Bytes(int64(len(values))))
 	kernel.Narrow(pattern, values, formats[dtype])
-	for _, p := range known.Body() {
-		weight := model.Param{Name: p.Name}
-		if p.Conv1D {
-			p.Shape, weight.Transform = tensor.Shape{p.Shape[1], p.Shape[0]}, tensor.Transpose{}
-		}
-		weight.Source = tensor.New(dtype, p.Shape, func(context.Context) (io.ReadCloser, error) {
+	add := func(module string, shape ...int64) {
+		p := model.Param{Name: module + ".weight", Source: tensor.New(dtype, shape, func(context.Context) (io.ReadCloser, error) {
 			return io.NopCloser(&cycle{pattern: pattern, read: read}), nil
-		})
-		m.Params = append(m.Params, weight)
+		})}
+		if strings.Contains(module, ".c_") { // as nanoGPT stores it
+			p.Transform = tensor.Transpose{}
+		}
+		m.Params = append(m.Params, p)
+	}
+	size := func(key string) int64 {
+		n, _ := FamilyOf(config).Setting(config, key).Int()
+		return n
+	}
+	if FamilyOf(config).ModelType == "gpt2" {
+		addGPT2(add, size)
+	} else {
+		addLlama(add, size)
 	}
 	return m, read
+}
+
+func addGPT2(add func(string, ...int64), size func(string) int64) {
+	width := size("n_embd")
+	add("wte", size("vocab_size"), width)
+	add("wpe", size("n_positions"), width)
+	for i := range size("n_layer") {
+		for module, shape := range map[string][]int64{
+			"ln_1": {width}, "attn.c_attn": {3 * width, width}, "attn.c_proj": {width, width},
+			"ln_2": {width}, "mlp.c_fc": {4 * width, width}, "mlp.c_proj": {width, 4 * width},
+		} {
+			add(fmt.Sprint("h.", i, ".", module), shape...)
+		}
+	}
+	add("ln_f", width)
+}
+
+func addLlama(add func(string, ...int64), size func(string) int64) {
+	width, inner, heads := size("hidden_size"), size("intermediate_size"), size("num_attention_heads")
+	keys := width / heads * size("num_key_value_heads")
+	add("embed_tokens", size("vocab_size"), width)
+	add("norm", width)
+	for i := range size("num_hidden_layers") {
+		for module, shape := range map[string][]int64{
+			"input_layernorm": {width}, "post_attention_layernorm": {width}, "mlp.gate_proj": {inner, width}, "mlp.up_proj": {inner, width},
+			"self_attn.q_proj": {width, width}, "self_attn.k_proj": {keys, width}, "self_attn.v_proj": {keys, width}, "self_attn.o_proj": {width, width},
+		} {
+			add(fmt.Sprint("layers.", i, ".", module), shape...)
+		}
+		add(fmt.Sprint("layers.", i, ".mlp.down_proj"), width, inner)
+	}
 }
 
 type cycle struct {
@@ -249,7 +294,7 @@ func (c *cycle) Read(p []byte) (int, error) {
 }
 
 const manyBlocks = `{"model_type": "llama", "vocab_size": 5003, "hidden_size": 128, "intermediate_size": 700,
-	"num_hidden_layers": 2, "num_attention_heads": 4}`
+	"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}`
 
 func TestScoringByBlocksGivesTheSoftmaxOfAllLogits(t *testing.T) {
 	m, read := made(manyBlocks, tensor.BF16)
@@ -273,9 +318,20 @@ func TestScoringByBlocksGivesTheSoftmaxOfAllLogits(t *testing.T) {
 	}
 }
 
+func TestASliceOfAComputedStackIsThatOfTheStoredOne(t *testing.T) {
+	m := describe(t, "forward/qwen3-moe-stacked", "")
+	ids := fixture.Load(t, "forward/qwen3-moe-stacked").Forward(t)
+	for i, p := range m.Params {
+		m.Params[i].Source = tensor.New(p.Source.DType(), p.Source.Shape(), p.Source.Open)
+	}
+	if diff := cmp.Diff(ids.Logprobs, must(must(new(Store).New(m)).Score(t.Context(), 32, Text{IDs: ids.IDs})), closely); diff != "" {
+		t.Errorf("(-want +got):\n%.600s", diff)
+	}
+}
+
 func TestErrorInReadingNamesTheTensor(t *testing.T) {
 	m, _ := made(manyBlocks, tensor.F32)
-	weight := &m.Tensors[len(m.Tensors)-4]
+	weight := &m.Params[len(m.Params)-1]
 	weight.Source = tensor.New(tensor.F32, weight.Source.Shape(), func(context.Context) (io.ReadCloser, error) {
 		return io.NopCloser(strings.NewReader(strings.Repeat("\x00", 200_000))), nil
 	})
@@ -345,7 +401,7 @@ func TestSamplerDrawsByTheSoftmax(t *testing.T) {
 
 func TestPackedTextsScoreAsEachAlone(t *testing.T) {
 	for _, c := range plainCases(t) {
-		n, expected := must(new(Store).New(describe(t, c.Name, ""), nil)), c.Forward(t)
+		n, expected := must(new(Store).New(describe(t, c.Name, ""))), c.Forward(t)
 		var texts []Text
 		var want []float32
 		for _, length := range []int{5, 12, 9, 20} {

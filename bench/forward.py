@@ -1,4 +1,4 @@
-"""Run a model with transformers: python forward.py run|score INPUT OUTPUT_FOLDER [--one-thread]
+"""Run a model with transformers: python forward.py run|score INPUT OUTPUT_FOLDER
 
 It prints the seconds of loading and doing the job, and then those of doing it again.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, Qwen3ForCausalLM
 
-PROMPT, NEW_TOKENS = 8, 128  # as in forward.go
+PROMPT, NEW_TOKENS = 8, 128  # as in rows.go
 
 
 def run(model: Any, ids: torch.Tensor) -> dict[str, Any]:
@@ -39,6 +39,4 @@ def main(name: str, source: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    if "--one-thread" in sys.argv:
-        torch.set_num_threads(1)
     main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

@@ -59,6 +59,10 @@ def plain(path: Path) -> None:
     torch.save(nn.Sequential(nn.Embedding(52000, 768), *layers).state_dict(), path)
 
 
+def many_tensors(path: Path) -> None:
+    torch.save({f"layers.{number // 10}.part{number % 10}.weight": torch.rand(4, 4) for number in range(100_000)}, path)
+
+
 def training_state(path: Path) -> None:
     """dlm's snapshot of a LoRA run on every linear layer of the 1B model. Rank 9 makes it 50 MB."""
     rank, steps = 9, 60
@@ -157,6 +161,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     # A 4.3 GB embedding, and two 2 GB matrices to transpose.
     "gpt2-wide.pt": partial(gpt2, layers=1, width=11264, vocabulary=96000, training=False),
     "plain-500mb.pt": plain,
+    "many-tensors.pt": many_tensors,
     "training_state.pt": training_state,
     "gpt2-and-text": gpt2_and_text,
     "llama-1b-and-text": llama_and_text,

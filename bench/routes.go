@@ -5,83 +5,75 @@ package main
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
-	"io"
-	"io/fs"
+	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
+	"strings"
 	"syscall"
 	"time"
 )
 
-// The routes' names.
+// A route is a way to do a row's job.
+type route string
+
 const (
-	plainPython  = "Python"
-	mappedPython = "Python with mmap"
-	page         = "page"
-	releasedPage = "released page"
-	commandLine  = "command line"
+	page         route = "page"
+	commandLine  route = "command line"
+	plainPython  route = "Python without mmap"
+	mappedPython route = "Python"
+	pyTorch      route = "PyTorch"
+	bareLoop     route = "bare loop"
+	wllama       route = "wllama"
 )
 
-// A route is a way to do a row's job, which leaves its result in the folder out.
-type route struct {
-	name string
-	run  func(ctx context.Context, row row, input, out string) (sample, error)
+// routes leave their result in the folder out.
+var routes = map[route]func(b *bench, ctx context.Context, row row, input, out string) (sample, error){
+	page:         (*bench).runPage,
+	commandLine:  (*bench).runCommandLine,
+	plainPython:  runScript("routes.py"),
+	mappedPython: runScript("routes.py", "--mmap"),
+	pyTorch:      runScript("forward.py"),
+	bareLoop:     (*bench).runBareLoop,
+	wllama:       (*bench).runWllama,
 }
+
+// A figure is one of the times that a route may have.
+type figure int
+
+const (
+	done   figure = iota // from the start to the verified result
+	onDisk               // until a page's download has ended
+	work                 // of Python, without its start and its imports
+	loaded               // of running a model whose weights are loaded; our scoring reads them as it goes
+	figures
+)
 
 // A sample is one run of a route.
 type sample struct {
-	time           time.Duration
-	withoutImports time.Duration // for Python
-	onDisk         time.Duration // for the page, when there is something to download
-	loaded         time.Duration // for running a model, without loading it
-	memory         int64
+	times  [figures]time.Duration
+	memory int64
 }
 
 func (s sample) String() string {
-	if s.onDisk > 0 {
-		return fmt.Sprintf("%s, on disk %s, %s", seconds(s.time), seconds(s.onDisk), mebibytes(s.memory))
-	}
-	return seconds(s.time) + ", " + mebibytes(s.memory)
-}
-
-// routes starts with Python, whose first output is the reference.
-func (b *bench) routes(row row) []route {
-	if row.runsModel() {
-		return b.forwardRoutes()
-	}
-	routes := []route{{mappedPython, b.pythonRoute("--mmap")}}
-	if !row.mapped {
-		routes = append(routes, route{plainPython, b.pythonRoute()})
-	}
-	routes = append(routes, route{commandLine, runCommandLine})
-	if row.pageToRelease > 0 && b.release != "" {
-		routes = append(routes, route{releasedPage, b.runReleasedPage})
-	}
-	return append(routes, route{page, b.runPage})
-}
-
-func (b *bench) pythonRoute(flags ...string) func(context.Context, row, string, string) (sample, error) {
-	return func(ctx context.Context, row row, input, out string) (sample, error) {
-		s, printed, err := b.python.run(ctx, "routes.py", append([]string{row.job, input, out}, flags...)...)
-		if err != nil {
-			return s, err
+	text := seconds(s.times[done])
+	for f, label := range []string{onDisk: "on disk", work: "after imports", loaded: "loaded"} {
+		if label != "" && s.times[f] > 0 {
+			text += ", " + label + " " + seconds(s.times[f])
 		}
-		work, err := strconv.ParseFloat(string(bytes.TrimSpace(printed)), 64)
-		s.withoutImports = time.Duration(work * float64(time.Second))
-		return s, err
 	}
+	return text + ", " + mebibytes(s.memory)
 }
 
-func runCommandLine(ctx context.Context, row row, input, out string) (sample, error) {
-	args := slices.Concat(row.command(), []string{"--json"}, row.paths(input))
-	if row.runsModel() {
-		args = append(args, row.forwardFlags(input)...)
+func (b *bench) runCommandLine(ctx context.Context, row row, input, out string) (sample, error) {
+	args := slices.Concat(row.command, []string{"--json"}, row.pathsIn(input))
+	for i, arg := range row.command {
+		args[i] = strings.Replace(arg, "INPUT", input, 1)
 	}
-	if row.writes() {
+	if row.writes {
 		args = append(args, "-o", out)
 	}
 	s, report, err := timed(exec.CommandContext(ctx, "bin/depickle", args...))
@@ -92,31 +84,61 @@ func runCommandLine(ctx context.Context, row row, input, out string) (sample, er
 }
 
 // timed runs a process from start to exit, and returns its standard output too.
-func timed(cmd *exec.Cmd) (sample, []byte, error) {
+func timed(cmd *exec.Cmd) (s sample, stdout []byte, err error) {
 	var stderr bytes.Buffer
 	cmd.Stderr = &stderr
 	start := time.Now()
-	stdout, err := cmd.Output()
-	if err != nil {
-		return sample{}, nil, fmt.Errorf("%s: %w\n%s%s", cmd, err, stdout, &stderr)
+	if stdout, err = cmd.Output(); err != nil {
+		return s, nil, fmt.Errorf("%s: %w\n%s%s", cmd, err, stdout, &stderr)
 	}
-	return sample{time: time.Since(start), memory: cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss << 10}, stdout, nil
+	s.times[done], s.memory = time.Since(start), cmd.ProcessState.SysUsage().(*syscall.Rusage).Maxrss<<10
+	return s, stdout, nil
 }
 
-// warm puts an input in the page cache. Of a file that would fill the
-// memory it takes the start, which is where the weights are.
-func warm(input string) error {
-	const most = 6 << 30
-	return filepath.WalkDir(input, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.IsDir() {
-			return err
+// runScript returns a route in Python. A script prints the seconds of its work, and if it runs a model those of a second run.
+func runScript(script string, flags ...string) func(*bench, context.Context, row, string, string) (sample, error) {
+	return func(b *bench, ctx context.Context, row row, input, out string) (sample, error) {
+		s, printed, err := b.python.run(ctx, script, append([]string{row.job, input, out}, flags...)...)
+		for i, number := range strings.Fields(string(printed)) {
+			if err == nil {
+				s.times[work+figure(i)], err = time.ParseDuration(number + "s")
+			}
 		}
-		file, err := os.Open(path)
-		if err != nil {
-			return err
+		if row.tokens > 0 {
+			s.times[done] = s.times[work] // The process did it twice.
 		}
-		defer file.Close()
-		_, err = io.Copy(io.Discard, io.LimitReader(file, most))
+		return s, err
+	}
+}
+
+// python is the path of an interpreter that has PyTorch and its libraries.
+type python string
+
+// run runs one of the scripts in this folder.
+func (p python) run(ctx context.Context, script string, args ...string) (sample, []byte, error) {
+	cmd := exec.CommandContext(ctx, string(p), append([]string{filepath.Join("bench", script)}, args...)...)
+	cmd.Env = append(os.Environ(), "HF_HUB_OFFLINE=1")
+	return timed(cmd)
+}
+
+func installPython(ctx context.Context, dir string) (python, error) {
+	env := filepath.Join(dir, "python")
+	p := python(filepath.Join(env, "bin", "python"))
+	// This also compiles the libraries' bytecode, which no timed run should pay for.
+	imports := func() error {
+		_, _, err := timed(exec.CommandContext(ctx, string(p), "-c", "import peft, safetensors.torch; from transformers import LlamaForCausalLM"))
 		return err
-	})
+	}
+	if imports() == nil {
+		return p, nil
+	}
+	log.Printf("Installing PyTorch in %s", env)
+	_, _, err := timed(exec.CommandContext(ctx, "micromamba", "create", "--yes", "--prefix", env, "--override-channels", "--channel", "conda-forge",
+		"python=3.12", "pytorch-cpu", "safetensors", "transformers", "peft", "accelerate"))
+	if errors.Is(err, exec.ErrNotFound) {
+		return "", errors.New("installing PyTorch needs micromamba: put it on the PATH, or give -python")
+	} else if err != nil {
+		return "", fmt.Errorf("installing PyTorch: %w", err)
+	}
+	return p, imports()
 }

@@ -7,52 +7,127 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"depickle/internal/testing/driver"
 )
 
-// A row is one job on one input.
+// A row is one job on one input, which the page, the command line and each of its peers do in turn.
 type row struct {
 	name, title string
-	job         string // as routes.py and check.py call it
-	input       string // as inputs.py calls it
+	input       string   // as inputs.py calls it
+	paths       []string // within it, that a user would drop or type; all of it by default
 
-	mapped bool // Python runs only with mmap=True: transformers always does, and the largest inputs need it
+	command []string // and its flags, in which INPUT stands for the input's path
+	inPage  func(tab *driver.Tab, input string) (sample, error)
+	writes  bool // a model, and not just a report
 
-	tokens int    // that a row which runs a model writes or reads
-	prompt string // the first eight tokens of the input's text
+	job   string // as routes.py and check.py call it, if Python is a peer
+	peers []route
+	goals []goal
 
-	// The goals, as shares of the time of Python with mmap, or with tokens of its speed. Zero is no goal.
-	page, pageOnDisk, commandLine float64
-	pageToRelease                 float64 // as a share of the released page's time, which is measured only for this
-	pageMemory                    int64   // that the page may add, if that is not memoryGoal
+	tokens int // that a row which runs a model reads or writes; its figures are rates
 }
 
-const memoryGoal = 100 << 20
+// A goal bounds the ratio of one of our figures to a peer's: a time from above, and a rate from below.
+type goal struct {
+	ours, peer route
+	figure     figure
+	limit      float64
+}
+
+const (
+	newTokens = 128 // as in forward.py
+	prompt    = "The the of and to a in the"
+)
+
+// usualRows are those that have goals.
+const usualRows = "plain,gpt2,merge,zero,score,generate,tensors"
 
 var allRows = []row{
 	{
-		name: "convert", title: "Convert GPT-2 124M with AdamW state, 1.6 GB", job: "convert", input: "gpt2-124m.pt",
-		page: 0.45, pageToRelease: 0.6, pageOnDisk: 1.2, commandLine: 0.25,
+		name: "plain", title: "Convert a plain 500 MB", input: "plain-500mb.pt",
+		command: []string{"convert"}, inPage: writing("convert"), writes: true,
+		job: "plain", peers: []route{mappedPython, bareLoop},
+		goals: []goal{{page, bareLoop, done, 1.3}, {page, bareLoop, onDisk, 1.15}},
 	},
-	{name: "plain", title: "A plain export of 500 MB", job: "plain", input: "plain-500mb.pt", page: 0.5, pageToRelease: 0.45},
-	{name: "open", title: "Open the GPT-2 and list its tensors", job: "inspect", input: "gpt2-124m.pt", page: 0.1, commandLine: 0.02},
-	{name: "ghost", title: "gradient_ghost, 50 MB", job: "ghost", input: "training_state.pt", page: 0.2, commandLine: 0.05},
-	{name: "merge", title: "Merge rank 16 into 1B bf16", job: "merge", input: "llama-1b", mapped: true, page: 1.5, commandLine: 0.7},
-	{name: "ranks", title: "Convert Meta's 1B bf16 on two ranks", job: "ranks", input: "meta-1b", pageMemory: 150 << 20},
 	{
-		name: "generate", title: "Generate with GPT-2 124M", job: "run", input: "gpt2-and-text",
-		tokens: newTokens, prompt: "The the of and to a in the", page: 0.7, commandLine: 1,
+		name: "gpt2", title: "Convert GPT-2 124M, 1.6 GB with its optimizer", input: "gpt2-124m.pt",
+		command: []string{"convert"}, inPage: writing("convert"), writes: true,
+		job: "convert", peers: []route{mappedPython, plainPython, bareLoop},
+		goals: []goal{{page, bareLoop, done, 1.6}, {page, bareLoop, onDisk, 1.3}, {page, plainPython, done, 0.5}},
 	},
-	{name: "score", title: "Score 512 tokens with it", job: "score", input: "gpt2-and-text", tokens: 512, page: 0.4, commandLine: 0.6},
-	{name: "score-1b", title: "Score a full window with 1B bf16", job: "score", input: "llama-1b-and-text", tokens: 1025},
-	{name: "generate-0.6b", title: "Generate with 0.6B bf16", job: "run", input: "qwen3-and-text", tokens: newTokens, prompt: "abcdefgh"},
-	{name: "zero", title: "Convert ZeRO-3, 1B on eight ranks", job: "zero", input: "zero3-1b", mapped: true},
-	{name: "ten-times", title: "Convert 15 GB into 5 GB", job: "convert", input: "gpt2-1250m.pt", mapped: true},
-	{name: "wide", title: "Convert 10 GB with a 4.3 GB tensor", job: "convert", input: "gpt2-wide.pt", mapped: true},
+	{
+		name: "merge", title: "Merge rank 16 into 1B bf16", input: "llama-1b", paths: []string{"base", "adapter"},
+		command: []string{"lora", "merge", "--dtype", "bf16"}, inPage: writing("merge"), writes: true,
+		job: "merge", peers: []route{mappedPython}, goals: []goal{{page, mappedPython, done, 0.5}},
+	},
+	{
+		name: "zero", title: "Convert ZeRO-3, 1B on 8 ranks", input: "zero3-1b",
+		command: []string{"convert"}, inPage: writing("convert"), writes: true,
+		job: "zero", peers: []route{mappedPython}, goals: []goal{{page, mappedPython, done, 0.8}},
+	},
+	{
+		name: "score", title: "Score 511 tokens with GPT-2 124M", input: "gpt2-and-text", paths: []string{"model"},
+		command: scoreCommand, inPage: scoring, tokens: 511,
+		job: "score", peers: []route{pyTorch, wllama}, goals: []goal{{page, wllama, loaded, 3}},
+	},
+	{
+		name: "generate", title: "Generate 128 tokens with GPT-2 124M", input: "gpt2-and-text", paths: []string{"model"},
+		command: runCommand(prompt), inPage: generating(prompt), tokens: newTokens,
+		job: "run", peers: []route{pyTorch, wllama}, goals: []goal{{page, wllama, loaded, 2.5}},
+	},
+	{
+		name: "tensors", title: "Open 100,000 tensors", input: "many-tensors.pt",
+		command: []string{"inspect"}, inPage: listing, job: "inspect", peers: []route{mappedPython},
+	},
+
+	{
+		name: "open", title: "Open the GPT-2 and list its tensors", input: "gpt2-124m.pt",
+		command: []string{"inspect"}, inPage: listing, job: "inspect", peers: []route{mappedPython, plainPython},
+	},
+	{
+		name: "ghost", title: "Judge the health of 50 MB of moments", input: "training_state.pt",
+		command: []string{"ghost"}, inPage: showing("ghost-verdict"), job: "ghost", peers: []route{mappedPython},
+	},
+	{
+		name: "ranks", title: "Convert Meta's 1B bf16 on 2 ranks", input: "meta-1b",
+		command: []string{"convert"}, inPage: writing("convert"), writes: true, job: "ranks", peers: []route{mappedPython},
+	},
+	{
+		name: "score-1b", title: "Score 1,024 tokens with 1B bf16", input: "llama-1b-and-text", paths: []string{"model"},
+		command: scoreCommand, inPage: scoring, tokens: 1024, job: "score", peers: []route{pyTorch},
+	},
+	{
+		name: "generate-0.6b", title: "Generate 128 tokens with 0.6B bf16", input: "qwen3-and-text", paths: []string{"model"},
+		command: runCommand("abcdefgh"), inPage: generating("abcdefgh"), tokens: newTokens, job: "run", peers: []route{pyTorch},
+	},
+	// These two need 24 GB of memory and 60 GB of disk.
+	{
+		name: "ten-times", title: "Convert 15 GB into 5 GB", input: "gpt2-1250m.pt",
+		command: []string{"convert"}, inPage: writing("convert"), writes: true, job: "convert", peers: []route{mappedPython},
+	},
+	{
+		name: "wide", title: "Convert 10 GB with a 4.3 GB tensor", input: "gpt2-wide.pt",
+		command: []string{"convert"}, inPage: writing("convert"), writes: true, job: "convert", peers: []route{mappedPython},
+	},
+}
+
+var scoreCommand = []string{"score", "--text", "INPUT/text.txt"}
+
+func runCommand(prompt string) []string {
+	return []string{"run", "--prompt", prompt, "--tokens", fmt.Sprint(newTokens), "--temperature", "0"}
+}
+
+func rowNames() (names []string) {
+	for _, r := range allRows {
+		names = append(names, r.name)
+	}
+	return names
 }
 
 func pickRows(names string) (rows []row, err error) {
 	for name := range strings.SplitSeq(names, ",") {
-		i := slices.IndexFunc(allRows, func(r row) bool { return r.name == name })
+		i := slices.Index(rowNames(), name)
 		if i < 0 {
 			return nil, fmt.Errorf("there is no row called %q; -help lists them", name)
 		}
@@ -61,37 +136,12 @@ func pickRows(names string) (rows []row, err error) {
 	return rows, nil
 }
 
-// writes tells a job whose result is a model from one whose result is a report.
-func (r row) writes() bool { return r.button() == "convert" || r.job == "merge" }
-
-// button returns the test id that starts the job in the page.
-func (r row) button() string {
-	if r.job == "plain" || r.job == "ranks" || r.job == "zero" {
-		return "convert"
+func (r row) pathsIn(input string) (paths []string) {
+	if r.paths == nil {
+		return []string{input}
 	}
-	return r.job
-}
-
-// command returns what a user would type before the paths.
-func (r row) command() []string {
-	switch r.job {
-	case "merge":
-		return []string{"lora", "merge"}
-	case "ranks":
-		return []string{"convert", "--to", "transformers"}
-	case "plain", "zero":
-		return []string{"convert"}
+	for _, path := range r.paths {
+		paths = append(paths, filepath.Join(input, path))
 	}
-	return []string{r.job}
-}
-
-// paths returns what a user would drop or type.
-func (r row) paths(input string) []string {
-	if r.runsModel() {
-		return []string{filepath.Join(input, "model")}
-	}
-	if r.job == "merge" {
-		return []string{filepath.Join(input, "base"), filepath.Join(input, "adapter")}
-	}
-	return []string{input}
+	return paths
 }

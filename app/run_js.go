@@ -13,7 +13,7 @@ import (
 	"depickle/core"
 )
 
-// Run is the program of both the page and its worker. It never returns.
+// Run is the program of the page, its worker and that one's helpers. It never returns.
 func Run(version string) {
 	// Garbage stays resident for good, so a heap full of buffers may grow by only a quarter. The ballast
 	// is never touched and takes no memory. It spares a small heap constant collections.
@@ -28,14 +28,20 @@ func Run(version string) {
 }
 
 func runWorker() {
-	w := worker.New(browser.Reply)
-	w.Yield = browser.Yield
+	w, helper := worker.New(browser.Reply), worker.NewHelper()
+	if w.Yield = browser.Yield; browser.Cores() > 1 {
+		w.Forward = browser.Forward
+	}
 	idle, busy := context.WithCancel(context.Background())
 	defer busy()
 	go rehearse(idle)
 	for request := range browser.Requests() {
 		busy()
-		w.Handle(request.Body, request.Files, request.Sink)
+		if request.Rank == 0 {
+			w.Handle(request.Body, request.Files, request.Sink)
+		} else {
+			helper.Handle(request.Body, request.Files, request.Sink, core.NewPool(request.Rank, request.Peers))
+		}
 	}
 }
 

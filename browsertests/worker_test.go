@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/target"
 	"github.com/chromedp/chromedp"
 
 	"depickle/internal/testing/driver"
@@ -19,15 +20,20 @@ func (p *page) worker() *driver.Tab {
 		p.must(err)
 		for _, target := range targets {
 			if target.Type == "worker" && strings.HasPrefix(target.URL, prefix) {
-				ctx, cancel := chromedp.NewContext(p.Context, chromedp.WithTargetID(target.TargetID), chromedp.WithDetachOnCancel())
-				p.t.Cleanup(cancel)
-				p.must(chromedp.Do(ctx))
-				return &driver.Tab{Context: ctx, Timeout: p.Timeout, Close: cancel}
+				return p.attach(target.TargetID)
 			}
 		}
 	}
 	p.t.Fatal("the page has no worker")
 	return nil
+}
+
+func (p *page) attach(worker target.ID) *driver.Tab {
+	p.t.Helper()
+	ctx, cancel := chromedp.NewContext(p.Context, chromedp.WithTargetID(worker), chromedp.WithDetachOnCancel())
+	p.t.Cleanup(cancel)
+	p.must(chromedp.Do(ctx))
+	return &driver.Tab{Context: ctx, Timeout: p.Timeout, Close: cancel}
 }
 
 // inWorker runs a script in the worker, waiting for it if it gives a promise.

@@ -26,6 +26,11 @@ func PlanConvert(ctx context.Context, c *checkpoint.Checkpoint, options convert.
 // Verification. The sink is committed only if the output is verified. A report
 // whose Status is not Done is returned as it is, and nothing is written.
 func Write(ctx context.Context, planned *Report, sink source.Sink) *Report {
+	return WriteWith(ctx, planned, sink, nil)
+}
+
+// WriteWith is [Write] for one worker of a pool. The sink of a helper has to lead to the files of the leader's.
+func WriteWith(ctx context.Context, planned *Report, sink source.Sink, pool *Pool) *Report {
 	if planned.Status != Done {
 		return planned
 	}
@@ -40,13 +45,13 @@ func Write(ctx context.Context, planned *Report, sink source.Sink) *Report {
 				return err
 			}
 		}
-		result, err := r.Plan.Write(ctx, sink)
+		result, err := r.Plan.WriteWith(ctx, sink, pool, func() error { return r.collectFindings(ctx, pool) })
 		if refusal, ok := errors.AsType[*export.Refusal](err); ok {
 			r.Status, r.Plan, r.Findings = AnswerNo, nil, append(r.Findings, refusal.Findings...)
 			r.offerLeniency()
 			return nil
 		}
-		if err != nil {
+		if err != nil || !pool.Leads() {
 			return err
 		}
 		r.Plan, r.Verification, r.Findings = result.Plan, result, append(r.Findings, result.Findings...)

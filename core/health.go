@@ -145,6 +145,6 @@ func Compare(ctx context.Context, a, b *checkpoint.Checkpoint, options compare.O
 		if !r.Compare.Verdict.Same() {
 			r.Status = AnswerNo
 		}
-		return nil
+		return r.collectFindings(ctx, options.Pool)
 	})
 }

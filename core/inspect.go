@@ -25,6 +25,8 @@ type InspectOptions struct {
 	Hash  bool `json:"hash,omitempty"`
 	// All makes [InspectFiles] list the tensors and settings of every checkpoint of a run, as Stats and Hash do. It reads no tensor.
 	All bool `json:"all,omitempty"`
+
+	Pool *Pool `json:"-"`
 }
 
 // TensorInfo is one row of the tensor table.
@@ -64,6 +66,9 @@ func Inspect(ctx context.Context, c *checkpoint.Checkpoint, options InspectOptio
 		t := newTable(c)
 		if (options.Scan || options.Stats || options.Hash) && c.Err() == nil {
 			if err := t.read(ctx, options); err != nil {
+				return err
+			}
+			if err := r.collectFindings(ctx, options.Pool); err != nil {
 				return err
 			}
 		}
@@ -212,34 +217,48 @@ func (t *table) read(ctx context.Context, options InspectOptions) error {
 		total *= 2
 	}
 	tensor.StartStage(ctx, "Reading", total)
-	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
-		row := rows[i]
-		err := t.readRow(ctx, row, options)
+	readings, err := tensor.Share(ctx, options.Pool, tensors, func(ctx context.Context, i int) (reading, error) {
+		r, err := readTensor(ctx, tensors[i], options)
 		if err == nil || errors.Is(err, source.ErrChanged) || diag.CodeOf(err) == "" {
-			return err
+			return r, err
 		}
-		t.fail(row, err)
-		return nil
+		r.Failure = new(diag.Of(err))
+		return r, nil
 	})
+	if err != nil {
+		return err
+	}
+	for i, r := range readings {
+		t.note(rows[i], r, options)
+	}
+	return nil
 }
 
-func (t *table) readRow(ctx context.Context, i int, options InspectOptions) error {
-	row, source := &t.rows[i], t.tensors[i]
+// A reading is what the bytes of one tensor show.
+type reading struct {
+	SHA256  string
+	Stats   tensor.Stats
+	Failure *diag.Diagnostic
+}
+
+func readTensor(ctx context.Context, t *tensor.Tensor, options InspectOptions) (r reading, err error) {
 	if options.Hash {
-		hash, err := source.SHA256(ctx)
-		if err != nil {
-			return err
+		if r.SHA256, err = t.SHA256(ctx); err != nil {
+			return reading{}, err
 		}
-		row.SHA256 = hash
 	}
-	var stats tensor.Stats
-	var err error
 	if options.Stats {
-		if stats, err = source.Stats(ctx); err == nil {
-			row.Stats = &stats
-		}
+		r.Stats, err = t.Stats(ctx)
 	} else if options.Scan {
-		stats.NaN, stats.Inf, err = source.CountNonFinite(ctx)
+		r.Stats.NaN, r.Stats.Inf, err = t.CountNonFinite(ctx)
+	}
+	return r, err
+}
+
+func (t *table) note(i int, r reading, options InspectOptions) {
+	row, stats := &t.rows[i], r.Stats
+	if row.SHA256 = r.SHA256; options.Stats && r.Failure == nil {
+		row.Stats = new(stats)
 	}
 	if kinds := nonFinite(stats.NaN, stats.Inf); len(kinds) > 0 {
 		row.Fault = strings.Join(kinds, ", ")
@@ -247,7 +266,9 @@ func (t *table) readRow(ctx context.Context, i int, options InspectOptions) erro
 		t.problems[i] = new(diag.Warnf("non-finite", "If these are weights or moments, the run had diverged: try an earlier checkpoint.",
 			"It holds %s NaN and %s Inf values.", human.Int(stats.NaN), human.Int(stats.Inf)).At(row.Path))
 	}
-	return err
+	if r.Failure != nil {
+		t.fail(i, r.Failure)
+	}
 }
 
 // findings completes the rows of tied tensors, and lists what is wrong. Tensors

@@ -141,7 +141,7 @@ func (k *ranker) score(ctx context.Context, r *Report, m *Model, s *Saved) error
 		k.loaded = cmp.Or(k.loaded, m)
 	}
 	tensor.StartStage(ctx, "Scoring", m.network.ScoringWork(score.Window, score.texts...))
-	if err := score.measure(ctx, m.network, &score.Likelihood); err != nil {
+	if err := score.measure(ctx, nil, m.network, &score.Likelihood); err != nil {
 		return err
 	}
 	r.Score, r.Findings = score, append(r.Findings, m.judge(score)...)

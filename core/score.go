@@ -30,7 +30,8 @@ type ScoreOptions struct {
 	// Like is another model's score, whose tokens are taken in place of a text. It is for a model that has no tokenizer.
 	Like *Score `json:"-"`
 	// Window is how many tokens the model sees at once. The default is in [ModelFacts].
-	Window int `json:"window,omitempty"`
+	Window int   `json:"window,omitempty"`
+	Pool   *Pool `json:"-"`
 }
 
 // MaxScoreText is the most bytes of a text that can be scored.
@@ -81,6 +82,9 @@ func (s *Score) Place(i int) int {
 // It loads no weights, so its memory does not grow with the model.
 func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 	return m.job(ctx, "score", func(ctx context.Context, r *Report) error {
+		if !options.Pool.Leads() {
+			return m.helpToScore(ctx, options.Pool)
+		}
 		s, err := m.newScore(ctx, r, options)
 		if err != nil {
 			return err
@@ -92,15 +96,18 @@ func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 		if withBase {
 			work += m.base.ScoringWork(s.Window, s.texts...)
 		}
+		if _, err := tensor.Broadcast(ctx, options.Pool, scoring{s.Window, s.texts, withBase}); err != nil {
+			return err
+		}
 		tensor.StartStage(ctx, "Scoring", work)
 		start := time.Now()
-		if err := s.measure(ctx, m.network, &s.Likelihood); err != nil {
+		if err := s.measure(ctx, options.Pool, m.network, &s.Likelihood); err != nil {
 			return err
 		}
 		s.TokensPerSecond = perSecond(len(s.IDs), start)
 		if withBase {
 			s.Base = new(Likelihood)
-			if err := s.measure(ctx, m.base, s.Base); err != nil {
+			if err := s.measure(ctx, options.Pool, m.base, s.Base); err != nil {
 				return err
 			}
 			s.Change = s.change()
@@ -109,6 +116,24 @@ func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 		r.Score, r.Findings = s, append(r.Findings, m.judge(s)...)
 		return nil
 	})
+}
+
+// scoring is what the leader of a pool tells its helpers, which then need no tokenizer.
+type scoring struct {
+	Window   int
+	Texts    []nn.Text
+	WithBase bool
+}
+
+func (m *Model) helpToScore(ctx context.Context, pool *Pool) error {
+	s, err := tensor.Broadcast(ctx, pool, scoring{})
+	if err == nil {
+		_, err = m.network.ScoreWith(ctx, pool, s.Window, s.Texts...)
+	}
+	if err == nil && s.WithBase {
+		_, err = m.base.ScoreWith(ctx, pool, s.Window, s.Texts...)
+	}
+	return err
 }
 
 func (m *Model) newScore(ctx context.Context, r *Report, options ScoreOptions) (*Score, error) {
@@ -238,8 +263,8 @@ func (s *Score) windowRule(longest int) string {
 	return fmt.Sprintf("The text goes in %s windows of %s %s", human.Int(nn.Passes(s.Window, s.texts...)), human.Count(s.Window, "token"), overlap)
 }
 
-func (s *Score) measure(ctx context.Context, network *nn.Network, l *Likelihood) (err error) {
-	if l.Logprobs, err = network.Score(ctx, s.Window, s.texts...); err != nil {
+func (s *Score) measure(ctx context.Context, pool *Pool, network *nn.Network, l *Likelihood) (err error) {
+	if l.Logprobs, err = network.ScoreWith(ctx, pool, s.Window, s.texts...); err != nil {
 		return err
 	}
 	for _, logprob := range l.Logprobs {

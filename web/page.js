@@ -51,7 +51,8 @@ addEventListener("DOMContentLoaded", async () => {
     host.render = (/** @type {string} */ html) => morph(app, html);
     host.startWorker = (/** @type {string} */ name) => {
       const worker = new Worker(script, { name: "depickle" });
-      worker.postMessage({ modules, host: { name, canPickFolder: host.canPickFolder, rehearsal } }, [offerReads()]);
+      const cores = navigator.hardwareConcurrency || 1;
+      worker.postMessage({ modules, host: { name, cores, canPickFolder: host.canPickFolder, rehearsal } }, [offerReads()]);
       rehearsal = null; // Later workers find the code compiled.
       return worker;
     };

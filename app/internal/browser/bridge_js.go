@@ -121,12 +121,13 @@ func toGo(array js.Value) []byte {
 
 func sizeOf(blob js.Value) int64 { return int64(blob.Get("size").Float()) }
 
-// A queue is a channel without a bound, because a callback must not block.
+// A queue is a channel without a bound, because a callback must not block. Closing it drops what waits.
 type queue[T any] struct{ in, out chan T }
 
 func newQueue[T any]() queue[T] {
 	q := queue[T]{make(chan T), make(chan T)}
 	go func() {
+		defer close(q.out)
 		var waiting []T
 		for {
 			var out chan T
@@ -135,7 +136,10 @@ func newQueue[T any]() queue[T] {
 				out, first = q.out, waiting[0]
 			}
 			select {
-			case item := <-q.in:
+			case item, open := <-q.in:
+				if !open {
+					return
+				}
 				waiting = append(waiting, item)
 			case out <- first:
 				clear(waiting[:1])

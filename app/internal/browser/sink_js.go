@@ -38,12 +38,24 @@ type sink struct {
 	place place
 	files []*output
 	total int64 // of the staged bytes
+
+	helpers []*link // that may write into the files
 }
 
 type output struct {
 	placedFile
 	name string
 	size int64
+
+	finish   func() (source.File, error) // once, whether this worker or a helper asks first
+	relayErr error
+}
+
+func (o *output) Finish() (source.File, error) {
+	if o.relayErr != nil {
+		return source.File{}, o.relayErr
+	}
+	return o.finish()
 }
 
 func (s *sink) Create(name string, size int64) (source.Output, error) {
@@ -64,7 +76,11 @@ func (s *sink) Create(name string, size int64) (source.Output, error) {
 	if err != nil {
 		return nil, err
 	}
-	created := &output{file, name, size}
+	finish := file.Finish
+	if staged, ok := file.(*opfsFile); ok && len(s.helpers) > 0 && !staged.isShared() {
+		finish = staged.finishAsBlob
+	}
+	created := &output{placedFile: file, name: name, size: size, finish: sync.OnceValues(finish)}
 	s.files, s.total = append(s.files, created), s.total+size
 	return created, nil
 }
@@ -96,12 +112,10 @@ func (s *sink) Commit() error {
 	if s.place == nil {
 		return nil
 	}
-	// A browser checks a file only when a stream opens, not while it runs.
-	for reader := range forgetReads() {
-		if err := probe(reader.blob); err != nil {
-			return reader.explain(err)
-		}
+	if err := probeInputs(); err != nil {
+		return err
 	}
+	s.dismissHelpers()
 	s.place.release()
 	saved := make([]any, len(s.files))
 	for i, file := range s.files {
@@ -126,9 +140,20 @@ func (s *sink) Commit() error {
 	return nil
 }
 
+// probeInputs fails if a file that this worker has read has changed. A browser checks that only when a stream opens, not while it runs.
+func probeInputs() error {
+	for reader := range forgetReads() {
+		if err := probe(reader.blob); err != nil {
+			return reader.explain(err)
+		}
+	}
+	return nil
+}
+
 func (s *sink) Discard() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.dismissHelpers()
 	if s.place == nil {
 		return nil
 	}
@@ -176,19 +201,32 @@ func openOPFS(area string) (place, error) {
 	return &opfsArea{name: area, handle: handle}, nil
 }
 
-func (a *opfsArea) create(name string, size int64) (_ placedFile, err error) {
-	f := &opfsFile{name: name}
+func (a *opfsArea) create(name string, size int64) (placedFile, error) {
 	// A number is a name that every browser takes.
-	if f.handle, err = call(a.handle, "getFileHandle", strconv.Itoa(len(a.files)), object{"create": true}); err != nil {
+	handle, err := call(a.handle, "getFileHandle", strconv.Itoa(len(a.files)), object{"create": true})
+	if err != nil {
 		return nil, explainStore(err)
 	}
-	if f.access, err = call(f.handle, "createSyncAccessHandle"); err != nil {
-		return nil, explainStore(err)
+	f, err := a.open(name, handle)
+	if err != nil {
+		return nil, err
 	}
-	a.files = append(a.files, f)
 	// This claims the quota at once. It proves nothing about the disk.
 	_, err = try(f.access, "truncate", size)
 	return f, explainStore(err)
+}
+
+// sharedMode lets several workers open one file. Browsers that lack it pass over it.
+const sharedMode = "readwrite-unsafe"
+
+func (a *opfsArea) open(name string, handle js.Value) (*opfsFile, error) {
+	access, err := call(handle, "createSyncAccessHandle", object{"mode": sharedMode})
+	if err != nil {
+		return nil, explainStore(err)
+	}
+	f := &opfsFile{name: name, handle: handle, access: access}
+	a.files = append(a.files, f)
+	return f, nil
 }
 
 func (a *opfsArea) release() {
@@ -203,6 +241,8 @@ type opfsFile struct {
 	name           string
 	handle, access js.Value
 }
+
+func (f *opfsFile) isShared() bool { return f.access.Get("mode").String() == sharedMode }
 
 // transfer reads or writes straight in Go's memory, which spares a copy of every byte.
 func (f *opfsFile) transfer(method string, p []byte, offset int64) (int, error) {
@@ -243,6 +283,15 @@ func (f *opfsFile) Finish() (source.File, error) {
 		return source.File{}, explainStore(err)
 	}
 	return source.File{Name: f.name, Size: int64(size.Float()), ReaderAt: f}, nil
+}
+
+// finishAsBlob is Finish for a file that helpers read too, and cannot open.
+func (f *opfsFile) finishAsBlob() (source.File, error) {
+	blob, err := f.blob()
+	if err != nil {
+		return source.File{}, explainStore(err)
+	}
+	return readStored(blob, explainStore).file(f.name), nil
 }
 
 func (f *opfsFile) blob() (js.Value, error) {

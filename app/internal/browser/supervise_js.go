@@ -1,6 +1,7 @@
 package browser
 
 import (
+	"cmp"
 	"strings"
 	"syscall/js"
 
@@ -16,6 +17,10 @@ type workerHandle struct {
 	dead     bool
 	// unfinished lists files in picked folders that have to go if the worker dies.
 	unfinished []js.Value
+
+	// A worker and its helpers end together.
+	helpers []*workerHandle
+	leader  *workerHandle
 }
 
 func (p *Page) startWorker() *workerHandle {
@@ -53,7 +58,19 @@ func (p *Page) Send(body []byte, files []File, folder *Folder) {
 	p.worker.worker.Call("postMessage", message)
 }
 
-// Cancel ends the worker at once, removes its unfinished outputs and starts
+// forward gives each of a worker's helpers a request, with its ports to the others.
+func (p *Page) forward(w *workerHandle, message js.Value) {
+	for i, ports := range elements(message.Get("helpers")) {
+		if i == len(w.helpers) {
+			w.helpers = append(w.helpers, p.startWorker())
+			w.helpers[i].leader = w
+		}
+		request := object{"body": message.Get("body"), "files": message.Get("files"), "ports": ports}
+		w.helpers[i].worker.Call("postMessage", request, ports.Call("filter", global.Get("Boolean")))
+	}
+}
+
+// Cancel ends the worker and its helpers at once, removes its unfinished outputs and starts
 // another, which knows nothing. Saved outputs stay. Events of the old worker
 // that were already waiting still arrive.
 func (p *Page) Cancel() {
@@ -70,6 +87,9 @@ func (p *Page) bury(w *workerHandle) {
 	w.worker.Set("onerror", nil)
 	w.worker.Call("terminate")
 	w.listener.Release()
+	for _, helper := range w.helpers {
+		p.bury(helper)
+	}
 	go p.staging.abandon(w.name)
 	for _, file := range w.unfinished {
 		go func() {
@@ -84,6 +104,8 @@ func (p *Page) handleMessage(w *workerHandle, message js.Value) {
 	switch message.Get("type").String() {
 	case "reply":
 		p.emit(Replied{toGo(message.Get("body"))})
+	case "forward":
+		p.forward(w, message)
 	case "locked":
 		// A worker that is ended from outside sends no event, but its lock comes free.
 		go func() {
@@ -107,7 +129,7 @@ func (p *Page) crashed(w *workerHandle, reason string) {
 	if w.dead {
 		return
 	}
-	p.bury(w)
+	p.bury(cmp.Or(w.leader, w))
 	const fix = "Your files are untouched. Try again, or use the depickle command line."
 	first, _, _ := strings.Cut(reason, "\n")
 	switch lower := strings.ToLower(reason); {

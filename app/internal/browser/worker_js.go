@@ -13,12 +13,16 @@ import (
 // InWorker reports whether this instance of the program is the worker.
 func InWorker() bool { return document.IsUndefined() }
 
-// A Request is what the page passed to [Page.Send].
+// A Request is what the page passed to [Page.Send], or in a helper what its worker passed to [Forward].
 type Request struct {
 	Body  []byte
 	Files []source.File // They stay readable during later requests.
 	// Sink costs nothing until it is used. Its Commit sends [Saved] to the page.
 	Sink source.Sink
+
+	// Only a helper has these: its place among all workers that have the request.
+	Rank  int
+	Peers []Peer
 }
 
 // Requests returns the page's requests, in order. Call it once, in the worker.
@@ -34,6 +38,9 @@ func Requests() <-chan Request {
 	go func() {
 		for message := range messages.out {
 			request := Request{Body: toGo(message.Get("body")), Sink: &sink{folder: message.Get("folder")}}
+			if ports := message.Get("ports"); ports.Truthy() {
+				request.join(ports)
+			}
 			for _, file := range elements(message.Get("files")) {
 				request.Files = append(request.Files, readInput(file.Get("blob")).file(file.Get("name").String()))
 			}

@@ -15,7 +15,8 @@ import (
 const longestList = 300
 
 // run answers a query. A job that writes is only planned.
-func run(ctx context.Context, q Query, of, with *checkpoint.Checkpoint) *core.Report {
+func run(ctx context.Context, q Query, in inputs) *core.Report {
+	of, with := in.of, in.with
 	if q.Job == Convert || q.Job == Inspect && !q.Scan {
 		defer collectSeldom()()
 	}
@@ -23,12 +24,13 @@ func run(ctx context.Context, q Query, of, with *checkpoint.Checkpoint) *core.Re
 	case Convert:
 		return core.PlanConvert(ctx, of, q.Options)
 	case Inspect:
-		return core.Inspect(ctx, of, core.InspectOptions{Scan: q.Scan})
+		return core.Inspect(ctx, of, core.InspectOptions{Scan: q.Scan, Pool: in.pool})
 	case Health:
 		return core.Ghost(ctx, of, q.Ghost, false)
 	case Resume:
 		return core.Resume(ctx, of, q.Resume)
 	case Compare:
+		q.Compare.Pool = in.pool
 		return core.Compare(ctx, of, with, q.Compare)
 	case Check:
 		return core.CheckLoRA(ctx, of, with, q.lora())

@@ -71,7 +71,7 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	if q.Job == Rank {
 		return rank(ctx, q, w.opened.model, in, text, progress)
 	}
-	return Reply{Report: w.opened.model.Score(ctx, core.ScoreOptions{Text: text})}
+	return Reply{Report: w.opened.model.Score(ctx, core.ScoreOptions{Text: text, Pool: in.pool})}
 }
 
 func defaultsOf(ctx context.Context, m *core.Model) *Defaults {
@@ -86,7 +86,7 @@ func defaultsOf(ctx context.Context, m *core.Model) *Defaults {
 
 // textOf reads one byte more than can be scored, so that the job refuses a longer file.
 func textOf(q Query, files []source.File) ([]byte, error) {
-	if q.TextFile == 0 {
+	if len(files) == 0 {
 		return []byte(q.Text), nil
 	}
 	text := make([]byte, min(files[0].Size, core.MaxScoreText+1))

@@ -23,6 +23,7 @@ type set struct {
 	members     []member
 	checkpoints []*checkpoint.Checkpoint
 	names       map[io.ReaderAt]string // as they were given: a cache's blobs have others in their checkpoint
+	allocated   uint64                 // by opening it
 }
 
 type member struct {
@@ -42,7 +43,9 @@ func newSet(ctx context.Context, members []member) *set {
 	for _, m := range members {
 		s.names[m.ReaderAt] = m.Name
 	}
+	before := allocatedBytes()
 	s.checkpoints, _ = checkpoint.Find(ctx, s.files()) // Only a cancelled context fails it, and opening is never cancelled.
+	s.allocated = allocatedBytes() - before
 	return s
 }
 

@@ -75,7 +75,7 @@ func faultsOf(q Query, r *core.Report) (faults []Row) {
 func (w *Worker) newTable(q RowsQuery, faults []Row) table {
 	known := w.recall(Inspect)
 	if known.query.Of != q.Of || known.query.Scan && !q.Scanned {
-		known.report = run(context.Background(), Query{Job: Inspect, Of: q.Of}, w.checkpoint(q.Of), nil)
+		known.report = run(context.Background(), Query{Job: Inspect, Of: q.Of}, inputs{of: w.checkpoint(q.Of)})
 	}
 	tensors := known.report.Tensors
 	if len(faults) > 0 {

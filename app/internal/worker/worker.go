@@ -20,6 +20,8 @@ const progressInterval = 250 * time.Millisecond
 type Worker struct {
 	// Yield lets requests in that came during a computation, where they cannot come at any time.
 	Yield func()
+	// Forward gives a request to each [Helper], and returns all workers by rank. It is nil where there can be none.
+	Forward func(body []byte, files []source.File, sink source.Sink) []core.Peer
 
 	send func(body []byte)
 	sets map[int]*set
@@ -98,6 +100,15 @@ type inputs struct {
 	of, with *checkpoint.Checkpoint
 	series   []*checkpoint.Checkpoint
 	files    []source.File
+	pool     *core.Pool
+}
+
+func (w *Worker) inputsOf(q Query, files []source.File) inputs {
+	in := inputs{of: w.checkpoint(q.Of), with: w.checkpoint(q.With), files: files}
+	for _, ref := range q.Series {
+		in.series = append(in.series, w.checkpoint(ref))
+	}
+	return in
 }
 
 func (w *Worker) start(r Request, files []source.File, sink source.Sink) {
@@ -105,13 +116,12 @@ func (w *Worker) start(r Request, files []source.File, sink source.Sink) {
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	w.stop = func() { cancel(); running.Wait() }
-	in := inputs{of: w.checkpoint(r.Query.Of), with: w.checkpoint(r.Query.With), files: files}
-	for _, ref := range r.Query.Series {
-		in.series = append(in.series, w.checkpoint(ref))
-	}
+	in := w.inputsOf(*r.Query, files)
+	in.pool = w.enlist(r, in, sink)
 	running.Go(func() {
 		began := time.Now()
-		reply := w.answer(core.WithProgress(ctx, w.progressOf(r.ID)), r, in, sink)
+		reply := w.answer(core.WithProgress(ctx, w.attending(in.pool, w.progressOf(r.ID))), r, in, sink)
+		w.dismiss(in.pool, r, reply)
 		reply.ID, reply.Took = r.ID, time.Since(began)
 		w.send(reply.encode())
 	})
@@ -129,7 +139,7 @@ func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.S
 		reply = w.tryModel(ctx, r, in)
 	case !isKnown:
 		w.opened = openModel{}
-		reply.Report = run(ctx, q, in.of, in.with)
+		reply.Report = run(ctx, q, in)
 	}
 	report := reply.Report
 	if ctx.Err() == nil {
@@ -138,7 +148,7 @@ func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.S
 	switch {
 	case r.Write:
 		w.remember(answer{query: q}) // A plan is carried out once.
-		return Reply{Report: core.Write(ctx, report, sink)}
+		return Reply{Report: core.WriteWith(ctx, report, sink, in.pool)}
 	case r.AsFile:
 		return Reply{File: ReportFile(report)}
 	}
@@ -181,7 +191,7 @@ func Rehearse(ctx context.Context, file source.File) []Reply {
 	w := New(nil)
 	replies := []Reply{{Set: w.open(ctx, Open{Set: 1, Files: []int{1}}, []source.File{file})}}
 	for _, job := range []Job{Convert, Health} {
-		report := run(ctx, Query{Job: job, Ghost: core.GhostDefaults()}, w.checkpoint(Ref{Set: 1}), nil)
+		report := run(ctx, Query{Job: job, Ghost: core.GhostDefaults()}, inputs{of: w.checkpoint(Ref{Set: 1})})
 		replies = append(replies, Reply{Report: report})
 	}
 	for i, reply := range replies {

@@ -87,7 +87,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	if c.differ.err != nil {
 		return nil, nil, c.differ.err
 	}
-	if err := readAll(ctx, c.pairs); err != nil {
+	if err := readAll(ctx, options.Pool, c.pairs); err != nil {
 		return nil, nil, err
 	}
 	c.noteUnread()
@@ -329,7 +329,7 @@ func brief(value string) string {
 func (c *comparison) diagnose() {
 	var broken, zeroed, changed []string
 	for _, p := range c.pairs {
-		if p.nonFiniteB > p.nonFiniteA {
+		if p.NonFiniteB > p.NonFiniteA {
 			broken = append(broken, p.name)
 		}
 		if p.kind != kindWeights && p.kind != kindOther && p.zeroed() {

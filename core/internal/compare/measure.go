@@ -12,21 +12,21 @@ import (
 
 // A distance sums up how the values of B lie from those of A.
 type distance struct {
-	elements, differing int64
+	Elements, Differing int64
 	// These cover the elements that are finite on both sides.
-	largest, squaresA, squaresB, squaresApart float64
-	nonFiniteA, nonFiniteB                    int64
+	Largest, SquaresA, SquaresB, SquaresApart float64
+	NonFiniteA, NonFiniteB                    int64
 }
 
 func (d *distance) add(other distance) {
-	d.elements += other.elements
-	d.differing += other.differing
-	d.largest = max(d.largest, other.largest)
-	d.squaresA += other.squaresA
-	d.squaresB += other.squaresB
-	d.squaresApart += other.squaresApart
-	d.nonFiniteA += other.nonFiniteA
-	d.nonFiniteB += other.nonFiniteB
+	d.Elements += other.Elements
+	d.Differing += other.Differing
+	d.Largest = max(d.Largest, other.Largest)
+	d.SquaresA += other.SquaresA
+	d.SquaresB += other.SquaresB
+	d.SquaresApart += other.SquaresApart
+	d.NonFiniteA += other.NonFiniteA
+	d.NonFiniteB += other.NonFiniteB
 }
 
 var unknown = diag.Number(math.NaN())
@@ -34,14 +34,14 @@ var unknown = diag.Number(math.NaN())
 // figures returns max |b−a| and ‖B−A‖ / ‖A‖.
 func (d distance) figures() (largest, relative diag.Number) {
 	switch {
-	case d.elements == 0 || d.differing > 0 && d.squaresApart == 0 && d.nonFiniteA+d.nonFiniteB > 0:
+	case d.Elements == 0 || d.Differing > 0 && d.SquaresApart == 0 && d.NonFiniteA+d.NonFiniteB > 0:
 		return unknown, unknown // A zero would hide that values turned into NaN.
-	case d.squaresApart == 0:
-		return diag.Number(d.largest), 0
-	case d.squaresA == 0:
-		return diag.Number(d.largest), unknown
+	case d.SquaresApart == 0:
+		return diag.Number(d.Largest), 0
+	case d.SquaresA == 0:
+		return diag.Number(d.Largest), unknown
 	}
-	return diag.Number(d.largest), diag.Number(math.Sqrt(d.squaresApart / d.squaresA))
+	return diag.Number(d.Largest), diag.Number(math.Sqrt(d.SquaresApart / d.SquaresA))
 }
 
 // blockElements is how many values are decoded at a time: few enough to stay in the cache.
@@ -62,7 +62,7 @@ func measure(ctx context.Context, a, b *tensor.Tensor) (distance, error) {
 		for start, count := 0, len(chunks[0])/widthA; start < count; start += blockElements {
 			end := min(start+blockElements, count)
 			p, q := chunks[0][start*widthA:end*widthA], chunks[len(both)-1][start*widthB:end*widthB]
-			m.elements += int64(end - start)
+			m.Elements += int64(end - start)
 			if !m.addEqual(p, q, end-start) {
 				m.addEach(p, q, end-start)
 			}
@@ -93,8 +93,8 @@ func (m *meter) addEqual(p, q []byte, count int) bool {
 	if !finite(squares) {
 		return false
 	}
-	m.squaresA += squares
-	m.squaresB += squares
+	m.SquaresA += squares
+	m.SquaresB += squares
 	return true
 }
 
@@ -121,26 +121,26 @@ func (m *meter) addEach(p, q []byte, count int) {
 		apart := math.Abs(y - x)
 		switch {
 		case apart > 0:
-			d.differing++
+			d.Differing++
 		case byBits:
 			if !bytes.Equal(p[i*width:][:width], q[i*width:][:width]) {
-				d.differing++
+				d.Differing++
 			}
 		case math.IsNaN(x) != math.IsNaN(y):
-			d.differing++
+			d.Differing++
 		}
 		if finite(x) && finite(y) {
-			if apart > d.largest {
-				d.largest = apart
+			if apart > d.Largest {
+				d.Largest = apart
 			}
-			d.squaresA, d.squaresB, d.squaresApart = d.squaresA+x*x, d.squaresB+y*y, d.squaresApart+apart*apart
+			d.SquaresA, d.SquaresB, d.SquaresApart = d.SquaresA+x*x, d.SquaresB+y*y, d.SquaresApart+apart*apart
 			continue
 		}
 		if !finite(x) {
-			d.nonFiniteA++
+			d.NonFiniteA++
 		}
 		if !finite(y) {
-			d.nonFiniteB++
+			d.NonFiniteB++
 		}
 	}
 	m.add(d)

@@ -3,6 +3,7 @@ package compare
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"math"
 	"slices"
@@ -78,7 +79,7 @@ func (p *pair) classify() bool {
 }
 
 // readAll compares the values of all pairs.
-func readAll(ctx context.Context, pairs []*pair) error {
+func readAll(ctx context.Context, pool *tensor.Pool, pairs []*pair) error {
 	var toRead []*pair
 	var heaviest []*tensor.Tensor
 	var total int64
@@ -98,12 +99,29 @@ func readAll(ctx context.Context, pairs []*pair) error {
 		}
 	}
 	tensor.StartStage(ctx, "Comparing", total)
-	return tensor.Each(ctx, heaviest, func(ctx context.Context, i int) error {
-		if err := toRead[i].read(ctx); err != nil {
-			return blame(ctx, toRead[i].name, toRead[i].of, err)
+	readings, err := tensor.Share(ctx, pool, heaviest, func(ctx context.Context, i int) (reading, error) {
+		p := toRead[i]
+		if err := p.read(ctx); err != nil {
+			return reading{}, blame(ctx, p.name, p.of, err)
 		}
-		return nil
+		figures, err := binary.Append(nil, binary.LittleEndian, p.distance)
+		return reading{p.status, figures, p.notes, p.rounded}, err
 	})
+	for i, r := range readings {
+		p := toRead[i]
+		if p.status, p.notes, p.rounded = r.Status, r.Notes, r.Rounded; err == nil {
+			_, err = binary.Decode(r.Distance, binary.LittleEndian, &p.distance)
+		}
+	}
+	return err
+}
+
+// A reading is what [pair.read] sets, which another worker may have done.
+type reading struct {
+	Status   Status
+	Distance []byte // JSON has no Inf
+	Notes    []string
+	Rounded  bool
 }
 
 func cannotCompare(name string, side int, err error) error {
@@ -146,7 +164,7 @@ func (p *pair) read(ctx context.Context) (err error) {
 	if p.distance, err = measure(ctx, plain(a), plain(b)); err != nil {
 		return err
 	}
-	if p.status == Equal && p.differing > 0 {
+	if p.status == Equal && p.Differing > 0 {
 		p.status = Changed
 	}
 	return p.explain(tensor.WithoutProgress(ctx))
@@ -163,8 +181,8 @@ func (p *pair) explain(ctx context.Context) (err error) {
 	switch shape := a.Shape(); {
 	case p.status == Equal:
 		return nil
-	case p.status == Retyped && p.differing == 0:
-		p.rounded = p.elements > 0
+	case p.status == Retyped && p.Differing == 0:
+		p.rounded = p.Elements > 0
 		note(p.rounded, "the same values")
 	case p.status == Retyped:
 		from := 0
@@ -175,21 +193,21 @@ func (p *pair) explain(ctx context.Context) (err error) {
 			p.rounded, err = cast.Equal(ctx, p.of[1-from])
 			note(p.rounded, "%s is %s, rounded", labels[1-from], labels[from])
 		}
-	case len(shape) == 2 && shape[0] == shape[1] && !packed(a) && math.Abs(p.squaresA-p.squaresB) <= 1e-6*p.squaresA:
+	case len(shape) == 2 && shape[0] == shape[1] && !packed(a) && math.Abs(p.SquaresA-p.SquaresB) <= 1e-6*p.SquaresA:
 		var transposed bool
 		transposed, err = b.IsTransposed(ctx, a)
 		note(transposed, "one is the transpose of the other")
 	}
 	note(p.supplied != "", "%s", p.supplied)
 	note(p.zeroed() && p.supplied == "", "all zero in B")
-	note(p.squaresA == 0 && p.nonFiniteA == 0 && p.squaresB > 0 && p.supplied == "", "all zero in A")
-	note(p.nonFiniteA+p.nonFiniteB > 0, "NaN or Inf: %s in A, %s in B", human.Int(p.nonFiniteA), human.Int(p.nonFiniteB))
+	note(p.SquaresA == 0 && p.NonFiniteA == 0 && p.SquaresB > 0 && p.supplied == "", "all zero in A")
+	note(p.NonFiniteA+p.NonFiniteB > 0, "NaN or Inf: %s in A, %s in B", human.Int(p.NonFiniteA), human.Int(p.NonFiniteB))
 	note(packed(a), "figures are of the packed bytes")
 	return err
 }
 
 // zeroed reports whether B holds only zeros where A did not.
-func (p *pair) zeroed() bool { return p.squaresB == 0 && p.nonFiniteB == 0 && p.squaresA > 0 }
+func (p *pair) zeroed() bool { return p.SquaresB == 0 && p.NonFiniteB == 0 && p.SquaresA > 0 }
 
 func (p *pair) report() Tensor {
 	form := func(t *tensor.Tensor) *Form {
@@ -201,7 +219,7 @@ func (p *pair) report() Tensor {
 	largest, relative := p.figures()
 	return Tensor{
 		Name: p.name, Status: p.status, A: form(p.of[0]), B: form(p.of[1]), Note: strings.Join(p.notes, "; "),
-		Differing: p.differing, Elements: p.elements, Largest: largest, Relative: relative,
+		Differing: p.Differing, Elements: p.Elements, Largest: largest, Relative: relative,
 	}
 }
 
@@ -242,9 +260,9 @@ func (p *pair) gravity() float64 {
 		return -2
 	case p.status == Unread:
 		return -1
-	case p.elements == 0:
+	case p.Elements == 0:
 		return math.Inf(1)
-	case !relative.Finite() || p.nonFiniteA != p.nonFiniteB:
+	case !relative.Finite() || p.NonFiniteA != p.NonFiniteB:
 		return math.MaxFloat64
 	}
 	return float64(relative)

@@ -2,7 +2,10 @@
 // training state, and in their settings and counters.
 package compare
 
-import "depickle/internal/diag"
+import (
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
+)
 
 // Options adjust a comparison. The zero value compares all that both sides hold.
 type Options struct {
@@ -12,6 +15,8 @@ type Options struct {
 	SelectB string `json:"select_b,omitempty"`
 	// WeightsOnly leaves the training state unread.
 	WeightsOnly bool `json:"weights_only,omitempty"`
+
+	Pool *tensor.Pool `json:"-"`
 }
 
 // A Verdict sums up a comparison.

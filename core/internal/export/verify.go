@@ -2,10 +2,13 @@ package export
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
 
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
@@ -23,23 +26,29 @@ func Failure(format string, args ...any) error {
 
 // verify trusts nothing that writing computed: it parses the stored files as any input, and holds them against a fresh
 // read of the sources. It runs after the last write, so it also sees what a later write or the closing of a file has damaged.
-func (p *Plan) verify(ctx context.Context, stored map[string]source.File) ([]model.Check, error) {
-	written, err := p.readBack(ctx, stored)
-	if err != nil {
-		return nil, err
-	}
-	err = p.eachItem(ctx, func(ctx context.Context, _ int, it item) error {
-		t := written.Tensors[it.param.Name]
-		if t == nil || t.DType() != it.output.DType() || !slices.Equal(t.Shape(), it.output.Shape()) {
-			return Failure("it is missing from the header, or has another dtype or shape there")
+func (w *writer) verify(ctx context.Context, stored map[string]source.File) ([]model.Check, error) {
+	var own, shared []item
+	total := w.OutputBytes
+	for i, it := range w.items {
+		switch {
+		case it.param.Compute == nil || w.pool.Size() == 1:
+			shared = append(shared, it)
+		case w.wrote[i]: // Its check may go on from what was proved while it was computed.
+			own = append(own, it)
+		default:
+			total -= it.output.Size()
 		}
-		return it.verify(ctx, t)
-	})
+	}
+	tensor.StartStage(ctx, "Verifying", total)
+	written, err := w.readBack(ctx, stored)
 	if err != nil {
 		return nil, err
 	}
-	checks := p.describeChecks()
-	for _, run := range p.checks {
+	if err := w.verifyItems(ctx, written, own, shared); err != nil || !w.pool.Leads() {
+		return nil, err
+	}
+	checks := w.describeChecks()
+	for _, run := range w.checks {
 		check, err := run(ctx, written)
 		if err != nil {
 			return nil, err
@@ -49,14 +58,86 @@ func (p *Plan) verify(ctx context.Context, stored map[string]source.File) ([]mod
 	return checks, nil
 }
 
-func (p *Plan) readBack(ctx context.Context, stored map[string]source.File) (*Written, error) {
-	for _, file := range p.Files {
+// A receipt is what one worker has found on its own.
+type receipt struct {
+	Verified int            // items
+	Figures  map[int][]byte // those of the plan that it has filled in
+}
+
+// verifyItems returns once every item has passed in some worker, and the leader has what they measured.
+func (w *writer) verifyItems(ctx context.Context, written *Written, own, shared []item) error {
+	var verified atomic.Int64
+	verifyEach := func(pool *tensor.Pool, items []item) error {
+		_, err := tensor.Share(ctx, pool, outputsOf(items), func(ctx context.Context, i int) (bool, error) {
+			verified.Add(1)
+			return true, items[i].blame(items[i].verifyIn(ctx, written))
+		})
+		return err
+	}
+	if err := verifyEach(nil, own); err != nil {
+		return err
+	}
+	if err := verifyEach(w.pool, shared); err != nil {
+		return err
+	}
+	return w.collectReceipts(ctx, int(verified.Load()))
+}
+
+func (it item) verifyIn(ctx context.Context, written *Written) error {
+	t := written.Tensors[it.param.Name]
+	if t == nil || t.DType() != it.output.DType() || !slices.Equal(t.Shape(), it.output.Shape()) {
+		return Failure("it is missing from the header, or has another dtype or shape there")
+	}
+	return it.verify(ctx, t)
+}
+
+func (w *writer) collectReceipts(ctx context.Context, verified int) error {
+	figures, own := slices.Clone(w.figures), receipt{Verified: verified, Figures: map[int][]byte{}}
+	for _, it := range w.items {
+		if it.quantized != nil {
+			figures = append(figures, &it.quantized.loss)
+		}
+	}
+	if !w.pool.Leads() {
+		// This is where a helper's sink finds that a file has changed, which the leader has to know before it commits.
+		if err := w.sink.Commit(); err != nil {
+			return err
+		}
+		for i, figure := range figures {
+			data, err := binary.Append(nil, binary.LittleEndian, figure)
+			if err != nil {
+				return err
+			}
+			if slices.Max(data) > 0 {
+				own.Figures[i] = data
+			}
+		}
+	}
+	others, err := tensor.Collect(ctx, w.pool, own)
+	for _, r := range others {
+		verified += r.Verified
+		for i, data := range r.Figures {
+			_, undecodable := binary.Decode(data, binary.LittleEndian, figures[i])
+			err = cmp.Or(err, undecodable)
+		}
+	}
+	switch {
+	case err != nil:
+		return err
+	case w.pool.Leads() && verified != len(w.items):
+		return Failure("%s of %s were checked", human.Int(verified), human.Count(len(w.items), "tensor"))
+	}
+	return w.collect()
+}
+
+func (w *writer) readBack(ctx context.Context, stored map[string]source.File) (*Written, error) {
+	for _, file := range w.Files {
 		if size := stored[file.Name].Size; size != file.Size {
 			return nil, Failure("%s holds %s bytes instead of %s", file.Name, human.Int(size), human.Int(file.Size))
 		}
 	}
-	written := &Written{Tensors: make(map[string]*tensor.Tensor, len(p.items)), Files: stored}
-	for _, c := range p.containers {
+	written := &Written{Tensors: make(map[string]*tensor.Tensor, len(w.items)), Files: stored}
+	for _, c := range w.containers {
 		header := make([]byte, len(c.header))
 		if err := stored[c.Name].Fill(header, 0); err != nil {
 			return nil, err
@@ -69,7 +150,10 @@ func (p *Plan) readBack(ctx context.Context, stored map[string]source.File) (*Wr
 			written.Tensors[t.Name] = t.Tensor
 		}
 	}
-	for _, extra := range p.extras {
+	if !w.pool.Leads() {
+		return written, nil
+	}
+	for _, extra := range w.extras {
 		if equal, err := asTensor(stored[extra.Name]).Equal(ctx, asTensor(extra)); err != nil {
 			return nil, err
 		} else if !equal {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
@@ -23,7 +24,13 @@ func (r *Refusal) Error() string { return r.Findings[0].Message + " " + r.Findin
 // Write writes the plan, verifies it and commits it. After an error or a cancel
 // the sink holds nothing. The result's Plan is the one that was carried out, which
 // differs from p when a predicted tie did not hold.
-func (p *Plan) Write(ctx context.Context, sink source.Sink) (result *Result, err error) {
+func (p *Plan) Write(ctx context.Context, sink source.Sink) (*Result, error) {
+	return p.WriteWith(ctx, sink, nil, func() error { return nil })
+}
+
+// WriteWith is [Plan.Write] for one worker of a pool. A helper's sink leads to the leader's files, and its result is nil.
+// Once all sources have been read, every worker calls collect, which may exchange what they have noticed in them.
+func (p *Plan) WriteWith(ctx context.Context, sink source.Sink, pool *tensor.Pool, collect func() error) (result *Result, err error) {
 	committed := false
 	defer func() {
 		if !committed {
@@ -35,7 +42,16 @@ func (p *Plan) Write(ctx context.Context, sink source.Sink) (result *Result, err
 			return nil, err
 		}
 	}
-	if result, err = p.writeAndVerify(ctx, sink); err != nil {
+	w := &writer{Plan: p, sink: sink, pool: pool, collect: collect}
+	result, err = w.writeAndVerify(ctx)
+	if errors.Is(err, errUntied) { // That is rare, so the leader starts again alone.
+		if pool.Leave(nil); sink.Discard() == nil {
+			if p, err = w.tie.untied(ctx); err == nil {
+				result, err = (&writer{Plan: p, sink: sink, collect: func() error { return nil }}).writeAndVerify(ctx)
+			}
+		}
+	}
+	if err != nil || !pool.Leads() {
 		return nil, err
 	}
 	if err := ctx.Err(); err != nil {
@@ -46,41 +62,52 @@ func (p *Plan) Write(ctx context.Context, sink source.Sink) (result *Result, err
 	return result, err
 }
 
-func (p *Plan) writeAndVerify(ctx context.Context, sink source.Sink) (*Result, error) {
-	if len(p.containers) == 0 {
+// A writer is one worker's part in carrying out a plan.
+type writer struct {
+	*Plan
+	sink    source.Sink
+	pool    *tensor.Pool
+	collect func() error
+
+	wrote []bool // of each item
+
+	tie     *predictedTie
+	figures []any
+}
+
+func (w *writer) writeAndVerify(ctx context.Context) (*Result, error) {
+	if len(w.containers) == 0 {
 		return nil, errors.New("this plan has lost its tensors: make it again")
 	}
 	// All are created first, so that a name that is taken stops the job at once.
 	outputs := map[string]source.Output{}
-	for _, file := range p.Files {
-		output, err := sink.Create(file.Name, file.Size)
+	for _, file := range w.Files {
+		output, err := w.sink.Create(file.Name, file.Size)
 		if err != nil {
 			return nil, err
 		}
 		outputs[file.Name] = output
 	}
-	tensor.StartStage(ctx, "Writing", p.OutputBytes)
-	counts, err := p.write(ctx, outputs)
+	counts, err := w.write(ctx, outputs)
 	if err != nil {
 		return nil, err
 	}
-	findings := p.describeNonFinite(counts)
-	if err := p.refuseFaults(findings); err != nil {
+	findings := w.describeNonFinite(counts)
+	if err := w.refuseFaults(findings); err != nil {
 		return nil, err
 	}
 	stored := map[string]source.File{}
-	for _, file := range p.Files {
+	for _, file := range w.Files {
 		if stored[file.Name], err = outputs[file.Name].Finish(); err != nil {
 			return nil, err
 		}
 	}
-	tensor.StartStage(ctx, "Verifying", p.OutputBytes)
-	checks, err := p.verify(ctx, stored)
-	if err != nil {
+	checks, err := w.verify(ctx, stored)
+	if err != nil || !w.pool.Leads() {
 		return nil, err
 	}
-	result := p.result(checks, findings)
-	return result, p.refuseFaults(result.Findings)
+	result := w.result(checks, findings)
+	return result, w.refuseFaults(result.Findings)
 }
 
 func (p *Plan) refuseFaults(findings []diag.Diagnostic) error {
@@ -90,50 +117,94 @@ func (p *Plan) refuseFaults(findings []diag.Diagnostic) error {
 	return nil
 }
 
-func (p *Plan) write(ctx context.Context, outputs map[string]source.Output) ([]nonFinite, error) {
+// A predictedTie is a head that the plan leaves out, because it seems to repeat the embedding.
+type predictedTie struct {
+	head   *tensor.Tensor
+	holds  func(context.Context) (bool, error)
+	untied func(context.Context) (*Plan, error)
+}
+
+var errUntied = errors.New("the head differs from the embedding")
+
+// write returns the counts of all items, whoever wrote them.
+func (w *writer) write(ctx context.Context, outputs map[string]source.Output) ([]nonFinite, error) {
+	tensors, total := outputsOf(w.items), w.OutputBytes
+	if w.tie != nil { // The leader takes the first task, and the other cores need not wait for it.
+		tensors, total = slices.Insert(tensors, 0, w.tie.head), total+w.tie.head.Size()
+	}
+	tensor.StartStage(ctx, "Writing", total)
+	if w.pool.Leads() {
+		if err := w.writeHeadersAndExtras(ctx, outputs); err != nil {
+			return nil, err
+		}
+	}
+	w.wrote = make([]bool, len(w.items))
+	first := len(tensors) - len(w.items)
+	counts, err := tensor.Share(ctx, w.pool, tensors, func(ctx context.Context, task int) (nonFinite, error) {
+		if task < first {
+			holds, err := w.tie.holds(ctx)
+			if err == nil && !holds {
+				err = errUntied
+			}
+			return nonFinite{}, err
+		}
+		it := w.items[task-first]
+		w.wrote[task-first] = true
+		counts, err := it.write(ctx, outputs[it.file.Name])
+		return counts, it.blame(err)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return counts[first:], tensor.JoinChecksums(ctx, w.pool, tensors)
+}
+
+func outputsOf(items []item) []*tensor.Tensor {
+	tensors := make([]*tensor.Tensor, len(items))
+	for i, it := range items {
+		tensors[i] = it.output
+	}
+	return tensors
+}
+
+func (p *Plan) writeHeadersAndExtras(ctx context.Context, outputs map[string]source.Output) error {
 	for _, c := range p.containers {
 		if err := writeAt(outputs[c.Name], c.header, 0); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	for _, extra := range p.extras {
 		if _, err := copyTensor(ctx, outputs[extra.Name], 0, asTensor(extra)); err != nil {
-			return nil, fmt.Errorf("%s: %w", extra.Name, err)
+			return fmt.Errorf("%s: %w", extra.Name, err)
 		}
 	}
-	counts := make([]nonFinite, len(p.items))
-	return counts, p.eachItem(ctx, func(ctx context.Context, i int, it item) (err error) {
-		output := it.output
-		if !it.isComputed() { // Verification reads the source again, with every check.
-			output = output.Unchecked()
-		}
-		counts[i], err = copyTensor(ctx, outputs[it.file.Name], it.offset, output)
-		if err == nil && it.padding > 0 {
-			err = writeAt(outputs[it.file.Name], make([]byte, it.padding), it.offset+output.Size())
-		}
-		if err == nil && counts[i].inf > 0 && (it.isCast() || it.isComputed()) {
-			counts[i].overflowed, err = overflowed(ctx, it, counts[i].inf)
-		}
-		return err
-	})
+	return nil
 }
 
-// eachItem runs do on the items, several at a time, and names the one that fails.
-func (p *Plan) eachItem(ctx context.Context, do func(ctx context.Context, i int, it item) error) error {
-	tensors := make([]*tensor.Tensor, len(p.items))
-	for i, it := range p.items {
-		tensors[i] = it.output
+func (it item) write(ctx context.Context, to io.WriterAt) (nonFinite, error) {
+	output := it.output
+	if !it.isComputed() { // Verification reads the source again, with every check.
+		output = output.Unchecked()
 	}
-	return tensor.Each(ctx, tensors, func(ctx context.Context, i int) error {
-		err := do(ctx, i, p.items[i])
-		if _, fromSink := errors.AsType[sinkError](err); err == nil || fromSink {
-			return err
-		}
-		if errors.Is(err, model.ErrDiffers) {
-			err = Failure("%v", err)
-		}
-		return fmt.Errorf("tensor %s: %w", human.Clip(p.items[i].param.Name, 200), err)
-	})
+	counts, err := copyTensor(ctx, to, it.offset, output)
+	if err == nil && it.padding > 0 {
+		err = writeAt(to, make([]byte, it.padding), it.offset+output.Size())
+	}
+	if err == nil && counts.Inf > 0 && (it.isCast() || it.isComputed()) {
+		counts.Overflowed, err = overflowed(ctx, it, counts.Inf)
+	}
+	return counts, err
+}
+
+// blame names the item in an error that it has met.
+func (it item) blame(err error) error {
+	if _, fromSink := errors.AsType[sinkError](err); err == nil || fromSink {
+		return err
+	}
+	if errors.Is(err, model.ErrDiffers) {
+		err = Failure("%v", err)
+	}
+	return fmt.Errorf("tensor %s: %w", human.Clip(it.param.Name, 200), err)
 }
 
 // A sinkError is no fault of the tensor that met it.
@@ -156,12 +227,12 @@ func asTensor(file source.File) *tensor.Tensor {
 	return tensor.View(tensor.U8, tensor.Shape{file.Size}, tensor.FileStorage(file, 0, file.Size), 0, nil)
 }
 
-type nonFinite struct{ nan, inf, overflowed int64 }
+type nonFinite struct{ NaN, Inf, Overflowed int64 }
 
 func copyTensor(ctx context.Context, output io.WriterAt, offset int64, t *tensor.Tensor) (counts nonFinite, err error) {
 	err = tensor.Stream(ctx, 1, func(first int64, chunks [][]byte) error {
 		nan, inf := t.DType().NonFinite(chunks[0])
-		counts.nan, counts.inf = counts.nan+nan, counts.inf+inf
+		counts.NaN, counts.Inf = counts.NaN+nan, counts.Inf+inf
 		return writeAt(output, chunks[0], offset+t.DType().Bytes(first))
 	}, t)
 	return counts, err
@@ -182,15 +253,15 @@ const nonFiniteCode, overflowCode = "non-finite", "overflow"
 func (p *Plan) describeNonFinite(counts []nonFinite) (findings []diag.Diagnostic) {
 	for i, c := range counts {
 		it := p.items[i]
-		if c.overflowed > 0 {
+		if c.Overflowed > 0 {
 			findings = append(findings, diag.Faultf(overflowCode, "Keep the dtype, or choose one with a wider range: bf16 has the range of f32.",
-				"%s overflowed to Inf in the cast to %s.", human.Count(c.overflowed, "value"), it.output.DType().Torch(),
+				"%s overflowed to Inf in the cast to %s.", human.Count(c.Overflowed, "value"), it.output.DType().Torch(),
 			).At(it.param.Name).Ask(option.DType, "bf16", "f32"))
 		}
-		if c.nan > 0 || c.inf > c.overflowed {
+		if c.NaN > 0 || c.Inf > c.Overflowed {
 			findings = append(findings, diag.Warnf(nonFiniteCode,
 				"They are written faithfully. If these are weights, the run had diverged: try an earlier checkpoint.",
-				"It holds %s NaN and %s Inf values.", human.Int(c.nan), human.Int(c.inf-c.overflowed)).At(it.param.Name))
+				"It holds %s NaN and %s Inf values.", human.Int(c.NaN), human.Int(c.Inf-c.Overflowed)).At(it.param.Name))
 		}
 	}
 	return findings

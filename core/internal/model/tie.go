@@ -65,7 +65,6 @@ func (m *Model) TieHolds(ctx context.Context) (bool, error) {
 	}
 	head, _ := m.Param(m.Tie.Head)
 	embedding, _ := m.Param(m.Tie.Embedding)
-	tensor.StartStage(ctx, "Comparing the head", head.Value().Size())
 	equal, err := head.Value().Equal(ctx, embedding.Value())
 	if err != nil {
 		return false, fmt.Errorf("tensors %s and %s: %w", head.Name, embedding.Name, err)

@@ -53,12 +53,16 @@ const queriesAtOnce = 96
 // attend adds the keys and values to the cache, and replaces each query with its mix of the values that it sees.
 func (p *pass) attend(q, k, v kernel.Grid, a attention) {
 	ofHead := func(x kernel.Grid, head int) kernel.Grid { return x.Columns(head*p.headDim, p.headDim) }
+	start := p.start
+	if p.split.pool != nil {
+		start, k, v = 0, p.joined(p.split, k, &p.exchanged[0]), p.joined(p.split, v, &p.exchanged[1])
+	}
 	p.inParallel(p.keyHeads, func(head int, _ *scratch) error {
 		keys, values := p.cache.of(p.sizes, a.layer, head)
-		for i := range q.Rows {
-			copy(keys.Row(p.start+i), ofHead(k, head).Row(i))
+		for i := range k.Rows {
+			copy(keys.Row(start+i), ofHead(k, head).Row(i))
 		}
-		values.Columns(p.start, q.Rows).SetTransposed(ofHead(v, head))
+		values.Columns(start, v.Rows).SetTransposed(ofHead(v, head))
 		return nil
 	})
 	bands := lots(q.Rows, queriesAtOnce)

@@ -18,6 +18,9 @@ type pass struct {
 	start     int   // the place of the first token in the cache
 	positions []int // of each token in its text; a pass may hold several texts, one after another
 
+	split     split // of a window among the page's workers; start is then where this one's tokens begin
+	exchanged [2][]float32
+
 	grids    buffers // of the family's forward pass
 	angles   map[*rotary]kernel.Grid
 	lowRanks buffers // of the linear layer in hand

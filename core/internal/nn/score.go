@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"depickle/core/internal/kernel"
+	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 )
 
@@ -87,15 +88,26 @@ func (n *Network) ScoringWork(window int, texts ...Text) int64 {
 // Score returns the natural log of the probability of each scored token, text after text. It holds
 // no weights that were not loaded before: each pass reads them once more, layer by layer.
 func (n *Network) Score(ctx context.Context, window int, texts ...Text) ([]float32, error) {
+	return n.ScoreWith(ctx, nil, window, texts...)
+}
+
+// ScoreWith is [Network.Score] for one worker of a pool. All have to call it with the same texts.
+func (n *Network) ScoreWith(ctx context.Context, pool *tensor.Pool, window int, texts ...Text) ([]float32, error) {
 	p := &pass{Network: n, ctx: ctx, cache: new(cache)}
 	var logprobs []float32
 	for b := range batches(texts, window) {
 		p.cache.reserve(n.sizes, 1, len(b.ids))
-		hidden := p.run(b.ids, b.positions, 0)
+		p.split = newSplit(pool, len(b.ids))
+		first, end := p.split.own()
+		hidden := p.joined(p.split, p.run(b.ids[first:end], b.positions[first:end], first), &p.exchanged[0])
 		for i, row := range b.rows {
 			copy(hidden.Row(i), hidden.Row(row))
 		}
-		logprobs = append(logprobs, p.logprobs(hidden.Band(0, len(b.rows)), b.targets)...)
+		// The scored tokens may all be in the later half, so they are dealt out anew.
+		scored := newSplit(pool, len(b.rows))
+		first, end = scored.own()
+		own := p.logprobs(hidden.Band(first, end-first), b.targets[first:end])
+		logprobs = append(logprobs, p.joined(scored, kernel.GridOf(own, len(own), 1), &p.exchanged[1]).Data...)
 		if p.err != nil {
 			return nil, p.err
 		}

@@ -29,6 +29,12 @@ func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 	for _, piece := range pieces {
 		whole.band = max(whole.band, piece.Tensor.band)
 	}
+	whole.sources = func() (all []*Tensor) {
+		for _, piece := range pieces {
+			all = append(all, piece.Tensor)
+		}
+		return all
+	}
 	whole.proofs, whole.unchecked = Joined, func() *Tensor {
 		return whole.derive(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
 			unchecked := slices.Clone(pieces)
@@ -45,6 +51,7 @@ func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 func GatherFlat(dtype DType, shape Shape, pieces func() []Piece) *Tensor {
 	flat := func() *Tensor { return Gather(dtype, Shape{shape.Elements()}, pieces()) }
 	whole := New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) { return flat().Open(ctx) })
+	whole.sources = func() []*Tensor { return []*Tensor{flat()} }
 	whole.proofs, whole.unchecked = Joined, func() *Tensor { return flat().Unchecked().Reinterpret(dtype, shape) }
 	return whole
 }

@@ -34,6 +34,7 @@ func Mean(parts []*Tensor, dtype DType) *Tensor {
 			return err
 		}}, nil
 	})
+	mean.sources = func() []*Tensor { return parts }
 	for _, part := range parts {
 		mean.band, mean.err = mean.band+part.band, errors.Join(mean.err, part.err)
 		if !part.dtype.IsFloat() || !slices.Equal(part.shape, last.shape) {

@@ -26,7 +26,8 @@ type Tensor struct {
 	err   error
 
 	proofs    Proofs
-	unchecked func() *Tensor // nil if there is no cheaper reading
+	unchecked func() *Tensor   // nil if there is no cheaper reading
+	sources   func() []*Tensor // that it is read from, unless it is a view
 }
 
 // Named pairs a tensor with its name or path.
@@ -93,7 +94,7 @@ func (t *Tensor) Open(ctx context.Context) (io.ReadCloser, error) {
 // derive returns a tensor that is read by way of t, and so inherits its needs and its fault.
 func (t *Tensor) derive(dtype DType, shape Shape, open func(context.Context) (io.ReadCloser, error)) *Tensor {
 	derived := New(dtype, shape, open)
-	derived.band = t.band
+	derived.band, derived.sources = t.band, func() []*Tensor { return []*Tensor{t} }
 	if t.err != nil {
 		derived.err = t.err
 	}

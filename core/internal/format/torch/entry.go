@@ -16,6 +16,7 @@ import (
 
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/kernel"
+	"depickle/core/internal/tensor"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -75,7 +76,7 @@ func (e *entry) hash(p []byte, offset int64) {
 	end := offset + int64(len(p))
 	first := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].end >= offset })
 	last := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].start > end })
-	if e.crc == 0 || len(p) == 0 || first == last && len(e.hashed) == mostStretches {
+	if e.crc == 0 || len(p) == 0 || first == last && len(e.hashed) >= mostStretches {
 		return
 	}
 	joined, from := stretch{offset, end}, offset
@@ -90,6 +91,27 @@ func (e *entry) hash(p []byte, offset int64) {
 	}
 	takeUpTo(end)
 	e.hashed = slices.Replace(e.hashed, first, last, joined)
+}
+
+// Hashed implements [tensor.Hasher].
+func (e *entry) Hashed() tensor.Hashed {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	h := tensor.Hashed{Sum: e.sum}
+	for _, s := range e.hashed {
+		h.Edges = append(h.Edges, s.start, s.end)
+	}
+	return h
+}
+
+// SetHashed implements [tensor.Hasher].
+func (e *entry) SetHashed(h tensor.Hashed) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.hashed, e.sum = nil, h.Sum
+	for edges := range slices.Chunk(h.Edges, 2) {
+		e.hashed = append(e.hashed, stretch{edges[0], edges[1]})
+	}
 }
 
 // shiftCRC returns what bytes with this CRC-32 contribute to that of a message in which n more follow them:

@@ -49,7 +49,7 @@ type quantizer struct {
 	scales   []scales
 	encoded  []byte
 	plain    []kernel.Levels
-	least    []float64 // each group's error so far
+	least    []float32 // each group's error so far
 }
 
 // scales are the two float16 factors of a K-quant's block. A group's step is a whole multiple
@@ -80,7 +80,7 @@ func newQuantizer(t Type) *quantizer {
 	return &quantizer{
 		layout: l, method: methods[t], extremes: make([]kernel.Extremes, groups), levels: make([]kernel.Levels, groups),
 		trials: make([]kernel.Trial, groups), scales: make([]scales, batch/l.block), encoded: make([]byte, batch),
-		plain: make([]kernel.Levels, groups), least: make([]float64, groups),
+		plain: make([]kernel.Levels, groups), least: make([]float32, groups),
 	}
 }
 
@@ -127,12 +127,12 @@ func (q *quantizer) pickLevels(levels []kernel.Levels, weights []float32) {
 	}
 }
 
-// leastOf returns the index of the least error. Positive floats are ordered as their bits are, so
+// leastOf returns the index of the least error. Magnitudes are ordered as their bits are, so
 // the index can ride in the last three. That spares branches which no processor could predict.
 func leastOf(errors *[kernel.Candidates]float32) uint32 {
 	least := uint32(math.MaxUint32)
 	for c, e := range errors {
-		least = min(least, math.Float32bits(e)&^(kernel.Candidates-1)|uint32(c))
+		least = min(least, math.Float32bits(e)&(math.MaxInt32-(kernel.Candidates-1))|uint32(c))
 	}
 	return least % kernel.Candidates
 }
@@ -155,23 +155,25 @@ func (q *quantizer) fitLevels(levels []kernel.Levels, weights []float32) {
 	trials, reach := q.trials[:len(levels)], max(q.codes.High, -q.codes.Low)
 	plain, least := q.plain[:len(levels)], q.least[:len(levels)]
 	copy(plain, levels)
+	var factors [kernel.Candidates]float32
+	for c, more := range stretches {
+		factors[c] = reach / (reach + more)
+	}
 	for g := range least {
-		least[g] = math.Inf(1)
+		least[g] = math.MaxFloat32
 	}
 	for _, fixed := range q.fixed {
-		for c, more := range stretches {
-			stretch := reach / (reach + more)
-			for g, l := range plain {
-				step := l.Step * stretch
-				trials[g].Step[c], trials[g].Offset[c] = step, l.Offset+(l.Step-step)*fixed
+		for g, l := range plain {
+			t := &trials[g]
+			for c, factor := range &factors {
+				step := l.Step * factor
+				t.Step[c], t.Offset[c] = step, l.Offset+(l.Step-step)*fixed
 			}
 		}
 		kernel.Try(trials, weights, q.codes)
 		for g := range trials {
-			for c := range kernel.Candidates {
-				if l, squares := leastSquares(&trials[g], c, q.codes.Low == 0); squares < least[g] {
-					levels[g], least[g] = l, squares
-				}
+			if l, squares := leastSquares(&trials[g], q.codes.Low == 0); squares < least[g] {
+				levels[g], least[g] = l, squares
 			}
 		}
 	}
@@ -180,18 +182,25 @@ func (q *quantizer) fitLevels(levels []kernel.Levels, weights []float32) {
 // stretches say how many more steps than its codes have a group is spread over.
 var stretches = [kernel.Candidates]float32{0, -0.3, 0.3, -0.6, 0.6, -0.9, 0.9, 1.2}
 
-// leastSquares returns the levels that best suit the codes of a candidate, and their error, which is NaN if all codes are 0.
-func leastSquares(t *kernel.Trial, c int, hasOffset bool) (kernel.Levels, float64) {
-	w, q, qq, r, qr := float64(t.W[c]), float64(t.Q[c]), float64(t.QQ[c]), float64(t.R[c]), float64(t.QR[c])
-	var shift float64
-	if determinant := w*qq - q*q; hasOffset && determinant > w*qq/(1<<16) { // or else all codes are equal
-		if shift = (qq*r - q*qr) / determinant; shift > -float64(t.Offset[c]) {
-			shift = -float64(t.Offset[c])
+// leastSquares moves each candidate's levels to where they best suit its codes. It returns
+// the best of them and their error, which is NaN if all codes are 0.
+func leastSquares(t *kernel.Trial, hasOffset bool) (kernel.Levels, float32) {
+	var shifts, growths, errors [kernel.Candidates]float32
+	for c := 0; hasOffset && c < kernel.Candidates; c++ {
+		w, q, qq := t.W[c], t.Q[c], t.QQ[c]
+		if determinant := w*qq - q*q; determinant > w*qq/(1<<12) { // or else the codes are all but equal
+			if shifts[c] = (qq*t.R[c] - q*t.QR[c]) / determinant; shifts[c] > -t.Offset[c] {
+				shifts[c] = -t.Offset[c]
+			}
 		}
 	}
-	growth := (qr - q*shift) / qq
-	levels := kernel.Levels{Step: t.Step[c] + float32(growth), Offset: t.Offset[c] + float32(shift)}
-	return levels, float64(t.RR[c]) - growth*(qr-q*shift) - shift*(2*r-w*shift)
+	for c, shift := range &shifts {
+		slope := t.QR[c] - t.Q[c]*shift
+		growths[c] = slope / t.QQ[c]
+		errors[c] = t.RR[c] - growths[c]*slope - shift*(2*t.R[c]-t.W[c]*shift)
+	}
+	c := leastOf(&errors)
+	return kernel.Levels{Step: t.Step[c] + growths[c], Offset: t.Offset[c] + shifts[c]}, errors[c]
 }
 
 // proposeSteps is for Q6_K, whose steps are multiples from −128 to 127.
@@ -239,7 +248,14 @@ func multiple(x, unit float32) int {
 	if unit == 0 {
 		return 0
 	}
-	return int(math.Floor(float64(min(max(x/unit, -256), 256))))
+	switch ratio := x / unit; {
+	case ratio > 256:
+		return 256
+	case ratio < -256:
+		return -256
+	default:
+		return int(float64(ratio)+256) - 256
+	}
 }
 
 // toScale rounds to a float16. A subnormal one has so few digits that rounding it down would cut off the largest weights.

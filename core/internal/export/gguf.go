@@ -177,9 +177,10 @@ func (p *Plan) layOutGGUF(params []model.Param, header *gguf.Header) {
 		}
 		p.items[i].file, p.items[i].offset, p.items[i].padding = file, info.Offset, info.Padding()
 	}
+	keys, listed := len(header.Metadata), header.Tensors // The metadata itself is large, and compared as bytes.
 	file.parse = func(stored source.File) ([]tensor.Named, error) {
 		read, err := gguf.ReadHeader(stored, stored.Size)
-		if err != nil || !reflect.DeepEqual(read, header) {
+		if err != nil || len(read.Metadata) != keys || !reflect.DeepEqual(read.Tensors, listed) {
 			return nil, cmp.Or(err, errors.New("it lists something else"))
 		}
 		tensors := make([]tensor.Named, len(read.Tensors))

@@ -267,7 +267,7 @@ func (t *ggufTokenizer) metadata() (all []gguf.KeyValue) {
 	set("tokens", t.texts)
 	set("token_type", t.types)
 	if t.kind == byteLevelBPE {
-		set("merges", t.Merges)
+		set("merges", t.Merges())
 	} else {
 		set("scores", t.scores())
 		set("add_space_prefix", t.PrefixSpace)
@@ -311,7 +311,7 @@ func (t *ggufTokenizer) setEnds(set func(string, any), setID func(string, int)) 
 
 // scores put the merges in order: llama.cpp joins whichever neighbours make the token of the highest score.
 func (t *ggufTokenizer) scores() []float32 {
-	scores := slices.Repeat([]float32{-float32(len(t.Merges) + 1)}, len(t.texts))
+	scores := slices.Repeat([]float32{-float32(slices.Max(t.MergedAt) + 2)}, len(t.texts))
 	for id, rank := range t.MergedAt {
 		if rank >= 0 {
 			scores[id] = -float32(rank + 1)

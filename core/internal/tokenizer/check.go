@@ -3,7 +3,6 @@ package tokenizer
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"path"
 	"slices"
 	"strconv"
@@ -56,7 +55,7 @@ func Check(files []source.File, rows int64) (mended []source.File, findings []di
 }
 
 // idsOf reads a vocabulary without the limits of one that has to run here: an id may repeat, or be missing.
-func idsOf(vocabulary json.RawMessage) map[string]int32 {
+func idsOf(vocabulary rawJSON) map[string]int32 {
 	ids := make(map[string]int32, len(vocabulary)/24)
 	for token, id := range entries(vocabulary) {
 		ids[token] = int32(min(id, maxTokens))
@@ -65,7 +64,7 @@ func idsOf(vocabulary json.RawMessage) map[string]int32 {
 }
 
 func readIDs(file source.File) (map[string]int32, error) {
-	var raw json.RawMessage
+	var raw rawJSON
 	err := unmarshalFile(file, &raw)
 	return idsOf(raw), err
 }

@@ -64,10 +64,27 @@ func unmarshalFile(file source.File, value any) error {
 	return err
 }
 
+// rawJSON is a value without its indentation, which is most of a large file. Tokens are cut from it, and so keep it in memory.
+type rawJSON string
+
+func (r *rawJSON) UnmarshalJSON(data []byte) error {
+	var size int
+	for line := range bytes.Lines(data) { // No string spans two lines.
+		size += len(bytes.TrimSpace(line))
+	}
+	var text strings.Builder
+	text.Grow(size)
+	for line := range bytes.Lines(data) {
+		text.Write(bytes.TrimSpace(line))
+	}
+	*r = rawJSON(text.String())
+	return nil
+}
+
 // A vocabulary is the tokens by id. Unigram models list theirs, and the others map them to ids.
 type vocabulary []string
 
-func readVocabulary(raw json.RawMessage) (v vocabulary, err error) {
+func readVocabulary(raw rawJSON) (v vocabulary, err error) {
 	for token, id := range entries(raw) {
 		if id < 0 {
 			return nil, damaged("the id of %q is a string or another value that is no whole number from 0 on", human.Clip(token, 40))
@@ -80,7 +97,7 @@ func readVocabulary(raw json.RawMessage) (v vocabulary, err error) {
 }
 
 // entries yields each token of a vocabulary with its id, which is negative if it is none.
-func entries(raw json.RawMessage) iter.Seq2[string, int] {
+func entries(raw rawJSON) iter.Seq2[string, int] {
 	return func(yield func(string, int) bool) {
 		s := scalars(raw)
 		for place := 0; s.more(); place++ {
@@ -101,10 +118,10 @@ func entries(raw json.RawMessage) iter.Seq2[string, int] {
 }
 
 // mergesOf yields the ranks and merges of a list of ["left", "right"], or of the older "left right".
-func mergesOf(raw json.RawMessage) iter.Seq2[int, merge] {
+func mergesOf(raw rawJSON) iter.Seq2[int, merge] {
 	return func(yield func(int, merge) bool) {
-		inner, isList := bytes.CutPrefix(raw, []byte("["))
-		arePairs := bytes.HasPrefix(bytes.TrimSpace(inner), []byte("["))
+		inner, isList := strings.CutPrefix(string(raw), "[")
+		arePairs := strings.HasPrefix(strings.TrimSpace(inner), "[")
 		s := scalars(inner)
 		for rank := 0; isList && s.more(); rank++ {
 			var m merge
@@ -188,8 +205,8 @@ type jsonContent struct {
 	pipeline
 	Model struct {
 		bpeSettings
-		Vocab  json.RawMessage `json:"vocab"`
-		Merges json.RawMessage `json:"merges"`
+		Vocab  rawJSON `json:"vocab"`
+		Merges rawJSON `json:"merges"`
 	} `json:"model"`
 }
 
@@ -205,10 +222,15 @@ func readTokenizerJSON(file source.File) (*definition, error) {
 		return nil, err
 	}
 	d := &definition{pipeline: content.pipeline, bpe: model.bpeSettings, tokens: tokens}
-	for _, m := range mergesOf(model.Merges) {
-		d.merges = append(d.merges, m)
+	count := 0 // Growing the list would leave several times its size as garbage.
+	for range mergesOf(model.Merges) {
+		count++
 	}
-	if d.bpe.Type == "" && model.Merges != nil { // The library's first releases did not write the type.
+	d.merges = make([]merge, count)
+	for rank, m := range mergesOf(model.Merges) {
+		d.merges[rank] = m
+	}
+	if d.bpe.Type == "" && model.Merges != "" { // The library's first releases did not write the type.
 		d.bpe.Type = "BPE"
 	}
 	d.bpe.Type, d.unknown = cmp.Or(d.bpe.Type, "without a type"), d.bpe.Unknown
@@ -232,7 +254,7 @@ func readVocabAndMerges(vocab, merges source.File, isQwen bool) (*definition, er
 		d.Normalizer = &step{Type: "NFC"}
 	}
 	d.eos = endOfText
-	var raw json.RawMessage
+	var raw rawJSON
 	err := unmarshalFile(vocab, &raw)
 	if err == nil {
 		d.tokens, err = readVocabulary(raw)

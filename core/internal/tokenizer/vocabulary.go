@@ -9,8 +9,8 @@ import (
 
 // A Vocabulary is a BPE tokenizer in the terms that other programs have for one.
 type Vocabulary struct {
-	Tokens []Token  // by id
-	Merges []string // two tokens with a space between them; the first is applied first
+	Tokens []Token // by id
+	merges []merge
 	// MergedAt has, for each token, the index of the first merge that makes it, or -1.
 	MergedAt []int32
 
@@ -52,7 +52,7 @@ func (f *Found) Vocabulary() (*Vocabulary, error) {
 		return nil, inFile(f.Source, err)
 	}
 	v := &Vocabulary{
-		Tokens: make([]Token, f.size()), Merges: make([]string, len(f.merges)), MergedAt: slices.Repeat([]int32{-1}, f.size()),
+		Tokens: make([]Token, f.size()), merges: f.merges, MergedAt: slices.Repeat([]int32{-1}, f.size()),
 		ByteFallback: f.bpe.ByteFallback, IgnoreMerges: f.bpe.IgnoreMerges, Before: t.before, After: t.after, Unknown: f.id(f.unknown),
 	}
 	for id, token := range f.tokens {
@@ -69,7 +69,7 @@ func (f *Found) Vocabulary() (*Vocabulary, error) {
 		if err != nil {
 			return nil, inFile(f.Source, err)
 		}
-		v.Merges[rank], v.MergedAt[ids[2]] = m[0]+" "+m[1], int32(rank)
+		v.MergedAt[ids[2]] = int32(rank)
 	}
 	for _, s := range f.Normalizer.flatten() {
 		v.describeNormalizer(s)
@@ -80,6 +80,15 @@ func (f *Found) Vocabulary() (*Vocabulary, error) {
 		}
 	}
 	return v, nil
+}
+
+// Merges returns each as two tokens with a space between them. The first is applied first.
+func (v *Vocabulary) Merges() []string {
+	merges := make([]string, len(v.merges))
+	for rank, m := range v.merges {
+		merges[rank] = m[0] + " " + m[1]
+	}
+	return merges
 }
 
 func (v *Vocabulary) describeNormalizer(s *step) {

@@ -107,6 +107,11 @@ func appendValue(b []byte, value any) []byte {
 	case []float32:
 		return appendArray(b, kindFloat32, v, appendFloat)
 	case []string:
+		size := 0 // A vocabulary has megabytes, and growing step by step would leave several times that as garbage.
+		for _, s := range v {
+			size += 8 + len(s)
+		}
+		b = slices.Grow(b, size)
 		return appendArray(b, kindString, v, appendString)
 	}
 	panic(fmt.Sprintf("gguf: a value of type %T", value))

@@ -21,6 +21,12 @@ def check_tensors(ours: Path, theirs: Path, rtol: float, atol: float) -> None:
             torch.testing.assert_close(a, b, rtol=rtol, atol=atol, msg=lambda problem, name=name: f"{name}: {problem}")
 
 
+def gguf_types(folder: Path) -> dict[str, int]:
+    from gguf import GGUFReader
+
+    return {tensor.name: tensor.tensor_type for tensor in GGUFReader(folder / "model.gguf").tensors}
+
+
 def listing(folder: Path) -> dict[str, list[int]]:
     return {tensor["path"]: tensor["shape"] for tensor in report(folder)["tensors"]}
 
@@ -39,6 +45,8 @@ def check(job: str, ours: Path, theirs: Path) -> None:
             check_tensors(ours, theirs, rtol=0, atol=0)
         case "merge":  # Sums taken in another order may round to the neighbouring bf16 value.
             check_tensors(ours, theirs, rtol=2**-7, atol=1e-8)
+        case "gguf":
+            assert gguf_types(ours) == gguf_types(theirs), "the tensors' types differ"
         case "inspect":
             assert listing(ours) == listing(theirs), "the lists of tensors differ"
         case "ghost":

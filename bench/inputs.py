@@ -1,5 +1,6 @@
 """Write one of the benchmark's inputs with PyTorch: python inputs.py NAME PATH"""
 
+import itertools
 import json
 import sys
 from collections.abc import Callable
@@ -147,6 +148,21 @@ def qwen3_and_text(path: Path) -> None:
     save_text(path, [(names[number], number) for number in range(8)])
 
 
+def llama_and_words(path: Path) -> None:
+    """The bf16 model in the shape of Llama 3.2 1B, with a byte-level tokenizer of as many tokens, and about as many merges."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(**LLAMA_1B)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
+    words = ("".join(letters) for length in range(1, 5) for letters in itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=length))
+    tokens = list(itertools.islice(words, config.vocab_size))
+    merges = [(token[:cut], token[cut:]) for token in tokens for cut in range(1, len(token))][:280_000]
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(path / "tokenizer.json"))
+
+
 def save_tokenizer(path: Path, vocabulary: dict[str, int]) -> None:
     from tokenizers import Tokenizer, decoders, models
 
@@ -165,6 +181,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "training_state.pt": training_state,
     "gpt2-and-text": gpt2_and_text,
     "llama-1b-and-text": llama_and_text,
+    "llama-1b-and-words": llama_and_words,
     "qwen3-and-text": qwen3_and_text,
     "llama-1b": llama_with_adapter,
     "meta-1b": partial(meta_ranks, ranks=2),

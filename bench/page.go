@@ -126,6 +126,24 @@ func writing(button string) func(*driver.Tab, string) (sample, error) {
 	}
 }
 
+// quantizing returns the job of converting to GGUF.
+func quantizing(mix string) func(*driver.Tab, string) (sample, error) {
+	return func(tab *driver.Tab, input string) (sample, error) {
+		for _, choice := range [][2]string{{"to", "gguf"}, {"quantize", mix}} {
+			menu := "[data-testid=" + choice[0] + "]:enabled"
+			if err := await(tab, menu); err != nil {
+				return sample{}, err
+			}
+			_, err := driver.Eval[bool](tab, fmt.Sprintf(
+				`(menu => (menu.value = %q, menu.dispatchEvent(new Event("change", {bubbles: true}))))(document.querySelector(%q))`, choice[1], menu))
+			if err != nil {
+				return sample{}, err
+			}
+		}
+		return writing("convert")(tab, input)
+	}
+}
+
 // showing returns a job that ends when an element is there.
 func showing(id string) func(*driver.Tab, string) (sample, error) {
 	return func(tab *driver.Tab, _ string) (sample, error) { return sample{}, await(tab, testID(id)) }

@@ -11,7 +11,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -21,24 +23,26 @@ import (
 type route string
 
 const (
-	page         route = "page"
-	commandLine  route = "command line"
-	plainPython  route = "Python without mmap"
-	mappedPython route = "Python"
-	pyTorch      route = "PyTorch"
-	bareLoop     route = "bare loop"
-	wllama       route = "wllama"
+	page          route = "page"
+	commandLine   route = "command line"
+	plainPython   route = "Python without mmap"
+	mappedPython  route = "Python"
+	pyTorch       route = "PyTorch"
+	bareLoop      route = "bare loop"
+	wllama        route = "wllama"
+	llamaQuantize route = "llama-quantize"
 )
 
 // routes leave their result in the folder out.
 var routes = map[route]func(b *bench, ctx context.Context, row row, input, out string) (sample, error){
-	page:         (*bench).runPage,
-	commandLine:  (*bench).runCommandLine,
-	plainPython:  runScript("routes.py"),
-	mappedPython: runScript("routes.py", "--mmap"),
-	pyTorch:      runScript("forward.py"),
-	bareLoop:     (*bench).runBareLoop,
-	wllama:       (*bench).runWllama,
+	page:          (*bench).runPage,
+	commandLine:   (*bench).runCommandLine,
+	plainPython:   runScript("routes.py"),
+	mappedPython:  runScript("routes.py", "--mmap"),
+	pyTorch:       runScript("forward.py"),
+	bareLoop:      (*bench).runBareLoop,
+	wllama:        (*bench).runWllama,
+	llamaQuantize: (*bench).runLlamaQuantize,
 }
 
 // A figure is one of the times that a route may have.
@@ -81,6 +85,21 @@ func (b *bench) runCommandLine(ctx context.Context, row row, input, out string) 
 		return s, err
 	}
 	return s, os.WriteFile(filepath.Join(out, "report.json"), report, 0o666)
+}
+
+// runLlamaQuantize starts from an unquantized GGUF file, whose making is not timed. The program lies beside Python.
+func (b *bench) runLlamaQuantize(ctx context.Context, row row, input, out string) (sample, error) {
+	whole, err := b.cached(row.input+"-gguf", func(path string) error {
+		_, _, err := timed(exec.CommandContext(ctx, "bin/depickle", "convert", "--to", "gguf", input, "-o", path))
+		return err
+	})
+	if err := errors.Join(err, warm(whole)); err != nil {
+		return sample{}, err
+	}
+	program, mix := filepath.Join(filepath.Dir(string(b.python)), "llama-quantize"), row.command[len(row.command)-1]
+	s, _, err := timed(exec.CommandContext(ctx, program,
+		filepath.Join(whole, "model.gguf"), filepath.Join(out, "model.gguf"), mix, strconv.Itoa(runtime.NumCPU())))
+	return s, err
 }
 
 // timed runs a process from start to exit, and returns its standard output too.
@@ -126,7 +145,7 @@ func installPython(ctx context.Context, dir string) (python, error) {
 	p := python(filepath.Join(env, "bin", "python"))
 	// This also compiles the libraries' bytecode, which no timed run should pay for.
 	imports := func() error {
-		_, _, err := timed(exec.CommandContext(ctx, string(p), "-c", "import peft, safetensors.torch; from transformers import LlamaForCausalLM"))
+		_, _, err := timed(exec.CommandContext(ctx, string(p), "-c", "import gguf, peft, safetensors.torch; from transformers import LlamaForCausalLM"))
 		return err
 	}
 	if imports() == nil {
@@ -134,7 +153,7 @@ func installPython(ctx context.Context, dir string) (python, error) {
 	}
 	log.Printf("Installing PyTorch in %s", env)
 	_, _, err := timed(exec.CommandContext(ctx, "micromamba", "create", "--yes", "--prefix", env, "--override-channels", "--channel", "conda-forge",
-		"python=3.12", "pytorch-cpu", "safetensors", "transformers", "peft", "accelerate"))
+		"python=3.12", "pytorch-cpu", "safetensors", "transformers", "peft", "accelerate", "gguf", "llama.cpp=*=cpu*"))
 	if errors.Is(err, exec.ErrNotFound) {
 		return "", errors.New("installing PyTorch needs micromamba: put it on the PATH, or give -python")
 	} else if err != nil {

@@ -41,7 +41,7 @@ const (
 )
 
 // usualRows are those that have goals.
-const usualRows = "plain,gpt2,merge,zero,score,generate,tensors"
+const usualRows = "plain,gpt2,merge,zero,gguf,score,generate,tensors"
 
 var allRows = []row{
 	{
@@ -65,6 +65,11 @@ var allRows = []row{
 		name: "zero", title: "Convert ZeRO-3, 1B on 8 ranks", input: "zero3-1b",
 		command: []string{"convert"}, inPage: writing("convert"), writes: true,
 		job: "zero", peers: []route{mappedPython}, goals: []goal{{page, mappedPython, done, 0.8}},
+	},
+	{
+		name: "gguf", title: "Write 1B bf16 as GGUF, in q4_k_m", input: "llama-1b-and-words",
+		command: []string{"convert", "--to", "gguf", "--quantize", "q4_k_m"}, inPage: quantizing("q4_k_m"), writes: true,
+		job: "gguf", peers: []route{llamaQuantize}, goals: []goal{{commandLine, llamaQuantize, done, 1}, {page, llamaQuantize, done, 3}},
 	},
 	{
 		name: "score", title: "Score 511 tokens with GPT-2 124M", input: "gpt2-and-text", paths: []string{"model"},

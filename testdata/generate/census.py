@@ -1,14 +1,15 @@
-"""The names and shapes of every architecture that transformers can build: python census.py
+"""The names and shapes of every architecture that transformers can build: python census.py [SEED]
 
-Each is built from its default config on the meta device, which makes it small whatever its size, and again with few
-layers. The families that depickle knows exactly are built in each class and with each setting that adds a tensor.
-The file is named after transformers' major version, so run this once under each.
+Each model type is built on the meta device from a config with its defaults and few layers, and from one whose sizes and
+switches are drawn at random. The file is named after transformers' major version, so run this once under each.
 """
 
+import contextlib
 import copy
 import gzip
 import json
 import os
+import random
 import re
 import sys
 import warnings
@@ -23,58 +24,76 @@ import torch  # noqa: E402
 import transformers as hf  # noqa: E402
 from transformers.models.auto import modeling_auto as auto  # noqa: E402
 
+# The last of these that a model type has is its usual class.
 HEADS = [
-    "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ",
-    "MASKED_LM", "IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "CTC",
+    "CTC", "OBJECT_DETECTION", "IMAGE_CLASSIFICATION", "CAUSAL_LM",
+    "MASKED_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM",
 ]
 LAYER_KEY = re.compile(r"(^|_)(n_layers?|layers|depth)$")
 EXPERT_KEYS = ["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"]
-SMALL = {"vocab_size": 24, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": None}
-GROUPED = {"intermediate_size": 12, "num_key_value_heads": 2}
-VARIANTS: list[dict[str, Any]] = [
-    {}, {"tie_word_embeddings": True}, {"tie_word_embeddings": False}, {"num_labels": 5}, {"head_dim": 6},
-    {"attention_bias": True}, {"mlp_bias": True}, {"add_cross_attention": True, "n_inner": 20},
-]
+SIZE_KEY = re.compile(r"size|dim|d_|n_embd|heads?$|rank|channels|width|positions?|buckets|bins")
+# These say how a config is to be read, or ask for a download.
+FIXED_KEY = re.compile(r"pretrained|timm|is_encoder_decoder|return_dict|^output_|torchscript|gradient")
 
 
-def classes_of(model_type: str) -> list[str]:
+def classes_of(model_type: str, mappings: list[str]) -> list[str]:
     found: list[str] = []
-    for mapping in ["MODEL_MAPPING_NAMES"] + [f"MODEL_FOR_{head}_MAPPING_NAMES" for head in HEADS]:
+    for mapping in mappings:
         names = getattr(auto, mapping).get(model_type, ())
         found += [names] if isinstance(names, str) else names
     return list(dict.fromkeys(found))
 
 
-def shrink(config: Any, is_count: Any, most: int) -> None:
-    for key, value in list(vars(config).items()):
-        if isinstance(value, hf.PretrainedConfig):
-            shrink(value, is_count, most)
-        elif is_count(key) and type(value) is int and value > most:
-            setattr(config, key, most)
-            if isinstance(kinds := vars(config).get("layer_types"), list) and len(kinds) == value:
-                config.layer_types = kinds[:most]
+def shrink(config: dict[str, Any], layers: int, experts: int) -> None:
+    for key, value in list(config.items()):
+        if isinstance(value, dict) and key != "backbone_config":
+            shrink(value, layers, experts)
+        elif key in EXPERT_KEYS and type(value) is int and value > experts:
+            config[key] = experts
+            config.update({top: 1 for top in ("num_experts_per_tok", "n_group", "topk_group") if config.get(top)})
+        elif LAYER_KEY.search(key) and type(value) is int and value > layers and "depths" not in config:
+            for derived in "stage_names", "out_features", "out_indices", "per_layer_config":
+                config.pop(derived, None)
+            config[key] = layers
+            config.update({name: items[:layers] for name, items in config.items() if type(items) is list and len(items) == value})
 
 
-def mend(config: Any) -> None:
+def mend(config: dict[str, Any]) -> None:
     """Fill in what some default configs leave open, and their models need."""
-    for value in list(vars(config).values()):
-        if isinstance(value, hf.PretrainedConfig):
+    for value in config.values():
+        if isinstance(value, dict) and "model_type" in value:
             mend(value)
-    values = vars(config)
-    heads = values.get("num_attention_heads") or 1
+    heads = config.get("num_attention_heads") or 1
     fallbacks = dict.fromkeys(EXPERT_KEYS, 2) | {
-        "vocab_size": 64, "num_key_value_heads": heads, "head_dim": (values.get("hidden_size") or 64) // heads if type(heads) is int else 8,
+        "vocab_size": 64, "num_key_value_heads": heads, "head_dim": (config.get("hidden_size") or 64) // heads if type(heads) is int else 8,
         "num_experts_per_tok": 1, "n_shared_experts": 1, "prediction_length": 4, "context_length": 4, "vocabulary_map": {},
-        "layer_types": ["full_attention"] * (values.get("num_hidden_layers") or 0),
+        "layer_types": ["full_attention"] * (config.get("num_hidden_layers") or 0),
     }
-    for key, fallback in fallbacks.items():
-        if key in values and values[key] is None:
-            setattr(config, key, fallback)
-    config.pad_token_id, config.is_decoder, config.use_pretrained_backbone = 0, True, False
+    config.update({key: fallback for key, fallback in fallbacks.items() if key in config and config[key] is None})
+    config.update(pad_token_id=0, is_decoder=True)
+
+
+def vary(config: dict[str, Any], chance: float, rng: random.Random) -> None:
+    """Flip switches, change sizes, and leave keys to their defaults."""
+    for key, value in list(config.items()):
+        if isinstance(value, dict) and "model_type" in value:
+            vary(value, chance, rng)
+        elif FIXED_KEY.search(key) or rng.random() > chance:
+            continue
+        elif type(value) is bool:
+            config[key] = not value
+        elif type(value) is int and "vocab_size" in key:
+            config[key] += rng.randrange(1, 100)
+        elif type(value) is int and SIZE_KEY.search(key) and not key.endswith("_id"):
+            config[key] = value // 2 if "head" in key and value % 2 == 0 else value * rng.choice([2, 3])
+        elif key in ("depths", "hidden_sizes") and type(value) is list:
+            config[key] = [rng.randint(1, 3) if key == "depths" else size * 2 for size in value]
+        elif key != "model_type" and not LAYER_KEY.search(key) and key not in EXPERT_KEYS and rng.random() < 0.3:
+            del config[key]
 
 
 def composites() -> Iterator[tuple[str, Any]]:
-    """Models made of others, which have no default config."""
+    """Models made of others, which have no default config, and those that are part of what their config describes."""
     text, image = hf.BertConfig(num_hidden_layers=2), hf.ViTConfig(num_hidden_layers=3)
     for stem, encoder in {"": text, "Vision": image, "Speech": hf.Wav2Vec2Config(num_hidden_layers=3)}.items():
         pair = getattr(hf, stem + "EncoderDecoderConfig").from_encoder_decoder_configs(copy.deepcopy(encoder), hf.GPT2Config(n_layer=4))
@@ -101,9 +120,11 @@ def packed(state: Mapping[str, Any]) -> list[list[Any]]:
 
 def as_saved(model: Any) -> dict[str, Any]:
     """What save_pretrained writes: tied tensors once, and in transformers 5 under their older names."""
-    once = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    kept = set(once.values())
-    state = {name: tensor for name, tensor in model.state_dict().items() if name in kept}
+    state = model.state_dict(keep_vars=True)
+    tied = getattr(model, "all_tied_weights_keys", {})
+    once = {id(state[name]): name for name in sorted(reversed(state), key=lambda name: name not in tied)}
+    unsaved = model._keys_to_ignore_on_save or ()
+    state = {name: tensor.detach() for name, tensor in state.items() if once[id(tensor)] == name and name not in unsaved}
     if hf.__version__ < "5":
         return state
     from transformers.core_model_loading import revert_weight_conversion
@@ -111,56 +132,63 @@ def as_saved(model: Any) -> dict[str, Any]:
     return revert_weight_conversion(model, state)
 
 
-def build(architecture: Any, config: Any) -> Any:
-    if type(text := getattr(config, "text_config", None)) is architecture.config_class:
-        config = text
+def record(name: str, given: dict[str, Any]) -> str:
+    """Build a model as from_pretrained would, from the JSON that is recorded."""
+    architecture = getattr(hf, name)
+    text = re.sub(r"-?\b(Infinity|NaN)\b", "1e308", json.dumps(given | {"architectures": [name]}))
+    config = hf.CONFIG_MAPPING[given["model_type"]].from_dict(json.loads(text))
+    if type(part := getattr(config, "text_config", None)) is architecture.config_class:
+        config = part
     with torch.device("meta"):
-        try:
-            return architecture(copy.deepcopy(config))
-        except (AssertionError, AttributeError, KeyError, TypeError, ValueError):
-            mend(config := copy.deepcopy(config))
-            return architecture(config)
-
-
-def record(name: str, config: Any) -> dict[str, Any]:
-    model = build(getattr(hf, name), config)
-    model.config.architectures = [name]
+        model = architecture(config)
     states = [packed(model.state_dict())]
     if (saved := packed(as_saved(model))) != states[0]:
         states.append(saved)
-    text = re.sub(r"-?\b(Infinity|NaN)\b", "null", model.config.to_json_string())
-    return {"class": name, "config": json.loads(text), "states": states}
+    return json.dumps({"class": name, "config": json.loads(text), "states": states}, separators=(",", ":"))
 
 
-def configs() -> Iterator[tuple[str, Any]]:
-    for model_type in hf.CONFIG_MAPPING:
-        try:
-            config = hf.CONFIG_MAPPING[model_type]()
-            shrink(config, EXPERT_KEYS.__contains__, 2)
-            few = copy.deepcopy(config)
-            shrink(few, LAYER_KEY.search, 3)
-        except Exception as error:
-            print("no config:", model_type, type(error).__name__, file=sys.stderr)
+def as_stored(config: Any, model_type: str) -> dict[str, Any]:
+    stored = json.loads(config.to_json_string(), object_hook=lambda part: float(part["__float__"]) if "__float__" in part else part)
+    return stored | {"model_type": model_type}
+
+
+def attempts(default: dict[str, Any], chances: list[float], rng: random.Random) -> Iterator[dict[str, Any]]:
+    """Yield ever plainer configs, for one to be found that builds."""
+    for chance in chances:
+        for needs_mending in False, True:
+            config = copy.deepcopy(default)
+            shrink(config, rng.randint(2, 5) if chance else 3, rng.randint(2, 5))
+            if needs_mending:
+                mend(config)
+            vary(config, chance, rng)
+            yield config
+
+
+def records(rng: random.Random) -> Iterator[str]:
+    every_task = [name for name in dir(auto) if re.fullmatch("MODEL_.*MAPPING_NAMES", name)]
+    for model_type in sorted(hf.CONFIG_MAPPING.keys()):
+        common = classes_of(model_type, ["MODEL_MAPPING_NAMES"] + [f"MODEL_FOR_{head}_MAPPING_NAMES" for head in HEADS])
+        if not common:
             continue
-        names = classes_of(model_type)
-        yield from ((name, config) for name in names[-1:])
-        yield from ((name, few) for name in names)
-    yield from composites()
-    for model_type, stem in {"gpt2": "GPT2", "llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}.items():
-        for variant in VARIANTS:
-            config = hf.CONFIG_MAPPING[model_type](**SMALL, **({} if model_type == "gpt2" else GROUPED), **variant)
-            names = [*classes_of(model_type), stem + "ForSequenceClassification", stem + "ForTokenClassification"]
-            yield from ((name, config) for name in names)
+        try:
+            default = as_stored(hf.CONFIG_MAPPING[model_type](), model_type)
+        except Exception:
+            continue
+        plans = [(common[-1], [0.0]), (rng.choice(classes_of(model_type, every_task)), [0.5, 0.3, 0.1])]
+        for name, chances in plans:
+            for config in attempts(default, chances, rng):
+                with contextlib.suppress(Exception):
+                    yield record(name, config)
+                    break
+            else:
+                print("not built:", name, file=sys.stderr)
+    for name, config in composites():
+        yield record(name, as_stored(config, config.model_type))
 
 
 if __name__ == "__main__":
-    lines = []
-    for name, config in configs():
-        try:
-            lines.append(json.dumps(record(name, config), separators=(",", ":")))
-        except Exception as error:
-            print("not built:", name, type(error).__name__, file=sys.stderr)
+    hf.PreTrainedModel.initialize_weights = lambda _: None  # Only shapes matter.
+    lines = list(records(random.Random(int(sys.argv[1]) if sys.argv[1:] else 1)))
     path = Path(__file__).resolve().parent.parent / f"cases/census/transformers-{hf.__version__[0]}.jsonl.gz"
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(gzip.compress("\n".join(dict.fromkeys(lines)).encode(), mtime=0))
+    path.write_bytes(gzip.compress("\n".join(lines).encode(), mtime=0))
     print(len(lines), "models")

@@ -3,7 +3,6 @@ package hf
 import (
 	"regexp"
 
-	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 )
 
@@ -48,10 +47,3 @@ func FamilyOf(config tree.Node) (Config, bool) {
 
 // IsBuffer reports whether a name, with or without the prefix, is of a constant that transformers makes itself.
 func (f *Family) IsBuffer(name string) bool { return f.buffers.MatchString(name) }
-
-// A Parameter is one tensor that a class expects.
-type Parameter struct {
-	Name   string
-	Shape  tensor.Shape
-	Conv1D bool // a weight that nn.Linear stores the other way round
-}

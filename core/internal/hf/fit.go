@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/adapter"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
@@ -19,8 +20,7 @@ import (
 type FitResult struct {
 	diag.Fit
 	diagnosis
-	shapes []string // each misshaped tensor in words
-	only5  string   // what transformers 4 cannot load, in a model that fits
+	match *match // nil if no class was tried
 }
 
 // CheckFit gives the verdict on tensors that transformers would load with this config, which may be absent.
@@ -33,15 +33,56 @@ func CheckFit(config tree.Node, tensors []tensor.Named) *FitResult {
 }
 
 func check(config tree.Node, tensors []tensor.Named) *FitResult {
-	class, _ := config.Get("architectures").At(0).Text()
-	r := NotChecked(class, whyUnknowable(config, tensors))
+	named, _ := config.Get("architectures").At(0).Text()
+	r := NotChecked(named, whyUnknowable(config, tensors))
 	if r.Summary != "" {
 		return r
 	}
-	if known, ok := FamilyOf(config); ok && r.checkExactly(known, tensors) {
+	m := bestMatch(config, tensors)
+	if m == nil {
+		return checkUnknown(r, fmt.Sprintf("depickle does not know the model type %q.", human.Clip(config.Get("model_type").String(), 60)), tensors)
+	}
+	// A class of the user's own may hold anything. Only if most names are those of the model type do they have to be complete.
+	isOwnClass := named != "" && !strings.EqualFold(named, m.class.Name)
+	if isOwnClass && (m.faults() == 0 || 2*len(m.located) < len(tensors) || !m.lacksBody()) {
+		return checkUnknown(r, "transformers has no class "+r.Class+" for this model type, so nothing says which tensors to expect.", tensors)
+	}
+	r.Class, r.match = m.class.Name, m
+	if reason := m.whyUsable(tensors); reason != "" {
+		r.Summary = reason
 		return r
 	}
-	r.seekProof(config, tensors)
+	r.Missing = append(r.Missing, m.missing...)
+	r.Unexpected = append(r.Unexpected, slices.Concat(m.surplus, m.used, m.unused)...)
+	for _, wrong := range m.misshaped {
+		r.Misshaped = append(r.Misshaped, wrong.name)
+	}
+	switch {
+	case m.faults() > 0:
+		r.reject()
+	case len(m.unknown) > 0:
+		r.Summary = fmt.Sprintf("Nothing contradicts its config.json, but depickle cannot tell what %s expects of %s.", r.Class, human.List(m.unknown, 3))
+	case len(r.Unexpected) > 0:
+		r.Verdict = diag.Fits
+		r.Summary = fmt.Sprintf("%s finds every tensor that it expects for its config.json, and drops %s.", r.Class, human.List(r.Unexpected, 3))
+	default:
+		r.Verdict = diag.Fits
+		r.Summary = fmt.Sprintf("The names and shapes are exactly those that %s expects for its config.json.", r.Class)
+	}
+	return r
+}
+
+// checkUnknown judges a class that the table lacks. Whatever that is, no wrapper is part of it.
+func checkUnknown(r *FitResult, reason string, tensors []tensor.Named) *FitResult {
+	r.Summary = reason
+	for _, t := range tensors {
+		if isWrapped(t.Name) {
+			r.Unexpected = append(r.Unexpected, t.Name)
+		}
+	}
+	if len(r.Unexpected) > 0 {
+		r.reject()
+	}
 	return r
 }
 
@@ -117,43 +158,58 @@ func hasOwnModelCode(config tree.Node) bool {
 	return false
 }
 
-func (r *FitResult) addMisshaped(t tensor.Named, wanted string) {
-	r.Misshaped = append(r.Misshaped, t.Name)
-	r.shapes = append(r.shapes, fmt.Sprintf("%s is %s instead of %s", t.Name, t.Shape(), wanted))
-}
-
-func (r *FitResult) hasFaults() bool { return len(r.Missing)+len(r.Unexpected)+len(r.Misshaped) > 0 }
-
 func (r *FitResult) reject() {
-	sentences := []string{"It will not load as " + r.className() + "."}
-	for _, list := range []struct {
-		title string
-		names []string
-	}{{"Missing", r.Missing}, {"Not expected", r.Unexpected}, {"Of another shape", r.shapes}} {
-		if len(list.names) > 0 {
-			sentences = append(sentences, list.title+": "+human.List(list.names, 3)+".")
+	sentences := []string{"It will not load as " + cmp.Or(r.Class, "a whole model") + "."}
+	list := func(title string, items []string) {
+		if len(items) > 0 {
+			sentences = append(sentences, title+": "+human.List(items, 3)+".")
 		}
 	}
+	m := cmp.Or(r.match, &match{})
+	if len(m.refusals) > 0 {
+		sentences = append(sentences, "transformers builds no model from its config.json, where "+strings.Join(m.refusals, "; ")+".")
+	}
+	list("Missing", r.Missing)
+	list("Not expected", r.Unexpected)
+	var shapes []string
+	for _, wrong := range m.misshaped {
+		shapes = append(shapes, wrong.fault)
+	}
+	list("Of another shape", shapes)
 	r.Verdict, r.Summary = diag.DoesNotFit, strings.Join(sentences, " ")
 }
 
-func (r *FitResult) className() string { return cmp.Or(r.Class, "a whole model") }
-
-// Findings has the warning that goes with the verdict, if any does.
-func (r *FitResult) Findings() []diag.Diagnostic {
-	if r.IsWhole() && r.only5 != "" {
-		return []diag.Diagnostic{{
-			Severity: diag.Warning, Code: "needs-transformers-5", Message: r.only5 + " transformers 5 loads that, and 4 does not.",
-			Fix: "For transformers 4, load it in 5 and save it again.",
-		}}
+// Findings has what goes with the verdict: why it does not fit, or what transformers drops and which version it takes.
+func (r *FitResult) Findings() (findings []diag.Diagnostic) {
+	if r.Verdict == diag.DoesNotFit {
+		finding := diag.Warnf(string(r.Verdict), r.fix, "%s", strings.TrimSpace(r.Summary+" "+r.cause))
+		finding.Question = r.question
+		return []diag.Diagnostic{finding}
 	}
-	if r.Verdict != diag.DoesNotFit {
+	m := r.match
+	if m == nil {
 		return nil
 	}
-	return []diag.Diagnostic{{
-		Severity: diag.Warning, Code: string(r.Verdict), Message: strings.TrimSpace(r.Summary + " " + r.cause),
-		Fix: r.fix, Question: r.question,
-	}}
+	if len(m.used) > 0 {
+		findings = append(findings, diag.Warnf("drops-weights", "Run it with the code that trained it, or correct config.json if a setting adds them.",
+			"%s has no place for %s: %s. transformers runs without them, so its results will differ from the trained model's.",
+			r.Class, human.Count(len(m.used), "tensor"), human.List(m.used, 3)))
+	}
+	if len(m.unused) > 0 {
+		findings = append(findings, diag.Infof("drops-head", "",
+			"transformers drops %s, which %s does not use.", human.List(m.unused, 3), r.Class))
+	}
+	if !r.IsWhole() {
+		return findings
+	}
+	if m.class.config.scope.table == transformers4 {
+		findings = append(findings, diag.Warnf("needs-transformers-4", "Load it with transformers 4.57.",
+			"transformers 4.57 loads it as %s, and version 5 does not load all of it.", r.Class))
+	} else if reason := m.needsVersion5(); reason != "" {
+		findings = append(findings, diag.Warnf("needs-transformers-5", "For transformers 4, load it in 5 and save it again.",
+			"%s transformers 5 loads that, and 4 does not.", reason))
+	}
+	return findings
 }
 
 // Refusal returns the error for a job that needs a whole model, or nil unless the verdict is does-not-fit.
@@ -167,3 +223,23 @@ func (r *FitResult) Refusal() error {
 
 // IsWhole reports whether the model was proved to be whole.
 func (r *FitResult) IsWhole() bool { return r.Verdict == diag.Fits }
+
+// BeneathAdapter judges the model under a state's LoRA layers. Even a whole one does not
+// load as its plain class, so the verdict is never that it fits.
+func BeneathAdapter(config tree.Node, state []tensor.Named) *FitResult {
+	var base []tensor.Named
+	for _, t := range state {
+		if key := adapter.Parse(t.Name); key.Part == adapter.Plain || key.Part == adapter.Frozen {
+			base = append(base, tensor.Named{Name: key.Name, Tensor: t.Tensor})
+		}
+	}
+	if len(base) == 0 {
+		return OfAdapter()
+	}
+	r := CheckFit(config, base)
+	if r.IsWhole() {
+		return NotChecked(r.Class, "The "+r.Class+" under the LoRA layers is complete, "+
+			"but the state loads only into a model that has the same LoRA layers.")
+	}
+	return r
+}

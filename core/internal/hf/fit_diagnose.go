@@ -56,37 +56,46 @@ var (
 		cause: "The save or the download was cut short.",
 		fix:   "Load it over an earlier checkpoint of the run, with strict=False, or get the file again.",
 	}
-	extraTensors = diagnosis{
-		cause: "Probably it was trained with another head or with changed code, and transformers would drop those tensors.",
-		fix:   "Load it with the code that trained it, or name its class under architectures in config.json.",
+	someExperts = diagnosis{
+		cause: "Experts are missing. Probably it was trained with expert parallelism, and this is what one rank held.",
+		fix:   "Gather the experts of all ranks before saving, or give all the model's files together.",
+	}
+	noModel = diagnosis{
+		cause: "Probably config.json was edited by hand, or the model was changed after its config was made.",
+		fix:   "Correct those keys in config.json.",
 	}
 )
 
 func diagnose(r *FitResult, config tree.Node, tensors []tensor.Named) diagnosis {
 	has := slices.ContainsFunc[[]string]
-	ofVocabulary := func(name string) bool { return NamesVocabulary(strings.TrimSuffix(name, ".weight")) }
-	prefixes := Prefixes(config, tensors)
 	switch {
-	case has(r.Unexpected, func(name string) bool { return isOfPEFT(name) || adapter.MayBeLoRA(name) }):
+	case has(r.Unexpected, func(name string) bool { return strings.HasPrefix(name, adapter.Wrapper) || adapter.MayBeLoRA(name) }):
 		return adapterInside
 	case has(r.Unexpected, func(name string) bool { return WrapperIn(name) != "" }):
 		return innerWrappers
-	case len(prefixes) > 0:
+	}
+	m := r.match
+	head := m.class.Head + ".weight"
+	if prefixes := prefixesOf(m, config, tensors); len(prefixes) > 0 {
 		return wrapped(prefixes)
-	case isLinearGPT2(tensors):
+	}
+	switch {
+	case len(m.refusals) > 0:
+		return noModel
+	case m.hasTransposed():
 		return linearLayout
 	case 2*len(r.Unexpected) > len(tensors) && len(r.Missing) > 0:
 		return otherNames
-	case len(r.Misshaped) > 0 && !has(r.Misshaped, func(name string) bool { return !ofVocabulary(name) }):
+	case m.isResized():
 		return resized
-	case len(r.Misshaped) > 0 || hasSurplusLayer(r.Unexpected):
+	case len(r.Misshaped)+len(m.surplus) > 0:
 		return otherConfig
-	case slices.Equal(r.Missing, []string{Head}):
+	case slices.Equal(r.Missing, []string{head}):
 		return headMissing
-	case len(r.Missing) > 0:
-		return partOfModel
+	case !has(r.Missing, func(name string) bool { return !strings.Contains(name, "experts.") }):
+		return someExperts
 	}
-	return extraTensors
+	return partOfModel
 }
 
 func wrapped(prefixes []string) diagnosis {
@@ -103,17 +112,84 @@ func wrapped(prefixes []string) diagnosis {
 	}
 }
 
-func isLinearGPT2(tensors []tensor.Named) bool {
-	return slices.ContainsFunc(tensors, func(t tensor.Named) bool {
-		return strings.HasSuffix(t.Name, GPT2Landmark) && len(t.Shape()) == 2 && t.Shape()[0] > t.Shape()[1]
+// hasTransposed reports a Conv1D whose weight is stored as that of an nn.Linear.
+func (m *match) hasTransposed() bool {
+	return slices.ContainsFunc(m.misshaped, func(wrong misshaped) bool {
+		p := wrong.parameter
+		return p.Conv1D && p.Shape[0] != p.Shape[1] && slices.Equal(wrong.shape, tensor.Shape{p.Shape[1], p.Shape[0]})
 	})
 }
 
-// hasSurplusLayer tells a layer too many from an addition to every layer, which the first has too.
-func hasSurplusLayer(unexpected []string) bool {
-	places := make([]tensor.Place, len(unexpected))
-	for i, name := range unexpected {
-		places[i] = tensor.PlaceOf(name)
+// isResized reports whether the only wrong shapes are those with a row for each token.
+func (m *match) isResized() bool {
+	embedding, hasEmbedding := m.class.Parameter(m.class.Embedding + ".weight")
+	return hasEmbedding && len(embedding.Shape) > 0 && len(m.misshaped) > 0 && !slices.ContainsFunc(m.misshaped, func(wrong misshaped) bool {
+		wanted := wrong.parameter.Shape
+		axis := slices.Index(wanted, embedding.Shape[0])
+		return axis < 0 || len(wrong.shape) != len(wanted) || wrong.shape[axis] == wanted[axis]
+	})
+}
+
+// Prefixes lists the starts of names below which the config's model lies whole.
+func Prefixes(config tree.Node, tensors []tensor.Named) []string {
+	if whyUnknowable(config, tensors) != "" {
+		return nil
 	}
-	return len(places) > 0 && slices.MinFunc(places, tensor.Place.Compare).Index > 0
+	return prefixesOf(bestMatch(config, tensors), config, tensors)
+}
+
+func prefixesOf(m *match, config tree.Node, tensors []tensor.Named) (prefixes []string) {
+	if m == nil || m.faults() == 0 {
+		return nil
+	}
+	for _, prefix := range m.class.likelyPrefixes(tensors) {
+		parent, isBody := strings.CutSuffix(prefix, m.class.Prefix)
+		// The body alone fits a class whose head is tied. It counts only if no head lies beside it.
+		isBesideHead := isBody && m.class.Head != "" && hasPrefix(tensors, parent+m.class.Head+".")
+		if isBesideHead && !hasPrefix(tensors, prefix+m.class.Head+".") || slices.ContainsFunc(prefixes, func(outer string) bool { return strings.HasPrefix(prefix, outer) }) {
+			continue
+		}
+		inside, _ := Below(prefix, tensors)
+		if r := check(config, inside); r.match != nil && r.Verdict != diag.DoesNotFit {
+			prefixes = append(prefixes, prefix)
+		}
+	}
+	return prefixes
+}
+
+// likelyPrefixes lists the starts of names after which the class's first parameter follows, each before the longer ones.
+func (c *Class) likelyPrefixes(tensors []tensor.Named) (prefixes []string) {
+	const deepest, most = 6, 16 // Each that is found costs a pass over all names.
+	first := slices.IndexFunc(c.Parameters, func(p Parameter) bool { return !p.Buffer && p.TiedTo == "" })
+	if first < 0 {
+		return nil
+	}
+	l, anchor := c.newLocator(), c.Parameters[first]
+	isAnchor := func(name string) bool { return name == anchor.Name || c.tiedTo(name) == anchor.Name }
+	for _, t := range tensors {
+		if anchor.Shape != nil && !slices.Equal(t.Shape(), anchor.Shape) || tensor.PlaceOf(t.Name).Index > 0 {
+			continue
+		}
+		steps := strings.SplitAfterN(t.Name, ".", deepest+1)
+		for depth := 1; depth < len(steps) && len(prefixes) < most; depth++ {
+			prefix := strings.Join(steps[:depth], "")
+			if names, _ := l.parametersOf(tensor.Named{Name: t.Name[len(prefix):]}); slices.ContainsFunc(names, isAnchor) && !slices.Contains(prefixes, prefix) {
+				prefixes = append(prefixes, prefix)
+			}
+		}
+	}
+	slices.Sort(prefixes)
+	return prefixes
+}
+
+// Below returns the tensors whose names start with a prefix, without it, and the others as they are.
+func Below(prefix string, tensors []tensor.Named) (inside, outside []tensor.Named) {
+	for _, t := range tensors {
+		if name, found := strings.CutPrefix(t.Name, prefix); found {
+			inside = append(inside, tensor.Named{Name: name, Tensor: t.Tensor})
+		} else {
+			outside = append(outside, t)
+		}
+	}
+	return inside, outside
 }

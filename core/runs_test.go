@@ -138,9 +138,9 @@ func TestTwoRunsAreNotTakenForOne(t *testing.T) {
 // longRun repeats a real checkpoint of Trainer.
 func longRun(tb testing.TB, count int) (files []source.File) {
 	tb.Helper()
-	real := fixture.Files(tb, fixture.Path(tb, "damaged/trainer/checkpoint-4"))
+	original := fixture.Files(tb, fixture.Path(tb, "damaged/trainer/checkpoint-4"))
 	for step := 1; step <= count; step++ {
-		for _, file := range real {
+		for _, file := range original {
 			if file.Name = fmt.Sprintf("run/checkpoint-%d/%s", step, path.Base(file.Name)); path.Base(file.Name) == "trainer_state.json" {
 				file = source.Bytes(file.Name, fmt.Appendf(nil, `{"global_step": %d}`, step))
 			}

@@ -98,7 +98,7 @@ func (o *opener) runToRank(ctx context.Context, paths []string) (base *checkpoin
 	}
 	run, err := o.series(ctx, paths)
 	if len(paths) > 1 && (err != nil || run != nil && !run.IsOfAdapters() && slices.ContainsFunc(run.LeftOut, (*core.Saved).IsAdapter)) {
-		return nil, nil, nil // They are a model and its adapter.
+		return nil, nil, nil //nolint:nilerr // They are a model and its adapter, and opening each tells what is wrong.
 	}
 	return nil, run, err
 }

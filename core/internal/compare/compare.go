@@ -296,10 +296,12 @@ func nameSettings(settings []Setting) (names []string) {
 	for _, s := range settings {
 		key := s.Path[strings.LastIndexAny(s.Path, ". ")+1:]
 		kind := kindOf(s)
-		if kind == learningRate {
+		switch kind {
+		case learningRate:
 			key = "the learning rate"
-		} else if kind == counter {
+		case counter:
 			key = "the step"
+		default:
 		}
 		switch {
 		case kind == ofModel || named[key]:

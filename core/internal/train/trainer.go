@@ -1,3 +1,6 @@
+// Package train knows the trainers: it recognises who wrote a checkpoint, and finds the model's settings, the
+// progress, and the state of the optimizer, scheduler, scaler and random generators. Each part is recognised
+// by its structure; a file's name only says what it ought to hold.
 package train
 
 import (

@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/big"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -44,8 +45,14 @@ var (
 		`(?i:(` + secretName + `["']?\s*[=:]\s*["']?|--[\w-]*` + secretName + `\s+)[^\s"',}&]+)`)
 )
 
+// Every match of secretInText has one of these, and looking for them is far quicker.
+var secretHints = strings.Fields("token key secret passw credential authorization hf_ ghp_ gho_ ghs_ sk- ://")
+
 // MaskSecrets hides those that show by their form, or by a name before them.
 func MaskSecrets(text string) string {
+	if lower := strings.ToLower(text); !slices.ContainsFunc(secretHints, func(hint string) bool { return strings.Contains(lower, hint) }) {
+		return text
+	}
 	return secretInText.ReplaceAllString(text, "${1}${3}"+Masked+"${2}")
 }
 

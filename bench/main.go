@@ -39,7 +39,7 @@ func main() {
 	rows := flag.String("rows", usualRows, "the rows to run, out of "+strings.Join(rowNames(), ", "))
 	flag.IntVar(&b.rounds, "rounds", 3, "how often to run each route; every other round takes them in reverse")
 	flag.StringVar(&b.dir, "dir", filepath.Join(cache, "depickle-bench"), "where PyTorch, wllama, the inputs and the outputs go")
-	flag.StringVar((*string)(&b.python), "python", "", "a Python that has torch, safetensors, transformers and peft; by default one is installed")
+	flag.StringVar((*string)(&b.python), "python", "", "a Python that has torch, safetensors, transformers, peft and gguf, and llama-quantize beside it; by default one is installed")
 	flag.StringVar(&b.page, "page", filepath.Join("dist", "index.html"), "the built page")
 	flag.BoolVar(&b.onlyOurs, "only-ours", false, "leave out the peers, and so the check of our outputs against Python's")
 	flag.Parse()

@@ -130,13 +130,7 @@ func writing(button string) func(*driver.Tab, string) (sample, error) {
 func quantizing(mix string) func(*driver.Tab, string) (sample, error) {
 	return func(tab *driver.Tab, input string) (sample, error) {
 		for _, choice := range [][2]string{{"to", "gguf"}, {"quantize", mix}} {
-			menu := "[data-testid=" + choice[0] + "]:enabled"
-			if err := await(tab, menu); err != nil {
-				return sample{}, err
-			}
-			_, err := driver.Eval[bool](tab, fmt.Sprintf(
-				`(menu => (menu.value = %q, menu.dispatchEvent(new Event("change", {bubbles: true}))))(document.querySelector(%q))`, choice[1], menu))
-			if err != nil {
+			if err := fill(tab, map[string]string{choice[0]: choice[1]}); err != nil {
 				return sample{}, err
 			}
 		}

@@ -140,6 +140,9 @@ func leastOf(errors *[kernel.Candidates]float32) uint32 {
 // plainLevels reach just from one end of a group to the other. Signed codes have no offset, and
 // may have one more below zero than above, which goes to the weight of the largest magnitude.
 func (q *quantizer) plainLevels(e kernel.Extremes, peak float32) kernel.Levels {
+	if q.codes.Low < 0 && e.Least == -e.Greatest { // Both ends need a level.
+		return kernel.Levels{Step: peak / q.codes.High}
+	}
 	if q.codes.Low < 0 {
 		return kernel.Levels{Step: peak / q.codes.Low}
 	}
@@ -172,7 +175,9 @@ func (q *quantizer) fitLevels(levels []kernel.Levels, weights []float32) {
 		}
 		kernel.Try(trials, weights, q.codes)
 		for g := range trials {
-			if l, squares := leastSquares(&trials[g], q.codes.Low == 0); squares < least[g] {
+			// A tie goes to the earlier round, so that weights which lie on levels already get the same fit in every group.
+			l, squares := leastSquares(&trials[g], q.codes.Low == 0)
+			if tie := trials[g].W[0] * l.Step * l.Step / (1 << 14); squares+tie < least[g] {
 				levels[g], least[g] = l, squares
 			}
 		}

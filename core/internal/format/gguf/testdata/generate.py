@@ -47,6 +47,7 @@ def record_errors() -> None:
         "outliers": random.standard_t(3, shape) * 0.02,
         "positive": random.normal(1, 0.1, shape),
         "tiny": random.normal(0, 1e-4, shape),
+        "ternary": random.integers(-1, 2, shape) * 0.03,
     }
     weights = {f"{name}.weight": values.astype(np.float16) for name, values in drawn.items()}
     write(HERE / "weights.gguf", weights)

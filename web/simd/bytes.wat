@@ -19,7 +19,7 @@
     (br_if $next (local.tee $n (i32.sub (local.get $n) (i32.const 64)))))
   (i32.const 1))
 
-;; dst[i] = src[i] ^ dst[i-2400] ^ dst[i-1688] ^ dst[i-1464] ^ dst[i-1160]: the lags in crc.go.
+;; dst[i] = src[i] ^ dst[i-2400] ^ dst[i-1688] ^ dst[i-1464] ^ dst[i-1160]: the lags in bytes.go.
 (func (export "fold_crc") (param $dst i32) (param $src i32) (param $n i32)
   (local $back i32)
   (local.set $back (i32.sub (local.get $dst) (i32.const 2400)))

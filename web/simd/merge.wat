@@ -104,7 +104,7 @@
     (local.set $y (i32.add (local.get $y) (i32.const 32)))
     (br_if $next (local.tee $n (i32.sub (local.get $n) (i32.const 8))))))
 
-;; $lanes is an auditLanes of audit.go. A true comparison is -1, so counts are subtracted.
+;; $lanes is an auditLanes of merge.go. A true comparison is -1, so counts are subtracted.
 (func (export "audit") (param $got i32) (param $base i32) (param $update i32) (param $n i32) (param $lanes i32)
   (local $g v128) (local $b v128) (local $u v128) (local $x v128) (local $zero v128)
   (local $relative v128) (local $absolute v128)

@@ -5,7 +5,7 @@ import (
 	"sync"
 )
 
-// This file lends out the large buffers that streaming needs.
+// This file hands out the large buffers that streaming needs.
 //
 // WebAssembly memory never shrinks, so garbage of this size would stay for good.
 // A few fixed sizes, reused for ever, keep the peak at what is in use at once.

@@ -1,4 +1,4 @@
-// AVX2 and FMA versions of the routines of the forward pass in vector.go. Operands read sources first, destination last.
+// AVX2 and FMA versions of the routines of the forward pass in kernel.go. Operands read sources first, destination last.
 
 #include "go_asm.h"
 #include "textflag.h"

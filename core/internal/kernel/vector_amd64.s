@@ -1,4 +1,4 @@
-// AVX2 versions of the routines in vector.go. Operands read sources first, destination last.
+// AVX2 versions of the routines in kernel.go. Operands read sources first, destination last.
 
 #include "go_asm.h"
 #include "textflag.h"

@@ -8,7 +8,7 @@ LINTER  := .cache/golangci-lint-v2.15.0/golangci-lint
 RELEASE  = depickle-$(VERSION)-$(shell go env GOOS)-$(shell go env GOARCH)
 
 # Go's own cache knows what is up to date.
-.PHONY: build run test test-firefox test-webkit lint lint-python bench install dist simd check-simd clean dist/index.html bin/depickle bin/depickle-serve
+.PHONY: build run test test-firefox test-webkit test-real lint lint-python bench install dist simd check-simd clean dist/index.html bin/depickle bin/depickle-serve
 
 build: dist/index.html bin/depickle bin/depickle-serve
 
@@ -39,10 +39,23 @@ test-webkit:
 	@command -v xvfb-run >/dev/null || .ci/apt-install xvfb xauth
 	xvfb-run -a go test -count=1 -timeout 20m -tags webkit -run WebKit ./browsertests
 
+# Downloads about 2 GB of pretrained models. PYTHON is one with PyTorch, transformers and PEFT, and llama.cpp's programs beside it.
+REAL_ENV := $(CURDIR)/.cache/real
+PYTHON   ?= $(REAL_ENV)/bin/python
+
+test-real: $(filter $(REAL_ENV)/%,$(PYTHON))
+	@.ci/need-browser chromium
+	PYTHON='$(PYTHON)' go test -count=1 -p 1 -timeout 60m -tags real -run '^TestReal' ./...
+
+$(REAL_ENV)/bin/python:
+	@command -v micromamba >/dev/null || { echo 'This needs micromamba, or PYTHON=... with PyTorch, transformers and PEFT.' >&2; exit 1; }
+	micromamba create --yes --quiet --prefix '$(REAL_ENV)' --override-channels --channel conda-forge \
+		python=3.12 pytorch-cpu 'transformers>=5' peft accelerate sentencepiece gguf 'llama.cpp=*=cpu*'
+
 lint: $(LINTER)
-	go vet -tags firefox,webkit ./...
+	go vet -tags firefox,webkit,real ./...
 	GOOS=js GOARCH=wasm go vet $(WASM_PACKAGES)
-	$(LINTER) run --build-tags firefox,webkit ./...
+	$(LINTER) run --build-tags firefox,webkit,real ./...
 	GOOS=js GOARCH=wasm $(LINTER) run $(WASM_PACKAGES)
 
 lint-python:

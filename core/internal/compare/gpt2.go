@@ -47,38 +47,6 @@ func (s *side) isLinear() bool { shape := s.landmark().Shape(); return shape[0] 
 // isForTransformers reports whether config.json offers a GPT-2 to transformers.
 func (s *side) isForTransformers() bool { return s.config.ModelType() != "" }
 
-// matchWeights pairs the weights, looking through what an export changes.
-func (c *comparison) matchWeights() {
-	a, b := c.sides[0].weights, c.sides[1].weights
-	lists := [2][]tensor.Named{a.Tensors, b.Tensors}
-	for i, s := range c.sides {
-		// Where no key marks the weights they include the optimizer, as their export does.
-		if s.weights.Path == "" && c.bothTrain() {
-			lists[i] = s.outsideOptimizers(lists[i])
-		}
-		if other := c.sides[1-i].weights; s.weights.Path != "" && s.weights.Path != other.Path {
-			c.seeThrough("The weights of %s are those under %q.", labels[i], human.Clip(s.weights.Path, 200))
-		}
-		if s.weights.Prefix != "" && a.Prefix != b.Prefix {
-			c.seeThrough("The names in %s start with %q.", labels[i], s.weights.Prefix)
-		}
-	}
-	if c.llamas != nil {
-		c.matchLlamas(lists)
-		return
-	}
-	if !c.bothGPT2() {
-		c.pairs = match(kindWeights, lists)
-		c.supplyTied(func(s *side) bool { return s.config.Bool(hf.TieKey) })
-		return
-	}
-	c.pairs = match(kindWeights, c.alignPrefix(lists))
-	c.dropMasks()
-	c.supplyTied(func(s *side) bool { return asGPT2(s.config.Node).Bool(hf.TieKey) })
-	c.supplyBiases()
-	c.alignLayout()
-}
-
 func (c *comparison) alignPrefix(lists [2][]tensor.Named) [2][]tensor.Named {
 	for i, s := range c.sides {
 		if len(s.landmark().Name) >= len(c.sides[1-i].landmark().Name) {
@@ -101,25 +69,6 @@ func (c *comparison) dropMasks() {
 		c.pairs = slices.DeleteFunc(c.pairs, func(p *pair) bool { return p.of[1-i] == nil && hf.GPT2.IsBuffer(p.name) })
 		if dropped := before - len(c.pairs); dropped > 0 {
 			c.seeThrough("Only %s stores the causal masks (%s), which transformers makes itself.", label, human.Count(dropped, "tensor"))
-		}
-	}
-}
-
-// supplyTied lets the embedding stand for the head, or the head for the embedding, on a side that stores them once.
-func (c *comparison) supplyTied(isTied func(*side) bool) {
-	h := slices.IndexFunc(c.pairs, func(p *pair) bool { return p.name == hf.Head })
-	e := slices.IndexFunc(c.pairs, func(p *pair) bool { return isEmbedding(p.name) })
-	for i, s := range c.sides {
-		if h < 0 || e < 0 || !isTied(s) {
-			continue
-		}
-		absent, stored := c.pairs[h], c.pairs[e]
-		if stored.of[i] == nil {
-			absent, stored = stored, absent
-		}
-		if absent.of[i] == nil && stored.of[i] != nil {
-			absent.of[i], absent.supplied = stored.of[i], labels[i]+" ties it to "+stored.name
-			c.seeThrough("%s ties %s to %s and stores it once, so that is what was compared.", labels[i], absent.name, stored.name)
 		}
 	}
 }

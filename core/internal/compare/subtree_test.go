@@ -106,3 +106,25 @@ func TestARenameHidesNoChange(t *testing.T) {
 		t.Errorf("got %s", r.Summary)
 	}
 }
+
+func TestAClassTiesWhatItsConfigDoesNotMention(t *testing.T) {
+	const embedding = "transformer.word_embeddings.weight"
+	bloom := func(config string, parts ...[3]string) *checkpoint.Checkpoint {
+		c, err := checkpoint.Open(t.Context(), append(forged(t, parts...).AllFiles(), source.Bytes("config.json", []byte(config))))
+		must(t, err)
+		return c
+	}
+	for _, test := range []struct {
+		config, head string
+		same         bool
+	}{
+		{`{"model_type": "bloom"}`, "aaaa", true},
+		{`{"model_type": "bloom"}`, "bbbb", false},
+		{`{"model_type": "bloom", "tie_word_embeddings": false}`, "aaaa", false},
+	} {
+		own := [3]string{"", embedding, "aaaa"}
+		if r := run(t, bloom(test.config, own, [3]string{"", "lm_head.weight", test.head}), bloom(test.config, own)); r.Verdict.Same() != test.same {
+			t.Errorf("%+v: %s", test, r.Summary)
+		}
+	}
+}

@@ -41,7 +41,7 @@ def report(folder: Path) -> Any:
 
 def check(job: str, ours: Path, theirs: Path) -> None:
     match job:
-        case "convert" | "plain" | "ranks" | "zero":
+        case "convert" | "plain" | "average" | "ranks" | "zero":
             check_tensors(ours, theirs, rtol=0, atol=0)
         case "merge":  # Sums taken in another order may round to the neighbouring bf16 value.
             check_tensors(ours, theirs, rtol=2**-7, atol=1e-8)

@@ -60,6 +60,21 @@ def plain(path: Path) -> None:
     torch.save(nn.Sequential(nn.Embedding(52000, 768), *layers).state_dict(), path)
 
 
+def five_epochs(path: Path) -> None:
+    path.mkdir()
+    for epoch in range(1, 6):
+        plain(path / f"epoch_{epoch}.pt")
+
+
+def many_steps(path: Path) -> None:
+    """A long run of a tiny model, each step with its optimizer."""
+    model = gpt2_model(layers=2, width=8, vocabulary=16, context=8)
+    optimizer = adamw_state(list(model.parameters()), steps=1)
+    path.mkdir()
+    for step in range(1, 2001):
+        torch.save({"model": model.state_dict(), "optimizer": optimizer, "step": step}, path / f"step_{step}.pt")
+
+
 def many_tensors(path: Path) -> None:
     torch.save({f"layers.{number // 10}.part{number % 10}.weight": torch.rand(4, 4) for number in range(100_000)}, path)
 
@@ -177,6 +192,8 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     # A 4.3 GB embedding, and two 2 GB matrices to transpose.
     "gpt2-wide.pt": partial(gpt2, layers=1, width=11264, vocabulary=96000, training=False),
     "plain-500mb.pt": plain,
+    "five-epochs": five_epochs,
+    "many-steps": many_steps,
     "many-tensors.pt": many_tensors,
     "training_state.pt": training_state,
     "gpt2-and-text": gpt2_and_text,

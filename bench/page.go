@@ -138,6 +138,17 @@ func quantizing(mix string) func(*driver.Tab, string) (sample, error) {
 	}
 }
 
+// averaging takes every checkpoint of a run.
+func averaging(tab *driver.Tab, input string) (sample, error) {
+	if err := click(tab, "average-ticked"); err != nil {
+		return sample{}, err
+	}
+	if _, err := driver.Eval[bool](tab, `(document.querySelectorAll("[data-testid=tick-step]:not(:checked)").forEach(box => box.click()), true)`); err != nil {
+		return sample{}, err
+	}
+	return writing("average")(tab, input)
+}
+
 // showing returns a job that ends when an element is there.
 func showing(id string) func(*driver.Tab, string) (sample, error) {
 	return func(tab *driver.Tab, _ string) (sample, error) { return sample{}, await(tab, testID(id)) }

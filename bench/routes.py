@@ -53,6 +53,24 @@ def plain(source: Path, out: Path, mmap: bool) -> Work:
     return work
 
 
+def average(source: Path, out: Path, mmap: bool) -> Work:
+    from safetensors.torch import load_file, save_file
+
+    def work() -> None:
+        states = [torch.load(path, mmap=mmap) for path in sorted(source.glob("*.pt"))]
+        means = {}
+        for name, first in states[0].items():
+            total = first.double()
+            for state in states[1:]:
+                total += state[name]
+            means[name] = total.div_(len(states)).to(first.dtype)
+        save_file(means, out / "model.safetensors", metadata={"format": "pt"})
+        written = load_file(out / "model.safetensors")
+        assert all(torch.equal(written[name], means[name]) for name in means)
+
+    return work
+
+
 def inspect(source: Path, out: Path, mmap: bool) -> Work:
     def tensors(value: Any, path: tuple[str, ...]) -> Iterator[dict[str, Any]]:
         if isinstance(value, torch.Tensor):
@@ -132,7 +150,7 @@ def ranks(source: Path, out: Path, mmap: bool) -> Work:
 
 
 if __name__ == "__main__":
-    jobs = {"convert": convert, "plain": plain, "inspect": inspect, "ghost": ghost, "merge": merge, "ranks": ranks, "zero": zero.gather}
+    jobs = {job.__name__: job for job in (convert, plain, average, inspect, ghost, merge, ranks)} | {"zero": zero.gather}
     run = jobs[sys.argv[1]](Path(sys.argv[2]), Path(sys.argv[3]), "--mmap" in sys.argv)
     start = time.perf_counter()
     run()

@@ -41,7 +41,7 @@ const (
 )
 
 // usualRows are those that have goals.
-const usualRows = "plain,gpt2,merge,zero,gguf,score,generate,tensors"
+const usualRows = "plain,gpt2,merge,zero,average,gguf,score,generate,tensors"
 
 var allRows = []row{
 	{
@@ -65,6 +65,11 @@ var allRows = []row{
 		name: "zero", title: "Convert ZeRO-3, 1B on 8 ranks", input: "zero3-1b",
 		command: []string{"convert"}, inPage: writing("convert"), writes: true,
 		job: "zero", peers: []route{mappedPython}, goals: []goal{{page, mappedPython, done, 0.8}},
+	},
+	{
+		name: "average", title: "Average five checkpoints of 500 MB", input: "five-epochs",
+		command: []string{"average"}, inPage: averaging, writes: true,
+		job: "average", peers: []route{mappedPython}, goals: []goal{{commandLine, mappedPython, done, 0.5}},
 	},
 	{
 		name: "gguf", title: "Write 1B bf16 as GGUF, in q4_k_m", input: "llama-1b-and-words",
@@ -93,6 +98,10 @@ var allRows = []row{
 	{
 		name: "ghost", title: "Judge the health of 50 MB of moments", input: "training_state.pt",
 		command: []string{"ghost"}, inPage: showing("ghost-verdict"), job: "ghost", peers: []route{mappedPython},
+	},
+	{
+		name: "long-run", title: "Open a run of 2,000 checkpoints", input: "many-steps",
+		command: []string{"inspect"}, inPage: showing("standings"),
 	},
 	{
 		name: "ranks", title: "Convert Meta's 1B bf16 on 2 ranks", input: "meta-1b",

@@ -67,7 +67,8 @@ type Score struct {
 	Base   *Likelihood `json:"base,omitempty"` // without the adapter
 	Change *Change     `json:"change,omitempty"`
 
-	texts []nn.Text
+	texts     []nn.Text
+	tokenizer *tokenizer.Tokenizer // or nil
 }
 
 // Place returns where in IDs and Pieces the token of Logprobs[i] is.
@@ -105,6 +106,9 @@ func (m *Model) Score(ctx context.Context, options ScoreOptions) *Report {
 			return err
 		}
 		s.TokensPerSecond = perSecond(len(s.IDs), start)
+		if s.tokenizer != nil {
+			s.Pieces = s.tokenizer.Pieces(s.IDs)
+		}
 		if withBase {
 			s.Base = new(Likelihood)
 			if err := s.measure(ctx, options.Pool, m.base, s.Base); err != nil {
@@ -146,7 +150,7 @@ func (m *Model) newScore(ctx context.Context, r *Report, options ScoreOptions) (
 	switch like := options.Like; {
 	case err != nil:
 	case like != nil:
-		s.IDs, s.Pieces, s.Conversations, s.Scored, s.texts = like.IDs, like.Pieces, like.Conversations, like.Scored, like.texts
+		s.IDs, s.Conversations, s.Scored, s.texts, s.tokenizer = like.IDs, like.Conversations, like.Scored, like.texts, like.tokenizer
 	case tokenizer.HoldsConversations(text):
 		err = m.takeConversations(ctx, r, s, text)
 	default:
@@ -182,10 +186,7 @@ func (m *Model) takeText(ctx context.Context, r *Report, s *Score, text string, 
 		return diag.Errorf("text-too-short", "Give a longer one.",
 			"the text has %s, and it takes two to predict one from the other", human.Count(len(ids), "token"))
 	}
-	s.IDs, s.texts = ids, []nn.Text{{IDs: ids}}
-	if t != nil {
-		s.Pieces = t.Pieces(ids)
-	}
+	s.IDs, s.texts, s.tokenizer = ids, []nn.Text{{IDs: ids}}, t
 	const fix = `To score a model's answers, give records with "messages".`
 	if recordsOfJSON.MatchString(text) {
 		r.Findings = append(r.Findings, diag.Warnf("json-as-text", fix,
@@ -205,6 +206,7 @@ func (m *Model) takeConversations(ctx context.Context, r *Report, s *Score, text
 	if err != nil {
 		return err
 	}
+	s.tokenizer = t
 	var unanswered []string
 	for _, c := range conversations {
 		all, err := t.AssistantTurns(ctx, c)
@@ -218,7 +220,7 @@ func (m *Model) takeConversations(ctx context.Context, r *Report, s *Score, text
 					s.Scored = append(s.Scored, len(s.IDs)+i)
 				}
 			}
-			s.IDs, s.Pieces = append(s.IDs, turns.IDs...), append(s.Pieces, t.Pieces(turns.IDs)...)
+			s.IDs = append(s.IDs, turns.IDs...)
 			s.texts = append(s.texts, nn.Text{IDs: turns.IDs, Scored: turns.Assistant})
 		}
 		if len(s.IDs) > MaxScoreText {

@@ -68,9 +68,10 @@ func TestRunAndScoreRefuseBadUsage(t *testing.T) {
 	}
 }
 
-func TestChatAnswersEachLine(t *testing.T) {
+// typeLines becomes the standard input for the rest of a test.
+func typeLines(t *testing.T, lines string) {
+	t.Helper()
 	typed := filepath.Join(t.TempDir(), "typed")
-	lines := "What does the owl say?\r\n\nWhat does the bee say?\n/clear\nWhat does the frog say?"
 	if err := os.WriteFile(typed, []byte(lines), 0o600); err != nil {
 		t.Fatal(err)
 	}
@@ -78,10 +79,16 @@ func TestChatAnswersEachLine(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer input.Close()
-	defer func(before *os.File) { os.Stdin = before }(os.Stdin)
+	before := os.Stdin
 	os.Stdin = input
+	t.Cleanup(func() {
+		os.Stdin = before
+		input.Close()
+	})
+}
 
+func TestChatAnswersEachLine(t *testing.T) {
+	typeLines(t, "What does the owl say?\r\n\nWhat does the bee say?\n/clear\nWhat does the frog say?")
 	dir := fixture.Path(t, "field/chat-qwen3")
 	status, stdout, stderr := call(t, "chat", filepath.Join(dir, "model"), filepath.Join(dir, "adapter"))
 	answers := strings.Split(strings.TrimSpace(stdout), "\n")

@@ -45,7 +45,9 @@ func PlanAverage(ctx context.Context, of *Run, options convert.Options) *Report 
 		}
 		r.Summary, r.inputs = Describe(ctx, latest), []*checkpoint.Checkpoint{latest}
 		switch lora.Identify(latest).Role {
-		case lora.RoleAdapter, lora.RoleFull:
+		case lora.RoleAdapter:
+			return taken.averageAdapters(ctx, r, options)
+		case lora.RoleFull:
 			return diag.Errorf("lora-inside", "Extract each adapter (depickle lora extract --names peft) or merge it, and average those.",
 				"these checkpoints hold LoRA layers, and the mean of their factors is not the mean of their updates")
 		default:
@@ -61,6 +63,16 @@ func PlanAverage(ctx context.Context, of *Run, options convert.Options) *Report 
 		r.setPlan(plan)
 		return err
 	})
+}
+
+func (of *Run) averageAdapters(ctx context.Context, r *Report, options convert.Options) (err error) {
+	adapters := make([]*checkpoint.Checkpoint, len(of.Checkpoints))
+	for i, s := range of.Checkpoints {
+		if adapters[i], err = s.Open(ctx); err != nil {
+			return err
+		}
+	}
+	return r.setLoRA(lora.Average(ctx, adapters, options))
 }
 
 // last returns the run cut down to its last few checkpoints, or with 0 to all. Unless the user has picked them, those that are unreadable do not count.

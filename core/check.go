@@ -14,6 +14,7 @@ import (
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 // A CheckReport says of each checkpoint whether it is sound.
@@ -156,7 +157,7 @@ func faultsOf(ctx context.Context, c *checkpoint.Checkpoint) []diag.Diagnostic {
 
 // adapterFaults passes an adapter that cannot be judged, such as one of another method than LoRA.
 func adapterFaults(ctx context.Context, c *checkpoint.Checkpoint) []diag.Diagnostic {
-	checked := CheckLoRA(ctx, c, nil, lora.Options{})
+	checked := CheckLoRA(ctx, c, nil, option.Options{})
 	if checked.Status != AnswerNo {
 		return nil
 	}

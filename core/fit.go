@@ -64,13 +64,3 @@ func absentFromIndex(c *checkpoint.Checkpoint) (names []string) {
 	}
 	return names
 }
-
-// judgeLoaded gives the plan of a full state with an adapter in it the fit of its base model.
-func judgeLoaded(result *lora.Result, state *checkpoint.Checkpoint) {
-	if result.Plan == nil {
-		return
-	}
-	config, _ := state.JSON("config.json")
-	verdict := hf.BeneathAdapter(config, result.Plan.Outputs())
-	result.Plan.Fit, result.Findings = &verdict.Fit, append(result.Findings, verdict.Findings()...)
-}

@@ -8,21 +8,18 @@ import (
 	"sync"
 
 	"depickle/core/checkpoint"
-	"depickle/core/convert"
-	"depickle/core/internal/lora"
 	"depickle/core/internal/model"
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tokenizer"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // ModelOptions say what a model is, where its files leave that open.
 type ModelOptions struct {
-	// Convert is read as a conversion reads it, but for the options that only shape an output.
-	Convert convert.Options `json:"convert,omitzero"`
-	// LoRA is read as a merge reads it, with Convert's Select.
-	LoRA lora.Options `json:"lora,omitzero"`
+	// Options are read as a conversion and a merge read them, but for those that only shape an output.
+	option.Options
 	// Budget is the most bytes that generating may hold. The default is 2 GiB in the page and 8 GiB elsewhere.
 	Budget int64 `json:"budget,omitempty"`
 }
@@ -59,7 +56,7 @@ type Model struct {
 // OpenModel makes a model ready to run, with an adapter if that is not nil or the model holds its own. If the model
 // is nil, the report says why it cannot run. It reads an adapter, but of the model only the headers.
 func OpenModel(ctx context.Context, base, adapter *checkpoint.Checkpoint, options ModelOptions) (*Model, *Report) {
-	m := new(Model)
+	m, adapter := new(Model), adapter.AsAdapter()
 	report := run(ctx, "open-model", []*checkpoint.Checkpoint{base, adapter}, func(ctx context.Context, r *Report) error {
 		r.Summary = Describe(ctx, base)
 		if err := m.open(ctx, r, base, adapter, options); err != nil {
@@ -79,16 +76,11 @@ func OpenModel(ctx context.Context, base, adapter *checkpoint.Checkpoint, option
 }
 
 func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.Checkpoint, options ModelOptions) error {
-	variants, err := readVariants(ctx, r, base, adapter, options)
+	models, err := withAdapter(ctx, r, base, adapter, options.Options)
 	if err != nil {
 		return err
 	}
-	for _, v := range variants {
-		described, err := v.resolve(ctx, base, options.Convert)
-		if err != nil {
-			return err
-		}
-		r.Findings = append(r.Findings, described.Findings...)
+	for _, described := range models {
 		network, err := m.store.New(described)
 		if err != nil {
 			return err
@@ -103,8 +95,7 @@ func (m *Model) open(ctx context.Context, r *Report, base, adapter *checkpoint.C
 	if err := m.checkBudget(1, 1, false); err != nil {
 		m.facts.TooLarge = diag.Sentence(err.Error())
 	}
-	sources := slices.DeleteFunc([]*checkpoint.Checkpoint{adapter, base}, func(c *checkpoint.Checkpoint) bool { return c == nil })
-	hints := m.described.TokenizerHints(options.Convert.Tokenizer)
+	sources, hints := m.described.Sources, m.described.TokenizerHints(options.Tokenizer)
 	m.tokenizer = sync.OnceValues(func() (*tokenizer.Tokenizer, error) { return tokenizer.Find(hints, sources...) })
 	generation, findings := readGenerationSettings(m.described.Config.Node, sources)
 	m.generation, r.Findings = generation, append(r.Findings, findings...)

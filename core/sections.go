@@ -72,25 +72,17 @@ type (
 	LoRAContents = lora.Contents
 	LoRAHeatMap  = lora.HeatMap
 	LoRAInput    = lora.Input
-	LoRALayout   = lora.Layout
 	LoRAMatch    = lora.Match
 	LoRAModule   = lora.Module
-	LoRANames    = lora.Names
-	LoRAOptions  = lora.Options
 	LoRAReport   = lora.Report
 	LoRARole     = lora.Role
-	Rename       = lora.Rename
 )
 
 // The values of the LoRA jobs.
 const (
-	LoRALayoutConv1D = lora.LayoutConv1D
-	LoRALayoutLinear = lora.LayoutLinear
-	LoRANamesKeep    = lora.NamesKeep
-	LoRANamesPEFT    = lora.NamesPEFT
-	LoRARoleAdapter  = lora.RoleAdapter
-	LoRARoleFull     = lora.RoleFull
-	LoRARoleNone     = lora.RoleNone
+	LoRARoleAdapter = lora.RoleAdapter
+	LoRARoleFull    = lora.RoleFull
+	LoRARoleNone    = lora.RoleNone
 )
 
 // The types of resume.
@@ -137,9 +129,3 @@ func ResumeApplies(c *checkpoint.Checkpoint) bool { return resume.Applies(c) }
 
 // IdentifyLoRA says whether a checkpoint is an adapter, holds one, or has none.
 func IdentifyLoRA(c *checkpoint.Checkpoint) LoRAContents { return lora.Identify(c) }
-
-// ParseRename reads FROM=TO.
-func ParseRename(text string) (*Rename, error) { return lora.ParseRename(text) }
-
-// ParseDType reads a dtype as safetensors spells it.
-func ParseDType(name string) (DType, bool) { return tensor.ParseDType(name) }

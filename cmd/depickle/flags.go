@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"depickle/core"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
@@ -31,21 +30,6 @@ func outputFlag(command *cobra.Command, folder *string) {
 		}
 		return nil
 	}
-}
-
-// exportFlags adds --dtype and --max-shard-size.
-func exportFlags(command *cobra.Command, options *core.LoRAOptions) {
-	command.Flags().Func("dtype", "cast floating-point tensors to `f32|f16|bf16`", func(name string) error {
-		dtype, _ := core.ParseDType(name)
-		if options.DType = dtype; !dtype.IsFloat() || dtype == core.F64 {
-			return errors.New("choose f32, f16 or bf16")
-		}
-		return nil
-	})
-	command.Flags().Func("max-shard-size", "split the tensors over files of at most this `SIZE`, such as 5GB", func(text string) (err error) {
-		options.MaxShardSize, err = human.ParseBytes(text)
-		return err
-	})
 }
 
 // The options that several commands share.

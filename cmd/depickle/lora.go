@@ -2,13 +2,12 @@ package main
 
 import (
 	"context"
-	"errors"
-	"strconv"
 
 	"github.com/spf13/cobra"
 
 	"depickle/core"
 	"depickle/core/source"
+	"depickle/internal/option"
 )
 
 func init() { commands = append(commands, loraCommand) }
@@ -26,7 +25,7 @@ func loraCommand(s *session) *cobra.Command {
 }
 
 func loraVerify(s *session) *cobra.Command {
-	var options core.LoRAOptions
+	var options option.Options
 	command := &cobra.Command{
 		Use:   "verify PATH...",
 		Short: "Look for an adapter's faults, and measure its update",
@@ -43,7 +42,7 @@ to see whether it fits and how large the update is beside each weight.`,
 			if err != nil {
 				return nil, err
 			}
-			if base != nil && adapterRank(base) > adapterRank(adapter) {
+			if base != nil && adapterRank(base.AsAdapter()) > adapterRank(adapter.AsAdapter()) {
 				adapter, base = base, adapter
 			}
 			return core.CheckLoRA(ctx, adapter, base, options), nil
@@ -53,15 +52,12 @@ to see whether it fits and how large the update is beside each weight.`,
 			p.loraHeatMap(r.LoRA)
 		}),
 	}
-	adapterFlags(command, &options)
-	scaleFlags(command, &options)
-	strengthFlag(command, &options)
-	renameFlag(command, &options)
+	optionFlags(command, &options, scaleOptions, []string{option.Select, option.Strength, option.Rename})
 	return command
 }
 
 func loraExtract(s *session) *cobra.Command {
-	var options core.LoRAOptions
+	var options option.Options
 	var folder string
 	command := &cobra.Command{
 		Use:   "extract PATH... -o DIR",
@@ -85,22 +81,12 @@ tensor: give --alpha, or the run's adapter_config.json as one of the paths.`,
 		}),
 	}
 	outputFlag(command, &folder)
-	adapterFlags(command, &options)
-	scaleFlags(command, &options)
-	command.Flags().StringVar((*string)(&options.Names), "names", string(core.LoRANamesKeep), "name the tensors as the state does or as PEFT loads them: `keep|peft`")
-	command.Flags().Func("iteration", "put `N` into the file's name, with --names keep", func(text string) error {
-		iteration, err := strconv.ParseInt(text, 10, 64)
-		options.Iteration = &iteration
-		if err != nil {
-			return errors.New("give a whole number")
-		}
-		return nil
-	})
+	optionFlags(command, &options, scaleOptions, []string{option.Select, option.Names, option.Iteration})
 	return command
 }
 
 func loraLoad(s *session) *cobra.Command {
-	var options core.LoRAOptions
+	var options option.Options
 	var folder string
 	command := &cobra.Command{
 		Use:   "load MODEL ADAPTER -o DIR",
@@ -124,14 +110,13 @@ func loraLoad(s *session) *cobra.Command {
 		}),
 	}
 	outputFlag(command, &folder)
-	adapterFlags(command, &options)
-	renameFlag(command, &options)
-	command.Flags().BoolVar(&options.Strict, "strict", false, "fail on missing or unexpected keys, and if the model does not fit its config")
+	optionFlags(command, &options, []string{option.Adapter, option.Select, option.Rename, option.Strict})
+	command.Flags().Lookup(option.Strict).Usage = "fail on missing or unexpected keys, and if the model does not fit its config"
 	return command
 }
 
 func loraMerge(s *session) *cobra.Command {
-	var options core.LoRAOptions
+	var options option.Options
 	var folder string
 	command := &cobra.Command{
 		Use:   "merge BASE [ADAPTER] -o DIR",
@@ -144,7 +129,7 @@ unless every module matches, and the files appear only once they are verified.
 The LoRA of an image model, from kohya or diffusers, merges into one component of
 the pipeline at a time: give the folder unet, transformer or text_encoder as BASE.`,
 		Example: `  depickle lora merge base/ adapter/ -o merged
-  depickle lora merge base/ adapter/ --dtype f32 --max-shard-size 5GB -o merged
+  depickle lora merge base/ adapter/ --to gguf --quantize q4_k_m -o merged
   depickle lora merge pipeline/unet style.safetensors --strength 0.8 -o unet
   depickle lora merge state.pt config.json --alpha 32 -o merged`,
 		Args: paths(1, 0, "a base and an adapter, or one full state"),
@@ -166,54 +151,19 @@ the pipeline at a time: give the folder unet, transformer or text_encoder as BAS
 				p.loraSummary(r.LoRA)
 			}
 			p.output(r, folder)
-			if r.Verification != nil {
+			if r.Verification != nil && r.LoRA.Rounding != nil {
 				p.heading("Rounding")
 				p.paragraph("  ", r.LoRA.Rounding.Summary)
 			}
 		}),
 	}
 	outputFlag(command, &folder)
-	exportFlags(command, &options)
-	adapterFlags(command, &options)
-	scaleFlags(command, &options)
-	strengthFlag(command, &options)
-	renameFlag(command, &options)
-	command.Flags().BoolVar(&options.Strict, "strict", false,
-		"write nothing, and exit with status 1, if the merged model does not fit its config")
-	command.Flags().StringVar((*string)(&options.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if the merge asks")
+	optionFlags(command, &options, scaleOptions, applyOptions, modelOptions, outputOptions)
 	return command
 }
 
-func adapterFlags(command *cobra.Command, options *core.LoRAOptions) {
-	command.Flags().StringVar(&options.Adapter, "adapter", "",
-		"the `NAME` of one of several adapters in a state, or of a pipeline's component")
-	command.Flags().StringVar(&options.Select, "select", "", "take the weights at this `TREE.PATH`, as inspect spells it")
-}
-
-func scaleFlags(command *cobra.Command, options *core.LoRAOptions) {
-	command.Flags().Func("alpha", "the run's lora_alpha, `N`; it overrides what the adapter's files say", setNumber(&options.Alpha))
-	command.Flags().BoolVar(&options.RSLoRA, "rslora", false, "the scale is alpha/√r, if no adapter_config.json says so")
-}
-
-func strengthFlag(command *cobra.Command, options *core.LoRAOptions) {
-	command.Flags().Func("strength", "multiply the update by `X`, as the weight of an image model's LoRA does (default 1)",
-		setNumber(&options.Strength))
-}
-
-func setNumber(option **float64) func(string) error {
-	return func(text string) error {
-		number, err := strconv.ParseFloat(text, 64)
-		if err != nil {
-			return errors.New("give a number")
-		}
-		*option = &number
-		return nil
-	}
-}
-
-func renameFlag(command *cobra.Command, options *core.LoRAOptions) {
-	command.Flags().Func("rename", "replace a prefix of the adapter's names: `FROM=TO`, either of which may be empty; commas separate several", func(text string) (err error) {
-		options.Rename, err = core.ParseRename(text)
-		return err
-	})
-}
+// The options that say which adapter is meant and at what scale, and how it goes into a base.
+var (
+	scaleOptions = []string{option.Adapter, option.Alpha, option.RSLoRA}
+	applyOptions = []string{option.Strength, option.Rename, option.Layout}
+)

@@ -108,12 +108,7 @@ func needOneOf(command *cobra.Command, names ...string) error {
 
 // runnableFlags adds those that say what a model and its adapter are, and how much memory they may take.
 func runnableFlags(command *cobra.Command, options *core.ModelOptions) {
-	optionFlags(command, &options.Convert, modelOptions)
-	command.Flags().StringVar(&options.LoRA.Adapter, "adapter", "", "the `NAME` of one of several adapters in a state")
-	command.Flags().StringVar((*string)(&options.LoRA.Layout), "layout", "", "square weights are `linear|conv1d`; needed only if it asks")
-	scaleFlags(command, &options.LoRA)
-	strengthFlag(command, &options.LoRA)
-	renameFlag(command, &options.LoRA)
+	optionFlags(command, &options.Options, modelOptions, scaleOptions, applyOptions, []string{option.Strict})
 	command.Flags().Func("max-memory", "refuse a job that would hold more than this `SIZE` (default 8GiB)", func(text string) (err error) {
 		options.Budget, err = human.ParseBytes(text)
 		return err

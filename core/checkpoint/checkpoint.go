@@ -43,10 +43,11 @@ type Checkpoint struct {
 	Files []source.File
 
 	findings []diag.Diagnostic
-	parsed   sync.Map // the JSON files, which several jobs ask for
-	strays   []*Part  // the files that are no checkpoint
-	isLatest bool     // of several DeepSpeed saves
-	mistaken *Part    // the file that was taken for a checkpoint, when there is none
+	parsed   sync.Map    // the JSON files, which several jobs ask for
+	strays   []*Part     // the files that are no checkpoint
+	adapter  *Checkpoint // that shares the folder which this one was chosen from
+	isLatest bool        // of several DeepSpeed saves
+	mistaken *Part       // the file that was taken for a checkpoint, when there is none
 
 	tensors      memo[[]tensor.Named]
 	roles        memo[[]Role]

@@ -270,12 +270,14 @@ func TestSubfoldersThatAreNotUsedAreSaid(t *testing.T) {
 	}
 }
 
-func TestChatTemplatesInASubfolderAreAWarning(t *testing.T) {
+func TestChatTemplatesInASubfolderComeAlong(t *testing.T) {
 	c, err := checkpoint.Open(t.Context(), []source.File{as(t, "run/model.pt", model), source.Bytes("run/additional_chat_templates/tool_use.jinja", []byte("T"))})
 	if err != nil {
 		t.Fatal(err)
 	}
-	fixture.Holds(t, "findings", c.Findings(), []map[string]string{{"severity": "warning", "code": "unused-folders"}})
+	if _, found := c.File("tool_use.jinja"); !found || len(c.Findings()) > 0 {
+		t.Errorf("got the files %v and the findings %v", c.Files, c.Findings())
+	}
 }
 
 func TestAFileNameHidesNoWeights(t *testing.T) {

@@ -35,8 +35,9 @@ func (f *folder) isEmpty() bool { return len(f.weights)+len(f.state) == 0 }
 
 func sortParts(assembled *assemble.Folder) *folder {
 	f := &folder{name: assembled.Name, files: assembled.Files, strays: assembled.Strays, findings: assembled.Findings}
+	hasAdapter := slices.ContainsFunc(assembled.Parts, isAdapterFile)
 	for _, p := range assembled.Parts {
-		if p.HoldsWeights() {
+		if p.HoldsWeights() && (!hasAdapter || !isTrainedBeside(p)) {
 			f.weights = append(f.weights, p)
 		} else {
 			f.state = append(f.state, p)
@@ -94,14 +95,8 @@ func (f *folder) describeUnused(subfolders []string) []diag.Diagnostic {
 	if len(subfolders) == 0 {
 		return nil
 	}
-	unused := diag.Diagnostic{
-		Severity: diag.Info, Code: "unused-folders", Basis: diag.NotChecked, Path: f.name,
-		Message: "Subfolders that hold no checkpoint are not used: " + human.List(subfolders, 6) + ".",
-	}
-	if slices.Contains(subfolders, "additional_chat_templates") {
-		unused.Severity, unused.Fix = diag.Warning, "Copy additional_chat_templates into any output, or its tokenizer has only the default template."
-	}
-	return []diag.Diagnostic{unused}
+	unused := diag.Infof("unused-folders", "", "Subfolders that hold no checkpoint are not used: %s.", human.List(subfolders, 6))
+	return []diag.Diagnostic{unused.At(f.name).By(diag.NotChecked)}
 }
 
 // absorb adds the training state and the files of another folder, where it has none of that name.

@@ -120,6 +120,9 @@ func (c *Checkpoint) isData() bool {
 	return c.Main != nil && c.Main.Err == nil && !slices.Contains(assemble.UsualNames, c.Main.Name) && !slices.ContainsFunc(c.Main.Leaves, isOfLayer)
 }
 
+// TemplateFolder holds a tokenizer's named chat templates, which count as files of the folder above.
+const TemplateFolder = "additional_chat_templates"
+
 // groupByFolder leaves out what only looks like a second checkpoint: the "._" files
 // that macOS puts beside every file, and the blobs that a Hugging Face cache's snapshots link to.
 func groupByFolder(files []source.File) map[string][]source.File {
@@ -127,6 +130,12 @@ func groupByFolder(files []source.File) map[string][]source.File {
 	for _, file := range files {
 		if !isAppleDouble(file) {
 			byFolder[path.Dir(file.Name)] = append(byFolder[path.Dir(file.Name)], file)
+		}
+	}
+	for name, templates := range byFolder {
+		if path.Base(name) == TemplateFolder {
+			delete(byFolder, name)
+			byFolder[path.Dir(name)] = append(byFolder[path.Dir(name)], lists.Where(templates, func(f source.File) bool { return path.Ext(f.Name) == ".jinja" })...)
 		}
 	}
 	assemble.HoistUnzipped(byFolder)
@@ -269,6 +278,9 @@ func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
 	if chosen == nil {
 		return nil, diag.Errorf("several-checkpoints", "Give the path of the one you mean.", "there are %d checkpoints here: %s", len(others), human.List(others, 8))
 	}
+	if chosen.Main != nil && !isAdapterFile(chosen.Main) {
+		chosen.adapter = obvious(lists.Where(found, func(c *Checkpoint) bool { return hasWeights(c) && isAdapterFile(c.Main) && c.home() == chosen.home() }))
+	}
 	chosen.findings = append(chosen.findings, diag.Diagnostic{
 		Severity: diag.Warning, Code: "several-checkpoints", Path: chosen.Name,
 		Message: "This is the checkpoint that was used. The folder also holds " + human.List(others, 8) + ".",
@@ -287,9 +299,11 @@ func Preferred(found []*Checkpoint) *Checkpoint {
 
 // obvious returns the checkpoint that a folder stands for, if all lie in that one folder.
 func obvious(found []*Checkpoint) *Checkpoint {
-	home := func(c *Checkpoint) string { return path.Dir(c.Parts[0].Files[0].Name) }
-	top, _, _ := strings.Cut(home(found[0]), "/")
-	if top == loose || slices.ContainsFunc(found, func(c *Checkpoint) bool { return !strings.HasPrefix(home(c)+"/", top+"/") }) {
+	if len(found) == 0 {
+		return nil
+	}
+	top, _, _ := strings.Cut(found[0].home(), "/")
+	if top == loose || slices.ContainsFunc(found, func(c *Checkpoint) bool { return !strings.HasPrefix(c.home()+"/", top+"/") }) {
 		return nil
 	}
 	if models := lists.Where(found, func(c *Checkpoint) bool { return !c.isData() }); slices.ContainsFunc(models, hasWeights) {
@@ -298,7 +312,7 @@ func obvious(found []*Checkpoint) *Checkpoint {
 	if len(found) == 1 {
 		return found[0]
 	}
-	level := lists.Where(found, func(c *Checkpoint) bool { return home(c) == top && hasWeights(c) })
+	level := lists.Where(found, func(c *Checkpoint) bool { return c.home() == top && hasWeights(c) })
 	if len(level) == 1 {
 		return level[0]
 	}
@@ -309,6 +323,8 @@ func obvious(found []*Checkpoint) *Checkpoint {
 	}
 	return nil
 }
+
+func (c *Checkpoint) home() string { return path.Dir(c.Parts[0].Files[0].Name) }
 
 func hasWeights(c *Checkpoint) bool { return c.Main != nil }
 

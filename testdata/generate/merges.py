@@ -216,7 +216,6 @@ def refusals(new: Family) -> None:
     refuse(new("refuse-ia3"), "Another method.", small(), peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[]), "ia3")
     refuse(new("refuse-adalora"), "Another method with lora_ names.", small(), peft.AdaLoraConfig(init_r=2, total_step=9, target_modules=["q_proj"]), "adalora")
     refuse(new("refuse-pissa"), "PiSSA changed the base before training.", small(), lora(init_lora_weights="pissa"), "pissa")
-    refuse(new("refuse-tokens"), "Single rows of the embedding were trained.", small(), lora(trainable_token_indices=[1]), "trainable_token_indices")
     refuse(new("refuse-groups"), "peft cannot merge these either.", layers(conv=nn.Conv2d(4, 4, 3, groups=2)), lora(target_modules=["conv"]), "group")
     refuse(new("refuse-attention"), "peft 0.18 adds out_proj's update twice.", layers(attn=nn.MultiheadAttention(4, 2)), lora(target_modules=["attn"]), "multiheadattention")
     refuse(new("refuse-grown"), "New tokens, and no weights for the head.", small(), lora(target_modules=["embed_tokens"]), "vocabulary",

@@ -143,7 +143,7 @@ func TestEveryExtractAndLoad(t *testing.T) {
 				return
 			}
 			if s.open(job); job == worker.Extract {
-				s.set(state.Names, string(core.LoRANamesKeep))
+				s.set(state.Names, "keep")
 			}
 			if s.fillIn(c); c.Lora["ok"] == false {
 				s.expect(state.PhaseFailed, job)

@@ -33,25 +33,15 @@ func run(ctx context.Context, q Query, in inputs) *core.Report {
 		q.Compare.Pool = in.pool
 		return core.Compare(ctx, of, with, q.Compare)
 	case Check:
-		return core.CheckLoRA(ctx, of, with, q.lora())
+		return core.CheckLoRA(ctx, of, with, q.Options)
 	case Extract:
-		return core.PlanExtract(ctx, of, q.lora())
+		return core.PlanExtract(ctx, of, q.Options)
 	case Load:
-		return core.PlanLoad(ctx, of, with, q.lora())
+		return core.PlanLoad(ctx, of, with, q.Options)
 	case Merge:
-		return core.PlanMerge(ctx, of, with, q.lora())
+		return core.PlanMerge(ctx, of, with, q.Options)
 	default:
 		return core.Failure(string(q.Job), fmt.Errorf("there is no job %q", q.Job))
-	}
-}
-
-func (q Query) lora() core.LoRAOptions {
-	o := q.Options
-	rename, _ := core.ParseRename(string(o.Rename))
-	return core.LoRAOptions{
-		Select: o.Select, Adapter: o.Adapter, Alpha: o.Alpha, RSLoRA: o.RSLoRA, Strength: o.Strength, Names: core.LoRANames(o.Names),
-		Iteration: o.Iteration, Strict: o.Strict != nil && *o.Strict, Rename: rename, Layout: core.LoRALayout(o.Layout),
-		DType: core.DType(o.DType), MaxShardSize: o.MaxShardSize,
 	}
 }
 

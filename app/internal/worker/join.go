@@ -13,6 +13,7 @@ import (
 	"depickle/core/convert"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 )
 
 // A drop joins an open checkpoint unasked only if that provably lacks it. Any other drop
@@ -124,7 +125,7 @@ func isContradicted(ctx context.Context, c *checkpoint.Checkpoint) bool {
 		r := core.PlanConvert(ctx, c, convert.Options{})
 		return r.ErrorCode == "config-mismatch" || r.Fit != nil && r.Fit.Verdict == diag.DoesNotFit
 	case has(c, "adapter_config.json"):
-		r := core.PlanExtract(ctx, c, core.LoRAOptions{Names: core.LoRANamesPEFT})
+		r := core.PlanExtract(ctx, c, option.Options{Names: "peft"})
 		return slices.ContainsFunc(r.Findings, func(f diag.Diagnostic) bool {
 			return f.Code == "lora-config-rank" || f.Code == "lora-config-variant" || f.Code == "lora-untargeted"
 		})

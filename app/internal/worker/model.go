@@ -42,7 +42,7 @@ type openModel struct {
 }
 
 func (q Query) open(ctx context.Context, base, adapter *checkpoint.Checkpoint) (*core.Model, *core.Report) {
-	return core.OpenModel(ctx, base, adapter, core.ModelOptions{Convert: q.Options, LoRA: q.lora()})
+	return core.OpenModel(ctx, base, adapter, core.ModelOptions{Options: q.Options})
 }
 
 // tryModel answers the queries of "Try it". Only one query runs at a time, so the model needs no lock.

@@ -94,3 +94,32 @@ func (k Key) endingIn(name string, endings []ending, modules map[string]bool) Ke
 	}
 	return k
 }
+
+// Torchtune keeps the factors as the layers lora_a and lora_b. Its names are those of its own model code.
+var Torchtune = &Dialect{
+	Name: "torchtune",
+	MergeWith: "Beside it, torchtune saves the merged model and, for a Hugging Face base, " +
+		"an adapter_model.safetensors in PEFT's names. Use those.",
+	read: func(f File) []Key {
+		factors := []ending{{".lora_a.weight", A}, {".lora_b.weight", B}}
+		if !hasEnding(f.Names, factors) {
+			return nil
+		}
+		return readEndings(f.Names, factors, []ending{{".magnitude", Magnitude}})
+	},
+}
+
+// LitGPT keeps the factors as bare parameters, as Microsoft's loralib does, and the frozen layer under "linear".
+// In a fused attention layer, A stacks a factor for each of query, key and value that is adapted.
+var LitGPT = &Dialect{
+	Name:      "litgpt",
+	MergeWith: "Merge it with the library that trained it: litgpt merge_lora, or loralib's eval().",
+	Stacks:    true,
+	read: func(f File) []Key {
+		factors := []ending{{".lora_A", A}, {".lora_B", B}}
+		if !hasEnding(f.Names, factors) {
+			return nil
+		}
+		return readEndings(f.Names, factors, []ending{{".linear.weight", Frozen}, {".linear.bias", Frozen}})
+	},
+}

@@ -60,22 +60,21 @@ func TestAlphaPattern(t *testing.T) {
 func TestRefusalsNameTheOption(t *testing.T) {
 	for _, option := range []string{
 		`"alora_invocation_tokens": [1]`, `"arrow_config": {"top_k": 3}`, `"use_qalora": true`, `"layer_replication": [[0, 2]]`,
-		`"megatron_config": {"a": 1}`, `"target_parameters": ["up"]`, `"use_next_years_lora": true`,
-		`"kasa_config": {"beta": 1}`, `"use_bdlora": {"nblocks": 2}`, `"init_lora_weights": "lora_ga"`, `"init_lora_weights": "OLoRA"`,
-		`"init_lora_weights": "pissa_niter_4"`, `"init_lora_weights": "corda"`, `"init_lora_weights": "loftq"`,
+		`"megatron_config": {"a": 1}`, `"use_next_years_lora": true`,
+		`"kasa_config": {"beta": 1}`, `"use_bdlora": {"nblocks": 2}`,
 		`"alpha_pattern": {"(?!v)q": 1}`, `"alpha_pattern": {"q{,2}": 1}`, `"lora_alpha": "16"`, `"lora_alpha": NaN`, `"use_rslora": "false"`, `"alpha_pattern": [1]`,
 	} {
 		c, err := config(t, "{"+option+"}")
 		if err == nil {
-			err = c.Mergeable(false)
+			err = c.Mergeable()
 		}
 		if name := strings.Split(option, `"`)[1]; err == nil || !strings.Contains(err.Error(), name) {
 			t.Errorf("%s: got %v", option, err)
 		}
 	}
 	c, err := config(t, `{"use_next_years_lora": false, "other": null, "init_lora_weights": "gaussian", "target_modules": "(?!v).*"}`)
-	if err != nil || c.Mergeable(false) != nil {
-		t.Errorf("harmless options were refused: %v, %v", err, c.Mergeable(false))
+	if err != nil || c.Mergeable() != nil {
+		t.Errorf("harmless options were refused: %v, %v", err, c.Mergeable())
 	}
 }
 
@@ -99,6 +98,16 @@ func TestDescribeSelectsExactlyTheModules(t *testing.T) {
 			if c.Targets(module) || !c.Targeting(module).Known {
 				t.Errorf("%s is targeted", module)
 			}
+		}
+	}
+}
+
+func TestInitialisationsThatAlterTheBase(t *testing.T) {
+	for init, want := range map[string]bool{
+		`"lora_ga"`: true, `"OLoRA"`: true, `"pissa_niter_4"`: true, `"corda"`: true, `"loftq"`: true, `"Gaussian"`: false, `true`: false, `false`: false,
+	} {
+		if c, err := config(t, `{"init_lora_weights": `+init+"}"); err != nil || (c.AltersBase() != "") != want {
+			t.Errorf("%s: got %q, %v", init, c.AltersBase(), err)
 		}
 	}
 }

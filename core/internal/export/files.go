@@ -2,6 +2,7 @@ package export
 
 import (
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -37,10 +38,21 @@ func isVocabulary(file source.File) bool {
 }
 
 func isOfTokenizer(file source.File) bool {
-	return isVocabulary(file) || slices.Contains(tokenizerSettings, path.Base(file.Name))
+	return isVocabulary(file) || slices.Contains(tokenizerSettings, path.Base(file.Name)) || isNamedTemplate(file)
 }
 
-// carryFiles adds the tokenizer and generation files that came with the model, the code that its configs
+func isOfProcessor(file source.File) bool {
+	return strings.HasSuffix(file.Name, "processor_config.json")
+}
+
+// licence matches the terms that a model is given under, which bind what is made of it too.
+var licence = regexp.MustCompile(`(?i)^((model[-_])?licen[cs]e|notice|copying|(acceptable[-_])?use[-_]policy)([-_.][\w-]+)*$`)
+
+func isLicence(file source.File) bool {
+	return licence.MatchString(path.Base(file.Name)) && path.Ext(file.Name) != ".py"
+}
+
+// carryFiles adds the tokenizer, generation and licence files that came with the model, the code that its configs
 // call for, and any others that are named. Of two files with one name the earlier source's wins.
 // It reports whether a tokenizer is among them.
 //
@@ -49,7 +61,7 @@ func (f *folder) carryFiles(also ...string) (hasTokenizer bool, err error) {
 	owner := slices.IndexFunc(f.Sources, func(c *checkpoint.Checkpoint) bool {
 		return slices.ContainsFunc(c.Files, func(file source.File) bool { return isVocabulary(file) && !f.replaces(file) })
 	})
-	var names, taken, passedOver []string
+	var names []string
 	for i, c := range f.Sources {
 		code, err := ownModules(c)
 		if err != nil {
@@ -57,35 +69,22 @@ func (f *folder) carryFiles(also ...string) (hasTokenizer bool, err error) {
 		}
 		for _, file := range c.Files {
 			name := path.Base(file.Name)
-			wanted := isOfTokenizer(file) || slices.Contains(otherSettings, name) || slices.Contains(also, name) ||
-				slices.ContainsFunc(code, named(file.Name))
-			switch {
-			case !wanted || f.replaces(file):
+			wanted := isOfTokenizer(file) || slices.Contains(otherSettings, name) || slices.Contains(also, name) || isLicence(file) ||
+				slices.ContainsFunc(code, named(name))
+			if !wanted || f.replaces(file) || isOfTokenizer(file) && owner >= 0 && i != owner || slices.Contains(names, name) {
 				continue
-			case isOfTokenizer(file) && owner >= 0 && i != owner:
-				passedOver = append(passedOver, file.Name)
-				continue
-			case slices.Contains(names, name):
-				continue
-			case isOfTokenizer(file):
-				taken = append(taken, file.Name)
 			}
 			if file, err = tree.NormalizeJSON(file); err != nil {
 				return false, err
 			}
-			file.Name = name
+			if !isNamedTemplate(file) { // That keeps its folder until it goes into the tokenizer's settings.
+				file.Name = name
+			}
 			f.extras, names = append(f.extras, file), append(names, name)
 		}
 	}
 	if len(names) > 0 {
 		f.Changes = append(f.Changes, model.Change{Kind: model.Kept, Subject: "accompanying files", Text: "Carried over: " + human.List(names, 12) + "."})
-	}
-	if len(f.Sources) > 1 && owner >= 0 {
-		text := "The whole tokenizer is from one source: " + human.List(taken, 8) + "."
-		if len(passedOver) > 0 {
-			text += " Not used: " + human.List(passedOver, 8) + "."
-		}
-		f.Changes = append(f.Changes, model.Change{Kind: model.Kept, Subject: "the tokenizer", Text: text})
 	}
 	return owner >= 0, nil
 }
@@ -138,7 +137,11 @@ func (f *folder) carry() error {
 		f.Note(missingCode)
 	}
 	f.noteLeftBehind()
-	return nil
+	if slices.ContainsFunc(f.extras, isNamedTemplate) {
+		f.extras, err = withTemplates(f.extras, templatesOf(f.extras))
+		f.extras = slices.DeleteFunc(f.extras, isNamedTemplate)
+	}
+	return err
 }
 
 func (f *folder) noteLeftBehind() {
@@ -151,7 +154,7 @@ func (f *folder) noteLeftBehind() {
 	}
 	var names []string
 	for _, file := range f.Base().Files {
-		if name := path.Base(file.Name); !carried[name] && !strings.HasPrefix(name, ".") {
+		if name := path.Base(file.Name); !carried[name] && !strings.HasPrefix(name, ".") && (len(f.Sources) == 1 || !isTemplate(file)) {
 			names = append(names, name)
 		}
 	}

@@ -3,6 +3,7 @@ package export
 import (
 	"cmp"
 	"context"
+	"path"
 	"slices"
 
 	"depickle/core/internal/hf"
@@ -67,7 +68,7 @@ func planFolder(_ context.Context, m *model.Model, o option.Options) (*Plan, err
 }
 
 func named(name string) func(source.File) bool {
-	return func(file source.File) bool { return file.Name == name }
+	return func(file source.File) bool { return path.Base(file.Name) == name }
 }
 
 func (f *folder) title() string {
@@ -119,6 +120,12 @@ func (f *folder) settleRepeats() []WrittenCheck {
 func (f *folder) addConfig() (err error) {
 	if !f.Config.Exists() {
 		return nil
+	}
+	if !f.options.Plain && f.loader == transformers && f.Config.ForVersion4() != f.Config {
+		f.Config = f.Config.ForVersion4()
+		f.Changes = append(f.Changes, model.Change{
+			Kind: model.Renamed, Subject: "the rotary settings", Text: "config.json also spells the rotary settings as transformers 4 does, which would take its defaults otherwise.",
+		})
 	}
 	config := fitConfig(f.Config.Node, tensor.DType(f.options.DType))
 	file, _ := f.Base().File(hf.ConfigName)

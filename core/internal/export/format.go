@@ -45,6 +45,9 @@ func For(ctx context.Context, m *model.Model, o option.Options) (*Plan, []diag.D
 			return p, err
 		}
 		untied, _, err := For(ctx, m.Untied(), o)
+		if err == nil {
+			untied.Headline, untied.Unusable = p.Headline, p.Unusable
+		}
 		return untied, err
 	}
 	return p, planned.Findings, nil

@@ -38,6 +38,9 @@ type Plan struct {
 	Alternatives []Alternative `json:"alternatives,omitempty"`
 	// Fit is nil if the output is no model. A report has it at its top.
 	Fit *diag.Fit `json:"-"`
+	// Headline, if set, says what a sound output is in place of "Verified". Unusable adds that it is of no use as it is.
+	Headline string `json:"-"`
+	Unusable bool   `json:"-"`
 	// MayMisfit says that the user has asked for this output in a way that accepts one which does not fit.
 	MayMisfit bool `json:"-"`
 

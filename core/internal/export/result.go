@@ -73,6 +73,8 @@ func (p *Plan) headline(findings []diag.Diagnostic) (headline string, usable boo
 		return proved + " that holds NaN or Inf", false
 	case p.faulty || slices.ContainsFunc(findings, isFault):
 		return proved + " of a faulty model", false
+	case p.Headline != "":
+		return p.Headline, !p.Unusable
 	case p.Fit == nil:
 		return "Verified", true
 	case p.Fit.Derived:

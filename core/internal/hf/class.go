@@ -22,6 +22,7 @@ type Class struct {
 	Embedding  string      // the module that embeds tokens, or ""
 	Head       string      // the module that gives their logits, or ""
 	Parameters []Parameter // its state dict, in order
+	Guessed    bool        // the table lacks it, so [ClassOrGuess] has gone by the names
 
 	config   *settings
 	index    map[string]int // into Parameters

@@ -137,6 +137,9 @@ func whyUnknowable(config tree.Node, tensors []tensor.Named) string {
 	return ""
 }
 
+// quantizedLeaves end the names that bitsandbytes, GPTQ, AWQ, AQLM, HQQ, compressed-tensors and float8 add.
+var quantizedLeaves = []string{"absmax", "quant_map", "SCB", "qweight", "qzeros", "codebooks", "W_q", "weight_packed", "weight_scale", "weight_scale_inv"}
+
 // IsQuantized reports whether a config or the names say that the weights are packed.
 func IsQuantized(config tree.Node, tensors []tensor.Named) bool {
 	for _, holder := range []tree.Node{config, config.Get("text_config")} {
@@ -145,7 +148,7 @@ func IsQuantized(config tree.Node, tensors []tensor.Named) bool {
 		}
 	}
 	return slices.ContainsFunc(tensors, func(t tensor.Named) bool {
-		return strings.Contains(t.Name, ".quant_state.bitsandbytes") || strings.HasSuffix(t.Name, ".qweight")
+		return strings.Contains(t.Name, ".quant_state.bitsandbytes") || slices.Contains(quantizedLeaves, lastStep(t.Name))
 	})
 }
 

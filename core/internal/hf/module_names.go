@@ -43,34 +43,3 @@ func NamesConv1D(module string) bool { return slices.Contains(conv1DNames, lastS
 
 // NamesFusedAttention reports whether a module gives query, key and value at once, so that its longer side is its output.
 func NamesFusedAttention(module string) bool { return lastStep(module) == "c_attn" }
-
-// LoadsAsLMHead reports whether transformers 5 renames a weight to lm_head's as it loads it:
-// GPT-NeoX's head, and that of most multimodal models.
-func LoadsAsLMHead(name string) bool {
-	return name == "embed_out.weight" || name == "language_model.lm_head.weight"
-}
-
-var (
-	vitLayers  = visionLayers(".attention.attention.")
-	swinLayers = visionLayers(".attention.self.")
-	oldNorms   = strings.NewReplacer("LayerNorm.weight", "LayerNorm.gamma", "LayerNorm.bias", "LayerNorm.beta")
-)
-
-func visionLayers(attention string) *strings.Replacer {
-	return strings.NewReplacer(
-		".attention.q_proj.", attention+"query.", ".attention.k_proj.", attention+"key.", ".attention.v_proj.", attention+"value.",
-		".attention.o_proj.", ".attention.output.dense.", ".mlp.fc1.", ".intermediate.dense.", ".mlp.fc2.", ".output.dense.",
-	)
-}
-
-// StoredName undoes what transformers renames inside the layers as it loads them, where no
-// rename of a prefix could: in vision transformers, and the layer norms of the first BERT models.
-func StoredName(modelType, name string) string {
-	switch modelType {
-	case "vit", "deit", "beit", "audio-spectrogram-transformer":
-		return vitLayers.Replace(strings.Replace(name, "layers.", "encoder.layer.", 1))
-	case "swin":
-		return swinLayers.Replace(name)
-	}
-	return oldNorms.Replace(name)
-}

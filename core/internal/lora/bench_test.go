@@ -10,6 +10,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/lora"
 	"depickle/core/source"
+	"depickle/internal/option"
 )
 
 // manyModules returns an adapter of 8,000 modules of rank 1, with the given keys in both patterns.
@@ -48,7 +49,7 @@ func BenchmarkPatterns(b *testing.B) {
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
-				if result, err := lora.Check(b.Context(), c, nil, lora.Options{}); err != nil || !result.Report.OK {
+				if result, err := lora.Check(b.Context(), c, nil, option.Options{}); err != nil || !result.Report.OK {
 					b.Fatal(err, result.Findings)
 				}
 			}

@@ -9,6 +9,7 @@ import (
 
 	"depickle/core/internal/lora"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -57,7 +58,7 @@ func TestCheckFindsEachFault(t *testing.T) {
 		{plain, diag.Warning, "lora-foreign", []edit{renamed("lora_A", "lora_down"), renamed("lora_B", "lora_up")}},
 	} {
 		t.Run(c.code, func(t *testing.T) {
-			result, err := lora.Check(t.Context(), open(t, c.name, c.edits...), nil, lora.Options{})
+			result, err := lora.Check(t.Context(), open(t, c.name, c.edits...), nil, option.Options{})
 			if err != nil || result.Report.OK != (c.severity != diag.Error) || result.Report.Summary == "" {
 				t.Errorf("got %+v, %v", result.Report, err)
 			}
@@ -69,7 +70,7 @@ func TestCheckFindsEachFault(t *testing.T) {
 // The norms have to be those of PEFT's merged weight less the base.
 func TestCheckMeasuresTheUpdate(t *testing.T) {
 	for _, name := range []string{"lora/merge-patterns", "lora/merge-rslora", "lora/merge-embedding", "lora/merge-fan-in-fan-out"} {
-		result, err := lora.Check(t.Context(), open(t, name+"/adapter"), open(t, name+"/base"), lora.Options{})
+		result, err := lora.Check(t.Context(), open(t, name+"/adapter"), open(t, name+"/base"), option.Options{})
 		if err != nil || len(result.Findings) > 0 || len(result.Report.Modules) == 0 || result.Report.Matched != result.Report.Total {
 			t.Fatalf("%s: %v %v", name, err, result.Findings)
 		}
@@ -87,7 +88,7 @@ func TestCheckMeasuresTheUpdate(t *testing.T) {
 }
 
 func TestCheckReport(t *testing.T) {
-	result, err := lora.Check(t.Context(), open(t, "lora/merge-fan-in-fan-out/adapter"), nil, lora.Options{})
+	result, err := lora.Check(t.Context(), open(t, "lora/merge-fan-in-fan-out/adapter"), nil, option.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -107,7 +108,7 @@ func TestCheckReport(t *testing.T) {
 
 func TestCheckNeverGuessesAlpha(t *testing.T) {
 	for _, change := range []edit{withoutConfig, configured(object{"lora_alpha": nil})} {
-		result, err := lora.Check(t.Context(), open(t, "lora/merge-plain/adapter", change), nil, lora.Options{})
+		result, err := lora.Check(t.Context(), open(t, "lora/merge-plain/adapter", change), nil, option.Options{})
 		if r := result.Report; err != nil || !r.OK || !r.NeedsAlpha || r.Scale != "" || r.Modules[0].Scale != nil {
 			t.Errorf("got %+v, %v", r, err)
 		}

@@ -1,9 +1,12 @@
 package lora
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/adapter"
@@ -17,51 +20,11 @@ import (
 	"depickle/internal/option"
 )
 
-var (
-	namesKept = diag.Template{
-		Code: "lora-names-kept", Severity: diag.Warning,
-		Message:  "The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
-		Fix:      "For PEFT, extract with its names (--names peft).",
-		Question: diag.Ask(option.Names, string(NamesPEFT)),
-	}
-	deadNamesKept = diag.Template{
-		Code: deadCode, Severity: diag.Warning,
-		Message:  "PEFT would skip %s of the %s, because their names hold %q: %s. The output keeps its names.",
-		Fix:      "For PEFT, extract with its names (--names peft).",
-		Question: diag.Ask(option.Names, string(NamesPEFT)),
-	}
-	companionsLeft = diag.Template{
-		Code: "lora-companions-left", Severity: diag.Warning,
-		Message:  "These belong to the adapter but are no LoRA tensors, so they are left out: %s.",
-		Fix:      "PEFT's names (--names peft) include them.",
-		Question: diag.Ask(option.Names, string(NamesPEFT)),
-	}
-	noAlpha = diag.Template{
-		Code: "lora-alpha-missing", Severity: diag.Warning,
-		Message: "Alpha is not in the tensors, so adapter_config.json is missing from the output. " +
-			"PEFT cannot load the weights without it.",
-		Fix:      "Add the run's adapter_config.json, or give alpha (--alpha).",
-		Question: diag.Ask(option.Alpha),
-	}
-	assumedScale = diag.Template{
-		Code: "lora-no-config", Severity: diag.Info, Basis: diag.NotChecked,
-		Message: "Without adapter_config.json, every module is taken to have the same alpha and the scale %s, on base weights that were not altered as by PiSSA.",
-		Fix:     "Add the run's adapter_config.json if that is not so.",
-	}
-	assumedVocabulary = diag.Template{
-		Code: "lora-embedding-left", Severity: diag.Info, Basis: diag.NotChecked,
-		Message: "The state does not show whether tokens were added, and its embedding is left out.",
-		Fix:     "If they were, add the base model's config.json.",
-	}
-	assumedBiases = diag.Template{
-		Code: "lora-biases", Severity: diag.Info, Basis: diag.NotChecked,
-		Message: "The state does not show whether its biases were trained, and they are left out.",
-		Fix:     "If they were, add the run's adapter_config.json.",
-	}
-)
+// namesPEFT is the value of option.Names under which PeftModel.from_pretrained reads the result. By default the names are kept.
+const namesPEFT = "peft"
 
 // Extract plans to write only the adapter of a full state.
-func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options) (Result, error) {
+func Extract(ctx context.Context, state *checkpoint.Checkpoint, options option.Options) (Result, error) {
 	options.Strength = nil
 	return run(options, func(j *job) error {
 		a, err := j.openOne(ctx, state, j.Select)
@@ -69,111 +32,256 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options Options)
 			return err
 		}
 		taken := a.lora
-		if j.Names == NamesPEFT && len(a.lora) > 0 {
-			if err := a.inPEFTForm(); err != nil {
+		if j.Names == namesPEFT && len(a.lora) > 0 {
+			if taken, err = j.tensorsForPEFT(a); err != nil {
 				return err
 			}
-			taken = slices.Concat(a.lora, a.companions())
-			taken = slices.DeleteFunc(taken, func(e entry) bool { return e.key.Part == adapter.Training })
 		}
-		if err := j.examine(ctx, a, taken, failOnTensors); err != nil || j.fault() != nil {
+		if err := j.examine(ctx, a, taken, failOnTensors); err != nil || j.isFaulty() {
 			return err
 		}
+		j.Report.Summary = "The adapter is " + j.describeSize(a, "tensor") + "."
 		recipe := export.Recipe{SourceBytes: state.Size(), Changes: a.leftOut(taken)}
-		if j.Names == NamesPEFT {
-			err = j.asPEFT(&recipe, a, taken)
-		} else {
-			j.asKept(&recipe, a)
+		if j.Names != namesPEFT {
+			return j.planKept(recipe, a)
 		}
-		if err != nil {
-			return err
+		if dead := a.deadNames(); dead != "" {
+			j.note(diag.Infof(deadCode, "", "PEFT would have skipped %s. The output's names do not.", dead))
 		}
-		j.Report.Summary = fmt.Sprintf("The adapter is %s with %s, in %s.",
-			human.Count(j.Report.Count, "tensor"), human.Count(j.Report.Elements, "element"), human.Count(len(a.modules), "module"))
-		j.Plan, err = export.New(recipe, option.Options{})
-		return err
+		recipe.Changes = slices.Insert(recipe.Changes, 0,
+			model.NewChange(model.Renamed, "the adapter", "The adapter's tensors get the names that PEFT saves them under.", named(taken)))
+		return j.planPEFT(recipe, a, taken, model.Params(named(taken)))
 	})
 }
 
-// noteAssumptions says what stands in for a missing config.
-func (j *job) noteAssumptions(a *selection) {
-	if a.config.Exists() || j.Report.NeedsAlpha || a.dialect != adapter.PEFT {
-		return
-	}
-	if j.RSLoRA {
-		j.note(assumedScale, "alpha / √r")
-	} else {
-		j.note(asking(assumedScale, option.RSLoRA), "alpha / r, not rsLoRA's (--rslora)")
-	}
-}
+// stockVocabularies are the sizes of common pretrained ones that are no multiple of 8.
+var stockVocabularies = []int64{21128, 28996, 30522, 49953, 50257, 50265, 51865, 51866, 119547, 250002}
 
-// noteUnknownChanges names the base weights of a full state that may belong to its adapter.
-func (j *job) noteUnknownChanges(a *selection) {
-	isBias := func(e entry) bool {
-		_, leaf := splitLeaf(e.key.Name)
-		return leaf == "bias" && (e.key.Part == adapter.Plain || e.key.Part == adapter.Frozen)
+// tensorsForPEFT returns what save_pretrained would save. It refuses an adapter whose tensors are not all those of PEFT's LoRA.
+func (j *job) tensorsForPEFT(a *selection) ([]adapter.Tensor, error) {
+	if err := a.understood(); err != nil {
+		return nil, err
+	}
+	if a.dialect != adapter.PEFT {
+		return nil, diag.Errorf("lora-foreign", "Keep the names, or convert the adapter with the library that trained it.",
+			"%s is named as %s names an adapter, and depickle does not translate that to PEFT's names", a.Name, a.dialect.Name)
+	}
+	config, err := a.Config()
+	// The config may be that of the resized model, or absent. An embedding that was kept in vain costs only space.
+	rows := a.keepVocabularyIf(config, func(rows int64) bool {
+		return config.VocabSize() > 0 && rows != config.VocabSize() || rows%8 != 0 && !slices.Contains(stockVocabularies, rows) || a.addedTokens(rows)
+	})
+	taken := slices.DeleteFunc(a.tensors(), func(e adapter.Tensor) bool { return e.Key.Part == adapter.Training })
+	if rows > 0 && !config.Exists() && vocabularyOf(taken) == 0 {
+		j.note(diag.Infof("lora-embedding-left", "If they were, add the base model's config.json.",
+			"Nothing shows that tokens were added, so the embedding is left out.").By(diag.NotChecked))
+	}
+	isBias := func(e adapter.Tensor) bool {
+		return strings.HasSuffix(e.Key.Name, ".bias") && e.Key.Adapter == "" && !e.Key.Part.IsLoRA()
 	}
 	if a.role == RoleFull && !a.config.Exists() && slices.ContainsFunc(a.entries, isBias) {
-		j.note(assumedBiases)
+		j.note(diag.Infof("lora-biases", "If they were, add the run's adapter_config.json.",
+			"The state does not show whether its biases were trained, and they are left out.").By(diag.NotChecked))
 	}
-	isEmbedding := func(e entry) bool {
-		module, _ := splitLeaf(e.key.Name)
-		return hf.NamesEmbedding(module) && !e.key.Part.IsLoRA()
-	}
-	if a.role == RoleFull && a.resized == nil && slices.ContainsFunc(a.entries, isEmbedding) && !slices.ContainsFunc(a.companions(), isEmbedding) {
-		j.note(assumedVocabulary)
-	}
+	return taken, err
 }
 
-func (j *job) asKept(recipe *export.Recipe, a *selection) {
+// addedTokens reports whether the last token of a vocabulary of this size is one that a tokenizer beside the state has added.
+func (a *selection) addedTokens(rows int64) bool {
+	added, _ := a.JSON("added_tokens.json")
+	for _, id := range added.Children() {
+		if last, _ := id.Int(); last == rows-1 {
+			return true
+		}
+	}
+	return false
+}
+
+// vocabularyOf returns the rows of the embedding that an adapter holds whole, or 0.
+func vocabularyOf(taken []adapter.Tensor) int64 {
+	for _, e := range taken {
+		module, _ := splitLeaf(e.Key.Name)
+		if hf.NamesEmbedding(module) && !e.Key.Part.IsLoRA() && e.Key.Part != adapter.Tokens && len(e.Shape()) == 2 {
+			return e.Shape()[0]
+		}
+	}
+	return 0
+}
+
+func (j *job) planKept(recipe export.Recipe, a *selection) (err error) {
 	recipe.Title, recipe.FileName = "A LoRA adapter under its own names", "lora_adapter.safetensors"
 	if j.Iteration != nil {
 		recipe.FileName = fmt.Sprintf("lora_adapter_iteration_%d.safetensors", *j.Iteration)
 	}
-	recipe.Snippet = "from safetensors.torch import load_file\n\n" +
-		"# model is the model with its LoRA layers in place\n" +
-		`result = model.load_state_dict(load_file("OUTPUT/` + recipe.FileName + `"), strict=False)` + "\nassert not result.unexpected_keys"
-	for _, e := range a.lora {
-		recipe.Params = append(recipe.Params, model.Param{Name: e.Name, Source: e.Tensor})
+	recipe.Params, recipe.Snippet = model.Params(named(a.lora)), a.keptSnippet(recipe.FileName)
+	recipe.Changes = slices.Insert(recipe.Changes, 0,
+		model.NewChange(model.Kept, "the LoRA tensors", "The LoRA tensors keep their names and bytes.", named(a.lora)))
+	const fix = "For PEFT, extract with its names (--names peft)."
+	if a.name != "" {
+		j.note(diag.Warnf("lora-names-kept", fix,
+			"The names keep the adapter's (.%s.), as MindSpeed expects. PEFT loads such names without an error and with no effect.",
+			human.Clip(a.name, 60)).Ask(option.Names, namesPEFT))
+	} else if dead := a.deadNames(); dead != "" {
+		j.note(diag.Warnf(deadCode, fix, "PEFT would skip %s. The output keeps its names.", dead).Ask(option.Names, namesPEFT))
 	}
-	recipe.Changes = slices.Insert(recipe.Changes, 0, model.NewChange(model.Kept, "the LoRA tensors", "The LoRA tensors keep their names and bytes.", named(a.lora)))
-	if a.name == "" {
-		j.noteDeadNames(a, deadNamesKept)
-	} else {
-		j.note(namesKept, human.Clip(a.name, 60))
+	var left nameList
+	for _, e := range a.companions() {
+		left = append(left, e.Name)
 	}
-	j.noteAll(companionsLeft, namesOf(a.companions()))
+	j.noteIfAny(left, diag.Warnf("lora-companions-left", "PEFT's names (--names peft) include them.",
+		"These belong to the adapter but are no LoRA tensors, so they are left out: %s.", left).Ask(option.Names, namesPEFT))
 	j.Report.NeedsAlpha = false
+	if j.Plan, err = export.New(recipe, option.Options{}); err == nil && a.dialect == adapter.PEFT {
+		j.Plan.Headline, j.Plan.Unusable = "An exact copy of the LoRA tensors, which is no folder that PEFT loads", true
+	}
+	return err
 }
 
-func (j *job) asPEFT(recipe *export.Recipe, a *selection, taken []entry) error {
-	recipe.Title, recipe.FileName = "A PEFT adapter", adapter.WeightsName
-	recipe.Snippet = "from peft import PeftModel\n\n# base is the model that the adapter was trained on\n" + `model = PeftModel.from_pretrained(base, "OUTPUT")`
-	written := map[string]bool{}
-	for _, e := range taken {
-		// PEFT's files repeat a resized module under several names; the saved copy comes first.
-		if name := e.key.InFile(); !written[name] {
-			recipe.Params, written[name] = append(recipe.Params, model.Param{Name: name, Source: e.Tensor}), true
+// keptSnippet loads the tensors in the way that their names call for. It is empty for names that nothing would find.
+func (a *selection) keptSnippet(file string) string {
+	const imports, comment = "from safetensors.torch import load_file\n\n", "# model is the model with its LoRA layers in place\n"
+	tensors := `load_file("OUTPUT/` + file + `")`
+	switch {
+	case a.dialect.Pipeline:
+		return imports + "state_dict = " + tensors
+	case a.name != "" || a.dialect != adapter.PEFT:
+		return imports + comment + "result = model.load_state_dict(" + tensors + ", strict=False)\nassert not result.unexpected_keys"
+	case a.deadNames() != "":
+		return ""
+	}
+	// PEFT fails unless it also gets the modules_to_save, so those keep their values.
+	return "from peft import get_peft_model_state_dict, set_peft_model_state_dict\n" + imports + comment +
+		"result = set_peft_model_state_dict(model, get_peft_model_state_dict(model) | " + tensors + ")\nassert not result.unexpected_keys"
+}
+
+// planPEFT plans a folder as PEFT saves one, with a parameter for each of the tensors that were taken.
+func (j *job) planPEFT(recipe export.Recipe, a *selection, taken []adapter.Tensor, params []model.Param) (err error) {
+	recipe.Title, recipe.FileName = cmp.Or(recipe.Title, "A PEFT adapter"), adapter.WeightsName
+	written, tokens := map[string]bool{}, map[any]bool{}
+	for i, e := range taken {
+		// PEFT's files repeat a resized module under several names, and the saved copy comes first. A tied head repeats the trained tokens.
+		if params[i].Name = e.Key.InFile(); !written[params[i].Name] && !tokens[e.Identity()] {
+			recipe.Params, written[params[i].Name] = append(recipe.Params, params[i]), true
+			tokens[e.Identity()] = e.Key.Part == adapter.Tokens
 		}
 	}
-	recipe.Changes = slices.Insert(recipe.Changes, 0,
-		model.NewChange(model.Renamed, "the adapter", "The adapter's tensors get the names that PEFT saves them under.", named(taken)))
-	j.noteDeadNames(a, deadNamesRepaired)
 	j.noteScales(a, diag.Warning)
 	j.noteAssumptions(a)
-	j.noteUnknownChanges(a)
 	if j.Report.NeedsAlpha {
-		j.note(noAlpha)
-		return nil
+		j.note(diag.Warnf("lora-alpha-missing", a.fixAlpha(),
+			"Alpha is not in the tensors, so adapter_config.json is missing from the output. PEFT cannot load the weights without it.").Ask(option.Alpha))
+	} else if err := a.addConfig(&recipe, taken); err != nil {
+		return err
 	}
+	if j.Plan, err = export.New(recipe, option.Options{}); err != nil {
+		return err
+	}
+	if j.Plan.Unusable = j.Report.NeedsAlpha || j.Report.NoEffect; j.Report.NeedsAlpha {
+		j.Plan.Headline = "An exact copy that PEFT cannot load without alpha"
+	} else if j.Report.NoEffect {
+		j.Plan.Headline = "An exact copy of an update that is zero"
+	}
+	return nil
+}
+
+func (a *selection) addConfig(recipe *export.Recipe, taken []adapter.Tensor) error {
 	facts, err := a.facts(taken)
 	if err != nil {
 		return err
 	}
 	config, err := tree.WriteJSON(a.config.Describe(facts))
 	recipe.Extras, recipe.Checks = append(recipe.Extras, source.Bytes(adapter.ConfigName, config)), append(recipe.Checks, a.confirmConfig)
+	recipe.Snippet = a.config.Snippet(vocabularyOf(taken), labelsOf(taken))
 	recipe.Changes = append(recipe.Changes, model.Change{
 		Kind: model.Added, Subject: adapter.ConfigName, Text: adapter.ConfigName + " gets its ranks and targets from the tensors.",
 	})
 	return err
+}
+
+// labelsOf returns the rows of the smallest matrix that an adapter holds whole, which in a classifier is its last layer.
+func labelsOf(taken []adapter.Tensor) (labels int64) {
+	for _, e := range taken {
+		if shape := e.Shape(); (e.Key.Part == adapter.Saved || e.Key.Part == adapter.Plain) && len(shape) == 2 && !inLayer(e.Key.Name) {
+			labels = min(cmp.Or(labels, shape[0]), shape[0])
+		}
+	}
+	return labels
+}
+
+// writtenConfig reads the config of an output as PEFT would.
+func writtenConfig(written *export.Written) (adapter.Config, error) {
+	root, err := tree.ReadJSON(written.Files[adapter.ConfigName])
+	if err != nil {
+		return adapter.Config{}, err
+	}
+	return adapter.NewConfig(root)
+}
+
+// confirmConfig holds the written config against every module.
+func (a *selection) confirmConfig(_ context.Context, written *export.Written) (model.Check, error) {
+	config, err := writtenConfig(written)
+	if err != nil {
+		return model.Check{}, err
+	}
+	for _, m := range a.modules {
+		if found, detail := m.configFault(config); found != nil {
+			return model.Check{}, export.Failure("%s does not describe %s%s", adapter.ConfigName, human.Clip(m.Name, 200), detail)
+		}
+	}
+	return model.Check{Title: "The config fits", Detail: adapter.ConfigName + " targets every module, at the rank of its tensors."}, nil
+}
+
+// facts gathers what a config has to say about the tensors.
+func (a *selection) facts(taken []adapter.Tensor) (adapter.Facts, error) {
+	facts := adapter.Facts{
+		Ranks: map[string]int64{}, Parameters: map[string]bool{},
+		RSLoRA: a.modules[0].RSLoRA, DoRA: a.modules[0].IsDoRA(), Bias: slices.ContainsFunc(a.modules, (*module).hasBias),
+	}
+	own, err := a.beneath()
+	if err != nil {
+		return facts, err
+	}
+	g := newGraft(own, "")
+	for _, m := range a.modules {
+		facts.Ranks[m.Owner], facts.Parameters[m.Owner] = m.Rank, m.Bare
+		weight := g.weightOf(m)
+		if m.IsDoRA() != facts.DoRA || m.hasBias() != facts.Bias && m.Kind != adapter.Embedding || weight == nil && a.role == RoleFull {
+			return facts, diag.Errorf("lora-config", "Add the run's adapter_config.json, keep the names, or save the adapter with PEFT.",
+				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA or lora_bias on some modules only)",
+				human.Clip(m.Name, 200))
+		}
+		if weight != nil && m.Kind == adapter.Linear {
+			weight.module = m
+		}
+	}
+	layouts := g.surveyLayouts()
+	facts.FanInFanOut = slices.ContainsFunc(g.slots, func(s *slot) bool {
+		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == layoutConv1D
+	})
+	for _, e := range taken {
+		switch module, _ := splitLeaf(e.Key.Name); {
+		case e.Key.Part == adapter.Saved || e.Key.Part == adapter.Plain && a.config.Saves(e.Key.Name):
+			facts.Saved = append(facts.Saved, cmp.Or(e.Key.Owner, module))
+		case e.Key.Part == adapter.Tokens && !a.config.TrainsTokens():
+			return facts, diag.Errorf("lora-config", "Add the run's adapter_config.json.",
+				"only trainable_token_indices says which tokens of %s were trained", human.Clip(module, 200))
+		}
+	}
+	if a.role == RoleFull {
+		facts.Others = g.modulesBesides(facts.Ranks)
+	}
+	return facts, nil
+}
+
+// modulesBesides lists every module that holds a tensor, or holds a module that does.
+func (g *graft) modulesBesides(adapted map[string]int64) []string {
+	modules := map[string]bool{}
+	for _, s := range g.slots {
+		for module, _ := splitLeaf(s.Name); module != ""; module, _ = splitLeaf(module) {
+			if adapted[module] == 0 {
+				modules[module] = true
+			}
+		}
+	}
+	return slices.Collect(maps.Keys(modules))
 }

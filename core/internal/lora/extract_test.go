@@ -8,17 +8,18 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/lora"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
 func TestExtractNamesItsFile(t *testing.T) {
 	for _, c := range []struct {
-		options       lora.Options
+		options       option.Options
 		file, warning string
 	}{
-		{lora.Options{}, "lora_adapter.safetensors", "lora-names-kept"},
-		{lora.Options{Iteration: new(int64(0))}, "lora_adapter_iteration_0.safetensors", "lora-companions-left"},
-		{lora.Options{Names: lora.NamesPEFT}, "adapter_model.safetensors", "lora-alpha-missing"},
+		{option.Options{}, "lora_adapter.safetensors", "lora-names-kept"},
+		{option.Options{Iteration: new(int64(0))}, "lora_adapter_iteration_0.safetensors", "lora-companions-left"},
+		{option.Options{Names: "peft"}, "adapter_model.safetensors", "lora-alpha-missing"},
 	} {
 		result, err := lora.Extract(t.Context(), open(t, "lora/extract-peft-names/model.pt"), c.options)
 		if err != nil || len(result.Plan.Files) != 1 || result.Plan.Files[0].Name != c.file {
@@ -30,12 +31,12 @@ func TestExtractNamesItsFile(t *testing.T) {
 
 // What the tensors tell has to agree with the config that PEFT had.
 func TestExtractDerivesTheConfig(t *testing.T) {
-	for name, options := range map[string]lora.Options{
+	for name, options := range map[string]option.Options{
 		"extract-ranks":   {Alpha: new(6.0)},
 		"extract-dora":    {Alpha: new(6.0), RSLoRA: true},
 		"extract-several": {Alpha: new(9.0), Adapter: "poems"},
 	} {
-		options.Names = lora.NamesPEFT
+		options.Names = "peft"
 		result, err := lora.Extract(t.Context(), open(t, "adapters/"+name+"/state.pt"), options)
 		dir := write(t, result, err)
 		var own object
@@ -53,7 +54,7 @@ func TestExtractDerivesTheConfig(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		merge, err := lora.Merge(t.Context(), open(t, "adapters/"+name+"/base"), adapter, lora.Options{})
+		merge, err := lora.Merge(t.Context(), open(t, "adapters/"+name+"/base"), adapter, option.Options{})
 		if err != nil || len(merge.Findings) != 1 || merge.Findings[0].Code != "no-tokenizer" {
 			t.Errorf("%s: %v %v", name, err, merge.Findings)
 		}
@@ -61,33 +62,44 @@ func TestExtractDerivesTheConfig(t *testing.T) {
 }
 
 func TestExtractFromAnAdapterKeepsItsSavedModules(t *testing.T) {
-	result, err := lora.Extract(t.Context(), open(t, "lora/merge-modules-to-save/adapter"), lora.Options{Names: lora.NamesPEFT})
+	result, err := lora.Extract(t.Context(), open(t, "lora/merge-modules-to-save/adapter"), option.Options{Names: "peft"})
 	config := fixture.Read(t, filepath.Join(write(t, result, err), "adapter_config.json"))
 	fixture.Holds(t, "config", json.RawMessage(config), object{"modules_to_save": []string{"lm_head", "model.norm"}})
 }
 
 func TestExtractTakesAStateOfTrainableTensorsForAnAdapter(t *testing.T) {
 	state := open(t, "meshes/trainable-dcp/trainable")
-	result, err := lora.Extract(t.Context(), state, lora.Options{Names: lora.NamesPEFT, Alpha: new(6.0)})
+	result, err := lora.Extract(t.Context(), state, option.Options{Names: "peft", Alpha: new(6.0)})
 	if role := lora.Identify(state).Role; role != lora.RoleAdapter || !holds(t, write(t, result, err), "adapter_config.json", "lm_head") {
 		t.Errorf("its role is %s, or the config lacks the head", role)
 	}
 }
 
-func TestExtractSaysThatItCannotSeeNewTokens(t *testing.T) {
-	result, _ := lora.Extract(t.Context(), open(t, "architectures/extract-grown/run/state.pt"), lora.Options{Names: lora.NamesPEFT})
+func TestExtractKeepsAnEmbeddingThatLooksResized(t *testing.T) {
+	const name = "architectures/extract-grown"
+	resized := rewrite("/config.json", withKeys(object{"vocab_size": 27}))
+	for _, state := range []*checkpoint.Checkpoint{open(t, name+"/run/state.pt"), open(t, name+"/run", resized)} {
+		result, err := lora.Extract(t.Context(), state, option.Options{Names: "peft"})
+		fixture.Load(t, name).CheckOutput(t, write(t, result, err))
+	}
+	added := open(t, "lora/extract/model.pt", beside("added_tokens.json", `{"<new>": 23}`))
+	result, err := lora.Extract(t.Context(), added, option.Options{Names: "peft"})
+	if !holds(t, write(t, result, err), "adapter_model.safetensors", "embed_tokens") {
+		t.Error("the embedding is left out, although a token was added")
+	}
+	result, _ = lora.Extract(t.Context(), open(t, "lora/extract/model.pt"), option.Options{Names: "peft"})
 	wantFinding(t, result, diag.Info, "lora-embedding-left")
 }
 
 func TestExtractRefusesModulesThatNoConfigDescribes(t *testing.T) {
 	adapter := open(t, "merges/lora-bias/adapter", renamed("q_proj.lora_B.bias", "q_proj.bias"))
-	result, err := lora.Extract(t.Context(), adapter, lora.Options{Names: lora.NamesPEFT})
+	result, err := lora.Extract(t.Context(), adapter, option.Options{Names: "peft"})
 	wantRefusal(t, result, err, "lora-config", "q_proj")
 }
 
 func TestSeveralAdaptersNeedAChoice(t *testing.T) {
 	state, adapter := open(t, "adapters/load-several/state.pt"), open(t, "adapters/load-several/adapter_model.safetensors")
-	for _, options := range []lora.Options{{}, {Adapter: "prose"}} {
+	for _, options := range []option.Options{{}, {Adapter: "prose"}} {
 		for _, job := range []func() (lora.Result, error){
 			func() (lora.Result, error) { return lora.Extract(t.Context(), state, options) },
 			func() (lora.Result, error) { return lora.Load(t.Context(), state, adapter, options) },

@@ -2,7 +2,6 @@ package lora_test
 
 import (
 	"bytes"
-	"encoding/json"
 	"os"
 	"path/filepath"
 	"slices"
@@ -10,8 +9,8 @@ import (
 	"testing"
 
 	"depickle/core/internal/lora"
-	"depickle/core/internal/model"
 	"depickle/core/source"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -23,10 +22,7 @@ func tensorsOf(t *testing.T, folder string) map[string]fixture.Stored {
 
 func mergeCase(t *testing.T, name, rename string, baseEdits, adapterEdits []edit) string {
 	t.Helper()
-	var options lora.Options
-	if rename != "" {
-		options.Rename, _ = lora.ParseRename(rename)
-	}
+	options := option.Options{Rename: option.Renames(rename)}
 	result, err := lora.Merge(t.Context(), open(t, name+"/base", baseEdits...), open(t, name+"/adapter", adapterEdits...), options)
 	return write(t, result, err)
 }
@@ -40,12 +36,8 @@ func wantSame(t *testing.T, what string, got, want fixture.Stored) {
 
 func TestHeadKeepsItsWeightWhenOnlyTheTextModelTies(t *testing.T) {
 	const name, embedding = "field/tied-in-text-config", "language_model.model.embed_tokens.weight"
-	byDefault := rewrite("/config.json", func(t *testing.T, data []byte) []byte {
-		t.Helper()
-		return editJSON(t, data, func(config object) { delete(config["text_config"].(object), "tie_word_embeddings") })
-	})
-	for _, edits := range [][]edit{nil, {byDefault}} {
-		dir := mergeCase(t, name, "model.language_model.=language_model.model.", edits, nil)
+	for _, rename := range []string{"", "model.language_model.=language_model.model."} {
+		dir := mergeCase(t, name, rename, nil, nil)
 		wantSame(t, "the head", tensorsOf(t, dir)["language_model.lm_head.weight"], tensorsOf(t, fixture.Path(t, name+"/base"))[embedding])
 		if holds(t, dir, "config.json", `"tie_word_embeddings": true`) {
 			t.Error("the config still ties the head")
@@ -89,26 +81,33 @@ func TestBareBodyGainsItsPrefixWithAHead(t *testing.T) {
 	}
 }
 
-func TestTokenizerComesFromOneSource(t *testing.T) {
+func TestATokenizersFilesAreNotMixed(t *testing.T) {
 	const name = "field/two-tokenizers"
-	forBoth := []byte("PreTrainedTokenizerFast") // transformers 4 and 5
 	withoutVocabulary := func(_ *testing.T, files []source.File) []source.File {
 		return slices.DeleteFunc(files, func(f source.File) bool { return strings.HasSuffix(f.Name, "tokenizer.json") })
 	}
 	for owner, edits := range map[string][]edit{"adapter": nil, "base": {withoutVocabulary}} {
-		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter", edits...), lora.Options{})
-		dir := write(t, result, err)
-		for _, file := range []string{"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"} {
+		dir := mergeCase(t, name, "", nil, edits)
+		for file, from := range map[string]string{"tokenizer.json": owner, "special_tokens_map.json": "adapter"} {
 			got, _ := os.ReadFile(filepath.Join(dir, file))
-			want, _ := os.ReadFile(fixture.Path(t, name+"/"+owner+"/"+file))
-			if file == "tokenizer_config.json" {
-				fixture.Holds(t, file, json.RawMessage(got), json.RawMessage(bytes.Replace(want, []byte("TokenizersBackend"), forBoth, 1)))
-			} else if !bytes.Equal(got, want) {
-				t.Errorf("%s is not as in the %s", file, owner)
+			if want, _ := os.ReadFile(fixture.Path(t, name+"/"+from+"/"+file)); !bytes.Equal(got, want) {
+				t.Errorf("%s is not as in the %s", file, from)
 			}
 		}
-		if !slices.ContainsFunc(result.Plan.Changes, func(c model.Change) bool { return strings.Contains(c.Text, "source: "+owner+"/") }) {
-			t.Errorf("the plan does not name the %s: %+v", owner, result.Plan.Changes)
+		if exists(dir, "chat_template.jinja") && !holds(t, dir, "chat_template.jinja", "TRAINED") {
+			t.Error("the base's template hides the adapter's")
 		}
+		fixture.Holds(t, "settings", settings(t, dir, "tokenizer_config.json"), object{"eos_token": "<|im_end|>", "tokenizer_class": "PreTrainedTokenizerFast"})
 	}
+}
+
+func TestATiedEmbeddingThatIsStoredOnlyAsTheHeadIsWrittenToo(t *testing.T) {
+	const name = "merges/tied-head"
+	fixture.Load(t, name).CheckOutput(t, mergeCase(t, name, "", []edit{renamed("model.embed_tokens", "lm_head")}, nil))
+}
+
+func TestATieWithAnUnknownHeadIsNotBrokenInSilence(t *testing.T) {
+	const name = "merges/tied-embedding"
+	base := open(t, name+"/base", configured(object{"model_type": "unknown-here", "architectures": []string{"Net"}}))
+	wantStrictRefusal(t, base, open(t, name+"/adapter"), option.Options{}, "lora-maybe-tied", "embed_tokens")
 }

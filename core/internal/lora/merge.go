@@ -5,12 +5,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/export"
-	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
@@ -19,186 +17,262 @@ import (
 	"depickle/internal/option"
 )
 
-var incomplete = diag.Template{
-	Code: "lora-incomplete", Severity: diag.Warning,
-	Message: "The config names these, and the adapter has nothing for them, so they stay as in the base: %s.",
-	Fix:     "Check that the adapter was saved whole, and that this is its base.",
+// Base returns the model that a checkpoint holds, as it is stored, and without the adapters of a full state.
+func Base(c *checkpoint.Checkpoint, options option.Options) (*model.Model, error) {
+	if Identify(c).Role == RoleNone && options.Select == "" {
+		return model.Stored(c, options)
+	}
+	s, err := readState(c, options.Select)
+	switch {
+	case err != nil:
+		return nil, err
+	case s.role == RoleNone && (options.Select != "" || !s.isPEFTFile()):
+		return model.Stored(c, options)
+	case s.role == RoleFull:
+		return s.beneath()
+	}
+	return nil, diag.Errorf("lora-no-base", "Give its base model"+inParentheses(Identify(c).Base)+" first.",
+		"there is no base: %s is an adapter without the weights that it updates", s.Name)
 }
 
-var narrowed = diag.Template{
-	Code: "lora-float64", Severity: diag.Warning,
-	Message: "The targets stay float64, but the merge sums in float32, so they keep only its precision.",
-	Fix:     "Use PEFT itself if that matters.",
+// Apply returns the model that a base, which [Base] gives and which does not change, is with an adapter. If source is nil,
+// the adapter is the one that the base's own checkpoint holds. The new parameters are computed as they are read, in the
+// options' dtype or else the base's. The model is nil if the adapter is faulty, and has the result's findings.
+func Apply(ctx context.Context, base *model.Model, source *checkpoint.Checkpoint, options option.Options) (m *model.Model, _ Result, _ error) {
+	result, err := run(options, func(j *job) (err error) {
+		m, _, err = j.apply(ctx, base, source)
+		return err
+	})
+	return m, result, err
 }
 
-var ownBaseUnused = diag.Template{
-	Code: "lora-own-base", Severity: diag.Warning, Basis: diag.NotChecked,
-	Message: "Only the adapter is taken from %s. The base weights that it also holds were not compared with those of %s.",
-	Fix:     "If training changed them, as PiSSA and unfrozen layers do, merge that state by itself.",
-}
-
-// Merge plans to write a base with an adapter's update added. If source is nil,
-// the base is a full state that holds its own adapter.
-func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options Options) (Result, error) {
+// Merge plans to write what [Apply] makes of two checkpoints.
+func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options option.Options) (Result, error) {
 	return run(options, func(j *job) error {
-		s, a, err := j.openPair(ctx, base, source)
+		stored, err := Base(base, j.Options)
+		if diag.CodeOf(err) == "lora-no-base" && source != nil && Identify(source).Role == RoleNone {
+			err = diag.Errorf("lora-order", "Give the base first, and then the adapter.",
+				"the first path (%s) is an adapter, and the second (%s) is none", base.Name, source.Name)
+		}
 		if err != nil {
 			return err
 		}
-		if a, err = j.bind(ctx, a, s); err != nil {
+		merged, targets, err := j.apply(ctx, stored, source)
+		if merged == nil {
 			return err
 		}
-		j.Report.NeedsAlpha = a.needsAlpha()
-		ownBase := s == a.state
-		if err := cmp.Or(a.mergeable(ownBase), refuseQuantized(s)); err != nil {
+		if err := j.keepSmallUpdate(ctx, merged, targets); err != nil {
 			return err
 		}
-		if err := j.examine(ctx, a, slices.Concat(a.lora, a.companions()), failOnAny); err != nil || j.fault() != nil {
+		if j.Plan, j.Findings, err = export.For(ctx, merged, j.Options); err != nil {
 			return err
 		}
-		if err := a.refuseLayers(); err != nil {
-			return err
+		if j.Report.NoEffect {
+			j.Plan.Headline, j.Plan.Unusable = "A correct merge of an update that is zero", true
 		}
-		m, err := j.fitWhole(ctx, s, a)
-		if err != nil {
-			return err
-		}
-		if slices.ContainsFunc(a.modules, func(m *module) bool { return m.Scale == nil }) {
-			return a.askForAlpha()
-		}
-		if err := j.resize(m, ownBase); err != nil {
-			return err
-		}
-		j.untie(m)
-		m.joinHeadBiases()
-		j.noteClassifier(m, a.config)
-		j.noteOutside(a, diag.Warning)
-		j.noteDeadNames(a, deadNamesMerged)
-		j.noteScales(a, diag.Warning)
-		j.noteAssumptions(a)
-		if !ownBase {
-			if a.role == RoleFull {
-				j.note(ownBaseUnused, a.Name, s.Name)
-			}
-			j.noteUnknownChanges(a)
-			j.noteAll(incomplete, m.uncovered(a.config))
-		}
-		m.encloseBody(a.config, j.Rename)
-		return j.planMerge(ctx, m, s, a)
+		j.Report.Summary = fmt.Sprintf("Matched %s of %s. The scale is %s. The merged model needs %s of disk.",
+			human.Int(j.Report.Matched), human.Int(j.Report.Total), j.Report.Scale, human.Bytes(j.Plan.OutputBytes))
+		return nil
 	})
 }
 
+func (j *job) apply(ctx context.Context, base *model.Model, source *checkpoint.Checkpoint) (*model.Model, []*target, error) {
+	a, err := j.openAgainst(ctx, base, source)
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := a.mergeable(); err != nil {
+		return nil, nil, err
+	}
+	if err := j.examine(ctx, a, a.tensors(), failOnAny); err != nil || j.isFaulty() {
+		return nil, nil, err
+	}
+	g, err := j.fit(ctx, base, a)
+	if err != nil {
+		return nil, nil, err
+	}
+	if slices.ContainsFunc(a.modules, func(m *module) bool { return m.Scale == nil }) {
+		return nil, nil, a.askForAlpha()
+	}
+	if err := j.checkPremises(ctx, g, a); err != nil {
+		return nil, nil, err
+	}
+	j.noteOutside(a, diag.Warning)
+	if dead := a.deadNames(); dead != "" {
+		j.note(diag.Warnf(deadCode, "Measure the model again if you tried this adapter in PEFT.", "PEFT would skip %s. This merge includes them.", dead))
+	}
+	j.noteScales(a, diag.Warning)
+	j.noteAssumptions(a)
+	merged, targets, err := j.build(g, a)
+	if err == nil {
+		merged, err = j.resolve(ctx, merged)
+	}
+	if err == nil {
+		err = export.TakeFiles(merged, a.Checkpoint)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	j.note(merged.Findings...)
+	merged.Title, merged.Findings = "The merged model", j.Findings
+	return merged, targets, nil
+}
+
+// openAgainst opens the adapter, or the part of it that is for this base, and refuses a pair that makes no merge.
+func (j *job) openAgainst(ctx context.Context, base *model.Model, source *checkpoint.Checkpoint) (*selection, error) {
+	path := ""
+	if source == nil {
+		path = j.Select
+	}
+	a, err := j.openOne(ctx, cmp.Or(source, base.Base()), path)
+	if err != nil {
+		return nil, err
+	}
+	if a.ownBase = source == nil; !a.ownBase {
+		s, err := readState(base.Base(), j.Select)
+		if err != nil {
+			return nil, err
+		}
+		if j.Report.Inputs = append(j.Report.Inputs, s.input()); s.role != RoleNone || s.method != "" {
+			return nil, diag.Errorf("lora-adapted-base", "Merge that state by itself first, or load the adapter into it.", "%s holds an adapter already", s.Name)
+		}
+	}
+	if a.role == RoleNone && a.otherMethod() == "" {
+		instead, question := a.insteadOfLoRA()
+		err := diag.Errorf("lora-none", "Give the adapter too, after the base.", "there is nothing to merge: %s has no LoRA tensors%s", a.Name, instead)
+		return nil, diag.Asking(err, question)
+	}
+	a.findResized(base.Config)
+	if a, err = j.bind(ctx, a, base); err == nil {
+		j.Report.NeedsAlpha = a.needsAlpha()
+	}
+	return a, err
+}
+
 func (a *selection) askForAlpha() error {
-	err := diag.Errorf("lora-alpha-missing", "Add the run's adapter_config.json, or give alpha (--alpha).",
-		"the adapter's alpha is not in its tensors, and a guess could give a wrong model")
+	cause := "the adapter's alpha is not in its tensors, and a guess could give a wrong model"
 	if a.dialect.Pipeline {
-		err = diag.Errorf("lora-alpha-missing", "Give the run's alpha (--alpha).",
-			"the file records no alpha and its ranks differ, and loaders do not agree on the scale of such a file")
+		cause = "the file records no alpha and its ranks differ, and loaders do not agree on the scale of such a file"
 	}
-	return diag.Asking(err, diag.Ask(option.Alpha))
+	return diag.Asking(diag.Errorf("lora-alpha-missing", a.fixAlpha(), "%s", cause), diag.Ask(option.Alpha))
 }
 
-// uncovered lists what the config promises and the adapter lacks.
-func (m *merged) uncovered(config adapter.Config) (names []string) {
-	// transformers 5 fuses the experts that it stores one by one, and then no target matches them.
-	isExpert := func(s *slot) bool { return strings.Contains(s.name, ".experts.") }
-	fused := !slices.ContainsFunc(m.slots, func(s *slot) bool { return isExpert(s) && s.touched() })
-	for _, s := range m.slots {
-		// PEFT 0.18 trains these biases under lora_only, and then does not save them.
-		if bias := m.biasOf(s); s.module != nil && bias != nil && bias.replacement == nil && !s.isBias && config.TrainsBias(bias.name, true) {
-			names = append(names, bias.name)
-		}
-		module, leaf := splitLeaf(s.name)
-		if s.touched() || leaf != "weight" || s == m.head && m.headAdded || fused && isExpert(s) {
-			continue
-		}
-		if len(s.base.Shape()) > 1 && config.Targets(module) || config.Saves(s.name) {
-			names = append(names, module)
-		}
-	}
-	return names
-}
+const fixQuantized = "Merge into the unquantized model, and quantize the result."
 
-func (j *job) planMerge(ctx context.Context, m *merged, base *state, a *selection) error {
-	transposed, err := j.transposed(m, a.config.On("fan_in_fan_out"))
+// fit refuses an adapter unless all of it matches. It may have been trained on the base as that
+// is stored, or on the model of transformers that the base holds under a wrapper or in a trainer's layout.
+func (j *job) fit(ctx context.Context, base *model.Model, a *selection) (*graft, error) {
+	if base.IsQuantized() {
+		return nil, diag.Errorf("lora-quantized", fixQuantized, "the base is quantized")
+	}
+	g, err := j.graft(ctx, base, a)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	recipe := &model.Model{Title: "The merged model", Config: hf.NewConfig(m.config), SourceBytes: base.Size(), Sources: []*checkpoint.Checkpoint{a.Checkpoint, base.Checkpoint}}
-	var targets []target
-	for _, s := range m.slots {
-		entry := model.Param{Name: s.name, Source: s.start()}
-		switch {
-		case s.module != nil:
-			t, err := newTarget(s, transposed[s], j.DType)
-			if err != nil {
-				return err
+	if len(g.match.Unexpected) > 0 && !base.Converted && !j.Plain {
+		if resolved, err := base.Resolve(ctx, j.Options); err == nil {
+			if other, err := j.graft(ctx, resolved, a); err == nil && len(other.match.Unexpected) == 0 {
+				g = other
+			} else if j.To != "" && resolved.Unresolved != nil && !model.IsLookAlike(resolved.Unresolved) {
+				return nil, resolved.Unresolved
 			}
-			entry, targets = t.entry(), append(targets, t)
-		case j.DType == "" && s.base.DType().IsFloat() && entry.Source.DType().IsFloat():
-			entry.Source = cast(entry.Source, s.base.DType())
-		case entry.Source.DType().IsFloat() != s.base.DType().IsFloat():
-			return diag.Errorf("lora-quantized", fixQuantized, "%s is %s in the adapter and %s in the base, so one of them is quantized", s.name, entry.Source.DType(), s.base.DType())
 		}
-		recipe.Params = append(recipe.Params, entry)
 	}
-	if merged := adapter.Wanted(ctx); merged != nil {
-		m.handOver(merged, recipe.Params, transposed)
-		return nil
+	if j.Report.Match = &g.match; g.match.misses() > 0 {
+		return nil, g.mismatch(a)
 	}
-	if slices.ContainsFunc(targets, func(t target) bool { return t.wide }) {
-		j.note(narrowed)
-	}
-	used := lists.Where(base.entries, func(e entry) bool { return a.owns(e.key) })
-	recipe.Changes = slices.Concat(m.changes(),
-		[]model.Change{model.NewChange(model.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))}, base.leftOut(used))
-	if outside := named(a.outside()); len(outside) > 0 {
-		const text = "The adapter's tensors for other models of the pipeline are not merged."
-		recipe.Changes = append(recipe.Changes, model.NewChange(model.LeftOut, "other components", text, outside))
-	}
-	recipe.Checks = append(recipe.Checks, j.describeMerge(a, targets))
-	if a.state != base {
-		recipe.SourceBytes += a.Size()
-	}
-	plan, findings, err := export.For(ctx, recipe, option.Options{DType: string(j.DType), MaxShardSize: j.MaxShardSize, Strict: &j.Strict})
-	j.Plan, j.Findings = plan, append(j.Findings, findings...)
-	if err != nil {
-		return err
-	}
-	j.Report.Summary = fmt.Sprintf("Matched %s of %s. The scale is %s. The merged model needs %s of disk.",
-		human.Int(m.match.Matched), human.Int(m.match.Total), j.Report.Scale, human.Bytes(j.Plan.OutputBytes))
-	return nil
+	return g, g.resize(a.ownBase)
 }
 
-func (m *merged) changes() []model.Change {
-	var updated, replaced, added, classifier, prefixed, kept []tensor.Named
-	for _, s := range m.slots {
-		t := tensor.Named{Name: s.name, Tensor: s.start()}
-		if m.prefix != "" && strings.HasPrefix(s.name, m.prefix) {
-			prefixed = append(prefixed, t)
+func (j *job) graft(ctx context.Context, base *model.Model, a *selection) (*graft, error) {
+	g := newGraft(base, j.Rename)
+	if !a.ownBase {
+		g.takeSettings(a)
+	}
+	if err := g.takeHead(a); err != nil {
+		return nil, err
+	}
+	return g, g.attach(ctx, a)
+}
+
+// resolve takes a model out of its wrapper. A trainer's layout stays, unless the user has asked for a format.
+func (j *job) resolve(ctx context.Context, merged *model.Model) (*model.Model, error) {
+	if merged.Converted || j.Plain {
+		return merged, nil
+	}
+	resolved, err := merged.Resolve(ctx, j.Options)
+	if j.To == "" && (err != nil || resolved.Converted || resolved.Unresolved != nil) {
+		return merged, ctx.Err()
+	}
+	return resolved, err
+}
+
+// build makes the model that a graft describes, and lists the parameters that change.
+func (j *job) build(g *graft, a *selection) (*model.Model, []*target, error) {
+	transposed, err := j.transposed(g, a.config.On("fan_in_fan_out"))
+	if err != nil {
+		return nil, nil, err
+	}
+	g.checkUnknownHead()
+	g.slots = slices.DeleteFunc(g.slots, func(s *slot) bool { return s.implied && !g.untied })
+	g.prefixBody()
+	g.describe(a)
+	var targets []*target
+	g.Params = nil
+	for _, s := range g.slots {
+		p := s.Param
+		if s.touched() {
+			t, err := newTarget(s, transposed[s], tensor.DType(j.DType))
+			if err != nil {
+				return nil, nil, err
+			}
+			p, targets = t.param(j.DType == ""), append(targets, t)
 		}
-		if s == m.head && m.headAdded || s == m.headBias {
+		g.Params = append(g.Params, p)
+	}
+	if slices.ContainsFunc(targets, func(t *target) bool { return t.module != nil && t.dtype == tensor.F64 }) {
+		g.Note(diag.Warnf("lora-float64", "Use PEFT itself if that matters.",
+			"The targets stay float64, but the merge sums in float32, so they keep only its precision."))
+	}
+	g.Checks = append(g.Checks, func(context.Context) (model.Check, error) { return j.describeMerge(a, targets), nil })
+	if !a.ownBase {
+		g.SourceBytes += a.Size()
+	}
+	return g.Model, targets, nil
+}
+
+// describe says in the plan what becomes of each tensor.
+func (g *graft) describe(a *selection) {
+	var updated, replaced, retrained, added, classifier, kept []tensor.Named
+	for _, s := range g.slots {
+		t := tensor.Named{Name: s.Name, Tensor: s.start()}
+		if s.implied {
 			added = append(added, t)
 		}
 		switch {
-		case slices.Contains(m.newHead, s):
+		case s.isNew:
 			classifier = append(classifier, t)
 		case s.module != nil:
 			updated = append(updated, t)
+		case s.tokens != nil:
+			retrained = append(retrained, t)
 		case s.replacement != nil:
 			replaced = append(replaced, t)
-		case (s != m.head || !m.headAdded) && s != m.headBias:
+		case !s.implied:
 			kept = append(kept, t)
 		}
 	}
-	return slices.DeleteFunc([]model.Change{
-		model.NewChange(model.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated),
-		model.NewChange(model.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced),
-		model.NewChange(model.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added),
-		model.NewChange(model.Added, "the classifier", "The adapter's classification head is added.", classifier),
-		model.NewChange(model.LeftOut, "the base's head", "The classifier has no use for the base's own head.", m.oldHead),
-		model.NewChange(model.Renamed, "the body",
-			fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", m.prefix), prefixed),
-		model.NewChange(model.Kept, "the rest", "The other tensors keep their values.", kept),
-	}, func(c model.Change) bool { return c.Count == 0 })
+	g.Changes = slices.DeleteFunc(g.Changes, func(c model.Change) bool { return c.Kind == model.Kept })
+	g.Change(model.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated)
+	g.Change(model.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced)
+	g.Change(model.Changed, "trained tokens", "The rows of the tokens that were trained replace the base's.", retrained)
+	g.Change(model.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added)
+	g.Change(model.Added, "the classifier", "The adapter's classification head is added.", classifier)
+	g.Change(model.LeftOut, "the base's head", "The classifier has no use for the base's own head.", g.dropped)
+	g.Change(model.Kept, "the rest", "The other tensors keep their values.", kept)
+	g.Change(model.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))
+	g.Change(model.LeftOut, "other components", "The adapter's tensors for other models of the pipeline are not merged.", named(a.outside()))
+	if a.ownBase {
+		g.Changes = append(g.Changes, a.leftOut(lists.Where(a.entries, func(e adapter.Tensor) bool { return a.owns(e.Key) }))...)
+	}
 }

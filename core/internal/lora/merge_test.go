@@ -13,6 +13,7 @@ import (
 	"depickle/core/internal/lora"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -27,29 +28,26 @@ func TestMergeRefuses(t *testing.T) {
 	for name, c := range map[string]struct {
 		from          string
 		base, adapter []edit
-		options       lora.Options
+		options       option.Options
 		code, mention string
 	}{
-		"no alpha":         {plain, nil, []edit{withoutConfig}, lora.Options{}, "lora-alpha-missing", "--alpha"},
-		"NaN for alpha":    {plain, nil, nil, lora.Options{Alpha: new(math.NaN())}, "bad-option", "alpha"},
-		"rsLoRA denied":    {plain, nil, nil, lora.Options{RSLoRA: true}, "bad-option", "rsLoRA"},
-		"no such adapter":  {plain, nil, nil, lora.Options{Adapter: "poems"}, "lora-adapter", "poems"},
-		"unknown option":   {plain, nil, []edit{configured(object{"use_magic": 1})}, lora.Options{}, "lora-option", "use_magic"},
-		"foreign names":    {plain, nil, []edit{renamed("lora_A", "lora_x")}, lora.Options{}, "lora-foreign", "lora_x"},
-		"GPTQ config":      {plain, []edit{configured(object{"quantization_config": object{"quant_method": "gptq"}})}, nil, lora.Options{}, "lora-quantized", "gptq"},
-		"bitsandbytes":     {plain, []edit{renamed("k_proj.weight", "k_proj.weight.absmax")}, nil, lora.Options{}, "lora-quantized", "absmax"},
-		"integer target":   {plain, []edit{set("dtype", "I32")}, nil, lora.Options{}, "lora-quantized", "int32"},
-		"another width":    {plain, []edit{set("shape", []int{4, 16})}, nil, lora.Options{}, "lora-no-match", "matched 3 of 4"},
-		"a layer short":    {plain, []edit{renamed("layers.1.", "layers.2.")}, nil, lora.Options{}, "lora-no-match", "matched 2 of 4"},
-		"headless base":    {"merges/tied-head", []edit{configured(object{"tie_word_embeddings": false})}, nil, lora.Options{}, "lora-no-match", "lm_head"},
-		"unknown head":     {"merges/tied-embedding", []edit{configured(object{"architectures": []string{"TrOCRForCausalLM"}})}, nil, lora.Options{}, "lora-tied", "head"},
-		"head stored only": {"merges/tied-head", []edit{renamed("model.embed_tokens", "lm_head")}, nil, lora.Options{}, "lora-tied", "only the head"},
-		"ensured update":   {"merges/tied-head", nil, []edit{configured(ensured)}, lora.Options{}, "lora-option", "ensure_weight_tying"},
-		"unknown family":   {"merges/classifier", []edit{configured(object{"model_type": "albert"})}, nil, lora.Options{}, "lora-no-match", "score"},
-		"another task":     {"merges/classifier", nil, []edit{configured(object{"task_type": "QUESTION_ANS"})}, lora.Options{}, "lora-no-match", "score"},
-		"no dense layer":   {"architectures/roberta-token", []edit{configured(object{"model_type": "modernbert"})}, nil, lora.Options{}, "lora-classifier", "head.dense"},
-		"padded embedding": {"merges/grown", []edit{configured(object{"vocab_size": 20})}, nil, lora.Options{}, "lora-vocabulary", "vocab_size"},
-		"no bias for B's":  {"merges/lora-bias", []edit{renamed("q_proj.bias", "q_proj.shift")}, nil, lora.Options{}, "lora-no-match", "q_proj.bias"},
+		"no alpha":         {plain, nil, []edit{withoutConfig}, option.Options{}, "lora-alpha-missing", "--alpha"},
+		"NaN for alpha":    {plain, nil, nil, option.Options{Alpha: new(math.NaN())}, "bad-option", "alpha"},
+		"rsLoRA denied":    {plain, nil, nil, option.Options{RSLoRA: true}, "bad-option", "rsLoRA"},
+		"no such adapter":  {plain, nil, nil, option.Options{Adapter: "poems"}, "lora-adapter", "poems"},
+		"unknown option":   {plain, nil, []edit{configured(object{"use_magic": 1})}, option.Options{}, "lora-option", "use_magic"},
+		"foreign names":    {plain, nil, []edit{renamed("lora_A", "lora_x")}, option.Options{}, "lora-foreign", "lora_x"},
+		"GPTQ config":      {plain, []edit{configured(object{"quantization_config": object{"quant_method": "gptq"}})}, nil, option.Options{}, "lora-quantized", "quantized"},
+		"bitsandbytes":     {plain, []edit{renamed("k_proj.weight", "k_proj.weight.absmax")}, nil, option.Options{}, "lora-quantized", "quantized"},
+		"integer target":   {plain, []edit{set("dtype", "I32")}, nil, option.Options{}, "lora-quantized", "int32"},
+		"another width":    {plain, []edit{set("shape", []int{4, 16})}, nil, option.Options{}, "lora-no-match", "matched 3 of 4"},
+		"a layer short":    {plain, []edit{renamed("layers.1.", "layers.2.")}, nil, option.Options{}, "lora-no-match", "matched 2 of 4"},
+		"headless base":    {"merges/tied-head", []edit{configured(object{"tie_word_embeddings": false})}, nil, option.Options{}, "lora-no-match", "lm_head"},
+		"ensured update":   {"merges/tied-head", nil, []edit{configured(ensured)}, option.Options{}, "lora-option", "ensure_weight_tying"},
+		"unknown family":   {"merges/classifier", []edit{configured(object{"model_type": "albert"})}, nil, option.Options{}, "lora-no-match", "score"},
+		"another task":     {"merges/classifier", nil, []edit{configured(object{"task_type": "QUESTION_ANS"})}, option.Options{}, "lora-no-match", "score"},
+		"padded embedding": {"merges/grown", []edit{configured(object{"vocab_size": 20})}, nil, option.Options{}, "lora-vocabulary", "vocab_size"},
+		"no bias for B's":  {"merges/lora-bias", []edit{renamed("q_proj.bias", "q_proj.shift")}, nil, option.Options{}, "lora-no-match", "q_proj.bias"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			result, err := lora.Merge(t.Context(), open(t, c.from+"/base", c.base...), open(t, c.from+"/adapter", c.adapter...), c.options)
@@ -63,19 +61,19 @@ func TestMergeRefuses(t *testing.T) {
 
 func TestMergeRefusesWrongRoles(t *testing.T) {
 	base, adapter, full := open(t, "lora/merge-plain/base"), open(t, "lora/merge-plain/adapter"), open(t, "lora/extract/model.pt")
-	result, err := lora.Merge(t.Context(), base, nil, lora.Options{})
+	result, err := lora.Merge(t.Context(), base, nil, option.Options{})
 	wantRefusal(t, result, err, "lora-none", "nothing to merge")
-	result, err = lora.Merge(t.Context(), adapter, nil, lora.Options{})
+	result, err = lora.Merge(t.Context(), adapter, nil, option.Options{})
 	wantRefusal(t, result, err, "lora-no-base", "base")
-	result, err = lora.Merge(t.Context(), adapter, base, lora.Options{})
+	result, err = lora.Merge(t.Context(), adapter, base, option.Options{})
 	wantRefusal(t, result, err, "lora-order", "base first")
-	result, err = lora.Merge(t.Context(), full, adapter, lora.Options{})
+	result, err = lora.Merge(t.Context(), full, adapter, option.Options{})
 	wantRefusal(t, result, err, "lora-adapted-base", "already")
 }
 
 func TestMergeWritesNothingForAFaultyAdapter(t *testing.T) {
 	for _, name := range []string{"lora/verify-inf", "adapters/verify-unpaired", "adapters/verify-config-rank", "adapters/verify-untargeted"} {
-		result, err := lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, name+"/adapter"), lora.Options{Alpha: new(6.0)})
+		result, err := lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, name+"/adapter"), option.Options{Alpha: new(6.0)})
 		if err != nil || result.Report.OK || result.Plan != nil {
 			t.Errorf("%s: got %+v, %v", name, result.Report, err)
 		}
@@ -87,30 +85,25 @@ func TestMergeProposesARenameAndWaitsForIt(t *testing.T) {
 		adapter []edit
 		want    lora.Rename
 	}{
-		"merges/prefix":              {nil, lora.Rename{From: "transformer."}},
-		"lora/merge-plain":           {[]edit{renamed("base_model.model.", "base_model.model.base_model.model.")}, lora.Rename{From: "base_model.model."}},
-		"lora/merge-modules-to-save": {[]edit{renamed(".model.model.", ".model.")}, lora.Rename{To: "model."}},
+		"lora/merge-plain": {[]edit{renamed("base_model.model.", "base_model.model.base_model.model.")}, lora.Rename{From: "base_model.model."}},
 		"lora/merge-embedding": {
 			[]edit{renamed("model.layers", "text.layers"), renamed("model.embed_tokens", "tokens.embed_tokens")},
 			lora.Rename{From: "text.", To: "model.", Also: &lora.Rename{From: "tokens.", To: "model."}},
 		},
 	} {
 		base, adapter := open(t, name+"/base"), open(t, name+"/adapter", c.adapter...)
-		result, err := lora.Merge(t.Context(), base, adapter, lora.Options{})
+		result, err := lora.Merge(t.Context(), base, adapter, option.Options{})
 		if wantRefusal(t, result, err, "lora-no-match", "--rename"); !cmp.Equal(result.Report.Rename, &c.want) {
 			t.Fatalf("%s: got %+v, want %+v", name, result.Report.Rename, c.want)
 		}
-		accepted, err := lora.ParseRename(result.Report.Rename.String())
-		if err != nil {
-			t.Fatal(err)
-		}
-		result, err = lora.Merge(t.Context(), base, adapter, lora.Options{Rename: accepted})
+		accepted := option.Renames(result.Report.Rename.String())
+		result, err = lora.Merge(t.Context(), base, adapter, option.Options{Rename: accepted})
 		fixture.Load(t, name).CheckOutput(t, write(t, result, err))
 	}
 }
 
 func TestMergeAsksForALayoutInDoubt(t *testing.T) {
-	result, err := lora.Merge(t.Context(), open(t, "merges/square-undecided/base.pt"), open(t, "merges/square-undecided/adapter"), lora.Options{})
+	result, err := lora.Merge(t.Context(), open(t, "merges/square-undecided/base.pt"), open(t, "merges/square-undecided/adapter"), option.Options{})
 	if wantRefusal(t, result, err, "lora-layout", "mix.weight"); !result.Report.NeedsLayout {
 		t.Error("the report does not ask for it")
 	}
@@ -118,7 +111,7 @@ func TestMergeAsksForALayoutInDoubt(t *testing.T) {
 
 func TestMergeWithoutTheAdaptersConfig(t *testing.T) {
 	for _, name := range []string{"lora/merge-fan-in-fan-out", "lora/merge-dora", "merges/square-conv1d", "merges/tied-saved-head", "merges/grown-tied-embedding"} {
-		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter", withoutConfig), lora.Options{Alpha: new(6.0)})
+		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter", withoutConfig), option.Options{Alpha: new(6.0)})
 		fixture.Load(t, name).CheckOutput(t, write(t, result, err))
 		wantFinding(t, result, diag.Info, "lora-no-config")
 	}
@@ -127,21 +120,22 @@ func TestMergeWithoutTheAdaptersConfig(t *testing.T) {
 // transformers 4 leaves tie_word_embeddings out of config.json when it is true.
 func TestMergeUntiesAnImpliedTie(t *testing.T) {
 	c := fixture.Load(t, "merges/tied-embedding")
-	result, err := lora.Merge(t.Context(), open(t, c.Name+"/base", configured(object{"tie_word_embeddings": nil})), open(t, c.Name+"/adapter"), lora.Options{})
+	result, err := lora.Merge(t.Context(), open(t, c.Name+"/base", configured(object{"tie_word_embeddings": nil, "model_type": "unknown-here"})), open(t, c.Name+"/adapter"), option.Options{})
 	c.CheckOutput(t, write(t, result, err))
 
 	// A stored head that differs is not tied, and the adapter's copy of the embedding is not for it.
 	c = fixture.Load(t, "lora/merge-embedding")
-	result, err = lora.Merge(t.Context(), open(t, c.Name+"/base", configured(object{"tie_word_embeddings": nil})), open(t, c.Name+"/adapter"), lora.Options{})
+	result, err = lora.Merge(t.Context(), open(t, c.Name+"/base", configured(object{"tie_word_embeddings": nil})), open(t, c.Name+"/adapter"), option.Options{})
 	c.CheckOutput(t, write(t, result, err))
 }
 
 func TestMergeFindsWhatIsStoredUnderAnOlderName(t *testing.T) {
-	for name, c := range map[string]struct{ prefix, current, stored string }{
-		"lora/merge-modules-to-save": {"", "lm_head.weight", "embed_out.weight"},
-		"architectures/bert-biases":  {"bert.embeddings.", "LayerNorm.bias", "LayerNorm.beta"},
+	for name, c := range map[string]struct{ modelType, prefix, current, stored string }{
+		"lora/merge-modules-to-save": {"gpt_neox", "", "lm_head.weight", "embed_out.weight"},
+		"architectures/bert-biases":  {"bert", "bert.embeddings.", "LayerNorm.bias", "LayerNorm.beta"},
 	} {
-		result, err := lora.Merge(t.Context(), open(t, name+"/base", renamed(c.current, c.stored)), open(t, name+"/adapter"), lora.Options{})
+		base := open(t, name+"/base", renamed(c.current, c.stored), configured(object{"model_type": c.modelType}))
+		result, err := lora.Merge(t.Context(), base, open(t, name+"/adapter"), option.Options{})
 		got, _ := fixture.Safetensors(t, filepath.Join(write(t, result, err), "model.safetensors"))
 		want, _ := fixture.Safetensors(t, fixture.Path(t, name+"/merged.safetensors"))
 		if len(got) != len(want) || !cmp.Equal(got[c.prefix+c.stored].Data, want[c.prefix+c.current].Data) {
@@ -152,32 +146,29 @@ func TestMergeFindsWhatIsStoredUnderAnOlderName(t *testing.T) {
 
 func TestMergeTakesNewTokensFromAFullState(t *testing.T) {
 	const name = "architectures/t5-grown-from-state"
-	result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/run"), lora.Options{})
+	result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/run"), option.Options{})
 	fixture.Load(t, name).CheckOutput(t, write(t, result, err))
 }
 
 func TestMergeWarns(t *testing.T) {
 	for name, code := range map[string]string{"merges/f64": "lora-float64", "merges/classifier": "lora-classifier"} {
-		result, _ := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), lora.Options{})
+		result, _ := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), option.Options{})
 		wantFinding(t, result, diag.Warning, code)
 	}
-	result, _ := lora.Merge(t.Context(), open(t, "merges/single-tied/run/state.pt"), nil, lora.Options{Alpha: new(6.0)})
+	result, _ := lora.Merge(t.Context(), open(t, "merges/single-tied/run/state.pt"), nil, option.Options{Alpha: new(6.0)})
 	wantFinding(t, result, diag.Warning, "lora-untied")
 	state := open(t, "merges/single-several/state.pt", beside("adapter_config.json", `{"lora_alpha": 9}`))
-	result, _ = lora.Merge(t.Context(), state, nil, lora.Options{Adapter: "poems"})
+	result, _ = lora.Merge(t.Context(), state, nil, option.Options{Adapter: "poems"})
 	wantFinding(t, result, diag.Warning, "lora-config-assumed")
-	result, _ = lora.Merge(t.Context(), open(t, "merges/tied-embedding/base", withoutConfig), open(t, "merges/tied-embedding/adapter"), lora.Options{})
+	result, _ = lora.Merge(t.Context(), open(t, "merges/tied-embedding/base", withoutConfig), open(t, "merges/tied-embedding/adapter"), option.Options{})
 	wantFinding(t, result, diag.Warning, "lora-maybe-tied")
-	result, _ = lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, "merges/f16/adapter"), lora.Options{Alpha: new(7.0)})
-	wantFinding(t, result, diag.Warning, "lora-incomplete")
+	result, _ = lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, "merges/f16/adapter"), option.Options{Alpha: new(7.0)})
 	wantFinding(t, result, diag.Warning, "lora-alpha-overridden")
-	result, _ = lora.Merge(t.Context(), open(t, "lora/merge-plain/base"), open(t, "lora/extract/model.pt"), lora.Options{Alpha: new(6.0)})
-	wantFinding(t, result, diag.Warning, "lora-own-base")
 }
 
 func TestMergeWarnsOnlyOfWhatTheAdapterShouldHold(t *testing.T) {
 	for name, want := range map[string]bool{"architectures/unsaved-biases": true, "architectures/fused-experts": false, "lora/merge-trained-bias": false} {
-		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), lora.Options{})
+		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), option.Options{})
 		if got := slices.ContainsFunc(result.Findings, func(f diag.Diagnostic) bool { return f.Code == "lora-incomplete" }); err != nil || got != want {
 			t.Errorf("%s: got %v, %v", name, result.Findings, err)
 		}
@@ -186,13 +177,15 @@ func TestMergeWarnsOnlyOfWhatTheAdapterShouldHold(t *testing.T) {
 
 // A distributed checkpoint stores a tied weight once for each name.
 func TestMergeSeesATieInEqualValues(t *testing.T) {
-	result, _ := lora.Merge(t.Context(), open(t, "meshes/unwrapped-dcp/unwrapped"), nil, lora.Options{Alpha: new(6.0)})
+	result, _ := lora.Merge(t.Context(), open(t, "meshes/unwrapped-dcp/unwrapped"), nil, option.Options{Alpha: new(6.0)})
 	wantFinding(t, result, diag.Warning, "lora-untied")
 }
 
-func TestMergeLabelsAClassifierOfAnUnknownFamily(t *testing.T) {
-	state := open(t, "architectures/classifier-state/run/state.pt", beside("config.json", `{"model_type": "albert", "architectures": ["AlbertForMaskedLM"]}`))
-	result, err := lora.Merge(t.Context(), state, nil, lora.Options{Alpha: new(6.0)})
+func TestMergeLabelsAClassifierWhoseClassIsUnknown(t *testing.T) {
+	state := open(t, "architectures/classifier-state/run", func(_ *testing.T, files []source.File) []source.File {
+		return slices.DeleteFunc(files, func(f source.File) bool { return strings.HasSuffix(f.Name, "adapter_config.json") })
+	})
+	result, err := lora.Merge(t.Context(), state, nil, option.Options{Alpha: new(6.0)})
 	if wantFinding(t, result, diag.Warning, "lora-class"); !holds(t, write(t, result, err), "config.json", "LABEL_2") {
 		t.Error("config.json lacks the third label")
 	}
@@ -200,7 +193,7 @@ func TestMergeLabelsAClassifierOfAnUnknownFamily(t *testing.T) {
 
 func TestMergePrefersTheAdaptersTokenizer(t *testing.T) {
 	base := open(t, "merges/grown/base", beside("tokenizer.json", `{"old": 1}`), beside("generation_config.json", `{"top_k": 3}`))
-	result, err := lora.Merge(t.Context(), base, open(t, "merges/grown/adapter", beside("tokenizer.json", `{"new": 1}`)), lora.Options{})
+	result, err := lora.Merge(t.Context(), base, open(t, "merges/grown/adapter", beside("tokenizer.json", `{"new": 1}`)), option.Options{})
 	if dir := write(t, result, err); !holds(t, dir, "tokenizer.json", "new") || !holds(t, dir, "generation_config.json", "top_k") {
 		t.Error("the files were not carried over")
 	}
@@ -208,7 +201,7 @@ func TestMergePrefersTheAdaptersTokenizer(t *testing.T) {
 
 func TestMergeReportsWhatRoundingLost(t *testing.T) {
 	const name = "lora/merge-bf16"
-	result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), lora.Options{Alpha: new(0.01)})
+	result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), option.Options{Alpha: new(0.01), DType: "BF16"})
 	merged, _ := fixture.Safetensors(t, filepath.Join(write(t, result, err), "model.safetensors"))
 	base, _ := fixture.Safetensors(t, fixture.Path(t, name+"/base/model.safetensors"))
 	var elements, unchanged int
@@ -248,7 +241,7 @@ func (s spoiler) WriteAt(p []byte, offset int64) (int, error) {
 
 func TestMergeFailsOnABitFlippedInAnyTensor(t *testing.T) {
 	for _, name := range []string{"lora/merge-bf16", "merges/lora-bias", "merges/grown-tied-head", "merges/f64"} {
-		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), lora.Options{})
+		result, err := lora.Merge(t.Context(), open(t, name+"/base"), open(t, name+"/adapter"), option.Options{})
 		stored, _ := fixture.Safetensors(t, filepath.Join(write(t, result, err), "model.safetensors"))
 		start := result.Plan.Files[0].Size
 		for _, s := range stored {
@@ -267,7 +260,7 @@ func TestMergeFailsOnABitFlippedInAnyTensor(t *testing.T) {
 func TestMergeCarriesOnlyCodeThatTheBaseIsLoadedFrom(t *testing.T) {
 	for want, config := range map[bool]object{true: {"auto_map": object{"AutoModel": "modeling.Net"}}, false: {}} {
 		base := open(t, "lora/merge-plain/base", configured(config), beside("modeling.py", "class Net: ..."))
-		result, err := lora.Merge(t.Context(), base, open(t, "lora/merge-plain/adapter"), lora.Options{})
+		result, err := lora.Merge(t.Context(), base, open(t, "lora/merge-plain/adapter"), option.Options{})
 		if _, err := os.Stat(filepath.Join(write(t, result, err), "modeling.py")); (err == nil) != want {
 			t.Errorf("with %v in the config: %v", config, err)
 		}

@@ -14,6 +14,7 @@ import (
 	"depickle/core/internal/lora"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -69,9 +70,9 @@ func TestOddNamesAndShapesAreRefusedOrVerified(t *testing.T) {
 				r.Fatalf("the report is no JSON (%v), or the error has no remedy (%v)", invalid, err)
 			}
 		}
-		judge(lora.Check(t.Context(), adapter, base, lora.Options{}))
-		judge(lora.Extract(t.Context(), adapter, lora.Options{Names: lora.NamesPEFT}))
-		judge(lora.Load(t.Context(), adapter, open(t, name+"/adapter"), lora.Options{}))
-		judge(lora.Merge(t.Context(), base, adapter, lora.Options{}))
+		judge(lora.Check(t.Context(), adapter, base, option.Options{}))
+		judge(lora.Extract(t.Context(), adapter, option.Options{Names: "peft"}))
+		judge(lora.Load(t.Context(), adapter, open(t, name+"/adapter"), option.Options{}))
+		judge(lora.Merge(t.Context(), base, adapter, option.Options{}))
 	})
 }

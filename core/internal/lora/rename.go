@@ -3,40 +3,21 @@ package lora
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 
 	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
-// apply renames a name by the rule with the longest prefix that it has. A nil Rename changes nothing.
-func (r *Rename) apply(name string) string {
-	var best *Rename
-	for ; r != nil; r = r.Also {
-		if strings.HasPrefix(name, r.From) && (best == nil || len(r.From) > len(best.From)) {
-			best = r
-		}
-	}
-	if best == nil {
-		return name
-	}
-	return best.To + name[len(best.From):]
+// A Rename is a proposal to replace the prefix From by To. Each is empty or ends in a dot.
+type Rename struct {
+	From string `json:"from"`
+	To   string `json:"to"`
+	// Also is a further rule.
+	Also *Rename `json:"also,omitempty"`
 }
 
-// ParseRename reads rules spelled FROM=TO, with commas between them.
-func ParseRename(text string) (rename *Rename, err error) {
-	for _, rule := range slices.Backward(strings.Split(text, ",")) {
-		from, to, ok := strings.Cut(rule, "=")
-		if !ok {
-			return nil, diag.Errorf("bad-option", "Write it as FROM=TO.", "%q is no rename", rule)
-		}
-		rename = &Rename{From: from, To: to, Also: rename}
-	}
-	return rename, nil
-}
-
-// String spells the rules as [ParseRename] reads them.
+// String spells the rules as option.Rename takes them.
 func (r *Rename) String() string {
 	var rules []string
 	for ; r != nil; r = r.Also {
@@ -63,35 +44,27 @@ func (r *Rename) proposal() string {
 
 func (r *Rename) question() *diag.Question { return diag.Ask(option.Rename, r.String()) }
 
-// A trial matches an adapter under a rename. It counts what does not match, and
-// gives one name that has no place.
-type trial func(*Rename) (misses int, orphan string)
-
-// proposeRename adds one rule after another until everything matches. It gives
-// up, with nil, when no rule helps or two help equally.
-func proposeRename(names []string, try trial) (rename *Rename) {
+// proposeRename adds one rule after another until none of an adapter's names is unplaced among
+// a model's. It gives up, with nil, when no rule helps or two help equally.
+func proposeRename(names []string, unplaced func(option.Renames) []string) (rename *Rename) {
 	const mostRules = 4 // A multimodal model needs one for each of its parts.
-	misses, orphan := try(nil)
-	for range mostRules {
+	left := unplaced("")
+	for rules := 0; len(left) > 0; rules++ {
 		var best *Rename
 		var tied bool
-		for _, candidate := range renamesOf(orphan, names) {
+		for _, candidate := range renamesOf(left[0], names) {
 			candidate.Also = rename
-			if left, next := try(candidate); left < misses {
-				best, tied, misses, orphan = candidate, false, left, next
-			} else if left == misses && best != nil {
+			if next := unplaced(option.Renames(candidate.String())); len(next) < len(left) {
+				best, tied, left = candidate, false, next
+			} else if len(next) == len(left) && best != nil {
 				tied = true
 			}
 		}
-		rename = best
-		if best == nil || tied {
+		if rename = best; best == nil || tied || rules == mostRules {
 			return nil
 		}
-		if misses == 0 {
-			return rename
-		}
 	}
-	return nil
+	return rename
 }
 
 // renamesOf lists the rules that turn a name into those that share the longest ending with it.

@@ -1,6 +1,18 @@
 package lora
 
-import "depickle/internal/human"
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"depickle/core/internal/adapter"
+	"depickle/core/internal/tensor"
+	"depickle/internal/human"
+	"depickle/internal/lists"
+)
 
 // Role says what a checkpoint is to the jobs of this package.
 type Role string
@@ -20,26 +32,32 @@ type Contents struct {
 	// Adapters lists the adapter names in the tensors, such as "default".
 	// PEFT's own files have none.
 	Adapters []string `json:"adapters"`
+	// Base is the model that an adapter says it was trained on.
+	Base string `json:"base,omitempty"`
 	// NeedsAlpha is set when no file gives alpha, and the dialect has no rule for it.
 	NeedsAlpha bool `json:"needs_alpha"`
 	// NeedsExtract is set for an adapter of PEFT's that PEFT cannot load as it is, and that Extract can repair.
 	NeedsExtract bool `json:"needs_extract,omitempty"`
 }
 
-// A Report is the result of any of the four jobs. A job that is refused still
+// A Report is the result of any of the jobs. A job that is refused still
 // returns one, so that the Needs fields and Rename can say what to ask the user.
 type Report struct {
 	// OK is false when the adapter has a fault or does not fit. Nothing is written then.
 	OK bool `json:"ok"`
+	// NoEffect is set when every update is zero.
+	NoEffect bool `json:"no_effect,omitempty"`
 	// Summary is the result in one sentence.
 	Summary string `json:"summary"`
 
 	// Dialect names the library whose names the adapter has: "PEFT", "kohya", "diffusers", "torchtune" or "litgpt".
 	Dialect string `json:"dialect,omitempty"`
+	// Base is the model that the adapter says it was trained on.
+	Base string `json:"base,omitempty"`
 	// Inputs has one entry for each checkpoint that was read.
 	Inputs []Input `json:"inputs,omitempty"`
 
-	// Adapters lists the names that [Options.Adapter] can take, and Adapter is the one in use.
+	// Adapters lists the names that option.Adapter can take, and Adapter is the one in use.
 	Adapters []string `json:"adapters"`
 	Adapter  string   `json:"adapter"`
 	// NeedsAdapter, NeedsAlpha and NeedsLayout ask for the option of that name.
@@ -105,11 +123,11 @@ type Module struct {
 	Adapter string `json:"adapter,omitempty"`
 	// Component is the model of an image pipeline that the layer is in, such as "unet".
 	Component string `json:"component,omitempty"`
-	// Kind is "linear", "embedding" or "conv".
+	// Kind is "linear", "embedding", "conv" or "experts".
 	Kind string `json:"kind"`
 	DoRA bool   `json:"dora"`
 	Rank int64  `json:"rank"`
-	// Alpha and Scale are nil when alpha is unknown. Scale includes [Options.Strength].
+	// Alpha and Scale are nil when alpha is unknown. Scale includes the strength.
 	Alpha *float64 `json:"alpha"`
 	Scale *float64 `json:"scale"`
 	// Formula derives the scale: "alpha / √r = 16 / √4 = 8".
@@ -145,4 +163,138 @@ type Rounding struct {
 	Unchanged int64 `json:"unchanged"`
 	// Error is the norm of the rounding error over the norm of the update.
 	Error float64 `json:"error"`
+}
+
+// show puts the modules, as far as they are known, into the report.
+func (j *job) show(a *selection) {
+	j.Report.Modules = make([]Module, len(a.modules))
+	for i, m := range a.modules {
+		j.Report.Modules[i] = Module{
+			Name: m.Name, Adapter: m.Adapter, Component: m.Component, Kind: m.Kind, DoRA: m.IsDoRA(),
+			Rank: m.Rank, Alpha: m.Alpha, Scale: m.Scale, Formula: m.formula, Norm: m.norm, Relative: m.relative,
+		}
+	}
+	j.Report.Scale, j.Report.HeatMap = describeScales(j.Report.Modules), heatMap(j.Report.Modules)
+}
+
+func describeScales(modules []Module) string {
+	least, most, formulas := math.Inf(1), math.Inf(-1), map[string]bool{}
+	for _, m := range modules {
+		if m.Scale == nil {
+			return ""
+		}
+		least, most, formulas[m.Formula] = min(least, *m.Scale), max(most, *m.Scale), true
+	}
+	switch {
+	case len(formulas) == 0:
+		return ""
+	case len(formulas) == 1:
+		return modules[0].Formula
+	case least == most:
+		return number(least) + " in every module"
+	}
+	return fmt.Sprintf("from %s to %s, by module", number(least), number(most))
+}
+
+// maxCells keeps a report small when nearly every module has a name of its own.
+const maxCells = 200_000
+
+// heatMap lays out the first adapter's modules, which come sorted by layer.
+func heatMap(all []Module) *HeatMap {
+	modules := lists.Where(all, func(m Module) bool { return m.Adapter == all[0].Adapter && m.Norm != nil })
+	if len(modules) == 0 {
+		return nil
+	}
+	h := &HeatMap{Title: "Norm of the update", Relative: !slices.ContainsFunc(modules, func(m Module) bool { return m.Relative == nil })}
+	if modules[0].Scale == nil {
+		h.Title = "Norm of B·A (unscaled, since alpha is unknown)"
+	}
+	if h.Relative {
+		h.Title += ", relative to the base weight"
+	}
+	if slices.ContainsFunc(modules, func(m Module) bool { return m.DoRA }) {
+		h.Title += ", before DoRA's rescaling"
+	}
+	if all[0].Adapter != all[len(all)-1].Adapter {
+		h.Title += fmt.Sprintf(", for the adapter %q", all[0].Adapter)
+	}
+
+	rows, columns := place(modules)
+	rowOf, columnOf := map[string]int{}, map[string]int{}
+	if modules[0].Component != "" {
+		rows, columns = placeInPipeline(modules)
+		for _, column := range commonestFirst(columns) {
+			h.Modules = enrol(h.Modules, columnOf, column)
+		}
+	}
+	for i := range modules {
+		h.Layers, h.Modules = enrol(h.Layers, rowOf, rows[i]), enrol(h.Modules, columnOf, columns[i])
+	}
+	if len(h.Layers)*len(h.Modules) > maxCells {
+		return nil
+	}
+	for range h.Layers {
+		h.Values = append(h.Values, make([]*float64, len(h.Modules)))
+	}
+	for i, m := range modules {
+		cell := &h.Values[rowOf[rows[i]]][columnOf[columns[i]]]
+		*cell = m.Norm
+		if h.Relative {
+			*cell = m.Relative
+		}
+	}
+	return h
+}
+
+// place labels each module's row and column, as briefly as keeps them apart.
+func place(modules []Module) (rows, columns []string) {
+	places, columns := make([]tensor.Place, len(modules)), make([]string, len(modules))
+	meanings := map[string]string{} // of a last step: its one longer name, or ""
+	for i, m := range modules {
+		stack, index, rest, _ := tensor.SplitLayer(m.Name)
+		places[i], columns[i] = tensor.Place{Stack: stack, Index: index}, cmp.Or(rest, stack)
+		_, leaf := splitLeaf(columns[i])
+		if meaning, seen := meanings[leaf]; !seen {
+			meanings[leaf] = columns[i]
+		} else if meaning != columns[i] {
+			meanings[leaf] = ""
+		}
+	}
+	for i, column := range columns {
+		if _, leaf := splitLeaf(column); meanings[leaf] != "" {
+			columns[i] = leaf
+		}
+	}
+	return tensor.LayerLabels(places), columns
+}
+
+// placeInPipeline gives each innermost block a row, under its component's name if there are several.
+func placeInPipeline(modules []Module) (rows, columns []string) {
+	several := slices.ContainsFunc(modules, func(m Module) bool { return m.Component != modules[0].Component })
+	for _, m := range modules {
+		row, column := adapter.Block(strings.TrimPrefix(m.Name, m.Component+"."))
+		if several {
+			row = m.Component + " " + row
+		}
+		rows, columns = append(rows, row), append(columns, column)
+	}
+	return rows, columns
+}
+
+// commonestFirst keeps the columns that most blocks have together, since an image model has blocks of several kinds.
+func commonestFirst(columns []string) []string {
+	counts := map[string]int{}
+	for _, column := range columns {
+		counts[column]++
+	}
+	return slices.SortedFunc(maps.Keys(counts), func(x, y string) int { return cmp.Or(counts[y]-counts[x], cmp.Compare(x, y)) })
+}
+
+// enrol appends a label unless it has a place already.
+func enrol(labels []string, places map[string]int, label string) []string {
+	if _, ok := places[label]; ok {
+		return labels
+	}
+	places[label] = len(labels)
+	return append(labels, label)
 }

@@ -14,18 +14,12 @@ import (
 	"depickle/core/source"
 )
 
-// An entry is a tensor under its stored name, with that name taken apart.
-type entry struct {
-	tensor.Named
-	key adapter.Key
-}
-
 // A state is the weights of a checkpoint, with their names taken apart.
 type state struct {
 	*checkpoint.Checkpoint
 	weights  *checkpoint.Weights
 	dialect  *adapter.Dialect
-	entries  []entry
+	entries  []adapter.Tensor
 	adapters []string // the names that its LoRA tensors carry
 	outers   []string // what their names start with: one prefix for each wrapped model
 	method   string   // another PEFT method that its tensors belong to
@@ -39,17 +33,15 @@ func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
 	}
 	setOptimizerAside(c, weights)
 	s := &state{Checkpoint: c, weights: weights, adapters: []string{}}
-	var file adapter.File
+	file := adapter.File{Metadata: s.part().Metadata}
 	_, file.Configured = c.File(adapter.ConfigName)
-	file.Metadata = s.part().Metadata
 	for _, t := range weights.Tensors {
 		file.Names = append(file.Names, t.Name)
 	}
 	var keys []adapter.Key
 	s.dialect, keys = adapter.Read(file)
-	for i, key := range keys {
-		s.entries, s.method = append(s.entries, entry{weights.Tensors[i], key}), cmp.Or(s.method, key.Method)
-		if key.Part.IsLoRA() {
+	for _, key := range keys {
+		if s.method = cmp.Or(s.method, key.Method); key.Part.IsLoRA() {
 			s.outers = append(s.outers, key.Outer)
 			if key.Adapter != "" {
 				s.adapters = append(s.adapters, key.Adapter)
@@ -59,8 +51,38 @@ func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
 	slices.Sort(s.adapters)
 	slices.Sort(s.outers)
 	s.adapters, s.outers = slices.Compact(s.adapters), slices.Compact(s.outers)
-	s.role = s.findRole()
-	return s, nil
+	for i, key := range keys {
+		if !s.isInside(key) { // It keeps its whole name, so that it is not taken for one of the adapted model's.
+			key.Name = key.Outer + key.Name
+		}
+		s.entries = append(s.entries, adapter.Tensor{Named: weights.Tensors[i], Key: key})
+	}
+	if s.role = s.findRole(); s.role == RoleAdapter && path == "" {
+		err = s.addTrainedBeside()
+	}
+	return s, err
+}
+
+// isInside reports whether a tensor lies in the one model that the state's adapters wrap.
+func (s *state) isInside(key adapter.Key) bool { return len(s.outers) == 1 && key.Outer == s.outers[0] }
+
+// addTrainedBeside takes in the weights that training changed and that it saved in files of their own.
+func (s *state) addTrainedBeside() error {
+	for _, p := range s.TrainedBeside() {
+		if p.Err != nil {
+			return p.Err
+		}
+		for _, t := range p.Tensors() {
+			key := adapter.Parse(t.Name)
+			if key.Part == adapter.Plain { // It was trained in place, and not as a copy in modules_to_save.
+				key.Part = adapter.Frozen
+			}
+			if !key.Part.IsLoRA() {
+				s.entries = append(s.entries, adapter.Tensor{Named: t, Key: key})
+			}
+		}
+	}
+	return nil
 }
 
 // setOptimizerAside takes optimizer state out of an adapted model's weights. It lies among them
@@ -93,29 +115,21 @@ func (s *state) findRole() Role {
 	}
 	weighted := map[string]bool{}
 	for _, e := range s.entries {
-		if module, leaf := splitLeaf(e.key.Name); !e.key.Part.IsLoRA() && leaf != "bias" {
+		if module, leaf := splitLeaf(e.Key.Name); !e.Key.Part.IsLoRA() && leaf != "bias" {
 			weighted[module] = true
 		}
 	}
 	role := RoleFull
 	for _, e := range s.entries {
 		switch {
-		case !e.key.Part.IsLoRA():
-		case weighted[e.key.Name] && !hf.NamesVocabulary(e.key.Name):
+		case !e.Key.Part.IsLoRA():
+		case weighted[e.Key.Name] && !hf.NamesVocabulary(e.Key.Name):
 			return RoleFull
-		case !weighted[e.key.Name] || e.key.Adapter == "":
+		case !weighted[e.Key.Name] || e.Key.Adapter == "":
 			role = RoleAdapter
 		}
 	}
 	return role
-}
-
-// plainName returns a key's name in the model without PEFT's wrappers.
-func (s *state) plainName(key adapter.Key) string {
-	if len(s.outers) == 1 && key.Outer == s.outers[0] {
-		return key.Name
-	}
-	return key.Outer + key.Name
 }
 
 // part returns the part that the weights were taken from.
@@ -128,7 +142,31 @@ func (s *state) part() *checkpoint.Part {
 	return s.Parts[0]
 }
 
-// configs reads the configs that the state's dialect goes by.
+// input names the files that a state comes from, and the other files of tensors that were given with them.
+func (s *state) input() Input {
+	in, own := Input{PassedOver: []string{}}, append(s.TrainedBeside(), s.part())
+	add := func(name string, taken bool) {
+		if taken {
+			in.Taken = append(in.Taken, name)
+		} else {
+			in.PassedOver = append(in.PassedOver, name)
+		}
+	}
+	for _, p := range s.Parts {
+		for _, file := range p.Files {
+			add(file.Name, slices.Contains(own, p))
+		}
+	}
+	if file, ok := s.File(adapter.ConfigName); ok {
+		add(file.Name, s.role != RoleNone && !s.dialect.Pipeline)
+	}
+	if file, ok := s.File(hf.ConfigName); ok && s.role != RoleAdapter {
+		add(file.Name, true)
+	}
+	return in
+}
+
+// configs reads the configs that the state's dialect goes by: one for each component of a pipeline, or one under "".
 func (s *state) configs() (map[string]adapter.Config, error) {
 	if text := s.part().Metadata[adapter.MetadataKey]; text != "" && s.dialect == adapter.Diffusers {
 		root, err := tree.ReadJSON(source.Bytes(adapter.MetadataKey, []byte(text)))
@@ -154,8 +192,15 @@ func (s *state) configs() (map[string]adapter.Config, error) {
 	return map[string]adapter.Config{"": config}, err
 }
 
-// otherMethod names the PEFT method that the state uses, unless that is LoRA.
-func (s *state) otherMethod(config adapter.Config) string { return cmp.Or(config.Method(), s.method) }
+// components lists the models of a pipeline that the state has tensors for.
+func (s *state) components() (names []string) {
+	for _, e := range s.entries {
+		if e.Key.Part.IsLoRA() && e.Key.Component != "" && !slices.Contains(names, e.Key.Component) {
+			names = append(names, e.Key.Component)
+		}
+	}
+	return names
+}
 
 // Identify tells from the headers whether a checkpoint is an adapter, a model
 // with adapters, or neither. The file of another PEFT method counts as an
@@ -166,8 +211,8 @@ func Identify(c *checkpoint.Checkpoint) Contents {
 	if !configured && !slices.ContainsFunc(c.Tensors(), mayBeLoRA) {
 		return none // Most checkpoints end here, without every name being parsed.
 	}
-	s, err := readState(c, "")
-	if err != nil {
+	s, _ := readState(c, "")
+	if s == nil {
 		return none
 	}
 	configs, _ := s.configs() // A broken config gives no alpha, and the jobs say why.
@@ -175,17 +220,37 @@ func Identify(c *checkpoint.Checkpoint) Contents {
 	if s.role == RoleNone && config.Method() != "" {
 		s.role = RoleAdapter
 	}
-	found := Contents{Role: s.role, Method: s.otherMethod(config), Adapters: s.adapters}
+	found := Contents{Role: s.role, Method: cmp.Or(config.Method(), s.method), Adapters: s.adapters}
 	found.NeedsAlpha = s.role != RoleNone && !s.dialect.Pipeline && config.DefaultAlpha() == nil
+	if s.role == RoleAdapter {
+		found.Base = config.BaseName()
+	}
 	if s.role == RoleAdapter && s.dialect == adapter.PEFT && found.Method == "" {
-		found.NeedsExtract = found.NeedsAlpha || slices.ContainsFunc(s.entries, func(e entry) bool {
-			return e.key.Part.IsLoRA() && (e.key.Outer == "" || adapter.Obstacle(s.storedName(e)) != "")
+		found.NeedsExtract = found.NeedsAlpha || slices.ContainsFunc(s.entries, func(e adapter.Tensor) bool {
+			return e.Key.Part.IsLoRA() && (e.Key.Outer == "" || adapter.Obstacle(s.storedName(e)) != "")
 		})
 	}
 	return found
 }
 
-func named(entries []entry) []tensor.Named {
+// storedName puts back what choosing the weights took from the start of a name.
+func (s *state) storedName(e adapter.Tensor) string {
+	return join(s.weights.Path, s.weights.Prefix+e.Name)
+}
+
+// beneath returns the model that a full state's adapters wrap, under its own names.
+func (s *state) beneath() (*model.Model, error) {
+	weights := *s.weights
+	weights.Tensors, weights.Findings = nil, nil
+	for _, e := range s.entries {
+		if e.Key.Part == adapter.Plain || e.Key.Part == adapter.Frozen {
+			weights.Tensors = append(weights.Tensors, tensor.Named{Name: e.Key.Name, Tensor: e.Tensor})
+		}
+	}
+	return model.Of(s.Checkpoint, &weights)
+}
+
+func named(entries []adapter.Tensor) []tensor.Named {
 	all := make([]tensor.Named, len(entries))
 	for i, e := range entries {
 		all[i] = e.Named
@@ -193,16 +258,8 @@ func named(entries []entry) []tensor.Named {
 	return all
 }
 
-func namesOf(entries []entry) []string {
-	names := make([]string, len(entries))
-	for i, e := range entries {
-		names[i] = e.Name
-	}
-	return names
-}
-
 // leftOut describes what an output without the state's other tensors lacks.
-func (s *state) leftOut(taken []entry) (changes []model.Change) {
+func (s *state) leftOut(taken []adapter.Tensor) []model.Change {
 	isTaken := map[string]bool{}
 	for _, e := range taken {
 		isTaken[e.Name] = true
@@ -211,21 +268,16 @@ func (s *state) leftOut(taken []entry) (changes []model.Change) {
 	for _, e := range s.entries {
 		switch {
 		case isTaken[e.Name]:
-		case e.key.Adapter != "":
+		case e.Key.Adapter != "":
 			others = append(others, e.Named)
 		default:
 			base = append(base, e.Named)
 		}
 	}
-	for _, change := range []model.Change{
+	return slices.DeleteFunc([]model.Change{
 		model.NewChange(model.LeftOut, "the base model", "The base model's weights are left out.", base),
 		model.NewChange(model.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", others),
 		model.NewChange(model.LeftOut, "optimizer state", "The optimizer state is left out.", s.weights.Optimizer),
 		model.NewChange(model.LeftOut, "other tensors", "Tensors outside the model's weights are left out.", s.weights.Other),
-	} {
-		if change.Count > 0 {
-			changes = append(changes, change)
-		}
-	}
-	return changes
+	}, func(c model.Change) bool { return c.Count == 0 })
 }

@@ -3,122 +3,230 @@ package lora
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
+	"strings"
+	"sync/atomic"
 
 	"depickle/core/internal/adapter"
-	"depickle/core/internal/export"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
-// A target is a tensor that a merge computes.
+// A target is a tensor that the adapter changes.
 type target struct {
-	slot *slot
-	*Weight
-	wide bool // it is written as float64
+	*slot
+	dtype    tensor.DType   // in which it is written unless another is asked for
+	before   *tensor.Tensor // what the updates are added to
+	updates  []adapter.Update
+	verified atomic.Pointer[adapter.Weight] // what was written of it
 }
 
-// entry returns the target as it is written and verified.
-func (t target) entry() model.Param {
-	values, verify := t.Tensor, t.Verify
-	if t.wide {
-		values, verify = cast(t.Tensor, tensor.F64), t.verifyWide
+func newTarget(s *slot, transposed bool, dtype tensor.DType) (*target, error) {
+	t := &target{slot: s, dtype: cmp.Or(dtype, s.base.DType()), before: s.start(), updates: s.experts}
+	switch isFloat := t.before.DType().IsFloat(); {
+	case t.before.Err() != nil:
+		return nil, about(s.Name, t.before.Err())
+	case isFloat != s.base.DType().IsFloat():
+		return nil, diag.Errorf("lora-quantized", fixQuantized,
+			"%s is %s in the adapter and %s in the base, so one of them is quantized", s.Name, t.before.DType(), s.base.DType())
+	case !isFloat && (s.module != nil || s.tokens != nil):
+		return nil, diag.Errorf("lora-quantized", fixQuantized, "the base is quantized: %s is %s", s.Name, s.base.DType().Torch())
+	case s.tokens != nil:
+		t.before = s.tokens.into(t.before)
 	}
-	return model.Param{Name: t.slot.name, Source: values, Compute: func(tensor.DType) (*tensor.Tensor, model.Verify) { return values, verify }}
+	if s.module != nil && s.experts == nil {
+		u := s.module.update()
+		if u.Transposed = transposed; s.isBias { // B's bias is an update of rank 1 to a weight of one row.
+			bias := s.module.Parts[adapter.BiasB]
+			u.A, u.B = bias.Reinterpret(bias.DType(), tensor.Shape{1, bias.Elements()}), tensor.FromBytes(tensor.BF16, tensor.Shape{1, 1}, []byte{0x80, 0x3F})
+		}
+		t.updates = []adapter.Update{u}
+	}
+	return t, nil
 }
 
-// verifyWide also shows that nothing hides in the bits that float32 lacks.
-func (t target) verifyWide(ctx context.Context, stored *tensor.Tensor) error {
-	narrow := stored.Cast(tensor.F32)
-	exact, err := stored.Equal(tensor.WithoutProgress(ctx), cast(narrow, tensor.F64))
-	if err != nil {
+// param returns the target as a parameter. A replacement is a plain copy, unless it has to take the base's dtype.
+func (t *target) param(keepsBaseDType bool) model.Param {
+	p := model.Param{Name: t.Name, Source: t.before}
+	if t.updates != nil || t.tokens != nil || keepsBaseDType && t.before.DType() != t.dtype {
+		p.Compute = t.compute
+	}
+	if len(t.updates) == 1 && len(t.before.Shape()) == 2 {
+		p.Update = &t.updates[0]
+	}
+	return p
+}
+
+// compute returns the tensor as it is written, with the check of that and of each step that led to it.
+func (t *target) compute(dtype tensor.DType) (*tensor.Tensor, model.Verify) {
+	values, verify := t.sum(cmp.Or(dtype, t.dtype))
+	return values, func(ctx context.Context, stored *tensor.Tensor) error {
+		err := verify(ctx, stored)
+		if err == nil && t.tokens != nil {
+			err = t.tokens.check(ctx, t.before, t.start())
+		}
+		if err == nil && t.replacement == nil && (t.Transform != nil || t.Compute != nil) {
+			base, verifyBase := t.As("")
+			err = verifyBase(tensor.WithoutProgress(ctx), base)
+		}
 		return err
 	}
-	if !exact {
-		return export.Failure("the values read back are not those that were computed in float32")
-	}
-	return t.Verify(ctx, narrow)
 }
 
-func newTarget(s *slot, transposed bool, dtype tensor.DType) (target, error) {
-	start := s.start()
+func (t *target) sum(dtype tensor.DType) (*tensor.Tensor, model.Verify) {
 	switch {
-	case start.Err() != nil:
-		return target{}, about(s.name, start.Err())
-	case !start.DType().IsFloat() || !s.base.DType().IsFloat():
-		return target{}, diag.Errorf("lora-quantized", fixQuantized, "the base is quantized: %s is %s", s.name, s.base.DType().Torch())
-	case start.DType() == tensor.F64:
-		start = start.Cast(tensor.F32)
+	case t.updates == nil:
+		return model.Param{Source: cast(t.before, dtype)}.As("")
+	case dtype == tensor.F64:
+		narrow, verify := t.sum(tensor.F32)
+		return cast(narrow, dtype), func(ctx context.Context, stored *tensor.Tensor) error {
+			// Nothing may hide in the bits that float32 lacks.
+			if exact, err := stored.Equal(tensor.WithoutProgress(ctx), cast(stored.Cast(tensor.F32), dtype)); !exact {
+				return cmp.Or(err, model.ErrDiffers)
+			}
+			return verify(ctx, stored.Cast(tensor.F32))
+		}
 	}
-	dtype, u := cmp.Or(dtype, s.base.DType()), s.module.update()
-	wide := dtype == tensor.F64
-	if wide {
-		dtype = tensor.F32
+	w := adapter.Add(t.before, dtype, t.updates...)
+	return w.Tensor, func(ctx context.Context, stored *tensor.Tensor) error {
+		t.verified.Store(w)
+		return w.Verify(ctx, stored)
 	}
-	u.Transposed = transposed
-	if !s.isBias {
-		return target{s, u.Apply(start, dtype), wide}, nil
-	}
-	// B's bias is an update of rank 1 to a weight of one row.
-	row, bias := tensor.Shape{1, start.Elements()}, s.module.parts[adapter.BiasB]
-	u.A, u.B = bias.Reinterpret(bias.DType(), row), tensor.FromBytes(tensor.BF16, tensor.Shape{1, 1}, []byte{0x80, 0x3F})
-	weight := u.Apply(start.Reinterpret(start.DType(), row), dtype)
-	weight.Tensor = weight.Reinterpret(dtype, start.Shape())
-	return target{s, weight, wide}, nil
 }
 
-// noticeable is the rounding error, relative to the update, that earns a warning.
-const noticeable = 0.1
+// cast is [tensor.Tensor.Cast] for floats only, with float64 as a further choice, for models that are stored so.
+func cast(t *tensor.Tensor, dtype tensor.DType) *tensor.Tensor {
+	switch {
+	case t.DType() == dtype || !t.DType().IsFloat():
+		return t
+	case dtype != tensor.F64:
+		return t.Cast(dtype)
+	}
+	return t.Map(tensor.F64, 1, func(context.Context) (tensor.MapFunc, error) {
+		var values []float64
+		return func(dst, src []byte, _ int64) error {
+			values = slices.Grow(values[:0], len(dst)/8)[:len(dst)/8]
+			t.DType().Decode(values, src)
+			_, err := binary.Encode(dst, binary.LittleEndian, values)
+			return err
+		}, nil
+	})
+}
 
-// describeMerge returns the last step of verification. Every target has passed
+// mostRoundingError is how large the error of rounding may be beside the update. On real fine-tunes a merge keeps
+// over 99% of the adapter's gain in loss up to here, and less than 98% from about 55% on: see bench/rounding.py.
+const mostRoundingError = 1.0 / 3
+
+// keepSmallUpdate chooses float32 for an update of which the base's dtype would lose much, unless the user has chosen.
+func (j *job) keepSmallUpdate(ctx context.Context, merged *model.Model, targets []*target) error {
+	narrow := lists.Where(targets, func(t *target) bool {
+		return t.dtype.IsFloat() && t.dtype.Bits() == 16 && !t.isNew && slices.Equal(t.before.Shape(), t.base.Shape())
+	})
+	if j.DType != "" || j.Quantize != "" || len(narrow) == 0 {
+		return nil
+	}
+	lost, err := estimateRounding(tensor.WithoutProgress(ctx), narrow)
+	if err != nil || lost <= mostRoundingError {
+		return err
+	}
+	var before, after int64
+	for _, t := range merged.Tensors() {
+		before, after = before+t.Size(), after+cast(t.Tensor, tensor.F32).Size()
+	}
+	j.DType = string(tensor.F32)
+	why := fmt.Sprintf("The update is too small for %s: the rounding error would be about %s of it. So the model is written in float32, and takes %s instead of %s.",
+		narrow[0].dtype.Torch(), percent(lost), human.Bytes(after), human.Bytes(before))
+	merged.Changes = slices.Insert(merged.Changes, 0, model.Change{Kind: model.Changed, Subject: "the dtype", Text: why})
+	merged.Note(diag.Infof("lora-float32", "Load it in float32 too. For the smaller file all the same, choose its dtype (--dtype).", "%s", why).
+		Ask(option.DType, strings.ToLower(string(narrow[0].dtype))))
+	return nil
+}
+
+// estimateRounding returns the error of rounding over the change, from the first elements of some targets.
+// Tensors that were trained whole count too, but their larger changes do not hide the loss of the low-rank update.
+func estimateRounding(ctx context.Context, targets []*target) (float64, error) {
+	const mostTargets, mostElements = 48, 1 << 14
+	chosen := rand.New(rand.NewPCG(0, 0)).Perm(len(targets))[:min(len(targets), mostTargets)]
+	slices.Sort(chosen)
+	var lowRank, all adapter.Effect
+	for _, i := range chosen {
+		t := targets[i]
+		count := min(t.base.Elements(), mostElements)
+		exact, _ := t.sum(tensor.F32)
+		start, err := exact.Head(ctx, 4*count)
+		if err != nil {
+			return 0, about(t.Name, err)
+		}
+		exact = tensor.FromBytes(tensor.F32, tensor.Shape{count}, start)
+		var values [3][]float64
+		for n, version := range []*tensor.Tensor{t.base, exact, exact.Cast(t.dtype)} {
+			if start, err = version.Head(ctx, version.DType().Bytes(count)); err != nil {
+				return 0, about(t.Name, err)
+			}
+			values[n] = make([]float64, count)
+			version.DType().Decode(values[n], start)
+		}
+		var own adapter.Effect
+		for n, base := range values[0] {
+			if diag.Number(base + values[2][n]).Finite() {
+				own.Count(values[2][n], base, values[1][n]-base)
+			}
+		}
+		share := float64(t.base.Elements()) / float64(max(count, 1))
+		own.Update, own.Error = share*own.Update, share*own.Error
+		if all.Add(own); t.updates != nil {
+			lowRank.Add(own)
+		}
+	}
+	return max(lowRank.RoundingError(), all.RoundingError()), nil
+}
+
+// describeMerge is the last step of verification. Every target has passed
 // its own check by then, and what they measured goes into the report.
-func (j *job) describeMerge(a *selection, targets []target) func(context.Context) (model.Check, error) {
-	return func(context.Context) (model.Check, error) {
-		var findings []diag.Diagnostic
-		var total Effect
-		var overflowed []string
-		for _, t := range targets {
-			effect := t.Effect()
-			total.Add(effect)
-			if effect.Overflowed > 0 {
-				overflowed = append(overflowed, t.slot.name)
-			}
-			if m := t.slot.module; !t.slot.isBias && m.Norm != nil {
-				m.Relative = finite(*m.Norm / math.Sqrt(effect.Base))
-			}
+func (j *job) describeMerge(a *selection, targets []*target) (check model.Check) {
+	var total adapter.Effect
+	checked, narrowest, baseSquares := 0, tensor.F32, map[*module]float64{}
+	for _, t := range targets {
+		w := t.verified.Load()
+		if w == nil {
+			continue
 		}
-		j.show(a)
-		narrowest := slices.MinFunc(targets, func(x, y target) int { return cmp.Compare(x.DType().Bits(), y.DType().Bits()) }).DType()
-		j.Report.Rounding = describeRounding(total, narrowest)
-		if j.Report.Rounding.Error > noticeable && narrowest != tensor.F32 {
-			findings = append(findings, diag.Diagnostic{
-				Severity: diag.Warning, Code: "lora-rounding", Fix: "Merge to float32 (--dtype f32) to keep it, or keep the adapter separate.",
-				Question: diag.Ask(option.DType, "f32"),
-				Message: fmt.Sprintf("Much of the update is too small for %s: the rounding error is %s of it.",
-					narrowest.Torch(), percent(j.Report.Rounding.Error)),
-			})
+		effect := w.Effect()
+		total.Add(effect)
+		if checked++; w.DType().Bits() < narrowest.Bits() {
+			narrowest = w.DType()
 		}
-		if len(overflowed) > 0 {
-			findings = append(findings, diag.Diagnostic{
-				Severity: diag.Warning, Code: "lora-overflow", Fix: "Merge to bf16 or f32, and check alpha.",
-				Message: fmt.Sprintf("%s overflowed to Inf, in %s.", human.Count(total.Overflowed, "merged value"), human.List(overflowed, 3)),
-			})
+		if !t.isBias && t.module.norm != nil {
+			baseSquares[t.module] += effect.Base
+			t.module.relative = finite(*t.module.norm / math.Sqrt(baseSquares[t.module]))
 		}
-		return model.Check{Findings: findings, Title: "Each target changed by its update", Detail: human.Count(len(targets), "target") +
-			" checked without the merge kernel: every row of the update against B·(A·x) for a random x in float64, and every element against" +
-			" base + update to half a unit in the last place. What was read back has the checksum of those values."}, nil
 	}
+	if checked == 0 { // A model that only runs writes none of them.
+		return check
+	}
+	j.show(a)
+	j.Report.Rounding = describeRounding(total, narrowest)
+	if lost := j.Report.Rounding.Error; lost > mostRoundingError && narrowest != tensor.F32 {
+		check.Findings = append(check.Findings, diag.Warnf("lora-rounding", "Merge to float32 (--dtype f32) to keep it, or keep the adapter separate.",
+			"Much of the update is too small for %s: the rounding error is %s of it.", narrowest.Torch(), percent(lost)).Ask(option.DType, "f32"))
+	}
+	check.Title, check.Detail = "Each target changed by its update", human.Count(checked, "target")+
+		" checked without the merge kernel: every row of the update against B·(A·x) for a random x in float64, and every element against"+
+		" base + update to half a unit in the last place. What was read back has the checksum of those values."
+	return check
 }
 
-func describeRounding(e Effect, dtype tensor.DType) *Rounding {
-	r := &Rounding{Elements: e.Moved, Unchanged: e.Unchanged, Summary: "The update is zero, so the targets equal the base."}
+func describeRounding(e adapter.Effect, dtype tensor.DType) *Rounding {
+	r := &Rounding{Elements: e.Moved, Unchanged: e.Unchanged, Error: e.RoundingError(), Summary: "The update is zero, so the targets equal the base."}
 	if e.Moved > 0 && e.Update > 0 {
-		r.Error = min(math.Sqrt(e.Error/e.Update), math.MaxFloat32)
 		r.Summary = fmt.Sprintf("The update is %s of the weights. Rounding to %s left %s of their elements unchanged, and its error is %s of the update.",
 			percent(math.Sqrt(e.Update/e.Base)), dtype.Torch(), percent(float64(e.Unchanged)/float64(e.Moved)), percent(r.Error))
 	}

@@ -8,6 +8,7 @@ import (
 	"depickle/core/internal/export"
 	"depickle/core/internal/lora"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -20,7 +21,7 @@ func TestAMergeCompletesAndMeasuresTheAdaptersTokenizer(t *testing.T) {
 		c.Files = append(c.Files, fixture.Files(t, fixture.Path(t, "vocabularies/"+tokenizer))...)
 		return c
 	}
-	result, err := lora.Merge(t.Context(), with("base", "pair-gpt2"), with("adapter", "json-mistral/tokenizer.json"), lora.Options{})
+	result, err := lora.Merge(t.Context(), with("base", "pair-gpt2"), with("adapter", "json-mistral/tokenizer.json"), option.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -120,7 +120,7 @@ func (a *averager) mean() *Model {
 			m.Params[i] = m.Params[original] // What is tied in every checkpoint stays so.
 			m.Params[i].Name = t.Name
 		default:
-			m.Params[i] = meanOf(t.Name, a.parts[t.Name], a.names)
+			m.Params[i] = MeanOf(t.Name, a.parts[t.Name], a.names)
 		}
 		averaged = append(averaged, t)
 	}
@@ -135,7 +135,8 @@ func (a *averager) mean() *Model {
 
 func isSameView(a, b *tensor.Tensor) bool { return a.Identity() == b.Identity() }
 
-func meanOf(name string, parts []*tensor.Tensor, checkpoints []string) Param {
+// MeanOf returns the mean of the versions of a tensor, which are from the checkpoints of these names.
+func MeanOf(name string, parts []*tensor.Tensor, checkpoints []string) Param {
 	own := sync.OnceValue(func() *tensor.Tensor { return tensor.Mean(parts, "") })
 	verify := func(ctx context.Context, stored *tensor.Tensor) error {
 		finite, err := tensor.CheckMean(ctx, stored, parts)

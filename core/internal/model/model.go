@@ -52,6 +52,9 @@ type Model struct {
 	lost    []string      // weights that a salvage goes without
 }
 
+// MergedKey lists, in the metadata of a merged model, the fingerprint of each adapter that went into it.
+const MergedKey = "merged_adapters"
+
 // Clone returns a copy whose lists can be changed.
 func (m *Model) Clone() *Model {
 	clone := *m

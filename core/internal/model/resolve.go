@@ -143,7 +143,10 @@ func (m *Model) convert(ctx context.Context, layout Layout, stored []tensor.Name
 	}
 	m.Title, m.Config, m.Params, m.Tie = converted.Title, converted.Config, converted.Params, converted.Tie
 	m.Converted, m.derived = true, converted.derived
-	m.Metadata = map[string]string{"model_name": m.name()}
+	merged := m.Metadata[MergedKey]
+	if m.Metadata = map[string]string{"model_name": m.name()}; merged != "" {
+		m.Metadata[MergedKey] = merged
+	}
 	m.Changes, m.Checks = append(m.Changes, converted.Changes...), append(m.Checks, converted.Checks...)
 	m.Note(converted.Findings...)
 	return m, nil

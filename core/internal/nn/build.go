@@ -227,8 +227,8 @@ func (b *builder) newLinear(weight model.Param, bias *matrix) *linear {
 	_, transposed := weight.Transform.(tensor.Transpose)
 	// After any other transform, the rows of B would no longer be those of the weight.
 	outputsInOrder := weight.Transform == nil || transposed
-	if update != nil && update.A != nil && outputsInOrder && update.Transposed == transposed {
-		weight.Source = update.Start
+	if update != nil && outputsInOrder && update.Transposed == transposed {
+		weight.Compute = nil // What is left is the base.
 		l.lowRank = store.newLowRank(weight, *update)
 	}
 	b.network.linears = append(b.network.linears, l)

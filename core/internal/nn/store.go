@@ -58,6 +58,9 @@ func (s *Store) shared(t model.Param, slice int, value func() *tensor.Tensor) *m
 		s.matrices = map[matrixKey]*matrix{}
 	}
 	key := matrixKey{t.Source.Identity(), fmt.Sprintf("%#v", t.Transform), slice}
+	if t.Compute != nil { // Its source is only what it is made from.
+		key.source = t.Value()
+	}
 	if s.matrices[key] == nil {
 		s.matrices[key] = newMatrix(t.Name, value())
 	}

@@ -82,11 +82,11 @@ func LayerLabels(places []Place) []string {
 	return labels
 }
 
-// wrapperSteps are what torch.compile, activation checkpointing, FSDP and Lightning put into the names of the modules that they wrap.
-var wrapperSteps = []string{"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module", "_forward_module"}
+// WrapperSteps are what torch.compile, activation checkpointing, FSDP and Lightning put into the names of the modules that they wrap.
+var WrapperSteps = []string{"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module", "_forward_module"}
 
 // IsWrapperStep reports whether a step of a dotted name is a wrapper's, and no part of the model.
-func IsWrapperStep(step string) bool { return slices.Contains(wrapperSteps, step) }
+func IsWrapperStep(step string) bool { return slices.Contains(WrapperSteps, step) }
 
 // WrapperIn returns the first such step of a name, or "".
 func WrapperIn(name string) string {

@@ -1,0 +1,68 @@
+package hf
+
+import (
+	"strings"
+
+	"depickle/core/internal/tensor"
+	"depickle/internal/lists"
+)
+
+// ClassOrGuess returns the class of a model, or for one that the table lacks a guess from the names of its tensors:
+// those are its parameters, and the embedding and the head are the modules that are called as such.
+func ClassOrGuess(config Config, tensors []tensor.Named) *Class {
+	if class, known := ClassOf(config.Node, tensors); known && len(class.Locate(tensors)) > 0 {
+		return class
+	}
+	c := &Class{Name: config.Class(), Guessed: true, index: map[string]int{}}
+	add := func(p Parameter) { c.index[p.Name], c.Parameters = len(c.Parameters), append(c.Parameters, p) }
+	for _, t := range tensors {
+		add(Parameter{Name: t.Name, Shape: t.Shape()})
+	}
+	embedding := c.guessEmbedding(config.VocabSize())
+	if embedding.Name == "" {
+		return c
+	}
+	c.Embedding = strings.TrimSuffix(embedding.Name, ".weight")
+	for _, p := range c.matrices() {
+		if module := strings.TrimSuffix(p.Name, ".weight"); NamesHead(module) && p.Shape[0] == embedding.Shape[0] {
+			c.Head = module
+		}
+	}
+	// transformers 4 leaves the switch out of config.json when it is on.
+	if tied, stated := config.Text(TieKey).Bool(); stated && !tied {
+		return c
+	}
+	if c.Head == "" && (strings.HasSuffix(c.Name, "ForCausalLM") || strings.HasSuffix(c.Name, "LMHeadModel")) {
+		c.Head = "lm_head"
+		add(Parameter{Name: c.Head + ".weight", Shape: embedding.Shape})
+	}
+	if c.Head != "" {
+		c.Parameters[c.index[c.Head+".weight"]].TiedTo = embedding.Name
+	}
+	return c
+}
+
+// matrices lists the weights outside the layers that could have a row for each token.
+func (c *Class) matrices() []Parameter {
+	return lists.Where(c.Parameters, func(p Parameter) bool {
+		return len(p.Shape) == 2 && strings.HasSuffix(p.Name, ".weight") && !tensor.PlaceOf(p.Name).Exists()
+	})
+}
+
+// guessEmbedding takes the first matrix that has the name of one, the config's size, or better both.
+func (c *Class) guessEmbedding(vocabulary int64) (best Parameter) {
+	var bestScore int
+	for _, p := range c.matrices() {
+		module, score := strings.TrimSuffix(p.Name, ".weight"), 0
+		if NamesEmbedding(module) {
+			score += 2
+		}
+		if p.Shape[0] == vocabulary && !NamesHead(module) {
+			score++
+		}
+		if score > bestScore {
+			best, bestScore = p, score
+		}
+	}
+	return best
+}

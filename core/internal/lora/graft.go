@@ -1,0 +1,350 @@
+package lora
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+
+	"depickle/core/internal/adapter"
+	"depickle/core/internal/hf"
+	"depickle/core/internal/model"
+	"depickle/core/internal/tensor"
+	"depickle/internal/diag"
+	"depickle/internal/human"
+	"depickle/internal/lists"
+	"depickle/internal/option"
+)
+
+// A slot is one tensor of the merged model.
+type slot struct {
+	model.Param                // as the base has it
+	base        *tensor.Tensor // its value
+	loaded      string         // the parameter of the class that it is loaded into, or ""
+	tiedTo      *slot          // the stored tensor that the class ties it to
+	implied     bool           // the base leaves it out, as tied
+	isNew       bool           // it is a layer of the head that the adapter brings along
+
+	// replacement is the adapter's whole tensor, which takes the base's place.
+	replacement *tensor.Tensor
+	// private says that it comes from modules_to_save, so a tied tensor does not see it.
+	private bool
+	// shared is the adapter's copy of the base tensor, which a tied tensor does see.
+	shared *tensor.Tensor
+	tokens *trainedRows
+	// module updates this weight, or this bias if isBias. Of a stacked parameter, experts has the updates that fall to this tensor.
+	module  *module
+	isBias  bool
+	experts []adapter.Update
+}
+
+// start returns the tensor before any update.
+func (s *slot) start() *tensor.Tensor { return cmp.Or(s.replacement, s.base) }
+
+func (s *slot) touched() bool {
+	return s != nil && (s.replacement != nil || s.module != nil || s.tokens != nil)
+}
+
+// A graft is a base with the parts of an adapter put in their places.
+type graft struct {
+	*model.Model // a clone of the base, whose parameters the slots stand for
+	slots        []*slot
+	byName       map[string]*slot
+	rename       option.Renames
+
+	class           *hf.Class
+	pieces          map[string][]hf.Piece // by the name of a parameter as it is loaded
+	byLooseName     map[string][]*slot
+	embedding, head *slot // each may be nil
+
+	match   Match
+	misfits []string       // the mismatched, with their shapes
+	dropped []tensor.Named // the base's own head
+	untied  bool
+	factors *factorCache
+}
+
+func newGraft(base *model.Model, rename option.Renames) *graft {
+	g := &graft{Model: base.Clone(), rename: rename, match: newMatch(), factors: new(factorCache)}
+	for _, p := range base.Params {
+		g.slots = append(g.slots, &slot{Param: p, base: p.Value()})
+	}
+	g.setClass(hf.ClassOrGuess(g.Config, g.stored()))
+	return g
+}
+
+func newMatch() Match {
+	return Match{Missing: []string{}, Unexpected: []string{}, Mismatched: []string{}}
+}
+
+func (m *Match) misses() int { return len(m.Unexpected) + len(m.Mismatched) }
+
+func (g *graft) stored() (tensors []tensor.Named) {
+	for _, s := range g.slots {
+		if !s.implied {
+			tensors = append(tensors, tensor.Named{Name: s.Name, Tensor: s.base})
+		}
+	}
+	return tensors
+}
+
+// setClass finds each tensor's place in a class, and gives a slot to those that the base leaves out as tied.
+func (g *graft) setClass(class *hf.Class) {
+	g.slots = slices.DeleteFunc(g.slots, func(s *slot) bool { return s.implied })
+	g.class, g.pieces, g.byName, g.byLooseName = class, class.Locate(g.stored()), map[string]*slot{}, map[string][]*slot{}
+	for _, s := range g.slots {
+		s.loaded, s.tiedTo, g.byName[s.Name] = "", nil, s
+		if g.Config.IsMultimodal() {
+			g.byLooseName[looseName(s.Name)] = append(g.byLooseName[looseName(s.Name)], s)
+		}
+	}
+	holders := map[string]*slot{} // the first stored one of each set of tied parameters
+	for _, p := range class.Parameters {
+		for _, piece := range g.pieces[p.Name] {
+			g.byName[piece.Name].loaded = p.Name
+		}
+		root := cmp.Or(p.TiedTo, p.Name)
+		holders[root] = cmp.Or(holders[root], g.holding(p.Name))
+	}
+	for _, p := range class.Parameters {
+		s, holder := g.holding(p.Name), holders[cmp.Or(p.TiedTo, p.Name)]
+		if s == nil && holder != nil {
+			s = &slot{Param: holder.Param, base: holder.base, loaded: p.Name, implied: true}
+			s.Name = g.storedName(p.Name, holder)
+			g.add(s)
+		}
+		if s != holder {
+			s.tiedTo = holder
+		}
+	}
+	g.embedding, g.head = g.holding(class.Embedding+".weight"), g.holding(class.Head+".weight")
+}
+
+func (g *graft) add(s *slot) {
+	g.slots, g.byName[s.Name] = append(g.slots, s), s
+	g.pieces[s.loaded] = []hf.Piece{{Named: tensor.Named{Name: s.Name, Tensor: s.base}, Expert: -1, Parts: 1}}
+}
+
+// storedName names a parameter that the base lacks. Older multimodal files keep the head beside the language model.
+func (g *graft) storedName(loaded string, beside *slot) string {
+	if older := "language_model." + loaded; strings.HasPrefix(beside.Name, "language_model.model.") && g.loadedName(older) == loaded {
+		return older
+	}
+	return loaded
+}
+
+// holding returns the one tensor that is a parameter of the class as it stands, or nil.
+func (g *graft) holding(loaded string) *slot {
+	pieces := g.pieces[loaded]
+	if len(pieces) != 1 || pieces[0].Converted && path.Ext(pieces[0].Name) != path.Ext(loaded) {
+		return nil
+	}
+	// Stacked experts may be stored transposed, which their shape shows.
+	if pieces[0].Converted && (pieces[0].Expert >= 0 || len(pieces[0].Shape()) != 3) {
+		return nil
+	}
+	return g.byName[pieces[0].Name]
+}
+
+// loadedName returns the parameter of the class that transformers would load a tensor of this name into, or "".
+func (g *graft) loadedName(name string) string {
+	if _, isOwn := g.class.Parameter(name); isOwn {
+		return name
+	}
+	for loaded, pieces := range g.class.Locate([]tensor.Named{{Name: name}}) {
+		if !pieces[0].Converted {
+			return loaded
+		}
+	}
+	return ""
+}
+
+// looseName leaves out the steps that versions of transformers move around in the names of a multimodal model.
+func looseName(name string) string {
+	moves := func(step string) bool { return step == "model" || step == "language_model" || step == "vision_model" }
+	return strings.Join(slices.DeleteFunc(strings.Split(name, "."), moves), ".")
+}
+
+// find looks up a name of the adapter's, which is that of the loaded model and need not be the stored one.
+// A head keeps its name when the rename only moves the body.
+func (g *graft) find(name string) *slot {
+	renamed := g.rename.Apply(name)
+	if s := g.byName[renamed]; s != nil {
+		return s
+	}
+	if s := g.holding(g.loadedName(renamed)); s != nil {
+		return s
+	}
+	if s := g.holding(strings.TrimPrefix(renamed, g.class.Prefix)); s != nil {
+		return s
+	}
+	if alike := g.byLooseName[looseName(renamed)]; len(alike) == 1 {
+		return alike[0]
+	}
+	if module, _ := splitLeaf(name); module == g.class.Head {
+		return g.holding(name)
+	}
+	return nil
+}
+
+// weightName returns the tensor that a module updates, which nn.MultiheadAttention names differently.
+func (g *graft) weightName(m *module) string {
+	if m.Bare {
+		return m.Name
+	}
+	if attention := join(m.Name, "in_proj_weight"); g.byName[g.rename.Apply(attention)] != nil {
+		return attention
+	}
+	return join(m.Name, "weight")
+}
+
+func (g *graft) weightOf(m *module) *slot { return g.find(g.weightName(m)) }
+
+// attach finds the place of everything in the adapter. What does not match is
+// recorded, and only what cannot be merged at all is an error.
+func (g *graft) attach(ctx context.Context, a *selection) error {
+	seen := map[string]bool{}
+	for _, e := range a.companions() {
+		name := a.plainName(e.Key)
+		switch s := g.find(name); {
+		case s != nil && e.Key.Part == adapter.Tokens:
+			g.attachTokens(s, e, a.config)
+		case s != nil:
+			s.replace(e, a)
+		case !seen[name]:
+			g.match.Unexpected = append(g.match.Unexpected, name)
+		}
+		seen[name] = true
+	}
+	for _, m := range a.modules {
+		g.attachModule(m)
+	}
+	if len(g.match.Unexpected) == 0 {
+		if err := g.followTies(ctx, a.config); err != nil {
+			return err
+		}
+	}
+	for _, s := range g.slots {
+		g.checkShapes(s, !a.dialect.Pipeline && (a.config.On("fan_in_fan_out") || g.mayBeConv1D(s)))
+	}
+	slices.Sort(g.match.Unexpected)
+	slices.Sort(g.match.Mismatched)
+	g.match.Mismatched = slices.Compact(g.match.Mismatched)
+	g.match.Total = len(seen) + len(a.modules)
+	g.match.Matched = max(g.match.Total-g.match.misses(), 0)
+	return nil
+}
+
+func (s *slot) replace(e adapter.Tensor, a *selection) {
+	// PEFT's files give a saved copy the plain name.
+	maySave := a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.Key.Name))
+	private := e.Key.Part == adapter.Saved || e.Key.Part == adapter.Plain && maySave
+	if !private || a.config.TiesSaved() && e.Key.Part != adapter.Frozen {
+		s.shared = e.Tensor
+	}
+	if private || !s.private {
+		s.replacement, s.private = e.Tensor, private
+	}
+}
+
+func (g *graft) attachModule(m *module) {
+	if m.Kind == adapter.Experts {
+		g.attachExperts(m)
+		return
+	}
+	s := g.weightOf(m)
+	if s == nil || s.module != nil {
+		g.match.Unexpected = append(g.match.Unexpected, m.Name)
+		return
+	}
+	if s.module = m; !m.hasBias() {
+		return
+	}
+	if s = g.find(join(m.Name, "bias")); s == nil {
+		g.match.Unexpected = append(g.match.Unexpected, join(m.Name, "bias"))
+		return
+	}
+	s.module, s.isBias = m, true
+}
+
+func (g *graft) misfit(name string, inAdapter, inBase tensor.Shape) {
+	g.match.Mismatched = append(g.match.Mismatched, name)
+	g.misfits = append(g.misfits, fmt.Sprintf("%s is %s in the adapter and %s in the base", name, inAdapter, inBase))
+}
+
+func (g *graft) checkShapes(s *slot, mayBeConv1D bool) {
+	have := s.start().Shape()
+	if !slices.Equal(have, s.base.Shape()) && !g.mayResize(s) {
+		g.misfit(s.Name, have, s.base.Shape())
+	}
+	if s.tokens != nil && !s.tokens.fit(have) {
+		g.misfit(fmt.Sprintf("%s, up to row %d,", s.Name, slices.Max(s.tokens.rows)), s.tokens.values.Shape(), have)
+	}
+	if s.module == nil || !s.module.isSound() || s.experts != nil {
+		return
+	}
+	want := s.module.weightShape()
+	if s.isBias {
+		want = s.module.B.Shape()[:1]
+	}
+	asConv1D := s.module.Kind == adapter.Linear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && mayBeConv1D
+	if !slices.Equal(want, have) && (s.isBias || !asConv1D) {
+		g.misfit(s.module.Name, want, have)
+	}
+}
+
+// weightShape returns the shape of the weight that the factors fit, a linear one as nn.Linear has it.
+func (m *module) weightShape() tensor.Shape {
+	switch m.Kind {
+	case adapter.Embedding:
+		return tensor.Shape{m.A.Shape()[1], m.B.Shape()[0]}
+	case adapter.Experts:
+		return tensor.Shape{m.Stacked, m.B.Shape()[0], m.A.Shape()[1]}
+	}
+	return slices.Concat(m.B.Shape()[:1], m.A.Shape()[1:])
+}
+
+// mismatch explains an incomplete match, and proposes a rename if one would give every name a place.
+func (g *graft) mismatch(a *selection) error {
+	cause := fmt.Sprintf("the adapter does not fit the base: matched %d of %d", g.match.Matched, g.match.Total)
+	fix := "Use the base that the adapter was trained on" + inParentheses(a.config.BaseName()) + ", saved with the same head and vocabulary."
+	if components := a.components(); len(components) > 0 {
+		fix = "Give one model of the pipeline that it was trained for, as diffusers saves it: the folder " + human.List(components, 4) + "."
+	}
+	if len(g.match.Unexpected) > 0 {
+		cause += "; the base has no " + human.List(g.match.Unexpected, 3)
+		g.match.Rename = g.proposeRename(a)
+	}
+	if len(g.misfits) > 0 {
+		cause += "; " + human.List(g.misfits, 2)
+	}
+	if rename := g.match.Rename; rename != nil {
+		return diag.Asking(diag.Errorf("lora-no-match", rename.proposal(), "%s", cause), rename.question())
+	}
+	return diag.Errorf("lora-no-match", fix, "%s", cause)
+}
+
+func inParentheses(name string) string {
+	if name == "" {
+		return ""
+	}
+	return " (" + name + ")"
+}
+
+func (g *graft) proposeRename(a *selection) *Rename {
+	var wanted []string
+	for _, e := range a.companions() {
+		wanted = append(wanted, a.plainName(e.Key))
+	}
+	for _, m := range a.modules {
+		wanted = append(wanted, g.weightName(m))
+	}
+	return proposeRename(slices.Sorted(maps.Keys(g.byName)), func(rules option.Renames) []string {
+		trial := *g
+		trial.rename = rules
+		return lists.Where(wanted, func(name string) bool { return trial.find(name) == nil })
+	})
+}

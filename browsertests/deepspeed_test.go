@@ -48,7 +48,7 @@ func TestResumeSaysWhatItDidNotRead(t *testing.T) {
 	p := open(t)
 	p.giveCase("runs/unknown-forms")
 	p.show("resume")
-	p.waitText(id("mode"), "Not known")
+	p.waitText(id("resume-summary"), "is not known")
 	p.waitText(id("parts"), "not read")
 	p.screenshot("resume-not-read")
 }

@@ -11,7 +11,7 @@ import (
 func TestConvertLlamaOnTwoRanks(t *testing.T) {
 	p := open(t)
 	ckpt := fixture.Path(t, "llama/meta-llama2/ckpt")
-	p.give("ready", filepath.Join(ckpt, "consolidated.01.pth"))
+	p.give("failed", filepath.Join(ckpt, "consolidated.01.pth"))
 	p.waitText("body", "one slice of a model on 2 model-parallel ranks")
 	p.look("llama-slice")
 	p.give("ready", filepath.Join(ckpt, "consolidated.00.pth"), filepath.Join(ckpt, "params.json"))

@@ -47,7 +47,7 @@ func TestAnyBranchCanBeChosenAndCompareFindsIt(t *testing.T) {
 	p.waitText(id("compare-verdict"), "state_dict.nets.0")
 	p.look("compare-subtree")
 	p.pick(id("select-a"), "state_dict.nets")
-	p.waitText(id("compare-verdict"), "Different weights")
+	p.waitText(id("compare-verdict"), `replaces "0."`)
 }
 
 func TestTheLoRAJobsTakeABranchToo(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/assemble"
 	"depickle/core/internal/lora"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
@@ -15,6 +16,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // A Summary says what a checkpoint is. Tied tensors count once.
@@ -100,7 +102,7 @@ func (s *Summary) count(c *checkpoint.Checkpoint) {
 
 func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 	if c.Err() != nil && s.Tensors == 0 {
-		return "Unreadable file"
+		return kindOfUnusable(diag.Of(c.Err()))
 	}
 	weights, err := c.Weights("")
 	if err == nil {
@@ -129,6 +131,20 @@ func (s *Summary) kind(c *checkpoint.Checkpoint) string {
 		return "Training checkpoint"
 	}
 	return "Weights"
+}
+
+// kindOfUnusable calls a file unreadable only if it is, and not if it waits for others.
+func kindOfUnusable(err diag.Diagnostic) string {
+	switch err.Code {
+	case "no-checkpoint", "json", assemble.CodeTokenizer:
+		return "Files without weights"
+	case "missing-shard", "missing-rank", "missing-metadata":
+		return "Incomplete checkpoint"
+	}
+	if err.Question != nil && err.Question.Option == option.Salvage {
+		return "File that is cut short"
+	}
+	return "Unreadable file"
 }
 
 func (s *Summary) line() string {

@@ -81,21 +81,18 @@ func (p *printer) runs(r *core.Report) {
 
 func (p *printer) summary(s *core.Summary, fit *diag.Fit) {
 	p.heading("%s: %s", s.Name, s.Line)
-	var dtypes []string
-	for _, share := range s.DTypes {
-		dtypes = append(dtypes, string(share.DType)+" "+human.Bytes(share.Bytes))
+	var rows [][]string
+	for _, fact := range wording.Overview(s) {
+		rows = append(rows, []string{fact.Label, fact.Value})
 	}
-	rows := [][]string{
-		{"format", s.Format + ", " + human.Bytes(s.Bytes)},
-		{"parameters", human.Int(s.Parameters)},
-		{"bytes", fmt.Sprintf("weights %s, optimizer %s, other %s", human.Bytes(s.WeightBytes), human.Bytes(s.OptimizerBytes), human.Bytes(s.OtherBytes))},
-		{"dtypes", strings.Join(dtypes, ", ")},
+	for _, share := range wording.Shares(s) {
+		rows = append(rows, []string{share.Label, human.Bytes(share.Bytes)})
 	}
 	if fit != nil {
-		rows = append(rows, []string{"fit", strings.ReplaceAll(string(fit.Verdict), "-", " ") + ". " + fit.Summary})
+		rows = append(rows, []string{"Fit", strings.ReplaceAll(string(fit.Verdict), "-", " ") + ". " + fit.Summary})
 	}
 	if len(s.Candidates) > 1 {
-		rows = append(rows, []string{"for --select", human.List(s.Candidates, 12)})
+		rows = append(rows, []string{"For --select", human.List(s.Candidates, 12)})
 	}
 	p.table(rows...)
 }

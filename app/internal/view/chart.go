@@ -11,6 +11,7 @@ import (
 
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 // Charts place their marks in percent of the plot, so that they stretch to any
@@ -187,21 +188,16 @@ func histogram(counts []int64, low, high diag.Number) Node {
 	return Figure(testID("histogram"), H3(Text("Histogram")), p.render(marks))
 }
 
-type share struct {
-	label string
-	bytes int64
-}
-
 // shareBar splits one bar among shares, in the order of its legend.
-func shareBar(title string, shares []share) Node {
+func shareBar(title string, shares []wording.Share) Node {
 	var total, before float64
 	for _, x := range shares {
-		total += float64(x.bytes)
+		total += float64(x.Bytes)
 	}
 	var parts, legend Group
 	for i, x := range shares {
-		if class, fraction := "share-"+strconv.Itoa(i), float64(x.bytes)/total; x.bytes > 0 {
-			label := fmt.Sprintf("%s %s (%s)", x.label, human.Bytes(x.bytes), percent(fraction))
+		if class, fraction := "share-"+strconv.Itoa(i), float64(x.Bytes)/total; x.Bytes > 0 {
+			label := fmt.Sprintf("%s %s (%s)", x.Label, human.Bytes(x.Bytes), percent(fraction))
 			parts = append(parts, El("rect", Class(class), at("x", before), at("width", fraction), at("height", 1), tooltip(label)))
 			legend, before = append(legend, legendKey(class, label)), before+fraction
 		}

@@ -1,7 +1,9 @@
 package view
 
 import (
+	"fmt"
 	"strings"
+	"time"
 
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
@@ -9,6 +11,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/internal/human"
+	"depickle/internal/wording"
 )
 
 // text shows a string that may come from a file.
@@ -143,4 +146,32 @@ const (
 
 func icon(path string) Node {
 	return SVG(Class("icon"), Attr("viewBox", "0 0 24 24"), Aria("hidden", "true"), El("path", Attr("d", path)))
+}
+
+const unknown = wording.Unknown
+
+func figure[F ~float64](x F) string            { return human.Figure(x) }
+func digits[F ~float64](x F, count int) string { return human.Digits(x, count) }
+func scientific[F ~float64](x F) string        { return human.Scientific(x) }
+func percent[F ~float64](x F) string           { return human.Percent(x) }
+
+// optional spells a value that may be unknown.
+func optional[T any](value *T, spell func(T) string) string {
+	if value == nil {
+		return unknown
+	}
+	return spell(*value)
+}
+
+func duration(d time.Duration) string {
+	switch seconds := int(d.Round(time.Second).Seconds()); {
+	case d < 10*time.Second:
+		return fmt.Sprintf("%.1f s", max(d.Seconds(), 0.1))
+	case seconds < 60:
+		return fmt.Sprintf("%d s", seconds)
+	case seconds < 3600:
+		return fmt.Sprintf("%d min %d s", seconds/60, seconds%60)
+	default:
+		return fmt.Sprintf("%d h %d min", seconds/3600, seconds/60%60)
+	}
 }

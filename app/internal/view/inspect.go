@@ -60,14 +60,8 @@ func overview(s *state.State, r *core.Report) Node {
 			If(!s.Scanned(), Span(Class("caption"), Text("Finds NaN, Inf and damage. So far only headers have been read."))),
 		),
 		wholeness(s, r),
-		facts(
-			fact("Format", x.Format), fact("On disk", human.Bytes(x.Bytes)),
-			fact("Parameters", human.Int(x.Parameters)), fact("Tensors", human.Int(x.Tensors)),
-		),
-		shareBar("Where the bytes go", []share{{"Weights", x.WeightBytes}, {"Optimizer", x.OptimizerBytes}, {"Other", x.OtherBytes}}),
-		Ul(Class("legend"), Aria("label", "Bytes by dtype"), Map(x.DTypes, func(d core.DTypeShare) Node {
-			return Li(Span(Class("name"), text(d.DType.Torch())), Textf("%s in %s", human.Bytes(d.Bytes), human.Count(d.Tensors, "tensor")))
-		})),
+		facts(factsOf(wording.Overview(x))),
+		shareBar("Where the bytes go", wording.Shares(x)),
 	)
 }
 

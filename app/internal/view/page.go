@@ -54,6 +54,8 @@ func status(s *state.State) Node {
 	if phase == state.PhaseFailed && s.Current != nil {
 		if t, lack := shortfall(s.Current); t == caution {
 			class, word = "status caution", lack
+		} else if r := s.Report(s.Job); r != nil && r.Status == core.AnswerNo {
+			word = "Not written"
 		}
 	}
 	return P(Class(class), testID("status"), Data("state", string(phase)), Role("status"),

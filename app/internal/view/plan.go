@@ -33,6 +33,9 @@ func writingScreen(s *state.State, verb, label string, menus Group, details Node
 		return verified(s, outcome)
 	}
 	r := s.Report(s.Job)
+	if r == nil && s.Task != nil && !s.Writing() && len(s.Mistakes()) == 0 { // A button would move when the answer comes in above it.
+		return pending(s)
+	}
 	main, folded := splitControls(s)
 	action := Section(Class("card"), Data("key", verb),
 		H2(Class("unseen"), Text(verb)),
@@ -45,7 +48,7 @@ func writingScreen(s *state.State, verb, label string, menus Group, details Node
 		folded,
 	)
 	if r == nil {
-		return Group{action, pending(s)}
+		return action
 	}
 	return Group{action, invitationToRun(s), findings(s, r), details, plan(s, r.Plan)}
 }

@@ -102,3 +102,17 @@ func TestAWrappedModelBecomesTheFolderThatLoads(t *testing.T) {
 		t.Error("the wrapper's prefix is still there")
 	}
 }
+
+func TestOnlyAUsableAdapterIsGreen(t *testing.T) {
+	p := open(t)
+	p.giveCase("lora/extract")
+	p.show("extract")
+	p.pick(id("names"), "keep")
+	p.write("extract")
+	p.waitText(".outcome.caution h2", "PEFT")
+	p.check("!" + element(id("snippet")))
+
+	p.giveCase("lora/load-complete")
+	p.write("load")
+	p.check("!" + element(".outcome.caution"))
+}

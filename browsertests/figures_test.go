@@ -122,7 +122,7 @@ func TestALoadThatMatchesNothingSaysSo(t *testing.T) {
 	p.give("ready", fixture.Path(t, "lora/load-missing/model.pt"), other)
 	p.show("load")
 	p.write("load")
-	p.waitText(".outcome", "with nothing of the adapter in it")
+	p.waitText(".outcome.caution h2", "adapter")
 	p.check("!" + element(".outcome") + `.textContent.includes("adapter loaded")`)
 	p.look("load-nothing")
 }

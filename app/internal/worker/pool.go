@@ -49,7 +49,7 @@ func isWorthSharing(r Request, in inputs) bool {
 		text += file.Size
 	}
 	switch q := r.Query; {
-	case r.AsFile, q.Job == Merge:
+	case r.AsFile:
 		return false
 	case q.Job == Score:
 		return size >= leastScoredWork/max(text, 1) && text >= 256

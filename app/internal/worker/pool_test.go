@@ -150,7 +150,7 @@ func (m *team) ask(r Request, files ...source.File) Reply {
 	select {
 	case reply := <-m.replies:
 		return reply
-	case <-time.After(time.Minute):
+	case <-time.After(30 * time.Second):
 		m.t.Fatal("the workers wait for each other")
 		return Reply{}
 	}
@@ -185,6 +185,7 @@ func TestOutputsAndReportsDoNotDependOnTheNumberOfWorkers(t *testing.T) {
 	}{
 		"gather":   {Query{Job: Convert}, []string{"zero/stage-3/run"}, "Joins"},
 		"shards":   {Query{Job: Convert, Options: option.Options{DType: "F16", MaxShardSize: 20_000}}, []string{"forward/long/model"}, "Rounding"},
+		"merge":    {Query{Job: Merge}, []string{"lora/merge-bf16/base", "lora/merge-bf16/adapter"}, "of their elements unchanged"},
 		"quantize": {Query{Job: Convert, Options: option.Options{To: "gguf", Quantize: "q8_0"}}, []string{"field/chat-qwen3/model"}, "with an error of 0."},
 		"compare":  {Query{Job: Compare}, []string{"lora/merge-bf16/base", "lora/merge-bf16/merged.safetensors"}, `"changed"`},
 		"scan":     {Query{Job: Inspect, Scan: true}, []string{"lora/verify-nan"}, "NaN"},
@@ -210,7 +211,7 @@ func TestOutputsAndReportsDoNotDependOnTheNumberOfWorkers(t *testing.T) {
 
 func TestWhatAHelperWritesIsVerified(t *testing.T) {
 	shareEveryJob(t)
-	for job, paths := range map[Job][]string{Convert: {"zero/stage-3/run"}} {
+	for job, paths := range map[Job][]string{Convert: {"zero/stage-3/run"}, Merge: {"lora/merge-bf16/base", "lora/merge-bf16/adapter"}} {
 		m := newTeam(t, 3, setsOf(t, paths...)...)
 		m.sink.spoils = true
 		if r := m.do(Query{Job: job}); r.ErrorCode != "verification-failed" || m.sink.committed {

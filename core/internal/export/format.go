@@ -40,15 +40,15 @@ func For(ctx context.Context, m *model.Model, o option.Options) (*Plan, []diag.D
 	p.listAlternatives(m, o)
 	p.lenient = !o.IsStrict()
 	p.faulty = slices.ContainsFunc(planned.Findings, isFault)
-	p.settleTie = func(ctx context.Context) (*Plan, error) {
-		if holds, err := m.TieHolds(ctx); holds || err != nil {
-			return p, err
-		}
-		untied, _, err := For(ctx, m.Untied(), o)
-		if err == nil {
-			untied.Headline, untied.Unusable = p.Headline, p.Unusable
-		}
-		return untied, err
+	if p.figures = m.Figures; m.HasSeparateHead() {
+		head, _ := m.Param(m.Tie.Head)
+		p.tie = &predictedTie{head: head.Value(), holds: m.TieHolds, untied: func(ctx context.Context) (*Plan, error) {
+			untied, _, err := For(ctx, m.Untied(), o)
+			if err == nil {
+				untied.Headline, untied.Unusable = p.Headline, p.Unusable
+			}
+			return untied, err
+		}}
 	}
 	return p, planned.Findings, nil
 }

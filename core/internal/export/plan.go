@@ -49,11 +49,12 @@ type Plan struct {
 	extras     []source.File // small files, which are copied
 	checks     []WrittenCheck
 
-	mix       string // the name of the quantization, if there is one
-	proves    string // in place of "An exact copy", for values that are made in another way
-	faulty    bool   // a finding of the plan is an error
-	lenient   bool   // no fault stops it
-	settleTie func(context.Context) (*Plan, error)
+	mix     string        // the name of the quantization, if there is one
+	proves  string        // in place of "An exact copy", for values that are made in another way
+	faulty  bool          // a finding of the plan is an error
+	lenient bool          // no fault stops it
+	tie     *predictedTie // nil if the headers leave no doubt
+	figures []any         // as in model.Model
 }
 
 // A container is a file of tensors: a header, and each tensor at its offset.

@@ -37,19 +37,15 @@ func (p *Plan) WriteWith(ctx context.Context, sink source.Sink, pool *tensor.Poo
 			result, err = nil, errors.Join(err, sink.Discard())
 		}
 	}()
-	if p.settleTie != nil {
-		if p, err = p.settleTie(ctx); err != nil {
+	result, err = (&writer{Plan: p, sink: sink, pool: pool, collect: collect}).writeAndVerify(ctx)
+	if errors.Is(err, errUntied) { // That is rare, so the leader starts again alone.
+		pool.Leave(nil)
+		untied, err := p.tie.untied(ctx)
+		if err = errors.Join(err, sink.Discard()); err != nil {
 			return nil, err
 		}
-	}
-	w := &writer{Plan: p, sink: sink, pool: pool, collect: collect}
-	result, err = w.writeAndVerify(ctx)
-	if errors.Is(err, errUntied) { // That is rare, so the leader starts again alone.
-		if pool.Leave(nil); sink.Discard() == nil {
-			if p, err = w.tie.untied(ctx); err == nil {
-				result, err = (&writer{Plan: p, sink: sink, collect: func() error { return nil }}).writeAndVerify(ctx)
-			}
-		}
+		committed = true // or else discarded, by that call
+		return untied.Write(ctx, sink)
 	}
 	if err != nil || !pool.Leads() {
 		return nil, err
@@ -70,9 +66,6 @@ type writer struct {
 	collect func() error
 
 	wrote []bool // of each item
-
-	tie     *predictedTie
-	figures []any
 }
 
 func (w *writer) writeAndVerify(ctx context.Context) (*Result, error) {

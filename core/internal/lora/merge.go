@@ -226,7 +226,7 @@ func (j *job) build(g *graft, a *selection) (*model.Model, []*target, error) {
 			if err != nil {
 				return nil, nil, err
 			}
-			p, targets = t.param(j.DType == ""), append(targets, t)
+			p, targets, g.Figures = t.param(j.DType == ""), append(targets, t), append(g.Figures, &t.measured)
 		}
 		g.Params = append(g.Params, p)
 	}

@@ -9,7 +9,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
-	"sync/atomic"
 
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/model"
@@ -26,8 +25,16 @@ type target struct {
 	dtype    tensor.DType   // in which it is written unless another is asked for
 	before   *tensor.Tensor // what the updates are added to
 	updates  []adapter.Update
-	verified atomic.Pointer[adapter.Weight] // what was written of it
+	measured measurement
 }
+
+// A measurement is what merging did to a target, once that has been verified.
+type measurement struct {
+	adapter.Effect
+	DType uint8 // from 1, in mergedTypes
+}
+
+var mergedTypes = []tensor.DType{tensor.F32, tensor.F16, tensor.BF16}
 
 func newTarget(s *slot, transposed bool, dtype tensor.DType) (*target, error) {
 	t := &target{slot: s, dtype: cmp.Or(dtype, s.base.DType()), before: s.start(), updates: s.experts}
@@ -97,8 +104,9 @@ func (t *target) sum(dtype tensor.DType) (*tensor.Tensor, model.Verify) {
 	}
 	w := adapter.Add(t.before, dtype, t.updates...)
 	return w.Tensor, func(ctx context.Context, stored *tensor.Tensor) error {
-		t.verified.Store(w)
-		return w.Verify(ctx, stored)
+		err := w.Verify(ctx, stored)
+		t.measured = measurement{w.Effect(), uint8(1 + slices.Index(mergedTypes, dtype))}
+		return err
 	}
 }
 
@@ -195,14 +203,13 @@ func (j *job) describeMerge(a *selection, targets []*target) (check model.Check)
 	var total adapter.Effect
 	checked, narrowest, baseSquares := 0, tensor.F32, map[*module]float64{}
 	for _, t := range targets {
-		w := t.verified.Load()
-		if w == nil {
+		if t.measured.DType == 0 {
 			continue
 		}
-		effect := w.Effect()
+		effect, dtype := t.measured.Effect, mergedTypes[t.measured.DType-1]
 		total.Add(effect)
-		if checked++; w.DType().Bits() < narrowest.Bits() {
-			narrowest = w.DType()
+		if checked++; dtype.Bits() < narrowest.Bits() {
+			narrowest = dtype
 		}
 		if !t.isBias && t.module.norm != nil {
 			baseSquares[t.module] += effect.Base

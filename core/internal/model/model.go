@@ -46,6 +46,9 @@ type Model struct {
 	Findings []diag.Diagnostic
 	// Checks prove what the headers cannot. They run once the parameters have been verified.
 	Checks []func(context.Context) (Check, error)
+	// Figures point to what verifying a parameter measures for a check, so that another worker can pass it on.
+	// Each is of a fixed size, and zero until then.
+	Figures []any
 
 	derived bool          // nothing but the tensors counted its layers
 	misfit  *hf.FitResult // known from other evidence than Config
@@ -60,6 +63,7 @@ func (m *Model) Clone() *Model {
 	clone := *m
 	clone.Params, clone.Sources = slices.Clone(m.Params), slices.Clone(m.Sources)
 	clone.Changes, clone.Findings, clone.Checks = slices.Clone(m.Changes), slices.Clone(m.Findings), slices.Clone(m.Checks)
+	clone.Figures = slices.Clone(m.Figures)
 	return &clone
 }
 

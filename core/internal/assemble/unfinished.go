@@ -27,7 +27,7 @@ func (p *Part) noteZeroTail(ctx context.Context, tensors []tensor.Named) {
 	const mostSampled = 4096
 	var first string            // the tensor in which the zeros start
 	var hasMatrix, hasNorm bool // among them
-	var unexplained int         // matrices that have zero rows for no known reason
+	var unexplained int         // the sum of their suspicion
 	for i, t := range slices.Backward(tensors) {
 		if t.Size() == 0 {
 			continue
@@ -40,21 +40,39 @@ func (p *Part) noteZeroTail(ctx context.Context, tensors []tensor.Named) {
 		if missing > 0 {
 			first = t.Name
 		}
-		if isMatrix && missing >= t.Elements()/t.Shape()[0] && !startsAtZero.MatchString(t.Name) {
-			unexplained++
+		if isMatrix {
+			unexplained += suspicion(t, missing/(t.Elements()/t.Shape()[0]))
 		}
 		hasNorm = hasNorm || missing >= leastMissing && isNorm(t)
 		if written == 0 {
 			hasMatrix = hasMatrix || isMatrix
 			continue
 		}
-		if unexplained >= 2 || hasNorm && firstNormIsSet(ctx, tensors[:i]) || stopsMidRow(ctx, t.Tensor, written, hasMatrix) {
+		if unexplained >= enoughSuspicion || hasNorm && firstNormIsSet(ctx, tensors[:i]) || stopsMidRow(ctx, t.Tensor, written, hasMatrix) {
 			p.Faults = append(p.Faults, diag.Faultf("zero-tail", "Get the file again, and compare its checksum with the original's.",
 				"From the tensor %s to its end the file holds only zeros, as when a download stops half way.",
 				human.Clip(first, 200)).At(p.Name).By(diag.Heuristic))
 		}
 		return
 	}
+}
+
+// enoughSuspicion is the suspicion at which a file is taken for unfinished.
+const enoughSuspicion = 2
+
+var loraA, loraB = regexp.MustCompile(`(?i)lora[._](a|down)\b`), regexp.MustCompile(`(?i)lora[._](b|up)\b`)
+
+// suspicion weighs the rows of zeros that a matrix ends with. Those of one ordinary matrix may be padding.
+func suspicion(t tensor.Named, zeroRows int64) int {
+	switch {
+	case zeroRows == 0:
+		return 0
+	case loraA.MatchString(t.Name), loraB.MatchString(t.Name) && zeroRows >= leastMissing && zeroRows < t.Shape()[0]:
+		return enoughSuspicion // A starts at random, and B is trained whole or not at all.
+	case startsAtZero.MatchString(t.Name):
+		return 0
+	}
+	return 1
 }
 
 var normName = regexp.MustCompile(`(?i)(norm|ln_f)\.weight$`)

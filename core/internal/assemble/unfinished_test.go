@@ -41,19 +41,21 @@ func TestZerosAtTheEndOfAFile(t *testing.T) {
 		tensors []written
 		stopped bool
 	}{
-		"in the last tensor":          {[]written{whole, {"b.weight", matrix, 3000}}, true},
-		"in a vector":                 {[]written{{"a.weight", vector, 40}, {"b.weight", matrix, 0}}, true},
-		"between two tensors":         {[]written{whole, {"b.weight", matrix, 0}, {"c.weight", matrix, 0}}, true},
-		"in an adapter":               {[]written{{"q.lora_A.weight", matrix, 1000}, {"q.lora_B.weight", matrix, 0}}, true},
-		"between two rows":            {[]written{{"a.weight", matrix, 50 * 64}, {"b.weight", matrix, 0}}, true},
-		"in the last norm":            {[]written{{"a.norm.weight", vector, 64}, {"b.norm.weight", vector, 8}}, true},
-		"norms that start at zero":    {[]written{{"a.norm.weight", vector, 0}, whole, {"b.norm.weight", vector, 0}}, false},
-		"zero biases":                 {[]written{whole, {"b.bias", vector, 0}, {"c.bias", vector, 0}}, false},
-		"an untrained adapter":        {[]written{whole, {"q.lora_B.weight", matrix, 0}, {"v.lora_B.weight", matrix, 0}}, false},
-		"a head that starts at zero":  {[]written{whole, {"head.weight", matrix, 0}}, false},
-		"a padded vocabulary":         {[]written{whole, {"wte.weight", matrix, 90 * 64}}, false},
-		"a bias that is padded":       {[]written{whole, {"lm_head.bias", vector, 40}}, false},
-		"a file of nothing but zeros": {[]written{{"a.weight", matrix, 0}, {"b.weight", matrix, 0}}, false},
+		"in the last tensor":              {[]written{whole, {"b.weight", matrix, 3000}}, true},
+		"in a vector":                     {[]written{{"a.weight", vector, 40}, {"b.weight", matrix, 0}}, true},
+		"between two tensors":             {[]written{whole, {"b.weight", matrix, 0}, {"c.weight", matrix, 0}}, true},
+		"in an adapter":                   {[]written{{"q.lora_A.weight", matrix, 1000}, {"q.lora_B.weight", matrix, 0}}, true},
+		"between two rows":                {[]written{{"a.weight", matrix, 50 * 64}, {"b.weight", matrix, 0}}, true},
+		"in the last norm":                {[]written{{"a.norm.weight", vector, 64}, {"b.norm.weight", vector, 8}}, true},
+		"norms that start at zero":        {[]written{{"a.norm.weight", vector, 0}, whole, {"b.norm.weight", vector, 0}}, false},
+		"in an adapter's last matrix":     {[]written{{"q.lora_A.weight", matrix, 6400}, {"q.lora_B.weight", matrix, 50 * 64}}, true},
+		"before an adapter's last module": {[]written{whole, {"q.lora_A.weight", matrix, 0}, {"q.lora_B.weight", matrix, 0}}, true},
+		"zero biases":                     {[]written{whole, {"b.bias", vector, 0}, {"c.bias", vector, 0}}, false},
+		"an untrained adapter":            {[]written{whole, {"q.lora_B.weight", matrix, 0}, {"v.lora_B.weight", matrix, 0}}, false},
+		"a head that starts at zero":      {[]written{whole, {"head.weight", matrix, 0}}, false},
+		"a padded vocabulary":             {[]written{whole, {"wte.weight", matrix, 90 * 64}}, false},
+		"a bias that is padded":           {[]written{whole, {"lm_head.bias", vector, 40}}, false},
+		"a file of nothing but zeros":     {[]written{{"a.weight", matrix, 0}, {"b.weight", matrix, 0}}, false},
 	} {
 		p, _ := openFile(t.Context(), safetensorsOf(t, test.tensors...))
 		if p.Err != nil || len(p.Faults) > 0 != test.stopped {

@@ -100,7 +100,7 @@ func (g generationSettings) sampling(chat bool) Sampling {
 	switch samples, stated := g.stated.Get("do_sample").Bool(); {
 	case samples:
 		s.Temperature, s.TopK = number("temperature", 1), int(max(number("top_k", 50), 0))
-	case !chat && !(stated && g.ownFile): // An older config.json spells out every default.
+	case !chat && (!stated || !g.ownFile): // An older config.json spells out every default.
 		s.Temperature = plainTemperature
 	}
 	return s

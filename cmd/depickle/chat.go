@@ -143,7 +143,7 @@ func (c *chat) answer(ctx context.Context, m *core.Model, message string, signal
 	report := c.generate(ctx, m, options, &liveText{printer: newPrinter(c.stdout)})
 	stop()
 	if report.Run != nil {
-		c.options.Messages = append(options.Messages, core.Message{Role: core.RoleAssistant, Content: report.Run.Text})
+		c.options.Messages = slices.Concat(options.Messages, []core.Message{{Role: core.RoleAssistant, Content: report.Run.Text}})
 		c.options.Seed++ // Otherwise every answer would take the same draws.
 	}
 	return report, <-stoppedBy

@@ -36,7 +36,8 @@ func (s settings) with(other settings) settings {
 
 var families = map[string]*Family{}
 
-func register(f *Family) *Family {
+// register returns something only so that a declaration can call it.
+func register(f *Family) *Family { //nolint:unparam // See above.
 	families[f.ModelType] = f
 	return f
 }

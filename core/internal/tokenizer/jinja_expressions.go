@@ -103,11 +103,11 @@ func (w *rewriter) operand() string {
 func (w *rewriter) atom() string {
 	switch {
 	case isLiteral(w.peek(0)):
-		text := ""
+		var text strings.Builder
 		for token := w.peek(0); isLiteral(token) && w.accept(token); token = w.peek(0) {
-			text += escape.ReplaceAllStringFunc(token[1:len(token)-1], unescape)
+			text.WriteString(escape.ReplaceAllStringFunc(token[1:len(token)-1], unescape))
 		}
-		return w.constant(text)
+		return w.constant(text.String())
 	case w.accept("["):
 		return "[" + strings.Join(w.list("]"), ",") + "]"
 	case w.accept("{"):

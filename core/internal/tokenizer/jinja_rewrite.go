@@ -293,11 +293,11 @@ func (w *rewriter) loop() {
 		w.aliases = nil
 	}
 	tag += " %}{{ __print(__size()) }}" // Even an empty round costs something.
-	for _, name := range names {
-		tag += set(name, parts[name])
-	}
 	w.open("for", names...)
-	w.out = append(w.out, "", tag)
+	w.out = append(w.out, "", tag) // resetEachRound adds to both.
+	for _, name := range names {
+		w.out = append(w.out, set(name, parts[name]))
+	}
 }
 
 func (w *rewriter) assignment() {
@@ -326,7 +326,7 @@ func (w *rewriter) assignment() {
 func (w *rewriter) resetEachRound(name string) {
 	for i, b := range slices.Backward(w.blocks) {
 		if b.keyword == "for" && !slices.Contains(b.names, name) {
-			w.blocks[i].names = append(b.names, name)
+			w.blocks[i].names = append(w.blocks[i].names, name)
 			w.out[b.at] += set("__outer_"+name, name)
 			w.out[b.at+1] += set(name, "__outer_"+name)
 		}

@@ -66,11 +66,13 @@ func normalize(form norm.Form, text string) string {
 	for _, r := range text {
 		runes = append(runes, []rune(decompose.String(string(r)))...)
 	}
-	for start, end := 0, 0; start < len(runes); start = end + 1 {
-		for end = start; end < len(runes) && order(runes[end]) != 0; {
+	for start := 0; start < len(runes); {
+		end := start
+		for end < len(runes) && order(runes[end]) != 0 {
 			end++
 		}
 		slices.SortStableFunc(runes[start:end], func(a, b rune) int { return cmp.Compare(order(a), order(b)) })
+		start = end + 1
 	}
 	if form == decompose {
 		return string(runes)

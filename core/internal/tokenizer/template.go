@@ -20,7 +20,11 @@ import (
 const templateName, processorTemplateName = "chat_template.jinja", "chat_template.json"
 
 // The roles that all templates know.
-const System, User, Assistant = "system", "user", "assistant"
+const (
+	System    = "system"
+	User      = "user"
+	Assistant = "assistant"
+)
 
 // A Message is one turn of a conversation.
 type Message struct {

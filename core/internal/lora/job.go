@@ -91,7 +91,7 @@ func (j *job) open(c *checkpoint.Checkpoint, path string) (*state, error) {
 	s, err := readState(c, path)
 	if err == nil {
 		j.note(s.weights.Findings...)
-		if j.Strict == nil || *j.Strict { // The report lists them in any case.
+		if j.IsStrict() { // The report lists them in any case.
 			j.note(s.weights.Faults...)
 		}
 		j.Report.Inputs = append(j.Report.Inputs, s.input())

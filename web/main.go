@@ -16,6 +16,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"text/template"
 	"unicode/utf8"
@@ -65,13 +66,22 @@ func compile(program, version string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	cmd := exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version="+version,
-		"-tags=packedvocab", "-overlay="+overlay, "-o", path, program)
+	args := []string{"build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version=" + version, "-tags=packedvocab", "-overlay=" + overlay}
+	cmd := exec.Command("go", slices.Concat(args, inlining(), []string{"-o", path, program})...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm"), os.Stderr
 	if err := cmd.Run(); err != nil {
 		return nil, fmt.Errorf("compiling %s: %w", program, err)
 	}
 	return os.ReadFile(path)
+}
+
+// inlining keeps it to the standard library and the packages that loop over bytes. Everywhere, it adds 1 MB to a page that may have 8.
+func inlining() []string {
+	flags := []string{"-gcflags=all=-l", "-gcflags=std=", "-gcflags=golang.org/x/...="}
+	for _, hot := range []string{"kernel", "tensor", "nn", "adapter", "tokenizer", "tree", "format/..."} {
+		flags = append(flags, "-gcflags=depickle/core/internal/"+hot+"=")
+	}
+	return flags
 }
 
 // packVocabulary writes GPT-2's vocabulary into a folder, and returns an overlay that shows it to the package that embeds it.

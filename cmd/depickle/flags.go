@@ -3,7 +3,10 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -27,6 +30,10 @@ func outputFlag(command *cobra.Command, folder *string) {
 	command.PreRunE = func(*cobra.Command, []string) error {
 		if *folder == "" {
 			return errors.New("an output folder is needed: add -o DIR")
+		}
+		isLikeFile := slices.Contains([]string{".safetensors", ".gguf"}, strings.ToLower(filepath.Ext(*folder)))
+		if existing, err := os.Stat(*folder); isLikeFile && (err != nil || !existing.IsDir()) {
+			return fmt.Errorf("-o takes a folder, since a model is several files: give another name, or %s/ for a folder of that name", *folder)
 		}
 		return nil
 	}

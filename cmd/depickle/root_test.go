@@ -23,6 +23,7 @@ func TestBadUsageStillGivesAReport(t *testing.T) {
 		`no command "cnvert"`: {"cnvert"},
 		"unknown flag":        {"inspect", "--nope", model},
 		"got 0 paths":         {"inspect"},
+		"-o takes a folder":   {"convert", model, "-o", filepath.Join(t.TempDir(), "out.safetensors")},
 		"-o DIR":              {"convert", model},
 		"f32, f16 or bf16":    {"convert", model, "-o", t.TempDir(), "--dtype", "i8"},
 		"give a size":         {"convert", model, "-o", t.TempDir(), "--max-shard-size", "big"},

@@ -16,21 +16,21 @@ import (
 
 // gpt2Name reads a name with or without the prefix. That of no parameter is neither a matrix nor a bias.
 func gpt2Name(name string) hf.GPT2Name {
-	parsed, _ := hf.ParseGPT2Name(strings.TrimPrefix(name, hf.GPT2.Prefix))
+	parsed, _ := hf.ParseGPT2Name(strings.TrimPrefix(name, hf.GPT2Prefix))
 	return parsed
 }
 
 func isEmbedding(name string) bool {
-	return strings.TrimPrefix(name, hf.GPT2.Prefix) == hf.GPT2.Embedding || name == hf.Llama.Prefix+hf.Llama.Embedding
+	return strings.TrimPrefix(name, hf.GPT2Prefix) == hf.GPT2Embedding || name == "model.embed_tokens.weight"
 }
 
 // landmark returns the tensor by which a GPT-2 is known, and whose shape shows its layout.
 func (s *side) landmark() (found tensor.Named) {
-	if kind := s.config.ModelType(); kind != "" && kind != hf.GPT2.ModelType {
+	if kind := s.config.ModelType(); kind != "" && kind != gpt2Type {
 		return found
 	}
 	for _, t := range s.weights.Tensors {
-		if strings.TrimPrefix(t.Name, hf.GPT2.Prefix) == hf.GPT2Landmark && len(t.Shape()) == 2 {
+		if strings.TrimPrefix(t.Name, hf.GPT2Prefix) == hf.GPT2Landmark && len(t.Shape()) == 2 {
 			return t
 		}
 	}
@@ -52,11 +52,11 @@ func (c *comparison) alignPrefix(lists [2][]tensor.Named) [2][]tensor.Named {
 		if len(s.landmark().Name) >= len(c.sides[1-i].landmark().Name) {
 			continue
 		}
-		c.seeThrough("The names in %s lack the prefix %q.", labels[i], hf.GPT2.Prefix)
+		c.seeThrough("The names in %s lack the prefix %q.", labels[i], hf.GPT2Prefix)
 		lists[i] = slices.Clone(lists[i])
 		for j, t := range lists[i] {
 			if t.Name != hf.Head {
-				lists[i][j].Name = hf.GPT2.Prefix + t.Name
+				lists[i][j].Name = hf.GPT2Prefix + t.Name
 			}
 		}
 	}
@@ -66,7 +66,7 @@ func (c *comparison) alignPrefix(lists [2][]tensor.Named) [2][]tensor.Named {
 func (c *comparison) dropMasks() {
 	for i, label := range labels {
 		before := len(c.pairs)
-		c.pairs = slices.DeleteFunc(c.pairs, func(p *pair) bool { return p.of[1-i] == nil && hf.GPT2.IsBuffer(p.name) })
+		c.pairs = slices.DeleteFunc(c.pairs, func(p *pair) bool { return p.of[1-i] == nil && hf.IsGPT2Mask(p.name) })
 		if dropped := before - len(c.pairs); dropped > 0 {
 			c.seeThrough("Only %s stores the causal masks (%s), which transformers makes itself.", label, human.Count(dropped, "tensor"))
 		}
@@ -136,11 +136,23 @@ func (s *side) gpt2Config(ctx context.Context) (config gpt2Config) {
 	return config
 }
 
+const gpt2Type = "gpt2"
+
+// gpt2Settings are those that its forward pass depends on.
+var gpt2Settings = strings.Fields(`vocab_size n_positions n_embd n_layer n_inner add_cross_attention tie_word_embeddings n_head
+	activation_function layer_norm_epsilon scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn`)
+
 // asGPT2 gives a config the defaults of GPT-2, whether or not it names that type.
-func asGPT2(config tree.Node) hf.Config { return hf.Config{Family: hf.GPT2, Node: config} }
+func asGPT2(config tree.Node) hf.Config { return hf.NewConfig(config).With("model_type", gpt2Type) }
 
 // value returns what transformers would use for a setting.
-func (g gpt2Config) value(key string) tree.Node { return asGPT2(g.inForce).Get(key) }
+func (g gpt2Config) value(key string) tree.Node {
+	config := asGPT2(g.inForce)
+	if key == "n_inner" && !config.Get(key).IsSet() {
+		return tree.Of(4 * config.Int("n_embd"))
+	}
+	return config.Get(key)
+}
 
 // compareGPT2Configs reports false, having done nothing, if a side's configuration is unknown.
 func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
@@ -161,13 +173,13 @@ func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
 	if !hasFile {
 		prefix = "GPT-2: "
 	}
-	compared := map[string]bool{}
+	compared := map[string]bool{"max_position_embeddings": true, "hidden_size": true, "num_hidden_layers": true, "num_attention_heads": true} // aliases
 	c.differ.isModel = func(string) bool { return true }
-	for _, key := range hf.GPT2.Settings {
-		compared[key.Name], compared[key.Alias] = true, true
-		unrecorded := (key.Name == "n_head" || key.Name == "activation_function") && (configs[0].bare || configs[1].bare)
-		if !unrecorded && (key.Name != hf.TieKey || c.tieMatters(configs)) {
-			c.differ.walk(prefix+key.Name, configs[0].value(key.Name), configs[1].value(key.Name), 0)
+	for _, key := range gpt2Settings {
+		compared[key] = true
+		unrecorded := (key == "n_head" || key == "activation_function") && (configs[0].bare || configs[1].bare)
+		if !unrecorded && (key != hf.TieKey || c.tieMatters(configs)) {
+			c.differ.walk(prefix+key, configs[0].value(key), configs[1].value(key), 0)
 		}
 	}
 	c.differ.isModel = func(path string) bool { return path == prefix+"architectures" || path == prefix+"model_type" }

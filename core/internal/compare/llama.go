@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
 
 	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
@@ -86,7 +87,7 @@ func (c *comparison) matchLlamas(lists [2][]tensor.Named) {
 		}
 		c.seeThrough("%s is a %s, and was compared as transformers names it and orders its rows.", labels[i], l.layout.Kind())
 	}
-	c.pairs = slices.DeleteFunc(match(kindWeights, lists), func(p *pair) bool { return hf.Llama.IsBuffer(p.name) })
+	c.pairs = slices.DeleteFunc(match(kindWeights, lists), func(p *pair) bool { return strings.HasSuffix(p.name, "rotary_emb.inv_freq") })
 	for _, p := range c.pairs {
 		p.derived = [2]model.Param{derived[0][p.name], derived[1][p.name]}
 	}
@@ -148,5 +149,5 @@ func (l *llamaSide) setting(key string) tree.Node {
 	case "rope_scaling":
 		return read.Stated.Scaling.Node()
 	}
-	return hf.Config{Family: hf.Llama, Node: l.config}.Get(key)
+	return hf.SettingOf(l.config, key)
 }

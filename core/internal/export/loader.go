@@ -67,7 +67,7 @@ func (f *folder) snippet() string {
 		return stateDictSnippet(f.options.MaxShardSize > 0)
 	case f.loader != transformers:
 		return f.loader.snippet
-	case f.fit.IsWhole() && f.generates():
+	case f.generates() && f.text != nil:
 		return f.causalSnippet(f.fit.Class)
 	}
 	return transformersSnippet(f.Config)
@@ -75,7 +75,7 @@ func (f *folder) snippet() string {
 
 // generates reports whether the class continues a text. Its name is then one that we know, and no text from a file.
 func (f *folder) generates() bool {
-	return f.Config.Family != nil && f.fit.Class == f.Config.Family.Causal
+	return f.fit.IsWhole() && (strings.HasSuffix(f.fit.Class, "ForCausalLM") || f.fit.Class == "GPT2LMHeadModel")
 }
 
 func stateDictSnippet(sharded bool) string {

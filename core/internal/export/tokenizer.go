@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"depickle/core/internal/model"
+	"depickle/core/internal/nn"
 	"depickle/core/internal/tokenizer"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -40,7 +41,7 @@ func (f *folder) planText() error {
 	if err := tokenizer.CheckChoice(f.options.Tokenizer); err != nil {
 		return err
 	}
-	if f.Config.Family == nil || f.loader != transformers || f.options.Plain || f.fit.Verdict == diag.DoesNotFit {
+	if nn.FamilyOf(f.Config.Node) == nil || f.loader != transformers || f.options.Plain || f.fit.Verdict == diag.DoesNotFit {
 		if f.options.Tokenizer != "" {
 			f.Note(unusedTokenizer)
 		}

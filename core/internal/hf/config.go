@@ -2,55 +2,27 @@ package hf
 
 import (
 	"cmp"
-	"slices"
 
 	"depickle/core/internal/tree"
 )
 
-// A Setting is a key of config.json, as a family's config class takes it.
-type Setting struct {
-	Name, Alias string
-	Default     any // for a config that lacks the key
-	// Derive gives a size that is null, or that is absent and has no default.
-	Derive func(Config) int64
-}
-
 // ConfigName is the file that says what a model is.
 const ConfigName = "config.json"
 
+// Head is what a language model calls the weight that turns hidden states into logits.
+const Head = "lm_head.weight"
+
+// MaxLayers bounds the work that a config can ask for. No model comes near it.
+const MaxLayers = 10_000
+
 // A Config is a config.json, which may be absent. It is the one place that says what that file means.
-type Config struct {
-	Family *Family
-	Node   tree.Node
-}
+type Config struct{ Node tree.Node }
 
 // NewConfig gives the parsed file its meaning.
-func NewConfig(file tree.Node) Config {
-	known, _ := FamilyOf(file)
-	return Config{Family: known.Family, Node: file}
-}
+func NewConfig(file tree.Node) Config { return Config{Node: file} }
 
 // Get returns the value that transformers would use for a key.
-func (c Config) Get(key string) tree.Node {
-	if c.Family == nil {
-		return c.Node.Get(key)
-	}
-	i := slices.IndexFunc(c.Family.Settings, func(s Setting) bool { return s.Name == key })
-	if i < 0 {
-		return c.Node.Get(key)
-	}
-	setting, value := c.Family.Settings[i], c.Node.Get(key)
-	if aliased := c.Node.Get(setting.Alias); setting.Alias != "" && aliased.Exists() {
-		value = aliased
-	}
-	if !value.Exists() {
-		value = tree.Of(setting.Default)
-	}
-	if !value.IsSet() && setting.Derive != nil {
-		return tree.Of(setting.Derive(c))
-	}
-	return value
-}
+func (c Config) Get(key string) tree.Node { return SettingOf(c.Node, key) }
 
 // Int returns a whole number, or 0.
 func (c Config) Int(key string) int64 {
@@ -69,9 +41,6 @@ func (c Config) Bool(key string) bool {
 	value, _ := c.Get(key).Bool()
 	return value
 }
-
-// Body lists the parameters of all but the head, without the family's prefix.
-func (c Config) Body() []Parameter { return c.Family.body(c) }
 
 // Exists reports whether there is a config at all.
 func (c Config) Exists() bool { return c.Node.Exists() }

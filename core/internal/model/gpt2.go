@@ -17,7 +17,7 @@ import (
 // A gpt2 is a state dict that has GPT-2's names and nothing else.
 type gpt2 struct {
 	stateDict
-	hf.GPT2Sizes
+	gpt2Sizes
 	origin  origin
 	prefix  string                    // the family's, or empty
 	linear  bool                      // the blocks are made of nn.Linear, not of Conv1D
@@ -29,13 +29,28 @@ type gpt2 struct {
 	headIsEmbedding bool // the embedding was saved under the head's name alone
 }
 
+// gpt2Sizes settle every shape of a GPT-2.
+type gpt2Sizes struct{ Vocab, Positions, Width, Inner, Layers int64 }
+
+// expected lists the parameters of the body, without its prefix.
+func (s gpt2Sizes) expected() []hf.Parameter {
+	config := tree.NewDict()
+	config.Put("model_type", gpt2Type)
+	for key, size := range map[string]int64{
+		"vocab_size": s.Vocab, "n_positions": s.Positions, "n_embd": s.Width, "n_inner": s.Inner, "n_layer": s.Layers, "n_head": 1,
+	} {
+		config.Put(key, size)
+	}
+	return trainedParameters(tree.Of(config), "GPT2Model")
+}
+
 func recogniseGPT2(s stateDict) (Layout, error) {
 	tensors := s.weights.Tensors
 	at := slices.IndexFunc(tensors, func(t tensor.Named) bool {
-		return strings.TrimPrefix(t.Name, hf.GPT2.Prefix) == hf.GPT2Landmark
+		return strings.TrimPrefix(t.Name, hf.GPT2Prefix) == hf.GPT2Landmark
 	})
 	modelType := s.given.Get("model_type")
-	isAnotherClass := modelType.IsSet() && modelType.String() != hf.GPT2.ModelType && s.given.Get("architectures").IsSet()
+	isAnotherClass := modelType.IsSet() && modelType.String() != gpt2Type && s.given.Get("architectures").IsSet()
 	if at < 0 || isAnotherClass {
 		return nil, s.gpt2Inside()
 	}
@@ -53,7 +68,7 @@ func recogniseGPT2(s stateDict) (Layout, error) {
 
 // gpt2Inside points to the GPT-2 that a larger model holds, if there is one.
 func (s stateDict) gpt2Inside() error {
-	landmark := "." + hf.GPT2.Prefix + hf.GPT2Landmark
+	landmark := "." + hf.GPT2Prefix + hf.GPT2Landmark
 	for _, t := range s.weights.Tensors {
 		if prefix, found := strings.CutSuffix(t.Name, landmark); found {
 			path := human.Clip(strings.TrimPrefix(s.weights.Path+"."+s.weights.Prefix+prefix, "."), 300)
@@ -73,13 +88,13 @@ func (g *gpt2) read() (doubt string) {
 		return "it also has " + human.List(foreign, 3)
 	}
 	if g.embedding() == nil && g.head != nil {
-		g.tensors[hf.GPT2.Embedding], g.order = g.head, append(g.order, hf.GPT2.Embedding)
+		g.tensors[hf.GPT2Embedding], g.order = g.head, append(g.order, hf.GPT2Embedding)
 		g.head, g.headIsEmbedding = nil, true
 	}
 	return g.measure()
 }
 
-func (g *gpt2) embedding() *tensor.Tensor { return g.tensors[hf.GPT2.Embedding] }
+func (g *gpt2) embedding() *tensor.Tensor { return g.tensors[hf.GPT2Embedding] }
 
 // sort files each tensor as a parameter, a mask or the head, and returns the names that are none of these.
 func (g *gpt2) sort() (foreign []string) {
@@ -89,7 +104,7 @@ func (g *gpt2) sort() (foreign []string) {
 		switch {
 		case t.Name == hf.Head && g.head == nil:
 			g.head = t.Tensor
-		case prefixed && hf.GPT2.IsBuffer(name):
+		case prefixed && hf.IsGPT2Mask(name):
 			g.masks = append(g.masks, t)
 		case prefixed && isParameter && g.tensors[name] == nil:
 			g.tensors[name], g.order = t.Tensor, append(g.order, name)
@@ -104,7 +119,7 @@ func (g *gpt2) sort() (foreign []string) {
 // measure reads the sizes and the layout off the shapes.
 func (g *gpt2) measure() (doubt string) {
 	var shapes []tensor.Shape
-	for _, name := range []string{hf.GPT2.Embedding, "wpe.weight", hf.GPT2Landmark, "h.0.mlp.c_fc.weight"} {
+	for _, name := range []string{hf.GPT2Embedding, "wpe.weight", hf.GPT2Landmark, "h.0.mlp.c_fc.weight"} {
 		t := g.tensors[name]
 		if t == nil || len(t.Shape()) != 2 || t.Elements() == 0 || !t.DType().IsFloat() {
 			return "it has no floating-point matrix " + g.prefix + name
@@ -123,7 +138,7 @@ func (g *gpt2) measure() (doubt string) {
 	return ""
 }
 
-func (g *gpt2) Kind() string { return hf.GPT2.Name + " (" + g.origin.name + ")" }
+func (g *gpt2) Kind() string { return "GPT-2 (" + g.origin.name + ")" }
 
 func (*gpt2) IsGPT2() bool { return true }
 
@@ -147,7 +162,7 @@ func (g *gpt2) Model(ctx context.Context, answers option.Options) (*Model, error
 	if err != nil {
 		return nil, err
 	}
-	embedding := tensor.Named{Name: g.prefix + hf.GPT2.Embedding, Tensor: g.embedding()}
+	embedding := tensor.Named{Name: g.prefix + hf.GPT2Embedding, Tensor: g.embedding()}
 	tied, err := expectTie(ctx, tensor.Named{Name: hf.Head, Tensor: g.head}, embedding)
 	if err != nil {
 		return nil, err
@@ -181,7 +196,7 @@ func (g *gpt2) checkShapes() error {
 	for name := range g.tensors {
 		inSomeLayer[withinLayer(name)] = true
 	}
-	for _, p := range g.GPT2Sizes.Parameters() {
+	for _, p := range g.expected() {
 		t := g.tensors[p.Name]
 		if p.Conv1D && g.linear {
 			p.Shape = tensor.Shape{p.Shape[1], p.Shape[0]}
@@ -216,7 +231,7 @@ func (g *gpt2) addTensors(m *Model) {
 		}
 		m.Params = append(m.Params, t)
 	}
-	for _, p := range g.GPT2Sizes.Parameters() {
+	for _, p := range g.expected() {
 		if g.tensors[p.Name] == nil {
 			weight := g.tensors[strings.TrimSuffix(p.Name, "bias")+"weight"]
 			bias := tensor.Named{Name: g.prefix + p.Name, Tensor: tensor.Zeros(weight.DType(), p.Shape)}
@@ -225,7 +240,7 @@ func (g *gpt2) addTensors(m *Model) {
 	}
 	if g.headIsEmbedding {
 		m.Change(Renamed, "embedding", "The tied embedding was saved as "+hf.Head+" alone, and gets its own name back.",
-			[]tensor.Named{{Name: g.prefix + hf.GPT2.Embedding, Tensor: g.embedding()}})
+			[]tensor.Named{{Name: g.prefix + hf.GPT2Embedding, Tensor: g.embedding()}})
 	}
 	m.Change(Transposed, "linear weights",
 		"Attention and MLP weights go from nn.Linear's layout to that of transformers' Conv1D.", transposed)

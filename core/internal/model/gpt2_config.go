@@ -67,8 +67,8 @@ func (g *gpt2) newConfig(ctx context.Context, answers option.Options) (c *gpt2Co
 		c.note(uncheckedHeads(heads))
 	}
 	c.derived = !slices.ContainsFunc(sources, func(s tree.Node) bool { return cmp.Or(s.Get("n_layer"), s.Get("num_hidden_layers")).IsSet() })
-	c.dict.Put("model_type", hf.GPT2.ModelType)
-	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of(hf.GPT2.Causal)))
+	c.dict.Put("model_type", gpt2Type)
+	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of("GPT2LMHeadModel")))
 	c.dict.Put("n_ctx", g.Positions)
 	for _, source := range sources {
 		for key, value := range source.Children() {
@@ -83,7 +83,7 @@ func (g *gpt2) newConfig(ctx context.Context, answers option.Options) (c *gpt2Co
 			c.dict.Put(name, value)
 		}
 	}
-	c.complete(g.GPT2Sizes, heads)
+	c.complete(g.gpt2Sizes, heads)
 	// A training script means the dtype of autocast by these. transformers would round the weights to it.
 	for _, key := range []string{"dtype", "torch_dtype"} {
 		if from.model.Get(key).IsSet() && !g.given.Get(key).Exists() {
@@ -184,7 +184,7 @@ func (g *gpt2) headCount(heads int64, sources []tree.Node) (int64, error) {
 }
 
 // complete adds the sizes that transformers would otherwise take to be GPT-2 124M's.
-func (c *gpt2Config) complete(g hf.GPT2Sizes, heads int64) {
+func (c *gpt2Config) complete(g gpt2Sizes, heads int64) {
 	c.dict.Put("vocab_size", g.Vocab)
 	c.dict.Put("n_layer", g.Layers)
 	c.dict.Put("n_head", heads)

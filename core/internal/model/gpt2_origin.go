@@ -200,7 +200,7 @@ func (c *gpt2Config) noteAssumptions(from origin, answers option.Options) {
 func (c *gpt2Config) noteAbsentBiases(g *gpt2) {
 	var absent []string
 	expected, stated := c.fields.Get("bias").Bool()
-	for _, p := range g.GPT2Sizes.Parameters() {
+	for _, p := range g.expected() {
 		if g.tensors[p.Name] == nil {
 			absent = append(absent, g.prefix+p.Name)
 		} else if !stated && strings.HasSuffix(p.Name, ".bias") {

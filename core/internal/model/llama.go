@@ -16,6 +16,12 @@ import (
 	"depickle/internal/option"
 )
 
+// What transformers calls a Llama and its parts.
+const (
+	llamaType, llamaClass       = "llama", "LlamaForCausalLM"
+	llamaPrefix, llamaEmbedding = "model.", "embed_tokens.weight"
+)
+
 // A llama is a state dict that has some trainer's names for a Llama, and nothing else.
 type llama struct {
 	stateDict
@@ -49,7 +55,7 @@ func recogniseLlama(s stateDict) (Layout, error) {
 		return nil, notLlama(l.settings.Source + " has " + human.List(l.settings.Foreign, 4))
 	case len(foreign) > 0:
 		return nil, notLlama("it also has " + human.List(foreign, 3))
-	case l.settings.Source == "" && modelType.IsSet() && modelType.String() != hf.Llama.ModelType:
+	case l.settings.Source == "" && modelType.IsSet() && modelType.String() != llamaType:
 		return nil, notLlama("config.json says that it is a " + human.Clip(modelType.String(), 60))
 	}
 	return l, nil
@@ -134,9 +140,9 @@ func (l *llama) ownName(name string) string {
 
 func (l *llama) Kind() string {
 	if l.trainer == train.Unknown {
-		return hf.Llama.Name + " (Meta's names)"
+		return "Llama (Meta's names)"
 	}
-	return hf.Llama.Name + " (" + l.trainer.Name + ")"
+	return "Llama (" + l.trainer.Name + ")"
 }
 
 func (*llama) IsGPT2() bool { return false }
@@ -145,7 +151,7 @@ func (l *llama) Parameters() (count int64) {
 	for _, p := range l.parts {
 		count += p.Elements()
 	}
-	if embedding := l.part(hf.Llama.Embedding); l.head.Tensor != nil && embedding.Tensor != nil {
+	if embedding := l.part(llamaEmbedding); l.head.Tensor != nil && embedding.Tensor != nil {
 		if tied, known := predictTie(l.head.Tensor, embedding.Tensor); !tied || !known {
 			count += l.head.Elements()
 		}
@@ -176,13 +182,13 @@ func (l *llama) Model(ctx context.Context, answers option.Options) (*Model, erro
 	if err := l.checkShapes(m); err != nil {
 		return nil, err
 	}
-	m.addHead(l.head.Tensor, hf.Llama.Prefix+hf.Llama.Embedding, tied)
+	m.addHead(l.head.Tensor, llamaPrefix+llamaEmbedding, tied)
 	m.Changes, m.Findings = append(m.Changes, c.changes()...), c.findings()
 	return m, nil
 }
 
 func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
-	embedding := l.part(hf.Llama.Embedding)
+	embedding := l.part(llamaEmbedding)
 	tied, stated := c.given.Get("tie_word_embeddings").Bool()
 	switch {
 	case l.head.Tensor == nil && !tied && !l.settings.AlwaysTied:
@@ -212,7 +218,7 @@ func (l *llama) addTensors(m *Model, c *llamaConfig) {
 			roles, cuts, split = projections[:], c.cuts(p.role), append(split, p.Named)
 		}
 		for i, role := range roles {
-			t := Param{Name: hf.Llama.Prefix + p.block + role, Source: p.Tensor}
+			t := Param{Name: llamaPrefix + p.block + role, Source: p.Tensor}
 			var steps tensor.Chain
 			if cuts != nil {
 				steps = append(steps, cuts[i])
@@ -229,7 +235,7 @@ func (l *llama) addTensors(m *Model, c *llamaConfig) {
 	}
 	first := l.part("layers.0.self_attn.o_proj.weight")
 	m.Change(Renamed, "names", fmt.Sprintf("The tensors get the names of transformers: %s becomes %s, and so on.",
-		first.Name, hf.Llama.Prefix+first.block+first.role), all)
+		first.Name, llamaPrefix+first.block+first.role), all)
 	m.Change(Changed, "fused projections", "Each layer's fused projection is split into queries, keys and values.", split)
 	m.Change(Changed, "rotary order",
 		"In each head of the queries and keys, the even rows go before the odd ones: that is how transformers pairs them.", reordered)
@@ -258,8 +264,8 @@ func (l *llama) checkShapes(m *Model) error {
 		}
 		byName[t.Name] = t
 	}
-	for _, p := range m.Config.Body() {
-		t, found := byName[hf.Llama.Prefix+p.Name]
+	for _, p := range trainedParameters(m.Config.Node, "LlamaModel") {
+		t, found := byName[llamaPrefix+p.Name]
 		if !found {
 			return l.missing(p.Name)
 		}

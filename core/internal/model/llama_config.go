@@ -42,13 +42,13 @@ func (l *llama) newConfig(ctx context.Context, answers option.Options) (*llamaCo
 	if err != nil {
 		return nil, err
 	}
-	c := &llamaConfig{llamaSizes: sizes, trainer: l.trainer, dtype: l.part(hf.Llama.Embedding).DType()}
+	c := &llamaConfig{llamaSizes: sizes, trainer: l.trainer, dtype: l.part(llamaEmbedding).DType()}
 	table, err := l.readRotaryTable(ctx, c.queries)
 	if err != nil {
 		return nil, err
 	}
 	records := []train.Llama{l.settings, table}
-	if l.given.Get("model_type").String() == hf.Llama.ModelType {
+	if l.given.Get("model_type").String() == llamaType {
 		// litgpt copies the config.json of the model that lent its tokenizer.
 		config := train.LlamaOfConfig(l.given)
 		c.stray = l.settings.Source != "" && sizes.agree(config) != nil
@@ -188,12 +188,12 @@ func (c *llamaConfig) usualContext() int64 {
 // node spells the rotary settings as transformers 4 does, which 5 reads too.
 func (c *llamaConfig) node(tied bool) tree.Node {
 	config := tree.NewDict()
-	config.Put("architectures", tree.Sequence(tree.List, tree.Of(hf.Llama.Causal)))
+	config.Put("architectures", tree.Sequence(tree.List, tree.Of(llamaClass)))
 	for _, field := range []struct {
 		key   string
 		value any
 	}{
-		{"model_type", hf.Llama.ModelType}, {"vocab_size", c.vocab}, {"hidden_size", c.width}, {"intermediate_size", c.inner},
+		{"model_type", llamaType}, {"vocab_size", c.vocab}, {"hidden_size", c.width}, {"intermediate_size", c.inner},
 		{"num_hidden_layers", c.layers}, {"num_attention_heads", c.heads}, {"num_key_value_heads", c.keyHeads}, {"head_dim", c.headSize},
 		{"hidden_act", "silu"}, {"attention_bias", false}, {"mlp_bias", false}, {"rms_norm_eps", c.Epsilon},
 		{"max_position_embeddings", c.context}, {"rope_theta", c.Theta}, {"rope_scaling", c.Scaling.Node()},

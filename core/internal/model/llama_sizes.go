@@ -10,7 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
@@ -27,7 +26,7 @@ type llamaSizes struct {
 func (l *llama) measure() (llamaSizes, error) {
 	var shapes []tensor.Shape
 	for _, names := range [][]string{
-		{hf.Llama.Embedding}, {"layers.0.self_attn.o_proj.weight"}, {"layers.0.mlp.down_proj.weight"},
+		{llamaEmbedding}, {"layers.0.self_attn.o_proj.weight"}, {"layers.0.mlp.down_proj.weight"},
 		{"layers.0.self_attn.k_proj.weight", "layers.0." + train.StackedQKV, "layers.0." + train.GroupedQKV},
 	} {
 		p := l.part(names...)

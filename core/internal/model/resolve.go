@@ -15,6 +15,7 @@ import (
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
@@ -53,7 +54,26 @@ func (m *Model) resolve(ctx context.Context, o option.Options) (*Model, error) {
 	case lookAlike != nil && !m.Fit().IsWhole():
 		m.Unresolved = lookAlike
 	}
+	if o.To != "" {
+		m.dropUnusedHeads()
+	}
 	return m, m.findTie(ctx)
+}
+
+// dropUnusedHeads leaves out what the class would drop, for a job that wants that class and nothing else.
+// By default they stay, since another class may load them: BERT's pooler, or a value head.
+func (m *Model) dropUnusedHeads() {
+	fit := m.Fit()
+	if !fit.IsWhole() {
+		return
+	}
+	isUnused := map[string]bool{}
+	for _, name := range fit.UnusedHeads() {
+		isUnused[name] = true
+	}
+	m.Change(LeftOut, "other heads", fit.Class+" has no use for these.", lists.Where(m.Tensors(), func(t tensor.Named) bool { return isUnused[t.Name] }))
+	m.Params = slices.DeleteFunc(m.Params, func(p Param) bool { return isUnused[p.Name] })
+	m.Note(lists.Where(fit.Findings(), func(f diag.Diagnostic) bool { return strings.HasPrefix(f.Code, "drops-") })...)
 }
 
 // A Layout is a state dict whose names are those that some trainer gives a known family.
@@ -74,6 +94,12 @@ type stateDict struct {
 	checkpoint *checkpoint.Checkpoint
 	weights    *checkpoint.Weights
 	given      tree.Node // config.json, if there is one
+}
+
+// trainedParameters lists what the class of a layout expects. The table has both.
+func trainedParameters(config tree.Node, class string) []hf.Parameter {
+	built, _ := hf.ClassNamed(config, class)
+	return slices.DeleteFunc(built.Parameters, func(p hf.Parameter) bool { return p.Buffer })
 }
 
 // A recogniser returns the layout that a state dict is in. If it only resembles one, the error says so.
@@ -180,7 +206,6 @@ func (m *Model) noteUnusedAnswers(layout Layout, o option.Options) {
 
 const ownNamesTitle = "A safetensors file of the weights, under the model's own names"
 
-
 // inside returns the one model that a wrapper, such as a LightningModule, holds as an attribute, or nil.
 func (m *Model) inside() *Model {
 	s := m.stateDict()
@@ -245,7 +270,7 @@ func (s stateDict) layoutPrefixes() (found []string) {
 			prefix := strings.Join(steps[:depth], "")
 			isWithinFound := slices.ContainsFunc(found, func(outer string) bool { return strings.HasPrefix(prefix, outer) })
 			// What lies beside a body, such as its head, belongs to the same model.
-			if tried[prefix] || isWithinFound || steps[depth-1] == hf.GPT2.Prefix {
+			if tried[prefix] || isWithinFound || steps[depth-1] == hf.GPT2Prefix {
 				continue
 			}
 			tried[prefix] = true

@@ -47,15 +47,25 @@ func (m *Model) findTie(ctx context.Context) error {
 	return nil
 }
 
+// configuredTie returns that of a plain language model, under the stored names. In an encoder-decoder
+// or a multimodal model the switch means more than that, and is left alone.
 func (m *Model) configuredTie() *Tie {
-	family := m.Config.Family
-	if family == nil || !m.Config.Bool(hf.TieKey) {
+	if !m.Config.Bool(hf.TieKey) || m.Config.Bool("is_encoder_decoder") || m.Config.IsMultimodal() {
 		return nil
 	}
-	if _, isBare := m.Param(family.Embedding); isBare {
-		return &Tie{Head: hf.Head, Embedding: family.Embedding}
+	tensors := m.Tensors()
+	class, known := hf.ClassOf(m.Config.Node, tensors)
+	if !known {
+		return nil
 	}
-	return &Tie{Head: hf.Head, Embedding: family.Prefix + family.Embedding}
+	head, _ := class.Parameter(hf.Head)
+	if head.TiedTo == "" {
+		return nil
+	}
+	if stored := class.Locate(tensors)[head.TiedTo]; len(stored) > 0 {
+		return &Tie{Head: hf.Head, Embedding: stored[0].Name}
+	}
+	return &Tie{Head: hf.Head, Embedding: head.TiedTo}
 }
 
 // TieHolds compares a head that has bytes of its own with the embedding. It reads nothing if there is no such head.

@@ -39,10 +39,6 @@ func newBuilder(s *Store, m *model.Model, f *Family) *builder {
 		unused: map[string]model.Param{}, network: &Network{Family: f, store: s}, rotaries: map[rope]*rotary{},
 	}
 	for _, t := range m.Params {
-		if t.Compute != nil { // In float32 no update is rounded away.
-			t.Source, _ = t.Compute(tensor.F32)
-			t.Compute = nil
-		}
 		b.unused[t.Name] = t
 		if strings.HasPrefix(t.Name, f.prefix) {
 			b.prefix = f.prefix

@@ -50,7 +50,7 @@ test-real: $(filter $(REAL_ENV)/%,$(PYTHON))
 $(REAL_ENV)/bin/python:
 	@command -v micromamba >/dev/null || { echo 'This needs micromamba, or PYTHON=... with PyTorch, transformers and PEFT.' >&2; exit 1; }
 	micromamba create --yes --quiet --prefix '$(REAL_ENV)' --override-channels --channel conda-forge \
-		python=3.12 pytorch-cpu 'transformers>=5' peft accelerate sentencepiece gguf 'llama.cpp=*=cpu*'
+		python=3.12 pytorch-cpu 'transformers>=5' peft accelerate sentencepiece gguf 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
 
 lint: $(LINTER)
 	go vet -tags firefox,webkit,real ./...

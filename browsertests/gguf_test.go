@@ -51,3 +51,18 @@ func TestGGUFHasTheSameBytesAsFromTheCommandLine(t *testing.T) {
 		}
 	}
 }
+
+func TestAnAdapterMergesIntoGGUF(t *testing.T) {
+	p := open(t)
+	p.give("ready", fixture.Path(t, "field/chat-qwen3/model"), fixture.Path(t, "field/chat-qwen3/adapter"))
+	p.show("merge")
+	p.pick(id("to"), "gguf")
+	p.waitText(id("plan"), "model.gguf")
+	dir := p.write("merge")
+	p.waitText(id("snippet"), "ollama create")
+	file, err := parser.ParseGGUFFile(filepath.Join(dir, "model.gguf"))
+	p.must(err)
+	if architecture := file.Architecture().Architecture; architecture != "qwen3" || !bytes.Contains(fixture.Read(t, filepath.Join(dir, "Modelfile")), []byte("<|im_start|>")) {
+		t.Errorf("it is a %s, or has no template", architecture)
+	}
+}

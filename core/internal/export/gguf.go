@@ -11,10 +11,12 @@ import (
 	"strings"
 
 	"depickle/core/internal/format/gguf"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tokenizer"
+	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -36,7 +38,12 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 		err := diag.Errorf("bad-option", "Choose one of the two.", "a GGUF file has either a dtype or a quantized type")
 		return nil, diag.Asking(err, diag.Ask(option.DType), diag.Ask(option.Quantize))
 	}
-	described, err := describeForGGUF(m)
+	fit := m.Fit()
+	described, err := describeForGGUF(m, fit)
+	if err != nil {
+		return nil, err
+	}
+	generation, err := generationSettings(m)
 	if err != nil {
 		return nil, err
 	}
@@ -51,11 +58,10 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	chat := words.adaptToChat()
 	words.settleEnd()
 
-	fit := m.Fit()
 	p := &Plan{
 		Title:   fmt.Sprintf("A GGUF file of a %s model, for llama.cpp and Ollama", described.Family),
 		Changes: slices.Concat(m.Changes, described.Changes), SourceBytes: m.SourceBytes, Snippet: ggufSnippet, Fit: &fit.Fit, checks: checksOf(m),
-		extras: []source.File{source.Bytes(modelfileName, []byte(chat.text(words, (&folder{Model: m}).generationConfig())))},
+		extras: []source.File{source.Bytes(modelfileName, []byte(chat.text(words, generation)))},
 	}
 	for _, check := range described.Checks {
 		p.checks = append(p.checks, func(context.Context, *Written) (model.Check, error) { return check, nil })
@@ -78,7 +84,7 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	return p, p.finish()
 }
 
-func describeForGGUF(m *model.Model) (*nn.GGUF, error) {
+func describeForGGUF(m *model.Model, fit *hf.FitResult) (*nn.GGUF, error) {
 	switch {
 	case m.Unresolved != nil:
 		return nil, m.Unresolved
@@ -87,10 +93,38 @@ func describeForGGUF(m *model.Model) (*nn.GGUF, error) {
 	case m.IsQuantized():
 		return nil, diag.Errorf("quantized-cast", "Give the model as it was before it was quantized.", "this model is quantized in a way that GGUF does not have")
 	}
-	if err := m.Fit().Refusal(); err != nil {
+	if err := fit.Refusal(); err != nil {
 		return nil, err
 	}
-	return nn.ToGGUF(m)
+	return describeLoaded(m, &fit.Fit)
+}
+
+// describeLoaded leaves out what transformers drops as it loads the model, such as a value head. llama.cpp would not load a file with it.
+func describeLoaded(m *model.Model, fit *diag.Fit) (*nn.GGUF, error) {
+	var dropped []tensor.Named
+	loaded := m.Clone()
+	loaded.Params = slices.DeleteFunc(loaded.Params, func(p model.Param) bool {
+		drops := slices.Contains(fit.Unexpected, p.Name)
+		if drops {
+			dropped = append(dropped, tensor.Named{Name: p.Name, Tensor: p.Value()})
+		}
+		return drops
+	})
+	described, err := nn.ToGGUF(loaded)
+	if err == nil && len(dropped) > 0 {
+		described.Changes = append(described.Changes, model.NewChange(model.LeftOut, "unused tensors", "The model's class has no place for these.", dropped))
+	}
+	return described, err
+}
+
+// generationSettings are where transformers looks for them. A damaged file is refused, since it may name end tokens.
+func generationSettings(m *model.Model) (tree.Node, error) {
+	for _, c := range m.Sources {
+		if _, has := c.File(tokenizer.GenerationName); has {
+			return c.JSON(tokenizer.GenerationName)
+		}
+	}
+	return m.Config.Node, nil
 }
 
 func generalKeys(described *nn.GGUF, words *ggufTokenizer, mix gguf.Mix) []gguf.KeyValue {
@@ -140,7 +174,7 @@ func (p *Plan) listAlternatives(m *model.Model, o option.Options) {
 	if p.Fit == nil || p.Fit.Verdict != diag.Fits || o.Plain {
 		return
 	}
-	described, err := nn.ToGGUF(m)
+	described, err := describeLoaded(m, p.Fit)
 	if err != nil {
 		return
 	}

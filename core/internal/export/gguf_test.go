@@ -180,6 +180,23 @@ func TestGGUFRefusesByName(t *testing.T) {
 	}
 }
 
+func TestGGUFLeavesOutWhatTransformersDrops(t *testing.T) {
+	m := tinyModel(t, "qwen3", "")
+	whole := writeGGUF(t, m, toGGUF)
+	m.Params = append(m.Params, model.Param{Name: "v_head.summary.weight", Source: counting(1, 16)})
+	got := writeGGUF(t, m, toGGUF)
+	if !maps.Equal(got.tensors, whole.tensors) || !strings.Contains(got.findings, "v_head") {
+		t.Errorf("it has %v, and says:\n%s", got.tensors, got.findings)
+	}
+}
+
+func TestGGUFRefusesDamagedGenerationSettings(t *testing.T) {
+	m := tinyModel(t, "qwen3", "", source.Bytes("generation_config.json", []byte(`{"eos_token_id": [1,`)))
+	if _, _, err := For(t.Context(), m, toGGUF); err == nil || !strings.Contains(err.Error(), "generation_config.json") {
+		t.Error(err)
+	}
+}
+
 func TestGGUFContextEndsWhereLlamaCppWouldDiffer(t *testing.T) {
 	const longRoPE = `"original_max_position_embeddings": 300, "rope_parameters": {"rope_type": "longrope", "short_factor": [1, 2], "long_factor": [3, 4]}`
 	window := writeGGUF(t, tinyModel(t, "mistral", `"sliding_window": 300`), toGGUF)

@@ -49,7 +49,7 @@ func (t *ggufTokenizer) adaptToChat() (m modelfile) {
 	return m
 }
 
-// text spells the file. Generation is the model's generation_config.json, which may be absent.
+// text spells the file. Generation has the keys of a generation_config.json.
 func (m modelfile) text(t *ggufTokenizer, generation tree.Node) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "FROM ./%s\n\n", ggufName)

@@ -243,8 +243,10 @@ func shapeOf(sizes []any) tensor.Shape {
 
 func (c *Class) addModule(m *module, in place) {
 	in.conv1D = m.get("@conv1d") == true
-	if config, isModel := m.get("@config").(*settings); isModel {
-		in.config = config
+	if config := m.get("@config"); config != absent {
+		if own, isKnown := config.(*settings); isKnown {
+			in.config = own
+		}
 		c.addModel(m, in)
 	}
 	in.config.refuse(m.get("!"))
@@ -299,7 +301,7 @@ func (c *Class) addTies(m *module, path string, own []Parameter) {
 			return []string{path + start}
 		}
 		for _, p := range own {
-			if matchesAny(p.Name[len(path):], "^"+start) {
+			if c.config.scope.spend(10) && matchesAny(p.Name[len(path):], "^"+start) {
 				names = append(names, p.Name)
 			}
 		}

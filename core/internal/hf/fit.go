@@ -190,7 +190,7 @@ func (r *FitResult) Findings() (findings []diag.Diagnostic) {
 		return []diag.Diagnostic{finding}
 	}
 	m := r.match
-	if m == nil {
+	if m == nil || !r.IsWhole() {
 		return nil
 	}
 	if len(m.used) > 0 {
@@ -201,9 +201,6 @@ func (r *FitResult) Findings() (findings []diag.Diagnostic) {
 	if len(m.unused) > 0 {
 		findings = append(findings, diag.Infof("drops-head", "",
 			"transformers drops %s, which %s does not use.", human.List(m.unused, 3), r.Class))
-	}
-	if !r.IsWhole() {
-		return findings
 	}
 	if m.class.config.scope.table == transformers4 {
 		findings = append(findings, diag.Warnf("needs-transformers-4", "Load it with transformers 4.57.",

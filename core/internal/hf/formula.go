@@ -175,6 +175,9 @@ func (s *scope) apply(op string, args []any) any {
 	case "parameter", "buffer":
 		return weight{args, op == "buffer"}
 	case "with":
+		if dict, _ := args[0].(map[string]any); !s.spend(len(dict)) {
+			return unknown
+		}
 		return with(args[0], args[1], args[2])
 	}
 	if slices.Contains(args, any(unknown)) {

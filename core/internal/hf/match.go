@@ -72,7 +72,7 @@ func (t *table) match(config tree.Node, tensors []tensor.Named) (best *match) {
 	auto := s.scope.row.Auto
 	onlyGenerates := auto["AutoModelForCausalLM"] != "" && auto["AutoModelForMaskedLM"] == ""
 	for _, name := range names {
-		class := t.read(config).build(name) // Each class has its own refusals.
+		class := s.anew().build(name)
 		// A language model that has lost its head would pass for a bare body, if its names did not tell.
 		if named == "" && onlyGenerates && best != nil && !class.HasHead() && hasPrefix(tensors, best.class.Prefix) {
 			continue
@@ -104,10 +104,10 @@ func (c *Class) match(tensors []tensor.Named) *match {
 func (l *locator) judge(located map[string][]Piece) *match {
 	c := l.Class
 	m := &match{class: c, located: located, refusals: c.config.scope.refusals, unknown: slices.Clone(c.unknown)}
-	isStored := map[string]bool{}
+	isStored := make([]bool, len(c.Parameters))
 	for _, p := range c.Parameters {
 		if pieces := located[p.Name]; len(pieces) > 0 {
-			isStored[cmp.Or(p.TiedTo, p.Name)] = true
+			isStored[c.index[cmp.Or(p.TiedTo, p.Name)]] = true
 			m.checkPieces(p, pieces)
 		}
 	}
@@ -116,7 +116,7 @@ func (l *locator) judge(located map[string][]Piece) *match {
 		isOptional := func() bool {
 			return strings.HasSuffix(p.Name, ".num_batches_tracked") || matchesAny(p.Name, c.optional...)
 		}
-		if p.TiedTo == "" && !isStored[p.Name] && !isOptional() {
+		if p.TiedTo == "" && !isStored[i] && !isOptional() {
 			m.missing = append(m.missing, m.nameAsStored(l, i))
 		}
 	}
@@ -263,7 +263,7 @@ func (m *match) whyUsable(tensors []tensor.Named) string {
 	if !isPretraining || body == "" || hasPrefix(tensors, c.Prefix) {
 		return ""
 	}
-	if bare := c.config.build(body).match(tensors); bare.faults()+len(bare.unused) == 0 {
+	if bare := c.config.anew().build(body).match(tensors); bare.faults()+len(bare.unused) == 0 {
 		return fmt.Sprintf("It is a whole %s, as AutoModel loads it, without the head of the %s that its config.json names.", body, c.Name)
 	}
 	return ""

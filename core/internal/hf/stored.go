@@ -1,7 +1,6 @@
 package hf
 
 import (
-	"cmp"
 	"slices"
 	"strconv"
 	"strings"
@@ -153,6 +152,12 @@ func (l *locator) loadedNames(t tensor.Named) ([]string, Piece) {
 			}
 		}
 	}
+	// A rename may add the body's prefix to the name of a head.
+	if _, has := l.index[name]; !has && !strings.HasPrefix(t.Name, l.Prefix) {
+		if p, isHead := l.Parameter(strings.TrimPrefix(name, l.Prefix)); isHead {
+			name = p.Name
+		}
+	}
 	return []string{name}, piece
 }
 
@@ -252,20 +257,23 @@ func loadedShape(pieces []Piece, wanted tensor.Shape) (shape tensor.Shape, isKno
 
 // missingExperts names the pieces of a stacked parameter that are not there, after one of the same part that is.
 func missingExperts(pieces []Piece, experts int64) (names []string) {
-	parts := make([]map[int]bool, pieces[0].Parts)
-	for _, piece := range slices.SortedFunc(slices.Values(pieces), func(a, b Piece) int { return cmp.Compare(a.Part, b.Part) }) {
-		if parts[piece.Part] != nil {
+	const most = 2048 // The shape still shows the loss of any beyond that.
+	present, samples := map[[2]int]bool{}, make([]*Piece, pieces[0].Parts)
+	for i, piece := range pieces {
+		present[[2]int{piece.Part, piece.Expert}] = true
+		if piece.by == pieces[0].by {
+			samples[piece.Part] = &pieces[i]
+		}
+	}
+	for part, sample := range samples {
+		if sample == nil {
 			continue
 		}
-		parts[piece.Part] = map[int]bool{}
-		for _, other := range pieces {
-			parts[piece.Part][other.Expert] = parts[piece.Part][other.Expert] || other.Part == piece.Part
-		}
-		number := "." + strconv.Itoa(piece.Expert) + "."
-		i := strings.LastIndex(piece.Name, number)
-		for expert := range int(min(experts, MaxLayers)) {
-			if !parts[piece.Part][expert] && i >= 0 {
-				names = append(names, piece.Name[:i+1]+strconv.Itoa(expert)+piece.Name[i+len(number)-1:])
+		number := "." + strconv.Itoa(sample.Expert) + "."
+		i := strings.LastIndex(sample.Name, number)
+		for expert := range int(min(experts, most)) {
+			if !present[[2]int{part, expert}] && i >= 0 {
+				names = append(names, sample.Name[:i+1]+strconv.Itoa(expert)+sample.Name[i+len(number)-1:])
 			}
 		}
 	}

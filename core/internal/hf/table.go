@@ -1,11 +1,12 @@
 package hf
 
 import (
+	"bufio"
 	"bytes"
 	"compress/gzip"
 	_ "embed"
-	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -25,15 +26,33 @@ import (
 //go:embed classes.txt.gz
 var packedRows []byte
 
-var allRows = sync.OnceValue(func() []byte {
-	unpacked, err := gzip.NewReader(bytes.NewReader(packedRows))
-	mustBeSound(err)
-	text := make([]byte, 1+binary.LittleEndian.Uint32(packedRows[len(packedRows)-4:])) // gzip ends with the size.
-	text[0] = '\n'
-	_, err = io.ReadFull(unpacked, text[1:])
-	mustBeSound(err)
-	return text
-})
+// lines holds as much of it as was unpacked so far.
+var lines struct {
+	sync.Mutex
+	rest   *bufio.Reader
+	byName map[string][]byte
+}
+
+// lineOf returns nil if there is no such line.
+func lineOf(name string) []byte {
+	lines.Lock()
+	defer lines.Unlock()
+	if lines.rest == nil {
+		unpacked, err := gzip.NewReader(bytes.NewReader(packedRows))
+		mustBeSound(err)
+		lines.rest, lines.byName = bufio.NewReader(unpacked), map[string][]byte{}
+	}
+	for lines.byName[name] == nil {
+		line, err := lines.rest.ReadBytes('\n')
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		mustBeSound(err)
+		own, text, _ := bytes.Cut(line, []byte("\t"))
+		lines.byName[string(own)] = text
+	}
+	return lines.byName[name]
+}
 
 // A table says what the classes of one version of transformers expect.
 type table struct {
@@ -59,11 +78,10 @@ func (t *table) row(modelType string) *row {
 	if r, isParsed := t.rows.Load(modelType); isParsed {
 		return r.(*row)
 	}
-	_, rest, found := bytes.Cut(allRows(), []byte("\n"+t.version+" "+modelType+"\t"))
-	if !found || strings.Contains(modelType, "\t") {
+	line := lineOf(t.version + " " + modelType)
+	if line == nil {
 		return nil
 	}
-	line, _, _ := bytes.Cut(rest, []byte("\n"))
 	r := &row{}
 	mustBeSound(json.Unmarshal(line, r))
 	t.rows.Store(modelType, r)
@@ -79,7 +97,8 @@ func mustBeSound(err error) {
 // read returns a config as this version reads it, or nil if it lacks the model type.
 func (t *table) read(config tree.Node) *settings {
 	modelType, _ := config.Get("model_type").Text()
-	s, _ := (&evaluation{table: t}).newSettings(modelType, fromNode(config, 0)).(*settings)
+	e := &evaluation{table: t}
+	s, _ := e.newSettings(modelType, e.fromNode(config, 0)).(*settings)
 	return s
 }
 
@@ -110,10 +129,11 @@ func SettingOf(config tree.Node, keys ...string) tree.Node {
 
 // settings are a config as its class holds it.
 type settings struct {
-	scope   *scope         // of the config as it was read
-	json    any            // what the class was given
-	values  map[string]any // the keys that were looked up so far
-	changed map[string]any // by a model, on its way to a part of it
+	modelType string         // the name of its row
+	scope     *scope         // of the config as it was read
+	json      any            // what the class was given
+	values    map[string]any // the keys that were looked up so far
+	changed   map[string]any // by a model, on its way to a part of it
 }
 
 func (e *evaluation) newSettings(modelType, given any) any {
@@ -122,7 +142,7 @@ func (e *evaluation) newSettings(modelType, given any) any {
 	if name == "" || r == nil || kindOf(given) != "dict" && kindOf(given) != "config" {
 		return unknown
 	}
-	s := &settings{json: given, values: map[string]any{}}
+	s := &settings{modelType: name, json: given, values: map[string]any{}}
 	s.scope = e.newScope(r, s)
 	s.refuse(s.scope.value(r.Refusals))
 	common := e.table.row("")
@@ -134,6 +154,12 @@ func (e *evaluation) newScope(r *row, config *settings) *scope {
 	s := &scope{evaluation: e, row: r, config: config, known: map[int]any{}}
 	s.model = s
 	return s
+}
+
+// anew returns the config as it was read, with no model's refusals and no work counted.
+func (s *settings) anew() *settings {
+	other, _ := (&evaluation{table: s.scope.table}).newSettings(s.modelType, s.json).(*settings)
+	return other
 }
 
 func (s *settings) realName(key string) string {
@@ -233,7 +259,10 @@ func textsIn(value any) (texts []string) {
 }
 
 // fromNode makes a config a value. One from a pickle may hold itself, and nothing deeper than its parts' parts matters.
-func fromNode(n tree.Node, depth int) any {
+func (e *evaluation) fromNode(n tree.Node, depth int) any {
+	if !e.spend(50) {
+		return unknown
+	}
 	if text, isText := n.Text(); isText {
 		return text
 	}
@@ -251,13 +280,13 @@ func fromNode(n tree.Node, depth int) any {
 	case tree.IsMapping(n):
 		dict := map[string]any{}
 		for key, item := range n.Children() {
-			dict[key.String()] = fromNode(item, depth+1)
+			dict[key.String()] = e.fromNode(item, depth+1)
 		}
 		return dict
 	}
 	list := []any{}
 	for _, item := range n.Children() {
-		list = append(list, fromNode(item, depth+1))
+		list = append(list, e.fromNode(item, depth+1))
 	}
 	return list
 }

@@ -233,7 +233,9 @@ class Interpreter:
         if type(items) is list:
             results = [action(item) for item in items]
             return results if op == "for" else reduce(lambda a, b: compute("+", a, b), results, [])
-        level, result, _ = self.repeat(items, action)
+        level, result, writes = self.repeat(items, action)
+        for (holder, name), new in writes.items():
+            self.write(holder, name, get(formula("fold", level, items, {"": holder.fields[name]}, {"": new}), ""))
         if op == "join" and type(result) is list and len(result) == 1:
             op, result = "for", result[0]
         return UNKNOWN if items is UNKNOWN and not has_objects(result) else formula(op, level, items, result)

@@ -59,6 +59,8 @@ AUTO = {
     "AutoModelForTextEncoding": "FOR_TEXT_ENCODING_", "AutoModelForKeypointDetection": "FOR_KEYPOINT_DETECTION_",
     "AutoModelForDepthEstimation": "FOR_DEPTH_ESTIMATION_",
 }  # fmt: skip
+# The table is unpacked only as far as it is needed, so the commonest come first.
+FIRST = ["", "llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2", "bert", "roberta"]
 # The census shows that these come out wrong, so they are not checked.
 MISREAD = {"graphormer", "jukebox", "mega", "t5gemma", "transfo-xl"} if IS_4 else set()
 
@@ -337,7 +339,8 @@ def by_likeness(lines: dict[str, str]) -> list[str]:
     for name, line in lines.items():
         words = re.findall(r"[a-zA-Z_.]{3,}", line)
         phrases[name] = sum(1 << n for n in {numbers.setdefault(" ".join(words[i : i + 3]), len(numbers)) for i in range(len(words))})
-    order, left = [min(lines)], sorted(lines)[1:]
+    order = [name for model_type in FIRST if (name := "5 " + model_type) in lines] or [min(lines)]
+    left = sorted(set(lines) - set(order))
     sizes = {name: bits.bit_count() for name, bits in phrases.items()}
     while left:
         last = phrases[order[-1]]

@@ -84,6 +84,7 @@ class Python(Interpreter):
             **dict.fromkeys([kind.extend for kind in LISTS] + [kind.update for kind in DICTS], self.extend),
             **dict.fromkeys([kind.__setitem__ for kind in DICTS] + [nn.Module.register_parameter, setattr], self.set_attribute),
             **dict.fromkeys([kind.__setitem__ for kind in LISTS], lambda own, *pair: self.write(own, "[]", put(own.fields["[]"], *pair))),
+            **dict.fromkeys([nn.ModuleList.insert, nn.Sequential.insert], self.insert),
             **dict.fromkeys(pytorch.WEIGHT_NORMS, self.weight_norm),
             **dict.fromkeys([nn.Module.to, nn.Module.eval, nn.Module.float, nn.Module.requires_grad_], lambda same, *_, **__: same),
             nn.Module.add_module: lambda holder, name, module: self.set_attribute(holder, name, module),
@@ -221,6 +222,9 @@ class Python(Interpreter):
         else:
             self.write(holder, "[]", compute("+", holder.fields.get("[]", []), self.items_of(items)))
         return holder
+
+    def insert(self, holder: Instance, index: Any, item: Any) -> None:
+        self.write(holder, "[]", self.mutate(holder.fields["[]"], "insert", [index, item], {})[0])
 
     def stored(self, tensor: Any, kind: str) -> Any:
         return self.each(tensor, lambda one: one and Tensor(one.shape if type(one) is Tensor else UNKNOWN, kind, self.loops))

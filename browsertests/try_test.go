@@ -144,30 +144,6 @@ func TestScoreADroppedText(t *testing.T) {
 	p.waitState("ready")
 }
 
-func TestScoreTheCheckpointsOfARun(t *testing.T) {
-	p, c := open(t), fixture.Load(t, "letters/models")
-	want := c.Losses(t)
-	p.give("ready", c.Paths()...)
-	p.try()
-	p.drop(fixture.LetterTokenizer(t))
-	p.wait("!" + element(id("question")))
-	p.waitState("ready")
-	p.fill(id("score-text"), want.Text)
-	p.runModel("rank", "best-checkpoint")
-	rows := eval[[][]string](p, `Array.from(document.querySelectorAll("[data-testid=standings] tbody tr"),
-		r => Array.from(r.cells, c => c.textContent))`)
-	if len(rows) != len(want.Losses) {
-		t.Fatalf("the table has %q", rows)
-	}
-	for _, row := range rows {
-		showsLoss(t, row[2], want.Losses["checkpoint-"+row[1]])
-		if strings.HasSuffix(row[0], "best") != (row[1] == "20") {
-			t.Errorf("the mark is wrong in %q", row)
-		}
-	}
-	p.look("try-run")
-}
-
 func TestRunTheWrittenFiles(t *testing.T) {
 	for job, name := range map[string]string{"convert": "forward/trained-gpt2", "merge": "forward/dora-conv1d"} {
 		t.Run(job, func(t *testing.T) {

@@ -65,6 +65,12 @@ const (
 	TypeMessage Action = "type-message"
 	TypeSystem  Action = "type-system"
 	NewChat     Action = "new-chat"
+
+	OpenStep Action = "open-step" // a checkpoint of the run
+	UseStep  Action = "use-step"  // likewise, to convert or merge it
+	TickStep Action = "tick-step" // likewise, to average it
+	CheckRun Action = "check-run"
+	RankRun  Action = "rank-run"
 )
 
 // The elements that the state moves the keyboard or the scroll position to.
@@ -178,6 +184,8 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 		s.focus("#" + WriteID)
 	case Download:
 		s.download(s.Verified(), a.Arg)
+	case OpenStep, UseStep, TickStep, CheckRun, RankRun:
+		s.actOnRun(a)
 	case SaveReport:
 		s.saveReport()
 	default:

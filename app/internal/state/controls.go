@@ -318,6 +318,8 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 		q.Scan = s.Scanning
 	case worker.Health:
 		q.Ghost = core.GhostDefaults()
+	case worker.Average:
+		q.Series = s.ToAverage(s.Run())
 	case worker.Extract:
 		q.Options.Names = "peft"
 	case worker.Generate, worker.Chat:

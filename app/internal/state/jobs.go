@@ -91,6 +91,7 @@ var Tabs = []Tab{
 	{worker.Merge, "Merge", func(s *State, c *worker.Entry) bool { return isFull(c) || s.hasPartner(worker.Merge) }},
 	{worker.Load, "Load adapter", func(s *State, _ *worker.Entry) bool { return s.hasPartner(worker.Load) }},
 	{worker.Extract, "Extract adapter", func(_ *State, c *worker.Entry) bool { return isFull(c) || c.LoRA.NeedsExtract }},
+	{worker.Average, "Average", func(s *State, _ *worker.Entry) bool { return s.Run() != nil }},
 	{worker.Try, "Try it", func(_ *State, c *worker.Entry) bool { return c.HasWeights && (!c.Broken || c.Incomplete) || c.Salvageable }},
 	{worker.Health, "Training health", func(s *State, _ *worker.Entry) bool { return s.trained().HasState || s.trained().HasHistory }},
 	{worker.Resume, "Resume", func(s *State, _ *worker.Entry) bool { return s.trained().Resumable }},
@@ -108,6 +109,13 @@ func (s *State) offeredJobs() (jobs []worker.Job) {
 		}
 	}
 	return jobs
+}
+
+// updateTabs follows a change in what is open beside the checkpoint on screen.
+func (s *State) updateTabs() {
+	if s.Jobs = s.offeredJobs(); !slices.Contains(s.Jobs, s.Job) {
+		s.Job = s.likeliestJob("")
+	}
 }
 
 // likeliestJob returns the tab that a checkpoint opens on, leaving out one that has turned out wrong.
@@ -252,6 +260,9 @@ func startsFromModel(job worker.Job) bool { return job.Writes() || job == worker
 func (s *State) pair(job worker.Job) (of, with *worker.Entry) {
 	if job == worker.Health || job == worker.Resume {
 		return s.trained(), nil
+	}
+	if job == worker.Average {
+		return s.lastToAverage(), nil
 	}
 	of, with = s.Current, s.Partner(job)
 	if with == nil {

@@ -13,11 +13,11 @@ import (
 var (
 	loraJobs   = jobs{worker.Check, worker.Extract, worker.Load, worker.Merge}
 	scaledJobs = jobs{worker.Check, worker.Extract, worker.Merge, worker.Try}
-	modelJobs  = jobs{worker.Convert, worker.Merge}
+	modelJobs  = jobs{worker.Convert, worker.Merge, worker.Average}
 
 	generatingJobs = jobs{worker.Generate, worker.Chat}
-	describingJobs = jobs{worker.Convert, worker.Merge, worker.Try} // have to know what a model is
-	applyingJobs   = jobs{worker.Merge, worker.Try}                 // add an adapter's update to it
+	describingJobs = jobs{worker.Convert, worker.Merge, worker.Average, worker.Try} // have to know what a model is
+	applyingJobs   = jobs{worker.Merge, worker.Try}                                 // add an adapter's update to it
 )
 
 // defaultTokens is more than the command line's, since here a text can be stopped, and a token may be one character.
@@ -31,7 +31,7 @@ var options = []Option{
 		offered: always,
 	},
 
-	subtree(Select, "Weights", jobs{worker.Convert}, inputs.first, nil),
+	subtree(Select, "Weights", jobs{worker.Convert, worker.Average}, inputs.first, nil),
 	subtree(LoRASelect, "Weights", loraJobs, inputs.first, nil),
 	subtree(TrySelect, "Weights", jobs{worker.Try}, inputs.first, nil),
 	subtree(SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, as(word, func(q *worker.Query, path string) { q.Compare.SelectA = path })),
@@ -132,12 +132,12 @@ var options = []Option{
 		offered: func(in inputs) bool { return in.of.IsGPT2 && in.job == worker.Convert }, idle: isPlain,
 	},
 	{
-		Field: Plain, Label: "Keep names and layout", Help: "Export the tensors as they are stored.", Jobs: jobs{worker.Convert},
+		Field: Plain, Label: "Keep names and layout", Help: "Export the tensors as they are stored.", Jobs: jobs{worker.Convert, worker.Average},
 		Kind:    Switch,
 		offered: always,
 	},
 	{
-		Field: Prefix, Label: "Rename", Help: "FROM=TO replaces the start of each name.", Placeholder: "net.=", Jobs: jobs{worker.Convert},
+		Field: Prefix, Label: "Rename", Help: "FROM=TO replaces the start of each name.", Placeholder: "net.=", Jobs: jobs{worker.Convert, worker.Average},
 		Accept: Accept, offered: always, answers: option.Rename,
 	},
 	{
@@ -251,7 +251,6 @@ func (in inputs) adapter() *worker.Entry {
 }
 
 func always(inputs) bool        { return true }
-func isPlain(in inputs) bool    { return in.job == worker.Convert && in.fields.On(Plain) }
 func isGGUF(in inputs) bool     { return in.fields[option.To] == option.ToGGUF && !isPlain(in) }
 func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
 
@@ -266,6 +265,11 @@ func sizedQuantizations(all []core.Alternative) map[string]string {
 		sizes[a.Quantize] = human.Bytes(a.Bytes)
 	}
 	return sizes
+}
+
+// isPlain includes an average of adapters, which is no model either.
+func isPlain(in inputs) bool {
+	return in.job == worker.Convert && in.fields.On(Plain) || in.job == worker.Average && (in.fields.On(Plain) || isAdapter(in.of))
 }
 
 func keepsNames(in inputs) bool {

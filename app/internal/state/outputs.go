@@ -11,6 +11,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/diag"
+	"depickle/internal/human"
 )
 
 // Outputs are the verified results of the jobs that wrote. No browser tells whether a
@@ -168,6 +169,9 @@ func (s *State) written(task *Task, reply worker.Reply) {
 	if with := s.Entry(q.With); with != nil {
 		o.Source += " with " + with.Name
 	}
+	if q.Job == worker.Average {
+		o.Source += " and " + human.Count(len(q.Series)-1, "earlier checkpoint")
+	}
 	s.discard(find(s.kept, func(earlier *Outcome) bool { return earlier.query.Key() == q.Key() && earlier.Folder == o.Folder }))
 	s.kept = append(s.kept, o)
 	s.focus("#" + OutcomeID)
@@ -227,7 +231,7 @@ func (s *State) saveReport() {
 		job = worker.Inspect
 	}
 	if q, mistakes := s.query(job); len(mistakes) == 0 {
-		s.start(worker.Request{Query: &q, AsFile: true}, nil)
+		s.start(worker.Request{Query: &q, AsFile: true, OfRun: s.runReport()}, nil)
 	}
 }
 

@@ -152,9 +152,7 @@ func (s *State) afterClosing(closed *worker.Set) {
 	}
 	s.dismiss()
 	s.Fields.forgetPair()
-	if s.Jobs = s.offeredJobs(); !slices.Contains(s.Jobs, s.Job) {
-		s.Job = s.likeliestJob("")
-	}
+	s.updateTabs()
 }
 
 // clear asks first if that would lose an output.

@@ -119,17 +119,22 @@ func (s *session) event(event browser.Event) {
 // settle lets the worker answer until nothing is asked any more.
 func (s *session) settle() {
 	for len(s.requests) > 0 {
-		handle := s.requests[0]
-		s.requests = s.requests[1:]
-		handle()
-		for answered, events := false, s.events; !answered; {
-			event := <-events
-			if replied, ok := event.(browser.Replied); ok {
-				reply, _ := worker.DecodeReply(replied.Body)
-				answered = reply.Progress == nil
-			}
-			s.event(event)
+		s.step()
+	}
+}
+
+// step lets it answer one request.
+func (s *session) step() {
+	handle := s.requests[0]
+	s.requests = s.requests[1:]
+	handle()
+	for answered, events := false, s.events; !answered; {
+		event := <-events
+		if replied, ok := event.(browser.Replied); ok {
+			reply, _ := worker.DecodeReply(replied.Body)
+			answered = reply.Progress == nil
 		}
+		s.event(event)
 	}
 }
 

@@ -49,6 +49,7 @@ type State struct {
 	Outputs
 	Trial
 	Chat
+	RunTable
 	Messages
 
 	host        Host
@@ -76,6 +77,8 @@ func New(host Host, version string) *State {
 		Files:  Files{screens: map[worker.Ref]Screen{}, seen: map[worker.Ref]int{}},
 		Screen: Screen{Fields: Fields{}},
 		Work:   Work{results: map[slot]result{}},
+
+		RunTable: RunTable{ticked: map[worker.Ref]bool{}, checks: map[worker.Ref]bool{}},
 	}
 }
 
@@ -260,6 +263,10 @@ var activities = map[worker.Job]string{
 	worker.Compare: "Comparing",
 	worker.Check:   "Checking the adapter",
 	worker.Try:     "Opening the model",
+
+	worker.Runs:     "Looking for runs",
+	worker.CheckRun: "Checking the run",
+	worker.Rank:     "Scoring the run",
 }
 
 // Activity says in a few words what the worker is doing.
@@ -273,7 +280,7 @@ func (t *Task) Activity() string {
 		return "Writing the report"
 	case t.Stopping:
 		return "Stopping"
-	case (r.Write || r.Query.Job.RunsModel()) && t.Progress != nil:
+	case (r.Write || r.Query.Job.RunsModel() || r.Query.Job.FillsTable()) && t.Progress != nil:
 		return t.Progress.Stage
 	case r.Write || r.Query.Job.RunsModel():
 		return "Starting"

@@ -103,11 +103,13 @@ func (s *State) Locked() bool { return s.Writing() || s.Opening() }
 
 // Outdated reports whether the screen is about to give way to that of other files or options.
 func (s *State) Outdated() bool {
-	if task := s.Awaited(); task == nil || s.Writing() || task.request.AsFile || s.Running() != "" {
+	if task := s.Awaited(); task == nil || s.Writing() || task.request.AsFile || s.Running() != "" || task.fillsTable() {
 		return false
 	}
 	return s.Opening() || s.Job != worker.Inspect && s.Report(s.Job) != nil
 }
+
+func (t *Task) fillsTable() bool { return t.request.Query != nil && t.request.Query.Job.FillsTable() }
 
 // ShowsHealth reports whether the screen that an adapter opens on also tells how it trained, or that nothing tells.
 func (s *State) ShowsHealth() bool {
@@ -115,7 +117,8 @@ func (s *State) ShowsHealth() bool {
 }
 
 // needs lists the queries that the visible screen shows.
-func (s *State) needs() (queries []worker.Query) {
+func (s *State) needs() []worker.Query {
+	queries, last := s.runNeeds()
 	jobs := []worker.Job{s.Job}
 	if s.ShowsHealth() {
 		jobs = append(jobs, worker.Health)
@@ -128,7 +131,7 @@ func (s *State) needs() (queries []worker.Query) {
 	if s.Job == worker.Inspect && s.Picked != nil {
 		queries = append(queries, s.previewQuery())
 	}
-	return queries
+	return append(queries, last...)
 }
 
 func (s *State) isAnswered(q worker.Query) bool { return s.results[slotOf(q)].query.Key() == q.Key() }
@@ -255,6 +258,9 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 		s.ranModel(*request.Query, reply)
 	default:
 		s.results[slotOf(*request.Query)] = result{*request.Query, reply}
+		if request.Query.Job == worker.Runs {
+			s.updateTabs()
+		}
 		s.reconsider(*request.Query, reply.Report)
 	}
 }
@@ -283,6 +289,8 @@ func (s *State) cancel() {
 	case request.Query == nil || request.AsFile:
 	case request.Query.Job == worker.Preview:
 		s.Picked = nil
+	case request.Query.Job == worker.CheckRun || request.Query.Job == worker.Rank:
+		s.stopRunJob(*request.Query)
 	case request.Query.Scan:
 		s.Scanning = false
 	default:

@@ -74,24 +74,6 @@ func (s *State) Tried(job worker.Job) *Tried {
 	return &Tried{known.query, known.Reply}
 }
 
-// Series lists the checkpoints of the run that the one on screen belongs to, by step. It is empty unless there are several.
-func (s *State) Series() []*worker.Entry {
-	model, adapter := s.pair(worker.Try)
-	own := cmp.Or(adapter, model)
-	isUnrelated := func(e *worker.Entry) bool {
-		return e.Broken || e.Summary.Step == nil || e.Summary.Kind != own.Summary.Kind || e.Summary.Parameters != own.Summary.Parameters
-	}
-	series := slices.DeleteFunc(slices.Clone(s.Set(own.Set).Checkpoints), isUnrelated)
-	if len(series) < 2 { // They may have been dropped one by one.
-		series = slices.DeleteFunc(s.Entries(), isUnrelated)
-	}
-	if len(series) < 2 || !slices.Contains(series, own) {
-		return nil
-	}
-	slices.SortStableFunc(series, func(a, b *worker.Entry) int { return cmp.Compare(*a.Summary.Step, *b.Summary.Step) })
-	return series
-}
-
 // InvitesToRun reports a sample that can write text, and has not done so yet.
 func (s *State) InvitesToRun() bool {
 	isSample := slices.ContainsFunc(s.Set(s.Current.Set).Files, func(f browser.File) bool { return f.ID == s.sample })
@@ -133,9 +115,9 @@ var (
 	modelFileName = regexp.MustCompile(`(?i)(merges|vocab|tokens)\.txt$|(config|token|vocab|template|params|index|state|tekken|args).*\.json$`)
 )
 
-// takesText scores a text file that was dropped by itself on "Try it".
+// takesText scores a text file that was dropped by itself on "Try it", or on a run.
 func (s *State) takesText(files []browser.File) bool {
-	if s.Current == nil || s.Job != worker.Try || len(files) != 1 {
+	if s.Current == nil || s.Job != worker.Try && !s.ranksDrops() || len(files) != 1 {
 		return false
 	}
 	if name := path.Base(files[0].Name); !textName.MatchString(name) || modelFileName.MatchString(name) {
@@ -147,7 +129,11 @@ func (s *State) takesText(files []browser.File) bool {
 
 func (s *State) scoreFile(file browser.File) {
 	s.dismiss()
-	s.File, s.queued.job, s.guessed = &file, worker.Score, false
+	if s.File = &file; s.ranksDrops() {
+		s.rank(s.Run())
+		return
+	}
+	s.queued.job, s.guessed = worker.Score, false
 }
 
 // keepSampling has a setting of generating hold for every model. Otherwise the same model would seem to write differently once it is merged.
@@ -218,11 +204,6 @@ func (s *State) complete(q *worker.Query) {
 		q.Run.Messages, s.draws = s.takeMessage(), s.draws+1
 	default:
 		*q, s.hasScored = s.withText(*q), true
-	}
-	if q.Job == worker.Rank {
-		for _, e := range s.Series() {
-			q.Series = append(q.Series, e.Ref)
-		}
 	}
 }
 
@@ -316,7 +297,7 @@ const writtenName = "written"
 // CanRun reports whether an output is a whole model of a family that runs, with a tokenizer.
 func (s *State) CanRun(o *Outcome) bool {
 	source, fit := s.Entry(o.query.Of), o.Report.Fit
-	isModel := o.query.Job == worker.Convert || o.query.Job == worker.Merge
+	isModel := slices.Contains(modelJobs, o.query.Job)
 	hasTokenizer := slices.ContainsFunc(o.Outputs, func(file browser.Output) bool {
 		return slices.Contains([]string{"tokenizer.json", "tokenizer.model", "merges.txt"}, path.Base(file.Name))
 	})

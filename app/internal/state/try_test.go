@@ -4,8 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
-	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -347,44 +345,6 @@ func TestADroppedTextIsScoredWholeAndShadedInPart(t *testing.T) {
 	}
 	s.do(state.ForgetText, "")
 	sameLoss(t, s.lossOn(fixture.Letters(want.IDs)), want.Loss())
-}
-
-func TestTheCheckpointsOfARunAreRanked(t *testing.T) {
-	for _, c := range fixture.Glob(t, "letters/*") {
-		s, want := newSession(t), c.Losses(t)
-		s.drop(c.Paths()...)
-		s.open(worker.Try)
-		s.drop(fixture.LetterTokenizer(t)) // It joins only the last checkpoint.
-		s.typeIn(state.TypeText, want.Text)
-		standings := s.run(worker.Rank).Standings
-		if len(standings) != len(want.Losses) {
-			t.Fatalf("%s: %+v", c.Name, standings)
-		}
-		for _, x := range standings {
-			sameLoss(t, x.Loss, want.Losses[fmt.Sprint("checkpoint-", *s.Entry(x.Ref).Summary.Step)])
-		}
-	}
-}
-
-func TestACheckpointWithAnotherTokenizerIsNotRanked(t *testing.T) {
-	c, dir := fixture.Load(t, "letters/models"), t.TempDir()
-	if err := os.CopyFS(dir, os.DirFS(c.Paths()[0])); err != nil {
-		t.Fatal(err)
-	}
-	letters := string(fixture.Read(t, fixture.LetterTokenizer(t)))
-	swapped := strings.NewReplacer(`"a"`, `"d"`, `"d"`, `"a"`).Replace(letters)
-	for name, content := range map[string]string{"checkpoint-80": letters, "checkpoint-20": swapped} {
-		if err := os.WriteFile(filepath.Join(dir, name, "tokenizer.json"), []byte(content), 0o666); err != nil {
-			t.Fatal(err)
-		}
-	}
-	s := newSession(t)
-	s.drop(dir)
-	s.open(worker.Try)
-	s.typeIn(state.TypeText, c.Losses(t).Text)
-	s.run(worker.Rank)
-	s.shows("cuts the text differently")
-	s.shows("at step 5, has the lowest")
 }
 
 func TestAMergedOutputRunsWithoutItsAdapter(t *testing.T) {

@@ -24,7 +24,7 @@ func scoring(s *state.State) Node {
 	}
 	return card("Score a text",
 		caption("See how well the model predicts "+what+"."),
-		textToScore(s),
+		textToScore(s, 4),
 		starter(s, worker.Score, "primary", "Score",
 			button("plain", "Choose a text file", Data("pick", state.TextFileID)),
 			If(s.IsExample(), caption("This is an example. Paste or drop a text of the kind that the model is for."))),
@@ -32,12 +32,12 @@ func scoring(s *state.State) Node {
 	)
 }
 
-func textToScore(s *state.State) Node {
+func textToScore(s *state.State, rows int) Node {
 	name, size := "The text that you pasted", int64(len(s.Text()))
 	if s.File != nil {
 		name, size = shorten(path.Base(s.File.Name)), s.File.Size
 	} else if size <= state.LongText {
-		return textBox(state.TextID, "Text", s.Text(), state.TypeText, 4)
+		return textBox(state.TextID, "Text", s.Text(), state.TypeText, rows)
 	}
 	remove := removeButton("Remove this text", click(state.ForgetText), testID("forget-text"))
 	return Ul(Class("outputs"), testID("score-file"), outputFile(name, size, remove))

@@ -29,7 +29,7 @@ func tryScreen(s *state.State) Node {
 		model,
 		problemAndProposals(s),
 		findings(s, r),
-		Iff(usable, func() Node { return Group{generating(s, r.Model), scoring(s), ranking(s)} }),
+		Iff(usable, func() Node { return Group{generating(s, r.Model), scoring(s)} }),
 	}
 }
 

@@ -15,7 +15,7 @@ import (
 var screens = map[worker.Job]func(*state.State) Node{
 	worker.Convert: convertScreen, worker.Inspect: inspectScreen, worker.Health: healthScreen, worker.Resume: resumeScreen,
 	worker.Compare: compareScreen, worker.Check: checkScreen, worker.Extract: extractScreen,
-	worker.Load: loadScreen, worker.Merge: mergeScreen, worker.Try: tryScreen,
+	worker.Load: loadScreen, worker.Merge: mergeScreen, worker.Try: tryScreen, worker.Average: averageScreen,
 }
 
 func workspace(s *state.State) Node {
@@ -23,6 +23,7 @@ func workspace(s *state.State) Node {
 		Main(Class("work"),
 			clearQuestion(s),
 			dangers(s),
+			runTable(s),
 			Div(Class("subject"),
 				H1(landmark(state.HeadingID), Title(human.Printable(s.Current.Name)), text(shorten(s.Current.Name))),
 				P(Class("line"), testID("summary"), text(s.Current.Summary.Line)),
@@ -54,7 +55,7 @@ func tabs(s *state.State) Node {
 // trainedAs names the save whose training state stands in for that of the weights at the top of a trainer's folder.
 func trainedAs(s *state.State) Node {
 	of, with := s.Pair()
-	return If(with == nil && of != s.Current, P(Class("caption"), testID("trained-as"), text("This is about "+shorten(of.Name)+", the latest save with training state.")))
+	return If(with == nil && of != s.Current && s.Job != worker.Average, P(Class("caption"), testID("trained-as"), text("This is about "+shorten(of.Name)+", the latest save with training state.")))
 }
 
 // dangers stay above every screen for as long as the file is open.

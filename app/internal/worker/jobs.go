@@ -40,6 +40,8 @@ func run(ctx context.Context, q Query, in inputs) *core.Report {
 		return core.PlanLoad(ctx, of, with, q.Options)
 	case Merge:
 		return core.PlanMerge(ctx, of, with, q.Options)
+	case CheckRun, Rank, Average:
+		return answerAboutRun(ctx, q, in)
 	default:
 		return core.Failure(string(q.Job), fmt.Errorf("there is no job %q", q.Job))
 	}
@@ -60,7 +62,7 @@ func preview(ctx context.Context, c *checkpoint.Checkpoint, row int) Reply {
 // abridge returns a report that the page can decode without a pause, however many tensors there are.
 func abridge(whole *core.Report) *core.Report {
 	r := *whole
-	r.Tensors = nil
+	r.Tensors, r.Runs = nil, nil
 	if r.Fit != nil {
 		r.Fit = new(*r.Fit)
 		r.Fit.Missing, r.Fit.Unexpected, r.Fit.Misshaped = Abridged(r.Fit.Missing), Abridged(r.Fit.Unexpected), Abridged(r.Fit.Misshaped)

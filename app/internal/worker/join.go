@@ -84,7 +84,7 @@ func lacks(c, other *checkpoint.Checkpoint, offered []source.File) bool {
 // completedBy returns the set with the drop in it if its checkpoint c lacks that, and otherwise nil.
 func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *set) *set {
 	placed, moved := drop.placedBeside(c)
-	dropped, members, replaced := drop.checkpoints[0], s.members, false
+	dropped, members, replaced := drop.at(0), s.members, false
 	if !moved && c.Main != nil && !isIncomplete(c) {
 		return nil
 	}
@@ -106,7 +106,7 @@ func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *s
 	if replaced || piecesMet && !whole.any(repeatsRank) {
 		return whole
 	}
-	if len(whole.checkpoints) >= len(s.checkpoints)+len(drop.checkpoints) || !s.mayGrow() || !drop.mayGrow() {
+	if len(whole.saved) >= len(s.saved)+len(drop.saved) || !s.mayGrow() || !drop.mayGrow() {
 		return nil
 	}
 	isLacking := dropped.Main == nil && lacks(c, dropped, drop.files()) || c.Main == nil && lacks(dropped, c, s.files())
@@ -136,8 +136,8 @@ func isContradicted(ctx context.Context, c *checkpoint.Checkpoint) bool {
 // mayJoin reports whether to ask about a drop that c does not provably lack: one of the two is no whole checkpoint.
 func (s *set) mayJoin(c *checkpoint.Checkpoint, drop *set) bool {
 	_, moved := drop.placedBeside(c)
-	dropped := drop.checkpoints[0]
-	return moved && s.mayGrow() && drop.mayGrow() && len(drop.checkpoints) == 1 && (c.Main == nil || dropped.Main == nil || isIncomplete(dropped))
+	dropped := drop.at(0)
+	return moved && s.mayGrow() && drop.mayGrow() && len(drop.saved) == 1 && (c.Main == nil || dropped.Main == nil || isIncomplete(dropped))
 }
 
 // Browsers number a second download of a file.
@@ -181,7 +181,7 @@ func isCompanion(f source.File) bool {
 
 // mayGrow is false for a file that is wrong or broken. Among sound ones, its error would go unseen.
 func (s *set) mayGrow() bool {
-	c := s.checkpoints[0]
+	c := s.at(0)
 	if c.Main != nil || isIncomplete(c) || diag.CodeOf(c.Err()) == "tokenizer-file" {
 		return true
 	}
@@ -190,14 +190,19 @@ func (s *set) mayGrow() bool {
 }
 
 func (s *set) any(test func(*checkpoint.Checkpoint) bool) bool {
-	return slices.ContainsFunc(s.checkpoints, test)
+	for i := range s.saved {
+		if test(s.at(i)) {
+			return true
+		}
+	}
+	return false
 }
 
 func (s *set) parts() int {
-	seen := map[*checkpoint.Part]bool{}
-	for _, c := range s.checkpoints {
-		for _, p := range c.Parts {
-			seen[p] = true
+	seen := map[string]bool{}
+	for i := range s.saved {
+		for _, p := range s.at(i).Parts {
+			seen[p.Files[0].Name+"/"+p.Name] = true
 		}
 	}
 	return len(seen)

@@ -6,7 +6,6 @@ import (
 	"sort"
 
 	"depickle/core"
-	"depickle/core/checkpoint"
 	"depickle/core/source"
 )
 
@@ -41,17 +40,13 @@ type openModel struct {
 	report *core.Report
 }
 
-func (q Query) open(ctx context.Context, base, adapter *checkpoint.Checkpoint) (*core.Model, *core.Report) {
-	return core.OpenModel(ctx, base, adapter, core.ModelOptions{Options: q.Options})
-}
-
 // tryModel answers the queries of "Try it". Only one query runs at a time, so the model needs no lock.
 func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	q, progress := *r.Query, w.newReporter(r.ID)
 	ctx = core.WithProgress(ctx, progress.advance)
 	if key := q.Model().Key(); w.opened.key != key {
 		w.opened = openModel{}
-		if w.opened.model, w.opened.report = q.open(ctx, in.of, in.with); ctx.Err() == nil {
+		if w.opened.model, w.opened.report = core.OpenModel(ctx, in.of, in.with, core.ModelOptions{Options: q.Options}); ctx.Err() == nil {
 			w.opened.key = key
 		}
 	}
@@ -67,9 +62,6 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	text, err := textOf(q, in.files)
 	if err != nil {
 		return Reply{Report: core.Failure(string(Score), err)}
-	}
-	if q.Job == Rank {
-		return rank(ctx, q, w.opened.model, in, text, progress)
 	}
 	return Reply{Report: w.opened.model.Score(ctx, core.ScoreOptions{Text: text, Pool: in.pool})}
 }
@@ -93,52 +85,6 @@ func textOf(q Query, files []source.File) ([]byte, error) {
 	return text, files[0].Fill(text, 0)
 }
 
-// A Standing is how one checkpoint of a run did on a text.
-type Standing struct {
-	Ref
-	Loss  float64
-	Error string // why it has no loss
-}
-
-// rank scores each checkpoint of a run in the place of the adapter, or without one of the model. The report is that of the open model.
-func rank(ctx context.Context, q Query, open *core.Model, in inputs, text []byte, progress *reporter) Reply {
-	progress.rounds = len(q.Series)
-	first := open.Score(ctx, core.ScoreOptions{Text: text})
-	reply := Reply{Report: first}
-	for i := 0; i < len(q.Series) && first.Status == core.Done; i++ {
-		r := first
-		if ref := q.Series[i]; ref != q.Of && ref != q.With {
-			progress.round++
-			r = scoreLike(ctx, first.Score, q, in.replacing(in.series[i]), text)
-		}
-		if ctx.Err() != nil {
-			return Reply{Report: core.Failure(string(Score), ctx.Err())}
-		}
-		standing := Standing{Ref: q.Series[i], Error: r.Error}
-		switch {
-		case r.Score == nil:
-		case slices.Equal(r.Score.IDs, first.Score.IDs):
-			standing.Loss = r.Score.Loss
-		default:
-			standing.Error = "Its tokenizer cuts the text differently, so its loss cannot be held against the others."
-		}
-		reply.Standings = append(reply.Standings, standing)
-	}
-	return reply
-}
-
-// scoreLike gives a checkpoint that came without a tokenizer the tokens of another's score.
-func scoreLike(ctx context.Context, other *core.Score, q Query, in inputs, text []byte) *core.Report {
-	m, report := q.open(ctx, in.of, in.with)
-	if m == nil {
-		return report
-	}
-	if LacksTokenizer(m.CheckTokenizer(ctx)) {
-		return m.Score(ctx, core.ScoreOptions{Like: other})
-	}
-	return m.Score(ctx, core.ScoreOptions{Text: text})
-}
-
 // CannotRun reports sound files that are no model of a family that runs, or an adapter without its base.
 func CannotRun(r *core.Report) bool {
 	return r.Job == "open-model" && slices.Contains([]string{"not-runnable", "unsupported-setting", "unsupported-dtype", "lora-no-base"}, r.ErrorCode)
@@ -146,13 +92,6 @@ func CannotRun(r *core.Report) bool {
 
 // LacksTokenizer reports a model that can run, and only waits for its tokenizer.
 func LacksTokenizer(r *core.Report) bool { return r.Model != nil && r.ErrorCode == "no-tokenizer" }
-
-func (in inputs) replacing(c *checkpoint.Checkpoint) inputs {
-	if in.with != nil {
-		return inputs{of: in.of, with: c}
-	}
-	return inputs{of: c}
-}
 
 // abridgeScore keeps the tokens that the page shades.
 func abridgeScore(whole *core.Score) *core.Score {

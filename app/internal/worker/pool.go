@@ -39,7 +39,7 @@ type forwardedSet struct{ ID, Files int }
 // isWorthSharing includes the plan of a job that writes, so that the helpers are ready when the user starts it.
 func isWorthSharing(r Request, in inputs) bool {
 	var size int64
-	for _, c := range append([]*checkpoint.Checkpoint{in.of, in.with}, in.series...) {
+	for _, c := range []*checkpoint.Checkpoint{in.of, in.with} {
 		if c != nil {
 			size += c.Size()
 		}

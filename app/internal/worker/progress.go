@@ -23,9 +23,7 @@ type reporter struct {
 
 	yielded, sent time.Time
 	stage         string
-	began         time.Time // the stage, or the first of the rounds
-
-	round, rounds int // when one stage is gone through for several checkpoints
+	began         time.Time // the stage
 
 	tokens, most int64 // that have been generated, and may be
 	steps        int   // since the first of them
@@ -64,15 +62,8 @@ func (p *reporter) advance(update core.Progress) {
 		}
 		return
 	}
-	if p.round == 0 && (update.Stage != p.stage || update.Done == 0) {
+	if update.Stage != p.stage || update.Done == 0 {
 		p.stage, p.began = update.Stage, time.Now()
-	}
-	if update.Stage != p.stage { // It is an aside to a round.
-		p.makeWay()
-		return
-	}
-	if p.rounds > 1 {
-		update.Done, update.Total = update.Done+int64(p.round)*update.Total, int64(p.rounds)*update.Total
 	}
 	if p.isDue(progressInterval) {
 		p.send(&Progress{Progress: update, Elapsed: time.Since(p.began)})

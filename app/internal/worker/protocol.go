@@ -30,23 +30,33 @@ const (
 	Load    Job = "load"
 	Merge   Job = "merge"
 	Try     Job = "try"
+	Average Job = "average"
 
 	// These have no screen of their own.
 	Preview  Job = "preview"
 	Generate Job = "generate"
 	Chat     Job = "chat"
 	Score    Job = "score"
-	Rank     Job = "rank" // scores every checkpoint of a run
+
+	// These fill the table of a run.
+	Runs     Job = "runs" // finds those among the open checkpoints
+	CheckRun Job = "check-run"
+	Rank     Job = "rank"
 )
 
 // RunsModel reports whether the job computes with the model that Try opens.
-func (j Job) RunsModel() bool { return j.Generates() || j == Score || j == Rank }
+func (j Job) RunsModel() bool { return j.Generates() || j == Score }
+
+// FillsTable reports whether the job is about a whole run, and so outlasts the screen of one checkpoint.
+func (j Job) FillsTable() bool { return j == Runs || j == CheckRun || j == Rank }
 
 // Generates reports whether the job has that model write, for which it loads the weights.
 func (j Job) Generates() bool { return j == Generate || j == Chat }
 
 // Writes reports whether the job ends in files.
-func (j Job) Writes() bool { return j == Convert || j == Extract || j == Load || j == Merge }
+func (j Job) Writes() bool {
+	return j == Convert || j == Extract || j == Load || j == Merge || j == Average
+}
 
 // A Ref names one checkpoint of a [Set]. The zero value names none.
 type Ref struct{ Set, Index int }
@@ -68,7 +78,7 @@ type Query struct {
 	Run      core.RunOptions `json:",omitzero"`
 	Text     string          `json:",omitzero"` // to score
 	TextFile int             `json:",omitzero"` // in its place, the ID of the file that comes with the request
-	Series   []Ref           `json:",omitzero"` // the checkpoints to rank
+	Series   []Ref           `json:",omitzero"` // the steps of a run, or for Runs one checkpoint of each set
 }
 
 // Key is the same for queries that have the same answer.
@@ -82,8 +92,9 @@ type Request struct {
 
 	Open   *Open
 	Query  *Query
-	Write  bool // carry out the query's plan
-	AsFile bool // answer with the query's whole report in Reply.File
+	Write  bool         // carry out the query's plan
+	AsFile bool         // answer with the query's whole report in Reply.File
+	OfRun  *core.Report // what the table of a run adds to that file
 	Rows   *RowsQuery
 	Faults []Row // what a scan found, with the first Rows about its checkpoint
 	Browse *BrowseQuery
@@ -160,8 +171,8 @@ type Reply struct {
 	Branches *Branches
 	File     []byte `json:"-"`
 
-	Defaults  *Defaults  // of Try
-	Standings []Standing // of Rank
+	Defaults *Defaults // of Try
+	Runs     []Run
 }
 
 // Progress says how far the current stage has come, and in what time.

@@ -20,10 +20,10 @@ import (
 
 // A set is the worker's side of a [Set].
 type set struct {
-	members     []member
-	checkpoints []*checkpoint.Checkpoint
-	names       map[io.ReaderAt]string // as they were given: a cache's blobs have others in their checkpoint
-	allocated   uint64                 // by opening it
+	members   []member
+	saved     []*core.Saved          // never empty; those of a long run are opened only when they are needed
+	names     map[io.ReaderAt]string // as they were given: a cache's blobs have others in their checkpoint
+	allocated uint64                 // by opening it
 }
 
 type member struct {
@@ -44,9 +44,39 @@ func newSet(ctx context.Context, members []member) *set {
 		s.names[m.ReaderAt] = m.Name
 	}
 	before := allocatedBytes()
-	s.checkpoints, _ = checkpoint.Find(ctx, s.files()) // Only a cancelled context fails it, and opening is never cancelled.
+	s.saved, _ = core.List(ctx, s.files()) // Only a cancelled context fails it, and opening is never cancelled.
 	s.allocated = allocatedBytes() - before
 	return s
+}
+
+// at returns one checkpoint. If the files have changed and it is gone, an empty one fails every job.
+func (s *set) at(index int) *checkpoint.Checkpoint {
+	if index < len(s.saved) {
+		if c, err := s.saved[index].Open(context.Background()); err == nil {
+			return c
+		}
+	}
+	return &checkpoint.Checkpoint{}
+}
+
+// preferred returns the place of the checkpoint that the command line would take, or -1. That is never in the middle of a long run.
+func (s *set) preferred(ctx context.Context) int {
+	const ends = 8
+	middle := map[*core.Saved]bool{}
+	for _, r := range core.Runs(ctx, s.saved) {
+		for i, saved := range r.Checkpoints {
+			middle[saved] = i >= ends && i < len(r.Checkpoints)-ends
+		}
+	}
+	var candidates []*checkpoint.Checkpoint
+	places := map[*checkpoint.Checkpoint]int{nil: -1}
+	for i, saved := range s.saved {
+		if !middle[saved] {
+			c := s.at(i)
+			candidates, places[c] = append(candidates, c), i
+		}
+	}
+	return places[checkpoint.Preferred(candidates)]
 }
 
 func (s *set) files() []source.File {
@@ -73,13 +103,13 @@ func (w *Worker) open(ctx context.Context, o Open, files []source.File) *Set {
 	for _, m := range opened.members {
 		described.Files = append(described.Files, browser.File{ID: m.id, Name: m.Name, Size: m.Size})
 	}
-	preferred := checkpoint.Preferred(opened.checkpoints)
-	for i, c := range opened.checkpoints {
-		described.Checkpoints = append(described.Checkpoints, opened.describe(ctx, Ref{o.Set, i}, c))
-		described.Checkpoints[i].Preferred = c == preferred
+	preferred := opened.preferred(ctx)
+	for i := range opened.saved {
+		described.Checkpoints = append(described.Checkpoints, opened.describe(ctx, Ref{o.Set, i}, opened.at(i)))
+		described.Checkpoints[i].Preferred = i == preferred
 	}
-	if e := described.Checkpoints[0]; len(opened.checkpoints) == 1 && e.Broken && e.Summary.Tensors == 0 && !opened.mayGrow() && len(e.Dangers) == 0 {
-		described.Refusal = diag.Sentence(opened.checkpoints[0].Err().Error())
+	if e := described.Checkpoints[0]; len(opened.saved) == 1 && e.Broken && e.Summary.Tensors == 0 && !opened.mayGrow() && len(e.Dangers) == 0 {
+		described.Refusal = diag.Sentence(opened.at(0).Err().Error())
 	}
 	return described
 }

@@ -82,23 +82,19 @@ func (w *Worker) forgetAllBut(keep []int) {
 	maps.DeleteFunc(w.answers, func(_ Job, a answer) bool { return closed(a.query.Of.Set) || closed(a.query.With.Set) })
 }
 
-// checkpoint returns nil for the zero Ref. A set that was opened again after its
-// files changed may hold fewer checkpoints: an empty one then fails every job.
+// checkpoint returns nil for the zero Ref.
 func (w *Worker) checkpoint(ref Ref) *checkpoint.Checkpoint {
 	s := w.sets[ref.Set]
 	if s == nil {
 		return nil
 	}
-	if ref.Index >= len(s.checkpoints) {
-		return &checkpoint.Checkpoint{}
-	}
-	return s.checkpoints[ref.Index]
+	return s.at(ref.Index)
 }
 
 // inputs are what a query works on. They are looked up before it starts, since later requests change the sets.
 type inputs struct {
 	of, with *checkpoint.Checkpoint
-	series   []*checkpoint.Checkpoint
+	series   []*set // that of each Ref
 	files    []source.File
 	pool     *core.Pool
 }
@@ -106,7 +102,7 @@ type inputs struct {
 func (w *Worker) inputsOf(q Query, files []source.File) inputs {
 	in := inputs{of: w.checkpoint(q.Of), with: w.checkpoint(q.With), files: files}
 	for _, ref := range q.Series {
-		in.series = append(in.series, w.checkpoint(ref))
+		in.series = append(in.series, w.sets[ref.Set])
 	}
 	return in
 }
@@ -132,6 +128,9 @@ func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.S
 	if q.Job == Preview {
 		return preview(ctx, in.of, q.Tensor)
 	}
+	if q.Job == Runs {
+		return Reply{Runs: findRuns(ctx, q.Series, in.series)}
+	}
 	known := w.recall(q.Job)
 	reply, triesModel := Reply{Report: known.report}, q.Job == Try || q.Job.RunsModel()
 	switch isKnown := known.report != nil && known.query.Key() == q.Key(); {
@@ -150,6 +149,10 @@ func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.S
 		w.remember(answer{query: q}) // A plan is carried out once.
 		return Reply{Report: core.WriteWith(ctx, report, sink, in.pool)}
 	case r.AsFile:
+		if r.OfRun != nil {
+			report = new(*report)
+			report.Check, report.Ranking = r.OfRun.Check, r.OfRun.Ranking
+		}
 		return Reply{File: ReportFile(report)}
 	}
 	reply.Report, reply.Faults = abridge(report), faultsOf(q, report)

@@ -1,0 +1,79 @@
+package browsertests
+
+import (
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"depickle/internal/testing/fixture"
+)
+
+func (p *page) standings() [][]string {
+	p.t.Helper()
+	return eval[[][]string](p, `Array.from(document.querySelectorAll("[data-testid=standings] tbody tr"), r => Array.from(r.cells, c => c.textContent.trim()))`)
+}
+
+func TestScoreTheCheckpointsOfARun(t *testing.T) {
+	p, c := open(t), fixture.Load(t, "letters/models")
+	want := c.Losses(t)
+	p.give("ready", c.Paths()...)
+	p.try()
+	p.drop(fixture.LetterTokenizer(t))
+	p.wait("!" + element(id("question")))
+	p.waitState("ready")
+	p.fill(id("score-text"), want.Text)
+	p.runModel("rank", "best-checkpoint")
+	rows := p.standings()
+	if len(rows) != len(want.Losses) {
+		t.Fatalf("the table has %q", rows)
+	}
+	for _, row := range rows {
+		loss, isBest := strings.CutPrefix(row[len(row)-1], "best ")
+		if showsLoss(t, loss, want.Losses["checkpoint-"+row[2]]); isBest != (row[2] == "20") {
+			t.Errorf("the mark is wrong in %q", row)
+		}
+	}
+	p.look("try-run")
+	p.fill(id("score-text"), "another text")
+	p.wait("!" + element(id("best-checkpoint")))
+}
+
+func TestMergeTheBestAdapterOfARun(t *testing.T) {
+	p, dir := open(t), fixture.Path(t, "field/adapter-run")
+	p.give("ready", filepath.Join(dir, "ckpt"), filepath.Join(dir, "base"))
+	p.waitText(id("run-verdict"), "Not sound: ckpt/checkpoint-120")
+	p.look("run-checked")
+	p.drop(filepath.Join(dir, "held-out.jsonl"))
+	p.waitText(id("best-checkpoint"), "ckpt/checkpoint-80 has the lowest loss")
+	p.answersAtOnce(id("best-checkpoint"), id("use-best"))
+	p.look("run-ranked")
+	p.click(id("use-best"))
+	p.waitText(id("merge"), "checkpoint-80 into base")
+	p.waitState("ready")
+	fixture.Holds(t, "report", p.report(), map[string]any{"ranking": map[string]any{"best": map[string]any{"step": 80}}, "check": map[string]any{"ok": false}})
+
+	p.write("merge")
+	p.runModel("run-written", "transcript")
+	p.runModel("score", "loss")
+	showsLoss(t, p.text(id("loss")), 1.1335)
+}
+
+func TestAverageTheLastOfARun(t *testing.T) {
+	p, dir := open(t), fixture.Path(t, "field/epochs")
+	p.give("ready", filepath.Join(dir, "ckpt"))
+	p.waitText(id("run-verdict"), "All 5 checkpoints are sound")
+	p.click(id("average-ticked"))
+	p.waitText(id("average"), "Average 3 checkpoints")
+	p.click(id("tick-step"))
+	p.waitText(id("average"), "Average 4 checkpoints")
+	p.click(id("tick-step"))
+	p.waitText(id("average"), "Average 3 checkpoints")
+	p.look("run-average")
+	written := p.write("average")
+	p.look("run-averaged")
+
+	p = open(t)
+	p.give("ready", filepath.Join(dir, "last-three.safetensors"), filepath.Join(written, "model.safetensors"))
+	p.show("compare")
+	p.wait(element("[data-verdict=identical], [data-verdict=same-model]"))
+}

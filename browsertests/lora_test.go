@@ -1,7 +1,9 @@
 package browsertests
 
 import (
+	"bytes"
 	"encoding/json"
+	"os"
 	"path/filepath"
 	"testing"
 
@@ -74,7 +76,11 @@ func TestMergeOfChosenFiles(t *testing.T) {
 func TestMergeAfterAcceptingARename(t *testing.T) {
 	p := open(t)
 	c := fixture.Load(t, "merges/prefix")
-	p.give("failed", c.Paths()...)
+	adapter := filepath.Join(t.TempDir(), "adapter")
+	p.must(os.CopyFS(adapter, os.DirFS(c.Paths()[1])))
+	weights := filepath.Join(adapter, "adapter_model.safetensors")
+	p.must(os.WriteFile(weights, bytes.ReplaceAll(fixture.Read(t, weights), []byte(".transformer."), []byte(".my_backbone.")), 0o600))
+	p.give("failed", c.Paths()[0], adapter)
 	p.check("!" + element(id("error")) + `.textContent.includes("--")`)
 	p.look("merge-rename")
 	p.click(id("accept-rename"))

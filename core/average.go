@@ -48,7 +48,7 @@ func PlanAverage(ctx context.Context, of *Run, options convert.Options) *Report 
 		case lora.RoleAdapter:
 			return taken.averageAdapters(ctx, r, options)
 		case lora.RoleFull:
-			return diag.Errorf("lora-inside", "Extract each adapter (depickle lora extract --names peft) or merge it, and average those.",
+			return diag.Errorf("lora-inside", "Extract each adapter under the names of PEFT, or merge it, and average those.",
 				"these checkpoints hold LoRA layers, and the mean of their factors is not the mean of their updates")
 		default:
 		}

@@ -92,7 +92,7 @@ func TestAFolderKeepsWhatItIsLoadedWith(t *testing.T) {
 			want: "adapter_model.safetensors adapter_config.json", run: "PeftModel",
 		},
 		"a head that AutoModel leaves out": {
-			files: folder(bin, weights, "config.json", `{"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}`),
+			files: folder(bin, weights, "config.json", `{"model_type": "unheard-of", "architectures": ["NewForConditionalGeneration"]}`),
 			want:  "model.safetensors config.json", run: "config.architectures[0]",
 		},
 	} {
@@ -108,7 +108,7 @@ func TestAFolderKeepsWhatItIsLoadedWith(t *testing.T) {
 }
 
 func TestSelectingLessThanTheModelIsSaid(t *testing.T) {
-	config := source.Bytes("config.json", []byte(`{"model_type": "bert"}`))
+	config := source.Bytes("config.json", []byte(`{"model_type": "unheard-of"}`))
 	for _, test := range []struct {
 		files      []source.File
 		path, want string

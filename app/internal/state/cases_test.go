@@ -77,10 +77,6 @@ func (s *session) fillIn(c fixture.Case) {
 		s.shows(`data-testid="accept-write-anyway"`)
 		s.do(state.Accept, "write-anyway=false")
 	}
-	if _, ok := c.Options["rename"]; ok {
-		s.shows(`data-testid="accept-rename"`)
-		s.do(state.Accept, "rename="+s.Report(s.Job).LoRA.Rename.String())
-	}
 }
 
 func TestEveryModelOpensOnConvert(t *testing.T) {

@@ -91,7 +91,7 @@ var Tabs = []Tab{
 	{worker.Merge, "Merge", func(s *State, c *worker.Entry) bool { return isFull(c) || s.hasPartner(worker.Merge) }},
 	{worker.Load, "Load adapter", func(s *State, _ *worker.Entry) bool { return s.hasPartner(worker.Load) }},
 	{worker.Extract, "Extract adapter", func(_ *State, c *worker.Entry) bool { return isFull(c) || c.LoRA.NeedsExtract }},
-	{worker.Average, "Average", func(s *State, _ *worker.Entry) bool { return s.Run() != nil }},
+	{worker.Average, "Average", (*State).offersAverage},
 	{worker.Try, "Try it", func(_ *State, c *worker.Entry) bool { return c.HasWeights && (!c.Broken || c.Incomplete) || c.Salvageable }},
 	{worker.Health, "Training health", func(s *State, _ *worker.Entry) bool { return s.trained().HasState || s.trained().HasHistory }},
 	{worker.Resume, "Resume", func(s *State, _ *worker.Entry) bool { return s.trained().Resumable }},

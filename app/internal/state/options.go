@@ -144,6 +144,9 @@ var options = []Option{
 		Field: Lenient, Label: "Write it anyway…", Jobs: modelJobs, Kind: Proposal, Accept: Accept, answers: option.Strict, ofPair: true,
 	},
 	{
+		Field: Lenient, Label: "Go on anyway…", Jobs: jobs{worker.Try, worker.Check}, Kind: Proposal, Accept: Accept, answers: option.Strict, ofPair: true,
+	},
+	{
 		Field: Strict, Label: "Strict", Help: "Fail on missing and unexpected keys.", Jobs: jobs{worker.Load},
 		Kind:    Switch,
 		offered: always,

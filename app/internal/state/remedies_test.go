@@ -22,7 +22,7 @@ import (
 
 // commandLineOnly lists the flags that the page has no use for.
 var commandLineOnly = []string{
-	"json", "ids", "max-memory", "message",
+	"json", "ids", "max-memory", "message", "last",
 	"ignore-eos", "override-kv", // llama.cpp's
 }
 

@@ -33,23 +33,35 @@ func (s *State) runsQuery() worker.Query {
 	return q
 }
 
+// knownRuns reports false while the worker has yet to say which runs there are.
+func (s *State) knownRuns() ([]worker.Run, bool) {
+	q := s.runsQuery()
+	known := s.results[slotOf(q)]
+	return known.Runs, slices.Equal(known.query.Series, q.Series)
+}
+
+// offersAverage keeps the tab that the user is on while a run that has changed is looked at again.
+func (s *State) offersAverage(*worker.Entry) bool {
+	_, isKnown := s.knownRuns()
+	return s.Run() != nil || s.Job == worker.Average && !isKnown && len(s.Entries()) > 1
+}
+
 // Run returns the one that the checkpoint on screen belongs to, or is the base of. Otherwise it is nil.
 func (s *State) Run() *worker.Run {
 	if s.Current == nil || len(s.Sets) == 0 {
 		return nil
 	}
-	q := s.runsQuery()
-	known := s.results[slotOf(q)]
-	if !slices.Equal(known.query.Series, q.Series) {
+	runs, isKnown := s.knownRuns()
+	if !isKnown {
 		return nil
 	}
 	holding := func(ref worker.Ref) *worker.Run {
-		if i := slices.IndexFunc(known.Runs, func(r worker.Run) bool { return r.Holds(ref) }); i >= 0 {
-			return &known.Runs[i]
+		if i := slices.IndexFunc(runs, func(r worker.Run) bool { return r.Holds(ref) }); i >= 0 {
+			return &runs[i]
 		}
 		return nil
 	}
-	if own := holding(s.Current.Ref); own != nil || len(known.Runs) == 0 || !isBase(s.Current) {
+	if own := holding(s.Current.Ref); own != nil || len(runs) == 0 || !isBase(s.Current) {
 		return own
 	}
 	return holding(s.partnerRef(worker.Merge))

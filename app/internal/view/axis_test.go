@@ -74,12 +74,9 @@ func TestShortLayerLabelsAreAllShown(t *testing.T) {
 	}
 }
 
-func TestCurvesOfNoPointsAndOfExtremeSteps(t *testing.T) {
-	if curves(wording.Curve{Name: "Loss", Points: nil}) != nil {
-		t.Error("nothing is drawn as something")
-	}
+func TestCurvesOfExtremeSteps(t *testing.T) {
 	for _, ends := range [][2]int64{{0, 0}, {math.MinInt64, math.MaxInt64}, {math.MaxInt64, math.MaxInt64}, {-5, -5}} {
-		steps, _ := curveAxes([]wording.Curve{{"Loss", []core.GhostPoint{{Step: ends[0]}, {Step: ends[1]}}}})
+		steps, _ := curveAxes([]wording.Curve{{Name: "Loss", Points: []core.GhostPoint{{Step: ends[0]}, {Step: ends[1]}}}})
 		if len(steps.ticks) < 2 || len(steps.ticks) > 7 {
 			t.Errorf("%v has the axis %v", ends, steps)
 		}

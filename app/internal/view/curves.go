@@ -14,7 +14,7 @@ import (
 	"depickle/internal/wording"
 )
 
-// curves draws logged values over the steps: the first series solid, the second dashed.
+// curves draws one or two of [wording.Curves] over the steps: the first solid, the second dashed.
 func curves(all ...wording.Curve) Node {
 	steps, levels := curveAxes(all)
 	p := plot{axis: "Step", levels: levels, ticks: steps.ticks}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -51,7 +52,7 @@ func (c *comparison) compareConfigs(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			configs[i] = sortTargets(config)
+			configs[i] = hf.NewConfig(sortTargets(config)).ForVersion4().Node // An export spells its rotary settings both ways.
 		}
 		switch hasA, hasB := configs[0].Exists(), configs[1].Exists(); {
 		case hasA && hasB:

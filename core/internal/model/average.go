@@ -12,6 +12,7 @@ import (
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // Average returns the mean of models whose tensors pair up. They come oldest first, and all that is
@@ -48,13 +49,15 @@ func (a *averager) add(m *Model) error {
 	tensors := m.Tensors()
 	if a.latest != nil {
 		if unpaired := unpaired(a.latest.Tensors(), tensors); len(unpaired) > 0 {
-			return diag.Errorf("unpaired-tensors", "Only checkpoints of one model can be averaged. If each holds several, select one (--select).",
+			err := diag.Errorf("unpaired-tensors", "Only checkpoints of one model can be averaged. If each holds several, select one (--select).",
 				"the tensors of %s and %s do not pair up: %s", a.names[len(a.names)-1], name, human.List(unpaired, 5))
+			return diag.Asking(err, diag.Ask(option.Select))
 		}
 	}
 	for _, t := range tensors {
 		if dtype := t.DType(); !dtype.IsFloat() && !isWhole(dtype) {
-			return diag.Errorf("bad-dtype", "Select a part of the model without it (--select).", "%s is %s, which cannot be averaged", human.Clip(t.Name, 200), dtype.Torch())
+			err := diag.Errorf("bad-dtype", "Select a part of the model without it (--select).", "%s is %s, which cannot be averaged", human.Clip(t.Name, 200), dtype.Torch())
+			return diag.Asking(err, diag.Ask(option.Select))
 		}
 		a.parts[t.Name] = append(a.parts[t.Name], t.Tensor)
 	}

@@ -29,7 +29,7 @@ WEIGHTED_ACTIVATIONS = ["prelu", "xielu"]
 IGNORED = {
     "requires_backends", "rope_config_validation", "convert_rope_params_to_dict", "standardize_rope_params", "validate_rope",
     "validate_token_ids", "validate_layer_type", "validate_output_attentions", "verify_out_features_out_indices", "init_weights",
-    "verify_backbone_config_arguments", "lazy_load_kernel", "is_custom_code",
+    "verify_backbone_config_arguments", "tie_weights", "lazy_load_kernel", "is_custom_code",
     "maybe_install_capturing_hooks", "is_deepspeed_zero3_enabled",
 }  # fmt: skip
 
@@ -60,7 +60,6 @@ class Transformers(Python):
         self.stubs |= {
             PreTrainedModel.__init__: lambda model, config, *_, **__: self.set_attribute(model, "config", config),
             PreTrainedModel.post_init: self.tie_as_version_4 if IS_4 else nothing,
-            PreTrainedModel.tie_weights: nothing,
             PreTrainedModel._from_config.__func__: lambda cls, config, **_: self.call(cls, [config], {}),
             PretrainedConfig.from_dict.__func__: lambda cls, given, **_: self.call(cls, [], given),
             transformers.AutoConfig.for_model.__func__: lambda _, name, **given: formula("config", name, given.get("**", given)),
@@ -224,8 +223,6 @@ class Transformers(Python):
         self.write(config, "num_labels", get(given, "num_labels", choose(labels, compute("len", labels), own)))
 
     def tie_as_version_4(self, model: Instance) -> None:
-        if model.cls.tie_weights is not PreTrainedModel.tie_weights:
-            self.call(model.cls.tie_weights, [model], {})
         for module in [part for part in walk(model) if type(part) is Instance and hasattr(part.cls, "_tie_weights")]:
             try:
                 self.call_method(module, "_tie_weights", [], {})

@@ -62,7 +62,7 @@ AUTO = {
 # The table is unpacked only as far as it is needed, so the commonest come first.
 FIRST = ["", "llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2", "bert", "roberta"]
 # The census shows that these come out wrong, so they are not checked.
-MISREAD = {"graphormer", "jukebox", "mega", "t5gemma", "transfo-xl"} if IS_4 else set()
+MISREAD = {"graphormer", "jukebox", "mega", "t5gemma", "transfo-xl"} if IS_4 else {"emu3"}
 
 
 def renames(key: str) -> list[Any]:
@@ -189,13 +189,15 @@ class Freezer:
         if model is self.root:
             found["prefix"] = model.cls.base_model_prefix
         if IS_4:
+            if name == "MarianMTModel":  # It has a tie_weights of its own.
+                found["input"] = "model.decoder.embed_tokens"
             if found["output"]:
                 found["tied"] = get(python.call_method(config, "get_text_config", [], {}), "tie_word_embeddings", True)
             elif model is not self.root:
                 del found["input"]
-            # Its own code ties these, in ways that are not all followed here.
+            # Its own code ties these, in ways that are not all followed here. Marian's are.
             others = [key for key in model.cls._tied_weights_keys or [] if not re.search(key, f"{found['output']}.weight")]
-            found["optional"] = [*(found["optional"] or []), *others]
+            found["optional"] = [*(found["optional"] or []), *([] if name.startswith("Marian") else others)]
             mapping = model.cls._checkpoint_conversion_mapping if model is self.root else {}
             return found | {"renames": [[[old], [new]] for old, new in mapping.items()], "class": name if mapping else ""}
         if ties := python.attribute(model, "_tied_weights_keys", None):

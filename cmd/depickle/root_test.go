@@ -113,14 +113,22 @@ func TestNohupIsRespected(t *testing.T) {
 	}
 }
 
+// A flag's row, or the heading above it, names the command.
 func TestTheManualHasEveryFlag(t *testing.T) {
-	manual := string(fixture.Read(t, "../../docs/cli.md"))
+	var rows []string
+	for _, section := range strings.Split(string(fixture.Read(t, "../../docs/cli.md")), "\n#") {
+		heading, body, _ := strings.Cut(section, "\n")
+		for row := range strings.Lines(body) {
+			rows = append(rows, row+heading)
+		}
+	}
 	for queue := (&session{}).rootCommand().Commands(); len(queue) > 0; queue = queue[1:] {
 		queue = append(queue, queue[0].Commands()...)
+		command := "`" + strings.TrimPrefix(queue[0].CommandPath(), "depickle ") + "`"
 		for _, flag := range regexp.MustCompile(`(?m)^ +(?:-., )?(--\S+)`).FindAllStringSubmatch(queue[0].Flags().FlagUsages(), -1) {
-			row := "(?m)^\\| `[^|]*" + flag[1] + "[ `].* \\| [^|]*`" + strings.TrimPrefix(queue[0].CommandPath(), "depickle ") + "`"
-			if !regexp.MustCompile(row).MatchString(manual) {
-				t.Errorf("docs/cli.md lacks %s of %s", flag[1], queue[0].CommandPath())
+			has := regexp.MustCompile("^\\| `.*" + flag[1] + "[ `=]")
+			if !slices.ContainsFunc(rows, func(row string) bool { return has.MatchString(row) && strings.Contains(row, command) }) {
+				t.Errorf("docs/cli.md lacks %s of %s", flag[1], command)
 			}
 		}
 	}

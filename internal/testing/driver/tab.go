@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/chromedp/cdproto/browser"
@@ -21,7 +22,8 @@ type Tab struct {
 	Timeout time.Duration
 	Close   context.CancelFunc
 
-	browser *Chrome
+	browser   *Chrome
+	downloads []time.Time // when each was asked for
 }
 
 // NewTab opens an empty tab. With chromedp.WithNewBrowserContext it is a private one.
@@ -102,6 +104,7 @@ func (t *Tab) Click(selector string) error {
 // Download calls start, waits until this tab has finished count downloads, and
 // moves them into dir under the names that the page gave them.
 func (t *Tab) Download(dir string, count int, start func() error) error {
+	t.paceDownloads(count)
 	ctx, cancel := context.WithTimeout(t.Context, t.Timeout)
 	defer cancel()
 	names, finished := map[string]string{}, make(chan error, count)
@@ -136,4 +139,13 @@ func (t *Tab) Download(dir string, count int, start func() error) error {
 		}
 	}
 	return err
+}
+
+// paceDownloads waits until count more may start. Chromium silently drops those beyond ten in a second.
+func (t *Tab) paceDownloads(count int) {
+	const most = 10
+	if recent := len(t.downloads) + min(count, most) - most; recent > 0 {
+		time.Sleep(time.Until(t.downloads[recent-1].Add(1200 * time.Millisecond)))
+	}
+	t.downloads = append(t.downloads, slices.Repeat([]time.Time{time.Now()}, count)...)
 }

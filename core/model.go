@@ -3,7 +3,6 @@ package core
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -221,7 +220,7 @@ func (m *Model) encode(ctx context.Context, r *Report, text string, ids []int) (
 	case text != "" && len(ids) > 0:
 		return nil, nil, diag.Errorf("bad-option", "Give only one of them.", "there is both a text and a list of ids")
 	case len(ids) > 0:
-		if err != nil && !errors.Is(err, tokenizer.ErrNone) {
+		if err != nil && !tokenizer.IsNone(err) {
 			r.Findings = append(r.Findings, diag.FromError(diag.Info, "", err))
 		}
 		return ids, t, m.checkIDs(ids)

@@ -9,6 +9,7 @@ import (
 	"depickle/core/internal/model"
 	"depickle/core/internal/resume"
 	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 )
 
 // This file names, for those who render a report, what its sections are made of.
@@ -118,8 +119,8 @@ const (
 	F64  = tensor.F64
 )
 
-// GhostApplies reports whether a checkpoint has optimizer state to judge.
-func GhostApplies(c *checkpoint.Checkpoint) bool { return ghost.Applies(c) }
+// GhostApplies reports whether a checkpoint has optimizer state to judge. It reads nothing.
+func GhostApplies(c *checkpoint.Checkpoint) bool { return train.HasOptimizer(c) }
 
 // GhostDefaults returns the thresholds that apply unless others are given.
 func GhostDefaults() GhostOptions { return ghost.Defaults() }

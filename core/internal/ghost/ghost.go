@@ -13,9 +13,6 @@ import (
 	"depickle/internal/lists"
 )
 
-// Applies reports whether a checkpoint has optimizer state to judge. It reads nothing.
-func Applies(c *checkpoint.Checkpoint) bool { return train.HasOptimizer(c) }
-
 // Judge reads the optimizer state and the weights once and reports on it. When the state is
 // unreadable or malformed, it returns a report with the verdict [Error] as well as the error.
 func Judge(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Report, []diag.Diagnostic, error) {

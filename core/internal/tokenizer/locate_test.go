@@ -2,7 +2,6 @@ package tokenizer
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -66,7 +65,7 @@ func TestGPT2IsAssumedOnlyWhereItsSizeFits(t *testing.T) {
 		if err == nil {
 			findings = found.Findings
 		}
-		if diag.CodeOf(err) != test.code || errors.Is(err, ErrNone) != (test.code == codeNone) {
+		if diag.CodeOf(err) != test.code {
 			t.Errorf("%+v: the error is %v, want the code %q", test.hints, err, test.code)
 		}
 		if asks := len(diag.Questions(err, findings)) > 0; asks != test.asks || !slices.Equal(codes(findings), test.findings) {
@@ -86,7 +85,7 @@ func TestTheEmbeddingChoosesAmongTokenizers(t *testing.T) {
 		}
 	}
 	_, err := Find(Hints{Rows: 520}, holding(large, other))
-	if !errors.Is(err, ErrNone) || !strings.Contains(err.Error(), "other.model") {
+	if !IsNone(err) || !strings.Contains(err.Error(), "other.model") {
 		t.Errorf("two that fit gave %v", err)
 	}
 	found, err := Find(Hints{Rows: 520}, holding(text("notes.txt", "hello")), holding(other), holding(large))

@@ -266,15 +266,8 @@ const (
 	codeDamaged     = "damaged-tokenizer"
 )
 
-// ErrNone is in the chain of the error that says that no tokenizer was found.
-var ErrNone = errors.New("no tokenizer")
-
-type noneError struct{ error }
-
-func (e noneError) Unwrap() []error { return []error{e.error, ErrNone} }
-
 func none(fix, format string, args ...any) error {
-	return noneError{diag.Errorf(codeNone, fix, format, args...)}
+	return diag.Errorf(codeNone, fix, format, args...)
 }
 
 // unsupported names a feature that is not implemented.
@@ -308,3 +301,6 @@ func (e *UnreadError) Unwrap() error { return e.Err }
 func IsUnsupported(err error) bool {
 	return diag.CodeOf(err) == codeUnsupported
 }
+
+// IsNone reports whether an error says that no tokenizer was found.
+func IsNone(err error) bool { return diag.CodeOf(err) == codeNone }

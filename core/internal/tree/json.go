@@ -196,37 +196,6 @@ func number(text string) Node {
 	return Of(value)
 }
 
-// IsCutJSON reports whether a file in UTF-8 ends before its outermost object or array
-// does. It only counts brackets, because a tokenizer of 30 MB is too costly to parse for this.
-func IsCutJSON(file source.File) (bool, error) {
-	var inString, escaped bool
-	depth, chunk := 0, make([]byte, min(file.Size, 256<<10))
-	for offset := int64(0); offset < file.Size; offset += int64(len(chunk)) {
-		chunk = chunk[:min(int64(len(chunk)), file.Size-offset)]
-		if err := file.Fill(chunk, offset); err != nil {
-			return false, err
-		}
-		for _, b := range chunk {
-			switch {
-			case escaped:
-				escaped = false
-			case b == '"':
-				inString = !inString
-			case inString:
-				escaped = b == '\\'
-			case b == '{' || b == '[':
-				depth++
-			case b == '}' || b == ']':
-				depth--
-				if depth == 0 {
-					return false, nil
-				}
-			}
-		}
-	}
-	return true, nil
-}
-
 // WriteJSON returns strict JSON, indented by four spaces. NaN becomes null, and
 // infinity 1e999, which Python reads back as such. An object becomes its
 // attributes, and whatever else JSON lacks becomes its description.

@@ -12,12 +12,10 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tokenizer"
+	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 )
@@ -245,11 +243,11 @@ func decodeText(data []byte) (string, error) {
 	if len(data) > MaxScoreText {
 		return "", diag.Errorf("text-too-long", "Score a part of it.", "the text is over the limit of %s", human.Bytes(MaxScoreText))
 	}
-	text, _, err := transform.String(unicode.BOMOverride(transform.Nop), string(data))
-	if err != nil || !utf8.ValidString(text) || strings.ContainsRune(text, 0) {
+	text, err := source.Bytes("", data).Text()
+	if err != nil || !utf8.Valid(text) || slices.Contains(text, 0) {
 		return "", diag.Errorf("not-text", "Save it as plain text in UTF-8.", "this is not text in UTF-8")
 	}
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text), nil
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text)), nil
 }
 
 func (s *Score) windowRule(longest int) string {

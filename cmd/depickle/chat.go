@@ -10,10 +10,9 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"depickle/core"
+	"depickle/core/source"
 	"depickle/internal/diag"
 )
 
@@ -110,7 +109,7 @@ func readMessages(input io.Reader) <-chan string {
 	messages := make(chan string)
 	go func() {
 		defer close(messages)
-		lines, message := bufio.NewReader(transform.NewReader(input, unicode.BOMOverride(transform.Nop))), ""
+		lines, message := bufio.NewReader(source.TextReader(input)), ""
 		for err := error(nil); err == nil; {
 			var line string
 			line, err = lines.ReadString('\n')

@@ -6,7 +6,6 @@ package checkpoint
 
 import (
 	"fmt"
-	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -77,14 +76,7 @@ func (c *Checkpoint) Part(names ...string) *Part {
 }
 
 // File returns the accompanying file with this base name.
-func (c *Checkpoint) File(name string) (source.File, bool) {
-	for _, file := range c.Files {
-		if path.Base(file.Name) == name {
-			return file, true
-		}
-	}
-	return source.File{}, false
-}
+func (c *Checkpoint) File(name string) (source.File, bool) { return source.Find(c.Files, name) }
 
 // JSON parses an accompanying file. Without that file the node is absent.
 func (c *Checkpoint) JSON(name string) (Node, error) {

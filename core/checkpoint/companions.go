@@ -152,8 +152,8 @@ func countTokens(files *Checkpoint) int {
 	if i < 0 || files.Files[i].Size > largest || path.Ext(files.Files[i].Name) == ".json" {
 		return 0
 	}
-	data := make([]byte, files.Files[i].Size)
-	if files.Files[i].Fill(data, 0) != nil {
+	data, err := files.Files[i].Head(largest)
+	if err != nil {
 		return 0
 	}
 	count := 0
@@ -182,7 +182,7 @@ func (l *companions) takeNamed(c *Checkpoint, f *folder, replace bool) {
 	hasTokenizer := slices.ContainsFunc(f.files, IsVocabulary)
 	if replace {
 		c.Files = slices.DeleteFunc(slices.Clone(c.Files), func(own source.File) bool {
-			_, isOffered := (&Checkpoint{Files: f.files}).File(path.Base(own.Name))
+			_, isOffered := source.Find(f.files, path.Base(own.Name))
 			return path.Dir(own.Name) != loose && (hasTokenizer && isTokenizerFile(own) || isOffered && (isConfigFile(own) || isTokenizerFile(own)))
 		})
 	}

@@ -7,9 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"depickle/core/internal/assemble"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -163,7 +160,7 @@ func isDeepSpeeds(p *Part) bool {
 
 // latestOf returns the save that the folder stands for, or nil.
 func (f *folder) latestOf(saves []*folder) *folder {
-	file, ok := (&Checkpoint{Files: f.files}).File("latest")
+	file, ok := source.Find(f.files, "latest")
 	if !ok {
 		if len(saves) == 1 && len(f.weights) > 0 {
 			return saves[0]
@@ -171,8 +168,7 @@ func (f *folder) latestOf(saves []*folder) *folder {
 		return nil
 	}
 	const longestName = 1 << 10
-	decoded := transform.NewReader(io.NewSectionReader(file, 0, min(file.Size, longestName)), unicode.BOMOverride(transform.Nop))
-	text, _ := io.ReadAll(decoded) // A file that cannot be read names no save.
+	text, _ := io.ReadAll(source.TextReader(io.NewSectionReader(file, 0, min(file.Size, longestName)))) // A file that cannot be read names no save.
 	tag := strings.TrimSpace(string(text))
 	if i := slices.IndexFunc(saves, func(save *folder) bool { return path.Base(save.name) == tag }); i >= 0 {
 		return saves[i]

@@ -8,6 +8,10 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"depickle/internal/diag"
 )
@@ -48,6 +52,37 @@ func (f File) Fill(p []byte, offset int64) error {
 		return ErrChanged
 	}
 	return err
+}
+
+// Head returns the first bytes of the file, or all of a shorter one.
+func (f File) Head(most int64) ([]byte, error) {
+	data := make([]byte, min(f.Size, most))
+	return data, f.Fill(data, 0)
+}
+
+// Text returns the whole file in UTF-8, decoded as by [TextReader]. The caller has to bound its size.
+func (f File) Text() ([]byte, error) {
+	data, err := f.Head(f.Size)
+	if err != nil {
+		return nil, err
+	}
+	data, _, err = transform.Bytes(textDecoder(), data)
+	return data, err
+}
+
+// TextReader decodes what a byte order mark names. Without one the bytes pass unchecked.
+func TextReader(r io.Reader) io.Reader { return transform.NewReader(r, textDecoder()) }
+
+func textDecoder() transform.Transformer { return unicode.BOMOverride(transform.Nop) }
+
+// Find returns the first of the files that has this base name.
+func Find(files []File, name string) (File, bool) {
+	for _, file := range files {
+		if path.Base(file.Name) == name {
+			return file, true
+		}
+	}
+	return File{}, false
 }
 
 // A Sink receives the files of one job. Nobody sees them before Commit.

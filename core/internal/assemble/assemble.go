@@ -88,16 +88,6 @@ func (f *Folder) replace(members []*Part, wholes ...*Part) {
 	f.Parts = parts
 }
 
-// JSON parses the file with this base name. Without that file the node is absent.
-func (f *Folder) JSON(name string) (tree.Node, error) {
-	for _, file := range f.Files {
-		if path.Base(file.Name) == name {
-			return tree.ReadJSON(file)
-		}
-	}
-	return tree.Node{}, nil
-}
-
 // A Part is one file of tensors or pickled values, or a set of files read as one.
 type Part struct {
 	Name   string // the base name of the file, or what stands for the set

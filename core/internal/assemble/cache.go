@@ -164,8 +164,8 @@ var otherBlobs = []struct {
 
 // identifyText names a blob that holds no weights, and lists the shards of an index.
 func identifyText(blob source.File) (name string, shards []wanted) {
-	head := make([]byte, min(blob.Size, 64))
-	if blob.Fill(head, 0) != nil {
+	head, err := blob.Head(64)
+	if err != nil {
 		return "", nil
 	}
 	for _, other := range otherBlobs {

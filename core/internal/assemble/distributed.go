@@ -96,8 +96,8 @@ const DistributedFormat = "distributed checkpoint"
 
 // isMetadataFile reports whether a file is the index of a distributed checkpoint.
 func isMetadataFile(file source.File) bool {
-	head := make([]byte, min(file.Size, 80))
-	return file.Fill(head, 0) == nil && bytes.HasPrefix(head, []byte{0x80}) && bytes.Contains(head, []byte("torch.distributed.checkpoint.metadata"))
+	head, err := file.Head(80)
+	return err == nil && bytes.HasPrefix(head, []byte{0x80}) && bytes.Contains(head, []byte("torch.distributed.checkpoint.metadata"))
 }
 
 // A distributedFolder is an open distributed checkpoint.

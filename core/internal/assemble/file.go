@@ -46,8 +46,7 @@ func openEach(ctx context.Context, f *Folder) {
 // openFile reads one file by its content. It reports false if the content is not that of a checkpoint.
 func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) {
 	p = &Part{Name: path.Base(file.Name), Files: []source.File{file}}
-	head := make([]byte, min(file.Size, 4<<10))
-	err := file.Fill(head, 0)
+	head, err := file.Head(4 << 10)
 	var read torch.File
 	switch {
 	case err != nil:

@@ -12,6 +12,7 @@ import (
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
+	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
@@ -47,7 +48,10 @@ var metaCuts = []struct {
 
 // joinMeta replaces Meta's consolidated.NN.pth by the one model of which each is a slice.
 func joinMeta(ctx context.Context, f *Folder) {
-	params, _ := f.JSON("params.json") // Its faults are for the jobs that need it to report.
+	var params tree.Node
+	if file, ok := source.Find(f.Files, "params.json"); ok {
+		params, _ = tree.ReadJSON(file) // Its faults are for the jobs that need it to report.
+	}
 	named := lists.Where(f.Parts, func(p *Part) bool { return metaRankName.MatchString(p.Name) })
 	for _, members := range lists.GroupBy(named, func(p *Part) string { return path.Ext(p.Name) }) {
 		i := slices.IndexFunc(members, func(p *Part) bool { return metaWorldSize(p, params) > 1 })

@@ -5,14 +5,10 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"io"
 	"iter"
 	"strconv"
 	"strings"
 	"unicode/utf8"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -23,19 +19,15 @@ func readAll(file source.File) ([]byte, error) {
 	if file.Size > maxFileSize {
 		return nil, tree.TooLarge("it is a tokenizer of more than %d MiB", maxFileSize>>20)
 	}
-	data := make([]byte, file.Size)
-	return data, file.Fill(data, 0)
+	return file.Head(file.Size)
 }
-
-// asText reads UTF-8, or what a byte order mark says.
-func asText(r io.Reader) io.Reader { return transform.NewReader(r, unicode.BOMOverride(transform.Nop)) }
 
 func readText(file source.File) ([]byte, error) {
 	data, err := readAll(file)
 	if err != nil {
 		return nil, err
 	}
-	return io.ReadAll(asText(bytes.NewReader(data)))
+	return source.Bytes(file.Name, data).Text()
 }
 
 func unmarshalFile(file source.File, value any) error {

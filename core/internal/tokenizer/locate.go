@@ -69,7 +69,7 @@ func withoutHints(read func(source.File) (*definition, error)) func(source.File,
 // kindOf returns nil for a file that holds no tokenizer.
 func kindOf(file source.File) *kind {
 	head := make([]byte, 512)
-	size, _ := io.ReadFull(asText(io.NewSectionReader(file, 0, file.Size)), head) // A short file is judged by what it has.
+	size, _ := io.ReadFull(source.TextReader(io.NewSectionReader(file, 0, file.Size)), head) // A short file is judged by what it has.
 	for _, k := range kinds {
 		if k.matches(path.Base(file.Name), head[:size]) {
 			return k

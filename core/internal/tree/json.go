@@ -13,9 +13,6 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -46,7 +43,7 @@ func ReadJSON(file source.File) (Node, error) {
 	if file.Size > maxSize {
 		return Node{}, TooLarge("%s is JSON of more than %d MiB", file.Name, maxSize>>20)
 	}
-	data, err := decode(file)
+	data, err := file.Text()
 	if err != nil {
 		return Node{}, err
 	}
@@ -85,17 +82,8 @@ func NormalizeJSON(file source.File) (source.File, error) {
 	if err := file.Fill(first[:], 0); err != nil || first[0] < utf8.RuneSelf {
 		return file, err // Without a byte order mark, a large tokenizer need not be held in memory.
 	}
-	data, err := decode(file)
+	data, err := file.Text()
 	return source.Bytes(file.Name, data), err
-}
-
-func decode(file source.File) ([]byte, error) {
-	data := make([]byte, file.Size)
-	if err := file.Fill(data, 0); err != nil {
-		return nil, err
-	}
-	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	return data, err
 }
 
 func firstInvalid(data []byte) (offset int) {

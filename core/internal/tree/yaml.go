@@ -18,8 +18,8 @@ func ReadYAML(file source.File) (Node, error) {
 	if file.Size > maxYAMLSize {
 		return Node{}, TooLarge("%s is YAML of more than %d MiB", file.Name, maxYAMLSize>>20)
 	}
-	data := make([]byte, file.Size)
-	if err := file.Fill(data, 0); err != nil {
+	data, err := file.Head(file.Size)
+	if err != nil {
 		return Node{}, err
 	}
 	var document yaml.Node

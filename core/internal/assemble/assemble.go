@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 
+	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -140,6 +141,16 @@ func (p *Part) include(other *Part) {
 	if p.yieldsTo(other.Err) {
 		p.Err = other.Err
 	}
+}
+
+// combine returns a part that includes the members, and has no tree yet.
+func combine(name string, members []*Part) *Part {
+	whole := &Part{Name: name}
+	for _, p := range members {
+		whole.include(p)
+	}
+	whole.Globals = pickle.Merge(whole.Globals)
+	return whole
 }
 
 // yieldsTo reports whether an error replaces the part's. The first stands, unless it is only

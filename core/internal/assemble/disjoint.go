@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -186,15 +185,11 @@ func noteApart(parts []*Part, doubt string) {
 }
 
 func joinSeries(name string, members []*Part, missing []string) *Part {
-	whole := &Part{Name: name}
-	for _, p := range members {
-		whole.include(p)
-	}
+	whole := combine(name, members)
 	root := whole.unite(members, make([]wanted, len(members)))
 	if len(missing) > 0 {
 		whole.fail(errMissingShards(missing))
 	}
-	whole.Globals = pickle.Merge(whole.Globals)
 	whole.Findings = append(whole.Findings, diag.Diagnostic{
 		Severity: diag.Warning, Code: "parts-joined", Path: name, Basis: diag.Heuristic,
 		Message: human.List(namesOf(members), 5) +

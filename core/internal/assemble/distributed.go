@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"io/fs"
 	"maps"
 	"path"
 	"regexp"
@@ -164,7 +163,7 @@ func (f *distributedFolder) value(ctx context.Context, entries []entry) (tree.No
 			return tree.Node{}, diag.Errorf("bad-pieces", fixOneSave, "the ranks disagree about the dtype or shape of %s", e.name)
 		}
 		for _, c := range e.chunks {
-			if name := path.Clean(c.file); !fs.ValidPath(name) || strings.ContainsAny(name, `\:`) {
+			if leavesFolder(c.file) {
 				return tree.Node{}, diag.Errorf("outside-path", "Metadata may only name files in its own folder, so do not trust this checkpoint.",
 					"its metadata points outside its folder, to %s", human.Clip(c.file, 200))
 			}

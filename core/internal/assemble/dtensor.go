@@ -28,8 +28,8 @@ var (
 // A rankFile is a rankState in its place among the files that are gathered.
 type rankFile struct {
 	*rankState
-	Name  string
-	index int
+	Name string
+	part *Part
 }
 
 // A rankState is the file of one rank, with what its distributed tensors say about the run.

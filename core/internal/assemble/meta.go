@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 
-	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -122,11 +121,8 @@ const fixOneModel = "Give all the files of one model, and no others."
 
 // joinMetaRanks takes the names and shapes from the example, which is one of the members.
 func joinMetaRanks(ctx context.Context, members []*Part, example *Part, world int64) *Part {
-	whole := &Part{Name: "consolidated.*" + path.Ext(example.Name), Format: Llama3Ranks}
-	for _, p := range members {
-		whole.include(p)
-	}
-	whole.Globals = pickle.Merge(whole.Globals)
+	whole := combine("consolidated.*"+path.Ext(example.Name), members)
+	whole.Format = Llama3Ranks
 	ranks, err := orderRanks(members, world)
 	if whole.fail(err); whole.Err != nil {
 		return whole

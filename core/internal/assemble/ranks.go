@@ -12,7 +12,6 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -23,42 +22,6 @@ import (
 // This file gathers the files of DTensors or ShardedTensors that each rank wrote with torch.save.
 // Only recorded placements decide where a piece goes. A tensor that cannot be
 // rebuilt exactly is listed under its full shape, and is unreadable.
-
-// A rankInput is one that torch.save wrote, with the distributed tensors that it holds.
-type rankInput struct {
-	Name string
-	Rank *rankState // nil if it holds none
-}
-
-// A rankSet is the files that the ranks wrote with one call each, gathered into one tree.
-type rankSet struct {
-	Name             string  // "model_rank_*.pt", if the names follow a pattern
-	Members          []int   // indices of its files, by rank
-	Ranks            []int64 // as far as they are known
-	Complete         bool
-	Root             tree.Node
-	Findings, Faults []diag.Diagnostic
-	Noticed          *readingLog
-	Err              error
-}
-
-// gatherRankFiles finds the files that hold distributed tensors, and gathers those that belong together.
-func gatherRankFiles(files []rankInput) (sets []rankSet) {
-	var ranks []*rankFile
-	for i, file := range files {
-		switch {
-		case file.Rank == nil:
-		case file.Rank.err != nil:
-			sets = append(sets, rankSet{Name: file.Name, Members: []int{i}, Err: file.Rank.err})
-		default:
-			ranks = append(ranks, &rankFile{Name: file.Name, index: i, rankState: file.Rank})
-		}
-	}
-	for _, members := range group(ranks) {
-		sets = append(sets, gatherSet(members))
-	}
-	return sets
-}
 
 // scanRank reads the distributed tensors of a file's tree, and returns nil if there are none.
 // It empties their objects, whose descriptions are most of what hundreds of ranks would keep in memory.
@@ -124,11 +87,9 @@ func (r *rankState) scan(n tree.Node, place uint64, depth int, seen map[*tree.Co
 	return nil
 }
 
-var rankDigits = regexp.MustCompile(`\d+`)
-
 // rankPattern returns a name with a "*" for the rank, or "" if the name does not hold the rank.
 func rankPattern(name string, rank int64) string {
-	for _, at := range slices.Backward(rankDigits.FindAllStringIndex(name, -1)) {
+	for _, at := range slices.Backward(digits.FindAllStringIndex(name, -1)) {
 		if number, err := strconv.ParseInt(name[at[0]:at[1]], 10, 64); err == nil && number == rank {
 			return name[:at[0]] + "*" + name[at[1]:]
 		}
@@ -152,7 +113,7 @@ func sharedPattern(files []*rankFile) string {
 func group(files []*rankFile) (groups [][]*rankFile) {
 	var alike [][]*rankFile
 	for _, same := range lists.GroupBy(files, func(f *rankFile) uint64 { return f.signature }) {
-		if repeated(same) == nil || slices.ContainsFunc(same, func(f *rankFile) bool { return f.pattern() == "" }) {
+		if repeated(same) == nil || slices.ContainsFunc(same, (*rankFile).hasNoPattern) {
 			alike = append(alike, same)
 		} else {
 			alike = append(alike, lists.GroupBy(same, (*rankFile).pattern)...)
@@ -169,6 +130,8 @@ func group(files []*rankFile) (groups [][]*rankFile) {
 
 func (f *rankFile) hasNoRank() bool { return f.rank == unknownRank }
 
+func (f *rankFile) hasNoPattern() bool { return f.pattern() == "" }
+
 // repeated returns two files of one rank, or nil.
 func repeated(files []*rankFile) []*rankFile {
 	for _, same := range lists.GroupBy(files, func(f *rankFile) int64 { return f.rank }) {
@@ -179,35 +142,44 @@ func repeated(files []*rankFile) []*rankFile {
 	return nil
 }
 
-func gatherSet(files []*rankFile) rankSet {
+// gatherSet replaces the files that the ranks wrote with one call each by one part.
+func (f *Folder) gatherSet(files []*rankFile) {
 	slices.SortStableFunc(files, func(a, b *rankFile) int { return cmp.Compare(uint64(a.rank), uint64(b.rank)) }) // unknown ranks last
-	set := rankSet{Name: files[0].Name}
+	name, format := files[0].Name, files[0].part.Format
 	if len(files) > 1 {
-		set.Name = cmp.Or(sharedPattern(files), set.Name)
+		name, format = cmp.Or(sharedPattern(files), name), format+" shards"
 	}
-	roots := make([]held, len(files))
-	for i, f := range files {
-		set.Members, roots[i] = append(set.Members, f.index), held{f, f.root}
-		if !f.hasNoRank() {
-			set.Ranks = append(set.Ranks, f.rank)
+	members, roots := make([]*Part, len(files)), make([]held, len(files))
+	var ranks []int64
+	for i, file := range files {
+		members[i], roots[i] = file.part, held{file, file.root}
+		if !file.hasNoRank() {
+			ranks = append(ranks, file.rank)
 		}
 	}
 	m := newMerger(incomplete(files))
-	if root, err := m.merge(roots, "", 0); err != nil {
-		set.Err = err
-	} else {
-		set.Root, set.Err = root, m.mixed
+	var unreadable []*Part
+	if m.incomplete != nil { // The rank that is missing may be there, in a file that cannot be read.
+		unreadable = lists.Where(f.Parts, func(p *Part) bool { return !p.Root.Exists() && pattern(p.Name) == pattern(path.Base(name)) })
 	}
-	set.Complete, set.Faults, set.Noticed = m.incomplete == nil, m.faults, &m.noticed
-	if !set.Complete {
-		set.Findings = append(set.Findings, diag.FromError(diag.Error, set.Name, m.incomplete))
+	whole := combine(path.Base(name), slices.Concat(members, unreadable))
+	whole.Format, whole.ranks, whole.lacksRanks, whole.noticed = format, ranks, m.incomplete != nil, &m.noticed
+
+	root, err := m.merge(roots, "", 0)
+	whole.fail(cmp.Or(err, m.mixed))
+	if err == nil {
+		whole.setRoot(root)
 	}
-	if patterns := lists.GroupBy(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, func(f *rankFile) bool { return f.pattern() == "" }) {
-		set.Faults = append(set.Faults, diag.Faultf("mixed-saves", fixOneSave, "%s and %s fit together, but their names suggest different saves.",
-			patterns[0][0].Name, patterns[1][0].Name).At(set.Name).By(diag.Heuristic))
+	if m.incomplete != nil {
+		whole.Findings = append(whole.Findings, diag.FromError(diag.Error, name, m.incomplete))
 	}
-	set.Findings = append(set.Findings, m.findings...)
-	return set
+	whole.Findings, whole.Faults = append(whole.Findings, m.findings...), append(whole.Faults, m.faults...)
+	if patterns := lists.GroupBy(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, (*rankFile).hasNoPattern) {
+		whole.Faults = append(whole.Faults, diag.Faultf("mixed-saves", fixOneSave, "%s and %s fit together, but their names suggest different saves.",
+			patterns[0][0].Name, patterns[1][0].Name).At(name).By(diag.Heuristic))
+	}
+	f.replace(unreadable)
+	f.replace(members, whole)
 }
 
 // incomplete says why the files are not those of one whole run, if they are not.
@@ -247,39 +219,22 @@ func (p *Part) scanRank() {
 // gatherRanks replaces the files that ranks saved their DTensors or ShardedTensors in by one part for each set.
 func gatherRanks(_ context.Context, f *Folder) {
 	dropRepeatedRanks(f)
-	parts := f.Parts
-	files := make([]rankInput, len(parts))
-	for i, p := range parts {
+	var files []*rankFile
+	for _, p := range f.Parts {
 		p.fail(refuseSlices(p.Name, p.Metadata))
-		files[i] = rankInput{Name: p.Name, Rank: p.rank}
-		if path.Dir(p.Files[0].Name) != f.Name { // Each rank has a folder.
-			files[i].Name = p.Files[0].Name
+		switch {
+		case p.rank == nil:
+		case p.rank.err != nil:
+			p.fail(p.rank.err)
+			p.Root, p.rank = tree.Node{}, nil
+		case path.Dir(p.Files[0].Name) != f.Name: // Each rank has a folder.
+			files = append(files, &rankFile{p.rank, p.Files[0].Name, p})
+		default:
+			files = append(files, &rankFile{p.rank, p.Name, p})
 		}
 	}
-	for _, set := range gatherRankFiles(files) {
-		var members []*Part
-		for _, i := range set.Members {
-			members = append(members, parts[i])
-		}
-		whole := &Part{Name: path.Base(set.Name), Format: members[0].Format, ranks: set.Ranks, lacksRanks: !set.Complete}
-		if len(members) > 1 {
-			whole.Format += " shards"
-		}
-		var unreadable []*Part
-		if !set.Complete { // The rank that is missing may be there, in a file that cannot be read.
-			unreadable = lists.Where(f.Parts, func(p *Part) bool { return !p.Root.Exists() && pattern(p.Name) == pattern(whole.Name) })
-		}
-		for _, p := range slices.Concat(members, unreadable) {
-			whole.include(p)
-		}
-		whole.Globals, whole.Findings = pickle.Merge(whole.Globals), append(whole.Findings, set.Findings...)
-		whole.fail(set.Err)
-		whole.Faults, whole.noticed = append(whole.Faults, set.Faults...), set.Noticed
-		if set.Root.Exists() {
-			whole.setRoot(set.Root)
-		}
-		f.replace(unreadable)
-		f.replace(members, whole)
+	for _, set := range group(files) {
+		f.gatherSet(set)
 	}
 }
 

@@ -43,7 +43,16 @@ func dtensor(shape, mesh, placements tree.Node, held ...byte) tree.Node {
 	return n
 }
 
-func saved(name string, root tree.Node) rankInput { return rankInput{name, scanRank(name, root)} }
+func saved(name string, root tree.Node) *Part {
+	return &Part{Name: name, Files: []source.File{{Name: name}}, Root: root, rank: scanRank(name, root)}
+}
+
+func gathered(t *testing.T, files ...*Part) *Part {
+	t.Helper()
+	f := &Folder{Name: Loose, Parts: files}
+	gatherRanks(t.Context(), f)
+	return f.Parts[0]
+}
 
 var rows = object("Shard", "dim", 0)
 
@@ -69,12 +78,12 @@ func TestMeshesOfOlderVersions(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			var files []rankInput
+			var files []*Part
 			for _, rank := range []int{2, 0, 3, 1} {
 				held := [][]byte{{1, 2}, {3, 4}, {5}, {}}[rank]
 				files = append(files, saved(fmt.Sprint("file", len(files)), dict("w", dtensor(tuple(5), meshOf(rank), tuple(rows), held...))))
 			}
-			reader, err := gatherRankFiles(files)[0].Root.Get("w").Tensor().Open(t.Context())
+			reader, err := gathered(t, files...).Root.Get("w").Tensor().Open(t.Context())
 			if err != nil {
 				t.Fatal(err)
 			}
@@ -82,7 +91,7 @@ func TestMeshesOfOlderVersions(t *testing.T) {
 			if got, err := io.ReadAll(reader); err != nil || !bytes.Equal(got, []byte{1, 2, 3, 4, 5}) {
 				t.Errorf("got %v, %v", got, err)
 			}
-			if err := gatherRankFiles(files[1:])[0].Root.Get("w").Tensor().Err(); diag.CodeOf(err) != "missing-rank" {
+			if err := gathered(t, files[1:]...).Root.Get("w").Tensor().Err(); diag.CodeOf(err) != "missing-rank" {
 				t.Errorf("without one file: got %v", err)
 			}
 		})
@@ -111,14 +120,14 @@ func TestHostileDTensorsAreUnreadable(t *testing.T) {
 		"short shard":         dtensor(two, one, tuple(rows), 1),
 		"own shard order":     ordered,
 	} {
-		if got := gatherRankFiles([]rankInput{saved("f", n)})[0].Root.Tensor(); got == nil || got.Err() == nil {
+		if got := gathered(t, saved("f", n)).Root.Tensor(); got == nil || got.Err() == nil {
 			t.Errorf("%s: got %v", name, got)
 		}
 	}
 }
 
 func TestCyclesAndSharedValuesSurviveGathering(t *testing.T) {
-	var files []rankInput
+	var files []*Part
 	for rank := range 2 {
 		w := dtensor(tuple(2), line(2, rank), tuple(rows), 1)
 		tied := dtensor(tuple(2), line(2, rank), tuple(rows))
@@ -131,7 +140,7 @@ func TestCyclesAndSharedValuesSurviveGathering(t *testing.T) {
 		tree.Unwrap(root).Put("self", root)
 		files = append(files, saved(fmt.Sprint(rank), root))
 	}
-	set := gatherRankFiles(files)[0]
+	set := gathered(t, files...)
 	w := set.Root.Get("self", "self", "w").Tensor()
 	if set.Err != nil || w == nil || w.Err() != nil || w.Identity() != set.Root.Get("tied").Tensor().Identity() {
 		t.Errorf("got %v, %v", set.Root, set.Err)

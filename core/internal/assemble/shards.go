@@ -77,7 +77,7 @@ func listShards(homes tree.Node) (shards []wanted, err error) {
 	tensors := map[string]map[string]bool{}
 	for tensor, home := range homes.Children() {
 		name := path.Clean(home.String())
-		if !fs.ValidPath(name) || strings.ContainsAny(name, `\:`) {
+		if leavesFolder(name) {
 			err = cmp.Or(err, diag.Errorf("outside-path", "An index may only name files in its own folder, so do not trust this one.",
 				"it points outside its folder, to %s", human.Clip(home.String(), 200)))
 			continue
@@ -91,6 +91,12 @@ func listShards(homes tree.Node) (shards []wanted, err error) {
 		shards = append(shards, wanted{name, tensors[name]})
 	}
 	return shards, err
+}
+
+// leavesFolder reports whether a name from an index could lead out of its folder, on any system.
+func leavesFolder(name string) bool {
+	name = path.Clean(name)
+	return !fs.ValidPath(name) || strings.ContainsAny(name, `\:`)
 }
 
 // claimStrays takes the shards that the index does not name, lest they pass for a checkpoint of their own.

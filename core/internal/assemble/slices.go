@@ -5,7 +5,6 @@ import (
 	"path"
 	"regexp"
 
-	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -28,7 +27,8 @@ func joinUnplacedSlices(_ context.Context, f *Folder) {
 		if len(members) < 2 {
 			continue
 		}
-		whole, root := &Part{Name: withoutParallelRank(members[0].Name), Format: members[0].Format}, tree.NewDict()
+		whole, root := combine(withoutParallelRank(members[0].Name), members), tree.NewDict()
+		whole.Format = members[0].Format
 		var names []string
 		for _, p := range members {
 			name := p.Name
@@ -38,9 +38,7 @@ func joinUnplacedSlices(_ context.Context, f *Folder) {
 			if names = append(names, name); p.Root.Exists() {
 				root.Put(name, p.Root)
 			}
-			whole.include(p)
 		}
-		whole.Globals = pickle.Merge(whole.Globals)
 		whole.setRoot(tree.Of(root))
 		whole.fail(diag.Errorf("model-parallel", "Join them with the tools of the trainer that wrote them, such as Megatron's tools/checkpoint/convert.py.",
 			"%s are slices of one model, cut by tensor or pipeline parallelism in a way that the files do not record", human.List(names, 4)))

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -78,12 +77,11 @@ func gatherZeRO(ctx context.Context, f *Folder) {
 }
 
 func joinZeROFiles(name string, files []zeroRankFile) *Part {
-	whole := &Part{Name: name}
+	var members []*Part
 	for _, file := range files {
-		whole.include(file.Part)
+		members = append(members, file.Part)
 	}
-	whole.Globals = pickle.Merge(whole.Globals)
-	return whole
+	return combine(name, members)
 }
 
 // bookkeeping is of use only for gathering. The fragments would pass for a second model.
@@ -233,8 +231,6 @@ func refuseParallelism(files []*Part) error {
 	return nil
 }
 
-const mostRanks = 1 << 16
-
 // ranks returns how many there were, by the optimizer's record or else the model's.
 func (r *zeroRun) ranks() (int, error) {
 	recorded := r.models[0].Root.Get("dp_world_size")
@@ -244,7 +240,7 @@ func (r *zeroRun) ranks() (int, error) {
 	if recorded.Kind() == tree.List { // It has one count for each group, and they differ only for experts.
 		recorded = recorded.At(0)
 	}
-	if count, ok := recorded.Int(); ok && count >= 1 && count <= mostRanks {
+	if count, ok := recorded.Int(); ok && count >= 1 && count <= maxRanks {
 		return int(count), nil
 	}
 	return 0, notUnderstood("the number of ranks is given as %s", tree.Repr(recorded, 40))

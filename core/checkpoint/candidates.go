@@ -159,19 +159,13 @@ func (c *Checkpoint) noteChoice(w *Weights) {
 		if len(others) == 1 {
 			fix = fmt.Sprintf("To leave it out, take %[1]q alone (--select %[1]s).", human.Clip(others[0], 200))
 		}
-		w.Findings = append(w.Findings, diag.Diagnostic{
-			Severity: diag.Warning, Code: "optimizer-among-weights", Fix: fix, Question: diag.Ask(option.Select, others...),
-			Message: fmt.Sprintf("No key marks the weights, so everything is taken, and optimizer state makes up %s of the %s.",
-				human.Int(mixedIn), human.Count(len(w.Tensors), "tensor")),
-		})
+		w.Findings = append(w.Findings, diag.Warnf("optimizer-among-weights", fix,
+			"No key marks the weights, so everything is taken, and optimizer state makes up %s of the %s.",
+			human.Int(mixedIn), human.Count(len(w.Tensors), "tensor")).Ask(option.Select, others...))
 	}
-	w.Findings = append(w.Findings, diag.Diagnostic{
-		Severity: diag.Warning, Code: "several-candidates", Path: w.Path,
-		Message: fmt.Sprintf("There are several candidates for the weights. Taken: %s. Also there: %s.",
-			describePath(w.Path), human.List(others, 8)),
-		Fix:      "Select another if you want that one alone.",
-		Question: diag.Ask(option.Select, others...),
-	})
+	w.Findings = append(w.Findings, diag.Warnf("several-candidates", "Select another if you want that one alone.",
+		"There are several candidates for the weights. Taken: %s. Also there: %s.",
+		describePath(w.Path), human.List(others, 8)).At(w.Path).Ask(option.Select, others...))
 }
 
 func (c *Checkpoint) optimizerTensorsIn(w *Weights) (count int) {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/binary"
-	"fmt"
 	"io"
 	"maps"
 	"path"
@@ -59,11 +58,8 @@ func (f *folder) withholdConfig(c *Checkpoint) {
 	c.Files = slices.DeleteFunc(slices.Clone(c.Files), func(file source.File) bool {
 		return path.Base(file.Name) == configName || path.Base(file.Name) == "generation_config.json"
 	})
-	c.findings = append(c.findings, diag.Diagnostic{
-		Severity: diag.Info, Code: "config-of-another", Path: c.Main.Name, Basis: diag.Heuristic,
-		Message: fmt.Sprintf("The config.json beside it is taken to describe %s, and is not used for this file.", f.weights[owner].Name),
-		Fix:     "If it describes this file too, give only those two together.",
-	})
+	c.findings = append(c.findings, diag.Infof("config-of-another", "If it describes this file too, give only those two together.",
+		"The config.json beside it is taken to describe %s, and is not used for this file.", f.weights[owner].Name).At(c.Main.Name).By(diag.Heuristic))
 }
 
 // modelName matches the files that transformers and diffusers load, with their variants and second downloads.
@@ -230,10 +226,8 @@ func (l *companions) take(c *Checkpoint, from *folder, wanted func(source.File) 
 	if place == outside {
 		place = "above"
 	}
-	c.findings = append(c.findings, diag.Diagnostic{
-		Severity: diag.Info, Code: "files-from-elsewhere", Path: from.name,
-		Message: fmt.Sprintf("Taken from the folder %s, and not from beside the weights: %s.", place, human.List(names, 8)),
-	})
+	c.findings = append(c.findings, diag.Infof("files-from-elsewhere", "",
+		"Taken from the folder %s, and not from beside the weights: %s.", place, human.List(names, 8)).At(from.name))
 }
 
 // isUsed reports whether a folder gave something, or is one that the user also named by itself.

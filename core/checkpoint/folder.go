@@ -174,11 +174,8 @@ func (f *folder) latestOf(saves []*folder) *folder {
 		return saves[i]
 	}
 	for _, save := range saves {
-		save.findings = append(save.findings, diag.Diagnostic{
-			Severity: diag.Warning, Code: "not-latest", Path: save.name,
-			Message: fmt.Sprintf("The file latest names %q, which is not here. This is another save.", human.Clip(tag, 100)),
-			Fix:     "Add that folder if you want the run's last state.",
-		})
+		save.findings = append(save.findings, diag.Warnf("not-latest", "Add that folder if you want the run's last state.",
+			"The file latest names %q, which is not here. This is another save.", human.Clip(tag, 100)).At(save.name))
 	}
 	return nil
 }

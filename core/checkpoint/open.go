@@ -281,11 +281,8 @@ func Open(ctx context.Context, files []source.File) (*Checkpoint, error) {
 	if chosen.Main != nil && !isAdapterFile(chosen.Main) {
 		chosen.adapter = obvious(lists.Where(found, func(c *Checkpoint) bool { return hasWeights(c) && isAdapterFile(c.Main) && c.home() == chosen.home() }))
 	}
-	chosen.findings = append(chosen.findings, diag.Diagnostic{
-		Severity: diag.Warning, Code: "several-checkpoints", Path: chosen.Name,
-		Message: "This is the checkpoint that was used. The folder also holds " + human.List(others, 8) + ".",
-		Fix:     "To use one of those, give its path.",
-	})
+	chosen.findings = append(chosen.findings, diag.Warnf("several-checkpoints", "To use one of those, give its path.",
+		"This is the checkpoint that was used. The folder also holds %s.", human.List(others, 8)).At(chosen.Name))
 	return chosen, nil
 }
 

@@ -262,9 +262,7 @@ func (c *Checkpoint) namedAlike(path string) map[tensor.Named]bool {
 // copy of such a one would pass verification, and be of no use.
 func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 	warn := func(code, fix, format string, args ...any) {
-		w.Findings = append(w.Findings, diag.Diagnostic{
-			Severity: diag.Warning, Code: code, Path: w.Path, Basis: diag.Heuristic, Message: fmt.Sprintf(format, args...), Fix: fix,
-		})
+		w.Findings = append(w.Findings, diag.Warnf(code, fix, format, args...).At(w.Path).By(diag.Heuristic))
 	}
 	var root Node
 	if lead := c.lead(); lead != nil {

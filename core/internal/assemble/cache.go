@@ -56,12 +56,8 @@ func nameBlobs(ctx context.Context, f *Folder) {
 		f.Files = append(f.Files, file)
 	}
 	names = slices.DeleteFunc(names, blobName.MatchString)
-	f.Findings = append(f.Findings, diag.Diagnostic{
-		Severity: diag.Warning, Code: "cache-blobs", Path: f.Name, Basis: diag.Heuristic,
-		Message: "This Hugging Face cache came without the links that name its files. Recognised by their content: " +
-			human.List(names, 12) + ".",
-		Fix: "For the files exactly as they were published, copy its snapshot, following the links (cp -rL), and open the copy.",
-	})
+	f.Findings = append(f.Findings, diag.Warnf("cache-blobs", "For the files exactly as they were published, copy its snapshot, following the links (cp -rL), and open the copy.",
+		"This Hugging Face cache came without the links that name its files. Recognised by their content: %s.", human.List(names, 12)).At(f.Name).By(diag.Heuristic))
 }
 
 // identifyBlobs returns the blobs by name. One that is not recognised keeps its hash.

@@ -173,14 +173,10 @@ func (o outline) whyNotAfter(previous outline) string {
 }
 
 func noteApart(parts []*Part, doubt string) {
-	apart := diag.Diagnostic{
-		Severity: diag.Info, Code: "parts-not-joined", Basis: diag.Heuristic,
-		Message: fmt.Sprintf("%s are not read as one model, because %s.", human.List(namesOf(parts), 5), doubt),
-		Fix:     "If they are one, name them as shards: model-00001-of-00002.bin, and so on.",
-	}
+	apart := diag.Infof("parts-not-joined", "If they are one, name them as shards: model-00001-of-00002.bin, and so on.",
+		"%s are not read as one model, because %s.", human.List(namesOf(parts), 5), doubt).By(diag.Heuristic)
 	for _, p := range parts {
-		apart.Path = p.Name
-		p.Findings = append(p.Findings, apart)
+		p.Findings = append(p.Findings, apart.At(p.Name))
 	}
 }
 
@@ -190,12 +186,8 @@ func joinSeries(name string, members []*Part, missing []string) *Part {
 	if len(missing) > 0 {
 		whole.fail(errMissingShards(missing))
 	}
-	whole.Findings = append(whole.Findings, diag.Diagnostic{
-		Severity: diag.Warning, Code: "parts-joined", Path: name, Basis: diag.Heuristic,
-		Message: human.List(namesOf(members), 5) +
-			" are read as one model: no index lists them, but they hold different tensors that fit together.",
-		Fix: "Nothing in the files says which save they are from. If they are not of one, give only those that are.",
-	})
+	whole.Findings = append(whole.Findings, diag.Warnf("parts-joined", "Nothing in the files says which save they are from. If they are not of one, give only those that are.",
+		"%s are read as one model: no index lists them, but they hold different tensors that fit together.", human.List(namesOf(members), 5)).At(name).By(diag.Heuristic))
 	whole.setRoot(root)
 	return whole
 }

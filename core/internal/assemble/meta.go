@@ -103,11 +103,8 @@ func uncut(p *Part) (names []string) {
 }
 
 func describeSlice(p *Part, world int64) diag.Diagnostic {
-	slice := diag.Diagnostic{
-		Severity: diag.Warning, Code: "one-slice", Path: p.Name,
-		Message: fmt.Sprintf("This is one slice of a model on %d model-parallel ranks, and is no model by itself.", world),
-		Fix:     fmt.Sprintf("Give all of %s to %s together.", metaRankFile(0), metaRankFile(world-1)),
-	}
+	slice := diag.Warnf("one-slice", fmt.Sprintf("Give all of %s to %s together.", metaRankFile(0), metaRankFile(world-1)),
+		"This is one slice of a model on %d model-parallel ranks, and is no model by itself.", world).At(p.Name)
 	if unknown := uncut(p); len(unknown) > 0 {
 		slice.Message += " The slices are not joined, because it is not known how these are cut: " + human.List(unknown, 3) + "."
 		slice.Fix = "Join them with the code that belongs to this model."

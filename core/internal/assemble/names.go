@@ -160,11 +160,8 @@ func noteRenamedSettings(_ context.Context, f *Folder) {
 	for _, file := range f.Files {
 		name := originalName(file)
 		if settingsName.MatchString(name) && isRenamed(copies[name][0]) {
-			f.Findings = append(f.Findings, diag.Diagnostic{
-				Severity: diag.Warning, Code: "renamed-settings", Path: file.Name, Basis: diag.Heuristic,
-				Message: "This looks like " + name + " under the name of a second download, and is not used.",
-				Fix:     "If it belongs to this model, rename it to " + name + ".",
-			})
+			f.Findings = append(f.Findings, diag.Warnf("renamed-settings", "If it belongs to this model, rename it to "+name+".",
+				"This looks like %s under the name of a second download, and is not used.", name).At(file.Name).By(diag.Heuristic))
 		}
 	}
 }

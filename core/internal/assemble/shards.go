@@ -109,11 +109,8 @@ func (p *Part) claimStrays(files []source.File) {
 		}
 	}
 	if len(strays) > 0 && p.Err == nil {
-		p.Findings = append(p.Findings, diag.Diagnostic{
-			Severity: diag.Warning, Code: "stray-shards", Path: p.Name,
-			Message: "The index does not name " + human.List(strays, 5) + ", so nothing is read from there.",
-			Fix:     "Remove shards of an earlier save. If they belong to this one, get the index again.",
-		})
+		p.Findings = append(p.Findings, diag.Warnf("stray-shards", "Remove shards of an earlier save. If they belong to this one, get the index again.",
+			"The index does not name %s, so nothing is read from there.", human.List(strays, 5)).At(p.Name))
 	}
 }
 
@@ -263,11 +260,8 @@ func (p *Part) chooseAmong(w wanted, usable []*Part) *Part {
 	if w.tensors == nil {
 		because = "its name is that of a second download of it"
 	}
-	p.Findings = append(p.Findings, diag.Diagnostic{
-		Severity: diag.Warning, Code: "renamed-shard", Path: chosen.Name, Basis: diag.Heuristic,
-		Message: fmt.Sprintf("It is read as %s, because %s.", w.name, because),
-		Fix:     "Another model of this architecture has shards like these, so make sure that all the files are from one download.",
-	})
+	p.Findings = append(p.Findings, diag.Warnf("renamed-shard", "Another model of this architecture has shards like these, so make sure that all the files are from one download.",
+		"It is read as %s, because %s.", w.name, because).At(chosen.Name).By(diag.Heuristic))
 	return chosen
 }
 

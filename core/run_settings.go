@@ -78,13 +78,7 @@ func readGenerationSettings(config tree.Node, from []*checkpoint.Checkpoint) (ge
 	if !stated.IsSet() {
 		stated = config.Get("eos_token_id")
 	}
-	ids, _ := tree.Ints(stated)
-	if id, single := stated.Int(); single {
-		ids = []int64{id}
-	}
-	for _, id := range ids {
-		g.endTokens = append(g.endTokens, int(id))
-	}
+	g.endTokens = tokenizer.StatedIDs(stated)
 	return g, findings
 }
 

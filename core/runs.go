@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"hash/maphash"
 	"math"
 	"path"
 	"regexp"
@@ -97,8 +96,6 @@ func unfinished(files []source.File, found []*Saved, used map[string]bool) [][]s
 	return lists.GroupBy(unused, func(file source.File) string { return parseName(file.Name).save })
 }
 
-var shapeSeed = maphash.MakeSeed()
-
 func newSaved(ctx context.Context, c *checkpoint.Checkpoint, open checkpoint.Opener) *Saved {
 	s := &Saved{Path: c.Name, Open: open, resumable: train.HasOptimizer(c), isAdapter: lora.Identify(c).Role == lora.RoleAdapter}
 	s.hasTokenizer = slices.ContainsFunc(c.Files, checkpoint.IsVocabulary)
@@ -114,13 +111,7 @@ func newSaved(ctx context.Context, c *checkpoint.Checkpoint, open checkpoint.Ope
 	if epoch := record.Epoch; s.recorded == nil && epoch != nil && *epoch >= 0 && *epoch == math.Trunc(*epoch) {
 		s.recorded, s.isEpoch = new(int64(*epoch)), true
 	}
-	if weights, err := c.Weights(""); err == nil {
-		for _, t := range weights.Tensors {
-			if t.Name != "lm_head.weight" { // One save may store a tied head that another leaves out.
-				s.shapes += maphash.String(shapeSeed, t.Name+t.Shape().String())
-			}
-		}
-	}
+	s.shapes = c.ShapeHash()
 	return s
 }
 

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"encoding/binary"
 	"io"
-	"maps"
 	"path"
 	"regexp"
 	"slices"
@@ -233,19 +232,9 @@ func (l *companions) take(c *Checkpoint, from *folder, wanted func(source.File) 
 // isUsed reports whether a folder gave something, or is one that the user also named by itself.
 func (l *companions) isUsed(name string) bool { return l.used[name] || l.used[path.Base(name)] }
 
-// haveSameTensors compares the names and shapes of two sets of weights. One may leave out a tied head.
+// haveSameTensors compares the names and shapes of two sets of weights.
 func haveSameTensors(a, b *Part) bool {
-	var shapes [2]map[string]string
-	for i, p := range []*Part{a, b} {
-		weights, err := (&Checkpoint{Main: p, Parts: []*Part{p}}).Weights("")
-		if err != nil {
-			return false
-		}
-		shapes[i] = map[string]string{}
-		for _, t := range weights.Tensors {
-			shapes[i][t.Name] = t.Shape().String()
-		}
-		delete(shapes[i], "lm_head.weight")
-	}
-	return maps.Equal(shapes[0], shapes[1])
+	hash := func(p *Part) uint64 { return (&Checkpoint{Main: p, Parts: []*Part{p}}).ShapeHash() }
+	first := hash(a)
+	return first != 0 && first == hash(b)
 }

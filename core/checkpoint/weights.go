@@ -2,6 +2,7 @@ package checkpoint
 
 import (
 	"fmt"
+	"hash/maphash"
 	"slices"
 	"strings"
 
@@ -46,6 +47,22 @@ func (c *Checkpoint) Err() error {
 // are those under state_dict, model_state_dict, model or module, or else the file's one state dict, or else all.
 func (c *Checkpoint) Weights(path string) (*Weights, error) {
 	return recall(&c.usual, path, c.namedWeights)
+}
+
+var shapeSeed = maphash.MakeSeed()
+
+// ShapeHash is equal, within one process, for weights of the same names and shapes. It is 0 without any.
+func (c *Checkpoint) ShapeHash() (sum uint64) {
+	weights, err := c.Weights("")
+	if err != nil {
+		return 0
+	}
+	for _, t := range weights.Tensors {
+		if t.Name != "lm_head.weight" { // One save may store a tied head that another leaves out.
+			sum += maphash.String(shapeSeed, t.Name+t.Shape().String())
+		}
+	}
+	return sum
 }
 
 // recall finds the weights of the empty path only once, and gives each caller a copy.

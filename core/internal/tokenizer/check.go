@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 	"unicode/utf8"
 
@@ -171,14 +170,10 @@ func isTwoTokens(token string, ids map[string]int32) bool {
 	return false
 }
 
-func countSettings(file source.File) (size int) {
+func countSettings(file source.File) int {
 	settings, _ := tree.ReadJSON(file) // It is checked with the other JSON files.
-	for key := range settings.Get("added_tokens_decoder").Children() {
-		if id, err := strconv.Atoi(key.String()); err == nil {
-			size = max(size, id+1)
-		}
-	}
-	return size
+	added, _ := addedTokensIn(settings)
+	return (&definition{pipeline: pipeline{Added: added}}).size()
 }
 
 func countLines(file source.File) (size int) {

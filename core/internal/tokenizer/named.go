@@ -3,7 +3,6 @@ package tokenizer
 import (
 	"cmp"
 	"slices"
-	"strconv"
 	"sync"
 
 	"depickle/core/checkpoint"
@@ -15,12 +14,7 @@ import (
 func NamedIDs(c *checkpoint.Checkpoint) (end, pad int64) {
 	settings, _ := c.JSON(ConfigName) // Whoever carries or runs a damaged file reports it.
 	specials, _ := c.JSON("special_tokens_map.json")
-	var added []addedToken
-	for id, token := range settings.Get("added_tokens_decoder").Children() {
-		if number, err := strconv.Atoi(id.String()); err == nil {
-			added = append(added, addedToken{ID: number, Content: textAt(token, "content")})
-		}
-	}
+	added, _ := addedTokensIn(settings)
 	found := sync.OnceValue(func() *Found {
 		found, _ := locateIn(c, Hints{})
 		if found == nil || found.complete(c, Hints{}, nil) != nil {
@@ -29,7 +23,7 @@ func NamedIDs(c *checkpoint.Checkpoint) (end, pad int64) {
 		return found
 	})
 	id := func(key string) int64 {
-		token := cmp.Or(textAt(settings, key), textAt(settings, key, "content"), textAt(specials, key), textAt(specials, key, "content"))
+		token := cmp.Or(contentOf(settings.Get(key)), contentOf(specials.Get(key)))
 		if i := slices.IndexFunc(added, func(t addedToken) bool { return t.Content == token }); token != "" && i >= 0 {
 			return int64(added[i].ID)
 		}

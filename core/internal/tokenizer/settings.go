@@ -13,13 +13,9 @@ import (
 
 // applySettings takes up tokenizer_config.json, and the two files in which transformers used to keep parts of it.
 func (f *Found) applySettings(class string, specials, added tree.Node) error {
-	var tokens []addedToken
-	for key, value := range f.settings.Get("added_tokens_decoder").Children() {
-		id, err := strconv.Atoi(key.String())
-		if err != nil {
-			return damaged("its added_tokens_decoder has a key that is no id")
-		}
-		tokens = append(tokens, addedTokenOf(id, value))
+	tokens, err := addedTokensIn(f.settings)
+	if err != nil {
+		return err
 	}
 	for content, value := range added.Children() {
 		id, _ := value.Int()
@@ -54,6 +50,18 @@ func (f *Found) applySettings(class string, specials, added tree.Node) error {
 	}
 	f.splitsSpecials, _ = f.settings.Get("split_special_tokens").Bool()
 	return nil
+}
+
+// addedTokensIn reads the added_tokens_decoder of tokenizer_config.json. Beside an error it returns the sound entries.
+func addedTokensIn(settings tree.Node) (tokens []addedToken, err error) {
+	for key, value := range settings.Get("added_tokens_decoder").Children() {
+		if id, notID := strconv.Atoi(key.String()); notID == nil {
+			tokens = append(tokens, addedTokenOf(id, value))
+		} else {
+			err = damaged("its added_tokens_decoder has a key that is no id")
+		}
+	}
+	return tokens, err
 }
 
 // contentOf reads a token, which is its text or an object that has it.
@@ -199,17 +207,26 @@ func (d *definition) firstAdded(names ...string) string {
 // addedAt lists the added tokens whose ids the configs give under a key.
 func (d *definition) addedAt(key string, configs []tree.Node) (tokens []string) {
 	for _, config := range configs {
-		ids, _ := tree.Ints(config.Get(key))
-		if id, single := config.Get(key).Int(); single {
-			ids = []int64{id}
-		}
+		ids := StatedIDs(config.Get(key))
 		for _, token := range d.Added {
-			if slices.Contains(ids, int64(token.ID)) {
+			if slices.Contains(ids, token.ID) {
 				tokens = append(tokens, token.Content)
 			}
 		}
 	}
 	return tokens
+}
+
+// StatedIDs reads a setting such as eos_token_id, which is one id or a list of them.
+func StatedIDs(setting tree.Node) (ids []int) {
+	if id, single := setting.Int(); single {
+		return []int{int(id)}
+	}
+	listed, _ := tree.Ints(setting)
+	for _, id := range listed {
+		ids = append(ids, int(id))
+	}
+	return ids
 }
 
 // classFiles has the classes whose ids are those of their files, each with the files that it loads without a

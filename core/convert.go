@@ -9,6 +9,8 @@ import (
 	"depickle/core/convert"
 	"depickle/core/internal/export"
 	"depickle/core/source"
+	"depickle/internal/diag"
+	"depickle/internal/option"
 )
 
 // PlanConvert says what converting the checkpoint to safetensors would write.
@@ -60,4 +62,22 @@ func WriteWith(ctx context.Context, planned *Report, sink source.Sink, pool *Poo
 		}
 		return nil
 	})
+}
+
+// setPlan puts a plan, which may be nil, into the report. The answer to one that is refused is no.
+func (r *Report) setPlan(plan *export.Plan) {
+	r.Plan = plan
+	if plan == nil {
+		return
+	}
+	r.Fit = plan.Fit
+	if plan.IsRefused() {
+		r.Status, r.Plan = AnswerNo, nil
+		r.offerLeniency()
+	}
+}
+
+func (r *Report) offerLeniency() {
+	r.Findings = append(r.Findings, diag.Infof("strict", "If you want it as it is, say so (--strict=false).",
+		"Nothing is written, because the output would not be a sound model.").Ask(option.Strict, "false"))
 }

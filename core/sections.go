@@ -37,10 +37,11 @@ const (
 
 // The types of a plan and its verification.
 type (
-	PlanChange = model.Change
-	Proof      = model.Check
-	OutputFile = export.File
-	Plan       = export.Plan
+	Alternative = export.Alternative
+	PlanChange  = model.Change
+	Proof       = model.Check
+	OutputFile  = export.File
+	Plan        = export.Plan
 )
 
 // The types of training health.

@@ -16,8 +16,6 @@ import (
 	"depickle/internal/diag"
 )
 
-func init() { commands = append(commands, chatCommand) }
-
 func chatCommand(s *session) *cobra.Command {
 	var model core.ModelOptions
 	c := &chat{session: s, options: core.RunOptions{Tokens: core.DefaultAnswerTokens}, shown: map[string]bool{}}

@@ -15,8 +15,6 @@ import (
 	"depickle/internal/wording"
 )
 
-func init() { commands = append(commands, compareCommand) }
-
 func compareCommand(s *session) *cobra.Command {
 	var options core.CompareOptions
 	var view compareView
@@ -72,17 +70,8 @@ func (v compareView) report(r *core.CompareReport) {
 		}
 	}
 	v.settings(r)
-	v.sentences(wording.SeenThrough, r.SeenThrough)
-	v.sentences(wording.NotCompared, r.NotCompared)
-}
-
-func (v compareView) sentences(title string, sentences []string) {
-	if len(sentences) > 0 {
-		v.heading("%s", title)
-	}
-	for _, sentence := range sentences {
-		v.paragraph("  - ", sentence)
-	}
+	v.bullets(wording.SeenThrough, r.SeenThrough)
+	v.bullets(wording.NotCompared, r.NotCompared)
 }
 
 // shortTable prints a header and the first rows.

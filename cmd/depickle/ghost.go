@@ -17,8 +17,6 @@ import (
 	"depickle/internal/wording"
 )
 
-func init() { commands = append(commands, ghostCommand) }
-
 func ghostCommand(s *session) *cobra.Command {
 	options := core.GhostDefaults()
 	var strict, all bool

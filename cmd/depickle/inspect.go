@@ -16,8 +16,6 @@ import (
 	"depickle/internal/wording"
 )
 
-func init() { commands = append(commands, inspectCommand) }
-
 func inspectCommand(s *session) *cobra.Command {
 	var options core.InspectOptions
 	command := &cobra.Command{

@@ -64,6 +64,16 @@ func (p *printer) paragraph(label, text string) {
 	p.line("%s%s", label, line)
 }
 
+// bullets prints a section of sentences, if there are any.
+func (p *printer) bullets(title string, sentences []string) {
+	if len(sentences) > 0 {
+		p.heading("%s", title)
+	}
+	for _, sentence := range sentences {
+		p.paragraph("  - ", sentence)
+	}
+}
+
 // table prints indented, aligned columns.
 func (p *printer) table(rows ...[]string) {
 	var aligned strings.Builder

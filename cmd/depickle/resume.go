@@ -13,8 +13,6 @@ import (
 	"depickle/internal/wording"
 )
 
-func init() { commands = append(commands, resumeCommand) }
-
 func resumeCommand(s *session) *cobra.Command {
 	var options core.ResumeOptions
 	command := &cobra.Command{
@@ -60,12 +58,7 @@ func (v resumeView) report() {
 	v.parts()
 	v.figures("Counters: "+strings.ToLower(wording.Agreement(v.Agree)), v.Counters)
 	v.figures("Position", v.Figures)
-	if len(v.Notes) > 0 {
-		v.heading("Notes")
-	}
-	for _, note := range v.Notes {
-		v.paragraph("  - ", note)
-	}
+	v.bullets("Notes", v.Notes)
 }
 
 func (v resumeView) modes() {

@@ -19,9 +19,6 @@ import (
 	"depickle/internal/diag"
 )
 
-// commands is filled by the file of each command.
-var commands []func(*session) *cobra.Command
-
 // A session is one run of the program: a command leaves its report here, with the
 // function that shows it to a person.
 type session struct {
@@ -71,9 +68,10 @@ check ran and the answer is no, and 2 when the job could not be done.`,
 	root.SetOut(s.stdout)
 	root.SetErr(s.stderr)
 	root.PersistentFlags().BoolVar(&s.json, "json", false, "print the report as one JSON object")
-	for _, command := range commands {
-		root.AddCommand(command(s))
-	}
+	root.AddCommand(
+		averageCommand(s), chatCommand(s), checkCommand(s), compareCommand(s), convertCommand(s), ghostCommand(s),
+		inspectCommand(s), loraCommand(s), resumeCommand(s), runCommand(s), scoreCommand(s),
+	)
 	requireSubcommand(root)
 	return root
 }
@@ -172,4 +170,25 @@ func writeJSON(w io.Writer, report *core.Report) error {
 	}
 	_, err := w.Write(out)
 	return err
+}
+
+// A job turns a command's arguments into a report. An error means that it could not start.
+type job func(ctx context.Context, open *opener, args []string) (*core.Report, error)
+
+// run returns what cobra runs for a job. Render gets the report even if the job
+// failed, so any section may be missing; findings and the error are printed after it.
+func (s *session) run(do job, render func(*printer, *core.Report)) func(*cobra.Command, []string) {
+	return func(command *cobra.Command, args []string) {
+		ctx, finish := withProgressBar(command.Context(), s.stderr)
+		defer finish()
+		var open opener
+		report, err := do(ctx, &open, args)
+		for _, closer := range open.closers {
+			_ = closer.Close()
+		}
+		if err != nil {
+			report = core.Failure(jobName(command), err)
+		}
+		s.report, s.render = report, render
+	}
 }

@@ -15,8 +15,6 @@ import (
 	"depickle/internal/option"
 )
 
-func init() { commands = append(commands, runCommand) }
-
 func runCommand(s *session) *cobra.Command {
 	var model core.ModelOptions
 	var options core.RunOptions

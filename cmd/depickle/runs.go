@@ -19,8 +19,6 @@ import (
 	"depickle/internal/wording"
 )
 
-func init() { commands = append(commands, checkCommand, averageCommand) }
-
 func checkCommand(s *session) *cobra.Command {
 	return &cobra.Command{
 		Use:   "check PATH...",

@@ -13,8 +13,6 @@ import (
 	"depickle/internal/diag"
 )
 
-func init() { commands = append(commands, scoreCommand) }
-
 func scoreCommand(s *session) *cobra.Command {
 	var model core.ModelOptions
 	var options core.ScoreOptions

@@ -96,7 +96,7 @@ func run(ctx context.Context, job string, inputs []*checkpoint.Checkpoint, do fu
 	r := &Report{Schema: 1, Job: job, Findings: findingsOf(inputs), inputs: inputs}
 	err := withoutPanic(func() error { return do(ctx, r) })
 	r.fail(err)
-	r.Findings = tidy(append(r.Findings, findingsOf(r.inputs)...)) // Reading their tensors may have added some.
+	r.Findings = sortFindings(append(r.Findings, findingsOf(r.inputs)...)) // Reading their tensors may have added some.
 	r.Questions = diag.Questions(err, r.Findings)
 	return r
 }
@@ -126,9 +126,9 @@ func (r *Report) fail(err error) {
 	}
 }
 
-// tidy puts the most serious findings first and drops repeats. A diverged model
+// sortFindings puts the most serious findings first and drops repeats. A diverged model
 // has a finding for every tensor, so only so many of one code are kept.
-func tidy(findings []diag.Diagnostic) []diag.Diagnostic {
+func sortFindings(findings []diag.Diagnostic) []diag.Diagnostic {
 	const perCode = 200
 	order := []diag.Severity{diag.Error, diag.Warning, diag.Info}
 	kept, seen, counts := []diag.Diagnostic{}, map[diag.Diagnostic]bool{}, map[string]int{}

@@ -62,10 +62,10 @@ func (of *Run) Ghost(ctx context.Context, options ghost.Options, strict bool) *R
 		}
 		switch {
 		case len(diverged) > 0:
-			r.Ghost.Condemn(fmt.Sprintf("This run went wrong after %s, its latest sound checkpoint. Go back to that one, and not to %s.", s.Path, human.List(diverged, 3)))
+			r.Ghost.MarkFailed(fmt.Sprintf("This run went wrong after %s, its latest sound checkpoint. Go back to that one, and not to %s.", s.Path, human.List(diverged, 3)))
 			r.Status = AnswerNo
 		case len(damaged) > 0:
-			r.Ghost.Doubt(fmt.Sprintf("%s cannot be read, so %s was judged.", human.List(damaged, 3), s.Path))
+			r.Ghost.MarkWarned(fmt.Sprintf("%s cannot be read, so %s was judged.", human.List(damaged, 3), s.Path))
 		}
 		return r, ""
 	})
@@ -130,7 +130,7 @@ func (of *Run) latestSound(ctx context.Context, job string, try func(*Saved, *ch
 	}
 	choice := diag.Infof("checkpoint-taken", "To ask about another, give its path.",
 		"Of the run's %s, this is the one that was taken.", human.Count(len(of.Checkpoints), "checkpoint")).At(of.Checkpoints[taken].Path)
-	chosen.Runs, chosen.Findings = []*Run{of}, tidy(slices.Concat([]diag.Diagnostic{choice}, chosen.Findings, of.findings()))
+	chosen.Runs, chosen.Findings = []*Run{of}, sortFindings(slices.Concat([]diag.Diagnostic{choice}, chosen.Findings, of.findings()))
 	return chosen
 }
 

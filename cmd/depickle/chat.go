@@ -90,7 +90,7 @@ func (c *chat) talk(ctx context.Context, m *core.Model, input io.Reader) *core.R
 			if received != nil && received != os.Interrupt || !isTyped && (received != nil || report.Status != core.Done) {
 				return report
 			}
-			c.remark(report)
+			c.printNotes(report)
 		}
 	}
 }
@@ -146,8 +146,8 @@ func (c *chat) answer(ctx context.Context, m *core.Model, message string, signal
 	return report, <-stoppedBy
 }
 
-// remark says what is new about an answer, apart from the answers themselves. A failure that has been told does not end the conversation.
-func (c *chat) remark(r *core.Report) {
+// printNotes says what is new about an answer, apart from the answers themselves. A failure that has been told does not end the conversation.
+func (c *chat) printNotes(r *core.Report) {
 	if c.json {
 		return
 	}

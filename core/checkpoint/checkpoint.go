@@ -46,7 +46,7 @@ type Checkpoint struct {
 	strays   []*Part     // the files that are no checkpoint
 	adapter  *Checkpoint // that shares the folder which this one was chosen from
 	isLatest bool        // of several DeepSpeed saves
-	mistaken *Part       // the file that was taken for a checkpoint, when there is none
+	rejected *Part       // the file that was taken for a checkpoint, when there is none
 
 	tensors      memo[[]tensor.Named]
 	roles        memo[[]Role]
@@ -164,7 +164,7 @@ func (c *Checkpoint) Globals() []diag.Global {
 func (c *Checkpoint) Findings() []diag.Diagnostic {
 	findings := slices.Clone(c.findings)
 	for _, p := range c.strays {
-		if p != c.mistaken && isMissed(p) {
+		if p != c.rejected && isMissed(p) {
 			missed := diag.FromError(diag.Warning, p.Name, p.Err)
 			missed.Code, missed.Message = "unused-file", missed.Message+" It is not used."
 			findings = append(findings, missed)

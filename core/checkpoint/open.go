@@ -84,10 +84,10 @@ func ambiguous(files []source.File) *Checkpoint {
 		if folder := path.Dir(file.Name); seen[file.Name] && folder != loose {
 			err := diag.Errorf("several-checkpoints", "Open one at a time, or rename one of the folders.",
 				"two of the folders have one name, and both hold %s", human.Clip(file.Name, 200))
-			return &Checkpoint{Name: folder, mistaken: &Part{Name: folder, Err: err}}
+			return &Checkpoint{Name: folder, rejected: &Part{Name: folder, Err: err}}
 		} else if seen[file.Name] && isJSON(file) {
 			err := diag.Errorf("several-checkpoints", "Give only the one you mean.", "two of these files are called %s", human.Clip(file.Name, 200))
-			return &Checkpoint{Name: file.Name, mistaken: &Part{Name: file.Name, Err: err}}
+			return &Checkpoint{Name: file.Name, rejected: &Part{Name: file.Name, Err: err}}
 		}
 		seen[file.Name] = true
 	}
@@ -224,7 +224,7 @@ func nothingIn(folders []*folder) *Checkpoint {
 		c.Name = largest.Name
 	}
 	if len(c.strays) == 1 || diag.CodeOf(largest.Err) != "json" && !errors.Is(largest.Err, assemble.ErrUnknown) {
-		c.mistaken = largest
+		c.rejected = largest
 	}
 	return c
 }

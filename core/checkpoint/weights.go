@@ -32,8 +32,8 @@ type Weights struct {
 // Err says why the checkpoint's weights cannot be used, or that there is no checkpoint.
 func (c *Checkpoint) Err() error {
 	switch {
-	case c.mistaken != nil:
-		return c.mistaken.Err
+	case c.rejected != nil:
+		return c.rejected.Err
 	case len(c.Parts) == 0:
 		return diag.Errorf("no-checkpoint", "Give a .pt, .pth, .bin, .ckpt or .safetensors file, or the folder that holds it.",
 			"there is no checkpoint here, and so there are no tensors")
@@ -46,7 +46,7 @@ func (c *Checkpoint) Err() error {
 // Weights returns the tensors below a path of the tree, under the names that the model loads. With an empty path they
 // are those under state_dict, model_state_dict, model or module, or else the file's one state dict, or else all.
 func (c *Checkpoint) Weights(path string) (*Weights, error) {
-	return recall(&c.usual, path, c.namedWeights)
+	return cachedWeights(&c.usual, path, c.namedWeights)
 }
 
 var shapeSeed = maphash.MakeSeed()
@@ -65,8 +65,8 @@ func (c *Checkpoint) ShapeHash() (sum uint64) {
 	return sum
 }
 
-// recall finds the weights of the empty path only once, and gives each caller a copy.
-func recall(known *memo[*Weights], path string, find func(string) (*Weights, error)) (*Weights, error) {
+// cachedWeights finds the weights of the empty path only once, and gives each caller a copy.
+func cachedWeights(known *memo[*Weights], path string, find func(string) (*Weights, error)) (*Weights, error) {
 	if path != "" {
 		return find(path)
 	}
@@ -97,7 +97,7 @@ func (c *Checkpoint) namedWeights(path string) (*Weights, error) {
 // PlainWeights is [Checkpoint.Weights] without judgement: only those four keys mark the weights, and
 // names lose only a leading "_orig_mod." or "module." that all of them have.
 func (c *Checkpoint) PlainWeights(path string) (*Weights, error) {
-	return recall(&c.plain, path, func(path string) (*Weights, error) { return c.weights(path, wrapperKey) })
+	return cachedWeights(&c.plain, path, func(path string) (*Weights, error) { return c.weights(path, wrapperKey) })
 }
 
 // weights takes from a part what lies at the path that find gives for it.

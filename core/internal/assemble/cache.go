@@ -71,7 +71,7 @@ func identifyBlobs(ctx context.Context, blobs, all []source.File) (map[string]so
 		return nil
 	}
 	var weights []*Part
-	var shards []wanted
+	var shards []expectedShard
 	for _, blob := range blobs {
 		p, recognised := openFile(ctx, blob)
 		if recognised && (p.Err != nil || p.hasWeights()) {
@@ -110,9 +110,11 @@ func (p *Part) hasWeights() bool {
 	return slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return !leaf.Optimizer && path.Ext(leaf.Name) == ".weight" })
 }
 
-func nameWeights(p *Part, shards []wanted, isAdapter, hasConfig bool) (string, error) {
+func nameWeights(p *Part, shards []expectedShard, isAdapter, hasConfig bool) (string, error) {
 	isSafetensors := p.Format == "safetensors"
-	at := slices.IndexFunc(shards, func(w wanted) bool { return w.isHeldBy(p) && isSafetensors == (path.Ext(w.name) == ".safetensors") })
+	at := slices.IndexFunc(shards, func(w expectedShard) bool {
+		return w.isHeldBy(p) && isSafetensors == (path.Ext(w.name) == ".safetensors")
+	})
 	switch {
 	case p.Err != nil:
 		return "", fmt.Errorf("the blob %s is damaged", p.Name)
@@ -159,7 +161,7 @@ var otherBlobs = []struct {
 }
 
 // identifyText names a blob that holds no weights, and lists the shards of an index.
-func identifyText(blob source.File) (name string, shards []wanted) {
+func identifyText(blob source.File) (name string, shards []expectedShard) {
 	head, err := blob.Head(64)
 	if err != nil {
 		return "", nil

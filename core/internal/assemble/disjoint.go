@@ -182,7 +182,7 @@ func noteApart(parts []*Part, doubt string) {
 
 func joinSeries(name string, members []*Part, missing []string) *Part {
 	whole := combine(name, members)
-	root := whole.unite(members, make([]wanted, len(members)))
+	root := whole.unite(members, make([]expectedShard, len(members)))
 	if len(missing) > 0 {
 		whole.fail(errMissingShards(missing))
 	}

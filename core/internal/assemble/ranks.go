@@ -247,7 +247,7 @@ func dropRepeatedRanks(f *Folder) {
 		for _, p := range copies {
 			a, b := p.Files[0], kept.Files[0]
 			if p != kept && p.rank != nil && a.Size == b.Size && haveSameChecksums(a, b, a.Size) {
-				kept.setAside(p, wanted{}, kept)
+				kept.setAside(p, expectedShard{}, kept)
 				f.replace([]*Part{p})
 			}
 		}

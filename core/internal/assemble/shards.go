@@ -28,7 +28,7 @@ func openIndexed(ctx context.Context, f *Folder) {
 		index := copies[name][0]
 		p := readIndex(ctx, index, f.Files)
 		for _, other := range copies[name][1:] {
-			p.setAside(&Part{Name: path.Base(other.Name), Files: []source.File{other}}, wanted{}, &Part{Name: p.Name, Files: p.Files})
+			p.setAside(&Part{Name: path.Base(other.Name), Files: []source.File{other}}, expectedShard{}, &Part{Name: p.Name, Files: p.Files})
 		}
 		f.Take(p)
 	}
@@ -73,7 +73,7 @@ func readIndex(ctx context.Context, index source.File, files []source.File) *Par
 }
 
 // listShards turns an index's weight_map inside out. Beside an error it returns the shards inside the folder.
-func listShards(homes tree.Node) (shards []wanted, err error) {
+func listShards(homes tree.Node) (shards []expectedShard, err error) {
 	tensors := map[string]map[string]bool{}
 	for tensor, home := range homes.Children() {
 		name := path.Clean(home.String())
@@ -88,7 +88,7 @@ func listShards(homes tree.Node) (shards []wanted, err error) {
 		tensors[name][tensor.String()] = true
 	}
 	for _, name := range slices.Sorted(maps.Keys(tensors)) {
-		shards = append(shards, wanted{name, tensors[name]})
+		shards = append(shards, expectedShard{name, tensors[name]})
 	}
 	return shards, err
 }
@@ -139,7 +139,7 @@ func isNumbered(file source.File) bool {
 }
 
 // siblingsOf lists the shards that one shard's name implies. Some writers count from 0.
-func siblingsOf(first string, present map[string][]source.File) (shards []wanted) {
+func siblingsOf(first string, present map[string][]source.File) (shards []expectedShard) {
 	match := numbered.FindStringSubmatch(first)
 	count, _ := strconv.Atoi(match[3])
 	names := []string{first}
@@ -151,21 +151,21 @@ func siblingsOf(first string, present map[string][]source.File) (shards []wanted
 	}
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
-		shards = append(shards, wanted{name: name})
+		shards = append(shards, expectedShard{name: name})
 	}
 	return shards
 }
 
 const fixShards = "Give the whole folder, with every shard in it."
 
-// A wanted shard is one file of a set.
-type wanted struct {
+// An expectedShard is one file of a set.
+type expectedShard struct {
 	name    string
 	tensors map[string]bool // as the index lists them; nil without an index
 }
 
 // isHeldBy reports whether a file holds the tensors that the index lists for the shard, and no others.
-func (w wanted) isHeldBy(p *Part) bool {
+func (w expectedShard) isHeldBy(p *Part) bool {
 	if p.Err != nil || !tree.IsMapping(p.Root) || p.Root.Len() != len(w.tensors) {
 		return false
 	}
@@ -178,11 +178,11 @@ func (w wanted) isHeldBy(p *Part) bool {
 }
 
 // join makes one state dict of the shards. If two hold the same tensor, the index says which counts.
-func (p *Part) join(ctx context.Context, shards []wanted, files []source.File) {
+func (p *Part) join(ctx context.Context, shards []expectedShard, files []source.File) {
 	copies := byOriginalName(files)
 	others := sync.OnceValue(func() []*Part { return openUnclaimed(ctx, path.Ext(shards[0].name), shards, files) })
 	var found []*Part
-	var places []wanted
+	var places []expectedShard
 	var missing []string
 	for _, w := range shards {
 		shard := p.choose(ctx, w, slices.Concat(copies[w.name], keptNames(w.name, copies)))
@@ -221,7 +221,7 @@ func keptNames(name string, copies map[string][]source.File) []source.File {
 
 // choose opens a shard's file and its copies, and returns the one to read. The others become
 // the set's files too, lest one pass for a model of its own.
-func (p *Part) choose(ctx context.Context, w wanted, files []source.File) *Part {
+func (p *Part) choose(ctx context.Context, w expectedShard, files []source.File) *Part {
 	var opened []*Part
 	for _, file := range files {
 		candidate, _ := openFile(ctx, file)
@@ -242,7 +242,7 @@ func (p *Part) choose(ctx context.Context, w wanted, files []source.File) *Part 
 }
 
 // chooseAmong returns the first of the files that could be the shard, or nil.
-func (p *Part) chooseAmong(w wanted, usable []*Part) *Part {
+func (p *Part) chooseAmong(w expectedShard, usable []*Part) *Part {
 	if len(usable) == 0 {
 		return nil
 	}
@@ -266,7 +266,7 @@ func (p *Part) chooseAmong(w wanted, usable []*Part) *Part {
 }
 
 // setAside takes a copy of a shard that is not read, and says why.
-func (p *Part) setAside(other *Part, w wanted, chosen *Part) {
+func (p *Part) setAside(other *Part, w expectedShard, chosen *Part) {
 	unused := diag.Diagnostic{Severity: diag.Warning, Code: "unused-copy", Path: other.Name}
 	switch {
 	case other.Err != nil:
@@ -283,10 +283,10 @@ func (p *Part) setAside(other *Part, w wanted, chosen *Part) {
 }
 
 // openUnclaimed opens the files that could be a shard under quite another name.
-func openUnclaimed(ctx context.Context, extension string, shards []wanted, files []source.File) (parts []*Part) {
+func openUnclaimed(ctx context.Context, extension string, shards []expectedShard, files []source.File) (parts []*Part) {
 	for _, file := range files {
 		name := originalName(file)
-		isShard := numbered.MatchString(name) || slices.ContainsFunc(shards, func(w wanted) bool { return w.name == name })
+		isShard := numbered.MatchString(name) || slices.ContainsFunc(shards, func(w expectedShard) bool { return w.name == name })
 		isOtherFormat := hasCheckpointName(name) && path.Ext(name) != extension
 		if isShard || isOtherFormat || slices.Contains(UsualNames, name) {
 			continue
@@ -299,10 +299,10 @@ func openUnclaimed(ctx context.Context, extension string, shards []wanted, files
 }
 
 // unite puts the entries of the shards into one dict.
-func (p *Part) unite(shards []*Part, places []wanted) tree.Node {
+func (p *Part) unite(shards []*Part, places []expectedShard) tree.Node {
 	root := tree.NewDict()
 	isListed := func(name string) bool {
-		return slices.ContainsFunc(places, func(w wanted) bool { return w.tensors[name] })
+		return slices.ContainsFunc(places, func(w expectedShard) bool { return w.tensors[name] })
 	}
 	for i, shard := range shards {
 		if p.Metadata == nil {

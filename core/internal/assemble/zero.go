@@ -15,7 +15,7 @@ import (
 	"depickle/internal/lists"
 )
 
-// This file gathers what DeepSpeed saves in stages 1 to 3 of ZeRO. Each rank holds a stretch of
+// This file gathers what DeepSpeed saves in stages 1 to 3 of ZeRO. Each rank holds a partition of
 // the float32 weights and of their moments, flattened, and the model's file lists the names and shapes.
 
 // ZeROFormat starts the format of a gathered part.
@@ -126,14 +126,14 @@ func (r *zeroRun) gather(ctx context.Context) (weights, optimizer tree.Node, err
 	if err != nil {
 		return tree.Of(nil), tree.Node{}, err
 	}
-	r.noteRepeatedStretches()
+	r.noteRepeatedPartitions()
 	r.sampleAgainstCopy(ctx)
 	return weights, optimizer, nil
 }
 
 // stageOf goes by the files' names and structure, since DeepSpeed's optimizer for bfloat16 records no stage.
 func stageOf(models, optimizers []zeroRankFile) int64 {
-	if len(models) > 0 && models[0].ranked || len(optimizers) > 0 && optimizers[0].partition().Get(flatKeys[3]).Exists() {
+	if len(models) > 0 && models[0].ranked || len(optimizers) > 0 && optimizers[0].zeroState().Get(flatKeys[3]).Exists() {
 		return 3
 	}
 	for _, file := range models {
@@ -174,7 +174,7 @@ type zeroRankFile struct {
 	ranked bool // the name has a rank, which a model's has only in stage 3
 }
 
-func (f zeroRankFile) partition() tree.Node { return f.Root.Get("optimizer_state_dict") }
+func (f zeroRankFile) zeroState() tree.Node { return f.Root.Get("optimizer_state_dict") }
 
 func newZeRORun(files []*Part) *zeroRun {
 	r := new(zeroRun)
@@ -235,7 +235,7 @@ func refuseParallelism(files []*Part) error {
 func (r *zeroRun) ranks() (int, error) {
 	recorded := r.models[0].Root.Get("dp_world_size")
 	if len(r.optimizers) > 0 && r.optimizers[0].Err == nil {
-		recorded = r.optimizers[0].partition().Get("partition_count")
+		recorded = r.optimizers[0].zeroState().Get("partition_count")
 	}
 	if recorded.Kind() == tree.List { // It has one count for each group, and they differ only for experts.
 		recorded = recorded.At(0)
@@ -331,14 +331,14 @@ func mixedSaves(first, firstStep, other, otherStep string) error {
 		first, human.Clip(firstStep, 40), other, human.Clip(otherStep, 40))
 }
 
-// noteRepeatedStretches notices one rank's file under two names where the archives do not record their names.
-func (r *zeroRun) noteRepeatedStretches() {
+// noteRepeatedPartitions notices one rank's file under two names where the archives do not record their names.
+func (r *zeroRun) noteRepeatedPartitions() {
 	seen := map[string]string{}
 	for rank, file := range r.optimizers {
 		var sums []uint32
 		for _, g := range r.groups {
-			if stretch := g.master[rank]; stretch.Elements() > 0 {
-				sums = append(sums, stretch.Checksum())
+			if partition := g.master[rank]; partition.Elements() > 0 {
+				sums = append(sums, partition.Checksum())
 			}
 		}
 		if len(sums) == 0 || slices.Contains(sums, 0) {

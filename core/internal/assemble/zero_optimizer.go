@@ -14,7 +14,7 @@ import (
 	"depickle/internal/human"
 )
 
-// An inner is the optimizer that one rank wraps. It takes each group's stretch for one parameter.
+// An inner is the optimizer that one rank wraps. It takes each group's partition for one parameter.
 type inner struct {
 	states   []tree.Node // of each group
 	settings []tree.Node // the entry of param_groups that each belongs to; an elastic checkpoint has none
@@ -22,7 +22,7 @@ type inner struct {
 }
 
 func (r *zeroRun) innerOf(file zeroRankFile) (_ inner, understood bool) {
-	partition := file.partition()
+	partition := file.zeroState()
 	saved := cmp.Or(partition.Get("base_optimizer_state"), partition.Get("optimizer_state_dict"))
 	in := inner{step: partition.Get("base_optimizer_state_step")}
 	switch {
@@ -69,7 +69,7 @@ func (r *zeroRun) optimizer(ctx context.Context, master tree.Node) (tree.Node, e
 		r.putState(root, inners)
 		root.Put("param_groups", r.paramGroups(inners[0]))
 	}
-	if scaler := r.optimizers[0].partition().Get("loss_scaler"); scaler.Exists() {
+	if scaler := r.optimizers[0].zeroState().Get("loss_scaler"); scaler.Exists() {
 		root.Put("loss_scaler", scaler)
 	}
 	if r.stage < 3 { // In stage 3 they are the model.
@@ -117,14 +117,14 @@ func (r *zeroRun) putState(root *tree.Container, inners []inner) {
 				state.Put("step", step)
 			}
 		}
-		for key, stretches := range stretchesOf(inners, i) {
-			if g.misfit(stretches) >= 0 {
+		for key, partitions := range partitionsOf(inners, i) {
+			if g.misfit(partitions) >= 0 {
 				unplacedKeys = append(unplacedKeys, key)
-				unplaced.Put(fmt.Sprintf("%d.%s", i, key), byRank(stretches))
+				unplaced.Put(fmt.Sprintf("%d.%s", i, key), byRank(partitions))
 				continue
 			}
 			for j, p := range g.params {
-				own[j].Put(key, g.gather(p, stretches))
+				own[j].Put(key, g.gather(p, partitions))
 			}
 		}
 		for j, p := range g.params {
@@ -142,8 +142,8 @@ func (r *zeroRun) putState(root *tree.Container, inners []inner) {
 	}
 }
 
-// stretchesOf yields each tensor of a group's state as all ranks hold it.
-func stretchesOf(inners []inner, group int) iter.Seq2[string, []*tensor.Tensor] {
+// partitionsOf yields each tensor of a group's state as all ranks hold it.
+func partitionsOf(inners []inner, group int) iter.Seq2[string, []*tensor.Tensor] {
 	return func(yield func(string, []*tensor.Tensor) bool) {
 		seen := 0
 		for key, value := range inners[0].states[group].Children() {
@@ -154,20 +154,20 @@ func stretchesOf(inners []inner, group int) iter.Seq2[string, []*tensor.Tensor] 
 			if value.Tensor() == nil || key.String() == "step" {
 				continue
 			}
-			stretches := make([]*tensor.Tensor, len(inners))
+			partitions := make([]*tensor.Tensor, len(inners))
 			for rank, in := range inners {
-				stretches[rank] = in.states[group].Get(key.String()).Tensor()
+				partitions[rank] = in.states[group].Get(key.String()).Tensor()
 			}
-			if !yield(key.String(), stretches) {
+			if !yield(key.String(), partitions) {
 				return
 			}
 		}
 	}
 }
 
-func byRank(stretches []*tensor.Tensor) *tree.Container {
+func byRank(partitions []*tensor.Tensor) *tree.Container {
 	ranks := tree.NewDict()
-	for rank, t := range stretches {
+	for rank, t := range partitions {
 		if t != nil {
 			ranks.Put(rank, t)
 		}

@@ -29,7 +29,7 @@ func (r *zeroRun) weights() (tree.Node, error) {
 			gathered.Put(p.name, r.master(&r.groups[i], p))
 		}
 	}
-	weights, hollow := r.fillIn(module, tree.Of(gathered))
+	weights, placeholders := r.fillIn(module, tree.Of(gathered))
 	var renamed []string
 	for item := range tree.Items(tree.Of(gathered)) {
 		if !module.Get(item.Key.String()).Exists() {
@@ -42,10 +42,10 @@ func (r *zeroRun) weights() (tree.Node, error) {
 			"The model's state dict lacks %s that the optimizer trained. The float32 weights have them under these names: %s.",
 			human.Count(len(renamed), "weight"), human.List(renamed, 3)).At(first.Name))
 	}
-	if len(hollow) > 0 {
+	if len(placeholders) > 0 {
 		r.findings = append(r.findings, diag.Warnf("values-not-saved",
 			"They are frozen, tied, or were not given to the optimizer. Take them from the model that the run started from.",
-			"No rank holds values for %s, so they are left out: %s.", human.Count(len(hollow), "weight"), human.List(hollow, 3)).At(first.Name))
+			"No rank holds values for %s, so they are left out: %s.", human.Count(len(placeholders), "weight"), human.List(placeholders, 3)).At(first.Name))
 	}
 	if r.stage > 1 && first.Root.Get("frozen_param_shapes").Kind() == tree.None {
 		r.findings = append(r.findings, diag.Infof("frozen-not-saved", "",
@@ -72,7 +72,7 @@ func widen(weights *tree.Container) {
 }
 
 // fillIn replaces the module's tensors by those that were gathered. It leaves out, and names, the placeholders that remain.
-func (r *zeroRun) fillIn(module, gathered tree.Node) (weights *tree.Container, hollow []string) {
+func (r *zeroRun) fillIn(module, gathered tree.Node) (weights *tree.Container, placeholders []string) {
 	root := r.models[0].Root
 	buffers := map[string]bool{}
 	for _, name := range root.Get("buffer_names").Children() {
@@ -99,12 +99,12 @@ func (r *zeroRun) fillIn(module, gathered tree.Node) (weights *tree.Container, h
 		case t.Elements() > 0 && tied[t.Identity()].Exists():
 			item.Value = tied[t.Identity()]
 		case t.Elements() == 0 && r.stage == 3:
-			hollow = append(hollow, name)
+			placeholders = append(placeholders, name)
 			continue
 		}
 		weights.PutItem(item)
 	}
-	return weights, hollow
+	return weights, placeholders
 }
 
 // frozen gathers the weights that stage 3 cut but did not train. Each lies in the ranks' model files, as a group of its own would.
@@ -121,7 +121,7 @@ func (r *zeroRun) frozen() (*tree.Container, error) {
 			fragments = append(fragments, file.Root.Get("frozen_param_fragments", name).Tensor())
 		}
 		shape, ok := shapeOf(size)
-		g := &zeroGroup{cutsEach: true}
+		g := &zeroGroup{perParameter: true}
 		g.add(name, shape, int64(len(r.models)))
 		switch rank := g.misfit(fragments); {
 		case quantized:
@@ -134,25 +134,25 @@ func (r *zeroRun) frozen() (*tree.Container, error) {
 	return frozen, nil
 }
 
-// flatKeys are where each stage keeps a rank's stretches of the float32 weights, one for each group.
+// flatKeys are where each stage keeps a rank's partitions of the float32 weights, one for each group.
 var flatKeys = map[int64]string{1: "single_partition_of_fp32_groups", 2: "single_partition_of_fp32_groups", 3: "fp32_flat_groups"}
 
-// A zeroGroup is parameters that were flattened together, and then cut into one stretch for each rank.
+// A zeroGroup is parameters that were flattened together, and then cut into one partition for each rank.
 //
 // Stages 1 and 2 lay whole parameters end to end and cut the result evenly. Stage 3 cuts
 // each parameter evenly, and every rank lays its cuts end to end. Both pad the end of what they cut.
 type zeroGroup struct {
-	params   []param
-	cutsEach bool  // stage 3
-	stretch  int64 // the elements of one rank, with padding
-	elements int64 // of all its parameters, and of the gaps that align them
-	master   []*tensor.Tensor
+	params        []param
+	perParameter  bool  // stage 3
+	partitionSize int64 // the elements of one rank, with padding
+	elements      int64 // of all its parameters, and of the gaps that align them
+	master        []*tensor.Tensor
 }
 
 type param struct {
 	name  string
 	shape tensor.Shape
-	start int64 // in the flattened group or, in stage 3, in each rank's stretch
+	start int64 // in the flattened group or, in stage 3, in each rank's partition
 }
 
 func divideUp(a, b int64) int64 { return (a + b - 1) / b }
@@ -166,16 +166,16 @@ func (r *zeroRun) readGroups() ([]zeroGroup, error) {
 		return nil, notUnderstood("%s has no list of param_shapes, which DeepSpeed writes since 0.6", r.models[0].Name)
 	}
 	for _, file := range r.optimizers {
-		if flats := file.partition().Get(flatKeys[r.stage]); flats.Len() != listed.Len() {
+		if flats := file.zeroState().Get(flatKeys[r.stage]); flats.Len() != listed.Len() {
 			return nil, notUnderstood("%s has %s, and the model %d", file.Name, human.Count(flats.Len(), "parameter group"), listed.Len())
 		}
 	}
 	groups, seen := make([]zeroGroup, listed.Len()), map[string]bool{}
 	for i := range groups {
 		g := &groups[i]
-		g.cutsEach = r.stage == 3
+		g.perParameter = r.stage == 3
 		// DeepSpeed may align the parameters, and then lists the elements of padding after each.
-		gaps := r.optimizers[0].partition().Get("param_alignment_paddings").At(i)
+		gaps := r.optimizers[0].zeroState().Get("param_alignment_paddings").At(i)
 		for key, size := range listed.At(i).Children() {
 			shape, ok := shapeOf(size)
 			if !ok || seen[key.String()] || g.elements > mostElements {
@@ -183,17 +183,17 @@ func (r *zeroRun) readGroups() ([]zeroGroup, error) {
 			}
 			seen[key.String()] = true
 			gap, isCount := gaps.At(len(g.params)).Int()
-			if gaps.IsSet() && (!isCount || gap < 0 || gap > mostElements || gap > 0 && g.cutsEach) {
+			if gaps.IsSet() && (!isCount || gap < 0 || gap > mostElements || gap > 0 && g.perParameter) {
 				return nil, notUnderstood("param_alignment_paddings does not fit %s", human.Clip(key.String(), 200))
 			}
 			g.add(key.String(), shape, ranks)
 			g.elements += gap
 		}
 		for _, file := range r.optimizers {
-			g.master = append(g.master, file.partition().Get(flatKeys[r.stage]).At(i).Tensor())
+			g.master = append(g.master, file.zeroState().Get(flatKeys[r.stage]).At(i).Tensor())
 		}
-		if !g.cutsEach { // The whole is padded so that each stretch is even.
-			g.stretch = 2 * divideUp(g.elements, 2*ranks)
+		if !g.perParameter { // The whole is padded so that each partition is even.
+			g.partitionSize = 2 * divideUp(g.elements, 2*ranks)
 		}
 		if rank := g.misfit(g.master); rank >= 0 {
 			return nil, r.explainMisfit(r.optimizers[rank], i)
@@ -215,22 +215,22 @@ func savedName(name string) string {
 
 func (g *zeroGroup) add(name string, shape tensor.Shape, ranks int64) {
 	p := param{name: savedName(name), shape: shape, start: g.elements}
-	if g.cutsEach {
-		p.start = g.stretch
-		g.stretch += divideUp(shape.Elements(), ranks)
+	if g.perParameter {
+		p.start = g.partitionSize
+		g.partitionSize += divideUp(shape.Elements(), ranks)
 	}
 	g.params = append(g.params, p)
 	g.elements += shape.Elements()
 }
 
-// misfit returns the first rank whose tensor is no stretch of the group, or -1. Stages 1 and 2 may leave out the padding.
-func (g *zeroGroup) misfit(stretches []*tensor.Tensor) int {
-	for rank, t := range stretches {
-		least := g.stretch
-		if !g.cutsEach {
-			least = min(g.stretch, g.elements-int64(rank)*g.stretch)
+// misfit returns the first rank whose tensor is no partition of the group, or -1. Stages 1 and 2 may leave out the padding.
+func (g *zeroGroup) misfit(partitions []*tensor.Tensor) int {
+	for rank, t := range partitions {
+		least := g.partitionSize
+		if !g.perParameter {
+			least = min(g.partitionSize, g.elements-int64(rank)*g.partitionSize)
 		}
-		if t == nil || len(t.Shape()) != 1 || t.Elements() < least || t.Elements() > g.stretch || t.DType() != stretches[0].DType() {
+		if t == nil || len(t.Shape()) != 1 || t.Elements() < least || t.Elements() > g.partitionSize || t.DType() != partitions[0].DType() {
 			return rank
 		}
 	}
@@ -244,12 +244,12 @@ func (r *zeroRun) explainMisfit(file zeroRankFile, group int) error {
 	return notUnderstood("group %d in %s has another size than the shapes in %s add up to", group, file.Name, r.models[0].Name)
 }
 
-// share returns where a rank's piece of a parameter starts in the parameter and in the rank's stretch, and its length.
+// share returns where a rank's piece of a parameter starts in the parameter and in the rank's partition, and its length.
 func (g *zeroGroup) share(p param, rank, ranks int) (from, place, count int64) {
 	// The rank has room for length elements, which start at origin in the parameter.
-	length, elements := g.stretch, p.shape.Elements()
+	length, elements := g.partitionSize, p.shape.Elements()
 	origin := int64(rank)*length - p.start
-	if g.cutsEach {
+	if g.perParameter {
 		length, place = divideUp(elements, int64(ranks)), p.start
 		origin = int64(rank) * length
 	}
@@ -257,13 +257,13 @@ func (g *zeroGroup) share(p param, rank, ranks int) (from, place, count int64) {
 	return from, place + from - origin, min(origin+length, elements) - from
 }
 
-// gather returns one parameter's share of the stretches, which have to fit the group.
+// gather returns one parameter's share of the partitions, which have to fit the group.
 // Its pieces are worked out when it is read, so that memory does not grow with ranks times parameters.
-func (g *zeroGroup) gather(p param, stretches []*tensor.Tensor) *tensor.Tensor {
-	return tensor.GatherFlat(stretches[0].DType(), p.shape, func() (pieces []tensor.Piece) {
-		for rank, stretch := range stretches {
-			if from, place, count := g.share(p, rank, len(stretches)); count > 0 {
-				pieces = append(pieces, tensor.Piece{Offset: []int64{from}, Tensor: stretch.Span(place, count)})
+func (g *zeroGroup) gather(p param, partitions []*tensor.Tensor) *tensor.Tensor {
+	return tensor.GatherFlat(partitions[0].DType(), p.shape, func() (pieces []tensor.Piece) {
+		for rank, partition := range partitions {
+			if from, place, count := g.share(p, rank, len(partitions)); count > 0 {
+				pieces = append(pieces, tensor.Piece{Offset: []int64{from}, Tensor: partition.Span(place, count)})
 			}
 		}
 		return pieces

@@ -122,7 +122,7 @@ func (j *judge) conclude() {
 		r.Summary = r.Reason + " " + j.sound()
 	case len(j.doubts) > 0:
 		r.Summary = j.sound()
-		r.Doubt(strings.Join(j.doubts, " "))
+		r.MarkWarned(strings.Join(j.doubts, " "))
 	case r.Verdict == Pass:
 		r.Summary = "Nothing went wrong in this run, as far as its files show. " + j.sound()
 	default:
@@ -130,16 +130,16 @@ func (j *judge) conclude() {
 	}
 }
 
-// Doubt makes the verdict WARN at best, for a reason that then starts the summary.
-func (r *Report) Doubt(reason string) {
+// MarkWarned makes the verdict WARN at best, for a reason that then starts the summary.
+func (r *Report) MarkWarned(reason string) {
 	if r.Verdict == Pass {
 		r.Judgement = judgement(Warn, 0.7, "%s", reason)
 	}
 	r.Summary = strings.TrimSpace(reason + " " + r.Summary)
 }
 
-// Condemn makes the verdict FAIL, for a reason that is then the summary.
-func (r *Report) Condemn(reason string) {
+// MarkFailed makes the verdict FAIL, for a reason that is then the summary.
+func (r *Report) MarkFailed(reason string) {
 	r.Judgement, r.Summary = judgement(Fail, 0, "%s", reason), reason
 }
 

@@ -18,12 +18,12 @@ type symbol struct {
 	previous, next int32 // just outside the word at its ends
 }
 
-// A joint says what two symbols become. Lower ranks are merged first.
-type joint struct{ rank, id int32 }
+// A mergeRule says what two symbols become. Lower ranks are merged first.
+type mergeRule struct{ rank, id int32 }
 
 // A merger applies byte-pair encoding to one word after another. It keeps a queue, because a word may be a whole text.
 type merger struct {
-	join    func(left, right int32) (joint, bool) // takes their places
+	join    func(left, right int32) (mergeRule, bool) // takes their places
 	symbols []symbol
 	queue   queue
 }
@@ -43,7 +43,7 @@ func (m *merger) run(ctx context.Context) error {
 		m.propose(int32(left))
 	}
 	for round := 1; len(m.queue) > 0; round++ {
-		if round%stepsBetweenLooks == 0 && ctx.Err() != nil {
+		if round%cancelCheckInterval == 0 && ctx.Err() != nil {
 			return ctx.Err()
 		}
 		rank, at := m.queue.take()
@@ -63,12 +63,12 @@ func (m *merger) run(ctx context.Context) error {
 	return nil
 }
 
-// stepsBetweenLooks is how much work is done between two looks at whether it was cancelled.
-const stepsBetweenLooks = 1 << 14
+// cancelCheckInterval is how much work is done between two looks at whether it was cancelled.
+const cancelCheckInterval = 1 << 14
 
-func (m *merger) joinAt(left int32) (joint, bool) {
+func (m *merger) joinAt(left int32) (mergeRule, bool) {
 	if left < 0 || m.symbols[left].id < 0 || int(m.symbols[left].next) == len(m.symbols) {
-		return joint{}, false
+		return mergeRule{}, false
 	}
 	return m.join(left, m.symbols[left].next)
 }
@@ -112,8 +112,8 @@ func (q *queue) take() (rank, place int32) {
 // A bpe turns words into ids.
 type bpe struct {
 	bpeSettings
-	ids    map[string]int32
-	joints map[[2]int32]joint
+	ids   map[string]int32
+	rules map[[2]int32]mergeRule
 	// beforeMark holds the characters that some merge joins to a following space mark.
 	beforeMark map[rune]bool
 }
@@ -135,13 +135,13 @@ func newBPE(d *definition) (*bpe, error) {
 	case d.bpe.Prefix != "" || d.bpe.Suffix != "":
 		return nil, unsupported("BPE with a continuing_subword_prefix or an end_of_word_suffix")
 	}
-	b := &bpe{bpeSettings: d.bpe, ids: indexOf(d.tokens), joints: make(map[[2]int32]joint, len(d.merges)), beforeMark: map[rune]bool{}}
+	b := &bpe{bpeSettings: d.bpe, ids: indexOf(d.tokens), rules: make(map[[2]int32]mergeRule, len(d.merges)), beforeMark: map[rune]bool{}}
 	for rank, m := range d.merges {
 		ids, err := m.ids(rank, b.ids, "")
 		if err != nil {
 			return nil, err
 		}
-		b.joints[[2]int32{ids[0], ids[1]}] = joint{int32(rank), ids[2]}
+		b.rules[[2]int32{ids[0], ids[1]}] = mergeRule{int32(rank), ids[2]}
 		if strings.HasPrefix(m[1], spaceMark) {
 			last, _ := utf8.DecodeLastRuneInString(m[0])
 			b.beforeMark[last] = true
@@ -198,8 +198,8 @@ const mostKnownWords = 1 << 16
 
 func (b *bpe) newEncoder(ctx context.Context) *encoder {
 	e := &encoder{bpe: b, ctx: ctx, out: []int{}, known: map[string][2]int32{}}
-	e.merger.join = func(left, right int32) (joint, bool) {
-		joined, ok := b.joints[[2]int32{e.merger.symbols[left].id, e.merger.symbols[right].id}]
+	e.merger.join = func(left, right int32) (mergeRule, bool) {
+		joined, ok := b.rules[[2]int32{e.merger.symbols[left].id, e.merger.symbols[right].id}]
 		return joined, ok
 	}
 	return e
@@ -209,12 +209,12 @@ func (e *encoder) word(word string) error {
 	if e.IgnoreMerges {
 		if id, whole := e.ids[word]; whole {
 			e.out = append(e.out, int(id))
-			return e.look()
+			return e.checkCancelled()
 		}
 	}
 	for word != "" {
 		part := e.firstPart(word)
-		if err := cmp.Or(e.part(part), e.look()); err != nil {
+		if err := cmp.Or(e.part(part), e.checkCancelled()); err != nil {
 			return err
 		}
 		word = word[len(part):]
@@ -229,9 +229,9 @@ func (e *encoder) makeRoom(ids int) {
 	}
 }
 
-// look counts a word, and now and then finds out whether the work was cancelled.
-func (e *encoder) look() error {
-	if e.words++; e.words%stepsBetweenLooks != 0 {
+// checkCancelled counts a word, and now and then finds out whether the work was cancelled.
+func (e *encoder) checkCancelled() error {
+	if e.words++; e.words%cancelCheckInterval != 0 {
 		return nil
 	}
 	return e.ctx.Err()
@@ -315,13 +315,13 @@ func deriveMerges(tokens []string, rank func(id int) int32) []merge {
 	var token string
 	var starts []int // of its characters, and then its end
 	var m merger
-	m.join = func(left, right int32) (joint, bool) {
+	m.join = func(left, right int32) (mergeRule, bool) {
 		part := token[starts[left]:starts[m.symbols[right].next]]
 		id, known := ids[part]
 		if !known || len(part) == len(token) {
-			return joint{}, false
+			return mergeRule{}, false
 		}
-		return joint{rank(int(id)), id}, true
+		return mergeRule{rank(int(id)), id}, true
 	}
 	type derived struct{ id, cut int32 }
 	found := make([]derived, 0, len(tokens))

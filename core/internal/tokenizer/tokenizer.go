@@ -152,7 +152,7 @@ func (e *encoder) addedToken(token *addedToken) error {
 		e.makeRoom(1)
 		e.out = append(e.out, token.ID)
 	}
-	return e.look()
+	return e.checkCancelled()
 }
 
 // Spells reports whether a character has a token.

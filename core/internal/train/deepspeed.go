@@ -59,7 +59,7 @@ func zeroOptimizer(c *checkpoint.Checkpoint) *Saved {
 	case p.Name != assemble.ZeROOptimizerPart:
 		return &Saved{Source: p.Name, Err: diag.Errorf("missing-rank",
 			"Give the whole folder, with the names that DeepSpeed gave the files.",
-			"%s is one rank's stretch of a DeepSpeed optimizer, and says nothing without the other files", p.Name)}
+			"%s is one rank's partition of a DeepSpeed optimizer, and says nothing without the other files", p.Name)}
 	case !tree.IsOptimizer(p.Root):
 		return &Saved{Source: p.Name, NotRead: "the ranks' files hold no moments in a form that is known here"}
 	default:

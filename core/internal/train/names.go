@@ -211,11 +211,11 @@ func inModelOrder(tensors []tensor.Named) []tensor.Named {
 	return sorted
 }
 
-// A ranked tensor has its sort key. It is adrift if it may lie before, among or after the layers.
+// A ranked tensor has its sort key. It is unplaced if it may lie before, among or after the layers.
 type ranked struct {
 	tensor.Named
-	key    []rank
-	adrift bool
+	key      []rank
+	unplaced bool
 }
 
 // A rank places one component of a name among its siblings.
@@ -227,7 +227,7 @@ type rank struct {
 
 // doubtful returns those of the sorted tensors of one shape whose order is a guess.
 func doubtful(all []ranked, alike []int) (found []int) {
-	if len(alike) > 1 && slices.ContainsFunc(alike, func(i int) bool { return all[i].adrift }) {
+	if len(alike) > 1 && slices.ContainsFunc(alike, func(i int) bool { return all[i].unplaced }) {
 		return alike
 	}
 	// forks[n] is the depth at which tensor n parts from the one before.
@@ -291,7 +291,7 @@ func (o outline) rank(t tensor.Named) ranked {
 	case opening.MatchString(t.Name):
 		stage = before
 	default:
-		r.adrift = len(o.towers) > 0 && !closing.MatchString(t.Name)
+		r.unplaced = len(o.towers) > 0 && !closing.MatchString(t.Name)
 	}
 	if i := slices.IndexFunc(o.towers, func(tower string) bool { return strings.HasPrefix(t.Name, tower) }); i >= 0 {
 		r.key, rest = o.appendRanks([]rank{{place: among}}, o.towers[i], false), t.Name[len(o.towers[i]):]

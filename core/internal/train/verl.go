@@ -39,7 +39,7 @@ func verlState(c *checkpoint.Checkpoint) *layout {
 			s.Optimizer = &Saved{Source: p.Name, NotRead: "it is no state dict of an optimizer"}
 		}
 	}
-	// FSDP1 saves each rank's stretch of its flat parameters as an ordinary tensor, so those files are not gathered.
+	// FSDP1 saves each rank's shard of its flat parameters as an ordinary tensor, so those files are not gathered.
 	s.Flattened = len(optimizers.Parts) > 1
 	if extras.Usable() {
 		first := extras.Parts[0]

@@ -16,6 +16,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/ghost"
+	"depickle/core/internal/train"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/testing/fixture"
@@ -56,8 +57,8 @@ func TestCases(t *testing.T) {
 		t.Run(c.Name, func(t *testing.T) {
 			opened := open(t, fixture.Files(t, c.Paths()...))
 			report, findings, err := ghost.Judge(t.Context(), opened, ghost.Options{})
-			if (err != nil) != (report.Verdict == ghost.Error) || ghost.Applies(opened) == (report.Verdict == ghost.Skip) {
-				t.Errorf("verdict %s with error %v, applies: %t", report.Verdict, err, ghost.Applies(opened))
+			if (err != nil) != (report.Verdict == ghost.Error) || train.HasOptimizer(opened) == (report.Verdict == ghost.Skip) {
+				t.Errorf("verdict %s with error %v, applies: %t", report.Verdict, err, train.HasOptimizer(opened))
 			}
 			fixture.Holds(t, "ghost", report, c.Ghost)
 

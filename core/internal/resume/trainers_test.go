@@ -89,7 +89,7 @@ func TestAMissingRankIsNamed(t *testing.T) {
 func TestOneRankOfZeROIsNoOptimizer(t *testing.T) {
 	files := slices.DeleteFunc(edited(t, "zero/stage-2", nil),
 		func(file source.File) bool { return !strings.Contains(file.Name, "pp_rank_0") })
-	if r, _ := plan(t, files, 0); r.Parts[2].Status != resume.Unreadable || !strings.Contains(r.Parts[2].Detail, "one rank's stretch") {
+	if r, _ := plan(t, files, 0); r.Parts[2].Status != resume.Unreadable || !strings.Contains(r.Parts[2].Detail, "one rank's partition") {
 		t.Errorf("got %+v", r.Parts[2])
 	}
 }

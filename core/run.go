@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"time"
+	"unicode/utf8"
 
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tokenizer"
@@ -112,6 +113,9 @@ func (m *Model) newGenerator(ctx context.Context, r *Report, options RunOptions)
 func (m *Model) chatPrompt(ctx context.Context, r *Report, options RunOptions) ([]int, *tokenizer.Tokenizer, error) {
 	if options.Prompt != "" || len(options.IDs) > 0 {
 		return nil, nil, diag.Errorf("bad-option", "Give only one of them.", "there is both a conversation and a prompt")
+	}
+	if slices.ContainsFunc(options.Messages, func(m Message) bool { return !utf8.ValidString(m.Content) }) {
+		return nil, nil, errNotText
 	}
 	t, err := m.needTokenizer(r)
 	if err != nil {

@@ -238,6 +238,8 @@ func (m *Model) takeConversations(ctx context.Context, r *Report, s *Score, text
 	return nil
 }
 
+var errNotText = diag.Errorf("not-text", "Save it as plain text in UTF-8.", "this is not text in UTF-8")
+
 // decodeText ends lines as Python does when it reads a text file, which is how training data gets to a model.
 func decodeText(data []byte) (string, error) {
 	if len(data) > MaxScoreText {
@@ -245,7 +247,7 @@ func decodeText(data []byte) (string, error) {
 	}
 	text, err := source.Bytes("", data).Text()
 	if err != nil || !utf8.Valid(text) || slices.Contains(text, 0) {
-		return "", diag.Errorf("not-text", "Save it as plain text in UTF-8.", "this is not text in UTF-8")
+		return "", errNotText
 	}
 	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text)), nil
 }

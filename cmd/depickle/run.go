@@ -107,6 +107,7 @@ func needOneOf(command *cobra.Command, names ...string) error {
 // runnableFlags adds those that say what a model and its adapter are, and how much memory they may take.
 func runnableFlags(command *cobra.Command, options *core.ModelOptions) {
 	optionFlags(command, &options.Options, modelOptions, scaleOptions, applyOptions, []string{option.Strict})
+	command.Flags().Lookup(option.Strict).Usage = "refuse an adapter that has faults; --strict=false runs it (default true)"
 	command.Flags().Func("max-memory", "refuse a job that would hold more than this `SIZE` (default 8GiB)", func(text string) (err error) {
 		options.Budget, err = human.ParseBytes(text)
 		return err

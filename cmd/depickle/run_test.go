@@ -96,3 +96,20 @@ func TestChatAnswersEachLine(t *testing.T) {
 		t.Errorf("status %d, %q, %q", status, stdout, stderr)
 	}
 }
+
+func TestChatRefusesLinesThatAreNotUTF8(t *testing.T) {
+	typeLines(t, "caf\xe9\n")
+	status, _, stderr := call(t, "chat", fixture.Path(t, "field/chat-qwen3/model"))
+	if status != core.Failed || !strings.Contains(stderr, "UTF-8") {
+		t.Errorf("status %d, %q", status, stderr)
+	}
+}
+
+func TestHelpOfJobsThatRunAModel(t *testing.T) {
+	for _, job := range []string{"run", "chat", "score"} {
+		_, help, _ := call(t, job, "--help")
+		if strings.Contains(help, "write nothing") || job != "chat" && !strings.Contains(help, core.Families()) {
+			t.Errorf("%s: %s", job, help)
+		}
+	}
+}

@@ -20,10 +20,12 @@ func scoreCommand(s *session) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "score (MODEL [ADAPTER] | [BASE] RUN) (--text FILE | --ids 1,2,3)",
 		Short: "Measure a model's loss on a text, with and without its adapter",
-		Long: `Measure the loss of a GPT-2, Llama, Mistral, Qwen2 or Qwen3 on a text, with and without its adapter.
+		Long: `Measure a model's loss on a text, with and without its adapter. These families run:
+` + core.Families() + `.
 
 The weights are read layer by layer, so a model of any size fits in memory. A long
-text goes in windows that overlap by half. Given a run's folder, it ranks the checkpoints.`,
+text goes in windows that overlap by half. Given a run's folder, it ranks the checkpoints.
+Of conversations in JSON or JSON Lines, only the assistant's turns are scored.`,
 		Example: `  depickle score out/ckpt.pt --text val.txt
   depickle score base/ adapter/ --text mine.txt --json
   depickle score base/ output/ --text held-out.jsonl`,
@@ -42,7 +44,7 @@ text goes in windows that overlap by half. Given a run's folder, it ranks the ch
 			return open.withModel(ctx, "score", args, model, func(m *core.Model) *core.Report { return m.Score(ctx, options) })
 		}, (*printer).score),
 	}
-	command.Flags().StringVar(&textPath, "text", "", "the `FILE` to score")
+	command.Flags().StringVar(&textPath, "text", "", "the `FILE` to score: a text, or conversations")
 	idsFlag(command, &options.IDs, "text")
 	command.Flags().IntVar(&options.Window, "window", 0, "let the model see `N` tokens at once (default 1024, or its context if that is less)")
 	runnableFlags(command, &model)

@@ -51,7 +51,8 @@ func unmarshalFile(file source.File, value any) error {
 		return damaged("line %d is not valid JSON: %s", line, human.Printable(syntax.Error()))
 	}
 	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return damaged("%s cannot be the %s", human.Clip(cmp.Or(mistyped.Field, "its content"), 80), human.Clip(mistyped.Value, 40))
+		key := strings.NewReplacer("pipeline.", "", "bpeSettings.", "").Replace(mistyped.Field) // The path also names embedded structs.
+		return damaged("%s is of the wrong type (%s)", human.Clip(cmp.Or(key, "its content"), 80), human.Clip(mistyped.Value, 40))
 	}
 	return err
 }

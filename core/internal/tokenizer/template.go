@@ -2,11 +2,13 @@ package tokenizer
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"strings"
 	"sync"
 	"time"
+	"unicode/utf8"
 
 	"github.com/ardanlabs/jinja"
 
@@ -53,7 +55,10 @@ func findTemplate(from []*checkpoint.Checkpoint) *Template {
 			return newTemplate(templateName, string(text), err)
 		}
 		for _, name := range []string{ConfigName, processorTemplateName} {
-			settings, _ := c.JSON(name) // Whoever reads the other settings reports a damaged file.
+			settings, err := c.JSON(name)
+			if err != nil {
+				return newTemplate(name, "", err)
+			}
 			if stated := settings.Get("chat_template"); stated.IsSet() {
 				source, err := defaultTemplate(stated)
 				return newTemplate(name, source, err)
@@ -81,11 +86,18 @@ func defaultTemplate(stated tree.Node) (string, error) {
 func newTemplate(file, source string, unread error) *Template {
 	t := &Template{Source: source, file: file, variables: map[string]jinja.Value{}}
 	t.compiled = sync.OnceValues(func() (*jinja.Template, error) {
-		if len(source) > maxTemplateSize {
+		switch {
+		case unread != nil:
+			return nil, errors.New(diag.Of(unread).Message) // without its remedy, since render adds one
+		case len(source) > maxTemplateSize:
 			return nil, fmt.Errorf("it is longer than %d KiB", maxTemplateSize>>10)
+		case strings.TrimSpace(source) == "":
+			return nil, errors.New("it is empty")
+		case !utf8.ValidString(source):
+			return nil, errors.New("it is not text in UTF-8")
 		}
 		rewritten, constants, err := rewriteTemplate(source)
-		if err := cmp.Or(unread, err); err != nil {
+		if err != nil {
 			return nil, err
 		}
 		t.constants = constants

@@ -209,3 +209,16 @@ func TestAssistantTurnsShareAPassUnlessTheTemplateRewritesThem(t *testing.T) {
 		}
 	}
 }
+
+func TestUnusableTemplateFilesNameTheCause(t *testing.T) {
+	for cause, file := range map[string]source.File{
+		"is empty":       text(templateName, "\n"),
+		"UTF-8":          text(templateName, "caf\xe9"),
+		"not valid JSON": text(processorTemplateName, `{"chat_template": "a",}`),
+	} {
+		_, err := mustFind(t, Hints{}, smallJSON("", ""), file).ChatPrompt(t.Context(), []Message{{Role: User}})
+		if diag.CodeOf(err) != "bad-chat-template" || !strings.Contains(err.Error(), cause) {
+			t.Errorf("got %v, want an error with %q", err, cause)
+		}
+	}
+}

@@ -197,7 +197,9 @@ func TestCheckMendsSpellingAndRefusesDamage(t *testing.T) {
 	for cause, file := range map[string]source.File{
 		"leave out 3 tokens": text(mergesName, strings.Join(lines[:len(lines)-3], "")), "not two tokens": text(mergesName, merges+"a"),
 		"vocabulary lacks": text(mergesName, merges+"a 東"), "not valid JSON": text(JSONName, whole[:len(whole)/2]),
-		"UTF-8": text(JSONName, strings.Replace(whole, "Ġ", "\xc4", 1)), "no model": text(JSONName, "{}"), `"ba"`: smallJSON("", `, "merges": [["b", "a"]]`),
+		"UTF-8": text(JSONName, strings.Replace(whole, "Ġ", "\xc4", 1)), "no model": text(JSONName, "{}"),
+		": added_tokens.id is of the wrong type": smallJSON(`"added_tokens": [{"id": "3"}],`, ""),
+		`"ba"`:                                   smallJSON("", `, "merges": [["b", "a"]]`),
 	} {
 		_, _, err := Check([]source.File{source.Bytes(vocabName, vocab), file}, 0)
 		if got := fmt.Sprint(err); !strings.HasPrefix(got, file.Name) || !strings.Contains(got, cause) {

@@ -12,9 +12,9 @@ import (
 	"depickle/core/internal/train"
 )
 
-// This file names, for those who render a report, what its sections are made of.
-
-// The types of compare.
+// The types that a report's sections are made of, for those who render one.
+//
+//nolint:revive // Each is documented where it is defined.
 type (
 	TensorForm      = compare.Form
 	CompareGroup    = compare.Group
@@ -23,29 +23,13 @@ type (
 	CompareReport   = compare.Report
 	ComparedSetting = compare.Setting
 	ComparedTensor  = compare.Tensor
-)
 
-// The values of compare.
-const (
-	TensorEqual    = compare.Equal
-	TensorOnlyInA  = compare.OnlyInA
-	TensorOnlyInB  = compare.OnlyInB
-	TensorReshaped = compare.Reshaped
-	TensorRetyped  = compare.Retyped
-	TensorUnread   = compare.Unread
-)
-
-// The types of a plan and its verification.
-type (
 	Alternative = export.Alternative
 	PlanChange  = model.Change
 	Proof       = model.Check
 	OutputFile  = export.File
 	Plan        = export.Plan
-)
 
-// The types of training health.
-type (
 	GhostBars    = ghost.Bars
 	GhostHeatMap = ghost.HeatMap
 	GhostHistory = ghost.History
@@ -55,10 +39,37 @@ type (
 	GhostPoint   = ghost.Point
 	GhostReport  = ghost.Report
 	GhostVerdict = ghost.Verdict
+
+	LoRAContents = lora.Contents
+	LoRAHeatMap  = lora.HeatMap
+	LoRAInput    = lora.Input
+	LoRAMatch    = lora.Match
+	LoRAModule   = lora.Module
+	LoRAReport   = lora.Report
+	LoRARole     = lora.Role
+
+	ResumeFigure   = resume.Figure
+	ResumeMode     = resume.Mode
+	ResumeOptions  = resume.Options
+	ResumePart     = resume.Part
+	ResumePartName = resume.PartName
+	ResumeReport   = resume.Report
+	ResumeStatus   = resume.Status
+
+	DType       = tensor.DType
+	Shape       = tensor.Shape
+	NamedTensor = tensor.Named
 )
 
-// The values of training health.
+// The values of those types.
 const (
+	TensorEqual    = compare.Equal
+	TensorOnlyInA  = compare.OnlyInA
+	TensorOnlyInB  = compare.OnlyInB
+	TensorReshaped = compare.Reshaped
+	TensorRetyped  = compare.Retyped
+	TensorUnread   = compare.Unread
+
 	GhostError    = ghost.Error
 	GhostFail     = ghost.Fail
 	GhostInferred = ghost.Inferred
@@ -67,53 +78,15 @@ const (
 	GhostSkip     = ghost.Skip
 	GhostUnnamed  = ghost.Unnamed
 	GhostWarn     = ghost.Warn
-)
 
-// The types of the LoRA jobs.
-type (
-	LoRAContents = lora.Contents
-	LoRAHeatMap  = lora.HeatMap
-	LoRAInput    = lora.Input
-	LoRAMatch    = lora.Match
-	LoRAModule   = lora.Module
-	LoRAReport   = lora.Report
-	LoRARole     = lora.Role
-)
-
-// The values of the LoRA jobs.
-const (
 	LoRARoleAdapter = lora.RoleAdapter
 	LoRARoleFull    = lora.RoleFull
 	LoRARoleNone    = lora.RoleNone
-)
 
-// The types of resume.
-type (
-	ResumeFigure   = resume.Figure
-	ResumeMode     = resume.Mode
-	ResumeOptions  = resume.Options
-	ResumePart     = resume.Part
-	ResumePartName = resume.PartName
-	ResumeReport   = resume.Report
-	ResumeStatus   = resume.Status
-)
-
-// The values of resume.
-const (
 	ResumeMissing = resume.Missing
 	ResumeNotRead = resume.NotRead
 	ResumePresent = resume.Present
-)
 
-// The types of tensors.
-type (
-	DType       = tensor.DType
-	Shape       = tensor.Shape
-	NamedTensor = tensor.Named
-)
-
-// The values of tensors.
-const (
 	BF16 = tensor.BF16
 	F16  = tensor.F16
 	F32  = tensor.F32

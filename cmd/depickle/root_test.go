@@ -116,7 +116,7 @@ func TestNohupIsRespected(t *testing.T) {
 // A flag's row, or the heading above it, names the command.
 func TestTheManualHasEveryFlag(t *testing.T) {
 	var rows []string
-	for _, section := range strings.Split(string(fixture.Read(t, "../../docs/cli.md")), "\n#") {
+	for section := range strings.SplitSeq(string(fixture.Read(t, "../../docs/cli.md")), "\n#") {
 		heading, body, _ := strings.Cut(section, "\n")
 		for row := range strings.Lines(body) {
 			rows = append(rows, row+heading)

@@ -52,7 +52,7 @@ func findTemplate(from []*checkpoint.Checkpoint) *Template {
 	for _, c := range from {
 		if file, ok := c.File(templateName); ok {
 			text, err := readText(file)
-			return newTemplate(templateName, string(text), err)
+			return newTemplate(templateName, lineEnds.Replace(string(text)), err) // as Python reads a text file
 		}
 		for _, name := range []string{ConfigName, processorTemplateName} {
 			settings, err := c.JSON(name)

@@ -222,3 +222,9 @@ func TestUnusableTemplateFilesNameTheCause(t *testing.T) {
 		}
 	}
 }
+
+func TestTemplateSourceHasUnixLineEnds(t *testing.T) {
+	if got := withTemplate(t, "a\r\nb").Template.Source; got != "a\nb" {
+		t.Errorf("got %q", got)
+	}
+}

@@ -69,7 +69,7 @@ func (p *page) reset() error {
 	defer cancel()
 	_, err := chromedp.Call(ctx, emulation.ClearDeviceMetricsOverride, struct{}{})
 	return cmp.Or(err, p.Wait(`(() => {
-		document.querySelector("[data-testid=clear-anyway], [data-testid=cancel], [data-testid=clear]")?.click();
+		["clear-anyway", "cancel", "clear"].map(id => document.querySelector("[data-testid=" + id + "]")).find(Boolean)?.click();
 		return document.querySelector("[data-state=empty]") && !document.querySelector("[data-testid=clear]");
 	})()`))
 }
@@ -116,10 +116,13 @@ func (p *page) finish() {
 		text, _ := driver.Eval[string](p.Tab, "document.body.innerText.slice(0, 3000)")
 		p.t.Logf("the page shows:\n%s", text)
 	}
-	if p.reusable && !p.t.Failed() && len(idle) < cap(idle) && p.reset() == nil {
-		idle <- p.Tab
-	} else {
+	if !p.reusable || p.t.Failed() || len(idle) == cap(idle) {
 		p.Close()
+	} else if err := p.reset(); err != nil {
+		p.t.Errorf("the page does not return to its first screen: %v", err)
+		p.Close()
+	} else {
+		idle <- p.Tab
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -109,7 +109,8 @@ func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *s
 	if len(whole.saved) >= len(s.saved)+len(drop.saved) || !s.mayGrow() || !drop.mayGrow() {
 		return nil
 	}
-	isLacking := dropped.Main == nil && lacks(c, dropped, drop.files()) || c.Main == nil && lacks(dropped, c, s.files())
+	isSupplement := dropped.Main == nil || isIncomplete(dropped) && !whole.any(isIncomplete) // such as ZeRO's optimizer files
+	isLacking := isSupplement && lacks(c, dropped, drop.files()) || c.Main == nil && lacks(dropped, c, s.files())
 	contradicted := func(c *checkpoint.Checkpoint) bool { return isContradicted(ctx, c) }
 	if !isLacking || whole.any(contradicted) && !s.any(contradicted) && !drop.any(contradicted) {
 		return nil

@@ -33,7 +33,7 @@ func CheckFit(config tree.Node, tensors []tensor.Named) *FitResult {
 }
 
 func check(config tree.Node, tensors []tensor.Named) *FitResult {
-	named, _ := config.Get("architectures").At(0).Text()
+	named := NewConfig(config).Class()
 	r := NotChecked(named, whyUnknowable(config, tensors))
 	if r.Summary != "" {
 		return r
@@ -101,8 +101,7 @@ func OfAdapter() *FitResult {
 
 // Incomplete returns the verdict on a model that is known to lack these tensors, such as from its index.
 func Incomplete(config tree.Node, missing []string) *FitResult {
-	class, _ := config.Get("architectures").At(0).Text()
-	r := NotChecked(class, "")
+	r := NotChecked(NewConfig(config).Class(), "")
 	r.Missing, r.diagnosis = missing, partOfModel
 	r.reject()
 	return r
@@ -131,7 +130,7 @@ func whyUnknowable(config tree.Node, tensors []tensor.Named) string {
 		return "Its config.json is not one of transformers, so it does not say which tensors to expect."
 	case IsQuantized(config, tensors):
 		return "The model is quantized, so its names and shapes are the quantizer's."
-	case hasOwnModelCode(config):
+	case NewConfig(config).HasOwnCode():
 		return "The model is built by code of its own, which is not run here."
 	}
 	return ""
@@ -150,15 +149,6 @@ func IsQuantized(config tree.Node, tensors []tensor.Named) bool {
 	return slices.ContainsFunc(tensors, func(t tensor.Named) bool {
 		return strings.Contains(t.Name, ".quant_state.bitsandbytes") || slices.Contains(quantizedLeaves, lastStep(t.Name))
 	})
-}
-
-func hasOwnModelCode(config tree.Node) bool {
-	for key := range config.Get("auto_map").Children() {
-		if name := key.String(); name == "AutoConfig" || strings.HasPrefix(name, "AutoModel") {
-			return true
-		}
-	}
-	return false
 }
 
 func (r *FitResult) reject() {
@@ -242,4 +232,12 @@ func BeneathAdapter(config tree.Node, state []tensor.Named) *FitResult {
 			"but the state loads only into a model that has the same LoRA layers.")
 	}
 	return r
+}
+
+// UnusedHeads names the tensors that the class drops at no loss, such as a value head.
+func (r *FitResult) UnusedHeads() []string {
+	if r.match == nil {
+		return nil
+	}
+	return r.match.unused
 }

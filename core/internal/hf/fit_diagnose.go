@@ -71,7 +71,7 @@ func diagnose(r *FitResult, config tree.Node, tensors []tensor.Named) diagnosis 
 	switch {
 	case has(r.Unexpected, func(name string) bool { return strings.HasPrefix(name, adapter.Wrapper) || adapter.MayBeLoRA(name) }):
 		return adapterInside
-	case has(r.Unexpected, func(name string) bool { return WrapperIn(name) != "" }):
+	case has(r.Unexpected, func(name string) bool { return tensor.WrapperIn(name) != "" }):
 		return innerWrappers
 	}
 	m := r.match

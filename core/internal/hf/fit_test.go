@@ -99,6 +99,8 @@ func TestVerdictsAndCauses(t *testing.T) {
 		"own class, a part":   {llama, []edit{ownClass, drop("layers.1.mlp")}, misfit, "layers.1.mlp"},
 		"unknown type":        {llama, []edit{set("model_type", "new"), drop("layers.1.")}, unknown, ""},
 		"unknown, compiled":   {llama, []edit{set("model_type", "new"), replace(".mlp.", "._orig_mod.mlp.")}, misfit, "torch.compile"},
+		"unknown, in Fabric":  {llama, []edit{set("model_type", "new"), replace("", "_forward_module.")}, misfit, "wrapped"},
+		"a head in FairScale": {llama, []edit{set("tie_word_embeddings", true), replace("lm_head.", "lm_head._fpw_module.")}, misfit, "FSDP"},
 		"a layer that drafts": {llama, []edit{set("num_hidden_layers", 2), set("num_nextn_predict_layers", 1)}, fits, "does not use"},
 		"padding past rows":   {llama, []edit{set("pad_token_id", 32000)}, misfit, "pad_token_id is 32000 and vocab_size is 32000"},
 		"heads do not divide": {"GPT2LMHeadModel", []edit{set("n_head", 7)}, misfit, "n_embd is 768 and n_head is 7"},

@@ -41,7 +41,7 @@ func (m *match) faults() int {
 func bestMatch(config tree.Node, tensors []tensor.Named) *match {
 	best := transformers5.match(config, tensors)
 	version, _ := config.Get("transformers_version").Text()
-	named, _ := config.Get("architectures").At(0).Text()
+	named := NewConfig(config).Class()
 	if best != nil && (best.faults()+len(best.used) == 0 && (named == "" || named == best.class.Name) || version >= "5") {
 		return best
 	}
@@ -64,7 +64,7 @@ func (t *table) match(config tree.Node, tensors []tensor.Named) (best *match) {
 	if s == nil {
 		return nil
 	}
-	named, _ := config.Get("architectures").At(0).Text()
+	named := NewConfig(config).Class()
 	names := s.classNames()
 	if i := slices.IndexFunc(names, func(name string) bool { return strings.EqualFold(name, named) }); i >= 0 {
 		return s.build(names[i]).match(tensors)
@@ -236,7 +236,7 @@ func (m *match) needsVersion5() string {
 }
 
 func isWrapped(name string) bool {
-	return WrapperIn(name) != "" || strings.HasPrefix(name, adapter.Wrapper)
+	return tensor.WrapperIn(name) != "" || strings.HasPrefix(name, adapter.Wrapper)
 }
 
 func hasPrefix(tensors []tensor.Named, prefix string) bool {

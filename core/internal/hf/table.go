@@ -96,9 +96,8 @@ func mustBeSound(err error) {
 
 // read returns a config as this version reads it, or nil if it lacks the model type.
 func (t *table) read(config tree.Node) *settings {
-	modelType, _ := config.Get("model_type").Text()
 	e := &evaluation{table: t}
-	s, _ := e.newSettings(modelType, e.fromNode(config, 0)).(*settings)
+	s, _ := e.newSettings(NewConfig(config).ModelType(), e.fromNode(config, 0)).(*settings)
 	return s
 }
 

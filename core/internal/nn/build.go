@@ -29,13 +29,14 @@ type builder struct {
 	err     error
 	forGGUF bool // which changes how a refusal is worded
 
+	settings   map[string]tree.Node // those read so far, since each reading evaluates the config anew
 	rotaries   map[rope]*rotary
 	normOffset float32 // what the weights of norms are stored less
 }
 
 func newBuilder(s *Store, m *model.Model, f *Family) *builder {
 	b := &builder{
-		model: m, family: f,
+		model: m, family: f, settings: map[string]tree.Node{},
 		unused: map[string]model.Param{}, network: &Network{Family: f, store: s}, rotaries: map[rope]*rotary{},
 	}
 	for _, t := range m.Params {
@@ -55,7 +56,12 @@ func (b *builder) build() {
 	b.refuseLeftovers()
 }
 
-func (b *builder) setting(key string) tree.Node { return b.family.Setting(b.model.Config.Node, key) }
+func (b *builder) setting(key string) tree.Node {
+	if _, isRead := b.settings[key]; !isRead {
+		b.settings[key] = b.family.Setting(b.model.Config.Node, key)
+	}
+	return b.settings[key]
+}
 
 // is returns a setting that is a switch.
 func (b *builder) is(key string) bool {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 )
 
@@ -16,22 +17,11 @@ type Family struct {
 
 	prefix  string         // of the names of all tensors but the head
 	buffers *regexp.Regexp // constants that older versions saved, and transformers passes over
-	// defaults are those of the config class, for every setting that build reads and that has one.
-	defaults settings
-	aliases  map[string]string // another key for a setting, which wins if a config has both
+	// ropeTheta is the default of rope_theta if that is not 10000. The table of classes has all other defaults.
+	ropeTheta float64
 	// build reads the settings and takes the weights.
 	build func(*builder) body
 	gguf  llamaCpp
-}
-
-// settings map keys of config.json to values.
-type settings map[string]any
-
-// with returns a copy in which other's values stand.
-func (s settings) with(other settings) settings {
-	all := maps.Clone(s)
-	maps.Copy(all, other)
-	return all
 }
 
 var families = map[string]*Family{}
@@ -43,10 +33,7 @@ func register(f *Family) *Family { //nolint:unparam // See above.
 }
 
 // FamilyOf returns the family of a config.json, or nil if it is of none that runs.
-func FamilyOf(config tree.Node) *Family {
-	modelType, _ := config.Get("model_type").Text()
-	return families[modelType]
-}
+func FamilyOf(config tree.Node) *Family { return families[hf.NewConfig(config).ModelType()] }
 
 // FamilyNames lists the families in words: "Gemma 3, GPT-2 or Llama".
 func FamilyNames() string {
@@ -57,13 +44,10 @@ func FamilyNames() string {
 	return strings.Join(names[:len(names)-1], ", ") + " or " + names[len(names)-1]
 }
 
-// Setting returns a config's value for a key, or the family's default if the config lacks the key.
+// Setting returns the value that transformers would use for a key.
 func (f *Family) Setting(config tree.Node, key string) tree.Node {
-	if alias, has := f.aliases[key]; has && config.Get(alias).Exists() {
-		return config.Get(alias)
+	if key == "rope_theta" && f.ropeTheta != 0 && !config.Get(key).Exists() {
+		return tree.Of(f.ropeTheta)
 	}
-	if value, has := f.defaults[key]; has && !config.Get(key).Exists() {
-		return tree.Of(value)
-	}
-	return config.Get(key)
+	return hf.SettingOf(config, key)
 }

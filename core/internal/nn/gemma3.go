@@ -16,12 +16,7 @@ import (
 // Gemma 3 has a norm after attention and MLP as well as before, and mostly layers that see a window, with a rotary of their own.
 var _ = register(&Family{
 	Name: "Gemma 3", ModelType: "gemma3_text", prefix: "model.", buffers: rotaryBuffer, build: newGemma3,
-	defaults: settings{
-		"vocab_size": 262208, "max_position_embeddings": 131072, "num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216,
-		"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
-		"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "rope_theta": 1e6, "rope_local_base_freq": 10000.0,
-		"sliding_window": 4096, "sliding_window_pattern": 6,
-	},
+	ropeTheta: 1e6,
 	gguf: llamaCpp{
 		architecture: "gemma3", biases: qkvBiases, ollamaTokenizer: "llama", describe: describeGemma3,
 		modules: llamaModulesWith(map[string]string{
@@ -71,9 +66,12 @@ func newGemma3(b *builder) body {
 		b.refuseUnless(key, !b.setting(key).IsSet())
 	}
 
+	if key := "sliding_window_pattern"; !b.setting("layer_types").IsSet() { // They follow from that.
+		b.failSetting(key, b.setting(key), "a positive whole number")
+	}
 	m := &gemma3{tokens: b.embedding("embed_tokens", s.Vocabulary, s.width)}
 	b.eachLlamaLayer(func(l llamaLayer) {
-		slides, kind := l.slides((l.index+1)%l.size("sliding_window_pattern") != 0), gemma3Full
+		slides, kind := l.slides(), gemma3Full
 		if slides {
 			kind = gemma3Sliding
 		}

@@ -14,13 +14,6 @@ import (
 var _ = register(&Family{
 	Name: "GPT-2", ModelType: "gpt2", prefix: "transformer.", build: newGPT2,
 	buffers: regexp.MustCompile(`\bh\.\d+\.attn\.(masked_)?bias$`),
-	aliases: map[string]string{
-		"n_positions": "max_position_embeddings", "n_layer": "num_hidden_layers", "n_embd": "hidden_size", "n_head": "num_attention_heads",
-	},
-	defaults: settings{
-		"vocab_size": 50257, "n_positions": 1024, "n_layer": 12, "n_embd": 768, "n_head": 12,
-		"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "scale_attn_weights": true,
-	},
 	gguf: llamaCpp{
 		architecture: "gpt2", biases: regexp.MustCompile(`^(attn|ffn|output)_`), describe: describeGPT2,
 		modules: map[string]string{

@@ -10,19 +10,13 @@ import (
 
 // Llama is the family that most others vary.
 var _ = register(&Family{
-	Name: "Llama", ModelType: "llama", prefix: "model.", buffers: rotaryBuffer, defaults: llamaDefaults, gguf: llamaGGUF,
+	Name: "Llama", ModelType: "llama", prefix: "model.", buffers: rotaryBuffer, gguf: llamaGGUF,
 	build: func(b *builder) body {
 		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) { return l.attention(false), l.mlp() })
 	},
 })
 
-var (
-	llamaDefaults = settings{
-		"vocab_size": 32000, "max_position_embeddings": 2048, "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 11008,
-		"num_attention_heads": 32, "hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0,
-	}
-	rotaryBuffer = regexp.MustCompile(`\brotary_emb\.inv_freq$`)
-)
+var rotaryBuffer = regexp.MustCompile(`\brotary_emb\.inv_freq$`)
 
 var llamaGGUF = llamaCpp{
 	architecture: "llama", modules: llamaModules, biases: regexp.MustCompile(`^(attn_(q|k|v|output)|ffn_(gate|up|down))$`),
@@ -136,13 +130,11 @@ func (l llamaLayer) attentionAfter(slides bool, qkv ...*linear) selfAttention {
 // The kinds of layer_types.
 const fullLayer, slidingLayer = "full_attention", "sliding_attention"
 
-// slides says whether layer_types gives the layer a window. Without that list it is the family's rule that holds.
-func (l llamaLayer) slides(rule bool) bool {
-	if types := l.setting("layer_types"); types.IsSet() {
-		kind, _ := types.At(l.index).Text()
-		rule = kind == slidingLayer
-	}
-	return rule && l.setting("sliding_window").IsSet()
+// slides says whether the layer has a window. Without layer_types, all have one or none has.
+func (l llamaLayer) slides() bool {
+	types := l.setting("layer_types")
+	kind, _ := types.At(l.index).Text()
+	return (kind == slidingLayer || !types.IsSet()) && l.setting("sliding_window").IsSet()
 }
 
 // withHeadNorms adds q_norm and k_norm.

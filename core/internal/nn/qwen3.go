@@ -2,10 +2,10 @@ package nn
 
 // Qwen3 is a Qwen2 that norms each head's queries and keys.
 var _ = register(&Family{
-	Name: "Qwen3", ModelType: "qwen3", prefix: "model.", buffers: rotaryBuffer, defaults: qwen2Defaults.with(settings{"head_dim": 128}),
+	Name: "Qwen3", ModelType: "qwen3", prefix: "model.", buffers: rotaryBuffer,
 	build: func(b *builder) body {
 		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) {
-			return l.withHeadNorms(l.attention(qwen2Slides(l))), l.mlp()
+			return l.withHeadNorms(l.attention(l.slides())), l.mlp()
 		})
 	},
 	gguf: llamaCpp{

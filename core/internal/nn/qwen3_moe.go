@@ -15,11 +15,6 @@ import (
 // Qwen3 MoE is a Qwen3 whose MLPs are mixtures of experts.
 var _ = register(&Family{
 	Name: "Qwen3 MoE", ModelType: "qwen3_moe", prefix: "model.", buffers: rotaryBuffer,
-	aliases: map[string]string{"num_experts": "num_local_experts"},
-	defaults: qwen2Defaults.with(settings{
-		"num_hidden_layers": 24, "hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 4,
-		"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1,
-	}),
 	build: func(b *builder) body { return newLlama(b, qwen3MoELayer) },
 	gguf: llamaCpp{
 		architecture: "qwen3moe", biases: qkvBiases, ollamaTokenizer: "qwen2", describe: describeQwen3MoE,
@@ -31,7 +26,7 @@ var _ = register(&Family{
 })
 
 func qwen3MoELayer(l llamaLayer) (selfAttention, feedForward) {
-	a := l.withHeadNorms(l.attention(l.is("use_sliding_window") && l.slides(true)))
+	a := l.withHeadNorms(l.attention(l.slides()))
 	dense, _ := tree.Ints(l.setting("mlp_only_layers"))
 	if slices.Contains(dense, int64(l.index)) || (l.index+1)%l.size("decoder_sparse_step") != 0 {
 		return a, l.mlp()

@@ -42,7 +42,7 @@ func TakeFiles(m *model.Model, adapter *checkpoint.Checkpoint) (err error) {
 	}
 	if len(taken) > 0 && adapter != base {
 		text := "These are the adapter's, and any that it lacks the base's: " + human.List(taken, 8) + "."
-		m.Changes = append(m.Changes, model.Change{Kind: model.Kept, Subject: "the tokenizer and its settings", Text: text})
+		m.Describe(model.Kept, "the tokenizer and its settings", text)
 	}
 	if slices.ContainsFunc(adapter.Files, isOfTokenizer) {
 		err = followEndToken(m, chosen)
@@ -103,7 +103,7 @@ func followEndToken(m *model.Model, files *checkpoint.Checkpoint) error {
 	}
 	if len(changed) > 0 {
 		text := fmt.Sprintf("The tokenizer ends a text with token %d, so that becomes the %s in %s.", end, endKey, strings.Join(changed, " and "))
-		m.Changes = append(m.Changes, model.Change{Kind: model.Changed, Subject: "the end token", Text: text})
+		m.Describe(model.Changed, "the end token", text)
 	}
 	return nil
 }
@@ -119,8 +119,13 @@ func idsIn(value tree.Node) []int64 {
 
 // replacingJSON returns the files with one of them replaced or added.
 func replacingJSON(files []source.File, name string, content *tree.Container) ([]source.File, error) {
-	data, err := tree.WriteJSON(tree.Of(content))
-	return append(slices.DeleteFunc(slices.Clone(files), named(name)), source.Bytes(name, data)), err
+	file, err := jsonFile(name, tree.Of(content))
+	return append(slices.DeleteFunc(slices.Clone(files), named(name)), file), err
+}
+
+func jsonFile(name string, content tree.Node) (source.File, error) {
+	data, err := tree.WriteJSON(content)
+	return source.Bytes(name, data), err
 }
 
 const (

@@ -123,18 +123,14 @@ func (f *folder) addConfig() (err error) {
 	}
 	if !f.options.Plain && f.loader == transformers && f.Config.ForVersion4() != f.Config {
 		f.Config = f.Config.ForVersion4()
-		f.Changes = append(f.Changes, model.Change{
-			Kind: model.Renamed, Subject: "the rotary settings", Text: "config.json also spells the rotary settings as transformers 4 does, which would take its defaults otherwise.",
-		})
+		f.Describe(model.Renamed, "the rotary settings", "config.json also spells the rotary settings as transformers 4 does, which would take its defaults otherwise.")
 	}
 	config := fitConfig(f.Config.Node, tensor.DType(f.options.DType))
 	file, _ := f.Base().File(hf.ConfigName)
 	if given, _ := f.Base().Config(); given.Node == config {
 		file, err = tree.NormalizeJSON(file)
 	} else {
-		var data []byte
-		data, err = tree.WriteJSON(config)
-		file = source.Bytes(hf.ConfigName, data)
+		file, err = jsonFile(hf.ConfigName, config)
 	}
 	file.Name = hf.ConfigName
 	f.extras = slices.Insert(f.extras, 0, file)
@@ -170,25 +166,12 @@ func fitConfig(config tree.Node, dtype tensor.DType) tree.Node {
 	if config.Kind() != tree.Dict {
 		return config
 	}
-	if config.Get("transformers_weights").Exists() {
-		fitted := tree.NewDict()
-		for key, value := range config.Children() {
-			if key.String() != "transformers_weights" {
-				fitted.Put(key, value)
-			}
-		}
-		config = tree.Of(fitted)
-	}
+	config = hf.NewConfig(config).Without("transformers_weights").Node
 	if dtype == "" {
 		return config
 	}
-	return withDType(config, dtype)
-}
-
-// withDType sets the dtype that the tensors are cast to. Only a config of transformers
-// gains the key: other libraries pass theirs to a constructor that may not know it.
-func withDType(config tree.Node, dtype tensor.DType) tree.Node {
 	updated := replaceDType(config, dtype, 0, map[tree.Node]bool{})
+	// Only a config of transformers gains the key: other libraries pass theirs to a constructor that may not know it.
 	if config.Get("model_type").Exists() && !config.Get("torch_dtype").Exists() {
 		updated.Put("dtype", dtype.Torch())
 	}

@@ -21,17 +21,13 @@ var (
 )
 
 // generationConfig returns the generation_config.json that came along, or an absent node.
-func (f *folder) generationConfig() tree.Node {
-	for _, c := range f.Sources {
-		if _, ok := c.File(tokenizer.GenerationName); ok {
-			config, err := c.JSON(tokenizer.GenerationName)
-			if err != nil { // It has a finding of its own.
-				return tree.Of(tree.NewDict())
-			}
-			return config
+func generationConfig(m *model.Model) (tree.Node, error) {
+	for _, c := range m.Sources {
+		if _, has := c.File(tokenizer.GenerationName); has {
+			return c.JSON(tokenizer.GenerationName)
 		}
 	}
-	return tree.Node{}
+	return tree.Node{}, nil
 }
 
 // planGeneration settles the special ids, and writes a generation_config.json if none came along.
@@ -40,7 +36,10 @@ func (f *folder) planGeneration() error {
 	if !f.Converted && !f.text.isMade {
 		return nil
 	}
-	carried := f.generationConfig()
+	carried, err := generationConfig(f.Model)
+	if err != nil { // It has a finding of its own.
+		carried = tree.Of(tree.NewDict())
+	}
 	f.settleSpecialIDs(carried)
 	if carried.Exists() || !f.generates() {
 		return nil
@@ -66,7 +65,7 @@ func (f *folder) planGeneration() error {
 	}
 	data, err := tree.WriteJSON(tree.Of(generation))
 	f.text.written = append(f.text.written, source.Bytes(tokenizer.GenerationName, data))
-	f.Changes = append(f.Changes, model.Change{Kind: model.Added, Subject: "generation settings", Text: text + "."})
+	f.Describe(model.Added, "generation settings", text+".")
 	return err
 }
 
@@ -113,7 +112,7 @@ func (f *folder) settleSpecialIDs(generation tree.Node) {
 	}
 	if len(changed) > 0 {
 		text := "To agree with the tokenizer, " + strings.Join(changed, " and ") + "."
-		f.Changes = append(f.Changes, model.Change{Kind: model.Changed, Subject: "special ids", Text: text})
+		f.Describe(model.Changed, "special ids", text)
 	}
 }
 

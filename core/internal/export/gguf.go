@@ -16,7 +16,6 @@ import (
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tokenizer"
-	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -43,7 +42,7 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	if err != nil {
 		return nil, err
 	}
-	generation, err := generationSettings(m)
+	generation, err := generationConfig(m) // A damaged one is refused, since it may name end tokens.
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +60,7 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	p := &Plan{
 		Title:   fmt.Sprintf("A GGUF file of a %s model, for llama.cpp and Ollama", described.Family),
 		Changes: slices.Concat(m.Changes, described.Changes), SourceBytes: m.SourceBytes, Snippet: ggufSnippet, Fit: &fit.Fit, checks: checksOf(m),
-		extras: []source.File{source.Bytes(modelfileName, []byte(chat.text(words, generation)))},
+		extras: []source.File{source.Bytes(modelfileName, []byte(chat.text(words, cmp.Or(generation, m.Config.Node))))},
 	}
 	for _, check := range described.Checks {
 		p.checks = append(p.checks, func(context.Context, *Written) (model.Check, error) { return check, nil })
@@ -101,30 +100,14 @@ func describeForGGUF(m *model.Model, fit *hf.FitResult) (*nn.GGUF, error) {
 
 // describeLoaded leaves out what transformers drops as it loads the model, such as a value head. llama.cpp would not load a file with it.
 func describeLoaded(m *model.Model, fit *diag.Fit) (*nn.GGUF, error) {
-	var dropped []tensor.Named
 	loaded := m.Clone()
-	loaded.Params = slices.DeleteFunc(loaded.Params, func(p model.Param) bool {
-		drops := slices.Contains(fit.Unexpected, p.Name)
-		if drops {
-			dropped = append(dropped, tensor.Named{Name: p.Name, Tensor: p.Value()})
-		}
-		return drops
-	})
+	loaded.Changes = nil
+	loaded.LeaveOut(fit.Unexpected, "unused tensors", "The model's class has no place for these.")
 	described, err := nn.ToGGUF(loaded)
-	if err == nil && len(dropped) > 0 {
-		described.Changes = append(described.Changes, model.NewChange(model.LeftOut, "unused tensors", "The model's class has no place for these.", dropped))
+	if err == nil {
+		described.Changes = append(described.Changes, loaded.Changes...)
 	}
 	return described, err
-}
-
-// generationSettings are where transformers looks for them. A damaged file is refused, since it may name end tokens.
-func generationSettings(m *model.Model) (tree.Node, error) {
-	for _, c := range m.Sources {
-		if _, has := c.File(tokenizer.GenerationName); has {
-			return c.JSON(tokenizer.GenerationName)
-		}
-	}
-	return m.Config.Node, nil
 }
 
 func generalKeys(described *nn.GGUF, words *ggufTokenizer, mix gguf.Mix) []gguf.KeyValue {

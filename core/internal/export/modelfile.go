@@ -2,10 +2,12 @@ package export
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"depickle/core/internal/tokenizer"
 	"depickle/core/internal/tree"
@@ -98,4 +100,184 @@ func sampling(generation tree.Node) []parameter {
 	}
 	return append(parameters, parameter{"temperature", setting("temperature", 1)}, parameter{"top_k", float64(int(setting("top_k", 50)))},
 		parameter{"top_p", setting("top_p", 1)}, parameter{"min_p", setting("min_p", 0)})
+}
+
+// Ollama does not run a model's Jinja template, but one in Go's template language. We do not translate
+// the one into the other. We render conversations whose messages are markers, and take the text between them.
+
+// A render function gives the prompt for a conversation that ends with a user's message.
+type render func([]tokenizer.Message) (string, error)
+
+// A chatFormat is the text that a template puts between messages.
+type chatFormat struct {
+	start, startSystem    string            // before the first message, and before a system message
+	afterSystem           string            // between that and the user's
+	toAssistant, toUser   string            // between turns
+	toSystem              string            // in place of toUser, if the system message goes with the last turn and not the first
+	prompt                string            // after the last message
+	trims                 map[string]string // by role: "trim", "trimEnd" or nothing
+	hasSystem, systemLast bool
+}
+
+var errNoFormat = errors.New("it does more than put fixed text between the messages")
+
+// conversation takes the first letters of roles, and gives each message a content.
+func conversation(roles string, content func(i int) string) []tokenizer.Message {
+	names := map[rune]string{'s': tokenizer.System, 'u': tokenizer.User, 'a': tokenizer.Assistant}
+	var messages []tokenizer.Message
+	for i, role := range roles {
+		messages = append(messages, tokenizer.Message{Role: names[role], Content: content(i)})
+	}
+	return messages
+}
+
+func marker(i int) string { return fmt.Sprintf("Marker%dOfDepickle", i) }
+
+// between renders a conversation and returns the text around the markers, which have to come in the given order.
+func (r render) between(roles string, order ...int) ([]string, error) {
+	text, err := r(conversation(roles, marker))
+	if err != nil {
+		return nil, err
+	}
+	var parts []string
+	for _, i := range order {
+		before, after, found := strings.Cut(text, marker(i))
+		if !found {
+			return nil, errNoFormat
+		}
+		parts, text = append(parts, before), after
+	}
+	return append(parts, text), nil
+}
+
+// learnFormat returns a format only if that gives the template's own text for other conversations too.
+func learnFormat(r render) (*chatFormat, error) {
+	plain, err := r.between("uau", 0, 1, 2)
+	if err != nil {
+		return nil, err
+	}
+	f := &chatFormat{start: plain[0], toAssistant: plain[1], toUser: plain[2], prompt: plain[3], trims: map[string]string{}}
+	probes := []string{"u", "uau", "uauauau"}
+	if _, refused := r(conversation("su", marker)); refused == nil {
+		probes = append(probes, "su", "suau", "suauau")
+	}
+	if parts, err := r.between("su", 0, 1); err == nil {
+		f.hasSystem, f.startSystem, f.afterSystem = true, parts[0], parts[1]
+	}
+	if parts, err := r.between("suau", 1, 2, 0, 3); err == nil {
+		f.systemLast, f.toSystem = true, parts[2]
+	}
+	padded := func(i int) string { return "\t " + marker(i) + " \n" }
+	last := conversation(probes[len(probes)-1], padded)
+	text, _ := r(last)
+	for i, m := range last {
+		if !strings.Contains(text, "\t "+marker(i)) {
+			f.trims[m.Role] = "trim"
+		} else if !strings.Contains(text, m.Content) {
+			f.trims[m.Role] = "trimEnd"
+		}
+	}
+
+	awkward := func(i int) string { return strconv.Itoa(i) + ` "Two" <lines> & {{ é }}` + "\r\n\nOF  text" }
+	for _, roles := range probes {
+		for _, content := range []func(int) string{marker, padded, awkward} {
+			messages := conversation(roles, content)
+			if text, err := r(messages); err != nil || text != f.render(messages) {
+				return nil, errNoFormat
+			}
+		}
+	}
+	return f, nil
+}
+
+// render does what the result of goTemplate does. Package text/template could run that, but would add megabytes to the page.
+func (f *chatFormat) render(messages []tokenizer.Message) string {
+	content := func(m tokenizer.Message) string {
+		switch f.trims[m.Role] {
+		case "trim":
+			return strings.TrimSpace(m.Content)
+		case "trimEnd":
+			return strings.TrimRightFunc(m.Content, unicode.IsSpace)
+		}
+		return m.Content
+	}
+	system := ""
+	if messages[0].Role == tokenizer.System {
+		if f.hasSystem {
+			system = content(messages[0]) + f.afterSystem
+		}
+		messages = messages[1:]
+	}
+	var text strings.Builder
+	for i, m := range messages {
+		withSystem := system != "" && (f.systemLast && i == len(messages)-1 || !f.systemLast && i == 0)
+		switch {
+		case i == 0 && withSystem:
+			text.WriteString(f.startSystem + system)
+		case i == 0:
+			text.WriteString(f.start)
+		case m.Role == tokenizer.Assistant:
+			text.WriteString(f.toAssistant)
+		case withSystem:
+			text.WriteString(f.toSystem + system)
+		default:
+			text.WriteString(f.toUser)
+		}
+		text.WriteString(content(m))
+	}
+	return text.String() + f.prompt
+}
+
+// goTemplate spells the format in Ollama's language, less the start token that Ollama adds by itself.
+func (f *chatFormat) goTemplate(added string) string {
+	content := func(role, field string) string {
+		if name := f.trims[role]; name != "" {
+			return `{{ template "` + name + `" ` + field + ` }}`
+		}
+		return "{{ " + field + " }}"
+	}
+	start, toUser := literal(strings.TrimPrefix(f.start, added)), literal(f.toUser)
+	orSystem := func(condition, before, otherwise string) string {
+		return "{{ if " + condition + " }}" + literal(before) + content(tokenizer.System, "$.System") + literal(f.afterSystem) +
+			"{{ else }}" + otherwise + "{{ end }}"
+	}
+	switch startSystem := strings.TrimPrefix(f.startSystem, added); {
+	case f.systemLast:
+		start, toUser = orSystem("and $.System $last", startSystem, start), orSystem("and $.System $last", f.toSystem, toUser)
+	case f.hasSystem:
+		start = orSystem("$.System", startSystem, start)
+	}
+	lines := []string{
+		`{{- $first := true }}`,
+		`{{- range $i, $_ := .Messages }}{{ if ne .Role "system" }}`,
+		`{{- $last := eq (len (slice $.Messages $i)) 1 }}`,
+		`{{- if $first }}` + start,
+		`{{- else if ne .Role "assistant" }}` + toUser + `{{ end }}`,
+		`{{- if eq .Role "assistant" }}` + literal(f.toAssistant) + content(tokenizer.Assistant, ".Content"),
+		`{{- else }}` + content(tokenizer.User, ".Content") + `{{ if $last }}` + literal(f.prompt) + `{{ end }}{{ end }}`,
+		`{{- $first = false }}{{ end }}{{ end }}`,
+	}
+	if slices.ContainsFunc(lines, func(line string) bool { return strings.Contains(line, `{{ template "trim`) }) {
+		lines = append(lines, trimTemplate)
+	}
+	return strings.Join(lines, "\n")
+}
+
+// trimTemplate is Jinja's trim, for which Ollama has no function. The length of all but the first byte is the index of the last.
+const trimTemplate = `{{- define "trim" }}{{ if and . (le (index . 0) 32) }}{{ template "trim" slice . 1 }}
+{{- else }}{{ template "trimEnd" . }}{{ end }}{{ end }}
+{{- define "trimEnd" }}{{ if and . (le (index . (len (slice . 1))) 32) }}{{ template "trimEnd" slice . 0 (len (slice . 1)) }}
+{{- else }}{{ . }}{{ end }}{{ end }}`
+
+// literal keeps a model's text from acting as a template, and its quotation marks from ending the Modelfile's string.
+func literal(text string) string {
+	if text == "" {
+		return ""
+	}
+	pieces := strings.Split(text, `"`)
+	for i, piece := range pieces {
+		quoted := strconv.Quote(piece)
+		pieces[i] = quoted[1 : len(quoted)-1]
+	}
+	return `{{ "` + strings.Join(pieces, `\x22`) + `" }}`
 }

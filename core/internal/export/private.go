@@ -54,8 +54,7 @@ func (r *redaction) file(file source.File) (source.File, error) {
 	if len(r.dropped)+len(r.cut) == before {
 		return file, nil
 	}
-	data, err := tree.WriteJSON(tree.Of(kept))
-	return source.Bytes(file.Name, data), err
+	return jsonFile(file.Name, tree.Of(kept))
 }
 
 func (r *redaction) value(place, key string, value tree.Node) tree.Node {

@@ -59,7 +59,7 @@ func (f *folder) planTokenizer() error {
 	hints := f.TokenizerHints(f.options.Tokenizer)
 	if f.options.Tokenizer != option.TokenizerGPT2 && tokenizer.Loads(hints, f.Sources...) {
 		f.text.usable = true
-		if f.Converted && !f.generationConfig().Exists() {
+		if carried, err := generationConfig(f.Model); f.Converted && err == nil && !carried.Exists() {
 			f.text.found, _ = tokenizer.Locate(hints, f.Sources...) // It is wanted only for its special ids.
 		}
 		return nil
@@ -87,7 +87,7 @@ func (f *folder) planTokenizer() error {
 	if found.IsCharacters() {
 		text += " Each is one character, and transformers skips any other character in a text."
 	}
-	f.Changes = append(f.Changes, model.Change{Kind: model.Added, Subject: "the tokenizer", Text: text})
+	f.Describe(model.Added, "the tokenizer", text)
 	return nil
 }
 
@@ -125,7 +125,7 @@ func (f *folder) replaces(file source.File) bool {
 
 // respellTokenizer replaces two spellings of transformers 5, on which 4 fails, by those that both
 // read alike. A plain copy stays a copy.
-func (f *folder) respellTokenizer() error {
+func (f *folder) respellTokenizer() (err error) {
 	at := slices.IndexFunc(f.extras, func(file source.File) bool { return file.Name == tokenizer.ConfigName })
 	if at < 0 || f.options.Plain {
 		return nil
@@ -144,14 +144,7 @@ func (f *folder) respellTokenizer() error {
 	if !changed {
 		return nil
 	}
-	data, err := tree.WriteJSON(tree.Of(respelled))
-	if err != nil {
-		return err
-	}
-	f.extras[at] = source.Bytes(tokenizer.ConfigName, data)
-	f.Changes = append(f.Changes, model.Change{
-		Kind: model.Renamed, Subject: "the tokenizer's settings",
-		Text: "tokenizer_config.json is respelled so that transformers 4 reads it as 5 does.",
-	})
-	return nil
+	f.extras[at], err = jsonFile(tokenizer.ConfigName, tree.Of(respelled))
+	f.Describe(model.Renamed, "the tokenizer's settings", "tokenizer_config.json is respelled so that transformers 4 reads it as 5 does.")
+	return err
 }

@@ -43,8 +43,7 @@ func (g *graft) takeSettings(a *selection) {
 	}
 	g.Config = config
 	g.setClass(hf.ClassOrGuess(config, g.stored()))
-	g.Changes = append(g.Changes, model.Change{Kind: model.Changed, Subject: "the settings",
-		Text: "config.json takes these from the one beside the adapter: " + human.List(differences, 8) + "."})
+	g.Describe(model.Changed, "the settings", "config.json takes these from the one beside the adapter: "+human.List(differences, 8)+".")
 	if len(notable) > 0 {
 		g.Note(diag.Warnf("lora-settings", "For the base's settings, give the adapter without that config.json.",
 			"The config.json beside the adapter differs from the base's in %s. The result has the adapter's, as in training.", human.List(notable, 8)))
@@ -71,22 +70,12 @@ func overlay(base, trained tree.Node) (_ tree.Node, differences []string) {
 		}
 	}
 	if slices.ContainsFunc(differences, isRope) && !trained.Get(hf.RopeKey).Exists() {
-		return without(tree.Of(result), hf.RopeKey), differences // Version 5 would prefer the base's.
+		return hf.NewConfig(tree.Of(result)).Without(hf.RopeKey).Node, differences // Version 5 would prefer the base's.
 	}
 	return tree.Of(result), differences
 }
 
 func isRope(key string) bool { return strings.HasPrefix(key, "rope_") }
-
-func without(dict tree.Node, unwanted string) tree.Node {
-	kept := tree.NewDict()
-	for key, value := range dict.Children() {
-		if key.String() != unwanted {
-			kept.Put(key, value)
-		}
-	}
-	return tree.Of(kept)
-}
 
 // sameSetting takes null for absent, 1 for 1.0, and an object's keys in any order.
 func sameSetting(x, y tree.Node) bool {

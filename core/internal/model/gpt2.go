@@ -185,13 +185,7 @@ func (g *gpt2) Model(ctx context.Context, answers option.Options) (*Model, error
 
 // checkShapes refuses a GPT-2 that is incomplete or contradicts itself.
 func (g *gpt2) checkShapes() error {
-	check := func(name string, t *tensor.Tensor, want tensor.Shape) error {
-		if !slices.Equal(t.Shape(), want) || !t.DType().IsFloat() {
-			return misfitf("wrong-shape", "",
-				"%s is %s %s, but the rest of this GPT-2 calls for floats of shape %s", name, t.DType(), t.Shape(), want)
-		}
-		return nil
-	}
+
 	inSomeLayer := map[string]bool{}
 	for name := range g.tensors {
 		inSomeLayer[withinLayer(name)] = true
@@ -203,15 +197,15 @@ func (g *gpt2) checkShapes() error {
 		}
 		switch {
 		case t != nil:
-			if err := check(g.prefix+p.Name, t, p.Shape); err != nil {
+			if err := checkShape("GPT-2", tensor.Named{Name: g.prefix + p.Name, Tensor: t}, p.Shape); err != nil {
 				return err
 			}
 		case !strings.HasSuffix(p.Name, ".bias") || inSomeLayer[withinLayer(p.Name)]: // bias=False holds for all layers alike.
-			return misfitf("missing-tensor", "", "this GPT-2 is incomplete: %s is missing", g.prefix+p.Name)
+			return missingTensor("GPT-2", g.prefix+p.Name, "")
 		}
 	}
 	if g.head != nil {
-		return check(hf.Head, g.head, tensor.Shape{g.Vocab, g.Width})
+		return checkShape("GPT-2", tensor.Named{Name: hf.Head, Tensor: g.head}, tensor.Shape{g.Vocab, g.Width})
 	}
 	return nil
 }
@@ -251,11 +245,18 @@ func (g *gpt2) addTensors(m *Model) {
 	}
 }
 
-// checkMasks makes sure that leaving the masks out changes nothing: a model
-// trained with a sliding window has the same names, and another mask.
+// checkMasks makes sure that leaving the masks out changes nothing.
 func (g *gpt2) checkMasks(ctx context.Context) (Check, error) {
+	return Check{
+		Title: "Masks are causal", Detail: "The masks that were left out are the plain lower triangle that transformers builds.",
+	}, CheckCausal(ctx, g.masks)
+}
+
+// CheckCausal refuses, as not-causal, a GPT-2's mask that is not the one which transformers builds.
+// A model trained with a sliding window has the same names, and another mask.
+func CheckCausal(ctx context.Context, masks []tensor.Named) error {
 	seen := map[uint32]bool{}
-	for _, mask := range g.masks {
+	for _, mask := range masks {
 		checksum := mask.Checksum()
 		if mask.Elements() <= 1 || checksum != 0 && seen[checksum] { // masked_bias is a scalar.
 			continue
@@ -263,16 +264,13 @@ func (g *gpt2) checkMasks(ctx context.Context) (Check, error) {
 		seen[checksum] = true
 		causal, err := isCausal(tensor.WithoutProgress(ctx), mask.Tensor)
 		if err != nil {
-			return Check{}, fmt.Errorf("tensor %s: %w", mask.Name, err)
+			return fmt.Errorf("tensor %s: %w", mask.Name, err)
 		}
 		if !causal {
-			return Check{}, misfitf("not-causal", "",
-				"%s is not the plain causal mask, so GPT2LMHeadModel would attend differently", mask.Name)
+			return misfitf("not-causal", "", "%s is not the plain causal mask, so GPT2LMHeadModel would attend differently", mask.Name)
 		}
 	}
-	return Check{
-		Title: "Masks are causal", Detail: "The masks that were left out are the plain lower triangle that transformers builds.",
-	}, nil
+	return nil
 }
 
 func isCausal(ctx context.Context, mask *tensor.Tensor) (bool, error) {

@@ -28,7 +28,7 @@ type gpt2Config struct {
 // node returns the finished config: the model's fields, then the record of the run.
 func (c *gpt2Config) node(tied bool) tree.Node {
 	whole := tree.Copy(c.fields)
-	whole.Put("tie_word_embeddings", tied)
+	whole.Put(hf.TieKey, tied)
 	for _, item := range c.run.Items {
 		whole.PutItem(item)
 	}

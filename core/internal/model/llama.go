@@ -183,30 +183,25 @@ func (l *llama) Model(ctx context.Context, answers option.Options) (*Model, erro
 		return nil, err
 	}
 	m.addHead(l.head.Tensor, llamaPrefix+llamaEmbedding, tied)
-	m.Changes, m.Findings = append(m.Changes, c.changes()...), c.findings()
+	m.Describe(Added, hf.ConfigName, "config.json is written from "+strings.Join(append([]string{"the shapes"}, c.read...), " and ")+".")
+	m.Findings = c.findings()
 	return m, nil
 }
 
 func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
 	embedding := l.part(llamaEmbedding)
-	tied, stated := c.given.Get("tie_word_embeddings").Bool()
+	tied, stated := c.given.Get(hf.TieKey).Bool()
 	switch {
 	case l.head.Tensor == nil && !tied && !l.settings.AlwaysTied:
-		return false, misfitf("missing-tensor", "If its head is the embedding, add a config.json that sets tie_word_embeddings.",
-			"this Llama is incomplete: %s is missing", l.ownName(hf.Head))
+		return false, missingTensor("Llama", l.ownName(hf.Head), "If its head is the embedding, add a config.json that sets tie_word_embeddings.")
 	case l.head.Tensor == nil:
 		return true, nil
 	case !l.head.DType().IsFloat() || !slices.Equal(l.head.Shape(), embedding.Shape()):
-		return false, wrongShape(l.head, embedding.Shape())
+		return false, wrongShape("Llama", l.head, embedding.Shape())
 	case stated && !tied:
 		return false, nil
 	}
 	return expectTie(ctx, l.head, embedding.Named)
-}
-
-func wrongShape(t tensor.Named, want tensor.Shape) error {
-	return misfitf("wrong-shape", "",
-		"%s is %s %s, but the rest of this Llama calls for floats of shape %s", t.Name, t.DType(), t.Shape(), want)
 }
 
 func (l *llama) addTensors(m *Model, c *llamaConfig) {
@@ -277,12 +272,10 @@ func (l *llama) checkShapes(m *Model) error {
 			if !strings.HasSuffix(p.Name, stored.role) { // fused
 				p.Shape = l.part("layers.0." + stored.role).Shape()
 			}
-			return wrongShape(stored.Named, p.Shape)
+			return wrongShape("Llama", stored.Named, p.Shape)
 		}
 	}
 	return nil
 }
 
-func (l *llama) missing(name string) error {
-	return misfitf("missing-tensor", "", "this Llama is incomplete: %s is missing", l.ownName(name))
-}
+func (l *llama) missing(name string) error { return missingTensor("Llama", l.ownName(name), "") }

@@ -197,7 +197,7 @@ func (c *llamaConfig) node(tied bool) tree.Node {
 		{"num_hidden_layers", c.layers}, {"num_attention_heads", c.heads}, {"num_key_value_heads", c.keyHeads}, {"head_dim", c.headSize},
 		{"hidden_act", "silu"}, {"attention_bias", false}, {"mlp_bias", false}, {"rms_norm_eps", c.Epsilon},
 		{"max_position_embeddings", c.context}, {"rope_theta", c.Theta}, {"rope_scaling", c.Scaling.Node()},
-		{"tie_word_embeddings", tied}, {"torch_dtype", c.dtype.Torch()},
+		{hf.TieKey, tied}, {"torch_dtype", c.dtype.Torch()},
 	} {
 		config.Put(field.key, field.value)
 	}
@@ -253,11 +253,6 @@ func (c *llamaConfig) unanswered() error {
 	}
 	return diag.Asking(diag.Errorf("need-"+questions[0].Option, strings.Join(fixes, " "),
 		"the files do not record this Llama's %s", strings.Join(open, ", nor its ")), questions...)
-}
-
-func (c *llamaConfig) changes() []Change {
-	text := "config.json is written from " + strings.Join(append([]string{"the shapes"}, c.read...), " and ") + "."
-	return []Change{{Kind: Added, Subject: "config.json", Text: text}}
 }
 
 // findings say what the config rests on, where that is not the files: a checkpoint holds no forward pass.

@@ -15,6 +15,7 @@ import (
 	"depickle/core/internal/tokenizer"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // A Model is named tensors with all that is known of them. It need not be of an architecture that anything here knows.
@@ -121,6 +122,21 @@ func (m *Model) Change(kind ChangeKind, subject, text string, tensors []tensor.N
 	if len(tensors) > 0 {
 		m.Changes = append(m.Changes, NewChange(kind, subject, text, tensors))
 	}
+}
+
+// Describe adds a line to the plan that is about no tensor.
+func (m *Model) Describe(kind ChangeKind, subject, text string) {
+	m.Changes = append(m.Changes, Change{Kind: kind, Subject: subject, Text: text})
+}
+
+// LeaveOut removes the parameters of these names, and says so in the plan.
+func (m *Model) LeaveOut(names []string, subject, text string) {
+	isLeftOut := map[string]bool{}
+	for _, name := range names {
+		isLeftOut[name] = true
+	}
+	m.Change(LeftOut, subject, text, lists.Where(m.Tensors(), func(t tensor.Named) bool { return isLeftOut[t.Name] }))
+	m.Params = slices.DeleteFunc(m.Params, func(p Param) bool { return isLeftOut[p.Name] })
 }
 
 // Note adds findings.

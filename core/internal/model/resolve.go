@@ -67,13 +67,9 @@ func (m *Model) dropUnusedHeads() {
 	if !fit.IsWhole() {
 		return
 	}
-	isUnused := map[string]bool{}
-	for _, name := range fit.UnusedHeads() {
-		isUnused[name] = true
-	}
-	m.Change(LeftOut, "other heads", fit.Class+" has no use for these.", lists.Where(m.Tensors(), func(t tensor.Named) bool { return isUnused[t.Name] }))
-	m.Params = slices.DeleteFunc(m.Params, func(p Param) bool { return isUnused[p.Name] })
-	m.Note(lists.Where(fit.Findings(), func(f diag.Diagnostic) bool { return strings.HasPrefix(f.Code, "drops-") })...)
+	m.LeaveOut(fit.UnusedHeads(), "other heads", fit.Class+" has no use for these.")
+	// The output's own fit reports the rest, but no longer sees these.
+	m.Note(lists.Where(fit.Findings(), func(f diag.Diagnostic) bool { return f.Code == "drops-head" })...)
 }
 
 // A Layout is a state dict whose names are those that some trainer gives a known family.
@@ -137,6 +133,22 @@ var misfits = []string{"missing-tensor", "wrong-shape", "config-mismatch", "miss
 // misfitf returns such a refusal.
 func misfitf(code, otherFix, format string, args ...any) error {
 	return diag.Errorf(code, strings.TrimSpace(otherFix+" If that is as it should be, use it with the code that trained it."), format, args...)
+}
+
+func missingTensor(family, name, otherFix string) error {
+	return misfitf("missing-tensor", otherFix, "this %s is incomplete: %s is missing", family, name)
+}
+
+// checkShape refuses a tensor that is not the floats which the other tensors call for.
+func checkShape(family string, t tensor.Named, want tensor.Shape) error {
+	if t.DType().IsFloat() && slices.Equal(t.Shape(), want) {
+		return nil
+	}
+	return wrongShape(family, t, want)
+}
+
+func wrongShape(family string, t tensor.Named, want tensor.Shape) error {
+	return misfitf("wrong-shape", "", "%s is %s %s, but the rest of this %s calls for floats of shape %s", t.Name, t.DType(), t.Shape(), family, want)
 }
 
 // convert gives the model the names, the layout and the config of transformers.
@@ -244,12 +256,8 @@ func (s stateDict) innerPrefix() string {
 
 func (s stateDict) below(prefix string) stateDict {
 	inner := *s.weights
-	inner.Prefix, inner.Tensors = inner.Prefix+prefix, nil
-	for _, t := range s.weights.Tensors {
-		if name, ok := strings.CutPrefix(t.Name, prefix); ok {
-			inner.Tensors = append(inner.Tensors, tensor.Named{Name: name, Tensor: t.Tensor})
-		}
-	}
+	inner.Prefix += prefix
+	inner.Tensors, _ = hf.Below(prefix, inner.Tensors)
 	s.weights = &inner
 	return s
 }
@@ -300,8 +308,7 @@ func (m *Model) findConfigInPickle() {
 			s.given = asConfig(holder.Get(key))
 			if s.given.Exists() && (hf.CheckFit(s.given, s.weights.Tensors).IsWhole() || len(hf.Prefixes(s.given, s.weights.Tensors)) == 1) {
 				m.Config = hf.NewConfig(s.given)
-				m.Changes = append(m.Changes, Change{Kind: Added, Subject: hf.ConfigName,
-					Text: fmt.Sprintf("config.json is written from the %q that the checkpoint holds.", key)})
+				m.Describe(Added, hf.ConfigName, fmt.Sprintf("config.json is written from the %q that the checkpoint holds.", key))
 				return
 			}
 		}

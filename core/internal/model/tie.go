@@ -97,7 +97,7 @@ func (m *Model) HasSeparateHead() bool {
 func (m *Model) Untied() *Model {
 	m = m.Clone()
 	m.Tie, m.Config = nil, m.Config.With(hf.TieKey, false)
-	m.Changes = append(m.Changes, Change{Kind: Changed, Subject: "the head", Text: "The head differs from the embedding, so " + hf.TieKey + " is set to false."})
+	m.Describe(Changed, "the head", "The head differs from the embedding, so "+hf.TieKey+" is set to false.")
 	return m
 }
 

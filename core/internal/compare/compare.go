@@ -32,6 +32,7 @@ type side struct {
 	config      hf.Config
 	optimizers  []checkpoint.Node
 	inOptimizer map[*tensor.Tensor]bool
+	hasOwnMask  bool // it is a GPT-2 with another attention mask than the causal one
 }
 
 // A comparison is a report in the making.
@@ -73,6 +74,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	if c.findLlamas(ctx); c.llamas == nil && !c.bothGPT2() {
 		c.findRenames(ctx)
 	}
+	c.readMasks(ctx)
 	c.matchWeights()
 	c.hideTensorsFromSettings()
 	c.compareModules()

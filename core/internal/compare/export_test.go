@@ -123,3 +123,19 @@ func TestACastIsNamed(t *testing.T) {
 		t.Errorf("with one value changed: %s", r.Summary)
 	}
 }
+
+func TestOnlyACausalMaskMayBeLeftOut(t *testing.T) {
+	const mask = "transformer.h.0.attn.bias"
+	_, dir := exported(t, fixture.Load(t, "gpt2/karpathy-no-bias"), convert.Options{})
+	stored, _ := fixture.Safetensors(t, filepath.Join(dir, "model.safetensors"))
+	without := weights(stored).open(t)
+	for want, data := range map[compare.Verdict][]byte{
+		compare.SameModel: {1, 0, 0, 1, 1, 0, 1, 1, 1},
+		compare.Different: {1, 0, 0, 1, 1, 0, 0, 1, 1}, // a window of two tokens
+	} {
+		stored[mask] = fixture.Stored{DType: "U8", Shape: []int64{1, 1, 3, 3}, Data: data}
+		if r := run(t, weights(stored).open(t), without); r.Verdict != want {
+			t.Errorf("want %s, got: %s", want, r.Summary)
+		}
+	}
+}

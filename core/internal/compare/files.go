@@ -9,17 +9,13 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/adapter"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
-)
-
-const (
-	configName        = "config.json"
-	adapterConfigName = "adapter_config.json"
 )
 
 // bookkeeping lists the keys of a config that leave a forward pass in evaluation as it is.
@@ -36,7 +32,7 @@ func changesModel(path string) bool {
 
 // compareConfigs compares the files that say what the weights compute.
 func (c *comparison) compareConfigs(ctx context.Context) error {
-	names := []string{configName, adapterConfigName}
+	names := []string{hf.ConfigName, adapter.ConfigName}
 	if c.bothGPT2() && c.compareGPT2Configs(tensor.WithoutProgress(ctx)) {
 		names = names[1:]
 	} else if c.llamas != nil {
@@ -126,8 +122,8 @@ func (c *comparison) compareFiles(ctx context.Context) error {
 			}
 			byName[i][name] = file
 		}
-		delete(byName[i], configName)
-		delete(byName[i], adapterConfigName)
+		delete(byName[i], hf.ConfigName)
+		delete(byName[i], adapter.ConfigName)
 	}
 	c.skipRewritten(byName)
 	for i, files := range byName {

@@ -11,6 +11,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
@@ -63,8 +64,22 @@ func (c *comparison) alignPrefix(lists [2][]tensor.Named) [2][]tensor.Named {
 	return lists
 }
 
+// readMasks finds a mask that changes the model, where a side stores masks that the other does not.
+func (c *comparison) readMasks(ctx context.Context) {
+	var masks [2][]tensor.Named
+	for i, s := range c.sides {
+		masks[i] = lists.Where(s.weights.Tensors, func(t tensor.Named) bool { return hf.IsGPT2Mask(t.Name) })
+	}
+	for i, s := range c.sides {
+		s.hasOwnMask = len(masks[i]) != len(masks[1-i]) && diag.CodeOf(model.CheckCausal(ctx, masks[i])) == "not-causal"
+	}
+}
+
 func (c *comparison) dropMasks() {
 	for i, label := range labels {
+		if c.sides[i].hasOwnMask {
+			continue
+		}
 		before := len(c.pairs)
 		c.pairs = slices.DeleteFunc(c.pairs, func(p *pair) bool { return p.of[1-i] == nil && hf.IsGPT2Mask(p.name) })
 		if dropped := before - len(c.pairs); dropped > 0 {
@@ -169,7 +184,7 @@ func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
 			c.seeThrough("%s has no config.json for transformers, so the one that it implies was compared.", labels[i])
 		}
 	}
-	prefix := configName + ": "
+	prefix := hf.ConfigName + ": "
 	if !hasFile {
 		prefix = "GPT-2: "
 	}
@@ -193,12 +208,15 @@ func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
 // unties one that it lacks. In every other case the weights decide.
 func (c *comparison) tieMatters(configs [2]gpt2Config) bool {
 	for i, s := range c.sides {
-		stores := slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Name == hf.Head })
-		if configs[i].inForce == s.config.Node && asGPT2(s.config.Node).Bool(hf.TieKey) == stores {
+		if configs[i].inForce == s.config.Node && asGPT2(s.config.Node).Bool(hf.TieKey) == s.storesHead() {
 			return true
 		}
 	}
 	return false
+}
+
+func (s *side) storesHead() bool {
+	return slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return t.Name == hf.Head })
 }
 
 // compareOtherKeys covers what does not change the model, such as the record of the run.
@@ -217,7 +235,7 @@ func (c *comparison) compareOtherKeys(configs [2]gpt2Config, compared map[string
 			case spelled(a, key) != spelled(b, key) && bothFiles && (configs[0].exports(b, key) || configs[1].exports(a, key)):
 				rewritten = append(rewritten, key)
 			default:
-				c.differ.walk(configName+": "+key, a.Get(key), b.Get(key), 0)
+				c.differ.walk(hf.ConfigName+": "+key, a.Get(key), b.Get(key), 0)
 			}
 			compared[key] = true
 		}

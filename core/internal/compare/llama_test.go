@@ -71,3 +71,11 @@ func TestFaultyLlamaExportsDiffer(t *testing.T) {
 		t.Errorf("keys in Meta's order: %s", r.Summary)
 	}
 }
+
+func TestAnExportThatTiesAHeadOfItsOwnDiffers(t *testing.T) {
+	from, dir := exportedLlama(t, "meta-llama2", convert.Options{To: "transformers"})
+	editJSON(t, filepath.Join(dir, "config.json"), func(config map[string]any) { config["tie_word_embeddings"] = true })
+	if r := run(t, from, open(t, dir)); r.Verdict != compare.Different || settings(r)["config.json: tie_word_embeddings"] == "" {
+		t.Errorf("%s %v", r.Summary, settings(r))
+	}
+}

@@ -94,14 +94,15 @@ func (c *comparison) matchLlamas(lists [2][]tensor.Named) {
 	c.supplyTied(func(s *side) bool { return hf.NewConfig(c.llamas[slices.Index(c.sides[:], s)].config).Bool(hf.TieKey) })
 }
 
-// llamaSettings are those that no shape shows, each with the options that would be asked for in its absence.
+// llamaSettings are those that transformers builds a Llama by, each with the options that would be asked for in its absence.
 var llamaSettings = []struct {
 	key     string
 	options []string
 }{
 	{"model_type", nil}, {"hidden_act", nil}, {"num_attention_heads", []string{option.NHead}}, {"rms_norm_eps", nil},
 	{"rope_theta", []string{option.RopeTheta}}, {"rope_scaling", []string{option.RopeTheta, option.RopeFactor}},
-	{"max_position_embeddings", nil},
+	{"max_position_embeddings", nil}, {"num_hidden_layers", nil}, {"vocab_size", nil}, {"hidden_size", nil}, {"intermediate_size", nil},
+	{"num_key_value_heads", []string{option.NHead}}, {"head_dim", []string{option.NHead}},
 }
 
 func (c *comparison) compareLlamaConfigs() {

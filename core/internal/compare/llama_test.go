@@ -72,10 +72,12 @@ func TestFaultyLlamaExportsDiffer(t *testing.T) {
 	}
 }
 
-func TestAnExportThatTiesAHeadOfItsOwnDiffers(t *testing.T) {
-	from, dir := exportedLlama(t, "meta-llama2", convert.Options{To: "transformers"})
-	editJSON(t, filepath.Join(dir, "config.json"), func(config map[string]any) { config["tie_word_embeddings"] = true })
-	if r := run(t, from, open(t, dir)); r.Verdict != compare.Different || settings(r)["config.json: tie_word_embeddings"] == "" {
-		t.Errorf("%s %v", r.Summary, settings(r))
+func TestALlamasConfigMayContradictEqualWeights(t *testing.T) {
+	for key, value := range map[string]any{"tie_word_embeddings": true, "num_hidden_layers": 1, "vocab_size": 7} {
+		from, dir := exportedLlama(t, "meta-llama2", convert.Options{To: "transformers"})
+		editJSON(t, filepath.Join(dir, "config.json"), func(config map[string]any) { config[key] = value })
+		if r := run(t, from, open(t, dir)); r.Verdict != compare.Different || settings(r)["config.json: "+key] == "" {
+			t.Errorf("%s: %s %v", key, r.Summary, settings(r))
+		}
 	}
 }

@@ -123,11 +123,11 @@ func widen(dst []float64, src []float32) {
 // and fails at the first that is wrong.
 type Weight struct {
 	*tensor.Tensor
-	audited atomic.Pointer[receipt]
+	audited atomic.Pointer[auditResult]
 }
 
-// A receipt is left by a reading that passed the audit to its end.
-type receipt struct {
+// An auditResult is left by a reading that passed the audit to its end.
+type auditResult struct {
 	checksum uint32
 	effect   Effect
 }
@@ -152,7 +152,7 @@ func add(base *tensor.Tensor, dtype tensor.DType, start starter, updates ...Upda
 	w.Tensor = base.Map(dtype, columns, func(ctx context.Context) (tensor.MapFunc, error) {
 		var merge mergeFunc
 		var audit *auditor
-		var passed receipt
+		var passed auditResult
 		return func(dst, src []byte, first int64) error {
 			for len(src) > 0 {
 				if first%each == 0 {

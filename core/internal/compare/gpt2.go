@@ -115,8 +115,8 @@ func (c *comparison) alignLayout() {
 		// An export that was left untransposed must not pass for its source.
 		untransposed := other.isLinear() && other.isForTransformers() && !s.isForTransformers()
 		// Nor may B, looking like an export of a Conv1D model, have every matrix the wrong way round.
-		overturned := i == 1 && s.isForTransformers() && strings.HasPrefix(s.Parts[0].Format, "safetensors")
-		if !s.isLinear() || other.isLinear() && !untransposed || overturned {
+		wronglyTransposed := i == 1 && s.isForTransformers() && strings.HasPrefix(s.Parts[0].Format, "safetensors")
+		if !s.isLinear() || other.isLinear() && !untransposed || wronglyTransposed {
 			continue
 		}
 		turned := 0

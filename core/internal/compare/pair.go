@@ -246,14 +246,14 @@ func newGroup(kind string, pairs []*pair) Group {
 	title := cmp.Or(map[string]string{kindWeights: "Weights", kindOther: "Other tensors"}[kind], "Optimizer "+kind)
 	whole := summed("", pairs)
 	g := Group{Kind: kind, Title: title, Summary: count(pairs), Differ: whole.Differ, Relative: whole.Relative, Tensors: make([]Tensor, 0, len(pairs)), Layers: layers(pairs)}
-	for _, p := range slices.SortedStableFunc(slices.Values(pairs), func(p, q *pair) int { return cmp.Compare(q.gravity(), p.gravity()) }) {
+	for _, p := range slices.SortedStableFunc(slices.Values(pairs), func(p, q *pair) int { return cmp.Compare(q.severity(), p.severity()) }) {
 		g.Tensors = append(g.Tensors, p.report())
 	}
 	return g
 }
 
-// gravity orders the tensors of a group.
-func (p *pair) gravity() float64 {
+// severity orders the tensors of a group.
+func (p *pair) severity() float64 {
 	_, relative := p.figures()
 	switch {
 	case p.status == Equal:

@@ -50,17 +50,17 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	if err != nil {
 		return nil, fmt.Errorf("a GGUF file needs a tokenizer: %w", err)
 	}
-	words, err := newGGUFTokenizer(found, described.Vocabulary)
+	vocab, err := newGGUFTokenizer(found, described.Vocabulary)
 	if err != nil {
 		return nil, err
 	}
-	chat := words.adaptToChat()
-	words.settleEnd()
+	chat := vocab.adaptToChat()
+	vocab.settleEnd()
 
 	p := &Plan{
 		Title:   fmt.Sprintf("A GGUF file of a %s model, for llama.cpp and Ollama", described.Family),
 		Changes: slices.Concat(m.Changes, described.Changes), SourceBytes: m.SourceBytes, Snippet: ggufSnippet, Fit: &fit.Fit, checks: checksOf(m),
-		extras: []source.File{source.Bytes(modelfileName, []byte(chat.text(words, cmp.Or(generation, m.Config.Node))))},
+		extras: []source.File{source.Bytes(modelfileName, []byte(chat.text(vocab, cmp.Or(generation, m.Config.Node))))},
 	}
 	for _, check := range described.Checks {
 		p.checks = append(p.checks, func(context.Context, *Written) (model.Check, error) { return check, nil })
@@ -69,11 +69,11 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	if err != nil {
 		return nil, err
 	}
-	p.layOutGGUF(described.Params, &gguf.Header{Tensors: tensors, Metadata: slices.Concat(generalKeys(described, words, mix), described.Metadata, words.metadata())})
+	p.layOutGGUF(described.Params, &gguf.Header{Tensors: tensors, Metadata: slices.Concat(generalKeys(described, vocab, mix), described.Metadata, vocab.metadata())})
 	p.describeGGUF(m, found, mix, tensors)
 
-	m.Note(slices.Concat(fit.Findings(), described.Findings, found.Findings, words.findings)...)
-	if own := described.OllamaTokenizer; own != "" && own != words.pre && (own != words.kind || words.PrefixSpace) {
+	m.Note(slices.Concat(fit.Findings(), described.Findings, found.Findings, vocab.findings)...)
+	if own := described.OllamaTokenizer; own != "" && own != vocab.pre && (own != vocab.kind || vocab.PrefixSpace) {
 		m.Note(diag.Warnf("not-for-ollama", "Run it with llama.cpp.",
 			"Ollama cuts a text as the original %s does, whatever the file says. This model's tokenizer cuts it in another way.", described.Family))
 	}
@@ -110,9 +110,9 @@ func describeLoaded(m *model.Model, fit *diag.Fit) (*nn.GGUF, error) {
 	return described, err
 }
 
-func generalKeys(described *nn.GGUF, words *ggufTokenizer, mix gguf.Mix) []gguf.KeyValue {
+func generalKeys(described *nn.GGUF, vocab *ggufTokenizer, mix gguf.Mix) []gguf.KeyValue {
 	name := described.Family
-	if words.stripsAsPhi3() {
+	if vocab.stripsAsPhi3() {
 		name = "Phi3"
 	} else if described.Architecture == "phi3" {
 		name = "Phi"
@@ -162,10 +162,10 @@ func (p *Plan) listAlternatives(m *model.Model, o option.Options) {
 		return
 	}
 	const bytesPerToken = 40 // with its merge
-	words := bytesPerToken * int64(described.Vocabulary)
+	tokenizerBytes := bytesPerToken * int64(described.Vocabulary)
 	folder := Alternative{To: option.ToTransformers, Bytes: p.OutputBytes}
 	if p.IsGGUF() {
-		folder.Bytes = words
+		folder.Bytes = tokenizerBytes
 		for _, param := range described.Params {
 			values, _ := param.As(tensor.DType(o.DType))
 			folder.Bytes += values.Size()
@@ -175,7 +175,7 @@ func (p *Plan) listAlternatives(m *model.Model, o option.Options) {
 	for _, quantize := range []string{"", "q8_0", "q6_k", "q5_k_m", "q4_k_m"} {
 		_, tensors, _ := chooseTypes(described, option.Options{DType: o.DType, Quantize: quantize})
 		_, size := (&gguf.Header{Tensors: tensors}).Encode()
-		p.Alternatives = append(p.Alternatives, Alternative{option.ToGGUF, quantize, size + words})
+		p.Alternatives = append(p.Alternatives, Alternative{option.ToGGUF, quantize, size + tokenizerBytes})
 	}
 }
 

@@ -96,7 +96,7 @@ func (f *folder) noteOverriddenClass(found *tokenizer.Found) {
 	if f.Config.ModelType() != "qwen2" {
 		return
 	}
-	if words, err := found.Vocabulary(); err != nil || !words.ByteLevel {
+	if vocab, err := found.Vocabulary(); err != nil || !vocab.ByteLevel {
 		f.text.class = "PreTrainedTokenizerFast"
 		f.Note(diag.Warnf("tokenizer-overridden", "Load the tokenizer with PreTrainedTokenizerFast.from_pretrained, as the loading lines do.",
 			"For a Qwen2, AutoTokenizer of transformers 5 takes Qwen2Tokenizer whatever the files say, and gives other ids than this model's tokenizer."))

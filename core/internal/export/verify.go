@@ -58,8 +58,8 @@ func (w *writer) verify(ctx context.Context, stored map[string]source.File) ([]m
 	return checks, nil
 }
 
-// A receipt is what one worker has found on its own.
-type receipt struct {
+// A workerResult is what one worker has found on its own.
+type workerResult struct {
 	Verified int            // items
 	Figures  map[int][]byte // those of the plan that it has filled in
 }
@@ -80,7 +80,7 @@ func (w *writer) verifyItems(ctx context.Context, written *Written, own, shared 
 	if err := verifyEach(w.pool, shared); err != nil {
 		return err
 	}
-	return w.collectReceipts(ctx, int(verified.Load()))
+	return w.collectResults(ctx, int(verified.Load()))
 }
 
 func (it item) verifyIn(ctx context.Context, written *Written) error {
@@ -91,8 +91,8 @@ func (it item) verifyIn(ctx context.Context, written *Written) error {
 	return it.verify(ctx, t)
 }
 
-func (w *writer) collectReceipts(ctx context.Context, verified int) error {
-	figures, own := slices.Clone(w.figures), receipt{Verified: verified, Figures: map[int][]byte{}}
+func (w *writer) collectResults(ctx context.Context, verified int) error {
+	figures, own := slices.Clone(w.figures), workerResult{Verified: verified, Figures: map[int][]byte{}}
 	for _, it := range w.items {
 		if it.quantized != nil {
 			figures = append(figures, &it.quantized.loss)

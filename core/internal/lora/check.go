@@ -79,7 +79,7 @@ func (j *job) baseToCheck(ctx context.Context, a *selection, base *checkpoint.Ch
 	} else if a.role != RoleFull {
 		return a, nil, nil
 	}
-	if m, err = s.beneath(); err != nil {
+	if m, err = s.baseModel(); err != nil {
 		return nil, nil, err
 	}
 	a.findResized(m.Config)
@@ -97,9 +97,9 @@ func (j *job) tryMerge(ctx context.Context, a *selection, base *model.Model, bas
 	}
 	err := cmp.Or(a.mergeable(), a.refuseAlteredBase())
 	if baseGiven && (a.name != "" || len(a.adapters) < 2) {
-		g, unfit := j.fit(ctx, base, a)
+		am, unfit := j.fit(ctx, base, a)
 		if unfit == nil {
-			unfit = j.checkPremises(ctx, g, a)
+			unfit = j.checkPreconditions(ctx, am, a)
 		}
 		err = cmp.Or(err, unfit)
 	}
@@ -113,12 +113,12 @@ func (j *job) tryMerge(ctx context.Context, a *selection, base *model.Model, bas
 
 // relate sets each update against its base weight, where there is one.
 func (j *job) relate(ctx context.Context, a *selection, base *model.Model) error {
-	g := newGraft(base, j.Rename)
+	am := newAdaptedModel(base, j.Rename)
 	var modules []*module
 	var weights []*tensor.Tensor
 	var size int64
 	for _, m := range a.modules {
-		if s := g.weightOf(m); m.norm != nil && s != nil && s.base.DType().IsFloat() && s.base.Elements() == m.weightShape().Elements() {
+		if s := am.weightOf(m); m.norm != nil && s != nil && s.base.DType().IsFloat() && s.base.Elements() == m.weightShape().Elements() {
 			modules, weights, size = append(modules, m), append(weights, s.base), size+s.base.Size()
 		}
 	}

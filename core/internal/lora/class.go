@@ -28,53 +28,53 @@ var taskEndings = map[string][]string{
 }
 
 // trainedClass returns the class that the adapter records, or else the base's.
-func (g *graft) trainedClass(config adapter.Config) *hf.Class {
+func (am *adaptedModel) trainedClass(config adapter.Config) *hf.Class {
 	endings := taskEndings[config.Text("task_type")]
-	for _, name := range hf.ClassNames(g.Config.Node) {
+	for _, name := range hf.ClassNames(am.Config.Node) {
 		recorded := name == config.Text("auto_mapping", "base_model_class") ||
 			slices.ContainsFunc(endings, func(ending string) bool { return strings.HasSuffix(name, ending) })
-		if recorded && name != g.class.Name && !g.class.Guessed {
-			class, _ := hf.ClassNamed(g.Config.Node, name)
+		if recorded && name != am.class.Name && !am.class.Guessed {
+			class, _ := hf.ClassNamed(am.Config.Node, name)
 			return class
 		} else if recorded {
 			break
 		}
 	}
-	return g.class
+	return am.class
 }
 
 // takeHead makes the model the class that the adapter was trained in, if the adapter holds that class's head or changes it.
 // A base, or a full state's config.json, is usually that of the model that training started from.
-func (g *graft) takeHead(a *selection) error {
+func (am *adaptedModel) takeHead(a *selection) error {
 	held, named := map[string]*tensor.Tensor{}, map[string]bool{}
-	for _, e := range a.companions() {
+	for _, e := range a.nonLoRATensors() {
 		held[e.Key.Name], named[e.Key.Name] = e.Tensor, true
 	}
 	for _, m := range a.modules {
 		named[join(m.Name, "weight")] = true
 	}
-	class := g.trainedClass(a.config)
+	class := am.trainedClass(a.config)
 	var last *hf.Parameter // of the head's matrices that the adapter holds
 	for i, p := range class.Parameters {
 		if t := held[p.Name]; t != nil && len(t.Shape()) == 2 && len(p.Shape) == 2 && class.HasHead() && !strings.HasPrefix(p.Name, class.Prefix) {
 			last = &class.Parameters[i]
 		}
 	}
-	gainsLMHead := class.Head != "" && !g.class.HasHead() && (named[class.Head+".weight"] || named[class.Embedding+".weight"])
+	gainsLMHead := class.Head != "" && !am.class.HasHead() && (named[class.Head+".weight"] || named[class.Embedding+".weight"])
 	if !gainsLMHead && (class.Head != "" || last == nil) {
 		return nil
 	}
 	if strings.HasSuffix(class.Name, "Classification") {
 		labels, own := held[last.Name].Shape()[0], a.labels()
-		if labels > mostLabels || labels < 1 || labels == last.Shape[0] && class == g.class {
+		if labels > mostLabels || labels < 1 || labels == last.Shape[0] && class == am.class {
 			return nil
 		}
 		if labels != own {
-			g.nameLabels(labels)
+			am.nameLabels(labels)
 		}
-		class, _ = hf.ClassNamed(g.Config.Node, class.Name)
+		class, _ = hf.ClassNamed(am.Config.Node, class.Name)
 	}
-	return g.changeClass(class, held)
+	return am.changeClass(class, held)
 }
 
 // labels counts those that a config.json beside the adapter names.
@@ -84,29 +84,29 @@ func (a *selection) labels() int64 {
 }
 
 // changeClass drops what the class has no use for, and makes room for the head that the adapter holds, in the dtype of the body.
-func (g *graft) changeClass(class *hf.Class, held map[string]*tensor.Tensor) error {
-	g.Config = g.Config.With("architectures", tree.Sequence(tree.List, tree.Of(class.Name)))
-	g.setClass(class)
+func (am *adaptedModel) changeClass(class *hf.Class, held map[string]*tensor.Tensor) error {
+	am.Config = am.Config.With("architectures", tree.Sequence(tree.List, tree.Of(class.Name)))
+	am.setClass(class)
 	dtype := tensor.F32
-	g.slots = slices.DeleteFunc(g.slots, func(s *slot) bool {
+	am.slots = slices.DeleteFunc(am.slots, func(s *slot) bool {
 		if inLayer(s.Name) && s.base.DType().IsFloat() && len(s.base.Shape()) == 2 {
 			dtype = s.base.DType()
 		}
 		own := held[s.loaded]
 		otherLabels := own != nil && class.Head == "" && !strings.HasPrefix(s.loaded, class.Prefix) && !slices.Equal(own.Shape(), s.base.Shape())
 		if s.loaded == "" && !inLayer(s.Name) || otherLabels {
-			g.dropped = append(g.dropped, tensor.Named{Name: s.Name, Tensor: s.base})
+			am.dropped = append(am.dropped, tensor.Named{Name: s.Name, Tensor: s.base})
 			return true
 		}
 		return false
 	})
-	g.setClass(class)
+	am.setClass(class)
 	for _, p := range class.Parameters {
 		switch {
-		case g.pieces[p.Name] != nil || p.Buffer || inLayer(p.Name):
+		case am.pieces[p.Name] != nil || p.Buffer || inLayer(p.Name):
 		case held[p.Name] != nil:
 			zeros := tensor.Zeros(dtype, held[p.Name].Shape())
-			g.add(&slot{Param: model.Param{Name: p.Name, Source: zeros}, base: zeros, loaded: p.Name, isNew: true})
+			am.add(&slot{Param: model.Param{Name: p.Name, Source: zeros}, base: zeros, loaded: p.Name, isNew: true})
 		case !strings.HasPrefix(p.Name, class.Prefix) || strings.Contains(p.Name, "pooler."):
 			layer, _ := splitLeaf(p.Name)
 			return diag.Errorf("lora-classifier", "Merge the full training state, or train with that layer in modules_to_save.",
@@ -119,54 +119,54 @@ func (g *graft) changeClass(class *hf.Class, held map[string]*tensor.Tensor) err
 const mostLabels = 1 << 17
 
 // nameLabels names the labels as transformers does by default.
-func (g *graft) nameLabels(labels int64) {
+func (am *adaptedModel) nameLabels(labels int64) {
 	names, ids := tree.NewDict(), tree.NewDict()
 	for id := range labels {
 		name := fmt.Sprint("LABEL_", id)
 		names.Put(strconv.FormatInt(id, 10), name)
 		ids.Put(name, id)
 	}
-	g.Config = g.Config.With("id2label", names).With("label2id", ids)
-	if g.Config.Node.Get("num_labels").Exists() {
-		g.Config = g.Config.With("num_labels", labels)
+	am.Config = am.Config.With("id2label", names).With("label2id", ids)
+	if am.Config.Node.Get("num_labels").Exists() {
+		am.Config = am.Config.With("num_labels", labels)
 	}
-	g.Note(diag.Warnf("lora-classifier", "To keep those, put the config.json of the trained model beside the adapter.",
+	am.Note(diag.Warnf("lora-classifier", "To keep those, put the config.json of the trained model beside the adapter.",
 		"The adapter was trained as a classifier, so the result is one, with %s. It does not record their names or the padding token.",
 		human.Count(labels, "label")))
 }
 
 // prefixBody gives a base that was saved without a head the names that it has beside one. transformers 4 refuses a file that mixes the two.
-func (g *graft) prefixBody() {
-	prefix, isOfHead := g.class.Prefix, func(s *slot) bool { return s.loaded != "" && !strings.HasPrefix(s.loaded, g.class.Prefix) }
-	if removed, ok := strings.CutSuffix(string(g.rename), "="); ok && g.class.Guessed && strings.Count(removed, ".") == 1 {
+func (am *adaptedModel) prefixBody() {
+	prefix, isOfHead := am.class.Prefix, func(s *slot) bool { return s.loaded != "" && !strings.HasPrefix(s.loaded, am.class.Prefix) }
+	if removed, ok := strings.CutSuffix(string(am.rename), "="); ok && am.class.Guessed && strings.Count(removed, ".") == 1 {
 		prefix, isOfHead = removed, func(s *slot) bool { return s.implied } // The adapter was trained with the head, so its names have the prefix.
-	} else if !g.class.HasHead() || g.Config.IsMultimodal() {
+	} else if !am.class.HasHead() || am.Config.IsMultimodal() {
 		return
 	}
-	if !slices.ContainsFunc(g.slots, isOfHead) || slices.ContainsFunc(g.slots, func(s *slot) bool { return strings.HasPrefix(s.Name, prefix) }) {
+	if !slices.ContainsFunc(am.slots, isOfHead) || slices.ContainsFunc(am.slots, func(s *slot) bool { return strings.HasPrefix(s.Name, prefix) }) {
 		return
 	}
 	var renamed []tensor.Named
-	for _, s := range g.slots {
+	for _, s := range am.slots {
 		if !isOfHead(s) && (s.loaded != "" || inLayer(s.Name)) {
 			s.Name = prefix + s.Name
 			renamed = append(renamed, tensor.Named{Name: s.Name, Tensor: s.base})
 		}
 	}
-	g.Change(model.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", prefix), renamed)
+	am.Change(model.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", prefix), renamed)
 }
 
 // followTies makes each tied tensor what it was in the adapted model: an update or a module's own copy
 // changes one of them, and a new base weight all of them. Where they then differ, the model is untied.
-func (g *graft) followTies(ctx context.Context, config adapter.Config) error {
+func (am *adaptedModel) followTies(ctx context.Context, config adapter.Config) error {
 	ctx = tensor.WithoutProgress(ctx)
-	g.joinHeadBias()
+	am.joinHeadBias()
 	var untied bool
-	for _, group := range lists.GroupBy(g.slots, g.tieOf) {
+	for _, group := range lists.GroupBy(am.slots, am.tieOf) {
 		if len(group) < 2 || !slices.ContainsFunc(group, (*slot).touched) {
 			continue
 		}
-		parted, err := g.followTie(ctx, group, config)
+		parted, err := am.followTie(ctx, group, config)
 		if err != nil {
 			return err
 		}
@@ -174,28 +174,28 @@ func (g *graft) followTies(ctx context.Context, config adapter.Config) error {
 			continue
 		}
 		switch byClass := slices.ContainsFunc(group, func(s *slot) bool { return s.tiedTo != nil }); {
-		case !byClass || g.Config.ModelType() == "":
-			g.Note(diag.Warnf("lora-untied", "Load the result into a model that does not tie them, or one will overwrite the other.",
+		case !byClass || am.Config.ModelType() == "":
+			am.Note(diag.Warnf("lora-untied", "Load the result into a model that does not tie them, or one will overwrite the other.",
 				"These weights were tied, and the adapter makes them differ: %s.", slotNames(group)))
-		case len(group) > 2 || !slices.Contains(group, g.head):
+		case len(group) > 2 || !slices.Contains(group, am.head):
 			return diag.Errorf("lora-tied", "Keep the adapter separate, or untie the base in transformers, save it, and merge into that.",
 				"the adapter changes one of the tied weights %s, and %s does not set them all apart, or changes the arithmetic", slotNames(group), hf.TieKey)
 		default:
 			untied = true
-			g.Note(diag.Infof("lora-untied", "", "%s was tied to %s, and the adapter makes them differ. Both are written, with %s: false.",
+			am.Note(diag.Infof("lora-untied", "", "%s was tied to %s, and the adapter makes them differ. Both are written, with %s: false.",
 				group[1].Name, group[0].Name, hf.TieKey))
 		}
 	}
 	if untied {
-		g.Tie, g.Config = nil, g.Config.WithText(hf.TieKey, false).With(hf.TieKey, false)
+		am.Tie, am.Config = nil, am.Config.WithText(hf.TieKey, false).With(hf.TieKey, false)
 	}
-	g.untied = untied
+	am.untied = untied
 	return nil
 }
 
 // tieOf is equal for tensors that are one in the loaded model: by its class, or as one storage in a state.
-func (g *graft) tieOf(s *slot) any {
-	if s == g.head && s.tiedTo == nil && g.Config.ModelType() != "" && !slices.ContainsFunc(g.slots, func(o *slot) bool { return o.tiedTo == s }) {
+func (am *adaptedModel) tieOf(s *slot) any {
+	if s == am.head && s.tiedTo == nil && am.Config.ModelType() != "" && !slices.ContainsFunc(am.slots, func(o *slot) bool { return o.tiedTo == s }) {
 		return s
 	}
 	return cmp.Or(s.tiedTo, s).base.Identity()
@@ -209,11 +209,11 @@ func slotNames(slots []*slot) (names nameList) {
 }
 
 // followTie reports whether the tensors of one tie end up different.
-func (g *graft) followTie(ctx context.Context, group []*slot, config adapter.Config) (parted bool, err error) {
+func (am *adaptedModel) followTie(ctx context.Context, group []*slot, config adapter.Config) (parted bool, err error) {
 	// Only their values show that they were tied, if each is stored. A base that contradicts its config must not undo the merge.
 	for _, s := range group {
 		if equal, err := equalTensors(ctx, s.base, group[0].base); err != nil || !equal {
-			return g.Config.ModelType() != "", about(s.Name, err)
+			return am.Config.ModelType() != "", about(s.Name, err)
 		}
 	}
 	updated := lists.Where(group, func(s *slot) bool { return s.module != nil && !s.isBias })
@@ -226,16 +226,16 @@ func (g *graft) followTie(ctx context.Context, group []*slot, config adapter.Con
 		shared = cmp.Or(shared, s.shared)
 	}
 	for _, s := range group {
-		if s.replacement = cmp.Or(s.replacement, shared); slices.Contains(group, g.embedding) && !s.private {
-			s.tokens = cmp.Or(s.tokens, g.embedding.tokens)
+		if s.replacement = cmp.Or(s.replacement, shared); slices.Contains(group, am.embedding) && !s.private {
+			s.tokens = cmp.Or(s.tokens, am.embedding.tokens)
 		}
 	}
 	if len(updated) > 0 {
-		if len(group) > 2 || !slices.Contains(updated, g.head) || !slices.Contains(updated, g.embedding) {
+		if len(group) > 2 || !slices.Contains(updated, am.head) || !slices.Contains(updated, am.embedding) {
 			return true, nil
 		}
-		if same, err := shareUpdate(ctx, g.head.module, g.embedding.module); err != nil || !same {
-			return true, about(g.head.Name, err)
+		if same, err := shareUpdate(ctx, am.head.module, am.embedding.module); err != nil || !same {
+			return true, about(am.head.Name, err)
 		}
 	}
 	for _, s := range group[1:] {
@@ -273,76 +273,76 @@ func shareUpdate(ctx context.Context, head, embedding *module) (bool, error) {
 }
 
 // headBiases returns the bias of the head, and the other name that it has in a model like BERT. Either may be nil.
-func (g *graft) headBiases() (own, other *slot) {
-	if parent, likeBERT := strings.CutSuffix(g.class.Head, ".decoder"); likeBERT {
-		other = g.holding(parent + ".bias")
+func (am *adaptedModel) headBiases() (own, other *slot) {
+	if parent, likeBERT := strings.CutSuffix(am.class.Head, ".decoder"); likeBERT {
+		other = am.holding(parent + ".bias")
 	}
-	return g.holding(g.class.Head + ".bias"), other
+	return am.holding(am.class.Head + ".bias"), other
 }
 
 // joinHeadBias writes the bias that such a head computes with under both names.
 // transformers 4 makes the two one parameter whatever the config says, and either may win.
-func (g *graft) joinHeadBias() {
-	if own, other := g.headBiases(); other != nil && own.touched() {
+func (am *adaptedModel) joinHeadBias() {
+	if own, other := am.headBiases(); other != nil && own.touched() {
 		other.replacement, other.module, other.isBias = own.start(), own.module, own.isBias
 	}
 }
 
 // checkUnknownHead finds fault with a new embedding where nothing shows whether a head shares it.
-func (g *graft) checkUnknownHead() {
-	if !g.class.Guessed || g.head != nil || g.embedding == nil || g.embedding.module == nil && !g.embedding.private {
+func (am *adaptedModel) checkUnknownHead() {
+	if !am.class.Guessed || am.head != nil || am.embedding == nil || am.embedding.module == nil && !am.embedding.private {
 		return
 	}
 	doubt := diag.Warnf("lora-maybe-tied", "", "The adapter changes %s, and it is unknown whether the model ties its head to that.",
-		human.Clip(g.embedding.Name, 200)).By(diag.NotChecked)
-	if tied, _ := g.Config.Node.Get(hf.TieKey).Bool(); tied {
+		human.Clip(am.embedding.Name, 200)).By(diag.NotChecked)
+	if tied, _ := am.Config.Node.Get(hf.TieKey).Bool(); tied {
 		doubt.Severity, doubt.Fix = diag.Error, "Untie the base in transformers, save it, and merge into that."+orAnyway("it has no head")
 		doubt = doubt.Ask(option.Strict, "false")
 	}
-	g.Note(doubt)
+	am.Note(doubt)
 }
 
 // logitsBias is a buffer of BART and its kin. resize_token_embeddings pads it, and PEFT never saves it.
 const logitsBias = "final_logits_bias"
 
 // perToken reports whether a tensor has an entry for each token.
-func (g *graft) perToken(s *slot) bool {
-	bias, other := g.headBiases()
-	return s.Name == logitsBias || slices.ContainsFunc([]*slot{g.embedding, g.head, bias, other}, func(own *slot) bool {
+func (am *adaptedModel) perToken(s *slot) bool {
+	bias, other := am.headBiases()
+	return s.Name == logitsBias || slices.ContainsFunc([]*slot{am.embedding, am.head, bias, other}, func(own *slot) bool {
 		return own != nil && cmp.Or(own.tiedTo, own).base.Identity() == cmp.Or(s.tiedTo, s).base.Identity()
 	})
 }
 
 // mayResize reports whether a replacement differs from its base only in the number of tokens.
-func (g *graft) mayResize(s *slot) bool {
+func (am *adaptedModel) mayResize(s *slot) bool {
 	have, want := s.base.Shape(), s.start().Shape()
-	return g.perToken(s) && len(have) == len(want) && len(have) > 0 && want[0] > 0 && slices.Equal(have[1:], want[1:])
+	return am.perToken(s) && len(have) == len(want) && len(have) > 0 && want[0] > 0 && slices.Equal(have[1:], want[1:])
 }
 
 // rows returns the size of the vocabulary that the base's weights have, or 0.
-func (g *graft) rows() int64 {
-	if g.embedding == nil || len(g.embedding.base.Shape()) != 2 {
+func (am *adaptedModel) rows() int64 {
+	if am.embedding == nil || len(am.embedding.base.Shape()) != 2 {
 		return 0
 	}
-	return g.embedding.base.Shape()[0]
+	return am.embedding.base.Shape()[0]
 }
 
 // resize makes sure that all of the model agrees on the vocabulary, config.json included.
-func (g *graft) resize(ownBase bool) error {
-	declared, before, after := g.Config.VocabSize(), g.rows(), g.rows()
-	if i := slices.IndexFunc(g.slots, func(s *slot) bool { return !slices.Equal(s.start().Shape(), s.base.Shape()) }); i >= 0 {
-		before, after = g.slots[i].base.Shape()[0], g.slots[i].start().Shape()[0]
+func (am *adaptedModel) resize(ownBase bool) error {
+	declared, before, after := am.Config.VocabSize(), am.rows(), am.rows()
+	if i := slices.IndexFunc(am.slots, func(s *slot) bool { return !slices.Equal(s.start().Shape(), s.base.Shape()) }); i >= 0 {
+		before, after = am.slots[i].base.Shape()[0], am.slots[i].start().Shape()[0]
 	} else if ownBase && declared > 0 && after > 0 {
 		before = declared // The config is the base's, from before training.
 	}
 	if before == after {
 		return nil
 	}
-	if s := g.byName[logitsBias]; s != nil && !s.touched() && after > before && slices.Equal(s.base.Shape(), tensor.Shape{1, before}) {
+	if s := am.byName[logitsBias]; s != nil && !s.touched() && after > before && slices.Equal(s.base.Shape(), tensor.Shape{1, before}) {
 		s.replacement = tensor.Concat(1, s.base, tensor.Zeros(s.base.DType(), tensor.Shape{1, after - before}))
 	}
-	for _, s := range g.slots {
-		if slices.Contains(s.base.Shape(), before) && !slices.Contains(s.start().Shape(), after) && g.perToken(s) {
+	for _, s := range am.slots {
+		if slices.Contains(s.base.Shape(), before) && !slices.Contains(s.start().Shape(), after) && am.perToken(s) {
 			return diag.Errorf("lora-vocabulary",
 				"Resize the base with resize_token_embeddings and save it, or save the adapter with that tensor in modules_to_save.",
 				"the adapter changes the vocabulary from %s to %s tokens, and has no new %s", human.Int(before), human.Int(after), s.Name)
@@ -353,12 +353,12 @@ func (g *graft) resize(ownBase bool) error {
 			"the adapter changes the vocabulary, and config.json's vocab_size (%d) is not the embedding's size (%d), so its new value is unknown", declared, before)
 	}
 	if declared > 0 {
-		g.Config = g.Config.WithText("vocab_size", after)
+		am.Config = am.Config.WithText("vocab_size", after)
 	}
-	if g.Config.Int("decoder_vocab_size") == before { // Marian's
-		g.Config = g.Config.With("decoder_vocab_size", after)
+	if am.Config.Int("decoder_vocab_size") == before { // Marian's
+		am.Config = am.Config.With("decoder_vocab_size", after)
 	}
-	g.Note(diag.Infof("lora-vocabulary", "Use the tokenizer that the adapter was trained with.",
+	am.Note(diag.Infof("lora-vocabulary", "Use the tokenizer that the adapter was trained with.",
 		"The vocabulary changes from %s to %s tokens.", human.Int(before), human.Int(after)))
 	return nil
 }
@@ -374,17 +374,17 @@ func (a *selection) keepVocabularyIf(config hf.Config, isResized func(rows int64
 	if a.role != RoleFull {
 		return 0
 	}
-	own, _ := a.beneath() // The config that it could not read is replaced.
+	own, _ := a.baseModel() // The config that it could not read is replaced.
 	own.Config = config
-	g := newGraft(own, "")
-	if g.rows() > 0 && isResized(g.rows()) {
-		bias, other := g.headBiases()
+	am := newAdaptedModel(own, "")
+	if am.rows() > 0 && isResized(am.rows()) {
+		bias, other := am.headBiases()
 		a.resized = map[string]bool{}
-		for _, s := range []*slot{g.embedding, g.head, bias, other} {
+		for _, s := range []*slot{am.embedding, am.head, bias, other} {
 			if s != nil {
 				a.resized[s.Name] = true
 			}
 		}
 	}
-	return g.rows()
+	return am.rows()
 }

@@ -14,13 +14,13 @@ import (
 
 // attachExperts gives a stacked parameter's update to the tensors that the base stores it in:
 // one for all experts, or one for each expert and projection.
-func (g *graft) attachExperts(m *module) {
-	pieces := g.pieces[g.loadedName(g.rename.Apply(m.Name))]
-	if s := g.find(m.Name); s != nil {
+func (am *adaptedModel) attachExperts(m *module) {
+	pieces := am.pieces[am.loadedName(am.rename.Apply(m.Name))]
+	if s := am.find(m.Name); s != nil {
 		pieces = []hf.Piece{{Named: tensor.Named{Name: s.Name, Tensor: s.base}, Expert: -1, Parts: 1}}
 	}
 	if len(pieces) == 0 {
-		g.match.Unexpected = append(g.match.Unexpected, m.Name)
+		am.match.Unexpected = append(am.match.Unexpected, m.Name)
 		return
 	}
 	out, in, first := m.B.Shape()[0], m.A.Shape()[1], pieces[0]
@@ -31,19 +31,19 @@ func (g *graft) attachExperts(m *module) {
 	direct, transposed := slices.Equal(shape, tensor.Shape{m.Stacked, out, in}), slices.Equal(shape, tensor.Shape{m.Stacked, in, out})
 	isOdd := func(p hf.Piece) bool { return !slices.Equal(p.Shape(), first.Shape()) || int64(p.Expert) >= m.Stacked }
 	if !direct && !transposed || slices.ContainsFunc(pieces, isOdd) {
-		g.misfit(m.Name, tensor.Shape{m.Stacked, out, in}, shape)
+		am.misfit(m.Name, tensor.Shape{m.Stacked, out, in}, shape)
 		return
 	}
 	if direct && transposed {
-		transposed = m.Config.ExpertsTransposed(g.Config.ModelType())
+		transposed = m.Config.ExpertsTransposed(am.Config.ModelType())
 	}
 	rows := shape[1] / parts
 	for _, piece := range pieces {
-		s, from := g.byName[piece.Name], int64(piece.Part)*rows
+		s, from := am.byName[piece.Name], int64(piece.Part)*rows
 		s.module = m
 		for expert := range m.Stacked {
 			if piece.Expert < 0 || int64(piece.Expert) == expert {
-				s.experts = append(s.experts, m.ofExpert(g.factors, expert, transposed, from, rows))
+				s.experts = append(s.experts, m.ofExpert(am.factors, expert, transposed, from, rows))
 			}
 		}
 	}

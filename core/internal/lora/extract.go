@@ -125,7 +125,7 @@ func (j *job) planKept(recipe export.Recipe, a *selection) (err error) {
 		j.note(diag.Warnf(deadCode, fix, "PEFT would skip %s. The output keeps its names.", dead).Ask(option.Names, namesPEFT))
 	}
 	var left nameList
-	for _, e := range a.companions() {
+	for _, e := range a.nonLoRATensors() {
 		left = append(left, e.Name)
 	}
 	j.noteIfAny(left, diag.Warnf("lora-companions-left", "PEFT's names (--names peft) include them.",
@@ -237,14 +237,14 @@ func (a *selection) facts(taken []adapter.Tensor) (adapter.Facts, error) {
 		Ranks: map[string]int64{}, Parameters: map[string]bool{},
 		RSLoRA: a.modules[0].RSLoRA, DoRA: a.modules[0].IsDoRA(), Bias: slices.ContainsFunc(a.modules, (*module).hasBias),
 	}
-	own, err := a.beneath()
+	own, err := a.baseModel()
 	if err != nil {
 		return facts, err
 	}
-	g := newGraft(own, "")
+	am := newAdaptedModel(own, "")
 	for _, m := range a.modules {
 		facts.Ranks[m.Owner], facts.Parameters[m.Owner] = m.Rank, m.Bare
-		weight := g.weightOf(m)
+		weight := am.weightOf(m)
 		if m.IsDoRA() != facts.DoRA || m.hasBias() != facts.Bias && m.Kind != adapter.Embedding || weight == nil && a.role == RoleFull {
 			return facts, diag.Errorf("lora-config", "Add the run's adapter_config.json, keep the names, or save the adapter with PEFT.",
 				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA or lora_bias on some modules only)",
@@ -254,8 +254,8 @@ func (a *selection) facts(taken []adapter.Tensor) (adapter.Facts, error) {
 			weight.module = m
 		}
 	}
-	layouts := g.surveyLayouts()
-	facts.FanInFanOut = slices.ContainsFunc(g.slots, func(s *slot) bool {
+	layouts := am.surveyLayouts()
+	facts.FanInFanOut = slices.ContainsFunc(am.slots, func(s *slot) bool {
 		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == layoutConv1D
 	})
 	for _, e := range taken {
@@ -268,15 +268,15 @@ func (a *selection) facts(taken []adapter.Tensor) (adapter.Facts, error) {
 		}
 	}
 	if a.role == RoleFull {
-		facts.Others = g.modulesBesides(facts.Ranks)
+		facts.Others = am.modulesBesides(facts.Ranks)
 	}
 	return facts, nil
 }
 
 // modulesBesides lists every module that holds a tensor, or holds a module that does.
-func (g *graft) modulesBesides(adapted map[string]int64) []string {
+func (am *adaptedModel) modulesBesides(adapted map[string]int64) []string {
 	modules := map[string]bool{}
-	for _, s := range g.slots {
+	for _, s := range am.slots {
 		for module, _ := splitLeaf(s.Name); module != ""; module, _ = splitLeaf(module) {
 			if adapted[module] == 0 {
 				modules[module] = true

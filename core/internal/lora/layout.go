@@ -21,17 +21,17 @@ func namesConv1D(s *slot) bool {
 	return hf.NamesConv1D(module)
 }
 
-func (g *graft) biasOf(s *slot) *slot {
+func (am *adaptedModel) biasOf(s *slot) *slot {
 	module, _ := splitLeaf(s.Name)
-	return g.byName[join(module, "bias")]
+	return am.byName[join(module, "bias")]
 }
 
 // mayBeConv1D relies on every Conv1D having a bias.
-func (g *graft) mayBeConv1D(s *slot) bool { return namesConv1D(s) || g.biasOf(s) != nil }
+func (am *adaptedModel) mayBeConv1D(s *slot) bool { return namesConv1D(s) || am.biasOf(s) != nil }
 
 // evident returns the layout of a matrix that is not square, if the factors, a
 // bias or the name show which side is the output.
-func (g *graft) evident(s *slot) string {
+func (am *adaptedModel) evident(s *slot) string {
 	module, leaf := splitLeaf(s.Name)
 	shape := s.start().Shape()
 	if len(shape) != 2 || shape[0] == shape[1] || leaf != "weight" || s.module != nil && s.module.Kind != adapter.Linear {
@@ -41,8 +41,8 @@ func (g *graft) evident(s *slot) string {
 	switch {
 	case s.module != nil:
 		outputs = s.module.B.Shape()[0]
-	case g.biasOf(s) != nil:
-		outputs = g.biasOf(s).start().Elements()
+	case am.biasOf(s) != nil:
+		outputs = am.biasOf(s).start().Elements()
 	case hf.NamesFusedAttention(module):
 		outputs = slices.Max(shape)
 	}
@@ -51,14 +51,14 @@ func (g *graft) evident(s *slot) string {
 
 // layouts is the evidence that a model's other matrices give.
 type layouts struct {
-	*graft
+	*adaptedModel
 	named, others map[string]bool // with and without the name of a Conv1D
 }
 
-func (g *graft) surveyLayouts() layouts {
-	l := layouts{graft: g, named: map[string]bool{}, others: map[string]bool{}}
-	for _, s := range g.slots {
-		if layout := g.evident(s); layout != "" && namesConv1D(s) {
+func (am *adaptedModel) surveyLayouts() layouts {
+	l := layouts{adaptedModel: am, named: map[string]bool{}, others: map[string]bool{}}
+	for _, s := range am.slots {
+		if layout := am.evident(s); layout != "" && namesConv1D(s) {
 			l.named[layout] = true
 		} else if layout != "" {
 			l.others[layout] = true
@@ -93,9 +93,9 @@ func (l layouts) of(s *slot, fanInFanOut bool) string {
 }
 
 // transposed finds the slots whose weight is stored in × out.
-func (j *job) transposed(g *graft, fanInFanOut bool) (map[*slot]bool, error) {
-	layouts, found := g.surveyLayouts(), map[*slot]bool{}
-	for _, s := range g.slots {
+func (j *job) transposed(am *adaptedModel, fanInFanOut bool) (map[*slot]bool, error) {
+	layouts, found := am.surveyLayouts(), map[*slot]bool{}
+	for _, s := range am.slots {
 		if s.module == nil || s.isBias || s.module.Kind == adapter.Conv || s.experts != nil {
 			continue
 		}

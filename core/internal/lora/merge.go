@@ -29,7 +29,7 @@ func Base(c *checkpoint.Checkpoint, options option.Options) (*model.Model, error
 	case s.role == RoleNone && (options.Select != "" || !s.isPEFTFile()):
 		return model.Stored(c, options)
 	case s.role == RoleFull:
-		return s.beneath()
+		return s.baseModel()
 	}
 	return nil, diag.Errorf("lora-no-base", "Give its base model"+inParentheses(Identify(c).Base)+" first.",
 		"there is no base: %s is an adapter without the weights that it updates", s.Name)
@@ -87,14 +87,14 @@ func (j *job) apply(ctx context.Context, base *model.Model, source *checkpoint.C
 	if err := j.examine(ctx, a, a.tensors(), failOnAny); err != nil || j.isFaulty() {
 		return nil, nil, err
 	}
-	g, err := j.fit(ctx, base, a)
+	am, err := j.fit(ctx, base, a)
 	if err != nil {
 		return nil, nil, err
 	}
 	if slices.ContainsFunc(a.modules, func(m *module) bool { return m.Scale == nil }) {
 		return nil, nil, a.askForAlpha()
 	}
-	if err := j.checkPremises(ctx, g, a); err != nil {
+	if err := j.checkPreconditions(ctx, am, a); err != nil {
 		return nil, nil, err
 	}
 	j.noteOutside(a, diag.Warning)
@@ -103,7 +103,7 @@ func (j *job) apply(ctx context.Context, base *model.Model, source *checkpoint.C
 	}
 	j.noteScales(a, diag.Warning)
 	j.noteAssumptions(a)
-	merged, targets, err := j.build(g, a)
+	merged, targets, err := j.build(am, a)
 	if err == nil {
 		merged, err = j.resolve(ctx, merged)
 	}
@@ -161,38 +161,38 @@ const fixQuantized = "Merge into the unquantized model, and quantize the result.
 
 // fit refuses an adapter unless all of it matches. It may have been trained on the base as that
 // is stored, or on the model of transformers that the base holds under a wrapper or in a trainer's layout.
-func (j *job) fit(ctx context.Context, base *model.Model, a *selection) (*graft, error) {
+func (j *job) fit(ctx context.Context, base *model.Model, a *selection) (*adaptedModel, error) {
 	if base.IsQuantized() {
 		return nil, diag.Errorf("lora-quantized", fixQuantized, "the base is quantized")
 	}
-	g, err := j.graft(ctx, base, a)
+	am, err := j.attachTo(ctx, base, a)
 	if err != nil {
 		return nil, err
 	}
-	if len(g.match.Unexpected) > 0 && !base.Converted && !j.Plain {
+	if len(am.match.Unexpected) > 0 && !base.Converted && !j.Plain {
 		if resolved, err := base.Resolve(ctx, j.Options); err == nil {
-			if other, err := j.graft(ctx, resolved, a); err == nil && len(other.match.Unexpected) == 0 {
-				g = other
+			if other, err := j.attachTo(ctx, resolved, a); err == nil && len(other.match.Unexpected) == 0 {
+				am = other
 			} else if j.To != "" && resolved.Unresolved != nil && !model.IsLookAlike(resolved.Unresolved) {
 				return nil, resolved.Unresolved
 			}
 		}
 	}
-	if j.Report.Match = &g.match; g.match.misses() > 0 {
-		return nil, g.mismatch(a)
+	if j.Report.Match = &am.match; am.match.misses() > 0 {
+		return nil, am.mismatch(a)
 	}
-	return g, g.resize(a.ownBase)
+	return am, am.resize(a.ownBase)
 }
 
-func (j *job) graft(ctx context.Context, base *model.Model, a *selection) (*graft, error) {
-	g := newGraft(base, j.Rename)
+func (j *job) attachTo(ctx context.Context, base *model.Model, a *selection) (*adaptedModel, error) {
+	am := newAdaptedModel(base, j.Rename)
 	if !a.ownBase {
-		g.takeSettings(a)
+		am.takeSettings(a)
 	}
-	if err := g.takeHead(a); err != nil {
+	if err := am.takeHead(a); err != nil {
 		return nil, err
 	}
-	return g, g.attach(ctx, a)
+	return am, am.attach(ctx, a)
 }
 
 // resolve takes a model out of its wrapper. A trainer's layout stays, unless the user has asked for a format.
@@ -207,44 +207,44 @@ func (j *job) resolve(ctx context.Context, merged *model.Model) (*model.Model, e
 	return resolved, err
 }
 
-// build makes the model that a graft describes, and lists the parameters that change.
-func (j *job) build(g *graft, a *selection) (*model.Model, []*target, error) {
-	transposed, err := j.transposed(g, a.config.On("fan_in_fan_out"))
+// build makes the model that an adaptedModel describes, and lists the parameters that change.
+func (j *job) build(am *adaptedModel, a *selection) (*model.Model, []*target, error) {
+	transposed, err := j.transposed(am, a.config.On("fan_in_fan_out"))
 	if err != nil {
 		return nil, nil, err
 	}
-	g.checkUnknownHead()
-	g.slots = slices.DeleteFunc(g.slots, func(s *slot) bool { return s.implied && !g.untied })
-	g.prefixBody()
-	g.describe(a)
+	am.checkUnknownHead()
+	am.slots = slices.DeleteFunc(am.slots, func(s *slot) bool { return s.implied && !am.untied })
+	am.prefixBody()
+	am.describe(a)
 	var targets []*target
-	g.Params = nil
-	for _, s := range g.slots {
+	am.Params = nil
+	for _, s := range am.slots {
 		p := s.Param
 		if s.touched() {
 			t, err := newTarget(s, transposed[s], tensor.DType(j.DType))
 			if err != nil {
 				return nil, nil, err
 			}
-			p, targets, g.Figures = t.param(j.DType == ""), append(targets, t), append(g.Figures, &t.measured)
+			p, targets, am.Figures = t.param(j.DType == ""), append(targets, t), append(am.Figures, &t.measured)
 		}
-		g.Params = append(g.Params, p)
+		am.Params = append(am.Params, p)
 	}
 	if slices.ContainsFunc(targets, func(t *target) bool { return t.module != nil && t.dtype == tensor.F64 }) {
-		g.Note(diag.Warnf("lora-float64", "Use PEFT itself if that matters.",
+		am.Note(diag.Warnf("lora-float64", "Use PEFT itself if that matters.",
 			"The targets stay float64, but the merge sums in float32, so they keep only its precision."))
 	}
-	g.Checks = append(g.Checks, func(context.Context) (model.Check, error) { return j.describeMerge(a, targets), nil })
+	am.Checks = append(am.Checks, func(context.Context) (model.Check, error) { return j.describeMerge(a, targets), nil })
 	if !a.ownBase {
-		g.SourceBytes += a.Size()
+		am.SourceBytes += a.Size()
 	}
-	return g.Model, targets, nil
+	return am.Model, targets, nil
 }
 
 // describe says in the plan what becomes of each tensor.
-func (g *graft) describe(a *selection) {
+func (am *adaptedModel) describe(a *selection) {
 	var updated, replaced, retrained, added, classifier, kept []tensor.Named
-	for _, s := range g.slots {
+	for _, s := range am.slots {
 		t := tensor.Named{Name: s.Name, Tensor: s.start()}
 		if s.implied {
 			added = append(added, t)
@@ -262,17 +262,17 @@ func (g *graft) describe(a *selection) {
 			kept = append(kept, t)
 		}
 	}
-	g.Changes = slices.DeleteFunc(g.Changes, func(c model.Change) bool { return c.Kind == model.Kept })
-	g.Change(model.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated)
-	g.Change(model.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced)
-	g.Change(model.Changed, "trained tokens", "The rows of the tokens that were trained replace the base's.", retrained)
-	g.Change(model.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added)
-	g.Change(model.Added, "the classifier", "The adapter's classification head is added.", classifier)
-	g.Change(model.LeftOut, "the base's head", "The classifier has no use for the base's own head.", g.dropped)
-	g.Change(model.Kept, "the rest", "The other tensors keep their values.", kept)
-	g.Change(model.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))
-	g.Change(model.LeftOut, "other components", "The adapter's tensors for other models of the pipeline are not merged.", named(a.outside()))
+	am.Changes = slices.DeleteFunc(am.Changes, func(c model.Change) bool { return c.Kind == model.Kept })
+	am.Change(model.Changed, "the targets", "Each target gets its update, summed in float32 and rounded once.", updated)
+	am.Change(model.Changed, "replaced tensors", "Tensors that the adapter holds whole replace the base's.", replaced)
+	am.Change(model.Changed, "trained tokens", "The rows of the tokens that were trained replace the base's.", retrained)
+	am.Change(model.Added, "the untied head", "The head is no longer tied to the embedding, and gets a weight of its own.", added)
+	am.Change(model.Added, "the classifier", "The adapter's classification head is added.", classifier)
+	am.Change(model.LeftOut, "the base's head", "The classifier has no use for the base's own head.", am.dropped)
+	am.Change(model.Kept, "the rest", "The other tensors keep their values.", kept)
+	am.Change(model.LeftOut, "the LoRA tensors", "The LoRA tensors are not needed any more.", named(a.lora))
+	am.Change(model.LeftOut, "other components", "The adapter's tensors for other models of the pipeline are not merged.", named(a.outside()))
 	if a.ownBase {
-		g.Changes = append(g.Changes, a.leftOut(lists.Where(a.entries, func(e adapter.Tensor) bool { return a.owns(e.Key) }))...)
+		am.Changes = append(am.Changes, a.leftOut(lists.Where(a.entries, func(e adapter.Tensor) bool { return a.owns(e.Key) }))...)
 	}
 }

@@ -32,16 +32,16 @@ func (j *job) bind(ctx context.Context, a *selection, base *model.Model) (*selec
 	if !a.dialect.Pipeline || a.Checkpoint == base.Base() {
 		return a, nil
 	}
-	g := newGraft(base, j.Rename)
-	lacks := func(module *module) bool { return g.byName[join(j.Rename.Apply(module.Name), "weight")] == nil }
+	am := newAdaptedModel(base, j.Rename)
+	lacks := func(module *module) bool { return am.byName[join(j.Rename.Apply(module.Name), "weight")] == nil }
 	if !slices.ContainsFunc(a.modules, lacks) {
 		return a, nil
 	}
 	var components []*component
-	places := g.places()
+	places := am.places()
 	for _, modules := range lists.GroupBy(a.modules, func(m *module) string { return m.Component }) {
 		if j.Adapter == "" || j.Adapter == modules[0].Component {
-			c, err := g.place(ctx, places, modules)
+			c, err := am.place(ctx, places, modules)
 			if err != nil {
 				return nil, err
 			}
@@ -60,14 +60,14 @@ func (j *job) bind(ctx context.Context, a *selection, base *model.Model) (*selec
 	return &bound, nil
 }
 
-func (g *graft) places() *adapter.Places {
+func (am *adaptedModel) places() *adapter.Places {
 	var modules []string
-	for _, s := range g.slots {
+	for _, s := range am.slots {
 		if module, leaf := splitLeaf(s.Name); leaf == "weight" && len(s.base.Shape()) >= 2 {
 			modules = append(modules, module)
 		}
 	}
-	layersPerBlock, given := g.Config.Node.Get("layers_per_block").Int()
+	layersPerBlock, given := am.Config.Node.Get("layers_per_block").Int()
 	if !given || layersPerBlock < 1 || layersPerBlock > 100 {
 		layersPerBlock = 2 // as in every Stable Diffusion
 	}
@@ -102,7 +102,7 @@ func chooseComponent(components []*component, baseName string) (*component, erro
 }
 
 // place looks for one component's modules in the model, and works on copies of them.
-func (g *graft) place(ctx context.Context, places *adapter.Places, modules []*module) (*component, error) {
+func (am *adaptedModel) place(ctx context.Context, places *adapter.Places, modules []*module) (*component, error) {
 	c := &component{name: modules[0].Component}
 	for _, original := range modules {
 		placed := *original
@@ -111,7 +111,7 @@ func (g *graft) place(ctx context.Context, places *adapter.Places, modules []*mo
 		if len(targets) > 0 {
 			c.named++
 		}
-		pieces, err := g.cut(ctx, placed, targets)
+		pieces, err := am.cut(ctx, placed, targets)
 		if err != nil {
 			return nil, about(original.Name, err)
 		}
@@ -119,7 +119,7 @@ func (g *graft) place(ctx context.Context, places *adapter.Places, modules []*mo
 			c.modules = append(c.modules, &placed)
 			continue
 		}
-		if weight := g.shapeOf(pieces[0].Name); pieces[0].isSound() && slices.Equal(pieces[0].weightShape(), weight) {
+		if weight := am.shapeOf(pieces[0].Name); pieces[0].isSound() && slices.Equal(pieces[0].weightShape(), weight) {
 			c.fitting++
 		}
 		c.modules = append(c.modules, pieces...)
@@ -127,15 +127,15 @@ func (g *graft) place(ctx context.Context, places *adapter.Places, modules []*mo
 	return c, nil
 }
 
-func (g *graft) shapeOf(module string) tensor.Shape {
-	return g.byName[join(module, "weight")].base.Shape()
+func (am *adaptedModel) shapeOf(module string) tensor.Shape {
+	return am.byName[join(module, "weight")].base.Shape()
 }
 
 // cut returns a module for each target, with that target's rows of B. It returns none if they do not add up.
-func (g *graft) cut(ctx context.Context, whole module, targets []string) (pieces []*module, err error) {
+func (am *adaptedModel) cut(ctx context.Context, whole module, targets []string) (pieces []*module, err error) {
 	if len(targets) == 1 {
 		whole.Name = targets[0]
-		whole.matchKernel(g.shapeOf(whole.Name))
+		whole.matchKernel(am.shapeOf(whole.Name))
 		return []*module{&whole}, nil
 	}
 	if !whole.isSound() || whole.IsDoRA() || whole.hasBias() {
@@ -143,7 +143,7 @@ func (g *graft) cut(ctx context.Context, whole module, targets []string) (pieces
 	}
 	var rows tensor.Rows
 	for _, target := range targets {
-		rows = tensor.Rows{From: rows.To, To: rows.To + g.shapeOf(target)[0]}
+		rows = tensor.Rows{From: rows.To, To: rows.To + am.shapeOf(target)[0]}
 		if rows.From == rows.To || rows.To > whole.B.Shape()[0] {
 			return nil, nil
 		}

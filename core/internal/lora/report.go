@@ -224,11 +224,11 @@ func heatMap(all []Module) *HeatMap {
 	if modules[0].Component != "" {
 		rows, columns = placeInPipeline(modules)
 		for _, column := range commonestFirst(columns) {
-			h.Modules = enrol(h.Modules, columnOf, column)
+			h.Modules = addLabel(h.Modules, columnOf, column)
 		}
 	}
 	for i := range modules {
-		h.Layers, h.Modules = enrol(h.Layers, rowOf, rows[i]), enrol(h.Modules, columnOf, columns[i])
+		h.Layers, h.Modules = addLabel(h.Layers, rowOf, rows[i]), addLabel(h.Modules, columnOf, columns[i])
 	}
 	if len(h.Layers)*len(h.Modules) > maxCells {
 		return nil
@@ -290,8 +290,8 @@ func commonestFirst(columns []string) []string {
 	return slices.SortedFunc(maps.Keys(counts), func(x, y string) int { return cmp.Or(counts[y]-counts[x], cmp.Compare(x, y)) })
 }
 
-// enrol appends a label unless it has a place already.
-func enrol(labels []string, places map[string]int, label string) []string {
+// addLabel appends a label unless it has a place already.
+func addLabel(labels []string, places map[string]int, label string) []string {
 	if _, ok := places[label]; ok {
 		return labels
 	}

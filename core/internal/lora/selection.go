@@ -98,17 +98,17 @@ func (a *selection) gatherTensors() (tensors []adapter.Tensor) {
 	return tensors
 }
 
-// companions returns what an adapter holds besides its LoRA tensors. From a full
+// nonLoRATensors returns what an adapter holds besides its LoRA tensors. From a full
 // state they are chosen as PEFT's save_pretrained chooses them.
-func (a *selection) companions() (found []adapter.Tensor) {
+func (a *selection) nonLoRATensors() (found []adapter.Tensor) {
 	adapted, saved := map[string]bool{}, map[string]bool{}
 	for _, m := range a.modules {
 		adapted[m.Name] = true
 	}
 	for _, e := range a.entries {
 		// With a resized embedding, PEFT's files also hold the copies that other adapters saved.
-		stray := len(a.adapters) == 0 && e.Key.Adapter != "" && a.config.Exists() && !a.config.Saves(e.Key.Name)
-		if e.Key.Part == adapter.Saved && a.owns(e.Key) && !stray {
+		ofOtherAdapter := len(a.adapters) == 0 && e.Key.Adapter != "" && a.config.Exists() && !a.config.Saves(e.Key.Name)
+		if e.Key.Part == adapter.Saved && a.owns(e.Key) && !ofOtherAdapter {
 			found, saved[e.Key.Name] = append(found, e), true
 		}
 	}
@@ -126,7 +126,7 @@ func (a *selection) companions() (found []adapter.Tensor) {
 }
 
 // tensors returns all that belongs to the adapter.
-func (a *selection) tensors() []adapter.Tensor { return slices.Concat(a.lora, a.companions()) }
+func (a *selection) tensors() []adapter.Tensor { return slices.Concat(a.lora, a.nonLoRATensors()) }
 
 // scale gives the selection its modules, each with its scale at the user's strength and the formula for that.
 func (j *job) scale(ctx context.Context, a *selection, modules []*adapter.Module) error {
@@ -212,7 +212,7 @@ func (j *job) noteScales(a *selection, guess diag.Severity) {
 		"The file records no alpha, so the scale is 1, as when %s loads it.", a.dialect.Name).By(diag.NotChecked).Ask(option.Alpha)
 	assumed.Severity = guess
 	j.noteIfAny(a.modulesWith(func(m *module) bool { return m.AlphaAssumed }), assumed)
-	if j.strength() != 1 && (slices.ContainsFunc(a.modules, (*module).IsDoRA) || len(a.companions()) > 0) {
+	if j.strength() != 1 && (slices.ContainsFunc(a.modules, (*module).IsDoRA) || len(a.nonLoRATensors()) > 0) {
 		j.note(diag.Warnf("lora-strength", "",
 			"The strength scales B·A only. DoRA's magnitudes, and tensors that the adapter holds whole, apply in full."))
 	}

@@ -24,28 +24,28 @@ var ownKeys = regexp.MustCompile(`^(_|unsloth|output_)|_version$|^(torch_)?dtype
 var labelKeys = regexp.MustCompile(`_token_id$|^(id2label|label2id|num_labels|problem_type|finetuning_task)$`)
 
 // takeSettings takes the settings of a config.json that was saved with the adapter, since training ran with those.
-func (g *graft) takeSettings(a *selection) {
+func (am *adaptedModel) takeSettings(a *selection) {
 	trained, _ := a.Config() // A damaged one is no part of the adapter.
-	if trained.ModelType() == "" || g.Config.ModelType() == "" || a.dialect.Pipeline {
+	if trained.ModelType() == "" || am.Config.ModelType() == "" || a.dialect.Pipeline {
 		return
 	}
-	changed, differences := overlay(g.Config.ForVersion4().Node, trained.ForVersion4().Node)
+	changed, differences := overlay(am.Config.ForVersion4().Node, trained.ForVersion4().Node)
 	config := hf.NewConfig(changed)
 	notable := nameList(lists.Where(differences, func(key string) bool { return !labelKeys.MatchString(key) }))
-	breaksFit := len(notable) > 0 && g.FitOf(config, g.stored()).Verdict == diag.DoesNotFit && g.Fit().Verdict != diag.DoesNotFit
-	if trained.ModelType() != g.Config.ModelType() || breaksFit {
-		g.Note(diag.Warnf("lora-settings", "Make sure that this is the base that the adapter was trained on.",
+	breaksFit := len(notable) > 0 && am.FitOf(config, am.stored()).Verdict == diag.DoesNotFit && am.Fit().Verdict != diag.DoesNotFit
+	if trained.ModelType() != am.Config.ModelType() || breaksFit {
+		am.Note(diag.Warnf("lora-settings", "Make sure that this is the base that the adapter was trained on.",
 			"The config.json beside the adapter describes another model than the base, and is not used. They differ in %s.", notable))
 		return
 	}
 	if len(differences) == 0 {
 		return
 	}
-	g.Config = config
-	g.setClass(hf.ClassOrGuess(config, g.stored()))
-	g.Describe(model.Changed, "the settings", "config.json takes these from the one beside the adapter: "+human.List(differences, 8)+".")
+	am.Config = config
+	am.setClass(hf.ClassOrGuess(config, am.stored()))
+	am.Describe(model.Changed, "the settings", "config.json takes these from the one beside the adapter: "+human.List(differences, 8)+".")
 	if len(notable) > 0 {
-		g.Note(diag.Warnf("lora-settings", "For the base's settings, give the adapter without that config.json.",
+		am.Note(diag.Warnf("lora-settings", "For the base's settings, give the adapter without that config.json.",
 			"The config.json beside the adapter differs from the base's in %s. The result has the adapter's, as in training.", human.List(notable, 8)))
 	}
 }

@@ -238,8 +238,8 @@ func (s *state) storedName(e adapter.Tensor) string {
 	return join(s.weights.Path, s.weights.Prefix+e.Name)
 }
 
-// beneath returns the model that a full state's adapters wrap, under its own names.
-func (s *state) beneath() (*model.Model, error) {
+// baseModel returns the model that a full state's adapters wrap, under its own names.
+func (s *state) baseModel() (*model.Model, error) {
 	weights := *s.weights
 	weights.Tensors, weights.Findings = nil, nil
 	for _, e := range s.entries {

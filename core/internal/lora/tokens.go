@@ -17,11 +17,11 @@ type trainedRows struct {
 }
 
 // attachTokens gives a slot its trained rows. A full state repeats the embedding's for a tied head, which the config does not name.
-func (g *graft) attachTokens(s *slot, e adapter.Tensor, config adapter.Config) {
+func (am *adaptedModel) attachTokens(s *slot, e adapter.Tensor, config adapter.Config) {
 	if rows := config.TokenIndices(e.Key.Owner); len(rows) > 0 {
 		s.tokens = &trainedRows{rows, e.Tensor}
 	} else if s.tiedTo == nil {
-		g.match.Unexpected = append(g.match.Unexpected, "place for "+e.Key.Owner+"'s tokens, which trainable_token_indices does not name")
+		am.match.Unexpected = append(am.match.Unexpected, "place for "+e.Key.Owner+"'s tokens, which trainable_token_indices does not name")
 	}
 }
 

@@ -25,7 +25,7 @@ type llamaConfig struct {
 	dtype   tensor.DType
 	trainer *train.Trainer
 	given   tree.Node // config.json, if it is this Llama's
-	stray   bool      // config.json is another Llama's
+	unused  bool      // config.json is another Llama's
 
 	read    []string // the sources of settings
 	typed   []string // what rests on the user's word alone
@@ -51,8 +51,8 @@ func (l *llama) newConfig(ctx context.Context, answers option.Options) (*llamaCo
 	if l.given.Get("model_type").String() == llamaType {
 		// litgpt copies the config.json of the model that lent its tokenizer.
 		config := train.LlamaOfConfig(l.given)
-		c.stray = l.settings.Source != "" && sizes.agree(config) != nil
-		if !c.stray {
+		c.unused = l.settings.Source != "" && sizes.agree(config) != nil
+		if !c.unused {
 			c.given, records = l.given, append(records, config)
 		}
 	}
@@ -257,7 +257,7 @@ func (c *llamaConfig) unanswered() error {
 
 // findings say what the config rests on, where that is not the files: a checkpoint holds no forward pass.
 func (c *llamaConfig) findings() (findings []diag.Diagnostic) {
-	if c.stray {
+	if c.unused {
 		findings = append(findings, diag.Diagnostic{
 			Severity: diag.Warning, Code: "config-unused", Path: hf.ConfigName,
 			Message: "This describes a Llama of other sizes, so it is not used. The settings are those of " + c.read[0] + ".",

@@ -48,8 +48,8 @@ func (s *slot) touched() bool {
 	return s != nil && (s.replacement != nil || s.module != nil || s.tokens != nil)
 }
 
-// A graft is a base with the parts of an adapter put in their places.
-type graft struct {
+// An adaptedModel is a base with the parts of an adapter put in their places.
+type adaptedModel struct {
 	*model.Model // a clone of the base, whose parameters the slots stand for
 	slots        []*slot
 	byName       map[string]*slot
@@ -67,13 +67,13 @@ type graft struct {
 	factors *factorCache
 }
 
-func newGraft(base *model.Model, rename option.Renames) *graft {
-	g := &graft{Model: base.Clone(), rename: rename, match: newMatch(), factors: new(factorCache)}
+func newAdaptedModel(base *model.Model, rename option.Renames) *adaptedModel {
+	am := &adaptedModel{Model: base.Clone(), rename: rename, match: newMatch(), factors: new(factorCache)}
 	for _, p := range base.Params {
-		g.slots = append(g.slots, &slot{Param: p, base: p.Value()})
+		am.slots = append(am.slots, &slot{Param: p, base: p.Value()})
 	}
-	g.setClass(hf.ClassOrGuess(g.Config, g.stored()))
-	return g
+	am.setClass(hf.ClassOrGuess(am.Config, am.stored()))
+	return am
 }
 
 func newMatch() Match {
@@ -82,8 +82,8 @@ func newMatch() Match {
 
 func (m *Match) misses() int { return len(m.Unexpected) + len(m.Mismatched) }
 
-func (g *graft) stored() (tensors []tensor.Named) {
-	for _, s := range g.slots {
+func (am *adaptedModel) stored() (tensors []tensor.Named) {
+	for _, s := range am.slots {
 		if !s.implied {
 			tensors = append(tensors, tensor.Named{Name: s.Name, Tensor: s.base})
 		}
@@ -92,53 +92,53 @@ func (g *graft) stored() (tensors []tensor.Named) {
 }
 
 // setClass finds each tensor's place in a class, and gives a slot to those that the base leaves out as tied.
-func (g *graft) setClass(class *hf.Class) {
-	g.slots = slices.DeleteFunc(g.slots, func(s *slot) bool { return s.implied })
-	g.class, g.pieces, g.byName, g.byLooseName = class, class.Locate(g.stored()), map[string]*slot{}, map[string][]*slot{}
-	for _, s := range g.slots {
-		s.loaded, s.tiedTo, g.byName[s.Name] = "", nil, s
-		if g.Config.IsMultimodal() {
-			g.byLooseName[looseName(s.Name)] = append(g.byLooseName[looseName(s.Name)], s)
+func (am *adaptedModel) setClass(class *hf.Class) {
+	am.slots = slices.DeleteFunc(am.slots, func(s *slot) bool { return s.implied })
+	am.class, am.pieces, am.byName, am.byLooseName = class, class.Locate(am.stored()), map[string]*slot{}, map[string][]*slot{}
+	for _, s := range am.slots {
+		s.loaded, s.tiedTo, am.byName[s.Name] = "", nil, s
+		if am.Config.IsMultimodal() {
+			am.byLooseName[looseName(s.Name)] = append(am.byLooseName[looseName(s.Name)], s)
 		}
 	}
 	holders := map[string]*slot{} // the first stored one of each set of tied parameters
 	for _, p := range class.Parameters {
-		for _, piece := range g.pieces[p.Name] {
-			g.byName[piece.Name].loaded = p.Name
+		for _, piece := range am.pieces[p.Name] {
+			am.byName[piece.Name].loaded = p.Name
 		}
 		root := cmp.Or(p.TiedTo, p.Name)
-		holders[root] = cmp.Or(holders[root], g.holding(p.Name))
+		holders[root] = cmp.Or(holders[root], am.holding(p.Name))
 	}
 	for _, p := range class.Parameters {
-		s, holder := g.holding(p.Name), holders[cmp.Or(p.TiedTo, p.Name)]
+		s, holder := am.holding(p.Name), holders[cmp.Or(p.TiedTo, p.Name)]
 		if s == nil && holder != nil {
 			s = &slot{Param: holder.Param, base: holder.base, loaded: p.Name, implied: true}
-			s.Name = g.storedName(p.Name, holder)
-			g.add(s)
+			s.Name = am.storedName(p.Name, holder)
+			am.add(s)
 		}
 		if s != holder {
 			s.tiedTo = holder
 		}
 	}
-	g.embedding, g.head = g.holding(class.Embedding+".weight"), g.holding(class.Head+".weight")
+	am.embedding, am.head = am.holding(class.Embedding+".weight"), am.holding(class.Head+".weight")
 }
 
-func (g *graft) add(s *slot) {
-	g.slots, g.byName[s.Name] = append(g.slots, s), s
-	g.pieces[s.loaded] = []hf.Piece{{Named: tensor.Named{Name: s.Name, Tensor: s.base}, Expert: -1, Parts: 1}}
+func (am *adaptedModel) add(s *slot) {
+	am.slots, am.byName[s.Name] = append(am.slots, s), s
+	am.pieces[s.loaded] = []hf.Piece{{Named: tensor.Named{Name: s.Name, Tensor: s.base}, Expert: -1, Parts: 1}}
 }
 
 // storedName names a parameter that the base lacks. Older multimodal files keep the head beside the language model.
-func (g *graft) storedName(loaded string, beside *slot) string {
-	if older := "language_model." + loaded; strings.HasPrefix(beside.Name, "language_model.model.") && g.loadedName(older) == loaded {
+func (am *adaptedModel) storedName(loaded string, beside *slot) string {
+	if older := "language_model." + loaded; strings.HasPrefix(beside.Name, "language_model.model.") && am.loadedName(older) == loaded {
 		return older
 	}
 	return loaded
 }
 
 // holding returns the one tensor that is a parameter of the class as it stands, or nil.
-func (g *graft) holding(loaded string) *slot {
-	pieces := g.pieces[loaded]
+func (am *adaptedModel) holding(loaded string) *slot {
+	pieces := am.pieces[loaded]
 	if len(pieces) != 1 || pieces[0].Converted && path.Ext(pieces[0].Name) != path.Ext(loaded) {
 		return nil
 	}
@@ -146,15 +146,15 @@ func (g *graft) holding(loaded string) *slot {
 	if pieces[0].Converted && (pieces[0].Expert >= 0 || len(pieces[0].Shape()) != 3) {
 		return nil
 	}
-	return g.byName[pieces[0].Name]
+	return am.byName[pieces[0].Name]
 }
 
 // loadedName returns the parameter of the class that transformers would load a tensor of this name into, or "".
-func (g *graft) loadedName(name string) string {
-	if _, isOwn := g.class.Parameter(name); isOwn {
+func (am *adaptedModel) loadedName(name string) string {
+	if _, isOwn := am.class.Parameter(name); isOwn {
 		return name
 	}
-	for loaded, pieces := range g.class.Locate([]tensor.Named{{Name: name}}) {
+	for loaded, pieces := range am.class.Locate([]tensor.Named{{Name: name}}) {
 		if !pieces[0].Converted {
 			return loaded
 		}
@@ -170,71 +170,71 @@ func looseName(name string) string {
 
 // find looks up a name of the adapter's, which is that of the loaded model and need not be the stored one.
 // A head keeps its name when the rename only moves the body.
-func (g *graft) find(name string) *slot {
-	renamed := g.rename.Apply(name)
-	if s := g.byName[renamed]; s != nil {
+func (am *adaptedModel) find(name string) *slot {
+	renamed := am.rename.Apply(name)
+	if s := am.byName[renamed]; s != nil {
 		return s
 	}
-	if s := g.holding(g.loadedName(renamed)); s != nil {
+	if s := am.holding(am.loadedName(renamed)); s != nil {
 		return s
 	}
-	if s := g.holding(strings.TrimPrefix(renamed, g.class.Prefix)); s != nil {
+	if s := am.holding(strings.TrimPrefix(renamed, am.class.Prefix)); s != nil {
 		return s
 	}
-	if alike := g.byLooseName[looseName(renamed)]; len(alike) == 1 {
+	if alike := am.byLooseName[looseName(renamed)]; len(alike) == 1 {
 		return alike[0]
 	}
-	if module, _ := splitLeaf(name); module == g.class.Head {
-		return g.holding(name)
+	if module, _ := splitLeaf(name); module == am.class.Head {
+		return am.holding(name)
 	}
 	return nil
 }
 
 // weightName returns the tensor that a module updates, which nn.MultiheadAttention names differently.
-func (g *graft) weightName(m *module) string {
+func (am *adaptedModel) weightName(m *module) string {
 	if m.Bare {
 		return m.Name
 	}
-	if attention := join(m.Name, "in_proj_weight"); g.byName[g.rename.Apply(attention)] != nil {
+	if attention := join(m.Name, "in_proj_weight"); am.byName[am.rename.Apply(attention)] != nil {
 		return attention
 	}
 	return join(m.Name, "weight")
 }
 
-func (g *graft) weightOf(m *module) *slot { return g.find(g.weightName(m)) }
+func (am *adaptedModel) weightOf(m *module) *slot { return am.find(am.weightName(m)) }
 
 // attach finds the place of everything in the adapter. What does not match is
 // recorded, and only what cannot be merged at all is an error.
-func (g *graft) attach(ctx context.Context, a *selection) error {
+func (am *adaptedModel) attach(ctx context.Context, a *selection) error {
 	seen := map[string]bool{}
-	for _, e := range a.companions() {
+	for _, e := range a.nonLoRATensors() {
 		name := a.plainName(e.Key)
-		switch s := g.find(name); {
+		switch s := am.find(name); {
 		case s != nil && e.Key.Part == adapter.Tokens:
-			g.attachTokens(s, e, a.config)
+			am.attachTokens(s, e, a.config)
 		case s != nil:
 			s.replace(e, a)
 		case !seen[name]:
-			g.match.Unexpected = append(g.match.Unexpected, name)
+			am.match.Unexpected = append(am.match.Unexpected, name)
 		}
 		seen[name] = true
 	}
 	for _, m := range a.modules {
-		g.attachModule(m)
+		am.attachModule(m)
 	}
-	if len(g.match.Unexpected) == 0 {
-		if err := g.followTies(ctx, a.config); err != nil {
+	if len(am.match.Unexpected) == 0 {
+		if err := am.followTies(ctx, a.config); err != nil {
 			return err
 		}
 	}
-	for _, s := range g.slots {
-		g.checkShapes(s, !a.dialect.Pipeline && (a.config.On("fan_in_fan_out") || g.mayBeConv1D(s)))
+	for _, s := range am.slots {
+		am.checkShapes(s, !a.dialect.Pipeline && (a.config.On("fan_in_fan_out") || am.mayBeConv1D(s)))
 	}
-	slices.Sort(g.match.Unexpected)
-	slices.Sort(g.match.Mismatched)
-	g.match.Mismatched = slices.Compact(g.match.Mismatched)
-	g.match.Total = len(seen) + len(a.modules)
-	g.match.Matched = max(g.match.Total-g.match.misses(), 0)
+	slices.Sort(am.match.Unexpected)
+	slices.Sort(am.match.Mismatched)
+	am.match.Mismatched = slices.Compact(am.match.Mismatched)
+	am.match.Total = len(seen) + len(a.modules)
+	am.match.Matched = max(am.match.Total-am.match.misses(), 0)
 	return nil
 }
 
@@ -250,38 +250,38 @@ func (s *slot) replace(e adapter.Tensor, a *selection) {
 	}
 }
 
-func (g *graft) attachModule(m *module) {
+func (am *adaptedModel) attachModule(m *module) {
 	if m.Kind == adapter.Experts {
-		g.attachExperts(m)
+		am.attachExperts(m)
 		return
 	}
-	s := g.weightOf(m)
+	s := am.weightOf(m)
 	if s == nil || s.module != nil {
-		g.match.Unexpected = append(g.match.Unexpected, m.Name)
+		am.match.Unexpected = append(am.match.Unexpected, m.Name)
 		return
 	}
 	if s.module = m; !m.hasBias() {
 		return
 	}
-	if s = g.find(join(m.Name, "bias")); s == nil {
-		g.match.Unexpected = append(g.match.Unexpected, join(m.Name, "bias"))
+	if s = am.find(join(m.Name, "bias")); s == nil {
+		am.match.Unexpected = append(am.match.Unexpected, join(m.Name, "bias"))
 		return
 	}
 	s.module, s.isBias = m, true
 }
 
-func (g *graft) misfit(name string, inAdapter, inBase tensor.Shape) {
-	g.match.Mismatched = append(g.match.Mismatched, name)
-	g.misfits = append(g.misfits, fmt.Sprintf("%s is %s in the adapter and %s in the base", name, inAdapter, inBase))
+func (am *adaptedModel) misfit(name string, inAdapter, inBase tensor.Shape) {
+	am.match.Mismatched = append(am.match.Mismatched, name)
+	am.misfits = append(am.misfits, fmt.Sprintf("%s is %s in the adapter and %s in the base", name, inAdapter, inBase))
 }
 
-func (g *graft) checkShapes(s *slot, mayBeConv1D bool) {
+func (am *adaptedModel) checkShapes(s *slot, mayBeConv1D bool) {
 	have := s.start().Shape()
-	if !slices.Equal(have, s.base.Shape()) && !g.mayResize(s) {
-		g.misfit(s.Name, have, s.base.Shape())
+	if !slices.Equal(have, s.base.Shape()) && !am.mayResize(s) {
+		am.misfit(s.Name, have, s.base.Shape())
 	}
 	if s.tokens != nil && !s.tokens.fit(have) {
-		g.misfit(fmt.Sprintf("%s, up to row %d,", s.Name, slices.Max(s.tokens.rows)), s.tokens.values.Shape(), have)
+		am.misfit(fmt.Sprintf("%s, up to row %d,", s.Name, slices.Max(s.tokens.rows)), s.tokens.values.Shape(), have)
 	}
 	if s.module == nil || !s.module.isSound() || s.experts != nil {
 		return
@@ -292,7 +292,7 @@ func (g *graft) checkShapes(s *slot, mayBeConv1D bool) {
 	}
 	asConv1D := s.module.Kind == adapter.Linear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && mayBeConv1D
 	if !slices.Equal(want, have) && (s.isBias || !asConv1D) {
-		g.misfit(s.module.Name, want, have)
+		am.misfit(s.module.Name, want, have)
 	}
 }
 
@@ -308,20 +308,20 @@ func (m *module) weightShape() tensor.Shape {
 }
 
 // mismatch explains an incomplete match, and proposes a rename if one would give every name a place.
-func (g *graft) mismatch(a *selection) error {
-	cause := fmt.Sprintf("the adapter does not fit the base: matched %d of %d", g.match.Matched, g.match.Total)
+func (am *adaptedModel) mismatch(a *selection) error {
+	cause := fmt.Sprintf("the adapter does not fit the base: matched %d of %d", am.match.Matched, am.match.Total)
 	fix := "Use the base that the adapter was trained on" + inParentheses(a.config.BaseName()) + ", saved with the same head and vocabulary."
 	if components := a.components(); len(components) > 0 {
 		fix = "Give one model of the pipeline that it was trained for, as diffusers saves it: the folder " + human.List(components, 4) + "."
 	}
-	if len(g.match.Unexpected) > 0 {
-		cause += "; the base has no " + human.List(g.match.Unexpected, 3)
-		g.match.Rename = g.proposeRename(a)
+	if len(am.match.Unexpected) > 0 {
+		cause += "; the base has no " + human.List(am.match.Unexpected, 3)
+		am.match.Rename = am.proposeRename(a)
 	}
-	if len(g.misfits) > 0 {
-		cause += "; " + human.List(g.misfits, 2)
+	if len(am.misfits) > 0 {
+		cause += "; " + human.List(am.misfits, 2)
 	}
-	if rename := g.match.Rename; rename != nil {
+	if rename := am.match.Rename; rename != nil {
 		return diag.Asking(diag.Errorf("lora-no-match", rename.proposal(), "%s", cause), rename.question())
 	}
 	return diag.Errorf("lora-no-match", fix, "%s", cause)
@@ -334,16 +334,16 @@ func inParentheses(name string) string {
 	return " (" + name + ")"
 }
 
-func (g *graft) proposeRename(a *selection) *Rename {
+func (am *adaptedModel) proposeRename(a *selection) *Rename {
 	var wanted []string
-	for _, e := range a.companions() {
+	for _, e := range a.nonLoRATensors() {
 		wanted = append(wanted, a.plainName(e.Key))
 	}
 	for _, m := range a.modules {
-		wanted = append(wanted, g.weightName(m))
+		wanted = append(wanted, am.weightName(m))
 	}
-	return proposeRename(slices.Sorted(maps.Keys(g.byName)), func(rules option.Renames) []string {
-		trial := *g
+	return proposeRename(slices.Sorted(maps.Keys(am.byName)), func(rules option.Renames) []string {
+		trial := *am
 		trial.rename = rules
 		return lists.Where(wanted, func(name string) bool { return trial.find(name) == nil })
 	})

@@ -24,13 +24,13 @@ func orAnyway(condition string) string {
 	return " If " + condition + ", merge all the same (--strict=false)."
 }
 
-// checkPremises adds the faults for which a strict merge writes nothing, and records the adapter in the model.
-func (j *job) checkPremises(ctx context.Context, g *graft, a *selection) error {
+// checkPreconditions adds the faults for which a strict merge writes nothing, and records the adapter in the model.
+func (j *job) checkPreconditions(ctx context.Context, am *adaptedModel, a *selection) error {
 	if a.ownBase {
-		j.checkOwnHead(g)
+		j.checkOwnHead(am)
 	} else {
-		j.checkComplete(g, a)
-		j.checkBaseName(g, a)
+		j.checkComplete(am, a)
+		j.checkBaseName(am, a)
 	}
 	if err := a.refuseAlteredBase(); err != nil && j.IsStrict() {
 		return err
@@ -38,11 +38,11 @@ func (j *job) checkPremises(ctx context.Context, g *graft, a *selection) error {
 		j.note(diag.FromError(diag.Warning, "", err))
 	}
 	if a.role == RoleFull && !a.ownBase {
-		if err := j.compareBases(ctx, g, a); err != nil {
+		if err := j.compareBases(ctx, am, a); err != nil {
 			return err
 		}
 	}
-	return j.record(ctx, g, a)
+	return j.record(ctx, am, a)
 }
 
 // refuseAlteredBase refuses an adapter that comes without the base weights which its initialisation made.
@@ -58,21 +58,21 @@ func (a *selection) refuseAlteredBase() error {
 }
 
 // checkOwnHead warns of a full state whose trained head is not that of the class which its config names.
-func (j *job) checkOwnHead(g *graft) {
-	foreign := lists.Where(g.slots, func(s *slot) bool { return s.private && s.loaded == "" && len(s.base.Shape()) == 2 })
+func (j *job) checkOwnHead(am *adaptedModel) {
+	foreign := lists.Where(am.slots, func(s *slot) bool { return s.private && s.loaded == "" && len(s.base.Shape()) == 2 })
 	if len(foreign) == 0 {
 		return
 	}
 	j.note(diag.Warnf("lora-class", "Load it with the class that it was trained in, or add the run's adapter_config.json.",
-		"config.json names the class %s, which has no place for the trained %s.", g.class.Name, slotNames(foreign)))
+		"config.json names the class %s, which has no place for the trained %s.", am.class.Name, slotNames(foreign)))
 	if labels := foreign[len(foreign)-1].base.Shape()[0]; labels <= mostLabels {
-		g.nameLabels(labels)
+		am.nameLabels(labels)
 	}
 }
 
 // compareBases holds the base weights that a full state was trained with against those that were given.
-func (j *job) compareBases(ctx context.Context, g *graft, a *selection) error {
-	own, err := a.beneath()
+func (j *job) compareBases(ctx context.Context, am *adaptedModel, a *selection) error {
+	own, err := a.baseModel()
 	if err != nil {
 		return err
 	}
@@ -82,7 +82,7 @@ func (j *job) compareBases(ctx context.Context, g *graft, a *selection) error {
 	var size int64
 	var differing nameList
 	for _, t := range own.Tensors() {
-		switch s := g.find(t.Name); {
+		switch s := am.find(t.Name); {
 		case !t.DType().IsFloat() || s != nil && s.replacement != nil:
 		case s != nil && (!quantized || slices.Equal(t.Shape(), s.base.Shape())):
 			names, trained, given, size = append(names, t.Name), append(trained, t.Tensor), append(given, s.base), size+t.Size()
@@ -107,7 +107,7 @@ func (j *job) compareBases(ctx context.Context, g *graft, a *selection) error {
 	j.noteIfAny(differing, diag.Faultf("lora-other-base",
 		"Merge that state by itself, with the base's config.json."+orAnyway("you mean to move its adapter to this base"),
 		"%s was trained with other base weights than those of %s, as PiSSA and unfrozen layers leave them: %s.",
-		a.Name, g.Base().Name, differing).Ask(option.Strict, "false"))
+		a.Name, am.Base().Name, differing).Ask(option.Strict, "false"))
 	if quantized {
 		j.note(diag.Infof("lora-own-base", "", "The quantized weights of %s were not compared with the base's.", a.Name).By(diag.NotChecked))
 	}
@@ -116,19 +116,19 @@ func (j *job) compareBases(ctx context.Context, g *graft, a *selection) error {
 
 // checkComplete names what the config promises and the adapter lacks. That is a fault where the base is sure to
 // be the model that PEFT saw, and a warning elsewhere: in a tower or a head that training may not have loaded.
-func (j *job) checkComplete(g *graft, a *selection) {
-	spell, isKnown := g.spelling()
-	sameModel := isKnown && g.trainedClass(a.config) == g.class && !g.Config.IsMultimodal() && a.config.Text("task_type") != "FEATURE_EXTRACTION"
+func (j *job) checkComplete(am *adaptedModel, a *selection) {
+	spell, isKnown := am.spelling()
+	sameModel := isKnown && am.trainedClass(a.config) == am.class && !am.Config.IsMultimodal() && a.config.Text("task_type") != "FEATURE_EXTRACTION"
 	updatedStacks := map[string]bool{}
-	for _, s := range g.slots {
+	for _, s := range am.slots {
 		if stack := tensor.PlaceOf(s.Name).Stack; s.module != nil && inLayer(s.Name) {
 			updatedStacks[stack] = isKnown
 		}
 	}
 	var lacking, doubtful nameList
-	for _, s := range g.slots {
+	for _, s := range am.slots {
 		// PEFT 0.18 trains these biases under lora_only, and then does not save them.
-		if bias := g.biasOf(s); s.module != nil && !s.isBias && bias != nil && bias.replacement == nil && a.config.TrainsBias(bias.Name, true) {
+		if bias := am.biasOf(s); s.module != nil && !s.isBias && bias != nil && bias.replacement == nil && a.config.TrainsBias(bias.Name, true) {
 			doubtful = append(doubtful, bias.Name)
 		}
 		if s.touched() || s.loaded == "" || s.implied || s.tiedTo.touched() {
@@ -145,7 +145,7 @@ func (j *job) checkComplete(g *graft, a *selection) {
 			doubtful = append(doubtful, strings.TrimSuffix(name, ".weight"))
 		}
 	}
-	if a.config.TrainsTokens() && !slices.ContainsFunc(g.slots, func(s *slot) bool { return s.tokens != nil }) {
+	if a.config.TrainsTokens() && !slices.ContainsFunc(am.slots, func(s *slot) bool { return s.tokens != nil }) {
 		lacking = append(lacking, "the rows of trainable_token_indices")
 	}
 	const fix = "Check that the adapter was saved whole, and that this is its base."
@@ -158,15 +158,15 @@ func (j *job) checkComplete(g *graft, a *selection) {
 
 // spelling returns how the model that was trained named a tensor, which is what the config's targets refer to.
 // It reports false if no way of naming agrees with all of the adapter's modules.
-func (g *graft) spelling() (spell func(*slot) string, isKnown bool) {
+func (am *adaptedModel) spelling() (spell func(*slot) string, isKnown bool) {
 	spellings := []func(*slot) string{
 		func(s *slot) string { return s.loaded },
 		func(s *slot) string { return s.Name },
-		func(s *slot) string { return g.class.Prefix + s.loaded },
+		func(s *slot) string { return am.class.Prefix + s.loaded },
 	}
 	for _, spell := range spellings {
-		disagrees := func(s *slot) bool { return s.module != nil && !s.isBias && spell(s) != g.weightName(s.module) }
-		if !slices.ContainsFunc(g.slots, disagrees) {
+		disagrees := func(s *slot) bool { return s.module != nil && !s.isBias && spell(s) != am.weightName(s.module) }
+		if !slices.ContainsFunc(am.slots, disagrees) {
 			return spell, true
 		}
 	}
@@ -177,8 +177,8 @@ func (g *graft) spelling() (spell func(*slot) string, isKnown bool) {
 var quantizedCopy = regexp.MustCompile(`(-unsloth)?(-bnb)?-[48]bit$|-(gptq|awq)(-int[48])?$`)
 
 // checkBaseName compares the last parts of the names, since one model has many owners and paths.
-func (j *job) checkBaseName(g *graft, a *selection) {
-	given, _ := g.Config.Node.Get("_name_or_path").Text()
+func (j *job) checkBaseName(am *adaptedModel, a *selection) {
+	given, _ := am.Config.Node.Get("_name_or_path").Text()
 	given, recorded := adapter.ModelName(given), a.config.BaseName()
 	plain := func(name string) string { return quantizedCopy.ReplaceAllString(strings.ToLower(path.Base(name)), "") }
 	if given != "" && recorded != "" && plain(given) != plain(recorded) {
@@ -188,14 +188,14 @@ func (j *job) checkBaseName(g *graft, a *selection) {
 }
 
 // record adds the adapter to the model's list of those that went into it, and finds fault with one that is in it already.
-func (j *job) record(ctx context.Context, g *graft, a *selection) error {
+func (j *job) record(ctx context.Context, am *adaptedModel, a *selection) error {
 	own, err := a.fingerprint(ctx)
-	merged := strings.Fields(g.Metadata[model.MergedKey])
+	merged := strings.Fields(am.Metadata[model.MergedKey])
 	if slices.Contains(merged, own) && !j.Report.NoEffect {
 		j.note(diag.Faultf("lora-merged-before", "Use that model as it is, or merge into the original base."+orAnyway("you mean to apply it again"),
-			"This adapter has been merged into %s already, so its update would count twice.", g.Base().Name).Ask(option.Strict, "false"))
+			"This adapter has been merged into %s already, so its update would count twice.", am.Base().Name).Ask(option.Strict, "false"))
 	}
-	g.Metadata = map[string]string{model.MergedKey: strings.Join(append(merged, own), " ")}
+	am.Metadata = map[string]string{model.MergedKey: strings.Join(append(merged, own), " ")}
 	return err
 }
 

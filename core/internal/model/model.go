@@ -139,8 +139,14 @@ func (m *Model) LeaveOut(names []string, subject, text string) {
 	m.Params = slices.DeleteFunc(m.Params, func(p Param) bool { return isLeftOut[p.Name] })
 }
 
-// Note adds findings.
-func (m *Model) Note(findings ...diag.Diagnostic) { m.Findings = append(m.Findings, findings...) }
+// Note adds the findings that the model does not have yet. Resolving and writing both judge its fit.
+func (m *Model) Note(findings ...diag.Diagnostic) {
+	for _, f := range findings {
+		if !slices.Contains(m.Findings, f) {
+			m.Findings = append(m.Findings, f)
+		}
+	}
+}
 
 // A Param is one lazy tensor of a model.
 type Param struct {

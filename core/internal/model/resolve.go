@@ -68,8 +68,7 @@ func (m *Model) dropUnusedHeads() {
 		return
 	}
 	m.LeaveOut(fit.UnusedHeads(), "other heads", fit.Class+" has no use for these.")
-	// The output's own fit reports the rest, but no longer sees these.
-	m.Note(lists.Where(fit.Findings(), func(f diag.Diagnostic) bool { return f.Code == "drops-head" })...)
+	m.Note(lists.Where(fit.Findings(), func(f diag.Diagnostic) bool { return strings.HasPrefix(f.Code, "drops-") })...)
 }
 
 // A Layout is a state dict whose names are those that some trainer gives a known family.

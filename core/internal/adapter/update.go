@@ -149,21 +149,25 @@ func add(base *tensor.Tensor, dtype tensor.DType, start starter, updates ...Upda
 	if updates[0].Transposed {
 		columns = updates[0].B.Shape()[0]
 	}
+	begin := func(ctx context.Context, u Update) (mergeFunc, *auditor, error) {
+		operands, err := u.load(ctx)
+		if err != nil {
+			return nil, nil, err
+		}
+		merge, err := start(ctx, operands, base, dtype)
+		return merge, newAuditor(operands, to), err
+	}
 	w.Tensor = base.Map(dtype, columns, func(ctx context.Context) (tensor.MapFunc, error) {
 		var merge mergeFunc
 		var audit *auditor
 		var passed auditResult
-		return func(dst, src []byte, first int64) error {
+		return func(dst, src []byte, first int64) (err error) {
 			for len(src) > 0 {
 				if first%each == 0 {
-					operands, err := updates[first/each].load(ctx)
-					if err != nil {
-						return err
-					}
-					if merge, err = start(ctx, operands, base, dtype); err != nil {
-						return err
-					}
-					audit = newAuditor(operands, to)
+					merge, audit, err = begin(ctx, updates[first/each])
+				}
+				if err != nil {
+					return err
 				}
 				count := min(len(src)/from.Size(), blockRows(int(columns))*int(columns), int(each-first%each))
 				block := merge(dst[:count*to.Size()], src[:count*from.Size()], int(first%each/columns))

@@ -305,10 +305,10 @@ func (p *Plan) quantization() *Quantization {
 }
 
 func (q *Quantization) check() model.Check {
-	detail := "Every block was decoded by other code than wrote it, and held against a fresh read of the source. Each weight has the nearest value that its block can store."
+	sentences := []string{"Every block was decoded by other code than wrote it, and held against a fresh read of the source. Each weight has the nearest value that its block can store."}
 	for _, t := range q.Types {
-		detail += fmt.Sprintf(" In %s (%s) the error is %.2g%%, and in no block above %.2g%% of its largest weight.",
-			t.Type, human.Count(t.Tensors, "tensor"), 100*t.Error, 100*t.Bound)
+		sentences = append(sentences, fmt.Sprintf("In %s (%s) the error is %.2g%%, and in no block above %.2g%% of its largest weight.",
+			t.Type, human.Count(t.Tensors, "tensor"), 100*t.Error, 100*t.Bound))
 	}
-	return model.Check{Title: "Quantized, within bounds", Detail: detail}
+	return model.Check{Title: "Quantized, within bounds", Detail: strings.Join(sentences, " ")}
 }

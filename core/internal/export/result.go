@@ -105,11 +105,12 @@ func (p *Plan) reasons() string {
 	for _, it := range p.items {
 		saved += it.param.Value().Size() - it.output.Size()
 	}
-	if saved > 0 && p.mix != "" {
+	switch {
+	case saved > 0 && p.mix != "":
 		sentences = append(sentences, "Quantizing saves "+human.Bytes(saved)+".")
-	} else if saved > 0 {
+	case saved > 0:
 		sentences = append(sentences, "The cast saves "+human.Bytes(saved)+".")
-	} else if saved < 0 {
+	case saved < 0:
 		sentences = append(sentences, "The cast adds "+human.Bytes(-saved)+".")
 	}
 	if len(sentences) == 0 {

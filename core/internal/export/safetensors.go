@@ -133,7 +133,7 @@ func layOutSafetensors(file *container, items []item, metadata map[string]string
 	for i, it := range items {
 		content.Tensors[i] = tensor.Named{Name: it.param.Name, Tensor: it.output}
 		if it.output.Err() != nil {
-			return nil // The plan is refused for that, by name.
+			return nil //nolint:nilerr // The plan is refused for that, by name.
 		}
 	}
 	layout, err := content.Layout()

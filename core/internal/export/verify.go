@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"depickle/core/internal/model"
@@ -195,13 +196,13 @@ func (p *Plan) describeChecks() []model.Check {
 	checks := []model.Check{{Title: "Read back", Detail: fmt.Sprintf("%s read back after the last write. The %s header parses and lists %s.",
 		human.Count(len(p.Files), "file"), p.containers[0].format, human.Count(len(p.items), "tensor"))}}
 	if copied > 0 {
-		detail := human.Count(copied, "tensor") +
+		sentences := []string{human.Count(copied, "tensor") +
 			" compared with a fresh read of the source: every bit is equal. So is every checksum that the source records; " +
-			"safetensors and legacy files record none."
+			"safetensors and legacy files record none."}
 		for _, dtype := range slices.Sorted(maps.Keys(rounded)) {
-			detail += fmt.Sprintf(" For %s of them that is the source rounded to %s.", human.Int(rounded[dtype]), dtype)
+			sentences = append(sentences, fmt.Sprintf("For %s of them that is the source rounded to %s.", human.Int(rounded[dtype]), dtype))
 		}
-		checks = append(checks, model.Check{Title: "Bit for bit", Detail: detail})
+		checks = append(checks, model.Check{Title: "Bit for bit", Detail: strings.Join(sentences, " ")})
 	}
 	for kind, count := range derived {
 		if words := derivations[kind]; count > 0 {

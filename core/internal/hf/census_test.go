@@ -95,15 +95,8 @@ func TestCensus(t *testing.T) {
 			models := census(t, version)
 			fits, proved := map[string]bool{}, map[string]bool{}
 			for _, model := range models {
-				modelType, isWhole := model.config.Get("model_type").String(), true
-				var r *FitResult
-				for _, state := range model.states {
-					r = CheckFit(model.config, state)
-					isWhole = isWhole && r.IsWhole()
-					if (r.Verdict == diag.DoesNotFit || r.IsWhole() && len(r.match.used) > 0) && !unloadable[version+" "+modelType] {
-						t.Errorf("%s: %s", modelType, r.Summary)
-					}
-				}
+				modelType := model.config.Get("model_type").String()
+				r, isWhole := fitOfStates(t, version, model)
 				if _, isSeen := fits[modelType]; !isSeen {
 					fits[modelType], proved[modelType] = true, true
 				}
@@ -129,6 +122,20 @@ func TestCensus(t *testing.T) {
 			}
 		})
 	}
+}
+
+// fitOfStates returns the fit of a model's last state, and whether all are whole.
+func fitOfStates(t *testing.T, version string, model built) (r *FitResult, isWhole bool) {
+	t.Helper()
+	modelType, isWhole := model.config.Get("model_type").String(), true
+	for _, state := range model.states {
+		r = CheckFit(model.config, state)
+		isWhole = isWhole && r.IsWhole()
+		if (r.Verdict == diag.DoesNotFit || r.IsWhole() && len(r.match.used) > 0) && !unloadable[version+" "+modelType] {
+			t.Errorf("%s: %s", modelType, r.Summary)
+		}
+	}
+	return r, isWhole
 }
 
 // spareWeight returns a weight whose loss would go unnoticed, or "". Layers after the second are like those before.

@@ -1,3 +1,4 @@
+// Package hf knows the conventions of transformers: what a config.json means, and which tensors each class expects.
 package hf
 
 import (

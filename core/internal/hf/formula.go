@@ -3,7 +3,6 @@ package hf
 import (
 	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 )
 
@@ -118,11 +117,11 @@ func (s *scope) operate(op string, args []any) any {
 	case "for", "join", "fold":
 		return s.loop(op, whole(args[0]), args[1:])
 	case "same":
-		id := fmt.Sprintf("%p %v", s.model, args[0])
+		id := fmt.Appendf(nil, "%p %v", s.model, args[0])
 		for _, r := range s.rounds[:min(whole(args[1]), len(s.rounds))] {
-			id += " " + strconv.Itoa(r.index)
+			id = fmt.Appendf(id, " %d", r.index)
 		}
-		return shared{id, s.value(args[2])}
+		return shared{string(id), s.value(args[2])}
 	}
 	return s.apply(op, s.values(args))
 }

@@ -228,15 +228,8 @@ func loadedShape(pieces []Piece, wanted tensor.Shape) (shape tensor.Shape, isKno
 				shapes[i] = slices.Insert(shapes[i], 0, int64(len(pieces)/len(shapes)))
 			}
 		case joinStep:
-			for _, other := range shapes[1:] {
-				if len(other) != len(shape) {
-					return nil, true
-				}
-				size := other[s.axes[0]]
-				if other[s.axes[0]] = shape[s.axes[0]]; !slices.Equal(other, shape) {
-					return nil, true
-				}
-				shape[s.axes[0]] += size
+			if !joinShapes(shape, shapes[1:], s.axes[0]) {
+				return nil, true
 			}
 		case splitStep:
 			if shape[s.axes[0]]%int64(len(by.targets)) != 0 {
@@ -253,6 +246,17 @@ func loadedShape(pieces []Piece, wanted tensor.Shape) (shape tensor.Shape, isKno
 		}
 	}
 	return shapes[0], true
+}
+
+// joinShapes adds the others to a shape along an axis, and reports whether they agree in all other axes.
+func joinShapes(shape tensor.Shape, others []tensor.Shape, axis int) bool {
+	for _, other := range others {
+		if len(other) != len(shape) || !slices.Equal(other[:axis], shape[:axis]) || !slices.Equal(other[axis+1:], shape[axis+1:]) {
+			return false
+		}
+		shape[axis] += other[axis]
+	}
+	return true
 }
 
 // missingExperts names the pieces of a stacked parameter that are not there, after one of the same part that is.

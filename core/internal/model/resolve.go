@@ -165,7 +165,7 @@ func (m *Model) convert(ctx context.Context, layout Layout, stored []tensor.Name
 		return m, nil
 	}
 	if m.Unresolved = converted.Unresolved; m.Unresolved != nil {
-		return m, nil
+		return m, nil //nolint:nilerr // An open question leaves the model as it is stored.
 	}
 	// A layout sees only values. Those that are computed keep their own check.
 	origins := map[*tensor.Tensor]Param{}

@@ -59,7 +59,9 @@ func holdsAdapter(c *checkpoint.Checkpoint) bool {
 	return core.IdentifyLoRA(c).Role != core.LoRARoleNone || strings.HasPrefix(c.Main.Name, "adapter")
 }
 
-func wasTrained(c *checkpoint.Checkpoint) bool { return !isModel(c) || core.ResumeApplies(c) }
+func wasTrained(c *checkpoint.Checkpoint) bool {
+	return !isModel(c) || core.ResumeApplies(c) || slices.ContainsFunc(c.AllFiles(), named(`_model_states\.pt$`))
+}
 
 func hasOptimizer(c *checkpoint.Checkpoint) bool {
 	return slices.Contains(c.Roles(), checkpoint.RoleOptimizer)
@@ -109,8 +111,7 @@ func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *s
 	if len(whole.saved) >= len(s.saved)+len(drop.saved) || !s.mayGrow() || !drop.mayGrow() {
 		return nil
 	}
-	isSupplement := dropped.Main == nil || isIncomplete(dropped) && !whole.any(isIncomplete) // such as ZeRO's optimizer files
-	isLacking := isSupplement && lacks(c, dropped, drop.files()) || c.Main == nil && lacks(dropped, c, s.files())
+	isLacking := dropped.Main == nil && lacks(c, dropped, drop.files()) || c.Main == nil && lacks(dropped, c, s.files())
 	contradicted := func(c *checkpoint.Checkpoint) bool { return isContradicted(ctx, c) }
 	if !isLacking || whole.any(contradicted) && !s.any(contradicted) && !drop.any(contradicted) {
 		return nil

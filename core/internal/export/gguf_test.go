@@ -190,10 +190,14 @@ func TestGGUFLeavesOutWhatTransformersDrops(t *testing.T) {
 	}
 }
 
-func TestGGUFRefusesDamagedGenerationSettings(t *testing.T) {
-	m := tinyModel(t, "qwen3", "", source.Bytes("generation_config.json", []byte(`{"eos_token_id": [1,`)))
-	if _, _, err := For(t.Context(), m, toGGUF); err == nil || !strings.Contains(err.Error(), "generation_config.json") {
-		t.Error(err)
+func TestGGUFRefusesDamagedFiles(t *testing.T) {
+	for name, text := range map[string]string{
+		"generation_config.json": `{"eos_token_id": [1,`, "chat_template.json": `{"chat_template": "{{`, "chat_template.jinja": "\xff\xff{{",
+	} {
+		m := tinyModel(t, "qwen3", "", source.Bytes(name, []byte(text)))
+		if _, _, err := For(t.Context(), m, toGGUF); err == nil || !strings.Contains(err.Error(), name) {
+			t.Errorf("%s: %v", name, err)
+		}
 	}
 }
 

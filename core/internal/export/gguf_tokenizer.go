@@ -88,7 +88,7 @@ func (t *ggufTokenizer) differs(format string, args ...any) {
 
 func newGGUFTokenizer(found *tokenizer.Found, rows int) (*ggufTokenizer, error) {
 	v, err := found.Vocabulary()
-	if err != nil {
+	if err = cmp.Or(err, found.Template.Damage()); err != nil {
 		return nil, err
 	}
 	t := &ggufTokenizer{Vocabulary: v, ends: slices.Clone(found.EOS), bos: found.BOS, pad: found.Pad, template: found.Template}

@@ -42,6 +42,7 @@ type Template struct {
 	Source string // in Jinja
 
 	file      string
+	damage    error
 	variables map[string]jinja.Value // the special tokens
 	compiled  func() (*jinja.Template, error)
 	constants []string
@@ -85,16 +86,20 @@ func defaultTemplate(stated tree.Node) (string, error) {
 // newTemplate keeps an error for when the template is used, since a model runs without one.
 func newTemplate(file, source string, unread error) *Template {
 	t := &Template{Source: source, file: file, variables: map[string]jinja.Value{}}
+	switch {
+	case unread != nil:
+		t.damage = errors.New(diag.Of(unread).Message) // without its remedy, since whoever uses it adds one
+	case strings.TrimSpace(source) == "":
+		t.damage = errors.New("it is empty")
+	case !utf8.ValidString(source):
+		t.damage = errors.New("it is not text in UTF-8")
+	}
 	t.compiled = sync.OnceValues(func() (*jinja.Template, error) {
-		switch {
-		case unread != nil:
-			return nil, errors.New(diag.Of(unread).Message) // without its remedy, since render adds one
-		case len(source) > maxTemplateSize:
+		if t.damage != nil {
+			return nil, t.damage
+		}
+		if len(source) > maxTemplateSize {
 			return nil, fmt.Errorf("it is longer than %d KiB", maxTemplateSize>>10)
-		case strings.TrimSpace(source) == "":
-			return nil, errors.New("it is empty")
-		case !utf8.ValidString(source):
-			return nil, errors.New("it is not text in UTF-8")
 		}
 		rewritten, constants, err := rewriteTemplate(source)
 		if err != nil {
@@ -104,6 +109,14 @@ func newTemplate(file, source string, unread error) *Template {
 		return jinja.Compile(rewritten)
 	})
 	return t
+}
+
+// Damage returns an error for a template that no program could use, whatever its Jinja.
+func (t *Template) Damage() error {
+	if t == nil || t.damage == nil {
+		return nil
+	}
+	return diag.Errorf("bad-template", "Download or save that file again, or remove it.", "the chat template in %s cannot be read: %v", t.file, t.damage)
 }
 
 // A refusal is what a template says through raise_exception.

@@ -330,6 +330,9 @@ func TestAverageNamesWhatItLeavesOutOrRefuses(t *testing.T) {
 	if r.Status != core.Done || r.Findings[0].Path != cut.Name || r.Findings[0].Code != "left-out" {
 		t.Fatalf("got %q with %v", r.Error, r.Findings)
 	}
+	if said := fmt.Sprint(r.Verification); !strings.Contains(said, "A correct average") {
+		t.Errorf("got %s", said)
+	}
 	got, _ := fixture.Safetensors(t, filepath.Join(dir, "*.safetensors"))
 	if want, _ := binary.Append(nil, binary.LittleEndian, []float32{1.5, 3.5}); !bytes.Equal(got["fc.weight"].Data, want) {
 		t.Errorf("got %v", got)

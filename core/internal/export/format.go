@@ -5,6 +5,7 @@
 package export
 
 import (
+	"cmp"
 	"context"
 	"regexp"
 	"slices"
@@ -38,7 +39,7 @@ func For(ctx context.Context, m *model.Model, o option.Options) (*Plan, []diag.D
 		return nil, planned.Findings, err
 	}
 	p.listAlternatives(m, o)
-	p.lenient = !o.IsStrict()
+	p.lenient, p.proves = !o.IsStrict(), cmp.Or(p.proves, m.Result)
 	p.faulty = slices.ContainsFunc(planned.Findings, isFault)
 	if p.figures = m.Figures; m.HasSeparateHead() {
 		head, _ := m.Param(m.Tie.Head)

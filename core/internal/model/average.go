@@ -109,7 +109,7 @@ func unpaired(first, second []tensor.Named) (names []string) {
 
 func (a *averager) mean() *Model {
 	m := a.latest.Clone()
-	m.SourceBytes = a.bytes
+	m.Title, m.Result, m.SourceBytes = "The mean of "+human.Count(len(a.names), "checkpoint"), "A correct average", a.bytes
 	m.Note(a.faults...)
 	var averaged, kept []tensor.Named
 	tensors := m.Tensors()

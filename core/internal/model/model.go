@@ -22,7 +22,9 @@ import (
 // A function that changes one works on a [Model.Clone].
 type Model struct {
 	// Title says what it has become: "A Hugging Face GPT-2 model". It is empty for weights as they were stored.
-	Title  string
+	Title string
+	// Result says what faithful values are, where that is neither a copy nor a merge: "A correct average".
+	Result string
 	Config hf.Config
 	// Params are in the order in which they are best read.
 	Params []Param

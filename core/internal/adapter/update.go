@@ -144,7 +144,7 @@ func Add(base *tensor.Tensor, dtype tensor.DType, updates ...Update) *Weight {
 }
 
 func add(base *tensor.Tensor, dtype tensor.DType, start starter, updates ...Update) *Weight {
-	w, from, to := &Weight{}, formats[base.DType()], formats[dtype]
+	w, from, to := &Weight{}, tensor.Formats[base.DType()], tensor.Formats[dtype]
 	columns, each := updates[0].A.Elements()/updates[0].A.Shape()[0], base.Elements()/int64(len(updates))
 	if updates[0].Transposed {
 		columns = updates[0].B.Shape()[0]
@@ -215,8 +215,6 @@ func (w *Weight) Effect() Effect {
 	return Effect{}
 }
 
-var formats = map[tensor.DType]kernel.Format{tensor.F32: kernel.F32, tensor.F16: kernel.F16, tensor.BF16: kernel.BF16}
-
 // A block is a few rows of a weight on their way through the merge.
 type block struct {
 	row         int       // the first one
@@ -246,7 +244,7 @@ func startMerger(ctx context.Context, o *operands, base *tensor.Tensor, dtype te
 	rows := blockRows(o.columns())
 	size := min(int64(rows*o.columns()), base.Elements())
 	m := &merger{
-		operands: o, from: formats[base.DType()], to: formats[dtype], right: o.a,
+		operands: o, from: tensor.Formats[base.DType()], to: tensor.Formats[dtype], right: o.a,
 		left: make([]float32, rows*o.rank), base: make([]float32, size), delta: make([]float32, size), sum: make([]float32, size),
 	}
 	if o.transposed {

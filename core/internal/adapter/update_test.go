@@ -21,7 +21,7 @@ var dtypes = []tensor.DType{tensor.F32, tensor.BF16, tensor.F16}
 
 func encode(dtype tensor.DType, values []float32, shape ...int64) *tensor.Tensor {
 	data := make([]byte, dtype.Bytes(int64(len(values))))
-	kernel.Narrow(data, values, formats[dtype])
+	kernel.Narrow(data, values, tensor.Formats[dtype])
 	return tensor.FromBytes(dtype, shape, data)
 }
 
@@ -82,7 +82,7 @@ func tampered(change func(b block, format kernel.Format)) starter {
 		return func(dst, src []byte, row int) block {
 			b := merge(dst, src, row)
 			if row == blockRows(side) {
-				change(b, formats[dtype])
+				change(b, tensor.Formats[dtype])
 			}
 			return b
 		}, err

@@ -273,16 +273,14 @@ func (g *zeroGroup) gather(p param, partitions []*tensor.Tensor) *tensor.Tensor 
 // Stages 1 and 2 also save the weights that the model ran with. That copy was never cut,
 // so it shows whether each piece of the float32 weights came from the right place in the right file.
 
-var formats = map[tensor.DType]kernel.Format{tensor.F32: kernel.F32, tensor.F16: kernel.F16, tensor.BF16: kernel.BF16}
-
 // copyOf returns the model's own copy of a parameter, if the float32 values can be held against it.
 func (r *zeroRun) copyOf(g *zeroGroup, p param) *tensor.Tensor {
 	rounded := r.models[0].Root.Get("module", p.name).Tensor()
 	if rounded == nil || !slices.Equal(p.shape, rounded.Shape()) || rounded.Span(0, rounded.Elements()).Err() != nil {
 		return nil
 	}
-	_, knowsMaster := formats[g.master[0].DType()]
-	if _, knowsCopy := formats[rounded.DType()]; !knowsMaster || !knowsCopy {
+	_, knowsMaster := tensor.Formats[g.master[0].DType()]
+	if _, knowsCopy := tensor.Formats[rounded.DType()]; !knowsMaster || !knowsCopy {
 		return nil
 	}
 	return rounded
@@ -301,7 +299,7 @@ func roundsToCopy(ctx context.Context, values []byte, dtype tensor.DType, rounde
 	if _, err := io.ReadFull(reader, block); err != nil {
 		return false, err
 	}
-	return kernel.IsRounded(block, formats[rounded.DType()], values, formats[dtype]), nil
+	return kernel.IsRounded(block, tensor.Formats[rounded.DType()], values, tensor.Formats[dtype]), nil
 }
 
 // master returns a parameter's float32 weights, which warn when they are read if they do not round to the copy.

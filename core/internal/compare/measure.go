@@ -79,12 +79,10 @@ type meter struct {
 	narrow []float32
 }
 
-var kernelFormats = map[tensor.DType]kernel.Format{tensor.F32: kernel.F32, tensor.F16: kernel.F16, tensor.BF16: kernel.BF16}
-
 // addEqual is the quick way through the usual block, of equal and finite floats.
 // It reports whether this was such a block.
 func (m *meter) addEqual(p, q []byte, count int) bool {
-	format, ok := kernelFormats[m.a]
+	format, ok := tensor.Formats[m.a]
 	if !ok || m.a != m.b || !kernel.Equal(p, q) {
 		return false
 	}
@@ -100,7 +98,7 @@ func (m *meter) addEqual(p, q []byte, count int) bool {
 
 // decode is [tensor.DType.Decode] without its buffer, which costs more than a small tensor does.
 func (m *meter) decode(dst []float64, src []byte, dtype tensor.DType) {
-	format, ok := kernelFormats[dtype]
+	format, ok := tensor.Formats[dtype]
 	if !ok {
 		dtype.Decode(dst, src)
 		return

@@ -7,9 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"depickle/core/checkpoint"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
@@ -267,7 +264,7 @@ var (
 
 func importsOf(file source.File) (modules []string, err error) {
 	const mostBytes = 8 << 20 // The longest model code of transformers has under half a megabyte.
-	code, err := io.ReadAll(transform.NewReader(io.NewSectionReader(file, 0, min(file.Size, mostBytes)), unicode.BOMOverride(transform.Nop)))
+	code, err := io.ReadAll(source.TextReader(io.NewSectionReader(file, 0, min(file.Size, mostBytes))))
 	for _, statement := range importStatement.FindAllSubmatch(code, -1) {
 		modules = append(modules, string(statement[1]))
 		for _, name := range importedName.FindAllSubmatch(statement[2], -1) {

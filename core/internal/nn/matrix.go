@@ -24,13 +24,11 @@ type matrix struct {
 	values []float32      // of a small one, once it has been used
 }
 
-var formats = map[tensor.DType]kernel.Format{tensor.F32: kernel.F32, tensor.F16: kernel.F16, tensor.BF16: kernel.BF16}
-
 func newMatrix(name string, source *tensor.Tensor) *matrix {
 	if source.DType() == tensor.F64 {
 		source = source.Cast(tensor.F32)
 	}
-	m := &matrix{name: name, source: source, format: formats[source.DType()], rows: 1}
+	m := &matrix{name: name, source: source, format: tensor.Formats[source.DType()], rows: 1}
 	if shape := source.Shape(); len(shape) > 0 {
 		m.rows = int(max(shape[0], 1))
 	}

@@ -227,7 +227,7 @@ func made(text string, dtype tensor.DType) (*model.Model, *atomic.Int64) {
 		values[i] = float32(math.Sin(float64(i*i))) / 8
 	}
 	pattern := make([]byte, dtype.Bytes(int64(len(values))))
-	kernel.Narrow(pattern, values, formats[dtype])
+	kernel.Narrow(pattern, values, tensor.Formats[dtype])
 	add := func(module string, shape ...int64) {
 		p := model.Param{Name: module + ".weight", Source: tensor.New(dtype, shape, func(context.Context) (io.ReadCloser, error) {
 			return io.NopCloser(&cycle{pattern: pattern, read: read}), nil

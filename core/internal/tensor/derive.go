@@ -54,7 +54,7 @@ func (t *Tensor) cast(dtype DType, checked bool) *Tensor {
 	if dtype == t.dtype {
 		return t
 	}
-	to, ok := dtype.format()
+	to, ok := Formats[dtype]
 	if !ok || !t.dtype.IsFloat() {
 		return Unreadable(dtype, t.shape, diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "%s cannot be cast to %s", t.dtype, dtype))
 	}
@@ -84,7 +84,7 @@ var encode = kernel.Narrow
 
 // roundsTo reports whether got is the start of src, rounded.
 func (d DType) roundsTo(got []byte, to kernel.Format, src []byte) bool {
-	if from, ok := d.format(); ok {
+	if from, ok := Formats[d]; ok {
 		return kernel.IsRounded(got, to, src, from)
 	}
 	singles := kernel.GetBuffer(int64(4 * len(got) / to.Size()))
@@ -100,7 +100,7 @@ const cachedElements = 8 << 10
 
 // widen decodes floats as float32, which is also torch's way from F64 to a 16-bit type.
 func (d DType) widen(dst []float32, src []byte) {
-	if format, ok := d.format(); ok {
+	if format, ok := Formats[d]; ok {
 		kernel.Widen(dst, src[:len(dst)*format.Size()], format)
 		return
 	}

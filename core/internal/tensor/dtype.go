@@ -91,18 +91,8 @@ func (d DType) Torch() string { return dtypes[d].torch }
 // Narrower ones hold quantized values, which mean nothing without their scales.
 func (d DType) IsFloat() bool { return d == F16 || d == BF16 || d == F32 || d == F64 }
 
-func (d DType) format() (kernel.Format, bool) {
-	switch d {
-	case F32:
-		return kernel.F32, true
-	case F16:
-		return kernel.F16, true
-	case BF16:
-		return kernel.BF16, true
-	default:
-		return 0, false
-	}
-}
+// Formats has the dtypes that the kernel computes with.
+var Formats = map[DType]kernel.Format{F32: kernel.F32, F16: kernel.F16, BF16: kernel.BF16}
 
 // A Shape lists a tensor's dimensions, outermost first.
 type Shape []int64
@@ -152,7 +142,7 @@ func (s Shape) strides() []int64 {
 // element gives its magnitude. It reports false for the 6-bit types, whose packing
 // no library defines.
 func (d DType) Decode(dst []float64, src []byte) bool {
-	if format, ok := d.format(); ok {
+	if format, ok := Formats[d]; ok {
 		var narrow [512]float32
 		for len(dst) > 0 {
 			block := narrow[:min(len(narrow), len(dst))]
@@ -242,7 +232,7 @@ func unlessNaN(isNaN bool, value float64) float64 {
 
 // NonFinite counts the NaN and the infinite elements in p.
 func (d DType) NonFinite(p []byte) (nan, inf int64) {
-	if format, ok := d.format(); ok {
+	if format, ok := Formats[d]; ok {
 		nans, infs := kernel.NonFinite(format, p)
 		return int64(nans), int64(infs)
 	}

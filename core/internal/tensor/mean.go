@@ -112,7 +112,7 @@ var accumulate = kernel.Accumulate
 
 func (s *summer) divide(dst []byte, sums []float64, dtype DType) {
 	count := float64(len(s.parts))
-	format, isNarrow := dtype.format()
+	format, isNarrow := Formats[dtype]
 	if !isNarrow {
 		for i, sum := range sums {
 			binary.LittleEndian.PutUint64(dst[8*i:], math.Float64bits(sum/count))

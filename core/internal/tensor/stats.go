@@ -40,7 +40,7 @@ func (t *Tensor) Item(ctx context.Context) (value float64, err error) {
 // Sums returns the sum of the elements and of their squares, accumulated in
 // float64. NaN and Inf carry through.
 func (t *Tensor) Sums(ctx context.Context) (sum, squares float64, err error) {
-	format, fast := t.dtype.format()
+	format, fast := Formats[t.dtype]
 	if !fast {
 		err = t.Values(ctx, func(_ int64, values []float64) {
 			for _, value := range values {

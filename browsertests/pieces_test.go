@@ -134,7 +134,7 @@ func TestABrokenSetIsMarkedAndNotChosen(t *testing.T) {
 	p.give("ready", filepath.Join(fixture.Save(t, shard, whole, rank, source.Bytes("all/x/model.pt", []byte("PK"))), "all"))
 	p.waitText(id("checkpoint")+"[aria-current]", "all/a")
 	marks := eval[[]string](p, fmt.Sprintf("Array.from(document.querySelectorAll(%q), e => e.textContent)", id("checkpoint")+" .tags"))
-	if want := []string{"", "Unreadable", "Incomplete", "Incomplete"}; !slices.Equal(marks, want) {
+	if want := []string{"Unreadable", "Incomplete", "Incomplete", ""}; !slices.Equal(marks, want) {
 		t.Errorf("the marks are %q, want %q", marks, want)
 	}
 	p.screenshot("broken-sets")

@@ -40,7 +40,7 @@ func TestScoreTheCheckpointsOfARun(t *testing.T) {
 
 func TestMergeTheBestAdapterOfARun(t *testing.T) {
 	p, dir := open(t), fixture.Path(t, "field/adapter-run")
-	p.give("ready", filepath.Join(dir, "ckpt"), filepath.Join(dir, "base"))
+	p.drop(filepath.Join(dir, "ckpt"), filepath.Join(dir, "base"))
 	p.waitText(id("run-verdict"), "Not sound: ckpt/checkpoint-120")
 	p.look("run-checked")
 	p.drop(filepath.Join(dir, "held-out.jsonl"))
@@ -53,7 +53,7 @@ func TestMergeTheBestAdapterOfARun(t *testing.T) {
 	fixture.Holds(t, "report", p.report(), map[string]any{"ranking": map[string]any{"best": map[string]any{"step": 80}}, "check": map[string]any{"ok": false}})
 
 	p.write("merge")
-	p.runModel("run-written", "transcript")
+	p.runModel("run-written", "transcript") // A chat model is greeted through its template.
 	p.runModel("score", "loss")
 	showsLoss(t, p.text(id("loss")), 1.1335)
 }

@@ -165,6 +165,9 @@ func (s *State) answersForBase(base *worker.Entry) Fields {
 
 // runModel makes every refusal that it can before the worker starts.
 func (s *State) runModel(job worker.Job) {
+	if job == worker.Try {
+		job = s.firstQuestion()
+	}
 	q, mistakes := s.query(job)
 	if s.focusMistake(mistakes) {
 		return
@@ -318,14 +321,18 @@ func (s *State) runWritten(o *Outcome) {
 	s.Task.thenRuns = true
 }
 
-// generateNow goes to "Try it", and asks the model what the user last asked another, or else the example.
+// generateNow goes to "Try it", and lets the model write once it is open.
 func (s *State) generateNow() {
-	if s.show(worker.Try); s.Job != worker.Try {
-		return
+	if s.show(worker.Try); s.Job == worker.Try {
+		s.queued.job, s.guessed, s.Notice = worker.Try, false, ""
 	}
-	s.queued.job, s.guessed, s.Notice = worker.Generate, false, ""
-	if s.lastTried == worker.Chat && s.Message == "" {
-		s.queued.job = worker.Chat
-		s.setMessage(s.asked)
+}
+
+// firstQuestion asks a model what the user last asked another, or else an example.
+func (s *State) firstQuestion() worker.Job {
+	if !s.Defaults().Chats || s.lastTried == worker.Generate {
+		return worker.Generate
 	}
+	s.setMessage(cmp.Or(strings.TrimSpace(s.Message), s.asked, "Hello!"))
+	return worker.Chat
 }

@@ -87,7 +87,7 @@ func stepMenu(s *state.State) Node {
 	return If(len(choices) > 0, Div(Class("control"),
 		Label(For(state.StepID), Text("Adapter")),
 		Select(ID(state.StepID), testID(state.StepID), Data("on-change", string(state.ChooseStep)), options(choices, state.RefText(s.Current.Ref))),
-		caption("PEFT takes the topmost."),
+		caption("Any save of the run will do."),
 	))
 }
 

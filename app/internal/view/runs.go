@@ -63,7 +63,7 @@ func (v runView) verdict() Node {
 			t = good
 		}
 		return Div(Class("heading"), verdict(t, "best-checkpoint", v.ranking.Summary),
-			button("plain", verb+" the best", click(state.UseStep, state.RefText(v.run.Steps[v.best()].Ref)), testID("use-best")))
+			button("primary", verb+" the best", click(state.UseStep, state.RefText(v.run.Steps[v.best()].Ref)), testID("use-best")))
 	case v.ranked != nil:
 		hint := If(len(v.ranked.Questions) > 0, caption("“Try it” asks for what is missing, and its answers hold for the whole run."))
 		return Group{verdict(bad, "run-verdict", "No checkpoint could be scored. "+v.ranked.Error), hint}

@@ -37,7 +37,7 @@ func textToScore(s *state.State, rows int) Node {
 	if s.File != nil {
 		name, size = shorten(path.Base(s.File.Name)), s.File.Size
 	} else if size <= state.LongText {
-		return textBox(state.TextID, "Text", s.Text(), state.TypeText, rows)
+		return textBox(state.TextID, "A text to score", s.Text(), state.TypeText, rows)
 	}
 	remove := removeButton("Remove this text", click(state.ForgetText), testID("forget-text"))
 	return Ul(Class("outputs"), testID("score-file"), outputFile(name, size, remove))

@@ -91,7 +91,9 @@ func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *s
 		return nil
 	}
 	for _, m := range placed {
-		at := slices.IndexFunc(members, func(other member) bool { return other.Name == m.Name })
+		at := slices.IndexFunc(members, func(other member) bool {
+			return other.Name == m.Name || !isIncomplete(c) && other.Name == withoutCopyNumber(m.Name)
+		})
 		switch {
 		case at < 0:
 		case isBrokenFile(c, m.Name) && len(members) > 1:
@@ -145,6 +147,8 @@ func (s *set) mayJoin(c *checkpoint.Checkpoint, drop *set) bool {
 // Browsers number a second download of a file.
 var copyNumber = regexp.MustCompile(` ?\(\d+\)(\.\w+)$`)
 
+func withoutCopyNumber(name string) string { return copyNumber.ReplaceAllString(name, "$1") }
+
 // overlaidWith returns the set with the drop in it, at the user's word. A file takes the place of its
 // namesake, and a tokenizer that of the one before.
 func (s *set) overlaidWith(ctx context.Context, c *checkpoint.Checkpoint, drop *set) *set {
@@ -152,7 +156,7 @@ func (s *set) overlaidWith(ctx context.Context, c *checkpoint.Checkpoint, drop *
 	members := slices.Clone(s.members)
 	for i := range placed {
 		m := &placed[i]
-		m.Name = copyNumber.ReplaceAllString(m.Name, "$1")
+		m.Name = withoutCopyNumber(m.Name)
 		members = slices.DeleteFunc(members, func(old member) bool {
 			areVocabularies := checkpoint.IsVocabulary(m.File) && checkpoint.IsVocabulary(old.File)
 			return old.Name == m.Name || areVocabularies && path.Dir(old.Name) == path.Dir(m.Name)

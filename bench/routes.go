@@ -63,13 +63,13 @@ type sample struct {
 }
 
 func (s sample) String() string {
-	text := seconds(s.times[done])
+	parts := []string{seconds(s.times[done])}
 	for f, label := range []string{onDisk: "on disk", work: "after imports", loaded: "loaded"} {
 		if label != "" && s.times[f] > 0 {
-			text += ", " + label + " " + seconds(s.times[f])
+			parts = append(parts, label+" "+seconds(s.times[f]))
 		}
 	}
-	return text + ", " + mebibytes(s.memory)
+	return strings.Join(append(parts, mebibytes(s.memory)), ", ")
 }
 
 func (b *bench) runCommandLine(ctx context.Context, row row, input, out string) (sample, error) {

@@ -31,7 +31,8 @@ func (r result) median(of route) (middle sample) {
 
 // goalTable writes each goal with its ratio, in Markdown.
 func goalTable(results []result) string {
-	table := heading("Work", "Ours", "Against", "Ratio", "Goal")
+	var table strings.Builder
+	table.WriteString(heading("Work", "Ours", "Against", "Ratio", "Goal"))
 	for _, r := range results {
 		for _, g := range r.row.goals {
 			ours, peer := r.median(g.ours).times[g.figure], r.median(g.peer).times[g.figure]
@@ -50,10 +51,10 @@ func goalTable(results []result) string {
 			if !met {
 				verdict += ": missed"
 			}
-			table += line(title, string(g.ours)+", "+r.row.spell(ours), string(g.peer)+", "+r.row.spell(peer), fmt.Sprintf("**%.2f**", ratio), verdict)
+			table.WriteString(line(title, string(g.ours)+", "+r.row.spell(ours), string(g.peer)+", "+r.row.spell(peer), fmt.Sprintf("**%.2f**", ratio), verdict))
 		}
 	}
-	return table
+	return table.String()
 }
 
 // routeTable writes every figure of every route.

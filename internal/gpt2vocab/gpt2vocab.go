@@ -7,7 +7,6 @@ package gpt2vocab
 // Size counts the tokens. GPT-2's one special token follows them.
 const Size = 50256
 
-
 // Tokens returns the bytes of each token, in the order of their ids.
 func Tokens() []string {
 	tokens := make([]string, 0, Size)

@@ -1,8 +1,8 @@
 """What apply_chat_template and AutoTokenizer give. Needs `go` on the PATH, to find the templates of real models.
 
 templates/conversations.json holds the conversations. templates/snippets.json has small templates of our own with their texts for the first
-of them. templates/real.json has, for each template in the test data of the Jinja module, the CRC-32 of the ids of each conversation, without
-and with the generation prompt, or null where transformers fails. Its tokenizer is vocabularies/json-qwen, and its date is DATE.
+of them. templates/real.json has, for each template in the test data of the Jinja module, the CRC-32 of the ids of each conversation,
+without and with the generation prompt, or null where transformers fails. Its tokenizer is vocabularies/json-qwen, and its date is DATE.
 steps/ has the ids that each kind of Split gives, and long runs of marks in each Unicode form.
 """
 

@@ -10,8 +10,15 @@ from merges import expect, merged, save_base, shaken, small
 from safetensors.torch import load_file
 
 SIZES = {
-    "vocab_size": VOCAB, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4,
-    "num_experts_per_tok": 2, "max_position_embeddings": 16, "initializer_range": 0.2,
+    "vocab_size": VOCAB,
+    "hidden_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 4,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 16,
+    "initializer_range": 0.2,
 }
 BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
@@ -39,13 +46,21 @@ def qwen3() -> Any:
 
 def gpt_oss() -> Any:
     """It stores its experts stacked and transposed, and its down_proj is square."""
-    return hf.GptOssForCausalLM(hf.GptOssConfig(**SIZES, num_local_experts=3, intermediate_size=8, rope_parameters={"rope_type": "default"}))
+    return hf.GptOssForCausalLM(
+        hf.GptOssConfig(**SIZES, num_local_experts=3, intermediate_size=8, rope_parameters={"rope_type": "default"})
+    )
 
 
 def experts(new: Family) -> None:
     version = ".".join(peft.__version__.split(".")[:2])
-    merge(new(f"experts-apart-{version}"), "Experts that are stored one by one, and their router.", qwen3(),
-          target_parameters=[*BOTH, "mlp.gate.weight"], rank_pattern={"down_proj": 3}, alpha_pattern={"gate_up_proj": 10})
+    merge(
+        new(f"experts-apart-{version}"),
+        "Experts that are stored one by one, and their router.",
+        qwen3(),
+        target_parameters=[*BOTH, "mlp.gate.weight"],
+        rank_pattern={"down_proj": 3},
+        alpha_pattern={"gate_up_proj": 10},
+    )
     merge(new(f"experts-stacked-{version}"), "Experts that are stored stacked.", gpt_oss(), target_modules=[], target_parameters=BOTH)
 
 
@@ -53,8 +68,13 @@ def generate(new: Family) -> None:
     experts(new)
     merge(new("tokens-tied"), "A tied head shares the trained rows.", small(tie_word_embeddings=True), trainable_token_indices=[7, 2])
     merge(new("tokens-of-both"), "The head has rows of its own.", small(), trainable_token_indices={"embed_tokens": [3], "lm_head": [5, 4]})
-    merge(new("tokens-added"), "The rows are those of new tokens.", small(tie_word_embeddings=True), grow=2,
-          trainable_token_indices=[VOCAB, VOCAB + 1])
+    merge(
+        new("tokens-added"),
+        "The rows are those of new tokens.",
+        small(tie_word_embeddings=True),
+        grow=2,
+        trainable_token_indices=[VOCAB, VOCAB + 1],
+    )
 
     case, base = new("tokens-in-a-state"), small(tie_word_embeddings=True)
     save_base(case, base)

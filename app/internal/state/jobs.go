@@ -92,7 +92,9 @@ var Tabs = []Tab{
 	{worker.Load, "Load adapter", func(s *State, _ *worker.Entry) bool { return s.hasPartner(worker.Load) }},
 	{worker.Extract, "Extract adapter", func(_ *State, c *worker.Entry) bool { return isFull(c) || c.LoRA.NeedsExtract }},
 	{worker.Average, "Average", (*State).offersAverage},
-	{worker.Try, "Try it", func(_ *State, c *worker.Entry) bool { return c.HasWeights && (!c.Broken || c.Incomplete) || c.Salvageable }},
+	{worker.Try, "Try it", func(_ *State, c *worker.Entry) bool {
+		return c.HasWeights && (!c.Broken || c.Incomplete) || c.Salvageable
+	}},
 	{worker.Health, "Training health", func(s *State, _ *worker.Entry) bool { return s.trained().HasState || s.trained().HasHistory }},
 	{worker.Resume, "Resume", func(s *State, _ *worker.Entry) bool { return s.trained().Resumable }},
 	{worker.Check, "Check adapter", func(_ *State, c *worker.Entry) bool { return isAdapter(c) || isFull(c) }},

@@ -80,7 +80,8 @@ func lacks(c, other *checkpoint.Checkpoint, offered []source.File) bool {
 		}
 		lacking = lacking || n.of(c)
 	}
-	return lacking && !(hasOptimizer(c) && hasOptimizer(other))
+	twoOptimizers := hasOptimizer(c) && hasOptimizer(other)
+	return lacking && !twoOptimizers
 }
 
 // completedBy returns the set with the drop in it if its checkpoint c lacks that, and otherwise nil.

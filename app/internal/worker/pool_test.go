@@ -106,12 +106,14 @@ func counted(files []source.File, bytes *atomic.Int64) []source.File {
 }
 
 func shareEveryJob(t *testing.T) {
+	t.Helper()
 	bytes, work := leastSharedBytes, leastScoredWork
 	leastSharedBytes, leastScoredWork = 0, 0
 	t.Cleanup(func() { leastSharedBytes, leastScoredWork = bytes, work })
 }
 
 func newTeam(t *testing.T, workers int, sets ...[]source.File) *team {
+	t.Helper()
 	m := &team{t: t, replies: make(chan Reply, 1), sink: &memorySink{files: map[string][]byte{}, helped: make(chan struct{})}}
 	m.sink.help = sync.OnceFunc(func() { close(m.sink.helped) })
 	m.worker = New(func(body []byte) {
@@ -170,6 +172,7 @@ func (m *team) do(q Query) *core.Report {
 }
 
 func setsOf(t *testing.T, paths ...string) (sets [][]source.File) {
+	t.Helper()
 	for _, path := range paths {
 		sets = append(sets, fixture.Files(t, fixture.Path(t, path)))
 	}
@@ -222,6 +225,7 @@ func TestWhatAHelperWritesIsVerified(t *testing.T) {
 
 // flatStorage is a file of 32 tensors that all lie in one storage, which has one checksum.
 func flatStorage(t *testing.T) []byte {
+	t.Helper()
 	const elements = 1 << 14
 	var opcodes strings.Builder
 	for i := range 32 {

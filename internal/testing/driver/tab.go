@@ -1,3 +1,4 @@
+// Package driver works Chromium, Firefox and WebKit for the tests and the benchmark.
 package driver
 
 import (

@@ -19,17 +19,31 @@ sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
 conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
 
 COMMON = {
-    "vocab_size": 24, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
-    "max_position_embeddings": 512, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None,
+    "vocab_size": 24,
+    "hidden_size": 16,
+    "intermediate_size": 8,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
 }
 FAMILIES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_inner": 64, "n_ctx": 32, "max_position_embeddings": 32},
     "llama": {
-        "attention_bias": True, "mlp_bias": True, "head_dim": 8,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "head_dim": 8,
         "max_position_embeddings": 32768,
         "rope_parameters": {  # The converter takes the original context for 8192, whatever these say.
-            "rope_type": "llama3", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 8192,
-            "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 4.0,
+            "original_max_position_embeddings": 8192,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
         },
     },
     "mistral": {"sliding_window": None, "dtype": "bfloat16"},
@@ -54,7 +68,9 @@ def convert(folder: Path, architecture: str, dtype: torch.dtype) -> dict[str, An
         file = gguf.GGUFReader(Path(scratch, "model.gguf"))
         prefix = file.fields["general.architecture"].contents() + "."
         settings = {key: field.contents() for key, field in file.fields.items() if key.startswith((prefix, "general.arch", "general.file"))}
-        tensors = {t.name: f"{t.shape.tolist()} {t.tensor_type.name} {hashlib.sha256(t.data.tobytes()).hexdigest()[:16]}" for t in file.tensors}
+        tensors = {
+            t.name: f"{t.shape.tolist()} {t.tensor_type.name} {hashlib.sha256(t.data.tobytes()).hexdigest()[:16]}" for t in file.tensors
+        }
         divisors = [value for t in file.tensors if t.name == "rope_freqs.weight" for value in t.data.tolist()]
     return {"settings": settings, "tensors": tensors, "divisors": divisors}
 
@@ -75,7 +91,14 @@ for family, settings in FAMILIES.items():
     (folder / "tokenizer.json").unlink()
 
 # For the browser's test: rows that are long enough for K-quants.
-wide = {"hidden_size": 256, "intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 1, "tie_word_embeddings": True, "dtype": "bfloat16"}
+wide = {
+    "hidden_size": 256,
+    "intermediate_size": 32,
+    "head_dim": 8,
+    "num_hidden_layers": 1,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
 folder = Path(__file__).parent / "wide"
 AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **COMMON | wide)).save_pretrained(folder)
 shutil.copy(Path(__file__).parents[4] / "testdata/cases/letters/models/tokenizer.json", folder)

@@ -77,7 +77,7 @@ def functions_in(path: str) -> dict[int, ast.FunctionDef]:
     while holders:
         for node in ast.iter_child_nodes(holders.pop()):
             if isinstance(node, ast.FunctionDef):
-                found[min(part.lineno for part in [node, *node.decorator_list])] = node
+                found[min([node.lineno] + [decorator.lineno for decorator in node.decorator_list])] = node
             elif isinstance(node, ast.ClassDef | ast.If):
                 holders.append(node)  # type: ignore[arg-type]
     return found
@@ -257,7 +257,9 @@ class Interpreter:
             items = UNKNOWN
         level, _, writes = self.repeat(items, body)
         # Only running the body shows which attributes it changes, and a round may read what the last has left in them.
-        changed = [(holder, name) for holder, name in writes if holder is not frame and name.isidentifier() and is_data(holder.fields[name])]
+        changed = [
+            (holder, name) for holder, name in writes if holder is not frame and name.isidentifier() and is_data(holder.fields[name])
+        ]
         if changed and not attributes:
             del self.refusals[refused:]
             return self.loop(node, items, frame, changed)

@@ -2,10 +2,28 @@
 
 import dataclasses
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import transformers
-from formulas import ABSENT, CONFIG, JSON, OPAQUE, UNKNOWN, Formula, Instance, Tensor, choose, compute, formula, get, has, has_objects, is_known, is_op, put, walk
+from formulas import (
+    ABSENT,
+    CONFIG,
+    JSON,
+    OPAQUE,
+    UNKNOWN,
+    Formula,
+    Instance,
+    choose,
+    compute,
+    formula,
+    get,
+    has,
+    has_objects,
+    is_known,
+    is_op,
+    put,
+    walk,
+)
 from interpreter import Method, Raised
 from python import Python
 from pytorch import nothing
@@ -106,7 +124,7 @@ class Transformers(Python):
         if self.root and value is CONFIG:
             return issubclass(self.root, kind)
         if self.root and kind is not PretrainedConfig and kind.__module__ != self.root.__module__:
-            return compute("==", get(value, "model_type", None), kind.model_type)
+            return compute("==", get(value, "model_type", None), cast(Any, kind).model_type)
         return formula("is", value, "config")
 
     def has_attribute(self, holder: Any, name: Any) -> Any:

@@ -254,7 +254,9 @@ def classes_of(model_type: str) -> tuple[dict[str, Any], dict[str, str]]:
     for kind, stem in AUTO.items():
         if names := getattr(modeling_auto, f"MODEL_{stem}MAPPING_NAMES", {}).get(model_type):
             auto[kind] = names if isinstance(names, str) else names[0]
-    mapped = [getattr(modeling_auto, name).get(model_type, ()) for name in dir(modeling_auto) if re.fullmatch("MODEL_.*MAPPING_NAMES", name)]
+    mapped = [
+        getattr(modeling_auto, name).get(model_type, ()) for name in dir(modeling_auto) if re.fullmatch("MODEL_.*MAPPING_NAMES", name)
+    ]
     chosen = [name for names in mapped for name in ([names] if isinstance(names, str) else names)]
     package = sys.modules[config_class.__module__.rpartition(".")[0]]
     found = {}
@@ -311,7 +313,9 @@ def make_row(python: Transformers, name: str, config_class: Any) -> dict[str, An
     for key, value in freezer.freeze(settings).items():
         if same(value, common.get(key, ABSENT)):
             continue
-        is_default = is_op(value, "get") and value.args[:2] == (JSON, key) and not any(type(part) is Formula for part in walk(value.args[2]))
+        is_default = (
+            is_op(value, "get") and value.args[:2] == (JSON, key) and not any(type(part) is Formula for part in walk(value.args[2]))
+        )
         row["defaults" if is_default else "derived"][key] = value.args[2] if is_default else value
     return row | {"renames": renames(config_class.model_type), "auto": auto, "classes": models}
 
@@ -330,7 +334,11 @@ def prune(rows: dict[str, dict[str, Any]]) -> None:
         kept |= {row.get("aliases", {}).get(key) for key in kept}
         runs = not IS_4 and "AutoModelForCausalLM" in row.get("auto", {})
         for part in "defaults", "derived":
-            needed = kept | {key for key in row[part] if runs and not re.search("drop|^_|init|cache|_loss|^output_|version|label|problem|return_|dtype", key)}
+            needed = kept | {
+                key
+                for key in row[part]
+                if runs and not re.search("drop|^_|init|cache|_loss|^output_|version|label|problem|return_|dtype", key)
+            }
             row[part] = {key: value for key, value in row[part].items() if not name or key in needed}
 
 

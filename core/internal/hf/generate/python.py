@@ -37,7 +37,7 @@ from torch import nn
 
 LISTS = (nn.ModuleList, nn.Sequential, nn.ParameterList)
 DICTS = (nn.ModuleDict, nn.ParameterDict)
-KINDS = {list: "list", tuple: "list", Iterable: "list", collections.abc.Sequence: "list", dict: "dict", Mapping: "dict"}
+KINDS: dict[type, str] = {list: "list", tuple: "list", Iterable: "list", collections.abc.Sequence: "list", dict: "dict", Mapping: "dict"}
 KINDS |= {int: "int", float: "float", str: "str", bool: "bool"}
 SHARED_OPERATIONS = {int: "int", round: "round", str: "str", sum: "sum", math.ceil: "ceil", math.log2: "log2"}
 # None of these changes which tensors a module has.
@@ -340,7 +340,11 @@ class Python(Interpreter):
             return self.call(self.attribute(holder, name), args, keywords)
         match name:
             case "get":
-                return self.operate("at", holder, args[0]) if has_objects(holder) and not is_known(args[0]) else get(holder, *[*args, None][:2])
+                return (
+                    self.operate("at", holder, args[0])
+                    if has_objects(holder) and not is_known(args[0])
+                    else get(holder, *[*args, None][:2])
+                )
             case "items" | "keys" | "values" if type(holder) is dict:
                 return list(getattr(holder, name)())
             case "items" if holder is not UNKNOWN:
@@ -366,7 +370,9 @@ class Python(Interpreter):
 
     def call(self, function: Any, args: list[Any], keywords: Any) -> Any:
         if type(function) is Formula:
-            return self.each(function, lambda one: self.call(one, args, keywords)) if function.op == "if" and function.has_objects else OPAQUE
+            return (
+                self.each(function, lambda one: self.call(one, args, keywords)) if function.op == "if" and function.has_objects else OPAQUE
+            )
         if type(function) is Function:
             return self.invoke(function, args, keywords)
         if type(function) is Method and type(function.function) is str:

@@ -93,7 +93,7 @@ def result_shape(name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
         case "repeat":
             return [compute("*", old, new) for old, new in zip(padded, given, strict=True)]
         case "unsqueeze":
-            axis = keywords.get("dim", *given) % (len(shape) + 1)
+            axis = (given[0] if given else keywords["dim"]) % (len(shape) + 1)
             return [*shape[:axis], 1, *shape[axis:]]
         case "t":
             return shape[::-1]
@@ -144,7 +144,9 @@ def lstm(layer: Instance, input_size: Any, hidden_size: Any, num_layers: Any = 1
     number = formula("item", level)
     inputs = choose(compute("==", number, 0), input_size, hidden_size)
     shapes = {"weight_ih_l": [gates, inputs], "weight_hh_l": [gates, hidden_size], "bias_ih_l": [gates], "bias_hh_l": [gates]}
-    pairs = [[compute("+", name, compute("str", number)), Tensor(shape, "parameter", (*layer.loops, number))] for name, shape in shapes.items()]
+    pairs = [
+        [compute("+", name, compute("str", number)), Tensor(shape, "parameter", (*layer.loops, number))] for name, shape in shapes.items()
+    ]
     layer.fields["{}"] = formula("join", level, compute("range", num_layers), pairs)
 
 

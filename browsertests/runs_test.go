@@ -42,6 +42,9 @@ func TestMergeTheBestAdapterOfARun(t *testing.T) {
 	p, dir := open(t), fixture.Path(t, "field/adapter-run")
 	p.drop(filepath.Join(dir, "ckpt"), filepath.Join(dir, "base"))
 	p.waitText(id("run-verdict"), "Not sound: ckpt/checkpoint-120")
+	if p.count(id("notice")) > 0 {
+		t.Errorf("the table lists the checkpoints, yet the page says %q", p.text(id("notice")))
+	}
 	p.look("run-checked")
 	p.drop(filepath.Join(dir, "held-out.jsonl"))
 	p.waitText(id("best-checkpoint"), "ckpt/checkpoint-80 has the lowest loss")
@@ -53,7 +56,7 @@ func TestMergeTheBestAdapterOfARun(t *testing.T) {
 	fixture.Holds(t, "report", p.report(), map[string]any{"ranking": map[string]any{"best": map[string]any{"step": 80}}, "check": map[string]any{"ok": false}})
 
 	p.write("merge")
-	p.runModel("run-written", "transcript") // A chat model is greeted through its template.
+	p.runModel("run-written", "reply") // A chat model is greeted through its template.
 	p.runModel("score", "loss")
 	showsLoss(t, p.text(id("loss")), 1.1335)
 }

@@ -283,9 +283,8 @@ func (s *State) add(task *Task, set *worker.Set) {
 	bothInUse := len(set.Checkpoints) == 2 && with != nil && s.Partner(s.Job).Set == set.ID
 	switch {
 	case s.Current.Broken || bothInUse || s.undecided != nil:
-	case len(set.Checkpoints) > 1 && first.Summary.Step != nil: // The run's table lists them.
 	case len(set.Checkpoints) > 1:
-		s.Notice = fmt.Sprintf("There are %d checkpoints here. Choose another under “Open checkpoints”.", len(set.Checkpoints))
+		s.noticeIfNoRun = fmt.Sprintf("There are %d checkpoints here. Choose another under “Open checkpoints”.", len(set.Checkpoints))
 	case len(s.Sets) > 1 && with == nil:
 		s.Notice = "Opened by itself. What you dropped before is still under “Open checkpoints”."
 	}

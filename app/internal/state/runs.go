@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -38,6 +39,14 @@ func (s *State) knownRuns() ([]worker.Run, bool) {
 	q := s.runsQuery()
 	known := s.results[slotOf(q)]
 	return known.Runs, slices.Equal(known.query.Series, q.Series)
+}
+
+func (s *State) foundRuns() {
+	s.updateTabs()
+	if s.Run() == nil {
+		s.Notice = cmp.Or(s.noticeIfNoRun, s.Notice)
+	}
+	s.noticeIfNoRun = ""
 }
 
 // offersAverage keeps the tab that the user is on while a run that has changed is looked at again.

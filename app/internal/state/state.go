@@ -58,10 +58,12 @@ type State struct {
 
 // Messages are what the page says beside the reports. They go when the user moves on.
 type Messages struct {
-	Notice   string // what the last drop or cancel did
-	Stopped  bool   // the screen's job was cancelled or died, and waits to be asked again
-	Clearing bool   // "Clear" waits for the user's word
-	Copied   string // the text that was last put on the clipboard
+	Notice string // what the last drop or cancel did
+	// noticeIfNoRun waits until it is known whether a run's table lists the checkpoints of the last drop.
+	noticeIfNoRun string
+	Stopped       bool   // the screen's job was cancelled or died, and waits to be asked again
+	Clearing      bool   // "Clear" waits for the user's word
+	Copied        string // the text that was last put on the clipboard
 
 	failure    string
 	unverified *Outcome // of a write that has just failed

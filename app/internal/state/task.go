@@ -259,7 +259,7 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 	default:
 		s.results[slotOf(*request.Query)] = result{*request.Query, reply}
 		if request.Query.Job == worker.Runs {
-			s.updateTabs()
+			s.foundRuns()
 		}
 		s.reconsider(*request.Query, reply.Report)
 	}

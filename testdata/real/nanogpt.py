@@ -27,9 +27,9 @@ def save(original: str, path: str) -> None:
     torch.save(saved | {"config": run}, path)
 
 
-def answer(folder: str, prompt: str, tokens: int) -> tuple[Any, str]:
+def answer(folder: str, prompt: str, tokens: int, **settings: str) -> tuple[Any, str]:
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **settings)
     assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
     ids = tokenizer(prompt, return_tensors="pt").input_ids
     written = model.generate(ids, do_sample=False, max_new_tokens=tokens)
@@ -38,7 +38,9 @@ def answer(folder: str, prompt: str, tokens: int) -> tuple[Any, str]:
 
 def compare(original: str, converted: str, prompt: str, tokens: str) -> None:
     with torch.no_grad():
-        (wanted, wanted_text), (logits, text) = (answer(folder, prompt, int(tokens)) for folder in (original, converted))
+        # nanoGPT runs these weights with nn.GELU(), where OpenAI's config has the tanh form.
+        wanted, wanted_text = answer(original, prompt, int(tokens), activation_function="gelu")
+        logits, text = answer(converted, prompt, int(tokens))
     print(json.dumps({"original": wanted_text, "converted": text, "difference": (logits - wanted).abs().max().item()}))
 
 

@@ -40,17 +40,22 @@ test-webkit:
 	xvfb-run -a go test -count=1 -timeout 20m -tags webkit -run WebKit ./browsertests
 
 # Downloads about 2 GB of pretrained models. PYTHON is one with PyTorch, transformers and PEFT, and llama.cpp's programs beside it.
-REAL_ENV := $(CURDIR)/.cache/real
-PYTHON   ?= $(REAL_ENV)/bin/python
+# Ollama needs an environment of its own: beside llama.cpp it loads that one's libggml, and crashes.
+ENVS   := $(CURDIR)/.cache/envs
+PYTHON ?= $(ENVS)/torch/bin/python
+OLLAMA ?= $(ENVS)/ollama/bin/ollama
+CREATE  = command -v micromamba >/dev/null || { echo 'This needs micromamba, or PYTHON=... and OLLAMA=...' >&2; exit 1; }; \
+	micromamba create --yes --quiet --prefix '$(dir $(@D))' --override-channels --channel conda-forge
 
-test-real: $(filter $(REAL_ENV)/%,$(PYTHON))
+test-real: $(filter $(ENVS)/%,$(PYTHON) $(OLLAMA))
 	@.ci/need-browser chromium
-	PYTHON='$(PYTHON)' go test -count=1 -p 1 -timeout 60m -tags real -run '^TestReal' ./...
+	PYTHON='$(PYTHON)' OLLAMA='$(OLLAMA)' go test -count=1 -p 1 -timeout 60m -tags real -run '^TestReal' ./...
 
-$(REAL_ENV)/bin/python:
-	@command -v micromamba >/dev/null || { echo 'This needs micromamba, or PYTHON=... with PyTorch, transformers and PEFT.' >&2; exit 1; }
-	micromamba create --yes --quiet --prefix '$(REAL_ENV)' --override-channels --channel conda-forge \
-		python=3.12 pytorch-cpu 'transformers>=5' peft accelerate sentencepiece gguf 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
+$(ENVS)/torch/bin/python:
+	@$(CREATE) python=3.12 pytorch-cpu 'transformers>=5' peft accelerate sentencepiece gguf 'llama.cpp=*=cpu*'
+
+$(ENVS)/ollama/bin/ollama:
+	@$(CREATE) 'ollama=*=cpu*'
 
 lint: $(LINTER)
 	go vet -tags firefox,webkit,real ./...

@@ -4,6 +4,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"net"
 	"net/http"
@@ -53,10 +54,10 @@ func TestRealMergedModelAnswersInLlamaCppAndOllamaAsInTransformers(t *testing.T)
 	})
 
 	t.Run("Ollama", func(t *testing.T) {
-		address, home := freeAddress(t), t.TempDir()
+		address, home, ollama := freeAddress(t), t.TempDir(), cmp.Or(os.Getenv("OLLAMA"), "ollama")
 		env := append(os.Environ(), "HOME="+home, "OLLAMA_MODELS="+home, "OLLAMA_HOST="+address, "OLLAMA_NO_CLOUD=1")
-		serve(t, address, env, "ollama", "serve")
-		create := exec.CommandContext(t.Context(), fixture.Program(t, "ollama"), "create", "merged", "-f", filepath.Join(out, "Modelfile"))
+		serve(t, address, env, ollama, "serve")
+		create := exec.CommandContext(t.Context(), fixture.Program(t, ollama), "create", "merged", "-f", filepath.Join(out, "Modelfile"))
 		create.Env = env
 		if output, err := create.CombinedOutput(); err != nil {
 			t.Fatalf("%v\n%s", err, output)

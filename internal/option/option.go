@@ -95,6 +95,10 @@ type Options struct {
 	Iteration *int64   `json:",omitzero"`
 	Rename    Renames  `json:",omitzero"`
 	Layout    string   `json:",omitzero"`
+
+	// ForHelper is no choice of the user's. A helper in the page's pool writes only tensors, so its plan leaves out the tokenizer,
+	// which takes more time and memory than all the rest.
+	ForHelper bool `json:"-"`
 }
 
 // IsStrict reports whether a job that writes a model refuses a faulty one, as it does unless told otherwise.

@@ -9,6 +9,7 @@ import (
 
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/lists"
 )
 
 // Any read from a Blob takes a millisecond, so small ones go through a cache.
@@ -139,6 +140,7 @@ func (c *blockCache) reset() {
 // In Chromium, opening a stream costs as much as reading four megabytes from an open one.
 const (
 	maxStreams = 12        // Gathering goes round the files of a node's eight ranks, and verifying also reads the output.
+	maxOfAFile = 4         // More are left over from earlier reads, and each holds a buffer and what the browser has read ahead.
 	maxSkip    = 512 << 10 // less than a chunk of the core's, which may be asked for next
 	bufferSize = 2 << 20
 )
@@ -196,7 +198,9 @@ func (pool *streamPool) claim(b *blobReader, start, end int64, done chan struct{
 	default:
 		s = newStream(b, start, b.size)
 	}
-	if len(pool.open) == maxStreams {
+	if own := lists.Where(pool.open, func(s *stream) bool { return s.of == b }); len(own) == maxOfAFile {
+		pool.remove(slices.Index(pool.open, own[0])).cancel()
+	} else if len(pool.open) == maxStreams {
 		pool.remove(0).cancel()
 	}
 	pool.open = append(pool.open, s)

@@ -17,7 +17,7 @@ const longestList = 300
 // run answers a query. A job that writes is only planned.
 func run(ctx context.Context, q Query, in inputs) *core.Report {
 	of, with := in.of, in.with
-	if q.Job == Convert || q.Job == Inspect && !q.Scan {
+	if (q.Job == Convert || q.Job == Inspect && !q.Scan) && len(of.Tensors()) > 10_000 {
 		defer collectSeldom()()
 	}
 	switch q.Job {

@@ -131,7 +131,7 @@ func (h *Helper) Handle(body []byte, files []source.File, sink source.Sink, pool
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	in := h.worker.inputsOf(*f.Query, nil)
-	h.cancel, in.pool = cancel, pool
+	h.cancel, in.pool, f.Query.Options.ForHelper = cancel, pool, true
 	h.running.Go(func() { core.Leave(pool, h.worker.answer(ctx, f.Request, in, sink).Report) })
 }
 

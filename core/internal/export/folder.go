@@ -42,10 +42,8 @@ func planFolder(_ context.Context, m *model.Model, o option.Options) (*Plan, err
 	f.fit = f.judge(m.Config, m.Tensors())
 	f.Note(f.fit.Findings()...)
 	checks := slices.Concat(checksOf(m), f.settleRepeats(), []WrittenCheck{f.checkFit})
-	for _, step := range []func() error{f.planText, f.carry, f.respellTokenizer, f.addConfig} {
-		if err := step(); err != nil {
-			return nil, err
-		}
+	if err := f.addFiles(); err != nil {
+		return nil, err
 	}
 	if f.loader.oneFileOnly && o.MaxShardSize > 0 {
 		f.options.MaxShardSize = 0
@@ -65,6 +63,18 @@ func planFolder(_ context.Context, m *model.Model, o option.Options) (*Plan, err
 		p.Config = string(text)
 	}
 	return p, err
+}
+
+func (f *folder) addFiles() error {
+	if f.options.ForHelper {
+		return nil
+	}
+	for _, step := range []func() error{f.planText, f.carry, f.respellTokenizer, f.addConfig} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func named(name string) func(source.File) bool {

@@ -39,7 +39,7 @@ func For(ctx context.Context, m *model.Model, o option.Options) (*Plan, []diag.D
 		return nil, planned.Findings, err
 	}
 	p.listAlternatives(m, o)
-	p.lenient, p.proves = !o.IsStrict(), cmp.Or(p.proves, m.Result)
+	p.lenient, p.partial, p.proves = !o.IsStrict(), o.ForHelper, cmp.Or(p.proves, m.Result)
 	p.faulty = slices.ContainsFunc(planned.Findings, isFault)
 	if p.figures = m.Figures; m.HasSeparateHead() {
 		head, _ := m.Param(m.Tie.Head)

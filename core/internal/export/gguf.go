@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"reflect"
 	"slices"
 	"strings"
 
@@ -42,6 +41,22 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	if err != nil {
 		return nil, err
 	}
+	mix, tensors, err := chooseTypes(described, o)
+	if err != nil {
+		return nil, err
+	}
+	p := &Plan{
+		Title:   fmt.Sprintf("A GGUF file of a %s model, for llama.cpp and Ollama", described.Family),
+		Changes: slices.Concat(m.Changes, described.Changes), SourceBytes: m.SourceBytes, Snippet: ggufSnippet, Fit: &fit.Fit, checks: checksOf(m),
+	}
+	if o.ForHelper {
+		p.layOutGGUF(described.Params, &gguf.Header{Tensors: tensors})
+		return p, p.finish()
+	}
+	for _, check := range described.Checks {
+		p.checks = append(p.checks, func(context.Context, *Written) (model.Check, error) { return check, nil })
+	}
+
 	generation, err := generationConfig(m) // A damaged one is refused, since it may name end tokens.
 	if err != nil {
 		return nil, err
@@ -56,19 +71,7 @@ func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error
 	}
 	chat := vocab.adaptToChat()
 	vocab.settleEnd()
-
-	p := &Plan{
-		Title:   fmt.Sprintf("A GGUF file of a %s model, for llama.cpp and Ollama", described.Family),
-		Changes: slices.Concat(m.Changes, described.Changes), SourceBytes: m.SourceBytes, Snippet: ggufSnippet, Fit: &fit.Fit, checks: checksOf(m),
-		extras: []source.File{source.Bytes(modelfileName, []byte(chat.text(vocab, cmp.Or(generation, m.Config.Node))))},
-	}
-	for _, check := range described.Checks {
-		p.checks = append(p.checks, func(context.Context, *Written) (model.Check, error) { return check, nil })
-	}
-	mix, tensors, err := chooseTypes(described, o)
-	if err != nil {
-		return nil, err
-	}
+	p.extras = []source.File{source.Bytes(modelfileName, []byte(chat.text(vocab, cmp.Or(generation, m.Config.Node))))}
 	p.layOutGGUF(described.Params, &gguf.Header{Tensors: tensors, Metadata: slices.Concat(generalKeys(described, vocab, mix), described.Metadata, vocab.metadata())})
 	p.describeGGUF(m, found, mix, tensors)
 
@@ -194,14 +197,17 @@ func (p *Plan) layOutGGUF(params []model.Param, header *gguf.Header) {
 		}
 		p.items[i].file, p.items[i].offset, p.items[i].padding = file, info.Offset, info.Padding()
 	}
-	keys, listed := len(header.Metadata), header.Tensors // The metadata itself is large, and compared as bytes.
+	listed := header.Tensors // The metadata is compared as bytes, and a wrong offset shows in the tensor's.
+	isSame := func(a, b gguf.TensorInfo) bool {
+		return a.Name == b.Name && a.Type == b.Type && slices.Equal(a.Shape, b.Shape)
+	}
 	file.parse = func(stored source.File) ([]tensor.Named, error) {
-		read, err := gguf.ReadHeader(stored, stored.Size)
-		if err != nil || len(read.Metadata) != keys || !reflect.DeepEqual(read.Tensors, listed) {
+		read, err := gguf.ReadTensors(stored, stored.Size)
+		if err != nil || !slices.EqualFunc(read, listed, isSame) {
 			return nil, cmp.Or(err, errors.New("it lists something else"))
 		}
-		tensors := make([]tensor.Named, len(read.Tensors))
-		for i, info := range read.Tensors {
+		tensors := make([]tensor.Named, len(read))
+		for i, info := range read {
 			tensors[i] = tensor.Named{Name: info.Name, Tensor: info.In(stored)}
 		}
 		return tensors, nil

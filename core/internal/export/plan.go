@@ -53,6 +53,7 @@ type Plan struct {
 	proves  string        // in place of "An exact copy", for values that are made in another way
 	faulty  bool          // a finding of the plan is an error
 	lenient bool          // no fault stops it
+	partial bool          // it is a helper's, and has only the tensors
 	tie     *predictedTie // nil if the headers leave no doubt
 	figures []any         // as in model.Model
 }

@@ -1,7 +1,6 @@
 package export
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/binary"
@@ -139,12 +138,8 @@ func (w *writer) readBack(ctx context.Context, stored map[string]source.File) (*
 	}
 	written := &Written{Tensors: make(map[string]*tensor.Tensor, len(w.items)), Files: stored}
 	for _, c := range w.containers {
-		header := make([]byte, len(c.header))
-		if err := stored[c.Name].Fill(header, 0); err != nil {
-			return nil, err
-		}
 		tensors, err := c.parse(stored[c.Name])
-		if err != nil || !bytes.Equal(header, c.header) {
+		if err != nil {
 			return nil, Failure("the header of %s does not read back as it was written", c.Name)
 		}
 		for _, t := range tensors {
@@ -154,11 +149,17 @@ func (w *writer) readBack(ctx context.Context, stored map[string]source.File) (*
 	if !w.pool.Leads() {
 		return written, nil
 	}
-	for _, extra := range w.extras {
-		if equal, err := asTensor(stored[extra.Name]).Equal(ctx, asTensor(extra)); err != nil {
+	copied := slices.Clone(w.extras)
+	for _, c := range w.containers {
+		copied = append(copied, source.Bytes(c.Name, c.header))
+	}
+	for _, file := range copied {
+		start := stored[file.Name]
+		start.Size = file.Size
+		if equal, err := asTensor(start).Equal(ctx, asTensor(file)); err != nil {
 			return nil, err
 		} else if !equal {
-			return nil, Failure("%s does not read back as it was written", extra.Name)
+			return nil, Failure("%s does not read back as it was written", file.Name)
 		}
 	}
 	return written, nil

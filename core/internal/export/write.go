@@ -72,6 +72,9 @@ func (w *writer) writeAndVerify(ctx context.Context) (*Result, error) {
 	if len(w.containers) == 0 {
 		return nil, errors.New("this plan has lost its tensors: make it again")
 	}
+	if err := w.agreeOnLayout(ctx); err != nil {
+		return nil, err
+	}
 	// All are created first, so that a name that is taken stops the job at once.
 	outputs := map[string]source.Output{}
 	for _, file := range w.Files {
@@ -101,6 +104,28 @@ func (w *writer) writeAndVerify(ctx context.Context) (*Result, error) {
 	}
 	result := w.result(checks, findings)
 	return result, w.refuseFaults(result.Findings)
+}
+
+// agreeOnLayout moves a helper's tensors behind the leader's headers, which are longer if they hold a tokenizer.
+func (w *writer) agreeOnLayout(ctx context.Context) error {
+	if w.partial && w.pool.Leads() {
+		return errors.New("a helper's plan cannot be written by itself")
+	}
+	sizes := map[string]int64{}
+	for _, c := range w.containers {
+		sizes[c.Name] = c.Size
+	}
+	sizes, err := tensor.Broadcast(ctx, w.pool, sizes)
+	if err != nil || w.pool.Leads() {
+		return err
+	}
+	for i, it := range w.items {
+		w.items[i].offset += sizes[it.file.Name] - it.file.Size
+	}
+	for i, c := range w.containers {
+		c.Size, w.Files[i].Size = sizes[c.Name], sizes[c.Name]
+	}
+	return nil
 }
 
 func (p *Plan) refuseFaults(findings []diag.Diagnostic) error {

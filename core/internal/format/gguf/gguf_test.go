@@ -40,10 +40,10 @@ func readTensors(t *testing.T, name string) map[string][]byte {
 	t.Helper()
 	data, err := os.ReadFile("testdata/" + name + ".gguf")
 	check(t, err)
-	header, err := ReadHeader(bytes.NewReader(data), int64(len(data)))
+	listed, err := ReadTensors(bytes.NewReader(data), int64(len(data)))
 	check(t, err)
 	tensors := map[string][]byte{}
-	for _, info := range header.Tensors {
+	for _, info := range listed {
 		tensors[info.Name] = data[info.Offset:][:info.Size()]
 	}
 	return tensors
@@ -199,12 +199,12 @@ func TestHeaderReadsBack(t *testing.T) {
 	data, size := header.Encode()
 	encoded := len(data)
 	data = append(data, make([]byte, int(size)-encoded)...)
-	read, err := ReadHeader(bytes.NewReader(data), size)
-	if diff := cmp.Diff(header, read); err != nil || diff != "" {
+	read, err := ReadTensors(bytes.NewReader(data), size)
+	if diff := cmp.Diff(header.Tensors, read); err != nil || diff != "" {
 		t.Errorf("%v (-written +read):\n%s", err, diff)
 	}
 	for cut := range encoded - alignment {
-		if _, err := ReadHeader(bytes.NewReader(data), int64(cut)); err == nil {
+		if _, err := ReadTensors(bytes.NewReader(data), int64(cut)); err == nil {
 			t.Errorf("the first %d bytes parse", cut)
 		}
 	}

@@ -125,27 +125,29 @@ func appendArray[T any](b []byte, kind uint32, values []T, appendOne func([]byte
 	return b
 }
 
-// ReadHeader parses a file that holds only what [Header.Encode] can write. It is how an output is read back.
-func ReadHeader(file io.ReaderAt, size int64) (*Header, error) {
+// ReadTensors lists those of a file that holds only what [Header.Encode] can write. It is how an output is read back.
+func ReadTensors(file io.ReaderAt, size int64) ([]TensorInfo, error) {
 	r := &headerReader{in: bufio.NewReaderSize(io.NewSectionReader(file, 0, size), 1<<18), left: size}
 	if string(r.bytes(4)) != magic || r.uint32() != version {
 		return nil, errors.Join(r.err, errors.New("it is no GGUF file of version 3"))
 	}
-	tensors, keys := r.count(), r.count()
-	h := &Header{
-		Metadata: readMany(r, keys, func() KeyValue { return KeyValue{r.string(), r.value()} }),
-		Tensors: readMany(r, tensors, func() TensorInfo {
-			t := TensorInfo{Name: r.string()}
-			t.Shape = readMany(r, int64(r.uint32()), r.int64)
-			slices.Reverse(t.Shape)
-			t.Type, t.Offset = Type(r.uint32()), r.int64()
-			return t
-		}),
+	count, keys := r.count(), r.count()
+	r.repeat(keys, func() {
+		r.skip(kindString)
+		r.skip(r.uint32())
+	})
+	var tensors []TensorInfo
+	r.repeat(count, func() {
+		t := TensorInfo{Name: string(r.bytes(r.count()))}
+		r.repeat(int64(r.uint32()), func() { t.Shape = append(t.Shape, r.int64()) })
+		slices.Reverse(t.Shape)
+		t.Type, t.Offset = Type(r.uint32()), r.int64()
+		tensors = append(tensors, t)
+	})
+	for i := range tensors {
+		tensors[i].Offset += aligned(size - r.left)
 	}
-	for i := range h.Tensors {
-		h.Tensors[i].Offset += aligned(size - r.left)
-	}
-	return h, r.err
+	return tensors, r.err
 }
 
 // A headerReader keeps its first error, and gives zeros from then on.
@@ -166,11 +168,8 @@ func (r *headerReader) bytes(n int64) []byte {
 	return r.last
 }
 
-func (r *headerReader) uint32() uint32   { return le.Uint32(r.bytes(4)) }
-func (r *headerReader) int32() int32     { return int32(r.uint32()) }
-func (r *headerReader) int64() int64     { return int64(le.Uint64(r.bytes(8))) }
-func (r *headerReader) float32() float32 { return math.Float32frombits(r.uint32()) }
-func (r *headerReader) string() string   { return string(r.bytes(r.count())) }
+func (r *headerReader) uint32() uint32 { return le.Uint32(r.bytes(4)) }
+func (r *headerReader) int64() int64   { return int64(le.Uint64(r.bytes(8))) }
 
 func (r *headerReader) count() int64 {
 	n := r.int64()
@@ -181,34 +180,24 @@ func (r *headerReader) count() int64 {
 	return n
 }
 
-func (r *headerReader) value() any {
-	switch kind := r.uint32(); kind {
-	case kindUint32:
-		return r.uint32()
-	case kindFloat32:
-		return r.float32()
+func (r *headerReader) skip(kind uint32) {
+	switch kind {
+	case kindUint32, kindInt32, kindFloat32:
+		r.bytes(4)
 	case kindBool:
-		return r.bytes(1)[0] == 1
+		r.bytes(1)
 	case kindString:
-		return r.string()
+		r.bytes(r.count())
 	case kindArray:
-		switch r.uint32() {
-		case kindInt32:
-			return readMany(r, r.count(), r.int32)
-		case kindFloat32:
-			return readMany(r, r.count(), r.float32)
-		case kindString:
-			return readMany(r, r.count(), r.string)
-		}
+		each := r.uint32()
+		r.repeat(r.count(), func() { r.skip(each) })
+	default:
+		r.err = errors.Join(r.err, errors.New("a value is of an unknown kind"))
 	}
-	r.err = errors.Join(r.err, errors.New("a value is of an unknown kind"))
-	return nil
 }
 
-func readMany[T any](r *headerReader, n int64, readOne func() T) []T {
-	values := make([]T, 0, min(n, 1<<20))
-	for int64(len(values)) < n && r.err == nil {
-		values = append(values, readOne())
+func (r *headerReader) repeat(n int64, readOne func()) {
+	for ; n > 0 && r.err == nil; n-- {
+		readOne()
 	}
-	return values
 }

@@ -147,8 +147,11 @@ func (s *State) likeliestJob(except worker.Job) worker.Job {
 // The nearest checkpoint that suits either tells which.
 func (s *State) awaits(job worker.Job) bool {
 	c := s.Current
-	partner := find(s.neighbours(), func(e *worker.Entry) bool { return canPair(worker.Merge, c, e) || canPair(worker.Load, c, e) })
-	return partner != nil && canPair(job, c, partner) && !c.Broken && (isAdapter(c) || partner.Set == c.Set || !s.hasUsed(partner))
+	partners := s.neighbours(func(e *worker.Entry) bool { return canPair(worker.Merge, c, e) || canPair(worker.Load, c, e) })
+	if len(partners) == 0 || c.Broken {
+		return false
+	}
+	return canPair(job, c, partners[0]) && (isAdapter(c) || partners[0].Set == c.Set || !s.hasUsed(partners[0]))
 }
 
 // reconsider moves on from a guessed merge or load when that cannot be done.
@@ -195,18 +198,18 @@ func canPair(job worker.Job, c, e *worker.Entry) bool {
 
 // Partners lists the checkpoints that a job can take beside the current one, the likeliest first.
 func (s *State) Partners(job worker.Job) []*worker.Entry {
-	return slices.DeleteFunc(s.neighbours(), func(e *worker.Entry) bool { return !canPair(job, s.Current, e) })
+	return s.neighbours(func(e *worker.Entry) bool { return canPair(job, s.Current, e) })
 }
 
-// neighbours lists the other checkpoints: those of the same drop first, then the last on screen, then the nearest in the list.
-func (s *State) neighbours() []*worker.Entry {
+// neighbours lists the other checkpoints that suit: those of the same drop first, then the last on screen, then the nearest in the list.
+func (s *State) neighbours(suits func(*worker.Entry) bool) []*worker.Entry {
 	var siblings, others []*worker.Entry
 	entries := s.Entries()
 	at := slices.Index(entries, s.Current)
 	for distance := 1; distance < len(entries); distance++ {
 		for _, i := range []int{at - distance, at + distance} {
 			switch {
-			case i < 0 || i >= len(entries):
+			case i < 0 || i >= len(entries) || !suits(entries[i]):
 			case entries[i].Set == s.Current.Set:
 				siblings = append(siblings, entries[i])
 			default:

@@ -83,7 +83,7 @@ func (v runView) best() int {
 }
 
 func (v runView) table() Node {
-	const most = 300
+	const most = 100
 	headings := []string{"Average", "Checkpoint", ">Step", ">Recorded loss", "Health"}
 	if v.ranking != nil {
 		headings = append(headings, ">Loss on your text")
@@ -93,7 +93,7 @@ func (v runView) table() Node {
 		rows = append(rows, v.row(i))
 	}
 	return Div(table("Checkpoints", headings, rows),
-		If(len(v.run.Steps) > most, caption(fmt.Sprintf("These are the last %d. “Open checkpoints” has them all.", most))))
+		If(len(v.run.Steps) > most, caption(fmt.Sprintf("These are the last %d. “Open checkpoints” leads to the others.", most))))
 }
 
 func (v runView) row(i int) Node {

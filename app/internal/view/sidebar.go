@@ -2,6 +2,7 @@ package view
 
 import (
 	"fmt"
+	"math"
 	"path"
 	"slices"
 	"strconv"
@@ -18,11 +19,13 @@ import (
 )
 
 func sidebar(s *state.State) Node {
-	roles := rolesOf(s)
+	roles, all := rolesOf(s), s.Entries()
+	listed := toList(all, s.Current, roles)
 	return Aside(Class("sidebar"), Aria("label", "Files"),
 		FieldSet(Class("bare"), If(s.Writing(), Disabled()),
 			H2(Text("Open checkpoints")),
-			Ul(Class("entries"), ID(state.EntriesID), Map(s.Entries(), func(e *worker.Entry) Node { return entry(s, e, roles[e]) })),
+			Ul(Class("entries"), ID(state.EntriesID), Map(listed, func(e *worker.Entry) Node { return entry(s, e, roles[e]) })),
+			If(len(listed) < len(all), caption(fmt.Sprintf("These are %d of %s. Open one to see those around it.", len(listed), human.Int(len(all))))),
 			fileList(s),
 			Div(Class("dropzone"), testID("drop-zone"),
 				P(Strong(Text(invitation(s)))),
@@ -34,6 +37,20 @@ func sidebar(s *state.State) Node {
 		),
 		earlierOutputs(s),
 	)
+}
+
+// toList thins out a long list, which would take longer to draw than to open. Any checkpoint is still two clicks away.
+func toList(all []*worker.Entry, current *worker.Entry, roles map[*worker.Entry]string) (listed []*worker.Entry) {
+	if len(all) <= 100 {
+		return all
+	}
+	at, stride := slices.Index(all, current), int(math.Sqrt(float64(len(all))))
+	for i, e := range all {
+		if i%stride == 0 || i == len(all)-1 || max(i-at, at-i) <= stride/2 || roles[e] != "" {
+			listed = append(listed, e)
+		}
+	}
+	return listed
 }
 
 func invitation(s *state.State) string {

@@ -10,6 +10,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
@@ -149,7 +150,7 @@ func prefixesOf(m *match, config tree.Node, tensors []tensor.Named) (prefixes []
 		if isBesideHead && !hasPrefix(tensors, prefix+m.class.Head+".") || slices.ContainsFunc(prefixes, func(outer string) bool { return strings.HasPrefix(prefix, outer) }) {
 			continue
 		}
-		inside, _ := Below(prefix, tensors)
+		inside := Below(prefix, tensors)
 		if r := check(config, inside); r.match != nil && r.Verdict != diag.DoesNotFit {
 			prefixes = append(prefixes, prefix)
 		}
@@ -182,14 +183,20 @@ func (c *Class) likelyPrefixes(tensors []tensor.Named) (prefixes []string) {
 	return prefixes
 }
 
-// Below returns the tensors whose names start with a prefix, without it, and the others as they are.
-func Below(prefix string, tensors []tensor.Named) (inside, outside []tensor.Named) {
+// Below returns the tensors whose names start with a prefix, without it.
+func Below(prefix string, tensors []tensor.Named) (inside []tensor.Named) {
+	if prefix == "" {
+		return tensors
+	}
 	for _, t := range tensors {
 		if name, found := strings.CutPrefix(t.Name, prefix); found {
 			inside = append(inside, tensor.Named{Name: name, Tensor: t.Tensor})
-		} else {
-			outside = append(outside, t)
 		}
 	}
-	return inside, outside
+	return inside
+}
+
+// Beside returns the tensors that [Below] leaves out.
+func Beside(prefix string, tensors []tensor.Named) []tensor.Named {
+	return lists.Where(tensors, func(t tensor.Named) bool { return !strings.HasPrefix(t.Name, prefix) })
 }

@@ -225,7 +225,7 @@ func (m *Model) inside() *Model {
 		return nil
 	}
 	inner := m.Clone()
-	_, outside := hf.Below(prefix, s.weights.Tensors)
+	outside := hf.Beside(prefix, s.weights.Tensors)
 	inner.Params = slices.DeleteFunc(inner.Params, func(p Param) bool { return !strings.HasPrefix(p.Name, prefix) })
 	renamed := inner.rename(func(name string) string { return name[len(prefix):] })
 	inner.Title, inner.Weights = ownNamesTitle, s.below(prefix).weights
@@ -256,7 +256,7 @@ func (s stateDict) innerPrefix() string {
 func (s stateDict) below(prefix string) stateDict {
 	inner := *s.weights
 	inner.Prefix += prefix
-	inner.Tensors, _ = hf.Below(prefix, inner.Tensors)
+	inner.Tensors = hf.Below(prefix, inner.Tensors)
 	s.weights = &inner
 	return s
 }
@@ -362,8 +362,7 @@ func Inside(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (_ *checkpoin
 	config, _ := c.Config()
 	s := stateDict{checkpoint: c, weights: weights, given: config.Node}
 	prefix := s.innerPrefix()
-	_, outside = hf.Below(prefix, weights.Tensors)
-	return s.below(prefix).weights, outside
+	return s.below(prefix).weights, hf.Beside(prefix, weights.Tensors)
 }
 
 // StoredFit judges a model that is still as it was stored. Without a config of transformers, it goes by what the model converts to.

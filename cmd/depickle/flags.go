@@ -1,12 +1,8 @@
 package main
 
 import (
-	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -24,27 +20,14 @@ func paths(least, most int, wanted string) cobra.PositionalArgs {
 	}
 }
 
-// outputFlag adds the required -o.
-func outputFlag(command *cobra.Command, folder *string) {
-	command.Flags().StringVarP(folder, "output", "o", "", "the `DIR` to write into; nothing in it is overwritten (required)")
-	command.PreRunE = func(*cobra.Command, []string) error {
-		if *folder == "" {
-			return errors.New("an output folder is needed: add -o DIR")
-		}
-		isLikeFile := slices.Contains([]string{".safetensors", ".gguf"}, strings.ToLower(filepath.Ext(*folder)))
-		if existing, err := os.Stat(*folder); isLikeFile && (err != nil || !existing.IsDir()) {
-			return fmt.Errorf("-o takes a folder, since a model is several files: give another name, or %s/ for a folder of that name", *folder)
-		}
-		return nil
-	}
-}
-
 // The options that several commands share.
 var (
 	modelOptions = []string{
 		option.Select, option.MasterWeights, option.Activation, option.NHead, option.RopeTheta, option.RopeFactor, option.NormEps, option.Tokenizer,
 	}
 	outputOptions = []string{option.To, option.DType, option.Quantize, option.MaxShardSize, option.Strict}
+	scaleOptions  = []string{option.Adapter, option.Alpha, option.RSLoRA}
+	applyOptions  = []string{option.Strength, option.Rename, option.Layout}
 )
 
 // optionFlags makes a flag of each named row of the option table.

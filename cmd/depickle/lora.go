@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
-	"depickle/core/source"
 	"depickle/internal/human"
 	"depickle/internal/lists"
 	"depickle/internal/option"
@@ -63,7 +62,6 @@ to see whether it fits and how large the update is beside each weight.`,
 
 func loraExtract(s *session) *cobra.Command {
 	var options option.Options
-	var folder string
 	command := &cobra.Command{
 		Use:   "extract PATH... -o DIR",
 		Short: "Write only the adapter of a full training state",
@@ -74,47 +72,42 @@ tensor: give --alpha, or the run's adapter_config.json as one of the paths.`,
 		Example: `  depickle lora extract state.pt --names peft --alpha 32 -o adapter
   depickle lora extract model_rank_*.pt --iteration 500 -o adapter`,
 		Args: paths(1, 0, "a full state's files or folder"),
-		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			state, err := open.checkpoint(ctx, args...)
-			if err != nil {
-				return nil, err
-			}
-			return core.Write(ctx, core.PlanExtract(ctx, state, options), source.Dir(folder)), nil
-		}, func(p *printer, r *core.Report) {
-			p.loraSummary(r.LoRA)
-			p.output(r, folder)
-		}),
 	}
-	outputFlag(command, &folder)
+	s.writes(command, func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+		state, err := open.checkpoint(ctx, args...)
+		if err != nil {
+			return nil, err
+		}
+		return core.PlanExtract(ctx, state, options), nil
+	}, func(p *printer, r *core.Report) {
+		p.loraSummary(r.LoRA)
+	})
 	optionFlags(command, &options, scaleOptions, []string{option.Select, option.Names, option.Iteration})
 	return command
 }
 
 func loraLoad(s *session) *cobra.Command {
 	var options option.Options
-	var folder string
 	command := &cobra.Command{
 		Use:   "load MODEL ADAPTER -o DIR",
 		Short: "Put an adapter into a full state that has the LoRA layers",
 		Example: `  depickle lora load state.pt adapter/ -o loaded
   depickle lora load state.pt lora_adapter.safetensors --strict -o loaded`,
 		Args: paths(2, 0, "a full state and an adapter"),
-		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			model, adapter, err := open.oneOrTwo(ctx, args)
-			if err != nil {
-				return nil, err
-			}
-			if adapter == nil {
-				return nil, errNoAdapter
-			}
-			return core.Write(ctx, core.PlanLoad(ctx, model, adapter, options), source.Dir(folder)), nil
-		}, func(p *printer, r *core.Report) {
-			p.loraSummary(r.LoRA)
-			p.loraKeys(r.LoRA)
-			p.output(r, folder)
-		}),
 	}
-	outputFlag(command, &folder)
+	s.writes(command, func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+		model, adapter, err := open.oneOrTwo(ctx, args)
+		if err != nil {
+			return nil, err
+		}
+		if adapter == nil {
+			return nil, errNoAdapter
+		}
+		return core.PlanLoad(ctx, model, adapter, options), nil
+	}, func(p *printer, r *core.Report) {
+		p.loraSummary(r.LoRA)
+		p.loraKeys(r.LoRA)
+	})
 	optionFlags(command, &options, []string{option.Adapter, option.Select, option.Rename, option.Strict})
 	command.Flags().Lookup(option.Strict).Usage = "fail on missing or unexpected keys, and if the model does not fit its config"
 	return command
@@ -122,7 +115,6 @@ func loraLoad(s *session) *cobra.Command {
 
 func loraMerge(s *session) *cobra.Command {
 	var options option.Options
-	var folder string
 	command := &cobra.Command{
 		Use:   "merge BASE [ADAPTER] -o DIR",
 		Short: "Merge an adapter into its base, and verify the result",
@@ -138,40 +130,28 @@ the pipeline at a time: give the folder unet, transformer or text_encoder as BAS
   depickle lora merge pipeline/unet style.safetensors --strength 0.8 -o unet
   depickle lora merge state.pt config.json --alpha 32 -o merged`,
 		Args: paths(1, 0, "a base and an adapter, or one full state"),
-		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			base, adapter, err := open.oneOrTwo(ctx, args)
-			if err != nil {
-				return nil, err
-			}
-			plan := core.PlanMerge(ctx, base, adapter, options)
-			if plan.Status == core.Done && !s.json {
-				s.announce(plan.LoRA.Summary)
-			}
-			return core.Write(ctx, plan, source.Dir(folder)), nil
-		}, func(p *printer, r *core.Report) {
-			p.started = r.Plan != nil
-			if p.started { // With a plan, the summary was announced.
-				p.loraInputs(r.LoRA)
-			} else {
-				p.loraSummary(r.LoRA)
-			}
-			p.output(r, folder)
-			if r.Verification != nil && r.LoRA.Rounding != nil {
-				p.heading("Rounding")
-				p.paragraph("  ", r.LoRA.Rounding.Summary)
-			}
-		}),
 	}
-	outputFlag(command, &folder)
+	s.writes(command, func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+		base, adapter, err := open.oneOrTwo(ctx, args)
+		if err != nil {
+			return nil, err
+		}
+		plan := core.PlanMerge(ctx, base, adapter, options)
+		if plan.Status == core.Done && !s.json {
+			s.announce(plan.LoRA.Summary)
+		}
+		return plan, nil
+	}, func(p *printer, r *core.Report) {
+		p.started = r.Plan != nil
+		if p.started { // With a plan, the summary was announced.
+			p.loraInputs(r.LoRA)
+		} else {
+			p.loraSummary(r.LoRA)
+		}
+	})
 	optionFlags(command, &options, scaleOptions, applyOptions, modelOptions, outputOptions)
 	return command
 }
-
-// The options that say which adapter is meant and at what scale, and how it goes into a base.
-var (
-	scaleOptions = []string{option.Adapter, option.Alpha, option.RSLoRA}
-	applyOptions = []string{option.Strength, option.Rename, option.Layout}
-)
 
 // announce prints a plan's summary before the long work of writing begins.
 func (s *session) announce(summary string) {

@@ -53,7 +53,6 @@ fit its config, is a faulty adapter, or names a dangerous call.`,
 
 func averageCommand(s *session) *cobra.Command {
 	var options convert.Options
-	var folder string
 	command := &cobra.Command{
 		Use:   "average PATH... -o DIR",
 		Short: "Write the mean of a run's checkpoints, and verify it",
@@ -64,23 +63,22 @@ convert would write it. Adapters give one adapter, whose update is the mean of t
 		Example: `  depickle average output/ --last 3 -o averaged
   depickle average seed1.pt seed2.pt --select ema -o soup`,
 		Args: paths(1, 0, "a run's folder, or two or more checkpoints"),
-		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			all, err := open.list(ctx, args)
-			if err != nil {
-				return nil, err
-			}
-			// A folder, or "the last", means one run. Any checkpoints go together if each is named.
-			run := core.Picked(ctx, all)
-			if len(all) > len(args) || options.Last > 0 {
-				if run, err = core.OneRun(ctx, all); run == nil {
-					return nil, cmp.Or(err, diag.Errorf("several-checkpoints", "Name each checkpoint that you mean, without --last.",
-						"these %d checkpoints are not the steps of one run", len(all)))
-				}
-			}
-			return core.Write(ctx, core.PlanAverage(ctx, run, options), source.Dir(folder)), nil
-		}, func(p *printer, r *core.Report) { p.output(r, folder) }),
 	}
-	outputFlag(command, &folder)
+	s.writes(command, func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
+		all, err := open.list(ctx, args)
+		if err != nil {
+			return nil, err
+		}
+		// A folder, or "the last", means one run. Any checkpoints go together if each is named.
+		run := core.Picked(ctx, all)
+		if len(all) > len(args) || options.Last > 0 {
+			if run, err = core.OneRun(ctx, all); run == nil {
+				return nil, cmp.Or(err, diag.Errorf("several-checkpoints", "Name each checkpoint that you mean, without --last.",
+					"these %d checkpoints are not the steps of one run", len(all)))
+			}
+		}
+		return core.PlanAverage(ctx, run, options), nil
+	}, func(*printer, *core.Report) {})
 	optionFlags(command, &options, modelOptions, outputOptions, []string{option.Last, option.Plain, option.Rename})
 	return command
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"regexp"
@@ -42,11 +43,12 @@ to see whether it fits and how large the update is beside each weight.`,
   depickle lora verify model_rank_*.pt --alpha 32`,
 		Args: paths(1, 0, "an adapter, and perhaps its base"),
 		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			adapter, base, err := open.oneOrTwo(ctx, args)
+			adapter, base, err := open.modelAndAdapter(ctx, args)
 			if err != nil {
 				return nil, err
 			}
-			if base != nil && adapterRank(base.AsAdapter()) > adapterRank(adapter.AsAdapter()) {
+			// The adapter is the first, unless the second is more like one. A folder may hold a model and an adapter.
+			if base != nil && cmp.Or(adapterRank(base)-adapterRank(adapter), adapterRank(base.AsAdapter())-adapterRank(adapter.AsAdapter())) > 0 {
 				adapter, base = base, adapter
 			}
 			return core.CheckLoRA(ctx, adapter, base, options), nil
@@ -96,7 +98,7 @@ func loraLoad(s *session) *cobra.Command {
 		Args: paths(2, 0, "a full state and an adapter"),
 	}
 	s.writes(command, func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-		model, adapter, err := open.oneOrTwo(ctx, args)
+		model, adapter, err := open.modelAndAdapter(ctx, args)
 		if err != nil {
 			return nil, err
 		}
@@ -132,7 +134,7 @@ the pipeline at a time: give the folder unet, transformer or text_encoder as BAS
 		Args: paths(1, 0, "a base and an adapter, or one full state"),
 	}
 	s.writes(command, func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-		base, adapter, err := open.oneOrTwo(ctx, args)
+		base, adapter, err := open.modelAndAdapter(ctx, args)
 		if err != nil {
 			return nil, err
 		}

@@ -33,6 +33,7 @@ func TestLoRACommands(t *testing.T) {
 		{"merge @merges/f16/base @merges/f16/adapter --alpha 1e9 -o", core.AnswerNo, []string{"Inf"}},
 		{"merge @merges/single-tied/run/state.pt @merges/single-tied/run/config.json --alpha 6 --max-shard-size 2KB -o", core.Done, []string{"tie_word_embeddings: false", "index.json"}},
 		{"merge @merges/prefix/base @merges/prefix/adapter -o", core.Done, []string{"Verified"}},
+		{"merge @merges/prefix/adapter @merges/prefix/base -o", core.Done, []string{"Verified"}},
 		{"merge @merges/sharded-base/base/* @merges/sharded-base/adapter/* -o", core.Done, []string{"Verified", "config.json"}},
 		{"merge @lora/merge-plain/base @lora/merge-plain/adapter @lora/merge-dora/adapter -o", core.Failed, []string{"one model and one adapter"}},
 		{"merge @merges/single/state.pt @ghost/warn/adapter/training_state.pt --alpha 6 -o", core.Failed, nil},

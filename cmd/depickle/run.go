@@ -133,12 +133,9 @@ func idsFlag(command *cobra.Command, ids *[]int, instead string) {
 func (o *opener) withModel(
 	ctx context.Context, job string, paths []string, options core.ModelOptions, do func(*core.Model) *core.Report,
 ) (*core.Report, error) {
-	base, adapter, err := o.oneOrTwo(ctx, paths)
+	base, adapter, err := o.modelAndAdapter(ctx, paths)
 	if err != nil {
 		return nil, err
-	}
-	if adapter != nil && adapterRank(base) > adapterRank(adapter) {
-		base, adapter = adapter, base
 	}
 	m, report := core.OpenModel(ctx, base, adapter, options)
 	if m == nil {

@@ -95,6 +95,11 @@ func (m *Model) newGenerator(ctx context.Context, r *Report, options RunOptions)
 			"This model has a chat template, which a prompt does not go through."))
 	}
 
+	if options.WithBase && m.base == nil && !inPage {
+		r.Findings = append(r.Findings, diag.Warnf("no-adapter", "Give the base and its adapter.",
+			"There is no adapter to leave out, so --with-base adds nothing."))
+	}
+
 	switch context := m.facts.Context; {
 	case len(g.prompt) > context:
 		r.Findings = append(r.Findings, diag.Warnf("prompt-cut", "",

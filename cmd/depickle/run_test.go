@@ -21,6 +21,16 @@ func TestRunPrintsThePromptAndWhatFollows(t *testing.T) {
 	}
 }
 
+func TestWithBaseSaysWhenThereIsNoAdapter(t *testing.T) {
+	pair := fixture.Load(t, "forward/dora").Paths()
+	for _, paths := range [][]string{pair[:1], pair} {
+		_, stdout, _ := call(t, append([]string{"run", "--ids", "1,2", "--tokens", "2", "--with-base"}, paths...)...)
+		if strings.Contains(stdout, "no adapter to leave out") != (len(paths) == 1) {
+			t.Errorf("%d paths: got %q", len(paths), stdout)
+		}
+	}
+}
+
 func TestGeneratedTextCannotSteerTheTerminal(t *testing.T) {
 	var out bytes.Buffer
 	live := &liveText{printer: newPrinter(&out), prompt: "Q:"}

@@ -115,7 +115,7 @@ func explainUnresolved(m *model.Model, o Options) error {
 		m.Note(note)
 		return nil
 	}
-	layout, _ := m.Layout()
+	layout := m.Layout()
 	hasAnswered := o.NHead != 0 || o.RopeTheta != 0 || o.RopeFactor != 0 || o.NormEps != 0
 	if hasAnswered || layout.IsGPT2() {
 		return m.Unresolved

@@ -25,6 +25,18 @@ type Config struct{ Node tree.Node }
 // NewConfig gives the parsed file its meaning.
 func NewConfig(file tree.Node) Config { return Config{Node: file} }
 
+// Dict builds settings from keys and values in turn.
+func Dict(pairs ...any) tree.Node {
+	dict := tree.NewDict()
+	for pair := range slices.Chunk(pairs, 2) {
+		dict.Put(pair[0], pair[1])
+	}
+	return tree.Of(dict)
+}
+
+// SpecialIDKeys hold the ids of the start, end and padding tokens.
+var SpecialIDKeys = []string{"bos_token_id", "eos_token_id", "pad_token_id"}
+
 // Get returns the value that transformers would use for a key.
 func (c Config) Get(key string) tree.Node { return SettingOf(c.Node, key) }
 

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -8,43 +9,24 @@ import (
 
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
+	"depickle/core/internal/train"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/option"
 )
 
+const gpt2Family, gpt2Type = "GPT-2", "gpt2"
+
 // A gpt2 is a state dict that has GPT-2's names and nothing else.
 type gpt2 struct {
-	stateDict
-	gpt2Sizes
-	origin  origin
-	prefix  string                    // the family's, or empty
-	linear  bool                      // the blocks are made of nn.Linear, not of Conv1D
-	tensors map[string]*tensor.Tensor // by name without the prefix
-	order   []string                  // of tensors, as the file has them
-	head    *tensor.Tensor            // nil if there is none
-	masks   []tensor.Named
-
-	headIsEmbedding bool // the embedding was saved under the head's name alone
+	layout
+	train.GPT2
+	vocab, positions, width, inner int64
+	linear                         bool // the blocks are made of nn.Linear, not of Conv1D
 }
 
-// gpt2Sizes settle every shape of a GPT-2.
-type gpt2Sizes struct{ Vocab, Positions, Width, Inner, Layers int64 }
-
-// expected lists the parameters of the body, without its prefix.
-func (s gpt2Sizes) expected() []hf.Parameter {
-	config := tree.NewDict()
-	config.Put("model_type", gpt2Type)
-	for key, size := range map[string]int64{
-		"vocab_size": s.Vocab, "n_positions": s.Positions, "n_embd": s.Width, "n_inner": s.Inner, "n_layer": s.Layers, "n_head": 1,
-	} {
-		config.Put(key, size)
-	}
-	return trainedParameters(tree.Of(config), "GPT2Model")
-}
-
-func recogniseGPT2(s stateDict) (Layout, error) {
+func recogniseGPT2(s stateDict) (*layout, error) {
 	tensors := s.weights.Tensors
 	at := slices.IndexFunc(tensors, func(t tensor.Named) bool {
 		return strings.TrimPrefix(t.Name, hf.GPT2Prefix) == hf.GPT2Landmark
@@ -54,16 +36,16 @@ func recogniseGPT2(s stateDict) (Layout, error) {
 	if at < 0 || isAnotherClass {
 		return nil, s.gpt2Inside()
 	}
-	prefix := strings.TrimSuffix(tensors[at].Name, hf.GPT2Landmark)
-	from := originOf(s)
-	if from.name == minGPT {
-		s.given = tree.Node{}
+	g := &gpt2{GPT2: train.OfGPT2(s.checkpoint.Root(), s.module(), s.given)}
+	g.layout = layout{
+		stateDict: s, family: gpt2Family, origin: g.Name, embedding: hf.GPT2Embedding, fill: g.fill,
+		prefix:  strings.TrimSuffix(tensors[at].Name, hf.GPT2Landmark),
+		ownName: func(role string) string { return g.prefix + role },
 	}
-	g := &gpt2{stateDict: s, origin: from, prefix: prefix, tensors: map[string]*tensor.Tensor{}}
-	if doubt := g.read(); doubt != "" {
+	if doubt := cmp.Or(g.OtherCode(), g.read()); doubt != "" {
 		return nil, diag.Errorf("not-gpt2", "Load it with the code that trained it.", "this resembles GPT-2, but %s", doubt)
 	}
-	return g, nil
+	return &g.layout, nil
 }
 
 // gpt2Inside points to the GPT-2 that a larger model holds, if there is one.
@@ -79,177 +61,120 @@ func (s stateDict) gpt2Inside() error {
 	return nil
 }
 
-// read sorts and measures the tensors, or says why they are no GPT-2.
-func (g *gpt2) read() (doubt string) {
-	if sign := g.origin.otherCode(g.given); sign != "" {
-		return sign
-	}
-	if foreign := g.sort(); len(foreign) > 0 {
-		return "it also has " + human.List(foreign, 3)
-	}
-	if g.embedding() == nil && g.head != nil {
-		g.tensors[hf.GPT2Embedding], g.order = g.head, append(g.order, hf.GPT2Embedding)
-		g.head, g.headIsEmbedding = nil, true
-	}
-	return g.measure()
-}
-
-func (g *gpt2) embedding() *tensor.Tensor { return g.tensors[hf.GPT2Embedding] }
-
-// sort files each tensor as a parameter, a mask or the head, and returns the names that are none of these.
-func (g *gpt2) sort() (foreign []string) {
-	for _, t := range g.weights.Tensors {
-		name, prefixed := strings.CutPrefix(t.Name, g.prefix)
-		parsed, isParameter := hf.ParseGPT2Name(name)
-		switch {
-		case t.Name == hf.Head && g.head == nil:
-			g.head = t.Tensor
-		case prefixed && hf.IsGPT2Mask(name):
-			g.masks = append(g.masks, t)
-		case prefixed && isParameter && g.tensors[name] == nil:
-			g.tensors[name], g.order = t.Tensor, append(g.order, name)
-			g.Layers = max(g.Layers, parsed.Layer+1)
-		default:
-			foreign = append(foreign, t.Name)
-		}
-	}
-	return foreign
-}
-
-// measure reads the sizes and the layout off the shapes.
-func (g *gpt2) measure() (doubt string) {
-	var shapes []tensor.Shape
-	for _, name := range []string{hf.GPT2Embedding, "wpe.weight", hf.GPT2Landmark, "h.0.mlp.c_fc.weight"} {
-		t := g.tensors[name]
-		if t == nil || len(t.Shape()) != 2 || t.Elements() == 0 || !t.DType().IsFloat() {
-			return "it has no floating-point matrix " + g.prefix + name
-		}
-		shapes = append(shapes, t.Shape())
-	}
-	g.Vocab, g.Width, g.Positions = shapes[0][0], shapes[0][1], shapes[1][0]
-	switch attention, mlp := shapes[2], shapes[3]; {
-	case slices.Equal(attention, tensor.Shape{3 * g.Width, g.Width}):
-		g.linear, g.Inner = true, mlp[0]
-	case slices.Equal(attention, tensor.Shape{g.Width, 3 * g.Width}):
-		g.Inner = mlp[1]
-	default:
-		return fmt.Sprintf("its c_attn has the shape %s, which is not three times the width of %d", attention, g.Width)
+func (g *gpt2) roleOf(name string) string {
+	role, prefixed := strings.CutPrefix(name, g.prefix)
+	switch _, isParameter := hf.ParseGPT2Name(role); {
+	case name == hf.Head || prefixed && isParameter:
+		return role
+	case prefixed && hf.IsGPT2Mask(role):
+		return constantRole
 	}
 	return ""
 }
 
-func (g *gpt2) Kind() string { return "GPT-2 (" + g.origin.name + ")" }
-
-func (*gpt2) IsGPT2() bool { return true }
-
-func (g *gpt2) Parameters() (count int64) {
-	for _, t := range g.tensors {
-		count += t.Elements()
+// read sorts and measures the tensors, or says why they are no GPT-2.
+func (g *gpt2) read() (doubt string) {
+	if foreign := g.sort(g.roleOf); len(foreign) > 0 {
+		return "it also has " + human.List(foreign, 3)
 	}
-	if tied, known := predictTie(g.head, g.embedding()); known && !tied {
-		count += g.head.Elements()
+	if !g.has(g.embedding) && g.has(hf.Head) {
+		g.parts[g.embedding], g.body = g.parts[hf.Head], append(g.body, g.embedding)
+		delete(g.parts, hf.Head)
 	}
-	return count
+	shapes, lacking := g.matrices(g.embedding, "wpe.weight", hf.GPT2Landmark, "h.0.mlp.c_fc.weight")
+	if lacking != "" {
+		return "it has no floating-point matrix " + g.prefix + lacking
+	}
+	g.vocab, g.width, g.positions = shapes[0][0], shapes[0][1], shapes[1][0]
+	switch attention, mlp := shapes[2], shapes[3]; {
+	case slices.Equal(attention, tensor.Shape{3 * g.width, g.width}):
+		g.linear, g.inner = true, mlp[0]
+	case slices.Equal(attention, tensor.Shape{g.width, 3 * g.width}):
+		g.inner = mlp[1]
+	default:
+		return fmt.Sprintf("its c_attn has the shape %s, which is not three times the width of %d", attention, g.width)
+	}
+	return ""
 }
 
-const gpt2Type = "gpt2"
-
-func (g *gpt2) Model(ctx context.Context, answers option.Options) (*Model, error) {
-	if err := g.checkShapes(); err != nil {
-		return nil, err
-	}
-	config, err := g.newConfig(ctx, answers)
-	if err != nil {
-		return nil, err
-	}
-	embedding := tensor.Named{Name: g.prefix + hf.GPT2Embedding, Tensor: g.embedding()}
-	tied, err := expectTie(ctx, tensor.Named{Name: hf.Head, Tensor: g.head}, embedding)
-	if err != nil {
-		return nil, err
-	}
-	if wanted, stated := config.fields.Get(hf.TieKey).Bool(); stated && !wanted {
-		tied = false
-	}
-	if !tied && g.head == nil {
-		return nil, misfitf("missing-tensor", "", "the config says that the head is not tied, but one of %s and %s is missing", hf.Head, embedding.Name)
-	}
-	m := &Model{
-		Title: "A Hugging Face GPT-2 model", Config: hf.NewConfig(config.node(tied)), Unresolved: config.unanswered, derived: config.derived,
-		Findings: append(config.findings, g.noteHeadOutside()...),
-	}
-	g.addTensors(m)
-	m.addHead(g.head, embedding.Name, tied)
-	m.Changes = append(m.Changes, config.changes...)
-	return m, nil
-}
-
-// checkShapes refuses a GPT-2 that is incomplete or contradicts itself.
-func (g *gpt2) checkShapes() error {
-
-	inSomeLayer := map[string]bool{}
-	for name := range g.tensors {
-		inSomeLayer[withinLayer(name)] = true
-	}
-	for _, p := range g.expected() {
-		t := g.tensors[p.Name]
+// expected lists the parameters of the body, in the shapes that they are stored in.
+func (g *gpt2) expected() []hf.Parameter {
+	expected := trainedParameters(hf.Dict("model_type", gpt2Type, "n_head", 1,
+		"vocab_size", g.vocab, "n_positions", g.positions, "n_embd", g.width, "n_inner", g.inner, "n_layer", g.layers), "GPT2Model")
+	for _, p := range expected {
 		if p.Conv1D && g.linear {
-			p.Shape = tensor.Shape{p.Shape[1], p.Shape[0]}
-		}
-		switch {
-		case t != nil:
-			if err := checkShape("GPT-2", tensor.Named{Name: g.prefix + p.Name, Tensor: t}, p.Shape); err != nil {
-				return err
-			}
-		case !strings.HasSuffix(p.Name, ".bias") || inSomeLayer[withinLayer(p.Name)]: // bias=False holds for all layers alike.
-			return missingTensor("GPT-2", g.prefix+p.Name, "")
+			slices.Reverse(p.Shape)
 		}
 	}
-	if g.head != nil {
-		return checkShape("GPT-2", tensor.Named{Name: hf.Head, Tensor: g.head}, tensor.Shape{g.Vocab, g.Width})
-	}
-	return nil
+	return expected
 }
 
-func withinLayer(name string) string {
-	_, _, rest, _ := tensor.SplitLayer(name)
-	return rest
+func (g *gpt2) fill(ctx context.Context, c *conversion) error {
+	absent, err := g.checkBody(g.expected())
+	if err != nil {
+		return err
+	}
+	zeros := g.addBody(c, absent)
+	config := &gpt2Config{conversion: c, gpt2: g}
+	if config.write(ctx); config.err != nil {
+		return config.err
+	}
+	config.noteAbsentBiases(zeros)
+	g.noteHeadOutside(c)
+	wanted := config.get(hf.TieKey)
+	if wanted == tree.Of(false) && !g.has(hf.Head) {
+		return misfitf("missing-tensor", "", "the config says that the head is not tied, but one of %s and %s is missing", hf.Head, g.prefix+g.embedding)
+	}
+	config.fail(g.addHead(ctx, c, wanted))
+	config.recordRun(ctx)
+	return config.err
 }
 
-func (g *gpt2) addTensors(m *Model) {
-	var transposed, zeros []tensor.Named
-	for _, name := range g.order {
-		t := Param{Name: g.prefix + name, Source: g.tensors[name]}
-		if parsed, _ := hf.ParseGPT2Name(name); parsed.Conv1D && g.linear {
-			t.Transform = tensor.Transpose{}
-			transposed = append(transposed, tensor.Named{Name: t.Name, Tensor: t.Source})
+// addBody returns the zeros that stand for the absent biases.
+func (g *gpt2) addBody(c *conversion, absent []hf.Parameter) (zeros []tensor.Named) {
+	var transposed []tensor.Named
+	for _, role := range g.body {
+		var transform tensor.Transform
+		if parsed, _ := hf.ParseGPT2Name(role); parsed.Conv1D && g.linear {
+			transform, transposed = tensor.Transpose{}, append(transposed, g.parts[role].Named)
 		}
-		m.Params = append(m.Params, t)
+		c.add(g.prefix+role, g.parts[role], transform)
 	}
-	for _, p := range g.expected() {
-		if g.tensors[p.Name] == nil {
-			weight := g.tensors[strings.TrimSuffix(p.Name, "bias")+"weight"]
-			bias := tensor.Named{Name: g.prefix + p.Name, Tensor: tensor.Zeros(weight.DType(), p.Shape)}
-			m.Params, zeros = append(m.Params, Param{Name: bias.Name, Source: bias.Tensor}), append(zeros, bias)
-		}
+	for _, bias := range absent {
+		weight := g.parts[strings.TrimSuffix(bias.Name, "bias")+"weight"]
+		zeros = append(zeros, tensor.Named{Name: g.prefix + bias.Name, Tensor: tensor.Zeros(weight.DType(), bias.Shape)})
 	}
-	if g.headIsEmbedding {
-		m.Change(Renamed, "embedding", "The tied embedding was saved as "+hf.Head+" alone, and gets its own name back.",
-			[]tensor.Named{{Name: g.prefix + hf.GPT2Embedding, Tensor: g.embedding()}})
+	c.Params = append(c.Params, Params(zeros)...)
+	if embedding := g.parts[g.embedding]; embedding.Name == hf.Head {
+		c.Change(Renamed, "embedding", embeddingRenamed, []tensor.Named{{Name: g.prefix + g.embedding, Tensor: embedding.Tensor}})
 	}
-	m.Change(Transposed, "linear weights",
-		"Attention and MLP weights go from nn.Linear's layout to that of transformers' Conv1D.", transposed)
-	m.Change(Added, "zero biases", "The model has no biases here. GPT2LMHeadModel needs them, and zeros change nothing.", zeros)
-	m.Change(LeftOut, "causal masks", "The causal masks are constants that transformers makes itself.", g.masks)
-	if len(g.masks) > 0 {
-		m.Checks = append(m.Checks, g.checkMasks)
+	c.Change(Transposed, "linear weights", "Attention and MLP weights go from nn.Linear's layout to that of transformers' Conv1D.", transposed)
+	c.Change(Added, "zero biases", "The model has no biases here. GPT2LMHeadModel needs them, and zeros change nothing.", zeros)
+	c.Change(LeftOut, "causal masks", "The causal masks are constants that transformers makes itself.", g.constants)
+	if len(g.constants) > 0 {
+		c.Checks = append(c.Checks, g.checkMasks)
+	}
+	return zeros
+}
+
+// noteHeadOutside warns when the blocks were selected without a head that may differ from the embedding.
+func (g *gpt2) noteHeadOutside(c *conversion) {
+	parent, isBody := strings.CutSuffix(g.weights.Path, "transformer")
+	at := slices.IndexFunc(g.weights.Other, func(t tensor.Named) bool { return t.Name == parent+hf.Head })
+	if !isBody || at < 0 || g.has(hf.Head) {
+		return
+	}
+	if tied, known := predictTie(g.weights.Other[at].Tensor, g.parts[g.embedding].Tensor); !tied || !known {
+		c.Note(diag.Warnf("head-left-out", "Unless the two are tied, select the part that holds both.",
+			"This head lies outside the selected part, so the export uses the embedding in its place.",
+		).At(human.Clip(parent+hf.Head, 300)).Ask(option.Select))
 	}
 }
 
 // checkMasks makes sure that leaving the masks out changes nothing.
 func (g *gpt2) checkMasks(ctx context.Context) (Check, error) {
-	return Check{
-		Title: "Masks are causal", Detail: "The masks that were left out are the plain lower triangle that transformers builds.",
-	}, CheckCausal(ctx, g.masks)
+	const detail = "The masks that were left out are the plain lower triangle that transformers builds."
+	return Check{Title: "Masks are causal", Detail: detail}, CheckCausal(ctx, g.constants)
 }
 
 // CheckCausal refuses, as not-causal, a GPT-2's mask that is not the one which transformers builds.

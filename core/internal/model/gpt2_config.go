@@ -4,248 +4,282 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
 	"depickle/core/internal/hf"
+	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
+	"depickle/internal/human"
 	"depickle/internal/option"
 )
 
-// A gpt2Config is config.json in the making.
+// A gpt2Config is config.json in the making: the trainer's own settings, then a given config.json, then the sizes.
 type gpt2Config struct {
-	dict   *tree.Container
-	fields tree.Node // the same, for reading
-	run    *tree.Container
-
-	changes    []Change
-	findings   []diag.Diagnostic
-	unanswered error
-	derived    bool // no config counts the layers
+	*conversion
+	*gpt2
+	err error // the first refusal
 }
 
-// node returns the finished config: the model's fields, then the record of the run.
-func (c *gpt2Config) node(tied bool) tree.Node {
-	whole := tree.Copy(c.fields)
-	whole.Put(hf.TieKey, tied)
-	for _, item := range c.run.Items {
-		whole.PutItem(item)
-	}
-	return tree.Of(whole)
-}
+func (c *gpt2Config) fail(err error) { c.err = cmp.Or(c.err, err) }
+
+func (c *gpt2Config) get(key string) tree.Node { return c.Config.Node.Get(key) }
 
 func (c *gpt2Config) fallBack(key string, value any) {
-	if !c.fields.Get(key).IsSet() {
-		c.dict.Put(key, value)
+	if !c.get(key).IsSet() {
+		c.put(key, value)
 	}
 }
 
-// newConfig returns a config beside an error too, for its findings.
-func (g *gpt2) newConfig(ctx context.Context, answers option.Options) (c *gpt2Config, err error) {
-	c = &gpt2Config{dict: tree.NewDict()}
-	c.fields = tree.Of(c.dict)
-	from := g.origin
-	if from.model, err = plainValue(ctx, from.model, 0); err != nil {
-		return c, err
+func (c *gpt2Config) write(ctx context.Context) {
+	own := c.plain(ctx, c.Settings, 0)
+	if c.File.Exists() && c.File.Kind() != tree.Dict {
+		c.fail(diag.Errorf("bad-config", "Remove it, or replace it with the model's own.", "config.json holds a %s, not an object", c.File.Kind()))
 	}
-	sources := []tree.Node{from.model, g.given}
-	if g.given.Exists() && g.given.Kind() != tree.Dict {
-		return c, diag.Errorf("bad-config", "Remove it, or replace it with the model's own.",
-			"config.json holds a %s, not an object", g.given.Kind())
-	}
-	if err := g.agree(sources); err != nil {
-		return c, err
-	}
-	heads, err := g.headCount(answers.NHead, sources)
-	if err != nil {
-		return c, err
-	}
-	if heads == 0 {
-		c.unanswered = errNeedHeads
-	} else if recorded, _ := g.headCount(0, sources); recorded == 0 {
-		c.note(uncheckedHeads(heads))
-	}
-	c.derived = !slices.ContainsFunc(sources, func(s tree.Node) bool { return cmp.Or(s.Get("n_layer"), s.Get("num_hidden_layers")).IsSet() })
-	c.dict.Put("model_type", gpt2Type)
-	c.dict.Put("architectures", tree.Sequence(tree.List, tree.Of("GPT2LMHeadModel")))
-	c.dict.Put("n_ctx", g.Positions)
-	for _, source := range sources {
+	c.put("model_type", gpt2Type, "architectures", tree.Sequence(tree.List, tree.Of("GPT2LMHeadModel")), "n_ctx", c.positions)
+	for _, source := range []tree.Node{own, c.File} {
+		c.checkSizes(source)
 		for key, value := range source.Children() {
 			name := key.String()
-			isPrivate := source != g.given && strings.HasPrefix(name, "_")
-			if name == "model_type" || name == "architectures" || isPrivate {
-				continue
+			if isPrivate := source != c.File && strings.HasPrefix(name, "_"); !isPrivate && name != "model_type" && name != "architectures" {
+				c.put(name, c.plain(ctx, value, 0))
 			}
-			if value, err = plainValue(ctx, value, 0); err != nil {
-				return c, err
-			}
-			c.dict.Put(name, value)
 		}
 	}
-	c.complete(g.gpt2Sizes, heads)
+	c.derived = !slices.ContainsFunc([]tree.Node{own, c.File}, func(s tree.Node) bool { return cmp.Or(s.Get("n_layer"), s.Get("num_hidden_layers")).IsSet() })
+	c.putSizes(c.headCount(own, c.File))
 	// A training script means the dtype of autocast by these. transformers would round the weights to it.
 	for _, key := range []string{"dtype", "torch_dtype"} {
-		if from.model.Get(key).IsSet() && !g.given.Get(key).Exists() {
-			c.dict.Put(key, g.tensors[hf.GPT2Landmark].DType().Torch())
+		if own.Get(key).IsSet() && !c.File.Get(key).Exists() {
+			c.put(key, c.parts[hf.GPT2Landmark].DType().Torch())
 		}
 	}
-	c.noteAssumptions(from, answers)
-	if err := c.takeActivation(answers.Activation, from); err != nil {
-		return c, err
+	c.putActivation(own)
+	c.noteUnknownSettings(own)
+	if c.Epsilon.Kind() == tree.Float {
+		c.fallBack("layer_norm_epsilon", c.Epsilon)
 	}
-	c.noteAbsentBiases(g)
-	c.fallBack("activation_function", from.activation)
-	if epsilon := from.body.Get("ln_f", "eps"); epsilon.Kind() == tree.Float {
-		c.fallBack("layer_norm_epsilon", epsilon)
-	}
-	c.fitTokens(g.Vocab)
-	if err := checkTypes(c.fields); err != nil {
-		return c, err
-	}
-	c.run, err = runRecord(ctx, from.run)
-	return c, err
+	c.fitTokens()
+	c.checkTypes()
 }
 
-// agree refuses a config that describes another model than the tensors do.
-func (g *gpt2) agree(sources []tree.Node) error {
-	facts := []struct {
-		keys string
-		size int64
-	}{
-		{"vocab_size", g.Vocab}, {"n_embd hidden_size", g.Width}, {"n_layer num_hidden_layers", g.Layers},
-		{"block_size n_positions max_position_embeddings", g.Positions}, {"n_inner", g.Inner},
-	}
-	const fix = "Check that the config belongs to these weights."
-	for _, source := range sources {
-		for _, fact := range facts {
-			for key := range strings.FieldsSeq(fact.keys) {
-				stated, err := wholeNumber(source, key)
-				if err != nil {
-					return err
-				}
-				if source.Get(key).IsSet() && stated != fact.size {
-					return misfitf("config-mismatch", fix,
-						"the config says that %s is %d, but the tensors say %d", key, stated, fact.size)
-				}
+// checkSizes refuses a config that describes another model than the tensors do.
+func (c *gpt2Config) checkSizes(source tree.Node) {
+	check := func(measured int64, keys ...string) {
+		for _, key := range keys {
+			if stated := c.wholeNumber(source, key); source.Get(key).IsSet() && stated != measured {
+				c.fail(otherSize("the config", key, stated, measured))
 			}
 		}
-		if cross, _ := source.Get("add_cross_attention").Bool(); cross {
-			return misfitf("config-mismatch", fix, "the config asks for cross-attention, but there are no such tensors")
-		}
 	}
-	return nil
+	check(c.vocab, "vocab_size")
+	check(c.width, "n_embd", "hidden_size")
+	check(c.layers, "n_layer", "num_hidden_layers")
+	check(c.positions, "block_size", "n_positions", "max_position_embeddings")
+	check(c.inner, "n_inner")
+	if source.Get("add_cross_attention") == tree.Of(true) {
+		c.fail(misfitf("config-mismatch", fixOtherConfig, "the config asks for cross-attention, but there are no such tensors"))
+	}
 }
 
 // wholeNumber returns a size from a config, or 0 if the config leaves it out.
-func wholeNumber(config tree.Node, key string) (int64, error) {
-	value, isNumber := config.Get(key).Float()
-	if config.Get(key).IsSet() && (!isNumber || value != float64(int64(value))) {
-		return 0, diag.Errorf("bad-config", "Write it as a whole number, without quotes.",
-			"the config gives %s as %s", key, tree.Repr(config.Get(key), 40))
+func (c *gpt2Config) wholeNumber(source tree.Node, key string) int64 {
+	value, isNumber := source.Get(key).Float()
+	if source.Get(key).IsSet() && (!isNumber || value != float64(int64(value))) {
+		c.fail(diag.Errorf("bad-config", "Write it as a whole number, without quotes.", "the config gives %s as %s", key, tree.Repr(source.Get(key), 40)))
 	}
-	return int64(value), nil
-}
-
-var errNeedHeads = diag.Asking(
-	diag.Errorf("need-n-head", "Give the number of heads that it was trained with (--n-head), or add its config.json.",
-		"this GPT-2 does not record its number of attention heads, and no shape shows it"),
-	diag.Ask(option.NHead))
-
-func uncheckedHeads(heads int64) diag.Diagnostic {
-	return diag.Diagnostic{
-		Severity: diag.Warning, Code: "unchecked-n-head", Basis: diag.NotChecked,
-		Message: fmt.Sprintf("The count of %d attention heads is yours, and nothing in the files confirms it. "+
-			"With a wrong one the model loads, and gives wrong results.", heads),
-		Fix: "Generate some text with the result, or compare its loss with that of the run.",
-	}
+	return int64(value)
 }
 
 // headCount returns 0 rather than guess: any divisor of the width loads, and all but one give wrong logits.
-func (g *gpt2) headCount(heads int64, sources []tree.Node) (int64, error) {
+func (c *gpt2Config) headCount(sources ...tree.Node) int64 {
+	heads, isRecorded, question := c.answers.NHead, false, diag.Ask(option.NHead)
 	for _, source := range sources {
 		for _, key := range []string{"n_head", "num_attention_heads"} {
-			stated, err := wholeNumber(source, key)
-			if err != nil {
-				return 0, err
-			}
-			heads = cmp.Or(heads, stated)
+			stated := c.wholeNumber(source, key)
+			heads, isRecorded = cmp.Or(heads, stated), isRecorded || stated != 0
 			if stated != 0 && stated != heads {
-				return 0, diag.Asking(diag.Errorf("config-mismatch", "Give the head count in one place only.",
-					"the config says that %s is %d, but %d heads were also given", key, stated, heads), diag.Ask(option.NHead))
+				c.fail(diag.Asking(diag.Errorf("config-mismatch", "Give the head count in one place only.",
+					"the config says that %s is %d, but %d heads were also given", key, stated, heads), question))
 			}
 		}
 	}
-	if heads < 0 || heads > 0 && g.Width%heads != 0 {
-		return 0, diag.Asking(diag.Errorf("bad-n-head", "Give the number of heads that it was trained with.",
-			"a width of %d cannot be split into %d attention heads", g.Width, heads), diag.Ask(option.NHead))
+	switch {
+	case heads == 0:
+		c.Unresolved = diag.Asking(diag.Errorf("need-n-head", "Give the number of heads that it was trained with (--n-head), or add its config.json.",
+			"this GPT-2 does not record its number of attention heads, and no shape shows it"), question)
+	case heads < 0 || c.width%heads != 0:
+		c.fail(diag.Asking(diag.Errorf("bad-n-head", "Give the number of heads that it was trained with.",
+			"a width of %d cannot be split into %d attention heads", c.width, heads), question))
+	case !isRecorded:
+		c.Note(diag.Warnf("unchecked-n-head", "Generate some text with the result, or compare its loss with that of the run.",
+			"The count of %d attention heads is yours, and nothing in the files confirms it. "+
+				"With a wrong one the model loads, and gives wrong results.", heads).By(diag.NotChecked))
 	}
-	return heads, nil
+	return heads
 }
 
-// complete adds the sizes that transformers would otherwise take to be GPT-2 124M's.
-func (c *gpt2Config) complete(g gpt2Sizes, heads int64) {
-	c.dict.Put("vocab_size", g.Vocab)
-	c.dict.Put("n_layer", g.Layers)
-	c.dict.Put("n_head", heads)
-	c.dict.Put("n_embd", g.Width)
-	c.dict.Put("n_positions", g.Positions)
-	if g.Inner != 4*g.Width || c.fields.Get("n_inner").IsSet() {
-		c.dict.Put("n_inner", g.Inner)
+// putSizes adds those that transformers would otherwise take to be GPT-2 124M's.
+func (c *gpt2Config) putSizes(heads int64) {
+	c.put("vocab_size", c.vocab, "n_layer", c.layers, "n_head", heads, "n_embd", c.width, "n_positions", c.positions)
+	if c.inner != 4*c.width || c.get("n_inner").IsSet() {
+		c.put("n_inner", c.inner)
 	}
-	if dropout, ok := c.fields.Get("dropout").Float(); ok {
+	if dropout, ok := c.get("dropout").Float(); ok {
 		for _, key := range []string{"embd_pdrop", "attn_pdrop", "resid_pdrop"} {
 			c.fallBack(key, dropout)
 		}
 	}
 }
 
+// knownActivations are names in transformers' ACT2FN that have no parameters of their own.
+var knownActivations = []string{"gelu_new", "gelu", "gelu_pytorch_tanh", "gelu_fast", "quick_gelu", "relu", "relu2", "silu"}
+
+// putActivation says what is assumed, since the tensors cannot show it: a checkpoint holds no forward pass.
+func (c *gpt2Config) putActivation(own tree.Node) {
+	const key = "activation_function"
+	answer, recorded, question := c.answers.Activation, c.PickledActivation, diag.Ask(option.Activation, knownActivations...)
+	if stated := c.get(key); stated.IsSet() {
+		recorded = stated.String()
+	}
+	hasNanoGPTSettings := own.Get("bias").Exists() || own.Get("dropout").Exists()
+	switch stock := cmp.Or(c.PickledActivation, c.Activation); {
+	case answer != "" && !slices.Contains(knownActivations, answer):
+		c.fail(diag.Asking(diag.Errorf("bad-activation", "Choose one of "+human.List(knownActivations, 10)+".",
+			"there is no activation called %q", human.Clip(answer, 60)), question))
+	case answer != "" && recorded != "" && answer != recorded:
+		c.fail(contradiction(question, "the activation", human.Clip(recorded, 60), answer))
+	case recorded != "" && own.Exists() && !own.Get(key).IsSet() && recorded != stock:
+		c.Note(diag.Warnf("other-activation", "Unless this config.json belongs to the checkpoint, convert without it: the logits depend on the activation.",
+			"Its activation, %s, is kept, but stock %s uses %s.", human.Clip(recorded, 60), c.origin, stock).At(hf.ConfigName).By(diag.Heuristic))
+	case recorded != "":
+	case answer != "":
+		c.Note(diag.Infof("unchecked-activation", "", "The activation %s is yours, and nothing in the files confirms it.", answer).By(diag.NotChecked))
+	case c.Activation != "gelu" && !c.IsHuggingFace() && hasNanoGPTSettings:
+		c.Note(diag.Warnf("assumed-activation", "If the model is built on nn.GELU(), choose gelu (--activation gelu).",
+			"The file is laid out like %s's, so config.json gets gelu_new. But its config has the settings of nanoGPT, which uses the exact GELU.",
+			c.origin).By(diag.Heuristic).Ask(option.Activation, knownActivations...))
+	case !own.Exists():
+		c.Note(diag.Infof("assumed-activation", "If the model was trained with the exact GELU, as karpathy's nanoGPT is, choose gelu (--activation gelu).",
+			"Nothing records the activation, so config.json gets GPT-2's own, gelu_new.").By(diag.Heuristic).Ask(option.Activation, knownActivations...))
+	}
+	c.fallBack(key, cmp.Or(recorded, answer, c.Activation))
+}
+
+var stockSettings = strings.Fields("block_size vocab_size n_layer n_head n_embd bias dropout activation_function embd_pdrop attn_pdrop resid_pdrop")
+
+func (c *gpt2Config) noteUnknownSettings(own tree.Node) {
+	var unknown []string
+	for key := range own.Children() {
+		if !slices.Contains(stockSettings, key.String()) {
+			unknown = append(unknown, key.String())
+		}
+	}
+	if len(unknown) > 0 && !c.IsHuggingFace() {
+		c.Note(diag.Warnf("unknown-settings", "If one of them changes the forward pass, compare the logits before you rely on the ",
+			"The model's config has settings that stock %s lacks: %s. They are copied, but transformers may ignore them.",
+			c.origin, human.List(unknown, 8)).By(diag.NotChecked))
+	}
+}
+
+// noteAbsentBiases warns of zeros that the model's own config, or its other biases, speak against.
+func (c *gpt2Config) noteAbsentBiases(zeros []tensor.Named) {
+	expected, stated := c.get("bias").Bool()
+	if !stated {
+		expected = slices.ContainsFunc(c.body, func(role string) bool { return strings.HasSuffix(role, ".bias") })
+	}
+	if expected && len(zeros) > 0 {
+		c.Note(diag.Warnf("absent-biases", "That is right if it was built without them. If they were lost, get the whole checkpoint.",
+			"The model has biases, but not %s. Zeros are written for those.", human.List(namesOf(zeros), 4)).By(diag.NotChecked))
+	}
+}
+
 // fitTokens keeps token ids inside the vocabulary. A smaller vocabulary than
 // GPT-2's has no known end-of-text token, and inventing one would cut generation short.
-func (c *gpt2Config) fitTokens(vocab int64) {
+func (c *gpt2Config) fitTokens() {
 	const endOfText = 50256
-	for _, key := range []string{"bos_token_id", "eos_token_id", "pad_token_id"} {
-		stated := c.fields.Get(key)
-		id, isInt := stated.Int()
-		switch {
-		case isInt && (id < 0 || id >= vocab):
-			c.dict.Put(key, nil)
-			c.changes = append(c.changes, Change{
-				Kind: Changed, Subject: key,
-				Text: fmt.Sprintf("%s becomes null, because %d is outside the vocabulary of %d.", key, id, vocab),
-			})
-		case stated.Exists() || key == "pad_token_id":
-		case vocab > endOfText:
-			c.dict.Put(key, endOfText)
+	for _, key := range hf.SpecialIDKeys {
+		switch id, isInt := c.get(key).Int(); {
+		case isInt && (id < 0 || id >= c.vocab):
+			c.put(key, nil)
+			c.Describe(Changed, key, fmt.Sprintf("%s becomes null, because %d is outside the vocabulary of %d.", key, id, c.vocab))
+		case c.get(key).Exists() || key == "pad_token_id":
+		case c.vocab > endOfText:
+			c.put(key, endOfText)
 		default:
-			c.dict.Put(key, nil)
+			c.put(key, nil)
 		}
 	}
 }
 
-// typedSettings are those that GPT2Config refuses to load with a value of another type, None included.
-var typedSettings = []struct {
-	keys, wanted string
-	kinds        []tree.Kind
-}{
-	{"resid_pdrop embd_pdrop attn_pdrop summary_first_dropout", "a number", []tree.Kind{tree.Float, tree.Int}},
-	{"layer_norm_epsilon initializer_range", "a float", []tree.Kind{tree.Float}},
-	{"activation_function summary_type", "a name", []tree.Kind{tree.Text}},
-	{
-		"scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn add_cross_attention use_cache summary_use_proj " +
-			"summary_proj_to_labels",
-		"true or false", []tree.Kind{tree.Bool},
-	},
-}
-
-func checkTypes(config tree.Node) error {
-	for _, typed := range typedSettings {
-		for key := range strings.FieldsSeq(typed.keys) {
-			if value := config.Get(key); value.Exists() && !slices.Contains(typed.kinds, value.Kind()) {
-				return diag.Errorf("bad-config", "Give a config.json that sets it.",
-					"the config gives %s as %s, and transformers needs %s", key, tree.Repr(value, 40), typed.wanted)
+// checkTypes refuses the values that GPT2Config would, None included.
+func (c *gpt2Config) checkTypes() {
+	check := func(keys, wanted string, kinds ...tree.Kind) {
+		for key := range strings.FieldsSeq(keys) {
+			if value := c.get(key); value.Exists() && !slices.Contains(kinds, value.Kind()) {
+				c.fail(diag.Errorf("bad-config", "Give a config.json that sets it.",
+					"the config gives %s as %s, and transformers needs %s", key, tree.Repr(value, 40), wanted))
 			}
 		}
 	}
-	return nil
+	check("resid_pdrop embd_pdrop attn_pdrop summary_first_dropout", "a number", tree.Float, tree.Int)
+	check("layer_norm_epsilon initializer_range", "a float", tree.Float)
+	check("activation_function summary_type", "a name", tree.Text)
+	check("scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn add_cross_attention use_cache "+
+		"summary_use_proj summary_proj_to_labels", "true or false", tree.Bool)
+}
+
+// recordRun adds what nano-gpt's own exporter keeps of the run.
+func (c *gpt2Config) recordRun(ctx context.Context) {
+	if !c.Run.Exists() {
+		return
+	}
+	c.put("val_loss_accum", nil)
+	loss, step := c.plain(ctx, c.Run.Get("val_loss_accum"), 0), c.plain(ctx, c.Run.Get("step"), 0)
+	if _, isNumber := loss.Float(); isNumber {
+		c.put("val_loss_accum", loss)
+	}
+	keep := func(into *tree.Container, keys ...string) {
+		for _, key := range keys {
+			value := c.plain(ctx, c.Run.Get(key), 0)
+			if key == "train_config" && value.Kind() == tree.Dict && step.IsSet() {
+				value = hf.NewConfig(value).With("step", step).Node
+			}
+			if value.IsSet() {
+				into.Put(key, value)
+			}
+		}
+	}
+	tasks := tree.NewDict()
+	keep(tree.Unwrap(c.Config.Node), "train_config", "dataset_config")
+	keep(tasks, "eval_config", "sample_config")
+	if len(tasks.Items) > 0 {
+		c.put("task_specific_params", tasks)
+	}
+}
+
+// plain copies a setting as JSON can hold it: a tensor of one element becomes
+// a number, a config object a dict, and a float that is not finite None.
+func (c *gpt2Config) plain(ctx context.Context, value tree.Node, depth int) tree.Node {
+	if t := value.Tensor(); t != nil && t.Elements() == 1 {
+		number, err := t.Item(ctx)
+		if c.fail(err); !t.DType().IsFloat() && number == math.Trunc(number) {
+			return tree.Of(int64(number))
+		}
+		value = tree.Of(number)
+	}
+	if number, _ := value.Float(); value.Kind() == tree.Float && !diag.Number(number).Finite() {
+		return tree.Of(nil)
+	}
+	// Deeper values are rare, and could be cyclic: the JSON writer copes with them as they are.
+	if depth == 2 || value.Kind() != tree.Dict && (value.Kind() != tree.Object || len(tree.Unwrap(value).Args) > 0) || value.Len() > 1000 {
+		return value
+	}
+	dict := tree.NewDict()
+	for key, child := range value.Children() {
+		dict.Put(key, c.plain(ctx, child, depth+1))
+	}
+	return tree.Of(dict)
 }

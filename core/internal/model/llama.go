@@ -1,9 +1,10 @@
 package model
 
 import (
-	"cmp"
 	"context"
+	"encoding/binary"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -11,54 +12,43 @@ import (
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
+	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
-	"depickle/internal/option"
 )
 
-// What transformers calls a Llama and its parts.
-const (
-	llamaType, llamaClass       = "llama", "LlamaForCausalLM"
-	llamaPrefix, llamaEmbedding = "model.", "embed_tokens.weight"
-)
+const llamaType = "llama"
 
 // A llama is a state dict that has some trainer's names for a Llama, and nothing else.
 type llama struct {
-	stateDict
+	layout
 	trainer  *train.Trainer
 	settings train.Llama
-
-	parts  []llamaPart // in the file's order
-	layers int64
-	head   tensor.Named
-	tables []tensor.Named
-	state  []tensor.Named
 }
 
-// A llamaPart is a tensor under its own name, with its place in transformers' model.
-type llamaPart struct {
-	tensor.Named
-	block string // "layers.3.", or empty
-	role  string // the rest of the name, or a kind of fused projection
-}
-
-func recogniseLlama(s stateDict) (Layout, error) {
-	l := &llama{stateDict: s}
-	l.trainer, l.settings = train.OfLlama(s.checkpoint, s.weights)
-	if l.trainer == nil {
+func recogniseLlama(s stateDict) (*layout, error) {
+	trainer, settings := train.OfLlama(s.checkpoint, s.weights)
+	if trainer == nil {
 		return nil, s.nanochat()
 	}
-	foreign := l.sort()
-	modelType := s.given.Get("model_type")
+	l := &llama{trainer: trainer, settings: settings}
+	l.layout = layout{
+		stateDict: s, family: "Llama", origin: trainer.Name, embedding: "embed_tokens.weight", fill: l.fill,
+		prefix: "model.", ownName: settings.Names.Own,
+	}
+	if trainer == train.Unknown {
+		l.origin = "Meta's names"
+	}
+	foreign, modelType := l.sort(l.roleOf), s.given.Get("model_type")
 	switch {
-	case len(l.settings.Foreign) > 0:
-		return nil, notLlama(l.settings.Source + " has " + human.List(l.settings.Foreign, 4))
+	case len(settings.Foreign) > 0:
+		return nil, notLlama(settings.Source + " has " + human.List(settings.Foreign, 4))
 	case len(foreign) > 0:
 		return nil, notLlama("it also has " + human.List(foreign, 3))
-	case l.settings.Source == "" && modelType.IsSet() && modelType.String() != llamaType:
+	case settings.Source == "" && modelType.IsSet() && modelType.String() != llamaType:
 		return nil, notLlama("config.json says that it is a " + human.Clip(modelType.String(), 60))
 	}
-	return l, nil
+	return &l.layout, nil
 }
 
 func notLlama(reason string) error {
@@ -75,173 +65,88 @@ func (s stateDict) nanochat() error {
 	return notLlama("it has the layout of nanochat, whose norms, MLP and residual stream are its own")
 }
 
-// sort files each tensor, and returns the names that have no place.
-func (l *llama) sort() (foreign []string) {
-	taken := map[string]bool{}
-	for _, t := range l.weights.Tensors {
-		part := l.place(t.Name)
-		part.Named = t
-		switch {
-		case slices.ContainsFunc(l.settings.State, func(start string) bool { return strings.HasPrefix(t.Name, start) }):
-			l.state = append(l.state, t)
-		case l.settings.Names.Tables.MatchString(t.Name):
-			l.tables = append(l.tables, t)
-		case part.role == "" || taken[part.block+part.role]:
-			foreign = append(foreign, t.Name)
-		case part.role == hf.Head:
-			l.head = t
-		default:
-			l.parts = append(l.parts, part)
-		}
-		taken[part.block+part.role] = true
+func (l *llama) roleOf(name string) string {
+	switch {
+	case l.trainer.IsAmongWeights(name):
+		return stateRole
+	case l.settings.Names.Tables.MatchString(name):
+		return constantRole
 	}
-	return foreign
-}
-
-// place returns a part without a role for a name that is not the trainer's.
-func (l *llama) place(name string) llamaPart {
-	names := l.settings.Names
-	rest, inLayer := strings.CutPrefix(name, names.Layers)
-	if !inLayer {
-		return llamaPart{role: names.Top[name]}
-	}
-	number, rest, _ := strings.Cut(rest, ".")
-	layer, err := strconv.ParseInt(number, 10, 64)
-	if err != nil || layer < 0 || layer >= hf.MaxLayers {
-		return llamaPart{}
-	}
-	l.layers = max(l.layers, layer+1)
-	return llamaPart{block: fmt.Sprintf("layers.%d.", layer), role: names.InLayer[rest]}
-}
-
-// part returns the first part that has one of the names, or one without a tensor.
-func (l *llama) part(names ...string) llamaPart {
-	if i := slices.IndexFunc(l.parts, func(p llamaPart) bool { return slices.Contains(names, p.block+p.role) }); i >= 0 {
-		return l.parts[i]
-	}
-	return llamaPart{}
-}
-
-// ownName returns what the trainer calls a tensor that is missing.
-func (l *llama) ownName(name string) string {
-	start, names := "", l.settings.Names.Top
-	if rest, inLayer := strings.CutPrefix(name, "layers."); inLayer {
-		number, role, _ := strings.Cut(rest, ".")
-		start, name, names = l.settings.Names.Layers+number+".", role, l.settings.Names.InLayer
-	}
-	var spellings []string
-	for own, role := range names {
-		if role == name || role == train.StackedQKV && slices.Contains(projections[:], name) {
-			spellings = append(spellings, own)
-		}
-	}
-	return start + slices.MinFunc(spellings, func(a, b string) int { return cmp.Compare(len(a), len(b)) })
-}
-
-func (l *llama) Kind() string {
-	if l.trainer == train.Unknown {
-		return "Llama (Meta's names)"
-	}
-	return "Llama (" + l.trainer.Name + ")"
-}
-
-func (*llama) IsGPT2() bool { return false }
-
-func (l *llama) Parameters() (count int64) {
-	for _, p := range l.parts {
-		count += p.Elements()
-	}
-	if embedding := l.part(llamaEmbedding); l.head.Tensor != nil && embedding.Tensor != nil {
-		if tied, known := predictTie(l.head.Tensor, embedding.Tensor); !tied || !known {
-			count += l.head.Elements()
-		}
-	}
-	return count
+	return l.settings.Names.Role(name)
 }
 
 // projections are the queries, the keys and the values of a layer.
 var projections = [3]string{"self_attn.q_proj.weight", "self_attn.k_proj.weight", "self_attn.v_proj.weight"}
 
-func (l *llama) Model(ctx context.Context, answers option.Options) (*Model, error) {
-	if l.settings.Err != nil {
-		return nil, l.settings.Err
+func (l *llama) fill(ctx context.Context, conversion *conversion) error {
+	c := &llamaConfig{conversion: conversion, llama: l}
+	if err := c.settle(ctx); err != nil {
+		return err
 	}
-	c, err := l.newConfig(ctx, answers)
-	if err != nil {
-		return nil, err
+	c.write()
+	wanted := c.file.Get(hf.TieKey)
+	if !l.has(hf.Head) && wanted != tree.Of(true) && !l.settings.AlwaysTied {
+		return l.missing(hf.Head, "If its head is the embedding, add a config.json that sets tie_word_embeddings.")
 	}
-	tied, err := l.expectTie(ctx, c)
-	if err != nil {
-		return nil, err
+	// Without the heads, neither the order of the rows nor the cut of a fused projection is known.
+	if c.Unresolved = c.unanswered(); c.heads != 0 {
+		if _, err := l.checkBody(c.expected()); err != nil {
+			return err
+		}
+		c.addBody()
 	}
-	m := &Model{Title: "A Hugging Face Llama model", Config: hf.NewConfig(c.node(tied)), Unresolved: c.unanswered(), derived: c.derived}
-	if c.heads == 0 { // Neither the order of the rows nor the cut of a fused projection is known.
-		return m, nil
-	}
-	l.addTensors(m, c)
-	if err := l.checkShapes(m); err != nil {
-		return nil, err
-	}
-	m.addHead(l.head.Tensor, llamaPrefix+llamaEmbedding, tied)
-	m.Describe(Added, hf.ConfigName, "config.json is written from "+strings.Join(append([]string{"the shapes"}, c.read...), " and ")+".")
-	m.Findings = c.findings()
-	return m, nil
+	c.Describe(Added, hf.ConfigName, "config.json is written from "+strings.Join(append([]string{"the shapes"}, c.read...), " and ")+".")
+	return l.addHead(ctx, conversion, wanted)
 }
 
-func (l *llama) expectTie(ctx context.Context, c *llamaConfig) (bool, error) {
-	embedding := l.part(llamaEmbedding)
-	tied, stated := c.given.Get(hf.TieKey).Bool()
-	switch {
-	case l.head.Tensor == nil && !tied && !l.settings.AlwaysTied:
-		return false, missingTensor("Llama", l.ownName(hf.Head), "If its head is the embedding, add a config.json that sets tie_word_embeddings.")
-	case l.head.Tensor == nil:
-		return true, nil
-	case !l.head.DType().IsFloat() || !slices.Equal(l.head.Shape(), embedding.Shape()):
-		return false, wrongShape("Llama", l.head, embedding.Shape())
-	case stated && !tied:
-		return false, nil
+// expected lists the parameters of the body as they are stored.
+func (c *llamaConfig) expected() (expected []hf.Parameter) {
+	for _, p := range trainedParameters(c.Config.Node, "LlamaModel") {
+		switch which := slices.Index(projections[:], withinLayer(p.Name)); {
+		case which < 0 || !c.settings.Names.Fused:
+			expected = append(expected, p)
+		case which == 0:
+			name := strings.TrimSuffix(p.Name, projections[0]) + train.FusedQKV
+			expected = append(expected, hf.Parameter{Name: name, Shape: tensor.Shape{c.queries + 2*c.keys, c.width}})
+		}
 	}
-	return expectTie(ctx, l.head, embedding.Named)
+	return expected
 }
 
-func (l *llama) addTensors(m *Model, c *llamaConfig) {
+func (c *llamaConfig) addBody() {
 	var all, split, reordered []tensor.Named
-	for _, p := range l.parts {
-		all = append(all, p.Named)
-		roles, cuts := []string{p.role}, []tensor.Rows(nil)
-		if p.role == train.StackedQKV || p.role == train.GroupedQKV {
-			roles, cuts, split = projections[:], c.cuts(p.role), append(split, p.Named)
+	add := func(role string, p part, steps ...tensor.Transform) {
+		if c.settings.AdjacentPairs && slices.Contains(projections[:2], withinLayer(role)) {
+			steps = append(steps, tensor.Unpair{Rows: c.headSize})
+			reordered = append(reordered, tensor.Named{Name: c.prefix + role, Tensor: tensor.Chain(steps).Apply(p.Tensor)})
 		}
-		for i, role := range roles {
-			t := Param{Name: llamaPrefix + p.block + role, Source: p.Tensor}
-			var steps tensor.Chain
-			if cuts != nil {
-				steps = append(steps, cuts[i])
+		c.add(c.prefix+role, p, steps...)
+	}
+	for _, role := range c.body {
+		p := c.parts[role]
+		all = append(all, p.Named)
+		if block, isFused := strings.CutSuffix(role, train.FusedQKV); isFused {
+			split = append(split, p.Named)
+			for i, cut := range c.cuts(p.Name) {
+				add(block+projections[i], p, cut)
 			}
-			if l.settings.AdjacentPairs && slices.Contains(projections[:2], role) {
-				steps = append(steps, tensor.Unpair{Rows: c.headSize})
-				reordered = append(reordered, tensor.Named{Name: t.Name, Tensor: steps.Apply(p.Tensor)})
-			}
-			if steps != nil {
-				t.Transform = steps
-			}
-			m.Params = append(m.Params, t)
+		} else {
+			add(role, p)
 		}
 	}
-	first := l.part("layers.0.self_attn.o_proj.weight")
-	m.Change(Renamed, "names", fmt.Sprintf("The tensors get the names of transformers: %s becomes %s, and so on.",
-		first.Name, llamaPrefix+first.block+first.role), all)
-	m.Change(Changed, "fused projections", "Each layer's fused projection is split into queries, keys and values.", split)
-	m.Change(Changed, "rotary order",
+	const example = "layers.0.self_attn.o_proj.weight"
+	c.Change(Renamed, "names", fmt.Sprintf("The tensors get the names of transformers: %s becomes %s, and so on.", c.parts[example].Name, c.prefix+example), all)
+	c.Change(Changed, "fused projections", "Each layer's fused projection is split into queries, keys and values.", split)
+	c.Change(Changed, "rotary order",
 		"In each head of the queries and keys, the even rows go before the odd ones: that is how transformers pairs them.", reordered)
-	m.Change(LeftOut, "rotary tables", "The rotary tables are constants that transformers makes itself.", l.tables)
-	m.Change(LeftOut, "training state", "The training state is needed only to resume training.", l.state)
+	c.Change(LeftOut, "rotary tables", "The rotary tables are constants that transformers makes itself.", c.constants)
+	c.Change(LeftOut, "training state", "The training state is needed only to resume training.", c.state)
 }
 
-// cuts returns where the queries, the keys and the values lie in a fused projection.
-func (c *llamaConfig) cuts(kind string) []tensor.Rows {
-	queries, keys := c.heads*c.headSize, c.keyHeads*c.headSize
-	if kind == train.GroupedQKV {
+// cuts returns where the queries, the keys and the values lie in the fused projection of that name.
+func (c *llamaConfig) cuts(name string) []tensor.Rows {
+	queries, keys := c.queries, c.keys
+	if strings.HasSuffix(name, train.GroupedQKV) {
 		queries, keys = queries/c.keyHeads, c.headSize
 	}
 	group := queries + 2*keys
@@ -250,32 +155,72 @@ func (c *llamaConfig) cuts(kind string) []tensor.Rows {
 	}
 }
 
-// checkShapes refuses a Llama that is incomplete or contradicts itself.
-func (l *llama) checkShapes(m *Model) error {
-	byName := map[string]Param{}
-	for _, t := range m.Params {
-		if _, twice := byName[t.Name]; twice {
-			return misfitf("duplicate-name", "", "two tensors of this Llama would both become %s", t.Name)
-		}
-		byName[t.Name] = t
+// readRotaryTable returns what older torchtitan's freqs_cis shows. Its row for position 1 holds one turn
+// for each pair of a head, by the angle theta^(-pair/pairs). That gives the head size, and theta.
+func (l *llama) readRotaryTable(ctx context.Context, queries int64) (train.Llama, error) {
+	at := slices.IndexFunc(l.constants, func(t tensor.Named) bool {
+		return strings.HasSuffix(t.Name, "freqs_cis") && t.DType() == tensor.C64 && len(t.Shape()) == 2 && t.Shape()[0] > 1
+	})
+	if at < 0 {
+		return train.Llama{}, nil
 	}
-	for _, p := range trainedParameters(m.Config.Node, "LlamaModel") {
-		t, found := byName[llamaPrefix+p.Name]
-		if !found {
-			return l.missing(p.Name)
-		}
-		if t.Source.Err() != nil {
-			continue // which each job reports in its own words
-		}
-		if value := t.Value(); !value.DType().IsFloat() || !slices.Equal(value.Shape(), p.Shape) {
-			stored := l.parts[slices.IndexFunc(l.parts, func(p llamaPart) bool { return p.Tensor == t.Source })]
-			if !strings.HasSuffix(p.Name, stored.role) { // fused
-				p.Shape = l.part("layers.0." + stored.role).Shape()
-			}
-			return wrongShape("Llama", stored.Named, p.Shape)
-		}
+	table := l.constants[at]
+	pairs := table.Shape()[1]
+	const mostPairs = 4096
+	if pairs == 0 || pairs > mostPairs || queries%(2*pairs) != 0 {
+		return train.Llama{}, nil
 	}
-	return nil
+	shown := train.Llama{Source: table.Name, Heads: queries / (2 * pairs), Context: table.Shape()[0]}
+	rows, err := table.Head(ctx, tensor.C64.Bytes(2*pairs))
+	if err != nil {
+		return shown, fmt.Errorf("tensor %s: %w", table.Name, err)
+	}
+	part := func(i int64) float64 {
+		return float64(math.Float32frombits(binary.LittleEndian.Uint32(rows[4*(2*pairs+i):])))
+	}
+	angles := make([]float64, pairs)
+	for i := range pairs {
+		angles[i] = math.Atan2(part(2*i+1), part(2*i))
+	}
+	if theta, ok := rotaryBase(angles); ok {
+		shown.Stated = train.Numerics{Theta: theta, Scaling: train.Scaling{Kind: train.Unscaled}}
+	}
+	return shown, nil
 }
 
-func (l *llama) missing(name string) error { return missingTensor("Llama", l.ownName(name), "") }
+// frequenciesRuleOut holds a base against Meta's rope.freqs, whose 16 bits are too few to give one.
+func (l *llama) frequenciesRuleOut(ctx context.Context, theta float64) (ruledOut bool) {
+	for _, t := range l.constants {
+		if t.Name != "rope.freqs" {
+			continue
+		}
+		// A table that cannot be read rules out nothing, and is not written.
+		_ = t.Values(tensor.WithoutProgress(ctx), func(first int64, angles []float64) {
+			for i, angle := range angles {
+				ratio := angle * math.Pow(theta, float64(first+int64(i))/float64(t.Elements()))
+				ruledOut = ruledOut || angle > 0 && math.Abs(ratio-1) > 0.02
+			}
+		})
+	}
+	return ruledOut
+}
+
+// rotaryBase returns the roundest base that gives all the angles, to float32's precision. Scaled ones have none.
+func rotaryBase(angles []float64) (theta float64, ok bool) {
+	pairs := float64(len(angles))
+	if pairs < 2 {
+		return 0, false
+	}
+	estimate := math.Pow(angles[len(angles)-1], -pairs/(pairs-1))
+	for digits := range 7 {
+		theta, _ = strconv.ParseFloat(strconv.FormatFloat(estimate, 'e', digits, 64), 64)
+		fits := theta > 1
+		for i, angle := range angles {
+			fits = fits && math.Abs(angle*math.Pow(theta, float64(i)/pairs)-1) < 3e-6
+		}
+		if fits {
+			return theta, true
+		}
+	}
+	return 0, false
+}

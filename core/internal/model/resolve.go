@@ -44,13 +44,12 @@ func (m *Model) Resolve(ctx context.Context, o option.Options) (*Model, error) {
 }
 
 func (m *Model) resolve(ctx context.Context, o option.Options) (*Model, error) {
-	stored := m.stateDict()
-	layout, lookAlike := stored.recognise()
+	layout, lookAlike := m.stateDict().recognise()
 	m.noteUnusedAnswers(layout, o)
 	switch {
 	case len(m.lost) > 0: // A layout would take a lost bias for one that the model never had.
 	case layout != nil:
-		return m.convert(ctx, layout, stored.weights.Tensors, o)
+		return m.convert(ctx, layout, o)
 	case lookAlike != nil && !m.Fit().IsWhole():
 		m.Unresolved = lookAlike
 	}
@@ -71,19 +70,6 @@ func (m *Model) dropUnusedHeads() {
 	m.Note(lists.Where(fit.Findings(), func(f diag.Diagnostic) bool { return strings.HasPrefix(f.Code, "drops-") })...)
 }
 
-// A Layout is a state dict whose names are those that some trainer gives a known family.
-type Layout interface {
-	// Kind names the family and the trainer: "GPT-2 (nanoGPT)".
-	Kind() string
-	// IsGPT2 tells the layout that is converted or refused from those that may stay as they are.
-	IsGPT2() bool
-	// Parameters counts tied tensors once.
-	Parameters() int64
-	// Model returns no more than the config, the parameters and what is to be said of them. It refuses what is incomplete
-	// or contradicts itself. If questions are open they are its Unresolved, and the config has gaps.
-	Model(ctx context.Context, answers option.Options) (*Model, error)
-}
-
 // A stateDict is what a layout is recognised in.
 type stateDict struct {
 	checkpoint *checkpoint.Checkpoint
@@ -91,20 +77,11 @@ type stateDict struct {
 	given      tree.Node // config.json, if there is one
 }
 
-// trainedParameters lists what the class of a layout expects. The table has both.
-func trainedParameters(config tree.Node, class string) []hf.Parameter {
-	built, _ := hf.ClassNamed(config, class)
-	return slices.DeleteFunc(built.Parameters, func(p hf.Parameter) bool { return p.Buffer })
+// Layout returns that of the parameters, from the headers alone. It is nil if they have none.
+func (m *Model) Layout() Layout {
+	layout, _ := m.stateDict().recognise()
+	return layout
 }
-
-// A recogniser returns the layout that a state dict is in. If it only resembles one, the error says so.
-type recogniser func(stateDict) (Layout, error)
-
-var recognisers = []recogniser{recogniseGPT2, recogniseLlama}
-
-// Layout returns that of the parameters, from the headers alone. If they have none but resemble one,
-// lookAlike says what stands in the way.
-func (m *Model) Layout() (layout Layout, lookAlike error) { return m.stateDict().recognise() }
 
 func (m *Model) stateDict() stateDict {
 	weights := *m.Weights
@@ -112,13 +89,12 @@ func (m *Model) stateDict() stateDict {
 	return stateDict{checkpoint: m.Base(), weights: &weights, given: m.Config.Node}
 }
 
+// recognise returns the layout that a state dict is in. If it only resembles one, lookAlike says what stands in the way.
 func (s stateDict) recognise() (layout Layout, lookAlike error) {
-	for _, recognise := range recognisers {
-		if layout, lookAlike = recognise(s); layout != nil || lookAlike != nil {
-			break
-		}
+	if layout, lookAlike = recogniseGPT2(s); layout != nil || lookAlike != nil {
+		return layout, lookAlike
 	}
-	return layout, lookAlike
+	return recogniseLlama(s)
 }
 
 // IsLookAlike tells the Unresolved of weights that only resemble a known model from an open question or a fault.
@@ -126,33 +102,9 @@ func IsLookAlike(unresolved error) bool {
 	return slices.Contains([]string{"not-gpt2", "gpt2-inside", "not-llama"}, diag.CodeOf(unresolved))
 }
 
-// misfits are the codes with which a layout refuses weights that are no whole model.
-var misfits = []string{"missing-tensor", "wrong-shape", "config-mismatch", "missing-rank"}
-
-// misfitf returns such a refusal.
-func misfitf(code, otherFix, format string, args ...any) error {
-	return diag.Errorf(code, strings.TrimSpace(otherFix+" If that is as it should be, use it with the code that trained it."), format, args...)
-}
-
-func missingTensor(family, name, otherFix string) error {
-	return misfitf("missing-tensor", otherFix, "this %s is incomplete: %s is missing", family, name)
-}
-
-// checkShape refuses a tensor that is not the floats which the other tensors call for.
-func checkShape(family string, t tensor.Named, want tensor.Shape) error {
-	if t.DType().IsFloat() && slices.Equal(t.Shape(), want) {
-		return nil
-	}
-	return wrongShape(family, t, want)
-}
-
-func wrongShape(family string, t tensor.Named, want tensor.Shape) error {
-	return misfitf("wrong-shape", "", "%s is %s %s, but the rest of this %s calls for floats of shape %s", t.Name, t.DType(), t.Shape(), family, want)
-}
-
 // convert gives the model the names, the layout and the config of transformers.
-func (m *Model) convert(ctx context.Context, layout Layout, stored []tensor.Named, answers option.Options) (*Model, error) {
-	converted, err := layout.Model(ctx, answers)
+func (m *Model) convert(ctx context.Context, layout Layout, answers option.Options) (*Model, error) {
+	converted, err := layout.convert(ctx, m, answers)
 	if err != nil {
 		fault := diag.FromError(diag.Warning, "", err)
 		if !slices.Contains(misfits, fault.Code) || fault.Question != nil { // An answer may be what is wrong.
@@ -167,26 +119,11 @@ func (m *Model) convert(ctx context.Context, layout Layout, stored []tensor.Name
 	if m.Unresolved = converted.Unresolved; m.Unresolved != nil {
 		return m, nil //nolint:nilerr // An open question leaves the model as it is stored.
 	}
-	// A layout sees only values. Those that are computed keep their own check.
-	origins := map[*tensor.Tensor]Param{}
-	for i, t := range stored {
-		origins[t.Tensor] = m.Params[i]
+	converted.Metadata = map[string]string{"model_name": converted.name()}
+	if merged := m.Metadata[MergedKey]; merged != "" {
+		converted.Metadata[MergedKey] = merged
 	}
-	for i, p := range converted.Params {
-		if origin, found := origins[p.Source]; found {
-			origin.Name = p.Name
-			converted.Params[i] = origin.Then(p.Transform)
-		}
-	}
-	m.Title, m.Config, m.Params, m.Tie = converted.Title, converted.Config, converted.Params, converted.Tie
-	m.Converted, m.derived = true, converted.derived
-	merged := m.Metadata[MergedKey]
-	if m.Metadata = map[string]string{"model_name": m.name()}; merged != "" {
-		m.Metadata[MergedKey] = merged
-	}
-	m.Changes, m.Checks = append(m.Changes, converted.Changes...), append(m.Checks, converted.Checks...)
-	m.Note(converted.Findings...)
-	return m, nil
+	return converted, nil
 }
 
 func (m *Model) name() string {
@@ -200,20 +137,19 @@ func (m *Model) name() string {
 
 // noteUnusedAnswers names the settings that were given for a model that has no place for them.
 func (m *Model) noteUnusedAnswers(layout Layout, o option.Options) {
-	isGPT2, isLlama := layout != nil && layout.IsGPT2(), layout != nil && !layout.IsGPT2()
-	for _, answer := range []struct {
-		unused  bool
-		message string
-	}{
-		{!isLlama && (o.RopeTheta != 0 || o.RopeFactor != 0 || o.NormEps != 0), "The rotary settings and the epsilon are not used, because this is no Llama in a trainer's layout."},
-		{!isGPT2 && o.Activation != "", "The activation is not used, because this is no GPT-2."},
-		{layout == nil && o.NHead != 0, "The head count is not used, because this is no GPT-2 or Llama in a trainer's layout."},
-	} {
-		if answer.unused {
-			m.Note(diag.Infof("unused-option", "", "%s", answer.message))
-		}
+	if (layout == nil || layout.IsGPT2()) && (o.RopeTheta != 0 || o.RopeFactor != 0 || o.NormEps != 0) {
+		m.NoteUnused("The rotary settings and the epsilon are not used, because this is no Llama in a trainer's layout.")
+	}
+	if (layout == nil || !layout.IsGPT2()) && o.Activation != "" {
+		m.NoteUnused("The activation is not used, because this is no GPT-2.")
+	}
+	if layout == nil && o.NHead != 0 {
+		m.NoteUnused("The head count is not used, because this is no GPT-2 or Llama in a trainer's layout.")
 	}
 }
+
+// NoteUnused says why an option has no effect.
+func (m *Model) NoteUnused(why string) { m.Note(diag.Infof("unused-option", "", "%s", why)) }
 
 const ownNamesTitle = "A safetensors file of the weights, under the model's own names"
 
@@ -294,14 +230,10 @@ var configClass = regexp.MustCompile(`^transformers\.(?:models\.\w+\.)?configura
 
 // findConfigInPickle takes a config of transformers that was saved beside the weights, if they prove to be its model.
 func (m *Model) findConfigInPickle() {
-	if m.Config.Exists() {
+	if m.Config.Exists() || m.Layout() != nil { // A layout knows where its trainer keeps the settings.
 		return
 	}
-	s := m.stateDict()
-	if layout, _ := s.recognise(); layout != nil {
-		return // A layout knows where its trainer keeps the settings.
-	}
-	root := m.Base().Root()
+	s, root := m.stateDict(), m.Base().Root()
 	for _, holder := range []tree.Node{s.module(), root, root.Get("hyper_parameters")} {
 		for _, key := range []string{"config", "hf_config", "model_config"} {
 			s.given = asConfig(holder.Get(key))

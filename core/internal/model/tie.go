@@ -14,6 +14,8 @@ import (
 // If it is, and has bytes of its own, this is a prediction until [Model.TieHolds] has read them.
 type Tie struct{ Head, Embedding string }
 
+const embeddingRenamed = "The tied embedding was saved as " + hf.Head + " alone, and gets its own name back."
+
 // findTie settles the tie of a model that has the names of transformers.
 func (m *Model) findTie(ctx context.Context) error {
 	tie := m.configuredTie()
@@ -39,7 +41,7 @@ func (m *Model) findTie(ctx context.Context) error {
 			}
 			return name
 		})
-		m.Change(Renamed, "embedding", "The tied embedding was saved as "+tie.Head+" alone, and gets its own name back.", renamed)
+		m.Change(Renamed, "embedding", embeddingRenamed, renamed)
 	}
 	if hasHead || hasEmbedding {
 		m.Tie = tie
@@ -99,16 +101,6 @@ func (m *Model) Untied() *Model {
 	m.Tie, m.Config = nil, m.Config.With(hf.TieKey, false)
 	m.Describe(Changed, "the head", "The head differs from the embedding, so "+hf.TieKey+" is set to false.")
 	return m
-}
-
-// addHead completes a converted model with the head that its source stores, which may be nil.
-func (m *Model) addHead(head *tensor.Tensor, embedding string, tied bool) {
-	if head != nil {
-		m.Params = append(m.Params, Param{Name: hf.Head, Source: head})
-	}
-	if tied {
-		m.Tie = &Tie{Head: hf.Head, Embedding: embedding}
-	}
 }
 
 // predictTie says whether a head, which may be nil, is the embedding, as far as the headers know.

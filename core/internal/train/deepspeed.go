@@ -8,6 +8,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/assemble"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/option"
@@ -40,7 +41,7 @@ func deepSpeedState(c *checkpoint.Checkpoint) *layout {
 	s.Flattened = model.Root.Get("optimizer", "fp32_groups_flat").Exists()
 	// Its own schedulers count from -1, where PyTorch's count from 0.
 	if last, ok := model.Root.Get("lr_scheduler", "last_batch_iteration").Int(); ok {
-		s.Scheduler = new(savedAt(model, "lr_scheduler", dict("last_epoch", last+1)))
+		s.Scheduler = new(savedAt(model, "lr_scheduler", hf.Dict("last_epoch", last+1)))
 	}
 	return s
 }
@@ -74,9 +75,9 @@ func lossScaler(scaler tree.Node) tree.Node {
 	case !ok:
 		return tree.Node{}
 	case scale == 1 && !dynamic:
-		return dict()
+		return hf.Dict()
 	}
-	return dict("scale", scale)
+	return hf.Dict("scale", scale)
 }
 
 func deepSpeedPosition(record tree.Node, _ *int64) (accumulation, samples Count) {

@@ -2,6 +2,7 @@ package train
 
 import (
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 )
 
@@ -30,7 +31,7 @@ func fairseqState(c *checkpoint.Checkpoint) *layout {
 		Flattened: name == "FP16Optimizer" || hasKeys(p.Root, "fsdp_metadata"),
 	}
 	if scale := p.Root.Get("last_optimizer_state", "loss_scale"); scale.IsSet() {
-		s.Scaler = new(savedAt(p, "last_optimizer_state", dict("scale", scale)))
+		s.Scaler = new(savedAt(p, "last_optimizer_state", hf.Dict("scale", scale)))
 	}
 	return s
 }

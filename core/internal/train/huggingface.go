@@ -2,7 +2,6 @@ package train
 
 import (
 	"regexp"
-	"strings"
 
 	"depickle/core/internal/tree"
 )
@@ -20,12 +19,6 @@ var HuggingFace = &Trainer{
 	ownsRun:            func(root tree.Node) bool { return hasKeys(root, "global_step") },
 	SchedulesPerUpdate: true,
 	Resumes:            "Give the folder to train(resume_from_checkpoint=...). With ignore_data_skip=True, Trainer restarts the current epoch and keeps the step.",
-
-	gpt2Settings: func(_, config tree.Node) (tree.Node, bool) {
-		ofTransformers := strings.HasPrefix(config.Class(), "transformers") || hasKeys(config, "transformers_version")
-		return config, ofTransformers && hasHeads(config)
-	},
-	Activation: "gelu_new",
 }
 
 // Twinkle is ModelScope's training library.

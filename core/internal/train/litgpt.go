@@ -23,8 +23,8 @@ var litGPTNames = &LlamaNames{
 		"lm_head.weight":          hf.Head,
 	},
 	InLayer: map[string]string{
-		"attn.qkv.weight":  StackedQKV,
-		"attn.attn.weight": GroupedQKV, // The name changed together with the order.
+		"attn.qkv.weight":  FusedQKV,
+		GroupedQKV:         FusedQKV, // The name changed together with the order.
 		"attn.proj.weight": "self_attn.o_proj.weight",
 		"mlp.fc_1.weight":  "mlp.gate_proj.weight",
 		"mlp.fc_2.weight":  "mlp.up_proj.weight",
@@ -32,6 +32,7 @@ var litGPTNames = &LlamaNames{
 		"norm_1.weight":    "input_layernorm.weight",
 		"norm_2.weight":    "post_attention_layernorm.weight",
 	},
+	Fused:  true,
 	Tables: regexp.MustCompile(`^(cos|sin)$`),
 }
 

@@ -2,12 +2,18 @@ package train
 
 import (
 	"cmp"
+	"fmt"
+	"maps"
 	"regexp"
 	"slices"
+	"strconv"
+	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
+	"depickle/internal/lists"
 )
 
 // A llamaCode is a trainer's own implementation of Llama.
@@ -23,14 +29,41 @@ type LlamaNames struct {
 	Layers   string            // what comes before a layer's number
 	Top      map[string]string // outside the layers
 	InLayer  map[string]string
+	Fused    bool           // queries, keys and values are one tensor
 	Tables   *regexp.Regexp // constants that transformers makes itself
 }
 
-// What a fused projection maps to, in place of a name.
 const (
-	StackedQKV = "stacked" // all queries, all keys, all values
-	GroupedQKV = "grouped" // for each key head: its queries, its keys, its values
+	// FusedQKV is the role of a fused projection, which has all queries, all keys, all values.
+	FusedQKV = "self_attn.qkv_proj.weight"
+	// GroupedQKV is a trainer's name for one that has, for each key head, its queries, its keys, its values.
+	GroupedQKV = "attn.attn.weight"
 )
+
+// Role returns what transformers calls a tensor, or "" if the name is not the trainer's.
+func (n *LlamaNames) Role(name string) string {
+	rest, inLayer := strings.CutPrefix(name, n.Layers)
+	if !inLayer {
+		return n.Top[name]
+	}
+	number, rest, _ := strings.Cut(rest, ".")
+	layer, err := strconv.Atoi(number)
+	if err != nil || layer < 0 || layer >= hf.MaxLayers || n.InLayer[rest] == "" {
+		return ""
+	}
+	return fmt.Sprintf("layers.%d.%s", layer, n.InLayer[rest])
+}
+
+// Own returns the shortest of the trainer's names for a role.
+func (n *LlamaNames) Own(role string) string {
+	start, names := "", n.Top
+	_, layer, role, inLayer := tensor.SplitLayer(role)
+	if inLayer {
+		start, names = fmt.Sprintf("%s%d.", n.Layers, layer), n.InLayer
+	}
+	spellings := lists.Where(slices.Collect(maps.Keys(names)), func(own string) bool { return names[own] == role })
+	return start + slices.MinFunc(spellings, func(a, b string) int { return len(a) - len(b) })
+}
 
 // A Llama is what a trainer's files and code say of its model. A size or a number that they leave open is 0.
 type Llama struct {
@@ -49,8 +82,6 @@ type Llama struct {
 	AdjacentPairs bool
 	// AlwaysTied is set if the code has one tensor for the head and the embedding.
 	AlwaysTied bool
-	// State starts the names of the training state that is saved among the weights.
-	State []string
 }
 
 // Numerics are the settings that change the logits and that no shape shows.
@@ -81,18 +112,14 @@ func Llama31(factor float64) Scaling {
 
 // Node returns the scaling as a config's rope_scaling.
 func (s Scaling) Node() tree.Node {
-	if s.Kind == "" || s.Kind == Unscaled {
-		return tree.Of(nil)
+	switch s.Kind {
+	case LinearScaling:
+		return hf.Dict("rope_type", s.Kind, "factor", s.Factor)
+	case Llama3Scaling:
+		return hf.Dict("rope_type", s.Kind, "factor", s.Factor,
+			"low_freq_factor", s.Low, "high_freq_factor", s.High, "original_max_position_embeddings", s.OriginalContext)
 	}
-	scaling := tree.NewDict()
-	scaling.Put("rope_type", s.Kind)
-	scaling.Put("factor", s.Factor)
-	if s.Kind == Llama3Scaling {
-		scaling.Put("low_freq_factor", s.Low)
-		scaling.Put("high_freq_factor", s.High)
-		scaling.Put("original_max_position_embeddings", s.OriginalContext)
-	}
-	return tree.Of(scaling)
+	return tree.Of(nil)
 }
 
 // OfLlama returns the trainer whose names for a Llama the weights have, or nil.

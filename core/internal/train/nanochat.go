@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
@@ -155,7 +156,7 @@ func (ranks rankStates) join(paramGroups tree.Node, weights []tensor.Named) tree
 			}
 		}
 	}
-	return dict("state", states, "param_groups", groups)
+	return hf.Dict("state", states, "param_groups", groups)
 }
 
 // unstack takes one parameter's state out of Muon's. That stacks a group's under its

@@ -11,13 +11,8 @@ import (
 
 // KarpathyNanoGPT is karpathy/nanoGPT.
 var KarpathyNanoGPT = &Trainer{
-	Name:    "nanoGPT",
-	ownsRun: func(root tree.Node) bool { return hasKeys(root, "model_args", "iter_num") },
-	gpt2Settings: func(root, _ tree.Node) (tree.Node, bool) {
-		return root.Get("model_args"), hasHeads(root.Get("model_args"))
-	},
-	Activation: "gelu",
-
+	Name:             "nanoGPT",
+	ownsRun:          func(root tree.Node) bool { return hasKeys(root, "model_args", "iter_num") },
 	Position:         karpathyPosition,
 	Rate:             karpathyRate,
 	Resumes:          "nanoGPT resumes in full with init_from=resume. It draws its batches at random, so it skips no samples.",
@@ -41,13 +36,6 @@ func karpathyRate(record tree.Node, step float64) Rate {
 	return fromSettings(config, keys, func(v []float64) float64 {
 		return cosine{peak: v[0], floor: v[1], start: v[2], end: v[3]}.at(step, (step+1)/(v[2]+1))
 	})
-}
-
-// BuildNanoGPT is karpathy/build-nanogpt. Its checkpoints say no more than those of any loop that saves a config.
-var BuildNanoGPT = &Trainer{
-	Name:         "build-nanogpt",
-	gpt2Settings: func(_, config tree.Node) (tree.Node, bool) { return config, hasHeads(config) },
-	Activation:   "gelu_new",
 }
 
 // Llama2C is karpathy/llama2.c, whose training script descends from nanoGPT's.
@@ -87,13 +75,8 @@ func llama2cRate(record tree.Node, step float64) Rate {
 
 // PorterNanoGPT is allenporter/nano-gpt.
 var PorterNanoGPT = &Trainer{
-	Name:    "nano-gpt",
-	ownsRun: func(root tree.Node) bool { return hasKeys(root, "model_state_dict", "train_config") },
-	gpt2Settings: func(root, config tree.Node) (tree.Node, bool) {
-		return config, hasHeads(config) && hasKeys(root, "model_state_dict")
-	},
-	Activation: "gelu_new",
-
+	Name:             "nano-gpt",
+	ownsRun:          func(root tree.Node) bool { return hasKeys(root, "model_state_dict", "train_config") },
 	Position:         porterPosition,
 	Rate:             porterRate,
 	NeedsNoScheduler: true,

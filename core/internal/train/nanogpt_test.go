@@ -4,13 +4,14 @@ import (
 	"math"
 	"testing"
 
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 )
 
 // The rates are those of get_lr in llama2.c's train.py.
 func TestLlama2CIsNotNanoGPT(t *testing.T) {
-	config := dict("learning_rate", 0.005, "warmup_iters", 10, "max_iters", 200, "decay_lr", true)
-	root := dict("iter_num", 4, "model_args", dict("dim", 32, "n_layers", 2), "config", config)
+	config := hf.Dict("learning_rate", 0.005, "warmup_iters", 10, "max_iters", 200, "decay_lr", true)
+	root := hf.Dict("iter_num", 4, "model_args", hf.Dict("dim", 32, "n_layers", 2), "config", config)
 	who := ofProgress("", root)
 	if who != Llama2C {
 		t.Fatalf("got %+v", who)

@@ -4,6 +4,7 @@ import (
 	"strings"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 )
 
@@ -14,19 +15,14 @@ var Torchtitan = &Trainer{
 	Position:           inLoaderState,
 	Resumes:            "torchtitan resumes in full from the last step in its checkpoint folder.",
 	SchedulesPerUpdate: true,
-	AmongWeights:       torchtitanStateNames,
+	amongWeights:       []string{"optimizer.", "train_state.", "dataloader.", "lr_scheduler."},
 
 	llama: &llamaCode{names: metaNames, settings: torchtitanSettings},
 }
 
-var torchtitanStateNames = []string{"optimizer.", "train_state.", "dataloader.", "lr_scheduler."}
-
 // torchtitan saves no settings. Its code scales the rotary embedding since October 2025, and did not before.
 func torchtitanSettings(_ *checkpoint.Checkpoint, root tree.Node) (Llama, bool) {
-	return Llama{
-		Fixed: Numerics{Epsilon: 1e-5}, AdjacentPairs: true,
-		State: torchtitanStateNames,
-	}, root.Get("train_state", "step").Exists()
+	return Llama{Fixed: Numerics{Epsilon: 1e-5}, AdjacentPairs: true}, root.Get("train_state", "step").Exists()
 }
 
 func torchtitanState(c *checkpoint.Checkpoint) *layout {
@@ -67,7 +63,7 @@ func unflatten(flat tree.Node) (optimizer tree.Node, isFlat bool) {
 		}
 		entry.Put(rest[dot+1:], value)
 	}
-	return dict("state", sections["state"], "param_groups", groupsOf(tree.Of(sections["param_groups"]))), flat.Len() > 0
+	return hf.Dict("state", sections["state"], "param_groups", groupsOf(tree.Of(sections["param_groups"]))), flat.Len() > 0
 }
 
 // groupsOf turns each parameter's own settings into param_groups, in which neighbours with equal settings share a group.

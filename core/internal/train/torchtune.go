@@ -2,6 +2,7 @@ package train
 
 import (
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 )
 
@@ -44,5 +45,5 @@ func joinOptimizers(byName tree.Node) (optimizer tree.Node, ok bool) {
 		group.Put("params", nil)
 		settings.Put(name, group)
 	}
-	return dict("state", states, "param_groups", groupsOf(tree.Of(settings))), byName.Len() > 0
+	return hf.Dict("state", states, "param_groups", groupsOf(tree.Of(settings))), byName.Len() > 0
 }

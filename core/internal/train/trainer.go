@@ -4,6 +4,9 @@
 package train
 
 import (
+	"slices"
+	"strings"
+
 	"depickle/core/checkpoint"
 	"depickle/core/internal/tree"
 	"depickle/internal/human"
@@ -34,8 +37,8 @@ type Trainer struct {
 	// NeedsNoScheduler is set if it works out the learning rate from the step.
 	NeedsNoScheduler bool
 
-	// AmongWeights starts the names of the training state that it may save in one dict with the weights.
-	AmongWeights []string
+	// amongWeights starts the names of the training state that it may save in one dict with the weights.
+	amongWeights []string
 
 	// Position derives the micro-batches per update and the samples consumed from its record of progress.
 	Position func(record tree.Node, step *int64) (accumulation, samples Count)
@@ -44,11 +47,6 @@ type Trainer struct {
 	// Resumes says how it goes on from a checkpoint.
 	Resumes string
 
-	// gpt2Settings finds its own config of a GPT-2, given the top of the file and the config object found in it.
-	gpt2Settings func(root, config tree.Node) (tree.Node, bool)
-	// Activation is the one in its GPT-2's code, as transformers calls it.
-	Activation string
-
 	// llama is set if it has a Llama of its own, under other names than those of transformers.
 	llama *llamaCode
 }
@@ -56,7 +54,7 @@ type Trainer struct {
 // trainers are tried in this order, so the more particular come first.
 var trainers = []*Trainer{
 	DeepSpeed, Verl, Nanochat, Torchtune, Fairseq,
-	Twinkle, HuggingFace, Lightning, Llama2C, KarpathyNanoGPT, PorterNanoGPT, BuildNanoGPT, LitGPT, Meta, Torchtitan,
+	Twinkle, HuggingFace, Lightning, Llama2C, KarpathyNanoGPT, PorterNanoGPT, LitGPT, Meta, Torchtitan,
 }
 
 // Unknown stands for any other training loop.
@@ -76,25 +74,10 @@ func ofProgress(file string, root tree.Node) *Trainer {
 	return nil
 }
 
-// OfGPT2 returns the trainer whose config of a GPT-2 is in the file, and that config. The
-// module is the node that holds the weights. Without such a config the trainer is nil.
-func OfGPT2(root, module tree.Node) (*Trainer, tree.Node) {
-	config := module.Get("config")
-	if !hasHeads(config) {
-		config = root.Get("config")
-	}
-	for _, t := range trainers {
-		if t.gpt2Settings == nil {
-			continue
-		}
-		if settings, ok := t.gpt2Settings(root, config); ok {
-			return t, settings
-		}
-	}
-	return nil, tree.Node{}
+// IsAmongWeights reports whether a name among the weights is one of the trainer's own state.
+func (t *Trainer) IsAmongWeights(name string) bool {
+	return slices.ContainsFunc(t.amongWeights, func(start string) bool { return strings.HasPrefix(name, start) })
 }
-
-func hasHeads(config tree.Node) bool { return config.Get("n_head").Exists() }
 
 func hasKeys(root tree.Node, keys ...string) bool {
 	for _, key := range keys {
@@ -201,13 +184,4 @@ func partWith(c *checkpoint.Checkpoint, keys ...string) *checkpoint.Part {
 		}
 	}
 	return nil
-}
-
-// dict builds a node from keys and values in turn.
-func dict(pairs ...any) tree.Node {
-	d := tree.NewDict()
-	for i := 0; i < len(pairs); i += 2 {
-		d.Put(pairs[i], pairs[i+1])
-	}
-	return tree.Of(d)
 }

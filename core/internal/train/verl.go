@@ -9,6 +9,7 @@ import (
 	"strconv"
 
 	"depickle/core/checkpoint"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -55,7 +56,7 @@ func verlState(c *checkpoint.Checkpoint) *layout {
 	if match := verlFolder.FindStringSubmatch(file); match != nil && extras.Err == nil {
 		step, _ := strconv.ParseInt(match[1], 10, 64)
 		s.StepKey, s.Step = "the folder's name", tree.Of(step)
-		s.Progress = Saved{Source: path.Dir(file), Nodes: []tree.Node{dict()}}
+		s.Progress = Saved{Source: path.Dir(file), Nodes: []tree.Node{hf.Dict()}}
 	}
 	return s
 }

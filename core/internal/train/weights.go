@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strings"
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/tensor"
@@ -29,9 +28,7 @@ func (r *State) Weights(c *checkpoint.Checkpoint) (Saved, []tensor.Named) {
 	if err != nil {
 		return Saved{Source: c.Main.Name, Err: err}, nil
 	}
-	isWeight := func(t tensor.Named) bool {
-		return !slices.ContainsFunc(r.Trainer.AmongWeights, func(start string) bool { return strings.HasPrefix(t.Name, start) })
-	}
+	isWeight := func(t tensor.Named) bool { return !r.Trainer.IsAmongWeights(t.Name) }
 	return Saved{Source: source(c.Main, w.Path), Nodes: []tree.Node{c.Main.Root}, Parts: []*checkpoint.Part{c.Main}}, lists.Where(w.Tensors, isWeight)
 }
 

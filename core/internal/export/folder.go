@@ -11,13 +11,13 @@ import (
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 
 // A folder is a model on its way to safetensors files and all that their loader needs beside them.
 type folder struct {
 	*model.Model
+	safetensorsFiles
 	options option.Options
 	loader  loader
 	fit     *hf.FitResult
@@ -26,55 +26,44 @@ type folder struct {
 }
 
 // planTransformers is the format that refuses whatever is known not to load there.
-func planTransformers(ctx context.Context, m *model.Model, o option.Options) (*Plan, error) {
+func planTransformers(p *Plan, m *model.Model, o option.Options) (func() error, error) {
 	if !m.Config.HasOwnCode() && m.Unresolved != nil {
 		return nil, m.Unresolved
 	}
 	if err := cmp.Or(m.Fit().Refusal(), loaderOf(m).refuseUnlessTransformers()); err != nil {
 		return nil, err
 	}
-	return planFolder(ctx, m, o)
+	return planFolder(p, m, o)
 }
 
 // planFolder is the default format: safetensors, for the library that the model is of.
-func planFolder(_ context.Context, m *model.Model, o option.Options) (*Plan, error) {
-	f := &folder{Model: m, options: o, loader: loaderOf(m)}
+func planFolder(p *Plan, m *model.Model, o option.Options) (func() error, error) {
+	f := &folder{Model: m, safetensorsFiles: safetensorsFiles{plan: p}, options: o, loader: loaderOf(m)}
 	f.fit = f.judge(m.Config, m.Tensors())
 	f.Note(f.fit.Findings()...)
-	checks := slices.Concat(checksOf(m), f.settleRepeats(), []WrittenCheck{f.checkFit})
-	if err := f.addFiles(); err != nil {
-		return nil, err
-	}
-	if f.loader.oneFileOnly && o.MaxShardSize > 0 {
-		f.options.MaxShardSize = 0
-		f.Note(diag.Infof("unused-option", "", "The shard size is not used, because PEFT reads an adapter from one file only."))
-	}
-	p, err := New(Recipe{
-		Title: f.title(), FileName: f.loader.fileName, Params: f.Params, Metadata: f.Metadata, Extras: f.extras,
-		Changes: f.Changes, SourceBytes: f.SourceBytes, Snippet: f.snippet(), Checks: checks,
-	}, f.options)
-	if err != nil {
-		return nil, err
-	}
-	p.Fit = &f.fit.Fit
-	if at := slices.IndexFunc(p.extras, named(hf.ConfigName)); at >= 0 {
-		text := make([]byte, p.extras[at].Size)
-		err = p.extras[at].Fill(text, 0)
-		p.Config = string(text)
-	}
-	return p, err
+	f.settleRepeats()
+	p.Title, p.Fit, p.checks = f.title(), &f.fit.Fit, append(p.checks, f.checkFit)
+	return f.addFiles, f.addTensors(f.Params, f.Metadata, tensor.DType(o.DType))
 }
 
 func (f *folder) addFiles() error {
-	if f.options.ForHelper {
-		return nil
-	}
 	for _, step := range []func() error{f.planText, f.carry, f.respellTokenizer, f.addConfig} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
-	return nil
+	if f.loader.oneFileOnly && f.options.MaxShardSize > 0 {
+		f.options.MaxShardSize = 0
+		f.NoteUnused("The shard size is not used, because PEFT reads an adapter from one file only.")
+	}
+	f.plan.Snippet = f.snippet()
+	err := f.layOut(f.loader.fileName, f.options.MaxShardSize, f.extras)
+	if at := slices.IndexFunc(f.plan.starts, named(hf.ConfigName)); err == nil && at >= 0 {
+		text := make([]byte, f.plan.starts[at].Size)
+		err = f.plan.starts[at].Fill(text, 0)
+		f.plan.Config = string(text)
+	}
+	return err
 }
 
 func named(name string) func(source.File) bool {
@@ -101,7 +90,7 @@ func (f *folder) judge(config hf.Config, tensors []tensor.Named) *hf.FitResult {
 }
 
 // settleRepeats leaves out the tied head of a converted model, as transformers would. Any other keeps all its names.
-func (f *folder) settleRepeats() []WrittenCheck {
+func (f *folder) settleRepeats() {
 	at := slices.IndexFunc(f.Params, func(p model.Param) bool { return f.Tie != nil && p.Name == f.Tie.Head })
 	if !f.Converted || at < 0 {
 		var repeats []tensor.Named
@@ -112,7 +101,7 @@ func (f *folder) settleRepeats() []WrittenCheck {
 			}
 		}
 		f.Change(model.Added, "copies of tied tensors", "Tied tensors are each written in full, because safetensors cannot share bytes.", repeats)
-		return nil
+		return
 	}
 	how := "was compared byte for byte with"
 	left := model.NewChange(model.LeftOut, "the tied head",
@@ -123,7 +112,7 @@ func (f *folder) settleRepeats() []WrittenCheck {
 	f.Params, f.Changes = slices.Delete(f.Params, at, at+1), append(f.Changes, left)
 	// Had the head differed, Write would have taken the untied model's plan.
 	held := model.Check{Title: "The tie holds", Detail: f.Tie.Head + ", which was left out, " + how + " " + f.Tie.Embedding + "."}
-	return []WrittenCheck{func(context.Context, *Written) (model.Check, error) { return held, nil }}
+	f.plan.checks = append(f.plan.checks, alreadyProved(held))
 }
 
 // addConfig writes config.json. One that needs no change keeps its bytes.

@@ -5,7 +5,6 @@
 package export
 
 import (
-	"cmp"
 	"context"
 	"regexp"
 	"slices"
@@ -17,8 +16,9 @@ import (
 	"depickle/internal/option"
 )
 
-// A Format lays a model out as files. It adds its findings to the model, which is its own copy.
-type Format func(ctx context.Context, m *model.Model, o option.Options) (*Plan, error)
+// A Format plans a model's files in two steps. The call itself gives the plan its tensors, and addFiles gives
+// those their places and adds all else. Both add their findings and changes to the model, which is their own copy.
+type Format func(p *Plan, m *model.Model, o option.Options) (addFiles func() error, err error)
 
 // formats is keyed by the value of option.To.
 var formats = map[string]Format{
@@ -28,20 +28,26 @@ var formats = map[string]Format{
 }
 
 // For plans to write a model as the options say. The findings, the model's among them, hold beside an error too.
-func For(ctx context.Context, m *model.Model, o option.Options) (*Plan, []diag.Diagnostic, error) {
+func For(_ context.Context, m *model.Model, o option.Options) (*Plan, []diag.Diagnostic, error) {
 	if err := validate(m, o); err != nil {
 		return nil, m.Findings, err
 	}
-	planned := m.Clone()
+	planned, p := m.Clone(), &Plan{SourceBytes: m.SourceBytes, proves: m.Result, figures: m.Figures, lenient: !o.IsStrict()}
+	for _, check := range m.Checks {
+		p.checks = append(p.checks, func(ctx context.Context, _ *Written) (model.Check, error) { return check(ctx) })
+	}
 	noteLostPrecision(planned, tensor.DType(o.DType))
-	p, err := formats[o.To](ctx, planned, o)
+	addFiles, err := formats[o.To](p, planned, o)
+	if err == nil && !o.ForHelper { // A helper learns the places from its leader.
+		err = addFiles()
+		p.listAlternatives(m, o)
+	}
 	if err != nil {
 		return nil, planned.Findings, err
 	}
-	p.listAlternatives(m, o)
-	p.lenient, p.partial, p.proves = !o.IsStrict(), o.ForHelper, cmp.Or(p.proves, m.Result)
+	p.listChanges(planned.Changes)
 	p.faulty = slices.ContainsFunc(planned.Findings, isFault)
-	if p.figures = m.Figures; m.HasSeparateHead() {
+	if m.HasSeparateHead() {
 		head, _ := m.Param(m.Tie.Head)
 		p.tie = &predictedTie{head: head.Value(), holds: m.TieHolds, untied: func(ctx context.Context) (*Plan, error) {
 			untied, _, err := For(ctx, m.Untied(), o)

@@ -30,75 +30,139 @@ const (
 	ggufSnippet = `llama-server -m "OUTPUT/` + ggufName + `"` + "\n" + `ollama create my-model -f "OUTPUT/` + modelfileName + `" && ollama run my-model`
 )
 
-// planGGUF is the format of llama.cpp and Ollama: one file with the weights, the settings and the tokenizer.
-func planGGUF(_ context.Context, m *model.Model, o option.Options) (*Plan, error) {
+// A ggufFile is a model on its way to llama.cpp and Ollama: one file with the weights, the settings and the tokenizer.
+type ggufFile struct {
+	*model.Model
+	plan      *Plan
+	options   option.Options
+	fit       *hf.FitResult
+	described *nn.GGUF
+	mix       gguf.Mix
+	tensors   []gguf.TensorInfo
+}
+
+func planGGUF(p *Plan, m *model.Model, o option.Options) (_ func() error, err error) {
 	if o.DType != "" && o.Quantize != "" {
 		err := diag.Errorf("bad-option", "Choose one of the two.", "a GGUF file has either a dtype or a quantized type")
 		return nil, diag.Asking(err, diag.Ask(option.DType), diag.Ask(option.Quantize))
 	}
-	fit := m.Fit()
-	described, err := describeForGGUF(m, fit)
-	if err != nil {
+	g := &ggufFile{Model: m, plan: p, options: o, fit: m.Fit()}
+	if err := refuseForGGUF(m, g.fit); err != nil {
 		return nil, err
 	}
-	mix, tensors, err := chooseTypes(described, o)
-	if err != nil {
+	if g.described, err = describeLoaded(m, &g.fit.Fit); err != nil {
 		return nil, err
 	}
-	p := &Plan{
-		Title:   fmt.Sprintf("A GGUF file of a %s model, for llama.cpp and Ollama", described.Family),
-		Changes: slices.Concat(m.Changes, described.Changes), SourceBytes: m.SourceBytes, Snippet: ggufSnippet, Fit: &fit.Fit, checks: checksOf(m),
+	if g.mix, g.tensors, err = chooseTypes(g.described, o); err != nil {
+		return nil, err
 	}
-	if o.ForHelper {
-		p.layOutGGUF(described.Params, &gguf.Header{Tensors: tensors})
-		return p, p.finish()
+	m.Changes = append(m.Changes, g.described.Changes...)
+	for _, check := range g.described.Checks {
+		p.checks = append(p.checks, alreadyProved(check))
 	}
-	for _, check := range described.Checks {
-		p.checks = append(p.checks, func(context.Context, *Written) (model.Check, error) { return check, nil })
+	p.Title = fmt.Sprintf("A GGUF file of a %s model, for llama.cpp and Ollama", g.described.Family)
+	p.Format, p.Snippet, p.Fit, p.proves, p.read = ggufFormat, ggufSnippet, &g.fit.Fit, "A correct conversion", g.read
+	if g.mix.Usual.DType() == "" {
+		p.mix, p.Title = g.mix.Name, p.Title+", quantized to "+g.mix.Name
 	}
+	return g.addFiles, g.addTensors()
+}
 
-	generation, err := generationConfig(m) // A damaged one is refused, since it may name end tokens.
-	if err != nil {
-		return nil, err
+func (g *ggufFile) addTensors() error {
+	items, byType := make([]item, len(g.tensors)), map[gguf.Type][]tensor.Named{}
+	for i, info := range g.tensors {
+		if dtype := info.Type.DType(); dtype != "" {
+			items[i] = newItem(g.described.Params[i], dtype)
+		} else {
+			items[i] = newQuantizedItem(g.described.Params[i], info.Type)
+		}
+		items[i].padding, byType[info.Type] = info.Padding(), append(byType[info.Type], items[i].named())
 	}
-	found, err := tokenizer.Locate(m.TokenizerHints(o.Tokenizer), m.Sources...)
-	if err != nil {
-		return nil, fmt.Errorf("a GGUF file needs a tokenizer: %w", err)
+	for _, kind := range slices.Sorted(maps.Keys(byType)) {
+		text := "Weights are quantized to " + kind.String() + "."
+		switch {
+		case kind == gguf.F32 && g.mix.Usual != kind:
+			text = "Norms, biases and the like are stored in float32, as llama.cpp needs them."
+		case kind.DType() != "":
+			text = "Weights are stored in " + kind.DType().Torch() + "."
+		}
+		g.Change(model.Changed, "tensors in "+kind.String(), text, byType[kind])
 	}
-	vocab, err := newGGUFTokenizer(found, described.Vocabulary)
+	if g.Tie != nil {
+		g.Describe(model.Kept, "the tied head", "The head is the embedding, so it is written once.")
+	}
+	return g.plan.setItems(items)
+}
+
+// read checks only the list of tensors. The metadata is compared as bytes, and a wrong offset shows in the tensor's.
+func (g *ggufFile) read(stored source.File) ([]tensor.Named, error) {
+	isSame := func(a, b gguf.TensorInfo) bool {
+		return a.Name == b.Name && a.Type == b.Type && slices.Equal(a.Shape, b.Shape)
+	}
+	read, err := gguf.ReadTensors(stored, stored.Size)
+	if err != nil || !slices.EqualFunc(read, g.tensors, isSame) {
+		return nil, cmp.Or(err, errors.New("it lists something else"))
+	}
+	tensors := make([]tensor.Named, len(read))
+	for i, info := range read {
+		tensors[i] = tensor.Named{Name: info.Name, Tensor: info.In(stored)}
+	}
+	return tensors, nil
+}
+
+func (g *ggufFile) addFiles() error {
+	generation, err := generationConfig(g.Model) // A damaged one is refused, since it may name end tokens.
 	if err != nil {
-		return nil, err
+		return err
+	}
+	found, err := tokenizer.Locate(g.TokenizerHints(g.options.Tokenizer), g.Sources...)
+	if err != nil {
+		return fmt.Errorf("a GGUF file needs a tokenizer: %w", err)
+	}
+	vocab, err := newGGUFTokenizer(found, g.described.Vocabulary)
+	if err != nil {
+		return err
 	}
 	chat := vocab.adaptToChat()
 	vocab.settleEnd()
-	p.extras = []source.File{source.Bytes(modelfileName, []byte(chat.text(vocab, cmp.Or(generation, m.Config.Node))))}
-	p.layOutGGUF(described.Params, &gguf.Header{Tensors: tensors, Metadata: slices.Concat(generalKeys(described, vocab, mix), described.Metadata, vocab.metadata())})
-	p.describeGGUF(m, found, mix, tensors)
 
-	m.Note(slices.Concat(fit.Findings(), described.Findings, found.Findings, vocab.findings)...)
-	if own := described.OllamaTokenizer; own != "" && own != vocab.pre && (own != vocab.kind || vocab.PrefixSpace) {
-		m.Note(diag.Warnf("not-for-ollama", "Run it with llama.cpp.",
-			"Ollama cuts a text as the original %s does, whatever the file says. This model's tokenizer cuts it in another way.", described.Family))
+	header := &gguf.Header{Tensors: g.tensors, Metadata: slices.Concat(g.generalKeys(vocab), g.described.Metadata, vocab.metadata())}
+	encoded, size := header.Encode()
+	offsets := make([]int64, len(header.Tensors))
+	for i, info := range header.Tensors {
+		offsets[i] = info.Offset
 	}
-	if o.MaxShardSize > 0 {
-		m.Note(diag.Infof("unused-option", "", "The shard size is not used, because Ollama reads a model from one GGUF file only."))
+	g.plan.addTensorFile(ggufName, size, encoded, offsets)
+	modelfile := source.Bytes(modelfileName, []byte(chat.text(vocab, cmp.Or(generation, g.Config.Node))))
+	g.plan.addFile(modelfile, modelfile.Size)
+
+	text := fmt.Sprintf("The file holds the tokenizer, from %s, with its %s.", found.Source, human.Count(found.Size(), "token"))
+	if found.Template != nil {
+		text += " It holds the chat template too."
 	}
-	return p, p.finish()
+	g.Describe(model.Added, "the tokenizer", text)
+	g.Describe(model.Added, "the Modelfile", "The Modelfile tells Ollama how to prompt the model, and where it stops.")
+	g.Note(slices.Concat(g.fit.Findings(), g.described.Findings, found.Findings, vocab.findings)...)
+	if own := g.described.OllamaTokenizer; own != "" && own != vocab.pre && (own != vocab.kind || vocab.PrefixSpace) {
+		g.Note(diag.Warnf("not-for-ollama", "Run it with llama.cpp.",
+			"Ollama cuts a text as the original %s does, whatever the file says. This model's tokenizer cuts it in another way.", g.described.Family))
+	}
+	if g.options.MaxShardSize > 0 {
+		g.NoteUnused("The shard size is not used, because Ollama reads a model from one GGUF file only.")
+	}
+	return nil
 }
 
-func describeForGGUF(m *model.Model, fit *hf.FitResult) (*nn.GGUF, error) {
+func refuseForGGUF(m *model.Model, fit *hf.FitResult) error {
 	switch {
 	case m.Unresolved != nil:
-		return nil, m.Unresolved
+		return m.Unresolved
 	case !m.Config.Exists():
-		return nil, diag.Errorf("no-config", "Add the model's config.json, or write the weights as safetensors.", "a GGUF file needs the model's settings, and nothing here gives them")
+		return diag.Errorf("no-config", "Add the model's config.json, or write the weights as safetensors.", "a GGUF file needs the model's settings, and nothing here gives them")
 	case m.IsQuantized():
-		return nil, diag.Errorf("quantized-cast", "Give the model as it was before it was quantized.", "this model is quantized in a way that GGUF does not have")
+		return diag.Errorf("quantized-cast", "Give the model as it was before it was quantized.", "this model is quantized in a way that GGUF does not have")
 	}
-	if err := fit.Refusal(); err != nil {
-		return nil, err
-	}
-	return describeLoaded(m, &fit.Fit)
+	return fit.Refusal()
 }
 
 // describeLoaded leaves out what transformers drops as it loads the model, such as a value head. llama.cpp would not load a file with it.
@@ -113,18 +177,18 @@ func describeLoaded(m *model.Model, fit *diag.Fit) (*nn.GGUF, error) {
 	return described, err
 }
 
-func generalKeys(described *nn.GGUF, vocab *ggufTokenizer, mix gguf.Mix) []gguf.KeyValue {
-	name := described.Family
+func (g *ggufFile) generalKeys(vocab *ggufTokenizer) []gguf.KeyValue {
+	name := g.described.Family
 	if vocab.stripsAsPhi3() {
 		name = "Phi3"
-	} else if described.Architecture == "phi3" {
+	} else if g.described.Architecture == "phi3" {
 		name = "Phi"
 	}
 	return []gguf.KeyValue{
-		{Key: "general.architecture", Value: described.Architecture},
+		{Key: "general.architecture", Value: g.described.Architecture},
 		{Key: "general.type", Value: "model"},
 		{Key: "general.name", Value: name},
-		{Key: "general.file_type", Value: mix.FileType},
+		{Key: "general.file_type", Value: g.mix.FileType},
 		{Key: "general.quantization_version", Value: uint32(2)},
 	}
 }
@@ -185,35 +249,6 @@ func (p *Plan) listAlternatives(m *model.Model, o option.Options) {
 // IsGGUF reports whether the output is for llama.cpp and Ollama.
 func (p *Plan) IsGGUF() bool { return p.Format == ggufFormat }
 
-func (p *Plan) layOutGGUF(params []model.Param, header *gguf.Header) {
-	file := &container{File: File{Name: ggufName}, format: ggufFormat}
-	file.header, file.Size = header.Encode()
-	p.containers, p.items = []*container{file}, make([]item, len(params))
-	for i, info := range header.Tensors {
-		if dtype := info.Type.DType(); dtype != "" {
-			p.items[i] = newItem(params[i], dtype)
-		} else {
-			p.items[i] = newQuantizedItem(params[i], info.Type)
-		}
-		p.items[i].file, p.items[i].offset, p.items[i].padding = file, info.Offset, info.Padding()
-	}
-	listed := header.Tensors // The metadata is compared as bytes, and a wrong offset shows in the tensor's.
-	isSame := func(a, b gguf.TensorInfo) bool {
-		return a.Name == b.Name && a.Type == b.Type && slices.Equal(a.Shape, b.Shape)
-	}
-	file.parse = func(stored source.File) ([]tensor.Named, error) {
-		read, err := gguf.ReadTensors(stored, stored.Size)
-		if err != nil || !slices.EqualFunc(read, listed, isSame) {
-			return nil, cmp.Or(err, errors.New("it lists something else"))
-		}
-		tensors := make([]tensor.Named, len(read))
-		for i, info := range read {
-			tensors[i] = tensor.Named{Name: info.Name, Tensor: info.In(stored)}
-		}
-		return tensors, nil
-	}
-}
-
 // A quantized is what an item has if it is stored in blocks. Verifying it finds the loss.
 type quantized struct {
 	gguf.Type
@@ -240,38 +275,6 @@ func newQuantizedItem(p model.Param, kind gguf.Type) item {
 		}
 		return err
 	}}
-}
-
-// describeGGUF adds the plan's lines.
-func (p *Plan) describeGGUF(m *model.Model, found *tokenizer.Found, mix gguf.Mix, tensors []gguf.TensorInfo) {
-	byType := map[gguf.Type][]tensor.Named{}
-	for i, info := range tensors {
-		byType[info.Type] = append(byType[info.Type], tensor.Named{Name: info.Name, Tensor: p.items[i].output})
-	}
-	for _, kind := range slices.Sorted(maps.Keys(byType)) {
-		text := "Weights are quantized to " + kind.String() + "."
-		switch {
-		case kind == gguf.F32 && mix.Usual != kind:
-			text = "Norms, biases and the like are stored in float32, as llama.cpp needs them."
-		case kind.DType() != "":
-			text = "Weights are stored in " + kind.DType().Torch() + "."
-		}
-		p.Changes = append(p.Changes, model.NewChange(model.Changed, "tensors in "+kind.String(), text, byType[kind]))
-	}
-	if m.Tie != nil {
-		p.Changes = append(p.Changes, model.Change{Kind: model.Kept, Subject: "the tied head", Text: "The head is the embedding, so it is written once."})
-	}
-	text := fmt.Sprintf("The file holds the tokenizer, from %s, with its %s.", found.Source, human.Count(found.Size(), "token"))
-	if found.Template != nil {
-		text += " It holds the chat template too."
-	}
-	p.Changes = append(p.Changes, model.Change{Kind: model.Added, Subject: "the tokenizer", Text: text},
-		model.Change{Kind: model.Added, Subject: "the Modelfile", Text: "The Modelfile tells Ollama how to prompt the model, and where it stops."})
-
-	p.proves = "A correct conversion"
-	if mix.Usual.DType() == "" {
-		p.mix, p.Title = mix.Name, p.Title+", quantized to "+mix.Name
-	}
 }
 
 // A Quantization says what was lost. An error is the root mean square of the differences, as a share of that of the weights.

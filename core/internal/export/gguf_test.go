@@ -281,9 +281,9 @@ func TestNoDamagedGGUFIsVerified(t *testing.T) {
 		plan, _, err := For(t.Context(), tinyModel(t, family, ""), option.Options{To: option.ToGGUF, Quantize: quantize})
 		must(t, err)
 		offsets := []int64{30}
-		for _, it := range plan.items {
+		for i, it := range plan.items {
 			if !strings.HasPrefix(it.param.Name, "blk.") || strings.HasPrefix(it.param.Name, "blk.1.") {
-				offsets = append(offsets, it.offset+it.output.Size()-1)
+				offsets = append(offsets, plan.places.Offsets[i]+it.output.Size()-1)
 			}
 		}
 		for _, offset := range offsets {
@@ -308,5 +308,15 @@ func TestAComputedWeightIsQuantizedFromFloat32(t *testing.T) {
 	it := newQuantizedItem(wrong, gguf.Q8_0)
 	if err := it.verify(t.Context(), it.output); !errors.Is(err, model.ErrDiffers) || !slices.Equal(asked, []tensor.DType{tensor.F32}) {
 		t.Errorf("it was computed as %v, and its own check gave %v", asked, err)
+	}
+}
+
+func TestAHelpersPlanHasTensorsAndCannotBeWrittenAlone(t *testing.T) {
+	for to := range formats {
+		plan, _, err := For(t.Context(), tinyModel(t, "llama", ""), option.Options{To: to, ForHelper: true})
+		if must(t, err); plan.Tensors == 0 || len(plan.Files) > 0 {
+			t.Errorf("%q: a helper plans %d tensors and the files %v", to, plan.Tensors, plan.Files)
+		}
+		requireFailure(t.Context(), t, plan, faultySink{}, "")
 	}
 }

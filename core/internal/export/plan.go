@@ -13,6 +13,7 @@ import (
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 // A File is one file of the output.
@@ -21,7 +22,7 @@ type File struct {
 	Size int64  `json:"size"`
 }
 
-// A Plan is an output that is ready to be written. A format fills in what it has, and calls [Plan.finish].
+// A Plan is an output that is ready to be written. A format fills in what it has.
 type Plan struct {
 	Title       string         `json:"title"`
 	Changes     []model.Change `json:"changes"`
@@ -44,27 +45,26 @@ type Plan struct {
 	// MayMisfit says that the user has asked for this output in a way that accepts one which does not fit.
 	MayMisfit bool `json:"-"`
 
-	containers []*container
-	items      []item
-	extras     []source.File // small files, which are copied
-	checks     []WrittenCheck
+	items []item
+	// read parses a stored file of tensors as it would any input.
+	read   func(stored source.File) ([]tensor.Named, error)
+	places places
+	starts []source.File // of each of Files: the header before its tensors, or all of a small file
+	checks []WrittenCheck
 
 	mix     string        // the name of the quantization, if there is one
 	proves  string        // in place of "An exact copy", for values that are made in another way
 	faulty  bool          // a finding of the plan is an error
 	lenient bool          // no fault stops it
-	partial bool          // it is a helper's, and has only the tensors
 	tie     *predictedTie // nil if the headers leave no doubt
 	figures []any         // as in model.Model
 }
 
-// A container is a file of tensors: a header, and each tensor at its offset.
-type container struct {
-	File
-	format string // its name in a report
-	header []byte
-	// parse reads the stored file as it would any input.
-	parse func(stored source.File) ([]tensor.Named, error)
+// places say where the items go. In a pool, those of the leader hold for all.
+type places struct {
+	Files   []File // that hold tensors
+	File    []int  // of each item
+	Offsets []int64
 }
 
 // An item is a parameter on its way into a container.
@@ -72,8 +72,6 @@ type item struct {
 	param   model.Param
 	output  *tensor.Tensor
 	verify  model.Verify
-	file    *container
-	offset  int64
 	padding int64 // zeros that follow it
 
 	quantized *quantized // nil unless its output is blocks
@@ -83,6 +81,8 @@ func newItem(p model.Param, dtype tensor.DType) item {
 	output, verify := p.As(dtype)
 	return item{param: p, output: output, verify: verify}
 }
+
+func (it item) named() tensor.Named { return tensor.Named{Name: it.param.Name, Tensor: it.output} }
 
 func (it item) isComputed() bool { return it.param.Compute != nil || it.quantized != nil }
 
@@ -98,28 +98,61 @@ type Written struct {
 // A WrittenCheck runs after the tensors have been verified.
 type WrittenCheck func(context.Context, *Written) (model.Check, error)
 
-// finish lists the files, and refuses tensors that cannot be read.
-func (p *Plan) finish() error {
-	if bad := lists.Where(p.items, func(it item) bool { return it.output.Err() != nil }); len(bad) > 0 {
+// alreadyProved is the check of what verifying the tensors has shown.
+func alreadyProved(check model.Check) WrittenCheck {
+	return func(context.Context, *Written) (model.Check, error) { return check, nil }
+}
+
+// setItems refuses tensors that no file can hold.
+func (p *Plan) setItems(items []item) error {
+	named := make(map[string]bool, len(items))
+	for _, it := range items {
+		if named[it.param.Name] {
+			err := diag.Errorf("duplicate-name", "Select a part of the file that holds only one of them.",
+				"two tensors would both be named %s", human.Clip(it.param.Name, 200))
+			return diag.Asking(err, diag.Ask(option.Select))
+		}
+		named[it.param.Name] = true
+	}
+	if len(items) == 0 {
+		return diag.Errorf("no-tensors", "Check that this is the file you meant.", "there are no tensors to write")
+	}
+	if bad := lists.Where(items, func(it item) bool { return it.output.Err() != nil }); len(bad) > 0 {
 		name := human.Clip(bad[0].param.Name, 200)
 		if len(bad) > 1 {
 			name += " (and " + human.Count(len(bad)-1, "other tensor") + ")"
 		}
 		return fmt.Errorf("%s cannot be written: %w", name, bad[0].output.Err())
 	}
-	for _, c := range p.containers {
-		p.Files, p.Format = append(p.Files, c.File), c.format
-	}
-	for _, extra := range p.extras {
-		p.Files = append(p.Files, File{Name: extra.Name, Size: extra.Size})
-	}
-	for _, file := range p.Files {
-		p.OutputBytes += file.Size
-	}
-	p.Tensors = len(p.items)
-	isLeftOut := func(c model.Change) bool { return c.Kind == model.LeftOut }
-	p.Changes = slices.Concat(slices.DeleteFunc(slices.Clone(p.Changes), isLeftOut), lists.Where(p.Changes, isLeftOut))
+	p.items, p.Tensors = items, len(items)
 	return nil
+}
+
+// addTensorFile adds a file that holds the next items, at these offsets.
+func (p *Plan) addTensorFile(name string, size int64, header []byte, offsets []int64) {
+	p.places.File = append(p.places.File, slices.Repeat([]int{len(p.places.Files)}, len(offsets))...)
+	p.places.Files, p.places.Offsets = append(p.places.Files, File{name, size}), append(p.places.Offsets, offsets...)
+	p.addFile(source.Bytes(name, header), size)
+}
+
+// addFile adds a file of a size that starts as the given one does. Those with tensors come first.
+func (p *Plan) addFile(start source.File, size int64) {
+	p.Files, p.starts, p.OutputBytes = append(p.Files, File{start.Name, size}), append(p.starts, start), p.OutputBytes+size
+}
+
+// describe adds a line about how the tensors are stored, if it concerns any.
+func (p *Plan) describe(subject, text string, tensors []tensor.Named) {
+	if len(tensors) > 0 {
+		p.Changes = append(p.Changes, model.NewChange(model.Changed, subject, text, tensors))
+	}
+}
+
+// listChanges puts earlier changes before the plan's own, and what is left out last.
+func (p *Plan) listChanges(earlier []model.Change) {
+	all := slices.Concat(earlier, p.Changes)
+	isLeftOut := func(c model.Change) bool { return c.Kind == model.LeftOut }
+	leftOut := lists.Where(all, isLeftOut)
+	p.Changes = slices.Concat(slices.DeleteFunc(all, isLeftOut), leftOut)
 }
 
 // IsRefused reports whether the answer to a strict job is no: the model does not fit, or has another fault.
@@ -127,19 +160,11 @@ func (p *Plan) IsRefused() bool {
 	return !p.lenient && (p.faulty || !p.MayMisfit && p.Fit != nil && p.Fit.Verdict == diag.DoesNotFit)
 }
 
-// checksOf returns a model's own checks, which need nothing of the output.
-func checksOf(m *model.Model) (checks []WrittenCheck) {
-	for _, check := range m.Checks {
-		checks = append(checks, func(ctx context.Context, _ *Written) (model.Check, error) { return check(ctx) })
-	}
-	return checks
-}
-
 // Outputs returns the tensors as they will be written.
 func (p *Plan) Outputs() []tensor.Named {
 	tensors := make([]tensor.Named, len(p.items))
 	for i, it := range p.items {
-		tensors[i] = tensor.Named{Name: it.param.Name, Tensor: it.output}
+		tensors[i] = it.named()
 	}
 	return tensors
 }

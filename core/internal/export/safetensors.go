@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"depickle/core/internal/format/safetensors"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
@@ -18,7 +19,7 @@ import (
 	"depickle/internal/option"
 )
 
-// A Recipe is safetensors files and what goes beside them: a model's folder, or an adapter's.
+// A Recipe is safetensors files that hold no model, such as an adapter, and what goes beside them.
 type Recipe struct {
 	Title    string
 	FileName string // of the tensors; "model.safetensors" by default
@@ -32,140 +33,119 @@ type Recipe struct {
 	Checks      []WrittenCheck
 }
 
-// maxShards keeps a slip such as "5KB" from opening a file per tensor.
-const maxShards = 1000
-
-// New lays out the files of a recipe, with the options' dtype and shard size. No private path goes into them.
+// New lays out the files of a recipe, with the options' dtype and shard size.
 func New(r Recipe, o option.Options) (*Plan, error) {
-	p := &Plan{
-		Title: r.Title, Changes: slices.Clone(r.Changes), SourceBytes: r.SourceBytes, Snippet: r.Snippet,
-		checks: r.Checks,
-	}
-	dtype := tensor.DType(o.DType)
-	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, dtype) {
-		err := diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", dtype)
-		return nil, diag.Asking(err, diag.Ask(option.DType, "f32", "f16", "bf16"))
-	}
-	p.addItems(r.Params, dtype)
-	var private redaction
-	metadata := private.metadata(r.Metadata)
-	metadata["format"] = "pt"
-	if err := p.layOutShards(cmp.Or(r.FileName, "model.safetensors"), metadata, o.MaxShardSize); err != nil {
+	p := &Plan{Title: r.Title, SourceBytes: r.SourceBytes, Snippet: r.Snippet, checks: r.Checks}
+	files := &safetensorsFiles{plan: p}
+	if err := files.addTensors(r.Params, r.Metadata, tensor.DType(o.DType)); err != nil {
 		return nil, err
 	}
-	for _, extra := range r.Extras {
-		extra, err := private.file(extra)
-		if err != nil {
-			return nil, err
-		}
-		p.extras = append(p.extras, extra)
-	}
-	p.Changes = append(p.Changes, private.changes()...)
-	return p, p.finish()
+	err := files.layOut(r.FileName, o.MaxShardSize, r.Extras)
+	p.listChanges(r.Changes)
+	return p, err
 }
 
-func (p *Plan) addItems(params []model.Param, dtype tensor.DType) {
+// safetensorsFiles are the shards of a plan and the small files beside them. No private path goes into them.
+type safetensorsFiles struct {
+	plan     *Plan
+	metadata map[string]string
+	private  redaction
+}
+
+func (s *safetensorsFiles) addTensors(params []model.Param, metadata map[string]string, dtype tensor.DType) error {
+	if !slices.Contains([]tensor.DType{"", tensor.F32, tensor.F16, tensor.BF16}, dtype) {
+		err := diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "tensors cannot be written as %s", dtype)
+		return diag.Asking(err, diag.Ask(option.DType, "f32", "f16", "bf16"))
+	}
 	var cast []tensor.Named
-	p.items = make([]item, len(params))
+	items := make([]item, len(params))
 	for i, param := range params {
-		if p.items[i] = newItem(param, dtype); p.items[i].isCast() {
-			cast = append(cast, tensor.Named{Name: param.Name, Tensor: param.Value()})
+		if items[i] = newItem(param, dtype); items[i].isCast() {
+			cast = append(cast, param.Named())
 		}
 	}
-	if len(cast) > 0 {
-		text := fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others, float8 among them, keep their dtype.", dtype.Torch())
-		p.Changes = append(p.Changes, model.NewChange(model.Changed, "the cast to "+dtype.Torch(), text, cast))
-	}
+	s.plan.describe("the cast to "+dtype.Torch(),
+		"Floating-point tensors are cast to "+dtype.Torch()+", rounded as torch rounds. Others, float8 among them, keep their dtype.", cast)
+	s.plan.Format, s.plan.read, s.metadata = "safetensors", s.read, s.private.metadata(metadata)
+	s.metadata["format"] = "pt"
+	return s.plan.setItems(items)
 }
 
-// layOutShards deals the tensors out over files, in order, as transformers does.
-func (p *Plan) layOutShards(name string, metadata map[string]string, limit int64) error {
-	shards, err := shardsOf(p.items, limit)
-	if err != nil {
+func (s *safetensorsFiles) read(stored source.File) ([]tensor.Named, error) {
+	read, err := safetensors.Read(stored)
+	if err != nil || !maps.Equal(read.Metadata, s.metadata) {
+		return nil, cmp.Or(err, errors.New("its metadata differs"))
+	}
+	return read.Tensors, nil
+}
+
+// layOut takes the name of the tensors' file, which is model.safetensors by default, and the most bytes of a shard, or 0.
+func (s *safetensorsFiles) layOut(name string, limit int64, extras []source.File) error {
+	if err := s.addShards(cmp.Or(name, "model.safetensors"), limit); err != nil {
 		return err
 	}
-	for i, shard := range shards {
-		file := &container{File: File{Name: name}, format: "safetensors"}
-		if len(shards) > 1 {
-			file.Name = fmt.Sprintf("%s-%05d-of-%05d.safetensors", strings.TrimSuffix(name, ".safetensors"), i+1, len(shards))
-		}
-		if err := layOutSafetensors(file, shard, metadata); err != nil {
+	for _, extra := range extras {
+		extra, err := s.private.file(extra)
+		if err != nil {
 			return err
 		}
-		p.containers = append(p.containers, file)
+		s.plan.addFile(extra, extra.Size)
 	}
-	if len(shards) == 1 {
-		return nil
-	}
-	index, err := encodeIndex(p.items)
-	p.extras = append(p.extras, source.Bytes(name+".index.json", index))
-	return err
-}
-
-func shardsOf(items []item, limit int64) (shards [][]item, err error) {
-	var start int
-	var used int64
-	named := make(map[string]bool, len(items))
-	for i, it := range items {
-		if named[it.param.Name] {
-			err := diag.Errorf("duplicate-name", "Select a part of the file that holds only one of them.",
-				"two tensors would both be named %s", human.Clip(it.param.Name, 200))
-			return nil, diag.Asking(err, diag.Ask(option.Select))
-		}
-		if limit > 0 && used > 0 && used+it.output.Size() > limit {
-			shards, start, used = append(shards, items[start:i]), i, 0
-		}
-		named[it.param.Name], used = true, used+it.output.Size()
-	}
-	switch {
-	case len(items) == 0:
-		return nil, diag.Errorf("no-tensors", "Check that this is the file you meant.", "there are no tensors to write")
-	case len(shards) >= maxShards:
-		err := diag.Errorf("too-many-shards", "Choose a larger shard size.", "that would make %s shards", human.Int(len(shards)+1))
-		return nil, diag.Asking(err, diag.Ask(option.MaxShardSize))
-	}
-	return append(shards, items[start:]), nil
-}
-
-// layOutSafetensors gives the items their places in a file, and the file its header.
-func layOutSafetensors(file *container, items []item, metadata map[string]string) error {
-	content := safetensors.File{Metadata: metadata, Tensors: make([]tensor.Named, len(items))}
-	for i, it := range items {
-		content.Tensors[i] = tensor.Named{Name: it.param.Name, Tensor: it.output}
-		if it.output.Err() != nil {
-			return nil //nolint:nilerr // The plan is refused for that, by name.
-		}
-	}
-	layout, err := content.Layout()
-	if err != nil {
-		return err
-	}
-	for i := range items {
-		items[i].file, items[i].offset = file, layout.Offsets[items[i].param.Name]
-	}
-	file.Size, file.header = layout.Size, layout.Header
-	file.parse = func(stored source.File) ([]tensor.Named, error) {
-		read, err := safetensors.Read(stored)
-		if err != nil {
-			return nil, err
-		}
-		if !maps.Equal(read.Metadata, metadata) {
-			return nil, errors.New("its metadata differs")
-		}
-		return read.Tensors, nil
-	}
+	s.plan.Changes = append(s.plan.Changes, s.private.changes()...)
 	return nil
 }
 
-func encodeIndex(items []item) ([]byte, error) {
-	metadata, weightMap, index := tree.NewDict(), tree.NewDict(), tree.NewDict()
-	var total int64
-	for _, it := range slices.SortedFunc(slices.Values(items), func(a, b item) int { return strings.Compare(a.param.Name, b.param.Name) }) {
-		weightMap.Put(it.param.Name, it.file.Name)
-		total += it.output.Size()
+func (s *safetensorsFiles) addShards(name string, limit int64) error {
+	const most = 1000 // That keeps a slip such as "5KB" from opening a file per tensor.
+	shards := shardsOf(s.plan.Outputs(), limit)
+	switch {
+	case len(shards) == 1:
+		return s.addShard(name, shards[0])
+	case len(shards) > most:
+		err := diag.Errorf("too-many-shards", "Choose a larger shard size.", "that would make %s shards", human.Int(len(shards)))
+		return diag.Asking(err, diag.Ask(option.MaxShardSize))
 	}
-	metadata.Put("total_size", total)
-	index.Put("metadata", metadata)
-	index.Put("weight_map", weightMap)
-	return tree.WriteJSON(tree.Of(index))
+	var total int64
+	fileOf, weightMap := map[string]string{}, tree.NewDict()
+	for i, shard := range shards {
+		file := fmt.Sprintf("%s-%05d-of-%05d.safetensors", strings.TrimSuffix(name, ".safetensors"), i+1, len(shards))
+		if err := s.addShard(file, shard); err != nil {
+			return err
+		}
+		for _, t := range shard {
+			fileOf[t.Name], total = file, total+t.Size()
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(fileOf)) {
+		weightMap.Put(name, fileOf[name])
+	}
+	index, err := jsonFile(name+".index.json", hf.Dict("metadata", hf.Dict("total_size", total), "weight_map", weightMap))
+	s.plan.addFile(index, index.Size)
+	return err
+}
+
+// shardsOf deals the tensors out over files, in order, as transformers does.
+func shardsOf(tensors []tensor.Named, limit int64) (shards [][]tensor.Named) {
+	var start int
+	var used int64
+	for i, t := range tensors {
+		if limit > 0 && used > 0 && used+t.Size() > limit {
+			shards, start, used = append(shards, tensors[start:i]), i, 0
+		}
+		used += t.Size()
+	}
+	return append(shards, tensors[start:])
+}
+
+func (s *safetensorsFiles) addShard(name string, tensors []tensor.Named) error {
+	layout, err := (&safetensors.File{Metadata: s.metadata, Tensors: tensors}).Layout()
+	if err != nil {
+		return err
+	}
+	offsets := make([]int64, len(tensors))
+	for i, t := range tensors {
+		offsets[i] = layout.Offsets[t.Name]
+	}
+	s.plan.addTensorFile(name, layout.Size, layout.Header, offsets)
+	return nil
 }

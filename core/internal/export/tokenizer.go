@@ -17,13 +17,7 @@ import (
 	"depickle/internal/option"
 )
 
-var (
-	unusedTokenizer = diag.Diagnostic{
-		Severity: diag.Info, Code: "unused-option",
-		Message: "The choice of tokenizer is not used, because this output is no whole GPT-2 or Llama for transformers.",
-	}
-	tokenizerFile = regexp.MustCompile(`^(tokenizer|vocab|merges|tekken|special_tokens_map|added_tokens|chat_template)|\.(model|tiktoken)$`)
-)
+var tokenizerFile = regexp.MustCompile(`^(tokenizer|vocab|merges|tekken|special_tokens_map|added_tokens|chat_template)|\.(model|tiktoken)$`)
 
 // A textPlan says how a language model's folder turns text into ids.
 type textPlan struct {
@@ -43,7 +37,7 @@ func (f *folder) planText() error {
 	}
 	if nn.FamilyOf(f.Config.Node) == nil || f.loader != transformers || f.options.Plain || f.fit.Verdict == diag.DoesNotFit {
 		if f.options.Tokenizer != "" {
-			f.Note(unusedTokenizer)
+			f.NoteUnused("The choice of tokenizer is not used, because this output is no whole GPT-2 or Llama for transformers.")
 		}
 		return nil
 	}

@@ -131,16 +131,16 @@ func (w *writer) collectResults(ctx context.Context, verified int) error {
 }
 
 func (w *writer) readBack(ctx context.Context, stored map[string]source.File) (*Written, error) {
-	for _, file := range w.Files {
+	for _, file := range w.files {
 		if size := stored[file.Name].Size; size != file.Size {
 			return nil, Failure("%s holds %s bytes instead of %s", file.Name, human.Int(size), human.Int(file.Size))
 		}
 	}
 	written := &Written{Tensors: make(map[string]*tensor.Tensor, len(w.items)), Files: stored}
-	for _, c := range w.containers {
-		tensors, err := c.parse(stored[c.Name])
+	for _, file := range w.places.Files {
+		tensors, err := w.read(stored[file.Name])
 		if err != nil {
-			return nil, Failure("the header of %s does not read back as it was written", c.Name)
+			return nil, Failure("the header of %s does not read back as it was written", file.Name)
 		}
 		for _, t := range tensors {
 			written.Tensors[t.Name] = t.Tensor
@@ -149,11 +149,7 @@ func (w *writer) readBack(ctx context.Context, stored map[string]source.File) (*
 	if !w.pool.Leads() {
 		return written, nil
 	}
-	copied := slices.Clone(w.extras)
-	for _, c := range w.containers {
-		copied = append(copied, source.Bytes(c.Name, c.header))
-	}
-	for _, file := range copied {
+	for _, file := range w.starts {
 		start := stored[file.Name]
 		start.Size = file.Size
 		if equal, err := asTensor(start).Equal(ctx, asTensor(file)); err != nil {
@@ -195,7 +191,7 @@ func (p *Plan) describeChecks() []model.Check {
 		}
 	}
 	checks := []model.Check{{Title: "Read back", Detail: fmt.Sprintf("%s read back after the last write. The %s header parses and lists %s.",
-		human.Count(len(p.Files), "file"), p.containers[0].format, human.Count(len(p.items), "tensor"))}}
+		human.Count(len(p.Files), "file"), p.Format, human.Count(len(p.items), "tensor"))}}
 	if copied > 0 {
 		sentences := []string{human.Count(copied, "tensor") +
 			" compared with a fresh read of the source: every bit is equal. So is every checksum that the source records; " +

@@ -65,24 +65,22 @@ type writer struct {
 	pool    *tensor.Pool
 	collect func() error
 
-	wrote []bool // of each item
+	files  []File // that it has to do with
+	places places
+	wrote  []bool // of each item
 }
 
 func (w *writer) writeAndVerify(ctx context.Context) (*Result, error) {
-	if len(w.containers) == 0 {
-		return nil, errors.New("this plan has lost its tensors: make it again")
-	}
-	if err := w.agreeOnLayout(ctx); err != nil {
+	if err := w.agreeOnPlaces(ctx); err != nil {
 		return nil, err
 	}
 	// All are created first, so that a name that is taken stops the job at once.
-	outputs := map[string]source.Output{}
-	for _, file := range w.Files {
-		output, err := w.sink.Create(file.Name, file.Size)
-		if err != nil {
+	outputs := make([]source.Output, len(w.files))
+	for i, file := range w.files {
+		var err error
+		if outputs[i], err = w.sink.Create(file.Name, file.Size); err != nil {
 			return nil, err
 		}
-		outputs[file.Name] = output
 	}
 	counts, err := w.write(ctx, outputs)
 	if err != nil {
@@ -93,8 +91,8 @@ func (w *writer) writeAndVerify(ctx context.Context) (*Result, error) {
 		return nil, err
 	}
 	stored := map[string]source.File{}
-	for _, file := range w.Files {
-		if stored[file.Name], err = outputs[file.Name].Finish(); err != nil {
+	for i, file := range w.files {
+		if stored[file.Name], err = outputs[i].Finish(); err != nil {
 			return nil, err
 		}
 	}
@@ -106,24 +104,16 @@ func (w *writer) writeAndVerify(ctx context.Context) (*Result, error) {
 	return result, w.refuseFaults(result.Findings)
 }
 
-// agreeOnLayout moves a helper's tensors behind the leader's headers, which are longer if they hold a tokenizer.
-func (w *writer) agreeOnLayout(ctx context.Context) error {
-	if w.partial && w.pool.Leads() {
-		return errors.New("a helper's plan cannot be written by itself")
-	}
-	sizes := map[string]int64{}
-	for _, c := range w.containers {
-		sizes[c.Name] = c.Size
-	}
-	sizes, err := tensor.Broadcast(ctx, w.pool, sizes)
-	if err != nil || w.pool.Leads() {
+// agreeOnPlaces gives a helper those of the leader, whose headers may hold a tokenizer that no helper reads.
+func (w *writer) agreeOnPlaces(ctx context.Context) (err error) {
+	if w.places, err = tensor.Broadcast(ctx, w.pool, w.Plan.places); err != nil {
 		return err
 	}
-	for i, it := range w.items {
-		w.items[i].offset += sizes[it.file.Name] - it.file.Size
+	if len(w.items) == 0 || len(w.places.Offsets) != len(w.items) {
+		return errors.New("this plan has lost its tensors or their places: make it again")
 	}
-	for i, c := range w.containers {
-		c.Size, w.Files[i].Size = sizes[c.Name], sizes[c.Name]
+	if w.files = w.places.Files; w.pool.Leads() {
+		w.files = w.Files
 	}
 	return nil
 }
@@ -145,15 +135,17 @@ type predictedTie struct {
 var errUntied = errors.New("the head differs from the embedding")
 
 // write returns the counts of all items, whoever wrote them.
-func (w *writer) write(ctx context.Context, outputs map[string]source.Output) ([]nonFinite, error) {
+func (w *writer) write(ctx context.Context, outputs []source.Output) ([]nonFinite, error) {
 	tensors, total := outputsOf(w.items), w.OutputBytes
 	if w.tie != nil { // The leader takes the first task, and the other cores need not wait for it.
 		tensors, total = slices.Insert(tensors, 0, w.tie.head), total+w.tie.head.Size()
 	}
 	tensor.StartStage(ctx, "Writing", total)
 	if w.pool.Leads() {
-		if err := w.writeHeadersAndExtras(ctx, outputs); err != nil {
-			return nil, err
+		for i, start := range w.starts {
+			if _, err := copyTensor(ctx, outputs[i], 0, asTensor(start)); err != nil {
+				return nil, fmt.Errorf("%s: %w", start.Name, err)
+			}
 		}
 	}
 	w.wrote = make([]bool, len(w.items))
@@ -166,10 +158,10 @@ func (w *writer) write(ctx context.Context, outputs map[string]source.Output) ([
 			}
 			return nonFinite{}, err
 		}
-		it := w.items[task-first]
-		w.wrote[task-first] = true
-		counts, err := it.write(ctx, outputs[it.file.Name])
-		return counts, it.blame(err)
+		i := task - first
+		w.wrote[i] = true
+		counts, err := w.items[i].write(ctx, outputs[w.places.File[i]], w.places.Offsets[i])
+		return counts, w.items[i].blame(err)
 	})
 	if err != nil {
 		return nil, err
@@ -185,28 +177,14 @@ func outputsOf(items []item) []*tensor.Tensor {
 	return tensors
 }
 
-func (p *Plan) writeHeadersAndExtras(ctx context.Context, outputs map[string]source.Output) error {
-	for _, c := range p.containers {
-		if err := writeAt(outputs[c.Name], c.header, 0); err != nil {
-			return err
-		}
-	}
-	for _, extra := range p.extras {
-		if _, err := copyTensor(ctx, outputs[extra.Name], 0, asTensor(extra)); err != nil {
-			return fmt.Errorf("%s: %w", extra.Name, err)
-		}
-	}
-	return nil
-}
-
-func (it item) write(ctx context.Context, to io.WriterAt) (nonFinite, error) {
+func (it item) write(ctx context.Context, to io.WriterAt, offset int64) (nonFinite, error) {
 	output := it.output
 	if !it.isComputed() { // Verification reads the source again, with every check.
 		output = output.Unchecked()
 	}
-	counts, err := copyTensor(ctx, to, it.offset, output)
+	counts, err := copyTensor(ctx, to, offset, output)
 	if err == nil && it.padding > 0 {
-		err = writeAt(to, make([]byte, it.padding), it.offset+output.Size())
+		err = writeAt(to, make([]byte, it.padding), offset+output.Size())
 	}
 	if err == nil && counts.Inf > 0 && (it.isCast() || it.isComputed()) {
 		counts.Overflowed, err = overflowed(ctx, it, counts.Inf)

@@ -85,7 +85,7 @@ func (m *Model) Param(name string) (Param, bool) {
 func (m *Model) Tensors() []tensor.Named {
 	tensors := make([]tensor.Named, len(m.Params))
 	for i, p := range m.Params {
-		tensors[i] = tensor.Named{Name: p.Name, Tensor: p.Value()}
+		tensors[i] = p.Named()
 	}
 	return tensors
 }
@@ -188,6 +188,9 @@ func (p Param) Value() *tensor.Tensor {
 	values, _ := p.As("")
 	return values
 }
+
+// Named returns the value under its name.
+func (p Param) Named() tensor.Named { return tensor.Named{Name: p.Name, Tensor: p.Value()} }
 
 // As returns the parameter with its floats rounded to a dtype, or with "" as it is, and the check of a copy of that.
 func (p Param) As(dtype tensor.DType) (*tensor.Tensor, Verify) {

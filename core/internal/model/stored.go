@@ -157,7 +157,7 @@ func (m *Model) Rename(rules option.Renames) (*Model, error) {
 func (m *Model) rename(newName func(string) string) (renamed []tensor.Named) {
 	for i, p := range m.Params {
 		if m.Params[i].Name = newName(p.Name); m.Params[i].Name != p.Name {
-			renamed = append(renamed, tensor.Named{Name: p.Name, Tensor: p.Value()})
+			renamed = append(renamed, p.Named())
 		}
 	}
 	return renamed

@@ -26,7 +26,7 @@ func (m *Model) findTie(ctx context.Context) error {
 	embedding, hasEmbedding := m.Param(tie.Embedding)
 	switch {
 	case hasHead && hasEmbedding:
-		tied, err := expectTie(ctx, tensor.Named{Name: head.Name, Tensor: head.Value()}, tensor.Named{Name: embedding.Name, Tensor: embedding.Value()})
+		tied, err := expectTie(ctx, head.Named(), embedding.Named())
 		if err != nil {
 			return err
 		}

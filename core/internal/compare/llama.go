@@ -122,9 +122,9 @@ func (c *comparison) compareLlamaConfigs() {
 		}
 		c.differ.walk(hf.ConfigName+": "+setting.key, c.llamas[0].setting(setting.key), c.llamas[1].setting(setting.key), 0)
 	}
-	// The weights decide the tie, unless a config.json ties a head that its side stores: transformers would not use that one.
+	// The weights decide the tie, unless a config.json ties a head that its side stores, or unties one that it lacks.
 	for i, l := range c.llamas {
-		if l.layout == nil && hf.NewConfig(l.config).Bool(hf.TieKey) && c.sides[i].storesHead() {
+		if l.layout == nil && hf.NewConfig(l.config).Bool(hf.TieKey) == c.sides[i].storesHead() {
 			c.differ.walk(hf.ConfigName+": "+hf.TieKey, c.llamas[0].setting(hf.TieKey), c.llamas[1].setting(hf.TieKey), 0)
 		}
 	}

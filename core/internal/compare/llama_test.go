@@ -1,6 +1,7 @@
 package compare_test
 
 import (
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -78,6 +79,35 @@ func TestALlamasConfigMayContradictEqualWeights(t *testing.T) {
 		editJSON(t, filepath.Join(dir, "config.json"), func(config map[string]any) { config[key] = value })
 		if r := run(t, from, open(t, dir)); r.Verdict != compare.Different || settings(r)["config.json: "+key] == "" {
 			t.Errorf("%s: %s %v", key, r.Summary, settings(r))
+		}
+	}
+}
+
+// With the tie off and no lm_head.weight, from_pretrained lists the head as missing and starts it from random values.
+func TestALlamaThatUntiesTheHeadWhichItLacksDiffers(t *testing.T) {
+	ckpt, tied, dir := fixture.Path(t, "llama/meta-llama2/ckpt"), t.TempDir(), t.TempDir()
+	headless := weights{}
+	for _, w := range open(t, ckpt).Tensors() {
+		data, err := w.Head(t.Context(), w.Size())
+		must(t, err)
+		headless[w.Name] = fixture.Stored{DType: string(w.DType()), Shape: w.Shape(), Data: data}
+	}
+	delete(headless, "output.weight")
+	for name, data := range map[string][]byte{
+		"consolidated.safetensors": headless.file(t),
+		"params.json":              fixture.Read(t, filepath.Join(ckpt, "params.json")),
+		"config.json":              []byte(`{"model_type": "llama", "tie_word_embeddings": true}`),
+	} {
+		must(t, os.WriteFile(filepath.Join(tied, name), data, 0o600))
+	}
+	plan, _, err := convert.Plan(t.Context(), open(t, tied), convert.Options{To: "transformers"})
+	must(t, err)
+	_, err = plan.Write(t.Context(), source.Dir(dir))
+	must(t, err)
+	for tie, want := range map[bool]compare.Verdict{true: compare.SameModel, false: compare.Different} {
+		editJSON(t, filepath.Join(dir, "config.json"), func(config map[string]any) { config["tie_word_embeddings"] = tie })
+		if r := run(t, open(t, tied), open(t, dir)); r.Verdict != want {
+			t.Errorf("with the tie %v: %s %v", tie, r.Summary, settings(r))
 		}
 	}
 }

@@ -1,3 +1,5 @@
+// Package compare tells how two checkpoints differ: in their weights, in their
+// training state, and in their settings and counters.
 package compare
 
 import (
@@ -5,9 +7,6 @@ import (
 	"context"
 	"fmt"
 	"path"
-	"regexp"
-	"slices"
-	"strconv"
 	"strings"
 
 	"depickle/core/checkpoint"
@@ -16,9 +15,134 @@ import (
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
 	"depickle/internal/human"
-	"depickle/internal/lists"
 	"depickle/internal/option"
 )
+
+// Options adjust a comparison. The zero value compares all that both sides hold.
+type Options struct {
+	// SelectA and SelectB give the tree path of each side's weights, such as
+	// "ema". Empty means the weights that a conversion would take.
+	SelectA string `json:"select_a,omitempty"`
+	SelectB string `json:"select_b,omitempty"`
+	// WeightsOnly leaves the training state unread.
+	WeightsOnly bool `json:"weights_only,omitempty"`
+
+	Pool *tensor.Pool `json:"-"`
+}
+
+// A Verdict sums up a comparison.
+type Verdict string
+
+// The verdicts.
+const (
+	// Identical: both hold the same tensors and settings under the same names.
+	Identical Verdict = "identical"
+	// SameModel: nothing differs, apart from what SeenThrough and NotCompared list.
+	SameModel Verdict = "same-model"
+	// StateDiffers: the model is the same, but training state or settings differ.
+	StateDiffers Verdict = "state-differs"
+	// Different: a weight differs, or a setting that changes what the model computes.
+	Different Verdict = "different"
+	// Incomplete: no difference was found in the model, but some weights, such as sparse ones, were not compared.
+	Incomplete Verdict = "incomplete"
+)
+
+// Same reports whether the comparison found no difference.
+func (v Verdict) Same() bool { return v == Identical || v == SameModel }
+
+// A Report is the answer to "how does B differ from A?". Its strings may quote
+// the files, so they are text and never markup.
+type Report struct {
+	Verdict Verdict `json:"verdict"`
+	Summary string  `json:"summary"` // the verdict and its reason, in a sentence or two
+	A       string  `json:"a"`       // the name of the first file or folder
+	B       string  `json:"b"`
+
+	// Groups starts with the weights. Each kind of optimizer state follows, then other tensors.
+	Groups []Group `json:"groups"`
+	// Settings lists the values that differ, first those that change the model, then the learning rate, what a run keeps fixed, and counters.
+	Settings []Setting `json:"settings"`
+	// SameSettings counts the values that were compared and are equal.
+	SameSettings int `json:"same_settings"`
+
+	SeenThrough []string `json:"seen_through"` // sentences: differences of form that leave the model as it is
+	NotCompared []string `json:"not_compared"` // sentences: what the verdict does not cover
+}
+
+// A Group holds the tensors of one kind.
+type Group struct {
+	Kind    string `json:"kind"`    // "weights", "other", or the optimizer's own key, such as "exp_avg"
+	Title   string `json:"title"`   // "Weights", "Optimizer exp_avg"
+	Summary string `json:"summary"` // "2 changed, 1 only in B, 145 equal."
+	Differ  int    `json:"differ"`  // how many of Tensors are neither Equal nor Unread
+	// Relative is ‖B−A‖ / ‖A‖ over all tensors whose values were compared.
+	Relative diag.Number `json:"relative"`
+	// Tensors has every tensor: those without a counterpart or of another shape
+	// first, then the changed ones from most to least changed, then the unread and the equal ones.
+	Tensors []Tensor `json:"tensors"`
+	// Layers has one bar of the chart for each numbered layer, in order, and a last
+	// one for the tensors outside them. It is empty when no name holds a layer number.
+	Layers []Layer `json:"layers"`
+}
+
+// A Status says how one tensor differs.
+type Status string
+
+// The statuses.
+const (
+	Equal    Status = "equal"        // bit for bit
+	Changed  Status = "changed"      // same dtype and shape, other values
+	Retyped  Status = "retyped"      // another dtype; the values are compared as numbers
+	Reshaped Status = "reshaped"     // another shape; the values are not compared
+	OnlyInA  Status = "only-in-a"    // B has no tensor of this name
+	OnlyInB  Status = "only-in-b"    // A has no tensor of this name
+	Unread   Status = "not-compared" // of a kind whose values depickle does not read, such as sparse
+)
+
+// A Tensor is the comparison of the tensors that go by one name.
+type Tensor struct {
+	Name   string `json:"name"`
+	Status Status `json:"status"`
+	A      *Form  `json:"a"` // nil when A lacks the tensor
+	B      *Form  `json:"b"`
+	// Note is what the figures do not show: "B is A transposed", "3 NaN or Inf in B, 0 in A".
+	Note string `json:"note,omitempty"`
+
+	// Differing of Elements values are unequal. Both are 0 when values were not compared.
+	Differing int64 `json:"differing"`
+	Elements  int64 `json:"elements"`
+	// Largest is max |b−a| and Relative is ‖B−A‖ / ‖A‖, over the values that are finite
+	// on both sides. They are null when unknown, as Relative is when only A is all zero.
+	Largest  diag.Number `json:"largest"`
+	Relative diag.Number `json:"relative"`
+}
+
+// A Form is a tensor's dtype, as safetensors spells it, and its shape.
+type Form struct {
+	DType string  `json:"dtype"`
+	Shape []int64 `json:"shape"`
+}
+
+// A Layer sums up the tensors of one layer.
+type Layer struct {
+	Label    string      `json:"label"` // "0", "1", ... or "other"
+	Tensors  int         `json:"tensors"`
+	Differ   int         `json:"differ"`
+	Largest  diag.Number `json:"largest"`
+	Relative diag.Number `json:"relative"` // the height of the bar; null when unknown
+}
+
+// A Setting is a value outside the weights that differs: a hyperparameter, a
+// counter, a key of a JSON file, or the content of another side file.
+type Setting struct {
+	Path string  `json:"path"` // "trainer_state.json: global_step"
+	A    *string `json:"a"`    // spelled for reading and clipped; nil when absent
+	B    *string `json:"b"`
+	// Count is above 1 when a "*" in Path stands for that many values that changed alike.
+	Count int `json:"count"`
+	// Model marks a setting that changes what the model computes.
+	Model bool `json:"model"`
+}
 
 var (
 	labels    = [2]string{"A", "B"}
@@ -28,6 +152,7 @@ var (
 // A side is one of the two checkpoints.
 type side struct {
 	*checkpoint.Checkpoint
+	selected    string // the path of its weights, if the user gave one
 	weights     *checkpoint.Weights
 	config      hf.Config
 	optimizers  []checkpoint.Node
@@ -39,7 +164,7 @@ type side struct {
 type comparison struct {
 	Report
 	sides    [2]*side
-	llamas   []*llamaSide // both sides, if they are Llamas in different layouts
+	llamas   []*llama // both sides, if they are Llamas in different layouts
 	pairs    []*pair
 	differ   *differ
 	findings []diag.Diagnostic
@@ -54,10 +179,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 		var err error
 		if c.sides[i], err = openSide(ctx, from, []string{options.SelectA, options.SelectB}[i]); err != nil {
 			err = fmt.Errorf("in %s, %w", labels[i], err)
-			if asked := diag.Questions(err, nil); len(asked) > 0 {
-				err = diag.Asking(err, forSide(i, &asked[0]))
-			}
-			return nil, nil, err
+			return nil, nil, diag.Asking(err, forSide(i, diag.Of(err).Question))
 		}
 		for _, f := range c.sides[i].weights.Findings {
 			if f.Code == "optimizer-among-weights" { // That is a fault of an export, not of a comparison.
@@ -68,9 +190,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 		}
 	}
 	c.unwrapSides()
-	if err := c.findSubtree(ctx, [2]string{options.SelectA, options.SelectB}); err != nil {
-		return nil, nil, err
-	}
+	c.findSubtree(tensor.WithoutProgress(ctx))
 	if c.findLlamas(ctx); c.llamas == nil && !c.bothGPT2() {
 		c.findRenames(ctx)
 	}
@@ -86,8 +206,8 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	} else if err := c.compareRest(ctx); err != nil {
 		return nil, nil, err
 	}
-	if c.differ.err != nil {
-		return nil, nil, c.differ.err
+	if err := cmp.Or(ctx.Err(), c.differ.err); err != nil {
+		return nil, nil, err
 	}
 	if err := readAll(ctx, options.Pool, c.pairs); err != nil {
 		return nil, nil, err
@@ -110,7 +230,7 @@ func openSide(ctx context.Context, c *checkpoint.Checkpoint, selected string) (*
 	if err != nil {
 		return nil, err
 	}
-	s := &side{Checkpoint: c, optimizers: run.Optimizer.Nodes, inOptimizer: optimizerTensors(c, run.Optimizer.Nodes)}
+	s := &side{Checkpoint: c, selected: selected, optimizers: run.Optimizer.Nodes, inOptimizer: optimizerTensors(c, run.Optimizer.Nodes)}
 	s.weights, err = c.Weights(selected)
 	if code := diag.CodeOf(err); selected == "" && (code == "no-weights" || code == "no-tensors") {
 		s.weights, err = &checkpoint.Weights{Other: c.Tensors()}, nil
@@ -144,22 +264,18 @@ func (c *comparison) noteUnread() {
 	if c.sides[0].isScript() || c.sides[1].isScript() {
 		c.notCompared("TorchScript's code.")
 	}
-	if names := c.unreadTensors(func(*pair) bool { return true }); len(names) > 0 {
-		c.notCompared("Tensors whose values depickle does not read: %s.", human.List(names, 8))
+	var unread []string
+	for _, p := range c.pairs {
+		if p.status == Unread {
+			unread = append(unread, fmt.Sprintf("%s (%s)", human.Clip(p.name, 150), strings.Join(p.notes, ", ")))
+		}
+	}
+	if len(unread) > 0 {
+		c.notCompared("Tensors whose values depickle does not read: %s.", human.List(unread, 8))
 	}
 	if len(c.differ.unread) > 0 {
 		c.notCompared("The bytes of storages that belong to no tensor: %s.", human.List(c.differ.unread, 4))
 	}
-}
-
-// unreadTensors names those of some pairs that were not compared, each with the reason.
-func (c *comparison) unreadTensors(among func(*pair) bool) (names []string) {
-	for _, p := range c.pairs {
-		if p.status == Unread && among(p) {
-			names = append(names, fmt.Sprintf("%s (%s)", human.Clip(p.name, 150), strings.Join(p.notes, ", ")))
-		}
-	}
-	return names
 }
 
 func (s *side) isScript() bool { return s.Main != nil && s.Main.Format == "TorchScript" }
@@ -173,232 +289,4 @@ func (s *side) fileNames() (names []string) {
 		names = append(names, path.Base(file.Name))
 	}
 	return names
-}
-
-func (c *comparison) conclude() {
-	c.Groups, c.Settings, c.SameSettings = groups(c.pairs), c.differ.settings, c.differ.equal
-	slices.SortStableFunc(c.Settings, func(a, b Setting) int { return kindOf(a) - kindOf(b) })
-	if c.differ.unlisted > 0 {
-		c.Settings = append(c.Settings, Setting{Path: "other values", A: new("…"), B: new("…"), Count: c.differ.unlisted})
-	}
-	c.diagnose()
-
-	var model []string
-	rest := nameSettings(c.Settings)
-	for _, s := range c.Settings {
-		if s.Model {
-			model = append(model, s.Path)
-		}
-	}
-	for _, g := range c.Groups[1:] {
-		if g.Differ > 0 {
-			rest = append(rest, strings.ToLower(g.Title[:1])+g.Title[1:])
-		}
-	}
-	c.Verdict, c.Summary = c.judge(model, rest)
-	c.Summary += c.scope
-}
-
-// judge gives the verdict, knowing the settings of the model and the other things that differ.
-func (c *comparison) judge(model, rest []string) (Verdict, string) {
-	weights, differences := c.Groups[0], human.List(slices.Concat(model, rest), 6)
-	same := fmt.Sprintf("the weights are equal bit for bit (%s)", human.Count(len(weights.Tensors), "tensor"))
-	if len(weights.Tensors) == 0 {
-		same = "neither holds weights"
-	}
-	unread := len(c.unreadTensors(func(p *pair) bool { return p.kind == kindWeights }))
-	if unread > 0 {
-		same = fmt.Sprintf("%s of %s could not be compared, and no other weight differs",
-			human.Int(unread), human.Count(len(weights.Tensors), "weight"))
-	}
-	switch {
-	case weights.Differ > 0 && differences != "":
-		return Different, c.describeWeights(weights) + " Also different: " + differences + "."
-	case weights.Differ > 0:
-		return Different, c.describeWeights(weights)
-	case len(model) > 0:
-		return Different, fmt.Sprintf("Different models, though %s. What differs: %s.", same, differences)
-	case unread > 0 && len(rest) > 0:
-		return Incomplete, fmt.Sprintf("Not fully compared: %s. What differs: %s.", same, differences)
-	case unread > 0:
-		return Incomplete, "Not fully compared: " + same + "."
-	case len(rest) > 0:
-		return StateDiffers, fmt.Sprintf("Different state or settings; %s. What differs: %s.", same, differences)
-	case len(weights.Tensors) == 0 && len(c.NotCompared) > 0:
-		return SameModel, "No difference in what both hold; " + same + "."
-	case len(c.SeenThrough)+len(c.NotCompared) > 0:
-		return SameModel, "The same model: " + same + "."
-	}
-	return Identical, "Identical: every tensor and every setting is equal in " + human.List(c.sides[0].fileNames(), 12) + "."
-}
-
-func (c *comparison) describeWeights(g Group) string {
-	var shared int
-	var rounded *pair
-	onlyRounded := true
-	for _, p := range c.pairs {
-		if p.kind != kindWeights {
-			continue
-		}
-		if p.of[0] != nil && p.of[1] != nil {
-			shared++
-		}
-		if p.status != Equal {
-			rounded, onlyRounded = p, onlyRounded && p.rounded
-		}
-	}
-	switch {
-	case shared == 0:
-		return "Different weights: no tensor has the same name in both. If one side keeps its weights under a key of its own, select that."
-	case onlyRounded:
-		return fmt.Sprintf("Different dtypes: the weights are %s in A and %s in B, and differ by no more than that cast.", rounded.of[0].DType(), rounded.of[1].DType())
-	}
-	text := fmt.Sprintf("Different weights: %s of %s", human.Int(g.Differ), human.Count(len(g.Tensors), "tensor"))
-	text += whereChanged(g)
-	if g.Relative > 0 {
-		text += ", with a relative difference of " + human.Percent(g.Relative) + " overall"
-	}
-	return text + "."
-}
-
-var (
-	counterName = regexp.MustCompile(`(^|[. ])(_step_count|last_epoch|consumed_train_samples|` + strings.Join(train.StepKeys, "|") + `)$`)
-	rateName    = regexp.MustCompile(`(^|[. ])(lr|learning_rate)$`)
-	// The learning rate is left out, because a schedule changes it at every step.
-	fixedName = regexp.MustCompile(`^optimizer( \d+)?\.param_groups\..*\.(eps|weight_decay|amsgrad|nesterov|maximize|initial_lr)$|` +
-		`(^|[. ])(gradient_accumulation_steps|train_batch_size|batch_size|micro_batch_size|max_steps|base_lrs|seed)$|\.betas$`)
-)
-
-// The kinds of setting, in the order in which they are listed.
-const (
-	ofModel = iota
-	learningRate
-	keptFixed
-	counter
-	otherSetting
-)
-
-func kindOf(s Setting) int {
-	switch {
-	case s.Model:
-		return ofModel
-	case rateName.MatchString(s.Path):
-		return learningRate
-	case fixedName.MatchString(s.Path):
-		return keptFixed
-	case counterName.MatchString(s.Path):
-		return counter
-	}
-	return otherSetting
-}
-
-// nameSettings names those that are not the model's, each key once, and counts the obscure ones.
-func nameSettings(settings []Setting) (names []string) {
-	named, others := map[string]bool{}, 0
-	for _, s := range settings {
-		key := s.Path[strings.LastIndexAny(s.Path, ". ")+1:]
-		kind := kindOf(s)
-		switch kind {
-		case learningRate:
-			key = "the learning rate"
-		case counter:
-			key = "the step"
-		default:
-		}
-		switch {
-		case kind == ofModel || named[key]:
-		case kind == otherSetting && len(settings) > 3:
-			others++
-		case s.A != nil && s.B != nil && len(*s.A)+len(*s.B) < 50:
-			names, named[key] = append(names, fmt.Sprintf("%s (%s to %s)", key, brief(*s.A), brief(*s.B))), true
-		default:
-			names, named[key] = append(names, key), true
-		}
-	}
-	if others > 0 {
-		names = append(names, human.Count(others, "setting"))
-	}
-	return names
-}
-
-// brief rounds a value that is a long fraction.
-func brief(value string) string {
-	if number, err := strconv.ParseFloat(value, 64); err == nil && len(value) > 10 && strings.Contains(value, ".") {
-		return strconv.FormatFloat(number, 'g', 4, 64)
-	}
-	return value
-}
-
-// diagnose names the usual reasons for which a resumed run goes another way.
-func (c *comparison) diagnose() {
-	var broken, zeroed, changed []string
-	for _, p := range c.pairs {
-		if p.NonFiniteB > p.NonFiniteA {
-			broken = append(broken, p.name)
-		}
-		if p.kind != kindWeights && p.kind != kindOther && p.zeroed() {
-			zeroed = append(zeroed, p.kind+" of "+p.name)
-		}
-	}
-	for _, s := range c.Settings {
-		if kindOf(s) == keptFixed && s.A != nil && s.B != nil {
-			changed = append(changed, fmt.Sprintf("%s from %s to %s", s.Path, *s.A, *s.B))
-		}
-	}
-	warn := func(names []string, code, message, fix string) {
-		if len(names) > 0 {
-			c.findings = append(c.findings, diag.Warnf(code, fix, "%s: %s.", message, human.List(names, 3)))
-		}
-	}
-	warn(broken, "new-non-finite", "B has NaN or Inf that A does not have", "Resume from a checkpoint without them.")
-	warn(zeroed, "moments-zeroed", "Optimizer state is all zero in B, and not in A", "Check that the optimizer's state is restored, and that these parameters get gradients.")
-	warn(changed, "hyperparameters-changed", "Settings that a run usually keeps have changed", "If B continues A, check that it was resumed with the same arguments.")
-	c.diagnoseCounters()
-}
-
-// diagnoseCounters finds a counter that went back while another went on.
-func (c *comparison) diagnoseCounters() {
-	var up, down []string
-	for _, s := range c.Settings {
-		if !counterName.MatchString(s.Path) || s.A == nil || s.B == nil {
-			continue
-		}
-		a, errA := strconv.ParseFloat(*s.A, 64)
-		b, errB := strconv.ParseFloat(*s.B, 64)
-		if text := fmt.Sprintf("%s (%s to %s)", s.Path, *s.A, *s.B); errA == nil && errB == nil && b > a {
-			up = append(up, text)
-		} else if errA == nil && errB == nil {
-			down = append(down, text)
-		}
-	}
-	if len(up) > 0 && len(down) > 0 {
-		c.findings = append(c.findings, diag.Warnf("counters-disagree",
-			"That is what a resume looks like in which one part, such as the optimizer or the scheduler, started afresh.",
-			"From A to B, %s went back while %s went on.", human.List(down, 2), up[0]))
-	}
-}
-
-// whereChanged names the tensors that differ if they are few, and otherwise their layers.
-func whereChanged(g Group) string {
-	var names []string
-	if g.Differ <= 3 || len(g.Layers) == 0 {
-		for _, t := range g.Tensors[:g.Differ] {
-			names = append(names, t.Name)
-		}
-		return " (" + human.List(names, 3) + ")"
-	}
-	numbered := lists.Where(g.Layers, func(l Layer) bool { return l.Label != "other" })
-	changed := lists.Where(numbered, func(l Layer) bool { return l.Differ > 0 })
-	for _, l := range changed {
-		names = append(names, l.Label)
-	}
-	switch len(changed) {
-	case 0:
-		return ", outside the numbered layers"
-	case 1:
-		return ", in layer " + names[0]
-	case len(numbered):
-		return ", in every layer and most in layer " + slices.MaxFunc(changed, func(a, b Layer) int { return cmp.Compare(a.Relative, b.Relative) }).Label
-	}
-	return ", in layers " + human.List(names, 8)
 }

@@ -40,7 +40,6 @@ func (c *comparison) compareConfigs(ctx context.Context) error {
 		names = names[1:]
 	}
 	c.differ.isModel = changesModel
-	defer func() { c.differ.isModel = nil }()
 	for _, name := range names {
 		var configs [2]tree.Node
 		for i, s := range c.sides {
@@ -50,13 +49,10 @@ func (c *comparison) compareConfigs(ctx context.Context) error {
 			}
 			configs[i] = hf.NewConfig(sortTargets(config)).ForVersion4().Node // An export spells its rotary settings both ways.
 		}
-		switch hasA, hasB := configs[0].Exists(), configs[1].Exists(); {
-		case hasA && hasB:
+		if lacking := slices.Index(configs[:], tree.Node{}); lacking < 0 {
 			c.differ.walk(name+": ", configs[0], configs[1], 0)
-		case hasA:
-			c.notCompared("The %s that only A has.", name)
-		case hasB:
-			c.notCompared("The %s that only B has.", name)
+		} else if configs[1-lacking].Exists() {
+			c.notCompared("The %s that only %s has.", name, labels[1-lacking])
 		}
 	}
 	return nil
@@ -77,7 +73,6 @@ func (c *comparison) compareModules() {
 		name := path[strings.LastIndexByte(path, '.')+1:]
 		return name != "training" && !strings.HasPrefix(name, "_") && changesModel(": "+path)
 	}
-	defer func() { c.differ.isModel = nil }()
 	at := c.sides[0].weights.Path
 	if tree.IsModule(holders[0]) && tree.IsModule(holders[1]) {
 		c.differ.walk(at, holders[0], holders[1], 0)
@@ -110,64 +105,67 @@ func sortTargets(config tree.Node) tree.Node {
 const maxJSON = 4 << 20
 
 // compareFiles compares the side files that go by the same name.
-func (c *comparison) compareFiles(ctx context.Context) error {
-	var byName [2]map[string]source.File
-	for i, s := range c.sides {
-		byName[i] = map[string]source.File{}
-		met := map[string]int{} // An adapter's subfolder may repeat a name of the folder above.
-		for _, file := range s.Files {
-			name := path.Base(file.Name)
-			if met[name]++; met[name] > 1 {
-				name = fmt.Sprintf("%s (%d)", name, met[name])
-			}
-			byName[i][name] = file
+func (c *comparison) compareFiles(ctx context.Context) {
+	files := [2]map[string]source.File{c.sides[0].sideFiles(), c.sides[1].sideFiles()}
+	for _, name := range []string{"tokenizer_config.json", "generation_config.json"} {
+		if c.llamas != nil && files[0][name].Size > 0 && files[1][name].Size > 0 {
+			delete(files[0], name)
+			delete(files[1], name)
+			c.notCompared("%s, which an export writes anew.", name)
 		}
-		delete(byName[i], hf.ConfigName)
-		delete(byName[i], adapter.ConfigName)
 	}
-	c.skipRewritten(byName)
-	for i, files := range byName {
+	for i, own := range files {
 		var alone []string
-		for _, name := range slices.Sorted(maps.Keys(files)) {
-			if other, ok := byName[1-i][name]; !ok {
+		for _, name := range slices.Sorted(maps.Keys(own)) {
+			if other, inBoth := files[1-i][name]; !inBoth {
 				alone = append(alone, name)
-			} else if i == 0 {
-				if err := c.compareFile(ctx, name, files[name], other); err != nil {
-					return err
-				}
+			} else if i == 0 && c.differ.err == nil {
+				c.compareFile(ctx, name, own[name], other)
 			}
 		}
 		if len(alone) > 0 {
 			c.notCompared("Files that only %s has: %s.", labels[i], human.List(alone, 8))
 		}
 	}
-	return nil
 }
 
-func (c *comparison) compareFile(ctx context.Context, name string, a, b source.File) error {
+// sideFiles returns all but the configs, by name.
+func (s *side) sideFiles() map[string]source.File {
+	files, met := map[string]source.File{}, map[string]int{}
+	for _, file := range s.Files {
+		name := path.Base(file.Name)
+		if met[name]++; met[name] > 1 { // An adapter's subfolder may repeat a name of the folder above.
+			name = fmt.Sprintf("%s (%d)", name, met[name])
+		}
+		if name != hf.ConfigName && name != adapter.ConfigName {
+			files[name] = file
+		}
+	}
+	return files
+}
+
+func (c *comparison) compareFile(ctx context.Context, name string, a, b source.File) {
 	if path.Ext(a.Name) == ".json" && max(a.Size, b.Size) <= maxJSON {
 		x, errA := tree.ReadJSON(a)
 		y, errB := tree.ReadJSON(b)
 		err := cmp.Or(errA, errB)
 		if err == nil {
 			c.differ.walk(name+": ", x, y, 0)
-			return c.differ.err
+			return
 		}
 		c.findings = append(c.findings, diag.Warnf("bad-json", "", "It is compared as bytes, because %v", err).At(name))
 	}
 	content := func(file source.File) *tensor.Tensor {
 		return tensor.View(tensor.U8, tensor.Shape{file.Size}, tensor.FileStorage(file, 0, file.Size), 0, nil)
 	}
-	same, err := content(a).Equal(tensor.WithoutProgress(ctx), content(b))
-	switch {
+	switch same, err := content(a).Equal(tensor.WithoutProgress(ctx), content(b)); {
 	case err != nil:
-		return blame(ctx, name, [2]*tensor.Tensor{content(a), content(b)}, err)
+		c.differ.err = blame(ctx, name, [2]*tensor.Tensor{content(a), content(b)}, err)
 	case same:
 		c.differ.equal++
 	default:
 		c.differ.add(name, new(human.Count(a.Size, "byte")), new(human.Count(b.Size, "other byte")))
 	}
-	return nil
 }
 
 // compareMetadata compares the notes in two safetensors headers, but for those that an export sets.

@@ -1,7 +1,7 @@
 package compare
 
 import (
-	"cmp"
+	"bytes"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -9,11 +9,11 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/kernel"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 	"depickle/internal/human"
-	"depickle/internal/lists"
 )
 
 // A pair is the tensors of A and B that stand for the same thing. One may be nil.
@@ -90,12 +90,11 @@ func readAll(ctx context.Context, pool *tensor.Pool, pairs []*pair) error {
 			}
 		}
 		if p.classify() {
-			toRead, total = append(toRead, p), total+p.of[0].Size()
+			lead := p.of[0]
 			if p.derived[1].Transform != nil {
-				heaviest = append(heaviest, p.of[1])
-			} else {
-				heaviest = append(heaviest, p.of[0])
+				lead = p.of[1]
 			}
+			toRead, heaviest, total = append(toRead, p), append(heaviest, lead), total+p.of[0].Size()
 		}
 	}
 	tensor.StartStage(ctx, "Comparing", total)
@@ -138,8 +137,6 @@ func blame(ctx context.Context, name string, both [2]*tensor.Tensor, err error) 
 	}
 	return fmt.Errorf("%s cannot be compared: %w", human.Clip(name, 200), err)
 }
-
-func (p *pair) differs() bool { return p.status != Equal && p.status != Unread }
 
 func (p *pair) read(ctx context.Context) (err error) {
 	a, b := p.of[0], p.of[1]
@@ -209,118 +206,153 @@ func (p *pair) explain(ctx context.Context) (err error) {
 // zeroed reports whether B holds only zeros where A did not.
 func (p *pair) zeroed() bool { return p.SquaresB == 0 && p.NonFiniteB == 0 && p.SquaresA > 0 }
 
-func (p *pair) report() Tensor {
-	form := func(t *tensor.Tensor) *Form {
-		if t == nil {
-			return nil
-		}
-		return &Form{DType: string(t.DType()), Shape: t.Shape()}
-	}
-	largest, relative := p.figures()
-	return Tensor{
-		Name: p.name, Status: p.status, A: form(p.of[0]), B: form(p.of[1]), Note: strings.Join(p.notes, "; "),
-		Differing: p.Differing, Elements: p.Elements, Largest: largest, Relative: relative,
-	}
+// A distance sums up how the values of B lie from those of A.
+type distance struct {
+	Elements, Differing int64
+	// These cover the elements that are finite on both sides.
+	Largest, SquaresA, SquaresB, SquaresApart float64
+	NonFiniteA, NonFiniteB                    int64
 }
 
-// The kinds of group that are not an optimizer's.
-const (
-	kindWeights = "weights"
-	kindOther   = "other"
-)
-
-// groups sorts pairs by kind, in order of first appearance after the weights.
-func groups(pairs []*pair) []Group {
-	all := []Group{newGroup(kindWeights, nil)}
-	for _, set := range lists.GroupBy(pairs, func(p *pair) string { return p.kind }) {
-		if g := newGroup(set[0].kind, set); g.Kind == kindWeights {
-			all[0] = g
-		} else {
-			all = append(all, g)
-		}
-	}
-	return all
+func (d *distance) add(other distance) {
+	d.Elements += other.Elements
+	d.Differing += other.Differing
+	d.Largest = max(d.Largest, other.Largest)
+	d.SquaresA += other.SquaresA
+	d.SquaresB += other.SquaresB
+	d.SquaresApart += other.SquaresApart
+	d.NonFiniteA += other.NonFiniteA
+	d.NonFiniteB += other.NonFiniteB
 }
 
-func newGroup(kind string, pairs []*pair) Group {
-	title := cmp.Or(map[string]string{kindWeights: "Weights", kindOther: "Other tensors"}[kind], "Optimizer "+kind)
-	whole := summed("", pairs)
-	g := Group{Kind: kind, Title: title, Summary: count(pairs), Differ: whole.Differ, Relative: whole.Relative, Tensors: make([]Tensor, 0, len(pairs)), Layers: layers(pairs)}
-	for _, p := range slices.SortedStableFunc(slices.Values(pairs), func(p, q *pair) int { return cmp.Compare(q.severity(), p.severity()) }) {
-		g.Tensors = append(g.Tensors, p.report())
-	}
-	return g
-}
+var unknown = diag.Number(math.NaN())
 
-// severity orders the tensors of a group.
-func (p *pair) severity() float64 {
-	_, relative := p.figures()
+// figures returns max |b−a| and ‖B−A‖ / ‖A‖.
+func (d distance) figures() (largest, relative diag.Number) {
 	switch {
-	case p.status == Equal:
-		return -2
-	case p.status == Unread:
-		return -1
-	case p.Elements == 0:
-		return math.Inf(1)
-	case !relative.Finite() || p.NonFiniteA != p.NonFiniteB:
-		return math.MaxFloat64
+	case d.Elements == 0 || d.Differing > 0 && d.SquaresApart == 0 && d.NonFiniteA+d.NonFiniteB > 0:
+		return unknown, unknown // A zero would hide that values turned into NaN.
+	case d.SquaresApart == 0:
+		return diag.Number(d.Largest), 0
+	case d.SquaresA == 0:
+		return diag.Number(d.Largest), unknown
 	}
-	return float64(relative)
+	return diag.Number(d.Largest), diag.Number(math.Sqrt(d.SquaresApart / d.SquaresA))
 }
 
-// count says how many tensors differ, and how.
-func count(pairs []*pair) string {
-	by := map[Status]int{}
-	for _, p := range pairs {
-		by[p.status]++
+// blockElements is how many values are decoded at a time: few enough to stay in the cache.
+const blockElements = 2 << 10
+
+// measure reads two tensors of equally many real, unpacked elements side by side.
+// Elements of one dtype differ when their bits do, those of two when their values do.
+// A nil b is known to equal a.
+func measure(ctx context.Context, a, b *tensor.Tensor) (distance, error) {
+	both := []*tensor.Tensor{a, b}
+	if b == nil {
+		b, both = a, both[:1]
 	}
-	switch equal := by[Equal]; {
-	case len(pairs) == 0:
-		return "Neither has any."
-	case equal == len(pairs):
-		return human.Int(equal) + " equal bit for bit."
+	size := min(blockElements, a.Elements())
+	m := meter{a: a.DType(), b: b.DType(), x: make([]float64, size), y: make([]float64, size), narrow: make([]float32, size)}
+	widthA, widthB := int(m.a.Bytes(1)), int(m.b.Bytes(1))
+	err := tensor.Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
+		for start, count := 0, len(chunks[0])/widthA; start < count; start += blockElements {
+			end := min(start+blockElements, count)
+			p, q := chunks[0][start*widthA:end*widthA], chunks[len(both)-1][start*widthB:end*widthB]
+			m.Elements += int64(end - start)
+			if !m.addEqual(p, q, end-start) {
+				m.addEach(p, q, end-start)
+			}
+		}
+		return nil
+	}, both...)
+	return m.distance, err
+}
+
+type meter struct {
+	distance
+	a, b   tensor.DType
+	x, y   []float64
+	narrow []float32
+}
+
+// addEqual is the quick way through the usual block, of equal and finite floats.
+// It reports whether this was such a block.
+func (m *meter) addEqual(p, q []byte, count int) bool {
+	format, ok := tensor.Formats[m.a]
+	if !ok || m.a != m.b || !kernel.Equal(p, q) {
+		return false
 	}
-	var ways []string
-	for _, way := range []struct {
-		Status
-		words string
-	}{
-		{Changed, "changed"}, {Retyped, "of another dtype"}, {Reshaped, "of another shape"},
-		{OnlyInA, "only in A"}, {OnlyInB, "only in B"}, {Unread, "not compared"},
-	} {
-		if by[way.Status] > 0 {
-			ways = append(ways, human.Int(by[way.Status])+" "+way.words)
+	kernel.Widen(m.narrow[:count], p, format)
+	_, squares := kernel.Sums(m.narrow[:count])
+	if !finite(squares) {
+		return false
+	}
+	m.SquaresA += squares
+	m.SquaresB += squares
+	return true
+}
+
+// decode is [tensor.DType.Decode] without its buffer, which costs more than a small tensor does.
+func (m *meter) decode(dst []float64, src []byte, dtype tensor.DType) {
+	format, ok := tensor.Formats[dtype]
+	if !ok {
+		dtype.Decode(dst, src)
+		return
+	}
+	kernel.Widen(m.narrow[:len(dst)], src, format)
+	for i := range dst {
+		dst[i] = float64(m.narrow[i])
+	}
+}
+
+func (m *meter) addEach(p, q []byte, count int) {
+	xs, ys, width, byBits := m.x[:count], m.y[:count], len(p)/count, m.a == m.b
+	m.decode(xs, p, m.a)
+	m.decode(ys, q, m.b)
+	var d distance
+	for i, x := range xs {
+		y := ys[i]
+		apart := math.Abs(y - x)
+		switch {
+		case apart > 0:
+			d.Differing++
+		case byBits:
+			if !bytes.Equal(p[i*width:][:width], q[i*width:][:width]) {
+				d.Differing++
+			}
+		case math.IsNaN(x) != math.IsNaN(y):
+			d.Differing++
+		}
+		if finite(x) && finite(y) {
+			if apart > d.Largest {
+				d.Largest = apart
+			}
+			d.SquaresA, d.SquaresB, d.SquaresApart = d.SquaresA+x*x, d.SquaresB+y*y, d.SquaresApart+apart*apart
+			continue
+		}
+		if !finite(x) {
+			d.NonFiniteA++
+		}
+		if !finite(y) {
+			d.NonFiniteB++
 		}
 	}
-	return fmt.Sprintf("%s, %s equal.", strings.Join(ways, ", "), human.Int(by[Equal]))
+	m.add(d)
 }
 
-func summed(label string, pairs []*pair) Layer {
-	l := Layer{Label: label, Tensors: len(pairs)}
-	var sum distance
-	for _, p := range pairs {
-		sum.add(p.distance)
-		if p.differs() {
-			l.Differ++
-		}
+func finite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }
+
+// plain returns a tensor in a form that measure takes: a complex element becomes
+// two real ones, and elements of less than a byte become the bytes they are packed in.
+func plain(t *tensor.Tensor) *tensor.Tensor {
+	part, isComplex := map[tensor.DType]tensor.DType{tensor.C32: tensor.F16, tensor.C64: tensor.F32, tensor.C128: tensor.F64}[t.DType()]
+	switch {
+	case isComplex:
+		return t.Reinterpret(part, tensor.Shape{t.Elements(), 2})
+	case packed(t):
+		return t.Reinterpret(tensor.U8, tensor.Shape{t.Size()})
 	}
-	l.Largest, l.Relative = sum.figures()
-	return l
+	return t
 }
 
-func layers(pairs []*pair) []Layer {
-	placeOf := func(p *pair) tensor.Place { return tensor.PlaceOf(p.name) }
-	sets := lists.GroupBy(pairs, placeOf)
-	slices.SortFunc(sets, func(a, b []*pair) int { return placeOf(a[0]).Compare(placeOf(b[0])) })
-	if len(sets) == 0 || !placeOf(sets[0][0]).Exists() {
-		return []Layer{}
-	}
-	places, all := make([]tensor.Place, len(sets)), make([]Layer, len(sets))
-	for i, set := range sets {
-		places[i] = placeOf(set[0])
-	}
-	for i, label := range tensor.LayerLabels(places) {
-		all[i] = summed(label, sets[i])
-	}
-	return all
-}
+func packed(t *tensor.Tensor) bool { return t.DType().Bits()%8 != 0 }

@@ -43,6 +43,7 @@ func (c *comparison) hideTensorsFromSettings() {
 // compareRest compares all but the weights. What only one side has is a difference
 // between two training states, but is merely left out by an export.
 func (c *comparison) compareRest(ctx context.Context) error {
+	c.differ.isModel = nil
 	var sections [2][]section
 	for i, s := range c.sides {
 		leftOut := s.leftOut(c.sides[1-i].weights.Path)
@@ -61,29 +62,31 @@ func (c *comparison) compareRest(ctx context.Context) error {
 	}
 	c.matchSections(sections)
 	c.compareMetadata()
-	return c.compareFiles(ctx)
+	c.compareFiles(ctx)
+	return nil
 }
 
 func (c *comparison) matchSections(sections [2][]section) {
-	for i, own := range sections {
+	for i, s := range c.sides {
 		var alone []string
-		for _, s := range own {
-			at := slices.IndexFunc(sections[1-i], func(other section) bool { return other.name == s.name })
+		for _, own := range sections[i] {
 			var both [2]section
-			both[i] = s
-			switch {
+			both[i] = own
+			switch at := slices.IndexFunc(sections[1-i], func(other section) bool { return other.name == own.name }); {
 			case at >= 0 && i == 0:
-				c.compareSections(s.name, s, sections[1][at])
+				c.compareSections(own.name, own, sections[1][at])
 			case at >= 0:
 			case c.bothTrain():
-				c.compareSections(s.name, both[0], both[1])
-			case s.name == "":
-				alone = append(alone, s.keys...)
+				c.compareSections(own.name, both[0], both[1])
+			case own.name == "":
+				alone = append(alone, own.keys...)
 			default:
-				alone = append(alone, s.name)
+				alone = append(alone, own.name)
 			}
 		}
-		if s := c.sides[i]; !c.bothTrain() && len(s.optimizers) > 0 && !s.weightsHoldOptimizer() {
+		// Where no key marks the weights, all tensors count as such.
+		amongWeights := s.weights.Path == "" && slices.ContainsFunc(s.weights.Tensors, func(t tensor.Named) bool { return s.inOptimizer[t.Tensor] })
+		if !c.bothTrain() && len(s.optimizers) > 0 && !amongWeights {
 			c.notCompared("The optimizer state, which only %s has.", labels[i])
 		}
 		if len(alone) > 0 {
@@ -94,11 +97,6 @@ func (c *comparison) matchSections(sections [2][]section) {
 
 func (c *comparison) bothTrain() bool {
 	return len(c.sides[0].optimizers) > 0 && len(c.sides[1].optimizers) > 0
-}
-
-// weightsHoldOptimizer is true where no key marks the weights, so that all tensors count as such.
-func (s *side) weightsHoldOptimizer() bool {
-	return s.weights.Path == "" && len(s.outsideOptimizers(s.weights.Tensors)) < len(s.weights.Tensors)
 }
 
 // leftOut returns the paths of the tensors that are neither weights nor an optimizer's.

@@ -23,6 +23,9 @@ func (am *adaptedModel) attachExperts(m *module) {
 		am.match.Unexpected = append(am.match.Unexpected, m.Name)
 		return
 	}
+	if !m.isSound() { // Check goes on past that fault.
+		return
+	}
 	out, in, first := m.B.Shape()[0], m.A.Shape()[1], pieces[0]
 	parts, shape := int64(first.Parts), first.Shape()
 	if first.Expert >= 0 && len(shape) == 2 && int64(len(pieces))%parts == 0 {

@@ -220,3 +220,11 @@ func TestAverageIsTheMeanOfTheUpdates(t *testing.T) {
 		wantRefusal(t, result, err, "lora-average", mention)
 	}
 }
+
+func TestCheckWithABaseReportsExpertsThatLackAFactor(t *testing.T) {
+	const name = "tuned/experts-stacked-0.20/"
+	result, err := lora.Check(t.Context(), open(t, name+"adapter", renamed("lora_B", "other")), open(t, name+"base"), option.Options{})
+	if wantFinding(t, result, diag.Error, "lora-unpaired"); err != nil {
+		t.Error(err)
+	}
+}

@@ -99,9 +99,9 @@ func (c Config) Alphas(module string) []float64 { return c.alphas.of(module) }
 // DefaultAlpha returns lora_alpha, or nil. PEFT would assume 8; we do not.
 func (c Config) DefaultAlpha() *float64 { return c.alphas.fallback }
 
-// WithAlpha returns the config with another lora_alpha. Its alpha_pattern still applies.
-func (c Config) WithAlpha(alpha float64) Config {
-	c.alphas.fallback = &alpha
+// WithAlpha returns the config with another lora_alpha, unless that is nil. Its alpha_pattern still applies.
+func (c Config) WithAlpha(alpha *float64) Config {
+	c.alphas.fallback = cmp.Or(alpha, c.alphas.fallback)
 	return c
 }
 

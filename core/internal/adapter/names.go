@@ -1,5 +1,5 @@
 // Package adapter knows how training libraries name the tensors of a LoRA adapter,
-// and reads them as modules: a target, the factors A and B, and a scale.
+// what its config means, and how its update is added to a weight.
 package adapter
 
 import (
@@ -54,15 +54,6 @@ type Key struct {
 
 	path string // Name with its base_layer steps
 }
-
-// PEFT is the dialect of Hugging Face's PEFT library, in its own files and in a model's state dict.
-var PEFT = &Dialect{Name: "PEFT", read: func(f File) []Key {
-	keys := make([]Key, len(f.Names))
-	for i, name := range f.Names {
-		keys[i] = Parse(name)
-	}
-	return keys
-}}
 
 // The files that PEFT saves. Its weights were once a pickle, under the same stem.
 const (
@@ -174,18 +165,7 @@ func (k Key) InState(adapter string) string {
 	return strings.TrimSuffix(k.Outer+k.path+"."+step+"."+adapter+"."+leaf, ".")
 }
 
-var (
-	namedFactor  = regexp.MustCompile(`\.lora_[AB]\.([^.]{1,200})\.weight$`)
-	withinModule = regexp.MustCompile(`\.(lora_.*|base_layer\..*|modules_to_save\..*|weight|bias)$`)
-)
-
-// NameIn returns the name of the adapter that a factor of a state dict belongs to, or "".
-func NameIn(name string) string {
-	if match := namedFactor.FindStringSubmatch(name); match != nil {
-		return match[1]
-	}
-	return ""
-}
+var withinModule = regexp.MustCompile(`\.(lora_.*|base_layer\..*|modules_to_save\..*|weight|bias)$`)
 
 // ModuleOf returns the layer that holds a parameter, whether PEFT has wrapped it or not.
 func ModuleOf(name string) string { return withinModule.ReplaceAllString(name, "") }

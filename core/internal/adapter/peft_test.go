@@ -84,7 +84,7 @@ func TestDescribeSelectsExactlyTheModules(t *testing.T) {
 		{Ranks: map[string]int64{"fc": 3, "a.fc": 2, "b.fc": 2}, Others: []string{"c.fc"}},
 		{Ranks: map[string]int64{"h.0.q": 2}},
 	} {
-		c, err := NewConfig(Config{}.WithAlpha(4).Describe(facts))
+		c, err := NewConfig(Config{}.WithAlpha(new(4.0)).Describe(facts))
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -135,7 +135,6 @@ var (
 		"middle_block.", "mid ", "_blocks.", " ",
 		".attentions.", " attn ", ".resnets.", " res ", ".downsamplers.", " sampler ", ".upsamplers.", " sampler ",
 	)
-	number = regexp.MustCompile(`\d+`)
 )
 
 // Block cuts the path of a module in an image model, whose blocks nest, after the innermost. That gets a short
@@ -146,9 +145,4 @@ func Block(module string) (label, rest string) {
 		return "other", module
 	}
 	return brieferBlock.Replace(strings.Replace(found[1], "mid_block", "mid", 1)), found[2]
-}
-
-// blockOrder returns a key under which paths sort by their numbers.
-func blockOrder(module string) string {
-	return number.ReplaceAllStringFunc(module, func(digits string) string { return strconv.Itoa(min(len(digits), 9)) + digits })
 }

@@ -39,13 +39,10 @@ type operands struct {
 func (u Update) load(ctx context.Context) (o *operands, err error) {
 	rank := u.A.Shape()[0]
 	o = &operands{rank: int(rank), in: int(u.A.Elements() / rank), out: int(u.B.Shape()[0]), scale: u.Scale, transposed: u.Transposed}
-	if o.a, err = floats(ctx, u.A); err != nil {
-		return nil, err
+	if o.a, err = floats(ctx, u.A); err == nil {
+		o.b, err = floats(ctx, u.B)
 	}
-	if o.b, err = floats(ctx, u.B); err != nil {
-		return nil, err
-	}
-	if u.Magnitude != nil {
+	if err == nil && u.Magnitude != nil {
 		o.magnitude, err = floats(ctx, u.Magnitude)
 	}
 	return o, err

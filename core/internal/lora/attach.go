@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"path"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -27,6 +28,7 @@ type slot struct {
 	tiedTo      *slot          // the stored tensor that the class ties it to
 	implied     bool           // the base leaves it out, as tied
 	isNew       bool           // it is a layer of the head that the adapter brings along
+	isConv1D    bool
 
 	// replacement is the adapter's whole tensor, which takes the base's place.
 	replacement *tensor.Tensor
@@ -43,6 +45,11 @@ type slot struct {
 
 // start returns the tensor before any update.
 func (s *slot) start() *tensor.Tensor { return cmp.Or(s.replacement, s.base) }
+
+func (s *slot) asStored() tensor.Named { return tensor.Named{Name: s.Name, Tensor: s.base} }
+
+// storage is equal for tensors that are tied by their class, or are one in a state.
+func (s *slot) storage() any { return cmp.Or(s.tiedTo, s).base.Identity() }
 
 func (s *slot) touched() bool {
 	return s != nil && (s.replacement != nil || s.module != nil || s.tokens != nil)
@@ -85,7 +92,7 @@ func (m *Match) misses() int { return len(m.Unexpected) + len(m.Mismatched) }
 func (am *adaptedModel) stored() (tensors []tensor.Named) {
 	for _, s := range am.slots {
 		if !s.implied {
-			tensors = append(tensors, tensor.Named{Name: s.Name, Tensor: s.base})
+			tensors = append(tensors, s.asStored())
 		}
 	}
 	return tensors
@@ -125,7 +132,7 @@ func (am *adaptedModel) setClass(class *hf.Class) {
 
 func (am *adaptedModel) add(s *slot) {
 	am.slots, am.byName[s.Name] = append(am.slots, s), s
-	am.pieces[s.loaded] = []hf.Piece{{Named: tensor.Named{Name: s.Name, Tensor: s.base}, Expert: -1, Parts: 1}}
+	am.pieces[s.loaded] = []hf.Piece{{Named: s.asStored(), Expert: -1, Parts: 1}}
 }
 
 // storedName names a parameter that the base lacks. Older multimodal files keep the head beside the language model.
@@ -192,7 +199,7 @@ func (am *adaptedModel) find(name string) *slot {
 
 // weightName returns the tensor that a module updates, which nn.MultiheadAttention names differently.
 func (am *adaptedModel) weightName(m *module) string {
-	if m.Bare {
+	if m.bare {
 		return m.Name
 	}
 	if attention := join(m.Name, "in_proj_weight"); am.byName[am.rename.Apply(attention)] != nil {
@@ -238,7 +245,7 @@ func (am *adaptedModel) attach(ctx context.Context, a *selection) error {
 	return nil
 }
 
-func (s *slot) replace(e adapter.Tensor, a *selection) {
+func (s *slot) replace(e entry, a *selection) {
 	// PEFT's files give a saved copy the plain name.
 	maySave := a.role != RoleFull && (!a.config.Exists() || a.config.Saves(e.Key.Name))
 	private := e.Key.Part == adapter.Saved || e.Key.Part == adapter.Plain && maySave
@@ -251,7 +258,7 @@ func (s *slot) replace(e adapter.Tensor, a *selection) {
 }
 
 func (am *adaptedModel) attachModule(m *module) {
-	if m.Kind == adapter.Experts {
+	if m.Kind == kindExperts {
 		am.attachExperts(m)
 		return
 	}
@@ -290,21 +297,10 @@ func (am *adaptedModel) checkShapes(s *slot, mayBeConv1D bool) {
 	if s.isBias {
 		want = s.module.B.Shape()[:1]
 	}
-	asConv1D := s.module.Kind == adapter.Linear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && mayBeConv1D
+	asConv1D := s.module.Kind == kindLinear && slices.Equal(tensor.Shape{want[len(want)-1], want[0]}, have) && mayBeConv1D
 	if !slices.Equal(want, have) && (s.isBias || !asConv1D) {
 		am.misfit(s.module.Name, want, have)
 	}
-}
-
-// weightShape returns the shape of the weight that the factors fit, a linear one as nn.Linear has it.
-func (m *module) weightShape() tensor.Shape {
-	switch m.Kind {
-	case adapter.Embedding:
-		return tensor.Shape{m.A.Shape()[1], m.B.Shape()[0]}
-	case adapter.Experts:
-		return tensor.Shape{m.Stacked, m.B.Shape()[0], m.A.Shape()[1]}
-	}
-	return slices.Concat(m.B.Shape()[:1], m.A.Shape()[1:])
 }
 
 // mismatch explains an incomplete match, and proposes a rename if one would give every name a place.
@@ -348,3 +344,89 @@ func (am *adaptedModel) proposeRename(a *selection) *Rename {
 		return lists.Where(wanted, func(name string) bool { return trial.find(name) == nil })
 	})
 }
+
+// A Rename is a proposal to replace the prefix From by To. Each is empty or ends in a dot.
+type Rename struct {
+	From string `json:"from"`
+	To   string `json:"to"`
+	// Also is a further rule.
+	Also *Rename `json:"also,omitempty"`
+}
+
+// String spells the rules as option.Rename takes them.
+func (r *Rename) String() string {
+	var rules []string
+	for ; r != nil; r = r.Also {
+		rules = append(rules, r.From+"="+r.To)
+	}
+	return strings.Join(rules, ",")
+}
+
+func (r *Rename) proposal() string {
+	var changes []string
+	flag := r.String()
+	for ; r != nil; r = r.Also {
+		change := fmt.Sprintf("%q becomes %q", r.From, r.To)
+		if r.From == "" {
+			change = fmt.Sprintf("%q is added", r.To)
+		} else if r.To == "" {
+			change = fmt.Sprintf("%q is removed", r.From)
+		}
+		changes = append(changes, change)
+	}
+	return fmt.Sprintf("Everything matches if, at the start of the adapter's names, %s. Accept that rename (--rename %s) if this is the right model.",
+		strings.Join(changes, " and "), flag)
+}
+
+func (r *Rename) question() *diag.Question { return diag.Ask(option.Rename, r.String()) }
+
+// proposeRename adds one rule after another until none of an adapter's names is unplaced among
+// a model's. It gives up, with nil, when no rule helps or two help equally.
+func proposeRename(names []string, unplaced func(option.Renames) []string) (rename *Rename) {
+	const mostRules = 4 // A multimodal model needs one for each of its parts.
+	left := unplaced("")
+	for rules := 0; len(left) > 0; rules++ {
+		var best *Rename
+		var tied bool
+		for _, candidate := range renamesOf(left[0], names) {
+			candidate.Also = rename
+			if next := unplaced(option.Renames(candidate.String())); len(next) < len(left) {
+				best, tied, left = candidate, false, next
+			} else if len(next) == len(left) && best != nil {
+				tied = true
+			}
+		}
+		if rename = best; best == nil || tied || rules == mostRules {
+			return nil
+		}
+	}
+	return rename
+}
+
+// renamesOf lists the rules that turn a name into those that share the longest ending with it.
+// None moves an update to another layer.
+func renamesOf(name string, names []string) (rules []*Rename) {
+	const most = 8
+	steps, longest := strings.Split(name, "."), 2
+	for _, other := range names {
+		otherSteps, shared := strings.Split(other, "."), 0
+		for shared < min(len(steps), len(otherSteps)) && steps[len(steps)-1-shared] == otherSteps[len(otherSteps)-1-shared] {
+			shared++
+		}
+		if shared > longest {
+			rules, longest = nil, shared
+		}
+		ending := strings.Join(steps[len(steps)-shared:], ".")
+		rule := &Rename{From: strings.TrimSuffix(name, ending), To: strings.TrimSuffix(other, ending)}
+		if shared == longest && !inLayer(rule.From+"x") && !inLayer(rule.To+"x") && plainPrefix.MatchString(rule.From+rule.To) {
+			rules = append(rules, rule)
+		}
+	}
+	if len(rules) > most {
+		return nil
+	}
+	return rules
+}
+
+// plainPrefix keeps a proposal safe to paste into a shell.
+var plainPrefix = regexp.MustCompile(`^[\w.-]{0,200}$`)

@@ -28,7 +28,7 @@ func Average(ctx context.Context, sources []*checkpoint.Checkpoint, options opti
 				"the mean of adapters is a PEFT adapter in float32, which takes no other format or dtype")
 		}
 		var all []*selection
-		var taken [][]adapter.Tensor
+		var taken [][]entry
 		var names []string
 		var size int64
 		for _, c := range sources {
@@ -66,8 +66,8 @@ func Average(ctx context.Context, sources []*checkpoint.Checkpoint, options opti
 	})
 }
 
-func (j *job) openToAverage(ctx context.Context, c *checkpoint.Checkpoint) (*selection, []adapter.Tensor, error) {
-	a, err := j.openOne(ctx, c, j.Select)
+func (j *job) openToAverage(ctx context.Context, c *checkpoint.Checkpoint) (*selection, []entry, error) {
+	a, err := j.openAdapter(ctx, c, j.Select)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -79,7 +79,7 @@ func (j *job) openToAverage(ctx context.Context, c *checkpoint.Checkpoint) (*sel
 		return nil, nil, err
 	}
 	const code, fix = "lora-average", "Merge each adapter into its base, and average the merged models."
-	switch irregular := a.modulesWith(func(m *module) bool { return m.IsDoRA() || m.hasBias() || m.Bare }); {
+	switch irregular := a.modulesWith(func(m *module) bool { return m.DoRA || m.hasBias() || m.bare }); {
 	case a.needsAlpha():
 		err = a.askForAlpha()
 	case len(irregular) > 0:
@@ -91,7 +91,7 @@ func (j *job) openToAverage(ctx context.Context, c *checkpoint.Checkpoint) (*sel
 }
 
 // pairUp lists the versions of each tensor by its name in PEFT's files, and refuses by name what does not pair.
-func pairUp(all []*selection, taken [][]adapter.Tensor) (map[string][]*tensor.Tensor, error) {
+func pairUp(all []*selection, taken [][]entry) (map[string][]*tensor.Tensor, error) {
 	parts := map[string][]*tensor.Tensor{}
 	for i, tensors := range taken {
 		for _, e := range tensors {
@@ -122,18 +122,18 @@ func pairUp(all []*selection, taken [][]adapter.Tensor) (map[string][]*tensor.Te
 
 // joinModules joins the module at one index of each adapter. In one run the scales agree, and no value changes.
 func joinModules(all []*selection, index int, alpha float64) *module {
-	sum := &module{Module: all[len(all)-1].modules[index].Module}
-	sum.Rank, sum.RSLoRA, sum.Alpha, sum.AlphaUncertain = 0, false, &alpha, false
+	sum := new(*all[len(all)-1].modules[index])
+	sum.Rank, sum.rsLoRA, sum.Alpha, sum.alphaUncertain, sum.Norm = 0, false, &alpha, false, nil
 	for _, a := range all {
 		sum.Rank += a.modules[index].Rank
 	}
-	sum.Scale = new(alpha / float64(sum.Rank))
+	sum.deriveScale(1)
 	var as, bs []*tensor.Tensor
 	for _, a := range all {
 		m := a.modules[index]
 		as, bs = append(as, m.A.Cast(tensor.F32)), append(bs, times(m.B.Cast(tensor.F32), float32(*m.Scale / *sum.Scale / float64(len(all)))))
 	}
-	sum.A, sum.B, sum.formula = tensor.Concat(0, as...), tensor.Concat(1, bs...), formula(&sum.Module, 1)
+	sum.A, sum.B = tensor.Concat(0, as...), tensor.Concat(1, bs...)
 	return sum
 }
 
@@ -152,7 +152,7 @@ func times(t *tensor.Tensor, factor float32) *tensor.Tensor {
 }
 
 // checkMean holds the written factors, at the written config's scale, against the adapters' own.
-func checkMean(all []*selection, taken []adapter.Tensor) export.WrittenCheck {
+func checkMean(all []*selection, taken []entry) export.WrittenCheck {
 	return func(ctx context.Context, written *export.Written) (model.Check, error) {
 		config, err := writtenConfig(written)
 		if err != nil {
@@ -167,7 +167,7 @@ func checkMean(all []*selection, taken []adapter.Tensor) export.WrittenCheck {
 			for _, a := range all {
 				updates = append(updates, a.modules[i].update())
 			}
-			mean := adapter.Update{A: stored[m.A], B: stored[m.B], Scale: config.Alphas(m.Owner)[0] / config.Ranks(m.Owner)[0]}
+			mean := adapter.Update{A: stored[m.A], B: stored[m.B], Scale: config.Alphas(m.owner)[0] / config.Ranks(m.owner)[0]}
 			if err := mean.CheckIsMean(ctx, updates); err != nil {
 				return model.Check{}, about(m.Name, err)
 			}

@@ -29,18 +29,16 @@ var taskEndings = map[string][]string{
 
 // trainedClass returns the class that the adapter records, or else the base's.
 func (am *adaptedModel) trainedClass(config adapter.Config) *hf.Class {
-	endings := taskEndings[config.Text("task_type")]
-	for _, name := range hf.ClassNames(am.Config.Node) {
-		recorded := name == config.Text("auto_mapping", "base_model_class") ||
+	names, endings := hf.ClassNames(am.Config.Node), taskEndings[config.Text("task_type")]
+	i := slices.IndexFunc(names, func(name string) bool {
+		return name == config.Text("auto_mapping", "base_model_class") ||
 			slices.ContainsFunc(endings, func(ending string) bool { return strings.HasSuffix(name, ending) })
-		if recorded && name != am.class.Name && !am.class.Guessed {
-			class, _ := hf.ClassNamed(am.Config.Node, name)
-			return class
-		} else if recorded {
-			break
-		}
+	})
+	if i < 0 || names[i] == am.class.Name || am.class.Guessed {
+		return am.class
 	}
-	return am.class
+	class, _ := hf.ClassNamed(am.Config.Node, names[i])
+	return class
 }
 
 // takeHead makes the model the class that the adapter was trained in, if the adapter holds that class's head or changes it.
@@ -65,22 +63,16 @@ func (am *adaptedModel) takeHead(a *selection) error {
 		return nil
 	}
 	if strings.HasSuffix(class.Name, "Classification") {
-		labels, own := held[last.Name].Shape()[0], a.labels()
+		labels := held[last.Name].Shape()[0]
 		if labels > mostLabels || labels < 1 || labels == last.Shape[0] && class == am.class {
 			return nil
 		}
-		if labels != own {
+		if beside, _ := a.Config(); labels != int64(beside.Node.Get("id2label").Len()) {
 			am.nameLabels(labels)
 		}
 		class, _ = hf.ClassNamed(am.Config.Node, class.Name)
 	}
 	return am.changeClass(class, held)
-}
-
-// labels counts those that a config.json beside the adapter names.
-func (a *selection) labels() int64 {
-	config, _ := a.Config()
-	return int64(config.Node.Get("id2label").Len())
 }
 
 // changeClass drops what the class has no use for, and makes room for the head that the adapter holds, in the dtype of the body.
@@ -95,7 +87,7 @@ func (am *adaptedModel) changeClass(class *hf.Class, held map[string]*tensor.Ten
 		own := held[s.loaded]
 		otherLabels := own != nil && class.Head == "" && !strings.HasPrefix(s.loaded, class.Prefix) && !slices.Equal(own.Shape(), s.base.Shape())
 		if s.loaded == "" && !inLayer(s.Name) || otherLabels {
-			am.dropped = append(am.dropped, tensor.Named{Name: s.Name, Tensor: s.base})
+			am.dropped = append(am.dropped, s.asStored())
 			return true
 		}
 		return false
@@ -150,7 +142,7 @@ func (am *adaptedModel) prefixBody() {
 	for _, s := range am.slots {
 		if !isOfHead(s) && (s.loaded != "" || inLayer(s.Name)) {
 			s.Name = prefix + s.Name
-			renamed = append(renamed, tensor.Named{Name: s.Name, Tensor: s.base})
+			renamed = append(renamed, s.asStored())
 		}
 	}
 	am.Change(model.Renamed, "the body", fmt.Sprintf("The base's names get the prefix %q, as in a model with a head.", prefix), renamed)
@@ -161,7 +153,6 @@ func (am *adaptedModel) prefixBody() {
 func (am *adaptedModel) followTies(ctx context.Context, config adapter.Config) error {
 	ctx = tensor.WithoutProgress(ctx)
 	am.joinHeadBias()
-	var untied bool
 	for _, group := range lists.GroupBy(am.slots, am.tieOf) {
 		if len(group) < 2 || !slices.ContainsFunc(group, (*slot).touched) {
 			continue
@@ -181,15 +172,14 @@ func (am *adaptedModel) followTies(ctx context.Context, config adapter.Config) e
 			return diag.Errorf("lora-tied", "Keep the adapter separate, or untie the base in transformers, save it, and merge into that.",
 				"the adapter changes one of the tied weights %s, and %s does not set them all apart, or changes the arithmetic", slotNames(group), hf.TieKey)
 		default:
-			untied = true
+			am.untied = true
 			am.Note(diag.Infof("lora-untied", "", "%s was tied to %s, and the adapter makes them differ. Both are written, with %s: false.",
 				group[1].Name, group[0].Name, hf.TieKey))
 		}
 	}
-	if untied {
+	if am.untied {
 		am.Tie, am.Config = nil, am.Config.WithText(hf.TieKey, false).With(hf.TieKey, false)
 	}
-	am.untied = untied
 	return nil
 }
 
@@ -198,7 +188,7 @@ func (am *adaptedModel) tieOf(s *slot) any {
 	if s == am.head && s.tiedTo == nil && am.Config.ModelType() != "" && !slices.ContainsFunc(am.slots, func(o *slot) bool { return o.tiedTo == s }) {
 		return s
 	}
-	return cmp.Or(s.tiedTo, s).base.Identity()
+	return s.storage()
 }
 
 func slotNames(slots []*slot) (names nameList) {
@@ -261,9 +251,9 @@ func equalTensors(ctx context.Context, x, y *tensor.Tensor) (bool, error) {
 // ensure_weight_tying arranges: each of its factors is the transpose of the embedding's other one.
 func shareUpdate(ctx context.Context, head, embedding *module) (bool, error) {
 	isPlain := func(m *module, kind string) bool {
-		return m.Kind == kind && m.isSound() && !m.IsDoRA() && m.Scale != nil
+		return m.Kind == kind && m.isSound() && !m.DoRA && m.Scale != nil
 	}
-	if !isPlain(head, adapter.Linear) || !isPlain(embedding, adapter.Embedding) || *head.Scale != *embedding.Scale {
+	if !isPlain(head, kindLinear) || !isPlain(embedding, kindEmbedding) || *head.Scale != *embedding.Scale {
 		return false, nil
 	}
 	if same, err := head.A.Equal(ctx, embedding.B.Transposed()); !same {
@@ -305,12 +295,15 @@ func (am *adaptedModel) checkUnknownHead() {
 // logitsBias is a buffer of BART and its kin. resize_token_embeddings pads it, and PEFT never saves it.
 const logitsBias = "final_logits_bias"
 
+// vocabulary returns the embedding, the head and its biases, as far as the model has them.
+func (am *adaptedModel) vocabulary() []*slot {
+	bias, other := am.headBiases()
+	return lists.Where([]*slot{am.embedding, am.head, bias, other}, func(s *slot) bool { return s != nil })
+}
+
 // perToken reports whether a tensor has an entry for each token.
 func (am *adaptedModel) perToken(s *slot) bool {
-	bias, other := am.headBiases()
-	return s.Name == logitsBias || slices.ContainsFunc([]*slot{am.embedding, am.head, bias, other}, func(own *slot) bool {
-		return own != nil && cmp.Or(own.tiedTo, own).base.Identity() == cmp.Or(s.tiedTo, s).base.Identity()
-	})
+	return s.Name == logitsBias || slices.ContainsFunc(am.vocabulary(), func(own *slot) bool { return own.storage() == s.storage() })
 }
 
 // mayResize reports whether a replacement differs from its base only in the number of tokens.
@@ -378,13 +371,7 @@ func (a *selection) keepVocabularyIf(config hf.Config, isResized func(rows int64
 	own.Config = config
 	am := newAdaptedModel(own, "")
 	if am.rows() > 0 && isResized(am.rows()) {
-		bias, other := am.headBiases()
-		a.resized = map[string]bool{}
-		for _, s := range []*slot{am.embedding, am.head, bias, other} {
-			if s != nil {
-				a.resized[s.Name] = true
-			}
-		}
+		a.resized = slotNames(am.vocabulary())
 	}
 	return am.rows()
 }

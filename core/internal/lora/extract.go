@@ -27,7 +27,7 @@ const namesPEFT = "peft"
 func Extract(ctx context.Context, state *checkpoint.Checkpoint, options option.Options) (Result, error) {
 	options.Strength = nil
 	return run(options, func(j *job) error {
-		a, err := j.openOne(ctx, state, j.Select)
+		a, err := j.openAdapter(ctx, state, j.Select)
 		if err != nil {
 			return err
 		}
@@ -58,7 +58,7 @@ func Extract(ctx context.Context, state *checkpoint.Checkpoint, options option.O
 var stockVocabularies = []int64{21128, 28996, 30522, 49953, 50257, 50265, 51865, 51866, 119547, 250002}
 
 // tensorsForPEFT returns what save_pretrained would save. It refuses an adapter whose tensors are not all those of PEFT's LoRA.
-func (j *job) tensorsForPEFT(a *selection) ([]adapter.Tensor, error) {
+func (j *job) tensorsForPEFT(a *selection) ([]entry, error) {
 	if err := a.understood(); err != nil {
 		return nil, err
 	}
@@ -71,12 +71,12 @@ func (j *job) tensorsForPEFT(a *selection) ([]adapter.Tensor, error) {
 	rows := a.keepVocabularyIf(config, func(rows int64) bool {
 		return config.VocabSize() > 0 && rows != config.VocabSize() || rows%8 != 0 && !slices.Contains(stockVocabularies, rows) || a.addedTokens(rows)
 	})
-	taken := slices.DeleteFunc(a.tensors(), func(e adapter.Tensor) bool { return e.Key.Part == adapter.Training })
+	taken := slices.DeleteFunc(a.tensors(), func(e entry) bool { return e.Key.Part == adapter.Training })
 	if rows > 0 && !config.Exists() && vocabularyOf(taken) == 0 {
 		j.note(diag.Infof("lora-embedding-left", "If they were, add the base model's config.json.",
 			"Nothing shows that tokens were added, so the embedding is left out.").By(diag.NotChecked))
 	}
-	isBias := func(e adapter.Tensor) bool {
+	isBias := func(e entry) bool {
 		return strings.HasSuffix(e.Key.Name, ".bias") && e.Key.Adapter == "" && !e.Key.Part.IsLoRA()
 	}
 	if a.role == RoleFull && !a.config.Exists() && slices.ContainsFunc(a.entries, isBias) {
@@ -98,7 +98,7 @@ func (a *selection) addedTokens(rows int64) bool {
 }
 
 // vocabularyOf returns the rows of the embedding that an adapter holds whole, or 0.
-func vocabularyOf(taken []adapter.Tensor) int64 {
+func vocabularyOf(taken []entry) int64 {
 	for _, e := range taken {
 		module, _ := splitLeaf(e.Key.Name)
 		if hf.NamesEmbedding(module) && !e.Key.Part.IsLoRA() && e.Key.Part != adapter.Tokens && len(e.Shape()) == 2 {
@@ -124,10 +124,7 @@ func (j *job) planKept(recipe export.Recipe, a *selection) (err error) {
 	} else if dead := a.deadNames(); dead != "" {
 		j.note(diag.Warnf(deadCode, fix, "PEFT would skip %s. The output keeps its names.", dead).Ask(option.Names, namesPEFT))
 	}
-	var left nameList
-	for _, e := range a.nonLoRATensors() {
-		left = append(left, e.Name)
-	}
+	left := namesOf(a.nonLoRATensors())
 	j.noteIfAny(left, diag.Warnf("lora-companions-left", "PEFT's names (--names peft) include them.",
 		"These belong to the adapter but are no LoRA tensors, so they are left out: %s.", left).Ask(option.Names, namesPEFT))
 	j.Report.NeedsAlpha = false
@@ -155,7 +152,7 @@ func (a *selection) keptSnippet(file string) string {
 }
 
 // planPEFT plans a folder as PEFT saves one, with a parameter for each of the tensors that were taken.
-func (j *job) planPEFT(recipe export.Recipe, a *selection, taken []adapter.Tensor, params []model.Param) (err error) {
+func (j *job) planPEFT(recipe export.Recipe, a *selection, taken []entry, params []model.Param) (err error) {
 	recipe.Title, recipe.FileName = cmp.Or(recipe.Title, "A PEFT adapter"), adapter.WeightsName
 	written, tokens := map[string]bool{}, map[any]bool{}
 	for i, e := range taken {
@@ -184,7 +181,7 @@ func (j *job) planPEFT(recipe export.Recipe, a *selection, taken []adapter.Tenso
 	return nil
 }
 
-func (a *selection) addConfig(recipe *export.Recipe, taken []adapter.Tensor) error {
+func (a *selection) addConfig(recipe *export.Recipe, taken []entry) error {
 	facts, err := a.facts(taken)
 	if err != nil {
 		return err
@@ -199,7 +196,7 @@ func (a *selection) addConfig(recipe *export.Recipe, taken []adapter.Tensor) err
 }
 
 // labelsOf returns the rows of the smallest matrix that an adapter holds whole, which in a classifier is its last layer.
-func labelsOf(taken []adapter.Tensor) (labels int64) {
+func labelsOf(taken []entry) (labels int64) {
 	for _, e := range taken {
 		if shape := e.Shape(); (e.Key.Part == adapter.Saved || e.Key.Part == adapter.Plain) && len(shape) == 2 && !inLayer(e.Key.Name) {
 			labels = min(cmp.Or(labels, shape[0]), shape[0])
@@ -232,10 +229,10 @@ func (a *selection) confirmConfig(_ context.Context, written *export.Written) (m
 }
 
 // facts gathers what a config has to say about the tensors.
-func (a *selection) facts(taken []adapter.Tensor) (adapter.Facts, error) {
+func (a *selection) facts(taken []entry) (adapter.Facts, error) {
 	facts := adapter.Facts{
 		Ranks: map[string]int64{}, Parameters: map[string]bool{},
-		RSLoRA: a.modules[0].RSLoRA, DoRA: a.modules[0].IsDoRA(), Bias: slices.ContainsFunc(a.modules, (*module).hasBias),
+		RSLoRA: a.modules[0].rsLoRA, DoRA: a.modules[0].DoRA, Bias: slices.ContainsFunc(a.modules, (*module).hasBias),
 	}
 	own, err := a.baseModel()
 	if err != nil {
@@ -243,20 +240,20 @@ func (a *selection) facts(taken []adapter.Tensor) (adapter.Facts, error) {
 	}
 	am := newAdaptedModel(own, "")
 	for _, m := range a.modules {
-		facts.Ranks[m.Owner], facts.Parameters[m.Owner] = m.Rank, m.Bare
+		facts.Ranks[m.owner], facts.Parameters[m.owner] = m.Rank, m.bare
 		weight := am.weightOf(m)
-		if m.IsDoRA() != facts.DoRA || m.hasBias() != facts.Bias && m.Kind != adapter.Embedding || weight == nil && a.role == RoleFull {
+		if m.DoRA != facts.DoRA || m.hasBias() != facts.Bias && m.Kind != kindEmbedding || weight == nil && a.role == RoleFull {
 			return facts, diag.Errorf("lora-config", "Add the run's adapter_config.json, keep the names, or save the adapter with PEFT.",
 				"no config can be derived for %s: it is not a plain layer like the others (target_parameters, or DoRA or lora_bias on some modules only)",
 				human.Clip(m.Name, 200))
 		}
-		if weight != nil && m.Kind == adapter.Linear {
+		if weight != nil && m.Kind == kindLinear {
 			weight.module = m
 		}
 	}
-	layouts := am.surveyLayouts()
+	layoutOf := am.layouts(false)
 	facts.FanInFanOut = slices.ContainsFunc(am.slots, func(s *slot) bool {
-		return s.module != nil && len(s.base.Shape()) == 2 && layouts.of(s, false) == layoutConv1D
+		return s.module != nil && len(s.base.Shape()) == 2 && layoutOf(s) == layoutConv1D
 	})
 	for _, e := range taken {
 		switch module, _ := splitLeaf(e.Key.Name); {

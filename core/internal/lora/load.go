@@ -22,33 +22,22 @@ import (
 func Load(ctx context.Context, state, source *checkpoint.Checkpoint, options option.Options) (Result, error) {
 	options.Strength, options.Strict = nil, cmp.Or(options.Strict, new(false))
 	return run(options, func(j *job) error {
-		into, err := j.open(state, j.Select)
+		l, err := j.pair(ctx, state, source)
 		if err != nil {
 			return err
 		}
-		from, err := j.open(source, "")
-		if err != nil {
-			return err
-		}
-		l, err := j.pair(ctx, into, from)
-		if err != nil {
-			return err
-		}
-		config, _ := from.Config()
+		config, _ := l.from.Config()
 		l.from.findResized(config)
 		taken := l.from.tensors()
 		if err := j.examine(ctx, l.from, taken, failOnNone); err != nil || len(l.from.lora) == 0 {
 			return err
 		}
-		loaded := l.match(taken, j.Rename)
-		j.Report.Match, j.Report.NeedsAlpha = &loaded.Match, false
-		if loaded.lora == 0 && len(loaded.Mismatched) == 0 {
-			loaded.Rename = l.proposeRename(taken)
-		}
-		if j.judge(loaded, into); j.isFaulty() {
+		l.match(taken, j.Rename)
+		j.Report.Match, j.Report.NeedsAlpha = &l.Match, false
+		if j.judge(l); j.isFaulty() {
 			return nil
 		}
-		return j.planLoad(l, loaded)
+		return j.planLoad(l)
 	})
 }
 
@@ -59,6 +48,11 @@ type loader struct {
 	target string // the adapter of the state that is loaded into; "" to go by each tensor's own name
 	byName map[string]int
 	byKey  map[address]int
+
+	Match
+	values  map[int]*tensor.Tensor // by index in the state
+	lora    int                    // how many of them are LoRA tensors
+	misfits nameList
 }
 
 // An address is a tensor's name in either naming.
@@ -76,15 +70,23 @@ func addressOf(key adapter.Key, name, adapterName string) address {
 }
 
 // pair settles which adapter of the source goes into which of the state.
-func (j *job) pair(ctx context.Context, into, from *state) (l *loader, err error) {
-	l = &loader{into: into, byName: map[string]int{}, byKey: map[address]int{}}
+func (j *job) pair(ctx context.Context, state, source *checkpoint.Checkpoint) (*loader, error) {
+	into, err := j.open(state, j.Select)
+	if err != nil {
+		return nil, err
+	}
+	from, err := j.open(source, "")
+	if err != nil {
+		return nil, err
+	}
+	l := &loader{into: into, byName: map[string]int{}, byKey: map[address]int{}, Match: newMatch(), values: map[int]*tensor.Tensor{}}
 	for i, e := range into.entries {
 		l.byName[e.Name], l.byKey[addressOf(e.Key, e.Key.Name, e.Key.Adapter)] = i, i
 	}
 	var name string
 	j.Report.Adapters = into.adapters
 	if j.Adapter != "" || len(from.adapters) == 0 {
-		if l.target, err = j.pickOne(into); err != nil {
+		if l.target, err = j.pick(into); err != nil {
 			return nil, err
 		}
 	}
@@ -102,13 +104,13 @@ func (j *job) pair(ctx context.Context, into, from *state) (l *loader, err error
 }
 
 // goesByName reports whether a tensor has no other spelling than its own.
-func (l *loader) goesByName(e adapter.Tensor) bool {
+func (l *loader) goesByName(e entry) bool {
 	likePEFT := l.from.dialect == adapter.PEFT || l.from.dialect == adapter.Diffusers
 	return !likePEFT || slices.Contains([]adapter.Part{adapter.Foreign, adapter.Training, adapter.Alpha}, e.Key.Part)
 }
 
 // locate returns the index in the state of the tensor that e replaces.
-func (l *loader) locate(e adapter.Tensor, rename option.Renames) (int, bool) {
+func (l *loader) locate(e entry, rename option.Renames) (int, bool) {
 	if l.goesByName(e) {
 		i, ok := l.byName[e.Name]
 		return i, ok
@@ -121,20 +123,12 @@ func (l *loader) locate(e adapter.Tensor, rename option.Renames) (int, bool) {
 	return i, ok
 }
 
-// A loading is the outcome of matching.
-type loading struct {
-	Match
-	values  map[int]*tensor.Tensor // by index in the state
-	lora    int                    // how many of them are LoRA tensors
-	misfits nameList
-}
-
-func (l *loader) match(taken []adapter.Tensor, rename option.Renames) *loading {
-	loaded, seen := &loading{Match: newMatch(), values: map[int]*tensor.Tensor{}}, map[int]bool{}
+func (l *loader) match(taken []entry, rename option.Renames) {
+	seen := map[int]bool{}
 	for _, e := range taken {
 		i, ok := l.locate(e, rename)
 		if !ok {
-			loaded.Unexpected = append(loaded.Unexpected, l.spell(e))
+			l.Unexpected = append(l.Unexpected, l.spell(e))
 			continue
 		}
 		if seen[i] {
@@ -143,29 +137,31 @@ func (l *loader) match(taken []adapter.Tensor, rename option.Renames) *loading {
 		place := l.into.entries[i]
 		seen[i] = true
 		if e.DType() != place.DType() && (!e.DType().IsFloat() || !place.DType().IsFloat()) || !slices.Equal(e.Shape(), place.Shape()) {
-			loaded.Mismatched = append(loaded.Mismatched, place.Name)
-			loaded.misfits = append(loaded.misfits,
+			l.Mismatched = append(l.Mismatched, place.Name)
+			l.misfits = append(l.misfits,
 				fmt.Sprintf("%s (%s %s in the adapter, %s %s in the model)", place.Name, e.DType(), e.Shape(), place.DType(), place.Shape()))
 			continue
 		}
-		if loaded.values[i] = cast(e.Tensor, place.DType()); e.Key.Part.IsLoRA() {
-			loaded.lora++
+		if l.values[i] = cast(e.Tensor, place.DType()); e.Key.Part.IsLoRA() {
+			l.lora++
 		}
 		// PEFT saves a copy of an adapted embedding, which is loaded but was not trained.
 		if _, leaf := splitLeaf(place.Key.Name); place.Key.Part != adapter.Frozen || leaf == "bias" {
-			loaded.Matched++
+			l.Matched++
 		}
 	}
 	for i, e := range l.into.entries {
 		if e.Key.Part.IsLoRA() && !seen[i] && l.expects(e.Key.Adapter) {
-			loaded.Missing = append(loaded.Missing, e.Name)
+			l.Missing = append(l.Missing, e.Name)
 		}
 	}
-	loaded.Total = loaded.Matched + loaded.misses()
-	for _, names := range [][]string{loaded.Missing, loaded.Unexpected, loaded.Mismatched} {
+	l.Total = l.Matched + l.misses()
+	for _, names := range [][]string{l.Missing, l.Unexpected, l.Mismatched} {
 		slices.Sort(names)
 	}
-	return loaded
+	if l.lora == 0 && len(l.Mismatched) == 0 {
+		l.Rename = l.proposeRename(taken)
+	}
 }
 
 // expects reports whether the source should cover one of the state's adapters.
@@ -177,14 +173,14 @@ func (l *loader) expects(name string) bool {
 }
 
 // spell names a tensor as PEFT reports it when it has no place.
-func (l *loader) spell(e adapter.Tensor) string {
+func (l *loader) spell(e entry) string {
 	if e.Key.Adapter != "" || l.target == "" || !e.Key.Part.IsLoRA() || l.goesByName(e) {
 		return e.Name
 	}
 	return e.Key.InState(l.target)
 }
 
-func (l *loader) proposeRename(taken []adapter.Tensor) *Rename {
+func (l *loader) proposeRename(taken []entry) *Rename {
 	var names []string
 	for _, e := range l.into.entries {
 		if e.Key.Part.IsLoRA() {
@@ -202,62 +198,62 @@ func (l *loader) proposeRename(taken []adapter.Tensor) *Rename {
 	})
 }
 
-func (j *job) judge(loaded *loading, into *state) {
-	j.noteIfAny(loaded.misfits, diag.Faultf("lora-mismatched", "Build the model with the adapter's ranks, on the same base.",
-		"Shapes differ: %s.", loaded.misfits))
-	if loaded.lora+len(loaded.misfits) == 0 {
+func (j *job) judge(l *loader) {
+	j.noteIfAny(l.misfits, diag.Faultf("lora-mismatched", "Build the model with the adapter's ranks, on the same base.",
+		"Shapes differ: %s.", l.misfits))
+	if l.lora+len(l.misfits) == 0 {
 		none := diag.Faultf("lora-no-match", "Load needs a state that has the LoRA layers already. To put an adapter into a plain model, merge it.",
-			"None of the adapter's LoRA tensors has a place in %s, so loading it has no effect.", into.Name)
-		if loaded.Rename != nil {
-			none.Fix, none.Question = loaded.Rename.proposal(), loaded.Rename.question()
-		} else if into.role != RoleNone {
+			"None of the adapter's LoRA tensors has a place in %s, so loading it has no effect.", l.into.Name)
+		if l.Rename != nil {
+			none.Fix, none.Question = l.Rename.proposal(), l.Rename.question()
+		} else if l.into.role != RoleNone {
 			// Every key is missing or unexpected, and those fail only when strict.
-			none.Severity, none.Question = diag.Warning, diag.Ask(option.Adapter, into.adapters...)
+			none.Severity, none.Question = diag.Warning, diag.Ask(option.Adapter, l.into.adapters...)
 			none.Fix = "Check that the two belong together. If only the adapter's name differs, say which to load into (--adapter)."
 		}
 		j.note(none)
 	}
-	missing := diag.Warnf("lora-missing", "", "The adapter lacks these, which keep their values: %s.", nameList(loaded.Missing))
-	unexpected := diag.Warnf("lora-unexpected", "", "The model has no place for these: %s.", nameList(loaded.Unexpected))
+	missing := diag.Warnf("lora-missing", "", "The adapter lacks these, which keep their values: %s.", nameList(l.Missing))
+	unexpected := diag.Warnf("lora-unexpected", "", "The model has no place for these: %s.", nameList(l.Unexpected))
 	if j.IsStrict() {
 		missing.Severity, unexpected.Severity = diag.Error, diag.Error
 	}
-	j.noteIfAny(loaded.Missing, missing)
-	j.noteIfAny(loaded.Unexpected, unexpected)
-	if !j.isFaulty() && loaded.lora > 0 {
+	j.noteIfAny(l.Missing, missing)
+	j.noteIfAny(l.Unexpected, unexpected)
+	if !j.isFaulty() && l.lora > 0 {
 		j.note(diag.Infof("lora-alpha-elsewhere", "",
 			"A state does not record alpha, so the model that loads the result has to be built with the adapter's.").By(diag.NotChecked))
 	}
-	j.Report.Summary = fmt.Sprintf("Matched %s of the adapter's %s: %s missing, %s unexpected, %s of a wrong shape.", human.Int(loaded.Matched),
-		human.Count(loaded.Total, "tensor"), human.Int(len(loaded.Missing)), human.Int(len(loaded.Unexpected)), human.Int(len(loaded.Mismatched)))
+	j.Report.Summary = fmt.Sprintf("Matched %s of the adapter's %s: %s missing, %s unexpected, %s of a wrong shape.", human.Int(l.Matched),
+		human.Count(l.Total, "tensor"), human.Int(len(l.Missing)), human.Int(len(l.Unexpected)), human.Int(len(l.Mismatched)))
 }
 
 // outcome claims no more than was matched.
-func (loaded *loading) outcome(noEffect bool) (headline string, unusable bool) {
+func (l *loader) outcome(noEffect bool) (headline string, unusable bool) {
 	switch {
-	case loaded.Matched == 0:
+	case l.Matched == 0:
 		return "An unchanged copy of the state, with nothing of the adapter in it", true
-	case loaded.Matched < loaded.Total:
-		return fmt.Sprintf("The full state with only %s of the adapter's %s loaded", human.Int(loaded.Matched), human.Count(loaded.Total, "tensor")), true
-	case len(loaded.Missing) > 0:
-		return "The full state with the adapter loaded, and " + human.Count(len(loaded.Missing), "LoRA tensor") + " left as before", true
+	case l.Matched < l.Total:
+		return fmt.Sprintf("The full state with only %s of the adapter's %s loaded", human.Int(l.Matched), human.Count(l.Total, "tensor")), true
+	case len(l.Missing) > 0:
+		return "The full state with the adapter loaded, and " + human.Count(len(l.Missing), "LoRA tensor") + " left as before", true
 	case noEffect:
 		return "The full state with an adapter loaded whose update is zero", true
 	}
 	return "Verified: the full state with the adapter loaded", false
 }
 
-func (j *job) planLoad(l *loader, loaded *loading) (err error) {
+func (j *job) planLoad(l *loader) (err error) {
 	// In the model, a base weight or a token that is loaded also changes those tied to it.
 	tied := map[any]*tensor.Tensor{}
-	for i, value := range loaded.values {
+	for i, value := range l.values {
 		if place := l.into.entries[i]; place.Key.Part == adapter.Frozen || place.Key.Part == adapter.Tokens {
 			tied[place.Identity()] = value
 		}
 	}
 	var all, changed, kept []tensor.Named
 	for i, e := range l.into.entries {
-		if value := cmp.Or(loaded.values[i], tied[e.Identity()]); value != nil {
+		if value := cmp.Or(l.values[i], tied[e.Identity()]); value != nil {
 			e.Tensor = value
 			changed = append(changed, e.Named)
 		} else {
@@ -265,7 +261,7 @@ func (j *job) planLoad(l *loader, loaded *loading) (err error) {
 		}
 		all = append(all, e.Named)
 	}
-	headline, unusable := loaded.outcome(j.Report.NoEffect)
+	headline, unusable := l.outcome(j.Report.NoEffect)
 	j.Plan, err = export.New(export.Recipe{
 		Title: diag.Sentence(strings.TrimPrefix(headline, "Verified: ")), Params: model.Params(all), SourceBytes: l.into.Size() + l.from.Size(),
 		Snippet: "from safetensors.torch import load_file\n\n# model is the model with its LoRA layers in place\n" +

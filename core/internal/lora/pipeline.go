@@ -49,13 +49,13 @@ func (j *job) bind(ctx context.Context, a *selection, base *model.Model) (*selec
 		}
 	}
 	chosen, err := chooseComponent(components, base.Base().Name)
-	if chosen == nil {
+	if err != nil || chosen.named == 0 {
 		return a, err
 	}
 	bound := *a
 	bound.bound, bound.component = true, chosen.name
 	bound.modules, bound.config = chosen.modules, a.configs[chosen.name]
-	bound.lora = lists.Where(a.lora, func(e adapter.Tensor) bool { return bound.covers(e.Key) })
+	bound.lora = lists.Where(a.lora, func(e entry) bool { return bound.covers(e.Key) })
 	a.modules = slices.Concat(chosen.modules, lists.Where(a.modules, func(m *module) bool { return m.Component != chosen.name }))
 	return &bound, nil
 }
@@ -76,29 +76,25 @@ func (am *adaptedModel) places() *adapter.Places {
 
 // chooseComponent goes by shapes, since text encoders share their names, and then by the base's folder.
 func chooseComponent(components []*component, baseName string) (*component, error) {
-	compare := func(x, y *component) int {
-		return cmp.Or(cmp.Compare(x.fitting, y.fitting), cmp.Compare(x.named, y.named))
-	}
-	components = lists.Where(components, func(c *component) bool { return c.named > 0 })
-	if len(components) == 0 {
-		return nil, nil
-	}
-	best := slices.MaxFunc(components, compare)
-	var tied []string
+	best := new(component)
+	var fitting []string
 	for _, c := range components {
 		if c.fitting > 0 && c.name == path.Base(baseName) {
 			return c, nil
 		}
-		if best.fitting > 0 && c.fitting > 0 {
-			tied = append(tied, c.name)
+		if c.fitting > 0 {
+			fitting = append(fitting, c.name)
+		}
+		if cmp.Or(c.fitting-best.fitting, c.named-best.named) > 0 {
+			best = c
 		}
 	}
-	if len(tied) < 2 {
+	if len(fitting) < 2 {
 		return best, nil
 	}
 	err := diag.Errorf("lora-adapter", "Say which of them the base is (--adapter).",
-		"the adapter's parts for %s would each fit %s", human.List(tied, 4), baseName)
-	return nil, diag.Asking(err, diag.Ask(option.Adapter, tied...))
+		"the adapter's parts for %s would each fit %s", human.List(fitting, 4), baseName)
+	return nil, diag.Asking(err, diag.Ask(option.Adapter, fitting...))
 }
 
 // place looks for one component's modules in the model, and works on copies of them.
@@ -106,8 +102,8 @@ func (am *adaptedModel) place(ctx context.Context, places *adapter.Places, modul
 	c := &component{name: modules[0].Component}
 	for _, original := range modules {
 		placed := *original
-		placed.Name = original.Owner
-		targets := places.Find(placed.Owner)
+		placed.Name = original.owner
+		targets := places.Find(placed.owner)
 		if len(targets) > 0 {
 			c.named++
 		}
@@ -116,10 +112,8 @@ func (am *adaptedModel) place(ctx context.Context, places *adapter.Places, modul
 			return nil, about(original.Name, err)
 		}
 		if len(pieces) == 0 {
-			c.modules = append(c.modules, &placed)
-			continue
-		}
-		if weight := am.shapeOf(pieces[0].Name); pieces[0].isSound() && slices.Equal(pieces[0].weightShape(), weight) {
+			pieces = []*module{&placed}
+		} else if pieces[0].isSound() && slices.Equal(pieces[0].weightShape(), am.shapeOf(pieces[0].Name)) {
 			c.fitting++
 		}
 		c.modules = append(c.modules, pieces...)
@@ -138,7 +132,7 @@ func (am *adaptedModel) cut(ctx context.Context, whole module, targets []string)
 		whole.matchKernel(am.shapeOf(whole.Name))
 		return []*module{&whole}, nil
 	}
-	if !whole.isSound() || whole.IsDoRA() || whole.hasBias() {
+	if !whole.isSound() || whole.DoRA || whole.hasBias() {
 		return nil, nil
 	}
 	var rows tensor.Rows
@@ -170,9 +164,9 @@ func (m *module) matchKernel(weight tensor.Shape) {
 	}
 	m.A = m.A.Reinterpret(m.A.DType(), slices.Concat(m.A.Shape()[:2], weight[2:]))
 	m.B = m.B.Reinterpret(m.B.DType(), slices.Concat(m.B.Shape()[:2], weight[2:]))
-	m.Kind = adapter.Linear
+	m.Kind = kindLinear
 	if len(weight) > 2 {
-		m.Kind = adapter.Conv
+		m.Kind = kindConv
 	}
 }
 
@@ -187,8 +181,8 @@ func (a *selection) plainName(key adapter.Key) string {
 }
 
 // outside returns the tensors that are for other components.
-func (a *selection) outside() []adapter.Tensor {
-	return lists.Where(a.entries, func(e adapter.Tensor) bool { return !a.covers(e.Key) })
+func (a *selection) outside() []entry {
+	return lists.Where(a.entries, func(e entry) bool { return !a.covers(e.Key) })
 }
 
 func (j *job) noteOutside(a *selection, severity diag.Severity) {

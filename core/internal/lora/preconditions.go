@@ -77,31 +77,29 @@ func (j *job) compareBases(ctx context.Context, am *adaptedModel, a *selection) 
 		return err
 	}
 	quantized := own.IsQuantized()
-	var names []string
-	var trained, given []*tensor.Tensor
-	var size int64
+	var trained []tensor.Named
+	var given []*tensor.Tensor
 	var differing nameList
 	for _, t := range own.Tensors() {
 		switch s := am.find(t.Name); {
 		case !t.DType().IsFloat() || s != nil && s.replacement != nil:
 		case s != nil && (!quantized || slices.Equal(t.Shape(), s.base.Shape())):
-			names, trained, given, size = append(names, t.Name), append(trained, t.Tensor), append(given, s.base), size+t.Size()
+			trained, given = append(trained, t), append(given, s.base)
 		case s == nil && strings.HasSuffix(t.Name, ".weight"):
 			differing = append(differing, t.Name)
 		}
 	}
-	tensor.StartStage(ctx, "Comparing the base", size)
-	same := make([]bool, len(names))
-	err = tensor.Each(ctx, trained, func(ctx context.Context, i int) (err error) {
+	same := make([]bool, len(trained))
+	err = readEach(ctx, "Comparing the base", trained, func(ctx context.Context, i int) (err error) {
 		// Training may have loaded the base in another dtype, or the base may have been saved in one since.
 		if same[i], err = trained[i].Equal(ctx, cast(given[i], trained[i].DType())); !same[i] && err == nil && trained[i].DType() != given[i].DType() {
-			same[i], err = given[i].Equal(tensor.WithoutProgress(ctx), cast(trained[i], given[i].DType()))
+			same[i], err = given[i].Equal(tensor.WithoutProgress(ctx), cast(trained[i].Tensor, given[i].DType()))
 		}
-		return about(names[i], err)
+		return err
 	})
-	for i, name := range names {
+	for i, t := range trained {
 		if !same[i] {
-			differing = append(differing, name)
+			differing = append(differing, t.Name)
 		}
 	}
 	j.noteIfAny(differing, diag.Faultf("lora-other-base",

@@ -3,7 +3,6 @@ package lora
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -169,10 +168,7 @@ type Rounding struct {
 func (j *job) show(a *selection) {
 	j.Report.Modules = make([]Module, len(a.modules))
 	for i, m := range a.modules {
-		j.Report.Modules[i] = Module{
-			Name: m.Name, Adapter: m.Adapter, Component: m.Component, Kind: m.Kind, DoRA: m.IsDoRA(),
-			Rank: m.Rank, Alpha: m.Alpha, Scale: m.Scale, Formula: m.formula, Norm: m.norm, Relative: m.relative,
-		}
+		j.Report.Modules[i] = m.Module
 	}
 	j.Report.Scale, j.Report.HeatMap = describeScales(j.Report.Modules), heatMap(j.Report.Modules)
 }
@@ -219,82 +215,71 @@ func heatMap(all []Module) *HeatMap {
 		h.Title += fmt.Sprintf(", for the adapter %q", all[0].Adapter)
 	}
 
-	rows, columns := place(modules)
-	rowOf, columnOf := map[string]int{}, map[string]int{}
+	cells := place(modules)
 	if modules[0].Component != "" {
-		rows, columns = placeInPipeline(modules)
-		for _, column := range commonestFirst(columns) {
-			h.Modules = addLabel(h.Modules, columnOf, column)
-		}
+		cells = placeInPipeline(modules)
 	}
-	for i := range modules {
-		h.Layers, h.Modules = addLabel(h.Layers, rowOf, rows[i]), addLabel(h.Modules, columnOf, columns[i])
-	}
-	if len(h.Layers)*len(h.Modules) > maxCells {
+	rows, columns := lists.GroupBy(cells, func(c cell) string { return c.row }), lists.GroupBy(cells, func(c cell) string { return c.column })
+	if len(rows)*len(columns) > maxCells {
 		return nil
 	}
-	for range h.Layers {
-		h.Values = append(h.Values, make([]*float64, len(h.Modules)))
+	if modules[0].Component != "" { // An image model has blocks of several kinds. The columns that most of them have stay together.
+		slices.SortFunc(columns, func(x, y []cell) int { return cmp.Or(len(y)-len(x), cmp.Compare(x[0].column, y[0].column)) })
 	}
-	for i, m := range modules {
-		cell := &h.Values[rowOf[rows[i]]][columnOf[columns[i]]]
-		*cell = m.Norm
-		if h.Relative {
-			*cell = m.Relative
+	index := map[string]int{}
+	for i, column := range columns {
+		h.Modules, index[column[0].column] = append(h.Modules, column[0].column), i
+	}
+	for _, row := range rows {
+		values := make([]*float64, len(columns))
+		for _, c := range row {
+			if values[index[c.column]] = c.Norm; h.Relative {
+				values[index[c.column]] = c.Relative
+			}
 		}
+		h.Layers, h.Values = append(h.Layers, row[0].row), append(h.Values, values)
 	}
 	return h
 }
 
-// place labels each module's row and column, as briefly as keeps them apart.
-func place(modules []Module) (rows, columns []string) {
-	places, columns := make([]tensor.Place, len(modules)), make([]string, len(modules))
+// A cell is a module with the labels of its row and column.
+type cell struct {
+	*Module
+	row, column string
+}
+
+// place labels the modules as briefly as keeps them apart.
+func place(modules []Module) []cell {
+	cells, places := make([]cell, len(modules)), make([]tensor.Place, len(modules))
 	meanings := map[string]string{} // of a last step: its one longer name, or ""
 	for i, m := range modules {
 		stack, index, rest, _ := tensor.SplitLayer(m.Name)
-		places[i], columns[i] = tensor.Place{Stack: stack, Index: index}, cmp.Or(rest, stack)
-		_, leaf := splitLeaf(columns[i])
+		places[i], cells[i] = tensor.Place{Stack: stack, Index: index}, cell{Module: &modules[i], column: cmp.Or(rest, stack)}
+		_, leaf := splitLeaf(cells[i].column)
 		if meaning, seen := meanings[leaf]; !seen {
-			meanings[leaf] = columns[i]
-		} else if meaning != columns[i] {
+			meanings[leaf] = cells[i].column
+		} else if meaning != cells[i].column {
 			meanings[leaf] = ""
 		}
 	}
-	for i, column := range columns {
-		if _, leaf := splitLeaf(column); meanings[leaf] != "" {
-			columns[i] = leaf
+	for i, label := range tensor.LayerLabels(places) {
+		cells[i].row = label
+		if _, leaf := splitLeaf(cells[i].column); meanings[leaf] != "" {
+			cells[i].column = leaf
 		}
 	}
-	return tensor.LayerLabels(places), columns
+	return cells
 }
 
 // placeInPipeline gives each innermost block a row, under its component's name if there are several.
-func placeInPipeline(modules []Module) (rows, columns []string) {
+func placeInPipeline(modules []Module) (cells []cell) {
 	several := slices.ContainsFunc(modules, func(m Module) bool { return m.Component != modules[0].Component })
-	for _, m := range modules {
+	for i, m := range modules {
 		row, column := adapter.Block(strings.TrimPrefix(m.Name, m.Component+"."))
 		if several {
 			row = m.Component + " " + row
 		}
-		rows, columns = append(rows, row), append(columns, column)
+		cells = append(cells, cell{&modules[i], row, column})
 	}
-	return rows, columns
-}
-
-// commonestFirst keeps the columns that most blocks have together, since an image model has blocks of several kinds.
-func commonestFirst(columns []string) []string {
-	counts := map[string]int{}
-	for _, column := range columns {
-		counts[column]++
-	}
-	return slices.SortedFunc(maps.Keys(counts), func(x, y string) int { return cmp.Or(counts[y]-counts[x], cmp.Compare(x, y)) })
-}
-
-// addLabel appends a label unless it has a place already.
-func addLabel(labels []string, places map[string]int, label string) []string {
-	if _, ok := places[label]; ok {
-		return labels
-	}
-	places[label] = len(labels)
-	return append(labels, label)
+	return cells
 }

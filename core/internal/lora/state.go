@@ -12,6 +12,7 @@ import (
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/lists"
 )
 
 // A state is the weights of a checkpoint, with their names taken apart.
@@ -19,7 +20,7 @@ type state struct {
 	*checkpoint.Checkpoint
 	weights  *checkpoint.Weights
 	dialect  *adapter.Dialect
-	entries  []adapter.Tensor
+	entries  []entry
 	adapters []string // the names that its LoRA tensors carry
 	outers   []string // what their names start with: one prefix for each wrapped model
 	method   string   // another PEFT method that its tensors belong to
@@ -55,7 +56,7 @@ func readState(c *checkpoint.Checkpoint, path string) (*state, error) {
 		if !s.isInside(key) { // It keeps its whole name, so that it is not taken for one of the adapted model's.
 			key.Name = key.Outer + key.Name
 		}
-		s.entries = append(s.entries, adapter.Tensor{Named: weights.Tensors[i], Key: key})
+		s.entries = append(s.entries, entry{Named: weights.Tensors[i], Key: key})
 	}
 	if s.role = s.findRole(); s.role == RoleAdapter && path == "" {
 		err = s.addTrainedBeside()
@@ -78,7 +79,7 @@ func (s *state) addTrainedBeside() error {
 				key.Part = adapter.Frozen
 			}
 			if !key.Part.IsLoRA() {
-				s.entries = append(s.entries, adapter.Tensor{Named: t, Key: key})
+				s.entries = append(s.entries, entry{Named: t, Key: key})
 			}
 		}
 	}
@@ -183,11 +184,8 @@ func (s *state) configs() (map[string]adapter.Config, error) {
 		return nil, err
 	}
 	config, err := adapter.NewConfig(root)
-	if alpha := config.DefaultAlpha(); s.dialect != adapter.PEFT {
-		config = adapter.Config{} // Its targets are those of a copy in PEFT's names.
-		if alpha != nil {
-			config = config.WithAlpha(*alpha)
-		}
+	if s.dialect != adapter.PEFT { // Its targets are those of a copy in PEFT's names.
+		config = adapter.Config{}.WithAlpha(config.DefaultAlpha())
 	}
 	return map[string]adapter.Config{"": config}, err
 }
@@ -226,7 +224,7 @@ func Identify(c *checkpoint.Checkpoint) Contents {
 		found.Base = config.BaseName()
 	}
 	if s.role == RoleAdapter && s.dialect == adapter.PEFT && found.Method == "" {
-		found.NeedsExtract = found.NeedsAlpha || slices.ContainsFunc(s.entries, func(e adapter.Tensor) bool {
+		found.NeedsExtract = found.NeedsAlpha || slices.ContainsFunc(s.entries, func(e entry) bool {
 			return e.Key.Part.IsLoRA() && (e.Key.Outer == "" || adapter.Obstacle(s.storedName(e)) != "")
 		})
 	}
@@ -234,7 +232,7 @@ func Identify(c *checkpoint.Checkpoint) Contents {
 }
 
 // storedName puts back what choosing the weights took from the start of a name.
-func (s *state) storedName(e adapter.Tensor) string {
+func (s *state) storedName(e entry) string {
 	return join(s.weights.Path, s.weights.Prefix+e.Name)
 }
 
@@ -250,7 +248,7 @@ func (s *state) baseModel() (*model.Model, error) {
 	return model.Of(s.Checkpoint, &weights)
 }
 
-func named(entries []adapter.Tensor) []tensor.Named {
+func named(entries []entry) []tensor.Named {
 	all := make([]tensor.Named, len(entries))
 	for i, e := range entries {
 		all[i] = e.Named
@@ -258,25 +256,24 @@ func named(entries []adapter.Tensor) []tensor.Named {
 	return all
 }
 
+func namesOf(entries []entry) (names nameList) {
+	for _, e := range entries {
+		names = append(names, e.Name)
+	}
+	return names
+}
+
 // leftOut describes what an output without the state's other tensors lacks.
-func (s *state) leftOut(taken []adapter.Tensor) []model.Change {
+func (s *state) leftOut(taken []entry) []model.Change {
 	isTaken := map[string]bool{}
 	for _, e := range taken {
 		isTaken[e.Name] = true
 	}
-	var base, others []tensor.Named
-	for _, e := range s.entries {
-		switch {
-		case isTaken[e.Name]:
-		case e.Key.Adapter != "":
-			others = append(others, e.Named)
-		default:
-			base = append(base, e.Named)
-		}
-	}
+	base := lists.Where(s.entries, func(e entry) bool { return !isTaken[e.Name] && e.Key.Adapter == "" })
+	others := lists.Where(s.entries, func(e entry) bool { return !isTaken[e.Name] && e.Key.Adapter != "" })
 	return slices.DeleteFunc([]model.Change{
-		model.NewChange(model.LeftOut, "the base model", "The base model's weights are left out.", base),
-		model.NewChange(model.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", others),
+		model.NewChange(model.LeftOut, "the base model", "The base model's weights are left out.", named(base)),
+		model.NewChange(model.LeftOut, "other adapter tensors", "Other adapter tensors are left out.", named(others)),
 		model.NewChange(model.LeftOut, "optimizer state", "The optimizer state is left out.", s.weights.Optimizer),
 		model.NewChange(model.LeftOut, "other tensors", "Tensors outside the model's weights are left out.", s.weights.Other),
 	}, func(c model.Change) bool { return c.Count == 0 })

@@ -1,6 +1,7 @@
 package lora
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/binary"
@@ -11,6 +12,7 @@ import (
 	"strings"
 
 	"depickle/core/internal/adapter"
+	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
@@ -36,7 +38,7 @@ type measurement struct {
 
 var mergedTypes = []tensor.DType{tensor.F32, tensor.F16, tensor.BF16}
 
-func newTarget(s *slot, transposed bool, dtype tensor.DType) (*target, error) {
+func newTarget(s *slot, dtype tensor.DType) (*target, error) {
 	t := &target{slot: s, dtype: cmp.Or(dtype, s.base.DType()), before: s.start(), updates: s.experts}
 	switch isFloat := t.before.DType().IsFloat(); {
 	case t.before.Err() != nil:
@@ -51,8 +53,8 @@ func newTarget(s *slot, transposed bool, dtype tensor.DType) (*target, error) {
 	}
 	if s.module != nil && s.experts == nil {
 		u := s.module.update()
-		if u.Transposed = transposed; s.isBias { // B's bias is an update of rank 1 to a weight of one row.
-			bias := s.module.Parts[adapter.BiasB]
+		if u.Transposed = u.Transposed || s.isConv1D; s.isBias { // B's bias is an update of rank 1 to a weight of one row.
+			bias := s.module.parts[adapter.BiasB]
 			u.A, u.B = bias.Reinterpret(bias.DType(), tensor.Shape{1, bias.Elements()}), tensor.FromBytes(tensor.BF16, tensor.Shape{1, 1}, []byte{0x80, 0x3F})
 		}
 		t.updates = []adapter.Update{u}
@@ -211,9 +213,9 @@ func (j *job) describeMerge(a *selection, targets []*target) (check model.Check)
 		if checked++; dtype.Bits() < narrowest.Bits() {
 			narrowest = dtype
 		}
-		if !t.isBias && t.module.norm != nil {
+		if !t.isBias && t.module.Norm != nil {
 			baseSquares[t.module] += effect.Base
-			t.module.relative = finite(*t.module.norm / math.Sqrt(baseSquares[t.module]))
+			t.module.Relative = finite(*t.module.Norm / math.Sqrt(baseSquares[t.module]))
 		}
 	}
 	if checked == 0 { // A model that only runs writes none of them.
@@ -249,4 +251,164 @@ func percent(fraction float64) string {
 	default:
 		return fmt.Sprintf("%.2g%%", value)
 	}
+}
+
+// The ways in which a layer stores its weight, as option.Layout spells them.
+const (
+	layoutLinear = "linear" // out × in, as torch.nn.Linear
+	layoutConv1D = "conv1d" // in × out, as GPT-2's Conv1D: PEFT's fan_in_fan_out
+)
+
+func namesConv1D(s *slot) bool {
+	module, _ := splitLeaf(s.Name)
+	return hf.NamesConv1D(module)
+}
+
+func (am *adaptedModel) biasOf(s *slot) *slot {
+	module, _ := splitLeaf(s.Name)
+	return am.byName[join(module, "bias")]
+}
+
+// mayBeConv1D relies on every Conv1D having a bias.
+func (am *adaptedModel) mayBeConv1D(s *slot) bool { return namesConv1D(s) || am.biasOf(s) != nil }
+
+// evident returns the layout of a matrix that is not square, if the factors, a
+// bias or the name show which side is the output.
+func (am *adaptedModel) evident(s *slot) string {
+	module, leaf := splitLeaf(s.Name)
+	shape := s.start().Shape()
+	if len(shape) != 2 || shape[0] == shape[1] || leaf != "weight" || s.module != nil && s.module.Kind != kindLinear {
+		return ""
+	}
+	var outputs int64
+	switch {
+	case s.module != nil:
+		outputs = s.module.B.Shape()[0]
+	case am.biasOf(s) != nil:
+		outputs = am.biasOf(s).start().Elements()
+	case hf.NamesFusedAttention(module):
+		outputs = slices.Max(shape)
+	}
+	return map[int64]string{shape[0]: layoutLinear, shape[1]: layoutConv1D}[outputs]
+}
+
+// layouts returns a function that gives the layout of a linear layer's weight, or "" if that is in doubt.
+//
+// PEFT goes by the layer's class and overrides fan_in_fan_out. The class is in no file, so for a
+// square weight it is inferred from the model's other matrices, and the option is only a last witness.
+func (am *adaptedModel) layouts(fanInFanOut bool) func(*slot) string {
+	named, others := map[string]bool{}, map[string]bool{} // with and without the name of a Conv1D
+	for _, s := range am.slots {
+		if layout := am.evident(s); layout != "" && namesConv1D(s) {
+			named[layout] = true
+		} else if layout != "" {
+			others[layout] = true
+		}
+	}
+	builtIn := am.Config.ModelType() != "" && !am.Config.HasOwnCode()
+	return func(s *slot) string {
+		switch {
+		case am.evident(s) != "":
+			return am.evident(s)
+		case namesConv1D(s) && len(named) == 1 && named[layoutConv1D]:
+			return layoutConv1D
+		case namesConv1D(s) && len(named) == 2:
+			return ""
+		case namesConv1D(s) && len(named) == 1, am.biasOf(s) == nil:
+			return layoutLinear
+		case !others[layoutConv1D] && (!fanInFanOut || named[layoutConv1D] || builtIn && !namesConv1D(s)):
+			return layoutLinear
+		case !others[layoutLinear] && fanInFanOut:
+			return layoutConv1D
+		}
+		return ""
+	}
+}
+
+// findConv1D marks the weights of updated linear layers that are stored in × out.
+func (j *job) findConv1D(am *adaptedModel, fanInFanOut bool) error {
+	layoutOf := am.layouts(fanInFanOut)
+	for _, s := range lists.Where(am.slots, func(s *slot) bool { return s.module != nil && s.module.Kind == kindLinear && !s.isBias }) {
+		layout := layoutOf(s)
+		if shape := s.start().Shape(); j.Layout != "" && shape[0] == shape[1] {
+			layout = j.Layout
+		}
+		if s.isConv1D = layout == layoutConv1D; layout == "" {
+			j.Report.NeedsLayout = true
+			err := diag.Errorf("lora-layout", "Say which the square layers are (--layout linear or --layout conv1d).",
+				"%s is square, and the files do not show whether it is an nn.Linear or a Conv1D, which stores its weight transposed", human.Clip(s.Name, 200))
+			return diag.Asking(err, diag.Ask(option.Layout, layoutLinear, layoutConv1D))
+		}
+	}
+	return nil
+}
+
+// trainedRows are those of an embedding that were trained under trainable_token_indices.
+type trainedRows struct {
+	rows   []int64
+	values *tensor.Tensor // a row for each
+}
+
+// attachTokens gives a slot its trained rows. A full state repeats the embedding's for a tied head, which the config does not name.
+func (am *adaptedModel) attachTokens(s *slot, e entry, config adapter.Config) {
+	if rows := config.TokenIndices(e.Key.Owner); len(rows) > 0 {
+		s.tokens = &trainedRows{rows, e.Tensor}
+	} else if s.tiedTo == nil {
+		am.match.Unexpected = append(am.match.Unexpected, "place for "+e.Key.Owner+"'s tokens, which trainable_token_indices does not name")
+	}
+}
+
+func (t *trainedRows) fit(weight tensor.Shape) bool {
+	return len(weight) == 2 && weight[1] > 0 && t.values.DType().IsFloat() && slices.Min(t.rows) >= 0 && slices.Max(t.rows) < weight[0] &&
+		slices.Equal(t.values.Shape(), tensor.Shape{int64(len(t.rows)), weight[1]})
+}
+
+func (t *trainedRows) equal(ctx context.Context, other *trainedRows) (bool, error) {
+	if t == nil || other == nil || !slices.Equal(t.rows, other.rows) {
+		return t == other, nil
+	}
+	return equalTensors(ctx, t.values, other.values)
+}
+
+// into returns the weight with the rows in their places and in its dtype, as PEFT's forward pass takes them.
+func (t *trainedRows) into(weight *tensor.Tensor) *tensor.Tensor {
+	columns := weight.Shape()[1]
+	size := weight.DType().Bytes(columns)
+	return weight.Map(weight.DType(), columns, func(ctx context.Context) (tensor.MapFunc, error) {
+		values, err := readWhole(ctx, cast(t.values, weight.DType()))
+		return func(dst, src []byte, first int64) error {
+			copy(dst, src)
+			for i, row := range t.rows {
+				if at := (row - first/columns) * size; at >= 0 && at < int64(len(dst)) {
+					copy(dst[at:], values[int64(i)*size:][:size])
+				}
+			}
+			return nil
+		}, err
+	})
+}
+
+// check confirms row by row, and by other code, that result is the weight with those rows in it.
+func (t *trainedRows) check(ctx context.Context, result, weight *tensor.Tensor) error {
+	values, err := readWhole(ctx, cast(t.values, weight.DType()))
+	if err != nil {
+		return err
+	}
+	columns, trained := weight.Shape()[1], map[int64][]byte{}
+	size := int(weight.DType().Bytes(columns))
+	for i, row := range slices.Collect(slices.Chunk(values, size)) {
+		trained[t.rows[i]] = row
+	}
+	return tensor.Stream(tensor.WithoutProgress(ctx), columns, func(first int64, chunks [][]byte) error {
+		for i := range len(chunks[0]) / size {
+			want, isTrained := trained[first/columns+int64(i)]
+			if !isTrained {
+				want = chunks[1][i*size:][:size]
+			}
+			if !bytes.Equal(chunks[0][i*size:][:size], want) {
+				return model.ErrDiffers
+			}
+		}
+		return nil
+	}, result, weight)
 }

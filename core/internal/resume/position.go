@@ -21,8 +21,6 @@ var labels = map[string]string{
 	"next_lr": "Next learning rate",
 }
 
-var counterParts = map[string]PartName{"trainer_step": Progress, "trainer_updates": Progress, "optimizer_step": Optimizer, "scheduler_step": Scheduler}
-
 func unknown(key, why string) Figure {
 	return Figure{Key: key, Label: labels[key], Value: diag.Number(math.NaN()), Text: "unknown", Basis: why}
 }
@@ -49,22 +47,20 @@ func (p *planner) reconcile() {
 	if p.lacks(Optimizer) {
 		clear(p.steps)
 	}
-	at := run.Progress
-	if run.Trainer == train.Twinkle {
-		r.Counters = []Figure{
-			count("trainer_step", at.Step, "cur_step, in micro-batches"),
-			count("trainer_updates", run.Updates(), "cur_step ÷ gradient_accumulation_steps", "The accumulation never changed."),
+	add := func(from PartName, figure Figure) {
+		if p.lacks(from) {
+			figure.Basis = p.spell([]PartName{from})
 		}
+		r.Counters = append(r.Counters, figure)
+	}
+	if at := run.Progress; run.Trainer == train.Twinkle {
+		add(Progress, count("trainer_step", at.Step, "cur_step, in micro-batches"))
+		add(Progress, count("trainer_updates", run.Updates(), "cur_step ÷ gradient_accumulation_steps", "The accumulation never changed."))
 	} else {
-		r.Counters = []Figure{count("trainer_step", at.Step, at.StepKey)}
+		add(Progress, count("trainer_step", at.Step, at.StepKey))
 	}
-	r.Counters = append(r.Counters,
-		count("optimizer_step", p.steps.Highest(), "the highest step of any parameter"), count("scheduler_step", run.SchedulerStep(), "last_epoch"))
-	for i, figure := range r.Counters {
-		if name := counterParts[figure.Key]; p.lacks(name) {
-			r.Counters[i].Basis = p.spell([]PartName{name})
-		}
-	}
+	add(Optimizer, count("optimizer_step", p.steps.Highest(), "the highest step of any parameter"))
+	add(Scheduler, count("scheduler_step", run.SchedulerStep(), "last_epoch"))
 	agree, findings := run.Reconcile(p.steps)
 	r.Agree, p.findings = agree, append(p.findings, findings...)
 }

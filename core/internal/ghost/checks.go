@@ -2,6 +2,7 @@ package ghost
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -39,24 +40,17 @@ func (j *judge) checkWeights(ctx context.Context) {
 	j.weightsRead = len(weights) > 0
 }
 
-var faultWords = map[fault]struct{ name, fix string }{
-	nan: {"NaN", "A NaN moment never recovers and spreads to the weights. Go back to an earlier checkpoint, and lower the learning rate or clip the gradients."},
-	inf: {"Inf", "A gradient overflowed, and those elements no longer train. Go back to an earlier checkpoint, and clip the gradients or keep the state in float32."},
-	zero: {"All-zero", "No gradient reached them, or it underflowed. Check that the labels are not all masked and that these modules take part in the loss. " +
-		"After a single step this is normal for LoRA's A."},
-}
-
 func (j *judge) checkMoments() {
-	for _, f := range faults {
+	for f, fault := range faults {
 		hit := lists.Where(j.rows, func(p *param) bool { return p.faulty[f] != nil })
 		if len(hit) == 0 {
 			continue
 		}
-		j.note(diag.Faultf("moments-"+string(f), faultWords[f].fix, "%s moments in %s%s: %s.",
-			faultWords[f].name, share(hit, j.rows), inLayers(hit), list(hit, func(p *param) string { return strings.Join(p.faulty[f], ", ") })))
+		j.note(diag.Faultf("moments-"+fault.key, fault.fix, "%s moments in %s%s: %s.",
+			fault.name, share(hit, j.rows), inLayers(hit), list(hit, func(p *param) string { return strings.Join(p.faulty[f], ", ") })))
 		switch {
 		case f != zero:
-			j.faults = append(j.faults, faultWords[f].name+" in the moments of "+share(hit, j.rows))
+			j.faults = append(j.faults, fault.name+" in the moments of "+share(hit, j.rows))
 		case slices.ContainsFunc(j.rows, func(p *param) bool { return p.scanned && !p.dead() }):
 			j.doubts = append(j.doubts, "The moments of "+share(hit, j.rows)+" are all zero, so those have not trained.")
 		default:
@@ -190,15 +184,14 @@ func spellLayers(numbers []int) string {
 
 // inLayers gives ", in layers 0–2", or nothing if the parameters' layers are unknown.
 func inLayers(params []*param) string {
-	var numbers []int
+	numbers := map[int]bool{}
 	for _, p := range params {
 		if number, ok := namedLayer(p); ok {
-			numbers = append(numbers, number)
+			numbers[number] = true
 		}
 	}
-	slices.Sort(numbers)
 	if len(numbers) == 0 {
 		return ""
 	}
-	return ", in " + spellLayers(slices.Compact(numbers))
+	return ", in " + spellLayers(slices.Sorted(maps.Keys(numbers)))
 }

@@ -53,22 +53,14 @@ func (j *judge) read(ctx context.Context) (err error) {
 
 // name fills in the names that the optimizer did not record, and says how sure they are.
 func (j *judge) name(params []train.Param) {
-	count := func() (named, all int) {
-		for _, p := range params {
-			if tree.IsMapping(p.State) {
-				all++
-				if p.Name != "" {
-					named++
-				}
-			}
-		}
-		return named, all
+	unnamed := func() int {
+		return len(lists.Where(params, func(p train.Param) bool { return tree.IsMapping(p.State) && p.Name == "" }))
 	}
-	recorded, all := count()
+	all, before := len(lists.Where(params, func(p train.Param) bool { return tree.IsMapping(p.State) })), unnamed()
 	acrossGroups, whyNot := train.InferNames(j.checkpoint, params)
-	named, _ := count()
+	left := unnamed()
 	switch {
-	case named > recorded:
+	case left < before:
 		j.report.Naming = Inferred
 		f := diag.Infof("names-inferred", "An optimizer that is given named parameters records them.",
 			"The optimizer records only ids, so names are inferred from the order and shapes of the weights.")
@@ -76,14 +68,14 @@ func (j *judge) name(params []train.Param) {
 			f.Message += " Several parameter groups hold the same shapes, and are taken to follow the model's order."
 		}
 		j.note(f.By(diag.Heuristic))
-	case named > 0:
+	case left < all:
 		j.report.Naming = Recorded
 	default:
 		j.report.Naming = Unnamed
 	}
-	if named < all {
+	if left > 0 {
 		j.note(diag.Infof("names-unknown", "Add the weights that were saved with this state, or give the optimizer named parameters.",
-			"%s of %s could not be named or placed in layers: %s.", human.Int(all-named), human.Count(all, "parameter"), whyNot).By(diag.NotChecked))
+			"%s of %s could not be named or placed in layers: %s.", human.Int(left), human.Count(all, "parameter"), whyNot).By(diag.NotChecked))
 	}
 }
 
@@ -119,6 +111,7 @@ func dlmOptimizer(p *checkpoint.Part) train.Saved {
 // mayHideState returns the error of an unreadable file that could have held the
 // optimizer, since "there is none" would then be a guess.
 func mayHideState(c *checkpoint.Checkpoint) error {
+	givenByItself := func(file source.File) bool { return !strings.Contains(file.Name, "/") }
 	if len(c.Parts) == 0 && slices.ContainsFunc(c.Files, givenByItself) {
 		return c.Err()
 	}
@@ -127,8 +120,6 @@ func mayHideState(c *checkpoint.Checkpoint) error {
 	}
 	return nil
 }
-
-func givenByItself(file source.File) bool { return !strings.Contains(file.Name, "/") }
 
 func (j *judge) steps() train.Steps {
 	steps := train.Steps{}
@@ -185,17 +176,21 @@ func text(n tree.Node) *string {
 	return new(human.Clip(n.String(), 200))
 }
 
-// A fault is what can be wrong with a tensor of the state.
-type fault string
-
+// What can be wrong with a tensor of the state, the worst first.
 const (
-	nan  fault = "nan"
-	inf  fault = "inf"
-	zero fault = "zero"
+	nan = iota
+	inf
+	zero
 )
 
-// faults are in order, the worst first.
-var faults = []fault{nan, inf, zero}
+var faults = [...]struct{ key, name, fix string }{
+	nan: {"nan", "NaN",
+		"A NaN moment never recovers and spreads to the weights. Go back to an earlier checkpoint, and lower the learning rate or clip the gradients."},
+	inf: {"inf", "Inf",
+		"A gradient overflowed, and those elements no longer train. Go back to an earlier checkpoint, and clip the gradients or keep the state in float32."},
+	zero: {"zero", "All-zero", "No gradient reached them, or it underflowed. Check that the labels are not all masked and that these modules take part in the loss. " +
+		"After a single step this is normal for LoRA's A."},
+}
 
 // A param is a parameter with the measurements of its state.
 type param struct {
@@ -203,11 +198,11 @@ type param struct {
 	step       *int64
 	norm, mean float64 // of exp_avg and exp_avg_sq; 0 when absent
 	numel      int64
-	moving     bool               // some running average is not zero
-	hasSecond  bool               // exp_avg_sq is there, unquantized
-	scanned    bool               // some tensor was
-	unread     []string           // the keys of tensors that depickle does not read, such as sparse ones
-	faulty     map[fault][]string // the keys of the tensors that have each fault
+	moving     bool                  // some running average is not zero
+	hasSecond  bool                  // exp_avg_sq is there, unquantized
+	scanned    bool                  // some tensor was
+	unread     []string              // the keys of tensors that depickle does not read, such as sparse ones
+	faulty     [len(faults)][]string // the keys of the tensors that have each fault
 }
 
 // runningAverages are all zero only if no gradient ever arrived. Other state may well be.
@@ -263,11 +258,11 @@ func (p *param) measure(ctx context.Context) (err error) {
 		p.scanned = true
 		switch {
 		case math.IsNaN(squares):
-			p.note(nan, t.Name)
+			p.faulty[nan] = append(p.faulty[nan], t.Name)
 		case math.IsInf(squares, 0):
-			p.note(inf, t.Name)
+			p.faulty[inf] = append(p.faulty[inf], t.Name)
 		case squares == 0 && slices.Contains(runningAverages, t.Name):
-			p.note(zero, t.Name)
+			p.faulty[zero] = append(p.faulty[zero], t.Name)
 		case slices.Contains(runningAverages, t.Name):
 			p.moving = true
 		}
@@ -275,18 +270,11 @@ func (p *param) measure(ctx context.Context) (err error) {
 	return nil
 }
 
-func (p *param) note(f fault, key string) {
-	if p.faulty == nil {
-		p.faulty = map[fault][]string{}
-	}
-	p.faulty[f] = append(p.faulty[f], key)
-}
-
 // worstFault returns the worst fault among the parameters, or "".
 func worstFault(params ...*param) string {
-	for _, f := range faults {
+	for f, fault := range faults {
 		if slices.ContainsFunc(params, func(p *param) bool { return p.faulty[f] != nil }) {
-			return string(f)
+			return fault.key
 		}
 	}
 	return ""

@@ -113,11 +113,7 @@ func (r *Report) applySway(params []*param, owners []int, minSteps int64) Judgem
 	case e.NonFinite == len(params):
 		return judgement(Fail, 0, "No parameter has a finite mean of exp_avg_sq.")
 	}
-	return r.judgeLayers(compareLayers(params, swayLayerOf(owners), r.Thresholds.LayerRatio))
-}
-
-func (r *Report) judgeLayers(layers []Layer, threshold float64) Judgement {
-	e := &r.Evidence
+	layers, threshold := compareLayers(params, swayLayerOf(owners), r.Thresholds.LayerRatio)
 	if math.IsNaN(threshold) {
 		return judgement(Pass, 0.9, "No layers could be compared, and the rule passes that.")
 	}

@@ -212,3 +212,10 @@ func TestMinGPTsConfigIsNotOneOfTransformers(t *testing.T) {
 		}
 	}
 }
+
+func TestTheRemedyForUnknownSettingsIsAWholeSentence(t *testing.T) {
+	_, findings, _ := plan(t, convert.Options{}, inputs(t, "trainers/gpt2-odd-settings")...)
+	if !slices.ContainsFunc(findings, func(f diag.Diagnostic) bool { return f.Code == "unknown-settings" && strings.HasSuffix(f.Fix, ".") }) {
+		t.Errorf("got %v", findings)
+	}
+}

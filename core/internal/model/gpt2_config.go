@@ -178,7 +178,7 @@ func (c *gpt2Config) noteUnknownSettings(own tree.Node) {
 		}
 	}
 	if len(unknown) > 0 && !c.IsHuggingFace() {
-		c.Note(diag.Warnf("unknown-settings", "If one of them changes the forward pass, compare the logits before you rely on the ",
+		c.Note(diag.Warnf("unknown-settings", "If one of them changes the forward pass, compare the logits before you rely on the output.",
 			"The model's config has settings that stock %s lacks: %s. They are copied, but transformers may ignore them.",
 			c.origin, human.List(unknown, 8)).By(diag.NotChecked))
 	}

@@ -6,6 +6,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
+	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/testing/fixture"
 )
@@ -30,6 +31,34 @@ func TestAGivenActivation(t *testing.T) {
 			t.Errorf("%s with %q gives %v, want the refusal %q", c.name, c.given, err, c.refusal)
 		} else if err == nil {
 			fixture.Holds(t, c.name, json.RawMessage(plan.Config), map[string]string{"activation_function": c.want})
+		}
+	}
+}
+
+// nanoGPT's code has nn.GELU(). The pickled modules were built in PyTorch with relu, and with the exact GELU and an epsilon of 1e-3.
+func TestAConfigDoesNotOverrideWhatTheCheckpointRecords(t *testing.T) {
+	const tanh = `{"activation_function": "gelu_new"}`
+	for _, c := range []struct{ name, config, given, want, refusal string }{
+		{name: "gpt2/karpathy-bias", config: tanh, refusal: "need-activation"},
+		{name: "gpt2/karpathy-bias", config: tanh, given: "gelu", want: "gelu"},
+		{name: "gpt2/karpathy-bias", config: tanh, given: "gelu_new", want: "gelu_new"},
+		{name: "gpt2/karpathy-bias", config: tanh, given: "silu", refusal: "config-mismatch"},
+		{name: "gpt2/nano-gpt-plain", config: `{"activation_function": "gelu_pytorch_tanh"}`, want: "gelu_pytorch_tanh"},
+		{name: "trainers/gpt2-whole-module", config: tanh, refusal: "need-activation"},
+		{name: "trainers/gpt2-whole-module", config: tanh, given: "relu", want: "relu"},
+		{name: "lookalikes/exact-gelu", config: tanh, refusal: "need-activation"},
+		{name: "lookalikes/exact-gelu", config: `{"layer_norm_epsilon": 1e-3}`, want: "gelu"},
+		{name: "lookalikes/exact-gelu", config: `{"layer_norm_epsilon": 1e-5}`, refusal: "bad-config"},
+		{name: "trainers/gpt2-whole-module", config: `{"scale_attn_weights": false}`, refusal: "bad-config"},
+	} {
+		p, _, err := plan(t, convert.Options{Activation: c.given}, append(inputs(t, c.name), source.Bytes("config.json", []byte(c.config)))...)
+		switch questions := diag.Questions(err, nil); {
+		case diag.CodeOf(err) != c.refusal:
+			t.Errorf("%+v gives %v", c, err)
+		case err == nil:
+			fixture.Holds(t, c.name, json.RawMessage(p.Config), map[string]string{"activation_function": c.want})
+		case c.refusal == "need-activation" && (questions[0].Option != "activation" || len(questions[0].Choices) != 2):
+			t.Errorf("%+v asks %v", c, questions)
 		}
 	}
 }

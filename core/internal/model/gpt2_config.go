@@ -58,9 +58,7 @@ func (c *gpt2Config) write(ctx context.Context) {
 	}
 	c.putActivation(own)
 	c.noteUnknownSettings(own)
-	if c.Epsilon.Kind() == tree.Float {
-		c.fallBack("layer_norm_epsilon", c.Epsilon)
-	}
+	c.checkNumerics(own)
 	c.fitTokens()
 	c.checkTypes()
 }
@@ -137,24 +135,46 @@ func (c *gpt2Config) putSizes(heads int64) {
 // knownActivations are names in transformers' ACT2FN that have no parameters of their own.
 var knownActivations = []string{"gelu_new", "gelu", "gelu_pytorch_tanh", "gelu_fast", "quick_gelu", "relu", "relu2", "silu"}
 
-// putActivation says what is assumed, since the tensors cannot show it: a checkpoint holds no forward pass.
-func (c *gpt2Config) putActivation(own tree.Node) {
-	const key = "activation_function"
-	answer, recorded, question := c.answers.Activation, c.PickledActivation, diag.Ask(option.Activation, knownActivations...)
-	if stated := c.get(key); stated.IsSet() {
-		recorded = stated.String()
+// recordedActivations lists those that the files speak for. Beside a config.json, the trainer's stock code has a say too.
+func (c *gpt2Config) recordedActivations(own tree.Node) (names []string) {
+	if c.PickledActivation != "" {
+		names = append(names, c.PickledActivation)
 	}
+	if stated := own.Get(activationKey); stated.IsSet() {
+		names = append(names, stated.String())
+	}
+	if stated := c.File.Get(activationKey); stated.IsSet() {
+		if names == nil && own.Exists() {
+			names = append(names, c.Activation)
+		}
+		names = append(names, stated.String())
+	}
+	isTanhGELU := func(name string) bool {
+		return name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast"
+	}
+	return slices.CompactFunc(names, func(a, b string) bool { return a == b || isTanhGELU(a) && isTanhGELU(b) })
+}
+
+const activationKey = "activation_function"
+
+// putActivation asks where the files disagree, and says what is assumed where they are silent: a checkpoint holds no forward pass.
+func (c *gpt2Config) putActivation(own tree.Node) {
+	answer, recorded, question := c.answers.Activation, c.recordedActivations(own), diag.Ask(option.Activation, knownActivations...)
+	either := human.Clip(strings.Join(recorded, " or "), 120)
 	hasNanoGPTSettings := own.Get("bias").Exists() || own.Get("dropout").Exists()
-	switch stock := cmp.Or(c.PickledActivation, c.Activation); {
+	switch {
+	case slices.Contains(recorded, answer) && answer != "":
+		c.put(activationKey, answer)
 	case answer != "" && !slices.Contains(knownActivations, answer):
 		c.fail(diag.Asking(diag.Errorf("bad-activation", "Choose one of "+human.List(knownActivations, 10)+".",
 			"there is no activation called %q", human.Clip(answer, 60)), question))
-	case answer != "" && recorded != "" && answer != recorded:
-		c.fail(contradiction(question, "the activation", human.Clip(recorded, 60), answer))
-	case recorded != "" && own.Exists() && !own.Get(key).IsSet() && recorded != stock:
-		c.Note(diag.Warnf("other-activation", "Unless this config.json belongs to the checkpoint, convert without it: the logits depend on the activation.",
-			"Its activation, %s, is kept, but stock %s uses %s.", human.Clip(recorded, 60), c.origin, stock).At(hf.ConfigName).By(diag.Heuristic))
-	case recorded != "":
+	case answer != "" && len(recorded) > 0 && answer != c.get(activationKey).String():
+		c.fail(contradiction(question, "the activation", either, answer))
+	case answer == "" && len(recorded) > 1:
+		c.fail(diag.Asking(diag.Errorf("need-activation", "Give the one that it was trained with (--activation), or remove a config.json that is not its own.",
+			"the checkpoint and its config disagree on the activation, which is %s", either), diag.Ask(option.Activation, recorded...)))
+	case len(recorded) > 0:
+		c.fallBack(activationKey, recorded[0])
 	case answer != "":
 		c.Note(diag.Infof("unchecked-activation", "", "The activation %s is yours, and nothing in the files confirms it.", answer).By(diag.NotChecked))
 	case c.Activation != "gelu" && !c.IsHuggingFace() && hasNanoGPTSettings:
@@ -165,7 +185,21 @@ func (c *gpt2Config) putActivation(own tree.Node) {
 		c.Note(diag.Infof("assumed-activation", "If the model was trained with the exact GELU, as karpathy's nanoGPT is, choose gelu (--activation gelu).",
 			"Nothing records the activation, so config.json gets GPT-2's own, gelu_new.").By(diag.Heuristic).Ask(option.Activation, knownActivations...))
 	}
-	c.fallBack(key, cmp.Or(recorded, answer, c.Activation))
+	c.fallBack(activationKey, cmp.Or(answer, c.Activation))
+}
+
+// checkNumerics refuses a config.json that would override another of the trainer's settings on which the logits depend.
+func (c *gpt2Config) checkNumerics(own tree.Node) {
+	if c.Epsilon.Kind() == tree.Float {
+		c.fallBack("layer_norm_epsilon", c.Epsilon)
+		own = hf.NewConfig(own).With("layer_norm_epsilon", c.Epsilon).Node
+	}
+	for _, key := range []string{"layer_norm_epsilon", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"} {
+		if recorded := own.Get(key); recorded.IsSet() && recorded != c.get(key) {
+			c.fail(diag.Errorf("bad-config", fixOtherConfig,
+				"the config gives %s as %s, but the checkpoint records %s", key, tree.Repr(c.get(key), 40), tree.Repr(recorded, 40)))
+		}
+	}
 }
 
 var stockSettings = strings.Fields("block_size vocab_size n_layer n_head n_embd bias dropout activation_function embd_pdrop attn_pdrop resid_pdrop")

@@ -61,6 +61,10 @@ var (
 		cause: "Experts are missing. Probably it was trained with expert parallelism, and this is what one rank held.",
 		fix:   "Gather the experts of all ranks before saving, or give all the model's files together.",
 	}
+	doubled = diagnosis{
+		cause: "A parameter is stored under two names, and transformers would take either.",
+		fix:   "Check that the files are from one save, or select one model.", question: diag.Ask(option.Select),
+	}
 	noModel = diagnosis{
 		cause: "Probably config.json was edited by hand, or the model was changed after its config was made.",
 		fix:   "Correct those keys in config.json.",
@@ -83,6 +87,8 @@ func diagnose(r *FitResult, config tree.Node, tensors []tensor.Named) diagnosis 
 	switch {
 	case len(m.refusals) > 0:
 		return noModel
+	case len(m.doubled) > 0:
+		return doubled
 	case m.hasTransposed():
 		return linearLayout
 	case 2*len(r.Unexpected) > len(tensors) && len(r.Missing) > 0:

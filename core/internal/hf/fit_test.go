@@ -42,6 +42,13 @@ func replace(from, to string) edit {
 	}
 }
 
+// alias stores the tensors whose names hold one text also under names with another.
+func alias(from, to string) edit {
+	return func(_ *tree.Container, tensors []tensor.Named) []tensor.Named {
+		return append(tensors, replace(from, to)(nil, lists.Where(tensors, func(t tensor.Named) bool { return strings.Contains(t.Name, from) }))...)
+	}
+}
+
 var ownClass = set("architectures", tree.Sequence(tree.List, tree.Of("RewardModel")))
 
 func addPooler(_ *tree.Container, tensors []tensor.Named) []tensor.Named {
@@ -83,6 +90,11 @@ func TestVerdictsAndCauses(t *testing.T) {
 		"two models":         {llama, []edit{twice}, misfit, "student., teacher."},
 		"quantized":          {llama, []edit{add("model.layers.0.mlp.up_proj.qweight")}, unknown, ""},
 		"own code":           {llama, []edit{drop("layers.1."), set("auto_map", parse(t, `{"AutoModel": "own.Model"}`))}, unknown, ""},
+
+		// transformers 5.17 loads one of the two, and lists neither as unexpected.
+		"with and without prefix": {llama, []edit{alias("model.norm.", "norm.")}, misfit, "two names"},
+		"old and new name":        {bert, []edit{alias("LayerNorm.weight", "LayerNorm.gamma")}, misfit, "two names"},
+		"an expert twice":         {"MixtralForCausalLM", []edit{alias("model.layers.0.block_sparse_moe.experts.1.w1", "layers.0.block_sparse_moe.experts.1.w1")}, misfit, "two names"},
 
 		"BERT, a layer":       {bert, []edit{drop("layer.1.")}, misfit, "bert.encoder.layer.1"},
 		"BERT, a tensor":      {bert, []edit{drop("layer.1.output.dense.bias")}, misfit, "layer.1.output.dense.bias"},

@@ -10,6 +10,7 @@ import (
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
+	"depickle/internal/lists"
 )
 
 // A match is what from_pretrained would make of some tensors, as one class.
@@ -23,6 +24,7 @@ type match struct {
 	surplus   []string // tensors that show the config to be another model's, or the model to be wrapped
 	used      []string // tensors that it drops although the model computed with them
 	unused    []string // tensors that it drops at no loss, such as another head
+	doubled   []string // those of the surplus whose parameter is stored under another name too
 	unknown   []string // what could not be checked
 }
 
@@ -108,7 +110,7 @@ func (l *locator) judge(located map[string][]Piece) *match {
 	for _, p := range c.Parameters {
 		if pieces := located[p.Name]; len(pieces) > 0 {
 			isStored[c.index[cmp.Or(p.TiedTo, p.Name)]] = true
-			m.checkPieces(p, pieces)
+			m.checkPieces(p, m.withoutDoubles(pieces))
 		}
 	}
 	for i, p := range c.Parameters {
@@ -121,6 +123,24 @@ func (l *locator) judge(located map[string][]Piece) *match {
 		}
 	}
 	return m
+}
+
+// withoutDoubles leaves one piece for each place in a parameter. Of several, transformers takes one without a word.
+func (m *match) withoutDoubles(pieces []Piece) []Piece {
+	if len(pieces) == 1 {
+		return pieces
+	}
+	taken := map[[2]int]bool{}
+	return lists.Where(pieces, func(piece Piece) bool {
+		place := [2]int{piece.Part, piece.Expert}
+		hasPlace := !piece.Converted || piece.Expert >= 0 || !strings.Contains(piece.by.sources[piece.Part], expertNumber)
+		if taken[place] && hasPlace || piece.Converted != pieces[0].Converted {
+			m.surplus, m.doubled = append(m.surplus, piece.Name), append(m.doubled, piece.Name)
+			return false
+		}
+		taken[place] = true
+		return true
+	})
 }
 
 func (m *match) checkPieces(p Parameter, pieces []Piece) {

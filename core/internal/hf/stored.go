@@ -29,6 +29,9 @@ const (
 	groupStep = "Group"
 )
 
+// expertNumber matches where a source of the table has a star.
+const expertNumber = `(?<expert>\d+)\.`
+
 func (r *rename) has(name string) bool {
 	return slices.ContainsFunc(r.steps, func(s step) bool { return s.name == name })
 }
@@ -46,7 +49,7 @@ func (c *Class) addRenames(owner, path string, list any) {
 		parts, _ := rule.([]any)
 		r := rename{scope: path, sources: textsIn(parts[0]), targets: textsIn(parts[1])}
 		for i, source := range r.sources {
-			r.sources[i] = strings.ReplaceAll(source, "*.", `(?<expert>\d+)\.`)
+			r.sources[i] = strings.ReplaceAll(source, "*.", expertNumber)
 		}
 		for _, part := range parts[2:] {
 			s := step{name: textsIn(part)[0]}

@@ -320,3 +320,19 @@ func TestAHelpersPlanHasTensorsAndCannotBeWrittenAlone(t *testing.T) {
 		requireFailure(t.Context(), t, plan, faultySink{}, "")
 	}
 }
+
+// transformers lists such a bias as unexpected and runs without it.
+func TestAModelThatLosesWeightsToItsClassIsVerifiedInNoFormat(t *testing.T) {
+	m := tinyModel(t, "qwen3", "")
+	m.Params = append(m.Params, model.Param{Name: "model.layers.0.self_attn.o_proj.bias", Source: counting(16)})
+	for to := range formats {
+		plan, _, err := For(t.Context(), m, option.Options{To: to})
+		if must(t, err); plan.IsRefused() != (to != "") {
+			t.Errorf("%q: refused is %v", to, plan.IsRefused())
+		}
+		result, err := plan.Write(t.Context(), source.Dir(t.TempDir()))
+		if must(t, err); result.Usable || !strings.HasSuffix(result.Headline, "without some of its weights") {
+			t.Errorf("%q: usable is %v, under the headline %q", to, result.Usable, result.Headline)
+		}
+	}
+}

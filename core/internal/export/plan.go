@@ -52,12 +52,13 @@ type Plan struct {
 	starts []source.File // of each of Files: the header before its tensors, or all of a small file
 	checks []WrittenCheck
 
-	mix     string        // the name of the quantization, if there is one
-	proves  string        // in place of "An exact copy", for values that are made in another way
-	faulty  bool          // a finding of the plan is an error
-	lenient bool          // no fault stops it
-	tie     *predictedTie // nil if the headers leave no doubt
-	figures []any         // as in model.Model
+	mix          string        // the name of the quantization, if there is one
+	proves       string        // in place of "An exact copy", for values that are made in another way
+	faulty       bool          // a finding of the plan is an error
+	dropsWeights bool          // its class has no place for some that the model computed with
+	lenient      bool          // no fault stops it
+	tie          *predictedTie // nil if the headers leave no doubt
+	figures      []any         // as in model.Model
 }
 
 // places say where the items go. In a pool, those of the leader hold for all.

@@ -71,6 +71,8 @@ func (p *Plan) headline(findings []diag.Diagnostic) (headline string, usable boo
 		return proved + " that will not load as " + cmp.Or(p.Fit.Class, "a whole model"), false
 	case slices.ContainsFunc(findings, func(f diag.Diagnostic) bool { return f.Code == nonFiniteCode || f.Code == overflowCode }):
 		return proved + " that holds NaN or Inf", false
+	case p.dropsWeights:
+		return proved + " that runs as " + p.Fit.Class + " without some of its weights", false
 	case p.faulty || slices.ContainsFunc(findings, isFault):
 		return proved + " of a faulty model", false
 	case p.Headline != "":

@@ -172,6 +172,9 @@ func (r *FitResult) reject() {
 	r.Verdict, r.Summary = diag.DoesNotFit, strings.Join(sentences, " ")
 }
 
+// DropsWeights is the code of the finding that the class runs without tensors which the model computed with.
+const DropsWeights = "drops-weights"
+
 // Findings has what goes with the verdict: why it does not fit, or what transformers drops and which version it takes.
 func (r *FitResult) Findings() (findings []diag.Diagnostic) {
 	if r.Verdict == diag.DoesNotFit {
@@ -184,7 +187,7 @@ func (r *FitResult) Findings() (findings []diag.Diagnostic) {
 		return nil
 	}
 	if len(m.used) > 0 {
-		findings = append(findings, diag.Warnf("drops-weights", "Run it with the code that trained it, or correct config.json if a setting adds them.",
+		findings = append(findings, diag.Warnf(DropsWeights, "Run it with the code that trained it, or correct config.json if a setting adds them.",
 			"%s has no place for %s: %s. transformers runs without them, so its results will differ from the trained model's.",
 			r.Class, human.Count(len(m.used), "tensor"), human.List(m.used, 3)))
 	}

@@ -34,7 +34,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, o Options) (*export.Pla
 
 // PlanAverage is [Plan] for the mean of checkpoints, which come oldest first.
 func PlanAverage(ctx context.Context, checkpoints iter.Seq2[*checkpoint.Checkpoint, error], o Options) (*export.Plan, []diag.Diagnostic, error) {
-	m, err := model.Average(func(yield func(*model.Model, error) bool) {
+	m, err := model.Average(ctx, func(yield func(*model.Model, error) bool) {
 		for c, err := range checkpoints {
 			var stored *model.Model
 			if err == nil {

@@ -11,15 +11,6 @@ import (
 	"depickle/core/source"
 )
 
-var (
-	specialKeys = []string{"bos_token_id", "eos_token_id", "pad_token_id"}
-	// generationKeys are those that older versions of transformers kept in config.json.
-	generationKeys = strings.Fields(`max_length max_new_tokens min_length min_new_tokens do_sample early_stopping num_beams num_beam_groups
-		diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
-		bad_words_ids num_return_sequences forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty
-		suppress_tokens begin_suppress_tokens`)
-)
-
 // generationConfig returns the generation_config.json that came along, or an absent node.
 func generationConfig(m *model.Model) (tree.Node, error) {
 	for _, c := range m.Sources {
@@ -45,14 +36,14 @@ func (f *folder) planGeneration() error {
 		return nil
 	}
 	generation := tree.NewDict()
-	for _, key := range specialKeys {
+	for _, key := range hf.SpecialIDKeys {
 		if id := f.Config.Node.Get(key); id.IsSet() {
 			generation.Put(key, id)
 		}
 	}
 	text := "generation_config.json has the special ids of config.json"
 	// transformers reads these from config.json only as long as there is no generation_config.json.
-	for _, key := range generationKeys {
+	for _, key := range hf.GenerationKeys {
 		if setting := f.Config.Node.Get(key); setting.IsSet() {
 			generation.Put(key, setting)
 			text = "generation_config.json has the special ids and the generation settings of config.json"
@@ -90,13 +81,13 @@ func (f *folder) settleSpecialIDs(generation tree.Node) {
 	case found != nil:
 		named = []tree.Node{f.idsNode(found.BOS), f.idsNode(found.EOS...), f.idsNode(found.Pad)}
 	case generation.Exists() && !given.Exists():
-		for _, key := range specialKeys {
+		for _, key := range hf.SpecialIDKeys {
 			named = append(named, generation.Get(key))
 		}
 	}
 	var changed []string
 	for i, id := range named {
-		key, stated := specialKeys[i], f.Config.Node.Get(specialKeys[i])
+		key, stated := hf.SpecialIDKeys[i], f.Config.Node.Get(hf.SpecialIDKeys[i])
 		if !id.IsSet() && (given.Get(key).Exists() || key == "pad_token_id") {
 			continue
 		}

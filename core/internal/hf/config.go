@@ -4,6 +4,7 @@ package hf
 import (
 	"cmp"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -36,6 +37,12 @@ func Dict(pairs ...any) tree.Node {
 
 // SpecialIDKeys hold the ids of the start, end and padding tokens.
 var SpecialIDKeys = []string{"bos_token_id", "eos_token_id", "pad_token_id"}
+
+// GenerationKeys are those that older versions of transformers kept in config.json.
+var GenerationKeys = strings.Fields(`max_length max_new_tokens min_length min_new_tokens do_sample early_stopping num_beams num_beam_groups
+	diversity_penalty temperature top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
+	bad_words_ids num_return_sequences forced_bos_token_id forced_eos_token_id remove_invalid_values exponential_decay_length_penalty
+	suppress_tokens begin_suppress_tokens`)
 
 // Get returns the value that transformers would use for a key.
 func (c Config) Get(key string) tree.Node { return SettingOf(c.Node, key) }
@@ -209,4 +216,39 @@ func (c Config) WithText(key string, value any) Config {
 		c = c.With(key, value)
 	}
 	return c
+}
+
+// bookkeeping matches the keys that say how a model was trained, stored or labelled, and not what it computes.
+var bookkeeping = regexp.MustCompile(`^_|(_version|dtype|_pdrop|layerdrop|_token_id)$|dropout|^(architectures|use_cache|tie_word_embeddings|` +
+	`initializer_range|gradient_checkpointing|finetuning_task|problem_type|task_specific_params|val_loss_accum|train_config|dataset_config)$`)
+
+// Differences names the settings by which two configs would compute other results from the same weights. Any unknown one may.
+func (c Config) Differences(other Config) []string {
+	return differences(c.ForVersion4().Node, other.ForVersion4().Node, nil)
+}
+
+func differences(a, b tree.Node, path []string) (keys []string) {
+	all := tree.Copy(a.Get(path...))
+	for item := range tree.Items(b.Get(path...)) {
+		all.PutItem(item)
+	}
+	for key := range tree.Of(all).Children() {
+		name := key.String()
+		at := append(slices.Clip(path), name)
+		switch x, y := a.Get(at...), b.Get(at...); {
+		case bookkeeping.MatchString(name) || slices.Contains(GenerationKeys, name):
+		case x.Kind() == tree.Dict && y.Kind() == tree.Dict:
+			keys = append(keys, differences(a, b, at)...)
+		case name == RopeKey || isSame(x, y): // Both have the rotary settings as version 4 spells them.
+		case !isSame(SettingOf(a, at...), SettingOf(b, at...)):
+			keys = append(keys, strings.Join(at, "."))
+		}
+	}
+	return keys
+}
+
+// isSame takes 1 for 1.0, and None for what is absent.
+func isSame(a, b tree.Node) bool {
+	var e evaluation
+	return equal(e.fromNode(a, 0), e.fromNode(b, 0))
 }

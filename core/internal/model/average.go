@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -8,6 +9,7 @@ import (
 	"strings"
 	"sync"
 
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
@@ -17,11 +19,11 @@ import (
 
 // Average returns the mean of models whose tensors pair up. They come oldest first, and all that is
 // not a floating-point tensor is the latest's. Of the others it keeps only the lazy tensors.
-func Average(models iter.Seq2[*Model, error]) (*Model, error) {
+func Average(ctx context.Context, models iter.Seq2[*Model, error]) (*Model, error) {
 	a := averager{parts: map[string][]*tensor.Tensor{}}
 	for m, err := range models {
 		if err == nil {
-			err = a.add(m)
+			err = a.add(ctx, m)
 		}
 		if err != nil {
 			return nil, err
@@ -39,9 +41,12 @@ type averager struct {
 	parts  map[string][]*tensor.Tensor // by parameter, one from each checkpoint
 	faults []diag.Diagnostic
 	bytes  int64
+
+	config   hf.Config // the last that there was
+	configOf string
 }
 
-func (a *averager) add(m *Model) error {
+func (a *averager) add(ctx context.Context, m *Model) error {
 	name := sourceName(m)
 	if m.IsQuantized() {
 		return diag.Errorf("quantized", "Average the checkpoints from before it was quantized.", "%s is quantized, and its packed values have no mean", name)
@@ -68,8 +73,27 @@ func (a *averager) add(m *Model) error {
 			}
 		}
 	}
+	if config := m.ownConfig(ctx); config.Exists() {
+		if keys := a.config.Differences(config); a.config.Exists() && len(keys) > 0 {
+			a.faults = append(a.faults, diag.Faultf("config-mismatch", "Only checkpoints of one model can be averaged. Leave out those of the other.",
+				"%s and %s are different models, although their tensors pair up: their configs differ in %s.", a.configOf, name, human.List(keys, 5)))
+		}
+		a.config, a.configOf = config, name
+	}
 	a.latest, a.names, a.bytes = m, append(a.names, name), a.bytes+m.SourceBytes
 	return nil
+}
+
+// ownConfig returns what the files say of a stored model, wherever its trainer keeps that. What they leave open stays so.
+func (m *Model) ownConfig(ctx context.Context) hf.Config {
+	m = m.Clone()
+	m.findConfigInPickle()
+	if layout := cmp.Or(m.inside(), m).Layout(); layout != nil {
+		if converted, err := layout.Model(ctx, option.Options{}); err == nil {
+			return hf.NewConfig(AsJSON(converted.Config.Node))
+		}
+	}
+	return m.Config
 }
 
 // sourceName is that of the model's folder, or of its file if it has no folder to itself.

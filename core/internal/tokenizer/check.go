@@ -34,7 +34,7 @@ func Check(files []source.File, rows int64) (mended []source.File, findings []di
 			mended[i], fault = checkMerges(file, files)
 		case vocabName, "added_tokens.json":
 			var ids map[string]int32
-			ids, fault = readIDs(file)
+			ids, fault = readIDs(file, name == vocabName && beside(file, mergesName, files) >= 0)
 			size = sizeOf(ids)
 		case ConfigName:
 			size = countSettings(file)
@@ -54,18 +54,32 @@ func Check(files []source.File, rows int64) (mended []source.File, findings []di
 }
 
 // idsOf reads a vocabulary without the limits of one that has to run here: an id may repeat, or be missing.
-func idsOf(vocabulary rawJSON) map[string]int32 {
-	ids := make(map[string]int32, len(vocabulary)/24)
+// Beside the error about one that is no number, it returns all the tokens.
+func idsOf(vocabulary rawJSON) (ids map[string]int32, err error) {
+	ids = make(map[string]int32, len(vocabulary)/24)
 	for token, id := range entries(vocabulary) {
+		if id < 0 && err == nil {
+			err = badID(token)
+		}
 		ids[token] = int32(min(id, maxTokens))
 	}
-	return ids
+	return ids, err
 }
 
-func readIDs(file source.File) (map[string]int32, error) {
+// readIDs is strict only for BPE. Wav2Vec2's vocab.json may hold one vocabulary for each language.
+func readIDs(file source.File, isBPE bool) (map[string]int32, error) {
 	var raw rawJSON
 	err := unmarshalFile(file, &raw)
-	return idsOf(raw), err
+	ids, notID := idsOf(raw)
+	if isBPE {
+		return ids, cmp.Or(err, notID)
+	}
+	return ids, err
+}
+
+// beside returns the place of the file of that name in the same folder, or -1.
+func beside(file source.File, name string, files []source.File) int {
+	return slices.IndexFunc(files, func(f source.File) bool { return f.Name == path.Join(path.Dir(file.Name), name) })
 }
 
 func sizeOf(ids map[string]int32) (size int) {
@@ -84,7 +98,10 @@ func checkTokenizerJSON(file source.File) (size int, err error) {
 	if len(model.Vocab) == 0 {
 		return 0, damaged("it has no model with a vocabulary")
 	}
-	ids := idsOf(model.Vocab)
+	ids, err := idsOf(model.Vocab)
+	if err != nil {
+		return 0, err
+	}
 	for rank, m := range mergesOf(model.Merges) {
 		if _, err := m.ids(rank, ids, model.Prefix); err != nil {
 			return 0, err
@@ -96,11 +113,11 @@ func checkTokenizerJSON(file source.File) (size int, err error) {
 // checkMerges returns the file as every loader reads it alike: in UTF-8, with a first line to skip, and no blank one.
 // Only a byte-level vocabulary says what its merges have to be. Others, such as XLM's, have a format of their own.
 func checkMerges(file source.File, files []source.File) (source.File, error) {
-	at := slices.IndexFunc(files, func(f source.File) bool { return f.Name == path.Join(path.Dir(file.Name), vocabName) })
+	at := beside(file, vocabName, files)
 	if at < 0 {
 		return file, nil
 	}
-	ids, _ := readIDs(files[at]) // Its damage is reported under its own name.
+	ids, _ := readIDs(files[at], true) // Its damage is reported under its own name.
 	if _, isByteLevel := ids[spellBytes(" ")]; !isByteLevel {
 		return file, nil
 	}
@@ -127,6 +144,9 @@ func readMerges(file source.File, ids map[string]int32) (version string, merges 
 	text, err := readText(file)
 	if err != nil {
 		return "", nil, err
+	}
+	if !utf8.Valid(text) {
+		return "", nil, damaged("it is not text in UTF-8")
 	}
 	made, last := map[int32]bool{}, int32(-1)
 	for number, fields := range fieldsOfLines(text) {

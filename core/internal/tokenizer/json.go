@@ -80,13 +80,17 @@ type vocabulary []string
 func readVocabulary(raw rawJSON) (v vocabulary, err error) {
 	for token, id := range entries(raw) {
 		if id < 0 {
-			return nil, damaged("the id of %q is a string or another value that is no whole number from 0 on", human.Clip(token, 40))
+			return nil, badID(token)
 		}
 		if err := v.put(id, token); err != nil {
 			return nil, err
 		}
 	}
 	return v, nil
+}
+
+func badID(token string) error {
+	return damaged("the id of %q is a string or another value that is no whole number from 0 on", human.Clip(token, 40))
 }
 
 // entries yields each token of a vocabulary with its id, which is negative if it is none.

@@ -198,6 +198,7 @@ func TestCheckMendsSpellingAndRefusesDamage(t *testing.T) {
 		"leave out 3 tokens": text(mergesName, strings.Join(lines[:len(lines)-3], "")), "not two tokens": text(mergesName, merges+"a"),
 		"vocabulary lacks": text(mergesName, merges+"a 東"), "not valid JSON": text(JSONName, whole[:len(whole)/2]),
 		"UTF-8": text(JSONName, strings.Replace(whole, "Ġ", "\xc4", 1)), "no model": text(JSONName, "{}"),
+		"not text":                               text(mergesName, strings.Replace(merges, "Ã", "\xc3", 1)),
 		": added_tokens.id is of the wrong type": smallJSON(`"added_tokens": [{"id": "3"}],`, ""),
 		`"ba"`:                                   smallJSON("", `, "merges": [["b", "a"]]`),
 	} {
@@ -205,6 +206,24 @@ func TestCheckMendsSpellingAndRefusesDamage(t *testing.T) {
 		if got := fmt.Sprint(err); !strings.HasPrefix(got, file.Name) || !strings.Contains(got, cause) {
 			t.Errorf("got %v, want an error about %s with %s", err, file.Name, cause)
 		}
+	}
+}
+
+// AutoTokenizer fails on each of these, with "Bad vocabulary json file" or "Token `!` out of vocabulary".
+func TestCheckRefusesIDsThatAreNoIntegers(t *testing.T) {
+	vocab, merges := string(bytesOf(t, "pair-gpt2/vocab.json")), source.Bytes(mergesName, bytesOf(t, "pair-gpt2/merges.txt"))
+	for _, id := range []string{"0.0", `"0"`, `"n/a"`, "null"} {
+		for _, files := range [][]source.File{
+			{text(vocabName, strings.Replace(vocab, `"!":0`, `"!":`+id, 1)), merges},
+			{text(JSONName, `{"model": {"type": "BPE", "vocab": {"!": `+id+`}, "merges": []}}`)},
+		} {
+			if _, _, err := Check(files, 0); !strings.HasPrefix(fmt.Sprint(err), files[0].Name+`: the id of "!"`) {
+				t.Errorf("the id %s in %s gives %v", id, files[0].Name, err)
+			}
+		}
+	}
+	if _, _, err := Check([]source.File{text(vocabName, `{"eng": {"a": 0}, "fra": {"a": 0, "é": 1}}`)}, 0); err != nil {
+		t.Errorf("Wav2Vec2's vocabularies by language give %v", err)
 	}
 }
 

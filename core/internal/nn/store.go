@@ -3,7 +3,6 @@ package nn
 import (
 	"context"
 	"fmt"
-	"io"
 	"runtime"
 	"slices"
 
@@ -30,27 +29,7 @@ func (s *Store) matrix(t model.Param) *matrix { return s.shared(t, 0, t.Value) }
 
 // slice returns t[i] of a tensor with three dimensions.
 func (s *Store) slice(t model.Param, i int) *matrix {
-	return s.shared(t, 1+i, func() *tensor.Tensor { return sliceOf(t.Value(), int64(i)) })
-}
-
-func sliceOf(whole *tensor.Tensor, i int64) *tensor.Tensor {
-	dtype, shape := whole.DType(), whole.Shape()[1:]
-	count := shape[0] * shape[1]
-	if stored := whole.Span(i*count, count); stored.Err() == nil {
-		return stored.Reinterpret(dtype, shape)
-	}
-	// One that is computed, as by a merge, can only be read from its start.
-	return tensor.New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
-		reader, err := whole.Open(ctx)
-		if err != nil {
-			return nil, err
-		}
-		if _, err := io.CopyN(io.Discard, reader, dtype.Bytes(i*count)); err != nil {
-			reader.Close()
-			return nil, err
-		}
-		return reader, nil
-	})
+	return s.shared(t, 1+i, func() *tensor.Tensor { return t.Value().Select(int64(i)) })
 }
 
 func (s *Store) shared(t model.Param, slice int, value func() *tensor.Tensor) *matrix {
@@ -141,7 +120,10 @@ func loadAll(ctx context.Context, matrices []*matrix) error {
 		sources[i] = m.source
 	}
 	return tensor.Each(ctx, sources, func(ctx context.Context, i int) error {
-		return aboutTensor(matrices[i].name, matrices[i].read(ctx))
+		m := matrices[i]
+		err := m.source.ReadInto(ctx, m.held.Data)
+		m.loaded = err == nil
+		return aboutTensor(m.name, err)
 	})
 }
 
@@ -158,26 +140,6 @@ func makeRoom(matrices []*matrix) {
 		m.held = kernel.WeightsOf(room, m.format, m.rows, m.cols)
 		room = room[lots(len(m.held.Data), line)*line:]
 	}
-}
-
-// read fills the matrix's place, without the copy that a [tensor.Stream] would make.
-func (m *matrix) read(ctx context.Context) error {
-	reader, err := m.source.Open(ctx)
-	if err != nil {
-		return err
-	}
-	defer reader.Close()
-	for chunk := range slices.Chunk(m.held.Data, kernel.Chunk) {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		if _, err := io.ReadFull(reader, chunk); err != nil {
-			return err
-		}
-		tensor.AddProgress(ctx, int64(len(chunk)))
-	}
-	m.loaded = true
-	return nil
 }
 
 // loadAsTwin shares the twin's memory if their checksums, or else their bytes, are the same.

@@ -1,7 +1,6 @@
 package tensor
 
 import (
-	"context"
 	"io"
 	"slices"
 
@@ -9,7 +8,7 @@ import (
 )
 
 // A gathering reads the tensor that pieces make up. For each block it takes from them only what that block holds.
-type gathering func(ctx context.Context, dtype DType, shape Shape, pieces []Piece) *blockReader
+type gathering func(s *scope, dtype DType, shape Shape, pieces []Piece) *blockReader
 
 // An audit confirms a gathering from outside. It keeps what each piece gave for a block, then goes
 // through the block in order, and asks whose turn it is. The gatherer goes by piece and divides
@@ -19,8 +18,8 @@ type audit struct {
 	waiting map[int64]*follower // by the byte of the whole at which each goes on
 }
 
-func openAudited(ctx context.Context, dtype DType, shape Shape, pieces []Piece, gather gathering) io.ReadCloser {
-	a := &audit{given: kernel.GetBuffer(min(dtype.Bytes(shape.Elements()), kernel.Chunk))[:0], waiting: map[int64]*follower{}}
+func openAudited(s *scope, dtype DType, shape Shape, pieces []Piece, gather gathering) io.Reader {
+	a := &audit{given: s.buffer(min(dtype.Bytes(shape.Elements()), kernel.Chunk))[:0], waiting: map[int64]*follower{}}
 	var watched []Piece
 	for _, piece := range pieces {
 		if piece.Tensor.Size() > 0 {
@@ -29,47 +28,32 @@ func openAudited(ctx context.Context, dtype DType, shape Shape, pieces []Piece, 
 			watched = append(watched, Piece{Offset: piece.Offset, Tensor: a.watch(piece.Tensor, f)})
 		}
 	}
-	reader := gather(ctx, dtype, shape, watched)
-	fill, release := reader.fill, reader.close
-	reader.fill = func(dst []byte, first int64) error {
+	reader := gather(s, dtype, shape, watched)
+	fill := reader.fill
+	reader.fill = func(dst []byte, offset int64) error {
 		a.given = a.given[:0]
-		if err := fill(dst, first); err != nil {
+		if err := fill(dst, offset); err != nil {
 			return err
 		}
-		if !a.confirm(dst, dtype.Bytes(first)) {
+		if !a.confirm(dst, offset) {
 			return wrongResult("joining its pieces")
 		}
 		return nil
 	}
-	reader.close = func() error {
-		kernel.PutBuffer(a.given)
-		return release()
-	}
 	return reader
 }
 
+// watch relies on a piece giving its share of a block in one go. If it did not, the audit would fail.
 func (a *audit) watch(t *Tensor, f *follower) *Tensor {
-	return t.derive(t.dtype, t.shape, func(ctx context.Context) (io.ReadCloser, error) {
-		reader, err := t.Open(ctx)
-		if err != nil {
-			return nil, err
-		}
-		return watchedReader{reader, a, f}, nil
+	return t.derive(t.dtype, t.shape, func(s *scope) (io.Reader, error) {
+		reader, err := t.openIn(s)
+		return &blockReader{size: t.Size(), unit: 1, fill: func(dst []byte, _ int64) error {
+			_, err := io.ReadFull(reader, dst)
+			a.given = append(a.given, dst...)
+			f.unseen = a.given[max(len(a.given)-len(dst)-len(f.unseen), 0):]
+			return err
+		}}, err
 	})
-}
-
-type watchedReader struct {
-	io.ReadCloser
-	audit    *audit
-	follower *follower
-}
-
-// Read relies on a piece giving its share of a block in one go. If it did not, the audit would fail.
-func (r watchedReader) Read(p []byte) (int, error) {
-	n, err := r.ReadCloser.Read(p)
-	r.audit.given = append(r.audit.given, p[:n]...)
-	r.follower.unseen = r.audit.given[max(len(r.audit.given)-n-len(r.follower.unseen), 0):]
-	return n, err
 }
 
 func (a *audit) confirm(block []byte, at int64) bool {

@@ -1,7 +1,6 @@
 package tensor
 
 import (
-	"context"
 	"io"
 	"slices"
 	"testing"
@@ -20,11 +19,11 @@ func TestWrongGatherFailsItsAudit(t *testing.T) {
 			p[0].Tensor, p[1] = p[0].Tensor.Reinterpret(F32, Shape{2, 4}), Piece{[]int64{2, 0}, p[1].Tensor.Reinterpret(F32, Shape{2, 4})}
 		},
 	} {
-		wrong := func(ctx context.Context, dtype DType, shape Shape, pieces []Piece) *blockReader {
+		wrong := func(s *scope, dtype DType, shape Shape, pieces []Piece) *blockReader {
 			mistake(pieces)
-			return openGathered(ctx, dtype, shape, pieces)
+			return openGathered(s, dtype, shape, pieces)
 		}
-		_, err := io.ReadAll(openAudited(t.Context(), F32, shape, []Piece{{[]int64{0, 0}, left}, {[]int64{0, 2}, right}}, wrong))
+		_, err := io.ReadAll(openAudited(&scope{ctx: t.Context()}, F32, shape, []Piece{{[]int64{0, 0}, left}, {[]int64{0, 2}, right}}, wrong))
 		if diag.CodeOf(err) != "verification-failed" {
 			t.Errorf("a gather that %s: got %v", name, err)
 		}

@@ -2,7 +2,6 @@ package tensor
 
 import (
 	"context"
-	"encoding/binary"
 	"io"
 	"math"
 
@@ -18,32 +17,31 @@ type MapFunc func(dst, src []byte, first int64) error
 // multiples of unit elements (a row, say). Start is called once for each reading,
 // so the transform it returns may keep state and buffers.
 func (t *Tensor) Map(dtype DType, unit int64, start func(context.Context) (MapFunc, error)) *Tensor {
-	return t.derive(dtype, t.shape, func(ctx context.Context) (io.ReadCloser, error) {
-		transform, err := start(ctx)
+	return t.MapUnits(dtype, t.shape, unit, unit, start)
+}
+
+// MapUnits is [Tensor.Map] to another shape: each in elements of t give out elements of the result.
+func (t *Tensor) MapUnits(dtype DType, shape Shape, in, out int64, start func(context.Context) (MapFunc, error)) *Tensor {
+	return t.derive(dtype, shape, func(s *scope) (io.Reader, error) {
+		transform, err := start(s.ctx)
 		if err != nil {
 			return nil, err
 		}
-		reader, err := t.Open(ctx)
+		reader, err := t.openIn(s)
 		if err != nil {
 			return nil, err
 		}
-		most := chunkElements(unit, dtype, t.dtype)
-		block := kernel.GetBuffer(t.dtype.Bytes(min(most, t.Elements())))
-		return &blockReader{
-			dtype: dtype, total: t.Elements(), unit: unit, most: most,
-			fill: func(dst []byte, first int64) error {
-				src := block[:t.dtype.Bytes(int64(len(dst))*8/dtype.Bits())]
-				if _, err := io.ReadFull(reader, src); err != nil {
-					return err
-				}
-				return transform(dst, src, first)
-			},
-			close: func() error {
-				kernel.PutBuffer(block)
-				return reader.Close()
-			},
-		}, nil
-	}).madeFrom(t, func(t *Tensor) *Tensor { return t.Map(dtype, unit, start) })
+		inSize, outSize := max(t.dtype.Bytes(in), 1), max(dtype.Bytes(out), 1)
+		units := max(kernel.Chunk/max(inSize, outSize), 1)
+		block := s.buffer(min(units*inSize, t.Size()))
+		return &blockReader{size: dtype.Bytes(shape.Elements()), unit: outSize, most: units * outSize, fill: func(dst []byte, offset int64) error {
+			src := block[:int64(len(dst))*inSize/outSize]
+			if _, err := io.ReadFull(reader, src); err != nil {
+				return err
+			}
+			return transform(dst, src, offset*8/dtype.Bits())
+		}}, nil
+	}).madeFrom(t, func(t *Tensor) *Tensor { return t.MapUnits(dtype, shape, in, out, start) })
 }
 
 // Cast returns a floating-point tensor as F32, F16 or BF16, rounded as torch rounds.
@@ -59,16 +57,14 @@ func (t *Tensor) cast(dtype DType, checked bool) *Tensor {
 		return Unreadable(dtype, t.shape, diag.Errorf("bad-dtype", "Choose f32, f16 or bf16.", "%s cannot be cast to %s", t.dtype, dtype))
 	}
 	cast := t.Map(dtype, 1, func(context.Context) (MapFunc, error) {
-		values := make([]float32, min(t.Elements(), cachedElements))
+		buffer := make([]float32, min(t.Elements(), cachedElements))
 		return func(dst, src []byte, _ int64) error {
-			for len(dst) > 0 {
-				block := values[:min(len(values), len(dst)/to.Size())]
-				t.dtype.widen(block, src)
-				encode(dst[:len(block)*to.Size()], block, to)
-				if checked && !t.dtype.roundsTo(dst[:len(block)*to.Size()], to, src) {
+			for first, values := range t.dtype.Floats(src, buffer) {
+				got := dst[first*to.Size():][:len(values)*to.Size()]
+				encode(got, values, to)
+				if checked && !t.dtype.roundsTo(got, to, src[t.dtype.Bytes(int64(first)):]) {
 					return wrongResult("rounding it to " + dtype.Torch())
 				}
-				dst, src = dst[len(block)*to.Size():], src[t.dtype.Bytes(int64(len(block))):]
 			}
 			return nil
 		}, nil
@@ -95,67 +91,12 @@ func (d DType) roundsTo(got []byte, to kernel.Format, src []byte) bool {
 	return kernel.IsRounded(got, to, singles, kernel.F32)
 }
 
-// cachedElements is how many elements are decoded at a time: few enough to stay in the cache.
-const cachedElements = 8 << 10
-
-// widen decodes floats as float32, which is also torch's way from F64 to a 16-bit type.
-func (d DType) widen(dst []float32, src []byte) {
-	if format, ok := Formats[d]; ok {
-		kernel.Widen(dst, src[:len(dst)*format.Size()], format)
-		return
-	}
-	for i := range dst {
-		dst[i] = float32(math.Float64frombits(binary.LittleEndian.Uint64(src[8*i:])))
-	}
-}
-
 // Zeros returns a tensor whose bits are all zero.
 func Zeros(dtype DType, shape Shape) *Tensor {
-	return New(dtype, shape, func(context.Context) (io.ReadCloser, error) {
-		return &blockReader{dtype: U8, total: dtype.Bytes(shape.Elements()), unit: 1, most: kernel.Chunk, fill: func(dst []byte, _ int64) error {
+	return newTensor(dtype, shape, func(*scope) (io.Reader, error) {
+		return &blockReader{size: dtype.Bytes(shape.Elements()), unit: 1, fill: func(dst []byte, _ int64) error {
 			clear(dst)
 			return nil
 		}}, nil
 	})
-}
-
-// Pack returns a tensor of bytes, size of them for each block of t's elements. Start is called
-// once for each reading, and the function that it returns is given whole blocks.
-func (t *Tensor) Pack(block, size int64, start func() func(dst, src []byte) error) *Tensor {
-	blocks := t.Elements() / block
-	return t.derive(U8, Shape{blocks, size}, func(ctx context.Context) (io.ReadCloser, error) {
-		reader, err := t.Open(ctx)
-		if err != nil {
-			return nil, err
-		}
-		pack, most := start(), chunkElements(block, t.dtype)
-		buffer := kernel.GetBuffer(t.dtype.Bytes(min(most, t.Elements())))
-		return &blockReader{
-			dtype: U8, total: blocks * size, unit: size, most: most / block * size,
-			fill: func(dst []byte, _ int64) error {
-				src := buffer[:t.dtype.Bytes(int64(len(dst))/size*block)]
-				if _, err := io.ReadFull(reader, src); err != nil {
-					return err
-				}
-				return pack(dst, src)
-			},
-			close: func() error {
-				kernel.PutBuffer(buffer)
-				return reader.Close()
-			},
-		}, nil
-	}).madeFrom(t, func(other *Tensor) *Tensor { return other.Pack(block, size, start) })
-}
-
-// Floats decodes floating-point elements as float32, and calls visit with as many at a time as fit the buffer.
-func (d DType) Floats(src []byte, buffer []float32, visit func(values []float32) error) error {
-	for size := int(d.Bytes(1)); len(src) > 0; {
-		values := buffer[:min(len(buffer), len(src)/size)]
-		d.widen(values, src)
-		if err := visit(values); err != nil {
-			return err
-		}
-		src = src[len(values)*size:]
-	}
-	return nil
 }

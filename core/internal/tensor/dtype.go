@@ -2,6 +2,7 @@ package tensor
 
 import (
 	"encoding/binary"
+	"iter"
 	"math"
 	"strconv"
 	"strings"
@@ -138,19 +139,40 @@ func (s Shape) strides() []int64 {
 	return strides
 }
 
+// cachedElements is how many elements are decoded at a time: few enough to stay in the cache.
+const cachedElements = 8 << 10
+
+// Floats decodes floating-point elements as float32, which is also torch's way from F64 to a 16-bit type.
+// It yields as many at a time as fit the buffer, with the index of the first.
+func (d DType) Floats(src []byte, buffer []float32) iter.Seq2[int, []float32] {
+	return func(yield func(int, []float32) bool) {
+		format, count := Formats[d], len(src)/int(d.Bytes(1))
+		for first := 0; first < count; first += len(buffer) {
+			values := buffer[:min(len(buffer), count-first)]
+			if d == F64 {
+				for i := range values {
+					values[i] = float32(double(src, first+i))
+				}
+			} else {
+				kernel.Widen(values, src[first*format.Size():], format)
+			}
+			if !yield(first, values) {
+				return
+			}
+		}
+	}
+}
+
 // Decode converts the first len(dst) elements of src to float64. A complex
 // element gives its magnitude. It reports false for the 6-bit types, whose packing
 // no library defines.
 func (d DType) Decode(dst []float64, src []byte) bool {
 	if format, ok := Formats[d]; ok {
-		var narrow [512]float32
-		for len(dst) > 0 {
-			block := narrow[:min(len(narrow), len(dst))]
-			kernel.Widen(block, src[:len(block)*format.Size()], format)
-			for i, value := range block {
-				dst[i] = float64(value)
+		for first, values := range d.Floats(src[:len(dst)*format.Size()], make([]float32, 512)) {
+			block := dst[first:][:len(values)]
+			for i, value := range values {
+				block[i] = float64(value)
 			}
-			dst, src = dst[len(block):], src[len(block)*format.Size():]
 		}
 		return true
 	}

@@ -2,7 +2,6 @@ package tensor
 
 import (
 	"context"
-	"errors"
 	"io"
 	"slices"
 
@@ -20,9 +19,7 @@ type Piece struct {
 // Each piece is read once, front to back. Every reading is confirmed by other code
 // than gathers, and fails where pieces overlap or leave a gap.
 func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
-	whole := New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
-		return openAudited(ctx, dtype, shape, pieces, openGathered), nil
-	})
+	whole := newTensor(dtype, shape, func(s *scope) (io.Reader, error) { return openAudited(s, dtype, shape, pieces, openGathered), nil })
 	if whole.err == nil {
 		whole.err = checkPieces(whole, pieces)
 	}
@@ -36,12 +33,12 @@ func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 		return all
 	}
 	whole.proofs, whole.unchecked = Joined, func() *Tensor {
-		return whole.derive(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) {
+		return whole.derive(dtype, shape, func(s *scope) (io.Reader, error) {
 			unchecked := slices.Clone(pieces)
 			for i, piece := range pieces {
 				unchecked[i].Tensor = piece.Tensor.Unchecked()
 			}
-			return openGathered(ctx, dtype, shape, unchecked), nil
+			return openGathered(s, dtype, shape, unchecked), nil
 		})
 	}
 	return whole
@@ -50,20 +47,10 @@ func Gather(dtype DType, shape Shape, pieces []Piece) *Tensor {
 // GatherFlat is [Gather] for pieces of the flattened tensor. They are listed anew for each reading, and take no memory in between.
 func GatherFlat(dtype DType, shape Shape, pieces func() []Piece) *Tensor {
 	flat := func() *Tensor { return Gather(dtype, Shape{shape.Elements()}, pieces()) }
-	whole := New(dtype, shape, func(ctx context.Context) (io.ReadCloser, error) { return flat().Open(ctx) })
+	whole := newTensor(dtype, shape, func(s *scope) (io.Reader, error) { return flat().openIn(s) })
 	whole.sources = func() []*Tensor { return []*Tensor{flat()} }
 	whole.proofs, whole.unchecked = Joined, func() *Tensor { return flat().Unchecked().Reinterpret(dtype, shape) }
 	return whole
-}
-
-func openGathered(ctx context.Context, dtype DType, shape Shape, pieces []Piece) *blockReader {
-	g := &gatherer{ctx: ctx, strides: shape.strides(), width: dtype.Bytes(1)}
-	for _, piece := range pieces {
-		if piece.Tensor.Size() > 0 {
-			g.cursors = append(g.cursors, newCursor(piece, shape))
-		}
-	}
-	return &blockReader{dtype: dtype, total: shape.Elements(), unit: 1, most: chunkElements(1, dtype), fill: g.fill, close: g.close}
 }
 
 func checkPieces(whole *Tensor, pieces []Piece) error {
@@ -93,36 +80,46 @@ func checkPieces(whole *Tensor, pieces []Piece) error {
 	return nil
 }
 
+func openGathered(s *scope, dtype DType, shape Shape, pieces []Piece) *blockReader {
+	width, strides := dtype.Bytes(1), shape.strides()
+	var cursors []*cursor
+	for _, piece := range pieces {
+		if piece.Tensor.Size() == 0 {
+			continue
+		}
+		c := &cursor{Piece: piece, source: s.replay(piece.Tensor), width: width, strides: piece.Tensor.shape.strides(), wholeStrides: strides, run: 1}
+		for i, n := range slices.Backward(piece.Tensor.shape) {
+			if c.run *= n; n != shape[i] {
+				break
+			}
+		}
+		cursors = append(cursors, c)
+	}
+	return &blockReader{size: width * shape.Elements(), unit: width, most: kernel.Chunk, fill: func(dst []byte, offset int64) error {
+		first, end := offset/width, (offset+int64(len(dst)))/width
+		for _, c := range cursors {
+			if err := c.advance(s.ctx, c.before(end), dst, first); err != nil {
+				return err
+			}
+		}
+		return nil
+	}}
+}
+
 // A cursor follows one piece through the whole tensor. A stretch of the whole
 // always meets a piece in a stretch of that piece.
 type cursor struct {
 	Piece
-	strides []int64
-	run     int64 // how many of its elements stay neighbours in the whole
-	done    int64
-	reader  io.ReadCloser
-}
-
-func newCursor(piece Piece, whole Shape) *cursor {
-	c := &cursor{Piece: piece, strides: piece.Tensor.shape.strides(), run: 1}
-	for i, n := range slices.Backward(piece.Tensor.shape) {
-		if c.run *= n; n != whole[i] {
-			break
-		}
-	}
-	return c
-}
-
-type gatherer struct {
-	ctx     context.Context
-	strides []int64
-	width   int64
-	cursors []*cursor
+	source                *replay
+	width                 int64
+	strides, wholeStrides []int64
+	run                   int64 // how many of its elements stay neighbours in the whole
+	done                  int64
 }
 
 // before returns how many of the piece's elements come before an element of the whole.
-func (g *gatherer) before(c *cursor, index int64) (count int64) {
-	for i, stride := range g.strides {
+func (c *cursor) before(index int64) (count int64) {
+	for i, stride := range c.wholeStrides {
 		n, within := c.Tensor.shape[i], index/stride-c.Offset[i]
 		if within < 0 || within >= n {
 			return count + min(max(within, 0), n)*c.strides[i]
@@ -133,67 +130,42 @@ func (g *gatherer) before(c *cursor, index int64) (count int64) {
 }
 
 // place returns where one of the piece's elements lies in the whole.
-func (g *gatherer) place(c *cursor, element int64) (index int64) {
+func (c *cursor) place(element int64) (index int64) {
 	for i, stride := range c.strides {
-		index, element = index+(c.Offset[i]+element/stride)*g.strides[i], element%stride
+		index, element = index+(c.Offset[i]+element/stride)*c.wholeStrides[i], element%stride
 	}
 	return index
 }
 
-func (g *gatherer) fill(dst []byte, first int64) error {
-	for _, c := range g.cursors {
-		end := g.before(c, first+int64(len(dst))/g.width)
-		if end == c.done {
-			continue
-		}
-		if err := g.advance(c, end, dst, first); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// advance reads the piece up to its element end, and puts what it read into dst.
-func (g *gatherer) advance(c *cursor, end int64, dst []byte, first int64) error {
-	size := (end - c.done) * g.width
-	if c.done/c.run == (end-1)/c.run {
-		return g.read(c, dst[(g.place(c, c.done)-first)*g.width:][:size])
+// advance reads the piece up to its element end, and puts what it read into dst, which starts at the whole's element first.
+func (c *cursor) advance(ctx context.Context, end int64, dst []byte, first int64) error {
+	size := (end - c.done) * c.width
+	switch {
+	case size == 0:
+		return nil
+	case c.done/c.run == (end-1)/c.run:
+		return c.read(ctx, dst[(c.place(c.done)-first)*c.width:][:size])
 	}
 	staged, element := kernel.GetBuffer(size), c.done
 	defer kernel.PutBuffer(staged)
-	if err := g.read(c, staged); err != nil {
+	if err := c.read(ctx, staged); err != nil {
 		return err
 	}
 	for data := staged; element < end; {
 		count := min(c.run-element%c.run, end-element)
-		n := copy(dst[(g.place(c, element)-first)*g.width:], data[:count*g.width])
+		n := copy(dst[(c.place(element)-first)*c.width:], data[:count*c.width])
 		data, element = data[n:], element+count
 	}
 	return nil
 }
 
-func (g *gatherer) read(c *cursor, p []byte) (err error) {
-	if c.reader == nil {
-		if c.reader, err = c.Tensor.Open(g.ctx); err != nil {
-			return err
-		}
-	}
-	if _, err := io.ReadFull(c.reader, p); err != nil {
+// read closes the piece at its end, so that few of many are open at once.
+func (c *cursor) read(ctx context.Context, p []byte) error {
+	if err := c.source.Fill(ctx, p, c.done*c.width); err != nil {
 		return err
 	}
-	if c.done += int64(len(p)) / g.width; c.done < c.Tensor.Elements() {
+	if c.done += int64(len(p)) / c.width; c.done < c.Tensor.Elements() {
 		return nil
 	}
-	finished := c.reader
-	c.reader = nil
-	return finished.Close()
-}
-
-func (g *gatherer) close() (err error) {
-	for _, c := range g.cursors {
-		if c.reader != nil {
-			err = errors.Join(err, c.reader.Close())
-		}
-	}
-	return err
+	return c.source.Close()
 }

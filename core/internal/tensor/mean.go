@@ -3,7 +3,6 @@ package tensor
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"io"
 	"math"
@@ -21,18 +20,16 @@ func Mean(parts []*Tensor, dtype DType) *Tensor {
 	if dtype == "" {
 		dtype = last.dtype
 	}
-	mean := New(dtype, last.shape, func(ctx context.Context) (io.ReadCloser, error) {
-		s, err := openSummer(ctx, parts)
-		if err != nil {
-			return nil, err
-		}
-		return &blockReader{dtype: dtype, total: last.Elements(), unit: 1, most: sumElements, close: s.close, fill: func(dst []byte, _ int64) error {
-			sums, err := s.next(len(dst)/int(dtype.Bytes(1)), accumulate)
+	mean := newTensor(dtype, last.shape, func(s *scope) (io.Reader, error) {
+		summer, err := openSummer(s, parts)
+		width := dtype.Bytes(1)
+		return &blockReader{size: width * last.Elements(), unit: width, most: width * sumElements, fill: func(dst []byte, _ int64) error {
+			sums, err := summer.next(len(dst)/int(width), accumulate)
 			if err == nil {
-				s.divide(dst, sums, dtype)
+				summer.divide(dst, sums, dtype)
 			}
 			return err
-		}}, nil
+		}}, err
 	})
 	mean.sources = func() []*Tensor { return parts }
 	for _, part := range parts {
@@ -51,7 +48,7 @@ const sumElements = 128 << 10
 // A summer reads tensors side by side through one buffer.
 type summer struct {
 	parts   []*Tensor
-	readers []io.ReadCloser
+	readers []io.Reader
 	*sumBuffers
 }
 
@@ -63,24 +60,16 @@ type sumBuffers struct {
 
 var sumPool = sync.Pool{New: func() any { return new(sumBuffers) }}
 
-func openSummer(ctx context.Context, parts []*Tensor) (*summer, error) {
-	s := &summer{parts: parts, sumBuffers: sumPool.Get().(*sumBuffers)}
-	for _, part := range parts {
-		reader, err := part.Open(ctx)
-		if err != nil {
-			return nil, errors.Join(err, s.close())
-		}
-		s.readers = append(s.readers, reader)
-	}
-	return s, nil
+func (b *sumBuffers) Close() error {
+	sumPool.Put(b)
+	return nil
 }
 
-func (s *summer) close() (err error) {
-	for _, reader := range s.readers {
-		err = errors.Join(err, reader.Close())
-	}
-	sumPool.Put(s.sumBuffers)
-	return err
+func openSummer(s *scope, parts []*Tensor) (*summer, error) {
+	buffers := sumPool.Get().(*sumBuffers)
+	s.own(buffers)
+	readers, err := s.openAll(parts)
+	return &summer{parts, readers, buffers}, err
 }
 
 // next returns the sums of the next few elements, to which add contributes those of one tensor at a time.
@@ -88,19 +77,17 @@ func (s *summer) next(count int, add func(sums []float64, values []float32)) ([]
 	sums := s.sums[:count]
 	clear(sums)
 	for i, part := range s.parts {
-		width := int(part.dtype.Bytes(1))
-		if _, err := io.ReadFull(s.readers[i], s.data[:count*width]); err != nil {
+		data := s.data[:part.dtype.Bytes(int64(count))]
+		if _, err := io.ReadFull(s.readers[i], data); err != nil {
 			return nil, err
 		}
 		if part.dtype == F64 {
 			for j := range sums {
-				sums[j] += double(s.data[:], j)
+				sums[j] += double(data, j)
 			}
 			continue
 		}
-		for first := 0; first < count; first += cachedElements {
-			values := s.floats[:min(cachedElements, count-first)]
-			part.dtype.widen(values, s.data[first*width:])
+		for first, values := range part.dtype.Floats(data, s.floats[:]) {
 			add(sums[first:][:len(values)], values)
 		}
 	}
@@ -115,7 +102,7 @@ func (s *summer) divide(dst []byte, sums []float64, dtype DType) {
 	format, isNarrow := Formats[dtype]
 	if !isNarrow {
 		for i, sum := range sums {
-			binary.LittleEndian.PutUint64(dst[8*i:], math.Float64bits(sum/count))
+			le.PutUint64(dst[8*i:], math.Float64bits(sum/count))
 		}
 		return
 	}
@@ -142,17 +129,18 @@ var roundingErrors = map[DType]struct{ share, least, most float64 }{
 // CheckMean reads the parts again, and confirms each element of what was written for their [Mean].
 // It multiplies back where that divides, and adds up by other code. It also reports whether all elements are finite.
 func CheckMean(ctx context.Context, written *Tensor, parts []*Tensor) (finite bool, err error) {
-	s, err := openSummer(ctx, parts)
+	s := &scope{ctx: ctx}
+	defer s.Close()
+	summer, err := openSummer(s, parts)
 	if err != nil {
 		return false, err
 	}
-	defer s.close()
 	count, allowed, width := float64(len(parts)), roundingErrors[written.dtype], int(written.dtype.Bytes(1))
 	got := make([]float64, min(written.Elements(), cachedElements))
 	finite = true
 	err = Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
 		for data := range slices.Chunk(chunks[0], sumElements*width) {
-			sums, err := s.next(len(data)/width, addEach)
+			sums, err := summer.next(len(data)/width, addEach)
 			if err != nil {
 				return err
 			}

@@ -112,7 +112,7 @@ func TestAStripeGivesWhatTheViewGives(t *testing.T) {
 		want := make([]byte, len(got))
 		if v := views[i].view; v.contiguous() {
 			return err
-		} else if _, err := v.read(ctx, want, box{start: make(Shape, len(v.shape)), shape: v.shape}); err != nil || !bytes.Equal(got, want) {
+		} else if _, err := v.read(ctx, want); err != nil || !bytes.Equal(got, want) {
 			t.Errorf("%+v differs", views[i].view)
 		}
 		return err

@@ -40,8 +40,7 @@ func (t *Tensor) Item(ctx context.Context) (value float64, err error) {
 // Sums returns the sum of the elements and of their squares, accumulated in
 // float64. NaN and Inf carry through.
 func (t *Tensor) Sums(ctx context.Context) (sum, squares float64, err error) {
-	format, fast := Formats[t.dtype]
-	if !fast {
+	if _, fast := Formats[t.dtype]; !fast {
 		err = t.Values(ctx, func(_ int64, values []float64) {
 			for _, value := range values {
 				sum, squares = sum+value, squares+value*value
@@ -49,13 +48,11 @@ func (t *Tensor) Sums(ctx context.Context) (sum, squares float64, err error) {
 		})
 		return sum, squares, err
 	}
-	values := floatBlocks.Get().(*[cachedElements]float32)
-	defer floatBlocks.Put(values)
+	buffer := floatBlocks.Get().(*[cachedElements]float32)
+	defer floatBlocks.Put(buffer)
 	err = Stream(ctx, 1, func(_ int64, chunks [][]byte) error {
-		for data := range slices.Chunk(chunks[0], cachedElements*format.Size()) {
-			block := values[:len(data)/format.Size()]
-			kernel.Widen(block, data, format)
-			s, q := kernel.Sums(block)
+		for _, values := range t.dtype.Floats(chunks[0], buffer[:]) {
+			s, q := kernel.Sums(values)
 			sum, squares = sum+s, squares+q
 		}
 		return nil

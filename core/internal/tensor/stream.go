@@ -23,30 +23,29 @@ import (
 // is valid during that call. Chunks start at element first and hold a multiple of
 // unit elements. The first tensor's bytes count as progress.
 func Stream(ctx context.Context, unit int64, visit func(first int64, chunks [][]byte) error, tensors ...*Tensor) error {
-	total, dtypes := tensors[0].Elements(), make([]DType, len(tensors))
-	readers := make([]io.Reader, len(tensors))
-	for i, t := range tensors {
-		reader, err := t.Open(ctx)
-		if err != nil {
-			return err
-		}
-		defer reader.Close()
+	s := &scope{ctx: ctx}
+	defer s.Close()
+	readers, err := s.openAll(tensors)
+	if err != nil {
+		return err
+	}
+	total, bits := tensors[0].Elements(), int64(8)
+	for _, t := range tensors {
 		if t.Elements() != total {
 			return fmt.Errorf("tensors of shapes %s and %s cannot be read side by side", tensors[0].shape, t.shape)
 		}
-		readers[i], dtypes[i] = reader, t.dtype
+		bits = max(bits, t.dtype.Bits())
 	}
-	step, chunks := chunkElements(max(unit, 1), dtypes...), make([][]byte, len(tensors))
-	for i, dtype := range dtypes {
-		chunks[i] = kernel.GetBuffer(dtype.Bytes(min(step, total)))
-		defer kernel.PutBuffer(chunks[i])
+	step, chunks := wholeUnits(kernel.Chunk*8/bits, max(unit, 1)), make([][]byte, len(tensors))
+	for i, t := range tensors {
+		chunks[i] = s.buffer(t.dtype.Bytes(min(step, total)))
 	}
 	for first := int64(0); first < total; first += step {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		for i, reader := range readers {
-			chunks[i] = chunks[i][:dtypes[i].Bytes(min(step, total-first))]
+			chunks[i] = chunks[i][:tensors[i].dtype.Bytes(min(step, total-first))]
 			if _, err := io.ReadFull(reader, chunks[i]); err != nil {
 				return err
 			}
@@ -58,6 +57,9 @@ func Stream(ctx context.Context, unit int64, visit func(first int64, chunks [][]
 	}
 	return nil
 }
+
+// wholeUnits rounds n down to a multiple of unit, but to no less than one unit.
+func wholeUnits(n, unit int64) int64 { return max(n/unit, 1) * unit }
 
 // Each calls do for every tensor, several at a time but starting in order, and
 // stops at the first error. Under wasm they go one by one, which keeps the browser reading ahead.
@@ -127,11 +129,11 @@ func (t *Tensor) SHA256(ctx context.Context) (string, error) {
 // Head returns the tensor's first bytes, at most size of them.
 func (t *Tensor) Head(ctx context.Context, size int64) ([]byte, error) {
 	data := make([]byte, min(size, t.Size()))
-	return data, t.readInto(ctx, data)
+	return data, t.ReadInto(WithoutProgress(ctx), data)
 }
 
-// readInto fills p from the start of the tensor.
-func (t *Tensor) readInto(ctx context.Context, p []byte) error {
+// ReadInto fills p from the start of the tensor, without the copy that a [Stream] would make. It counts as progress.
+func (t *Tensor) ReadInto(ctx context.Context, p []byte) error {
 	reader, err := t.Open(ctx)
 	if err != nil {
 		return err
@@ -144,70 +146,15 @@ func (t *Tensor) readInto(ctx context.Context, p []byte) error {
 		if _, err := io.ReadFull(reader, chunk); err != nil {
 			return err
 		}
+		AddProgress(ctx, int64(len(chunk)))
 	}
 	return nil
-}
-
-// A blockReader turns a function that produces whole blocks of elements into a
-// reader. Blocks go straight into the caller's buffer whenever they fit.
-type blockReader struct {
-	dtype DType
-	total int64 // elements
-	unit  int64 // a block is a multiple of this many elements, except the last
-	most  int64 // and at most this many
-	fill  func(dst []byte, first int64) error
-	close func() error
-
-	next    int64
-	pending []byte
-}
-
-func (r *blockReader) Read(p []byte) (int, error) {
-	if len(r.pending) == 0 {
-		if r.next == r.total {
-			return 0, io.EOF
-		}
-		fits := int64(len(p)) * 8 / r.dtype.Bits()
-		count := min(max(min(fits, r.most)/r.unit, 1)*r.unit, r.total-r.next)
-		size, block := r.dtype.Bytes(count), p
-		if count > fits {
-			block = make([]byte, size)
-		}
-		if err := r.fill(block[:size], r.next); err != nil {
-			return 0, err
-		}
-		if r.next += count; count <= fits {
-			return int(size), nil
-		}
-		r.pending = block
-	}
-	n := copy(p, r.pending)
-	r.pending = r.pending[n:]
-	return n, nil
-}
-
-func (r *blockReader) Close() error {
-	release := r.close
-	if r.close = nil; release == nil {
-		return nil
-	}
-	return release()
-}
-
-// chunkElements returns how many elements make one step of a stream: a multiple
-// of unit that fits a chunk in each of the dtypes, or else one unit.
-func chunkElements(unit int64, dtypes ...DType) int64 {
-	bits := int64(8)
-	for _, dtype := range dtypes {
-		bits = max(bits, dtype.Bits())
-	}
-	return max(kernel.Chunk*8/bits/unit, 1) * unit
 }
 
 // A job's progress goes from the streaming loop to whoever
 // started the job, through the context.
 
-// An Progress says how many bytes of the current stage are done.
+// A Progress says how many bytes of the current stage are done.
 type Progress struct {
 	Stage       string // "Writing", "Verifying", ...
 	Done, Total int64

@@ -20,7 +20,7 @@ import (
 type Tensor struct {
 	dtype DType
 	shape Shape
-	open  func(context.Context) (io.ReadCloser, error) // nil for a view
+	open  opener // nil for a view
 	view  *view
 	band  int64 // the bytes that reading it holds in order to reorder them
 	err   error
@@ -36,8 +36,21 @@ type Named struct {
 	*Tensor
 }
 
+// An opener starts a reading, and leaves to the scope whatever has to be given back after it.
+type opener func(*scope) (io.Reader, error)
+
 // New returns a tensor whose bytes come from open.
 func New(dtype DType, shape Shape, open func(context.Context) (io.ReadCloser, error)) *Tensor {
+	return newTensor(dtype, shape, func(s *scope) (io.Reader, error) {
+		reader, err := open(s.ctx)
+		if err == nil {
+			s.own(reader)
+		}
+		return reader, err
+	})
+}
+
+func newTensor(dtype DType, shape Shape, open opener) *Tensor {
 	t := Unreadable(dtype, shape, nil)
 	t.open = open
 	return t
@@ -79,21 +92,33 @@ func (t *Tensor) Err() error { return t.err }
 
 // Open starts reading the bytes. Checksums are checked before the last of them
 // are returned. Most callers want [Stream], which adds progress and cancellation.
-func (t *Tensor) Open(ctx context.Context) (io.ReadCloser, error) {
+func (t *Tensor) Open(ctx context.Context) (_ io.ReadCloser, err error) {
+	reading := &struct {
+		io.Reader
+		scope
+	}{scope: scope{ctx: ctx}}
+	if reading.Reader, err = t.openIn(&reading.scope); err != nil {
+		_ = reading.Close()
+		return nil, err
+	}
+	return reading, nil
+}
+
+func (t *Tensor) openIn(s *scope) (io.Reader, error) {
 	switch {
 	case t.err != nil:
 		return nil, t.err
 	case t.Size() == 0:
-		return io.NopCloser(bytes.NewReader(nil)), nil
+		return bytes.NewReader(nil), nil
 	case t.view != nil:
-		return t.view.open(ctx)
+		return t.view.open(s)
 	}
-	return t.open(ctx)
+	return t.open(s)
 }
 
 // derive returns a tensor that is read by way of t, and so inherits its needs and its fault.
-func (t *Tensor) derive(dtype DType, shape Shape, open func(context.Context) (io.ReadCloser, error)) *Tensor {
-	derived := New(dtype, shape, open)
+func (t *Tensor) derive(dtype DType, shape Shape, open opener) *Tensor {
+	derived := newTensor(dtype, shape, open)
 	derived.band, derived.sources = t.band, func() []*Tensor { return []*Tensor{t} }
 	if t.err != nil {
 		derived.err = t.err
@@ -103,7 +128,7 @@ func (t *Tensor) derive(dtype DType, shape Shape, open func(context.Context) (io
 
 // Reinterpret returns t's bytes under another dtype and shape of the same size.
 func (t *Tensor) Reinterpret(dtype DType, shape Shape) *Tensor {
-	other := t.derive(dtype, shape, t.Open).madeFrom(t, func(t *Tensor) *Tensor { return t.Reinterpret(dtype, shape) })
+	other := t.derive(dtype, shape, t.openIn).madeFrom(t, func(t *Tensor) *Tensor { return t.Reinterpret(dtype, shape) })
 	if other.err == nil && other.Size() != t.Size() {
 		other.err = diag.Errorf("bad-shape", fixDamaged, "%s %s cannot be read as %s %s", t.dtype, t.shape, dtype, shape)
 	}
@@ -121,6 +146,12 @@ const (
 	Transposed
 	Rounded
 )
+
+// wrongResult is the error of a derived tensor that fails its own check.
+func wrongResult(doing string) error {
+	return diag.Errorf("verification-failed", "This is a fault in depickle or in the hardware. Try again, and report it if it recurs.",
+		"%s gave a wrong result", doing)
+}
 
 // Proofs returns the checks that every reading of the tensor runs.
 func (t *Tensor) Proofs() Proofs { return t.proofs }
@@ -162,6 +193,18 @@ func (t *Tensor) Span(first, count int64) *Tensor {
 	return View(t.dtype, shape, t.view.storage, t.view.offset/t.view.width+first, nil)
 }
 
+// Select returns t[i]. One that is computed, as by a merge, is read from its start up to there.
+func (t *Tensor) Select(i int64) *Tensor {
+	shape := t.shape[1:]
+	if stored := t.Span(i*shape.Elements(), shape.Elements()); stored.err == nil {
+		return stored.Reinterpret(t.dtype, shape)
+	}
+	return newTensor(t.dtype, shape, func(s *scope) (io.Reader, error) {
+		whole, size := s.replay(t), t.Size()/t.shape[0]
+		return &blockReader{size: size, unit: 1, fill: func(dst []byte, offset int64) error { return whole.Fill(s.ctx, dst, i*size+offset) }}, nil
+	})
+}
+
 // A Storage is a run of bytes that tensors are views of. It is safe for
 // concurrent use, and comparable: equal storages are the same bytes.
 type Storage interface {
@@ -199,10 +242,13 @@ func (t *Tensor) Identity() any {
 		return t
 	}
 	layout := append(make([]byte, 0, 64), t.dtype...)
-	for _, numbers := range [][]int64{{t.view.offset, int64(len(t.shape))}, t.shape, t.view.strides} {
+	for _, numbers := range [][]int64{{t.view.offset, int64(len(t.shape))}, t.shape} {
 		for _, n := range numbers {
 			layout = binary.AppendVarint(append(layout, 0), n)
 		}
+	}
+	for _, a := range t.view.axes {
+		layout = binary.AppendVarint(layout, a.from)
 	}
 	return struct {
 		storage Storage
@@ -222,43 +268,6 @@ func (t *Tensor) Checksum() uint32 {
 // Fills reports whether the tensor is the whole of this storage, in order.
 func (t *Tensor) Fills(storage Storage) bool {
 	return t.view != nil && t.view.storage == storage && t.view.contiguous() && t.Size() == storage.Size()
-}
-
-// replay is a storage over a tensor that can only be read front to back. Going
-// back costs a fresh start. It serves one reader.
-type replay struct {
-	tensor   *Tensor
-	reader   io.ReadCloser
-	position int64
-}
-
-func (r *replay) Size() int64      { return r.tensor.Size() }
-func (r *replay) Checksum() uint32 { return 0 }
-
-// Check reads to the end, which is where the tensor checks its own storages.
-func (r *replay) Check(ctx context.Context) error { return r.Fill(ctx, nil, r.Size()) }
-
-func (r *replay) Fill(ctx context.Context, p []byte, offset int64) (err error) {
-	if r.reader == nil || offset < r.position {
-		_ = r.Close()
-		if r.reader, err = r.tensor.Open(ctx); err != nil {
-			return err
-		}
-	}
-	if _, err := io.CopyN(io.Discard, r.reader, offset-r.position); err != nil {
-		return err
-	}
-	r.position = offset + int64(len(p))
-	_, err = io.ReadFull(r.reader, p)
-	return err
-}
-
-func (r *replay) Close() error {
-	reader := r.reader
-	if r.reader, r.position = nil, 0; reader == nil {
-		return nil
-	}
-	return reader.Close()
 }
 
 // Originals returns for each tensor the index of the first that it is tied to, which may be its own.

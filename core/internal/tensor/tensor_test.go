@@ -105,6 +105,7 @@ func TestGatherRestoresAnyTiling(t *testing.T) {
 		dtype := rapid.SampledFrom(widths).Draw(t, "dtype")
 		shape := Shape(rapid.SliceOfN(rapid.Int64Range(1, 7), 0, 3).Draw(t, "shape"))
 		data := noise(rapid.Uint64().Draw(t, "seed"), dtype.Bytes(shape.Elements()))
+		type box struct{ start, shape Shape }
 		boxes := []box{{start: make(Shape, len(shape)), shape: shape}}
 		for range rapid.IntRange(0, 3*len(shape)).Draw(t, "cuts") {
 			i, axis := rapid.IntRange(0, len(boxes)-1).Draw(t, "box"), rapid.IntRange(0, len(shape)-1).Draw(t, "axis")

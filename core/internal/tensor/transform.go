@@ -7,7 +7,6 @@ import (
 	"io"
 	"slices"
 
-	"depickle/core/internal/kernel"
 	"depickle/internal/diag"
 )
 
@@ -31,6 +30,25 @@ func (Transpose) Apply(source *Tensor) *Tensor { return source.Transposed() }
 // Check implements [Transform].
 func (Transpose) Check(ctx context.Context, result, source *Tensor) (bool, error) {
 	return result.IsTransposed(ctx, source)
+}
+
+// Transposed returns the transpose of a matrix.
+func (t *Tensor) Transposed() *Tensor {
+	if len(t.shape) != 2 || t.dtype.Bits()%8 != 0 {
+		return Unreadable(t.dtype, t.shape, diag.Errorf("not-a-matrix", "Check that this is the model you meant.",
+			"a %s tensor of shape %s cannot be transposed", t.dtype, t.shape))
+	}
+	shape := Shape{t.shape[1], t.shape[0]}
+	over := func(storage Storage) *view {
+		v := newView(storage, t.dtype.Bytes(1), shape, 0, []int64{1, t.shape[1]})
+		v.checkedLater = true
+		return v
+	}
+	transposed := t.derive(t.dtype, shape, func(s *scope) (io.Reader, error) { return over(s.replay(t)).open(s) })
+	if t.Size() > 0 {
+		transposed.band += over(nil).band()
+	}
+	return transposed.madeFrom(t, (*Tensor).Transposed)
 }
 
 // A Chain applies its transforms in order. An empty one changes nothing.
@@ -116,15 +134,22 @@ func (r Rows) Apply(source *Tensor) *Tensor {
 		return misfit(source, "cut into rows %d to %d of every %d", r.From, r.To, group)
 	}
 	shape := slices.Concat(Shape{rows / group * (r.To - r.From)}, source.Shape()[1:])
-	return New(source.DType(), shape, func(ctx context.Context) (io.ReadCloser, error) {
-		reader, err := source.Open(ctx)
-		if err != nil {
-			return nil, err
-		}
-		return &rowReader{
-			ReadCloser: reader, ctx: ctx, groups: rows / group,
-			before: r.From * rowSize, kept: (r.To - r.From) * rowSize, after: (group - r.To) * rowSize,
-		}, nil
+	kept := (r.To - r.From) * rowSize // bytes of each group
+	return newTensor(source.dtype, shape, func(s *scope) (io.Reader, error) {
+		whole, size := s.replay(source), rows/group*kept
+		return &blockReader{size: size, unit: 1, fill: func(dst []byte, offset int64) error {
+			for len(dst) > 0 {
+				n := min(int64(len(dst)), kept-offset%kept)
+				if err := whole.Fill(s.ctx, dst[:n], (offset/kept*group+r.From)*rowSize+offset%kept); err != nil {
+					return err
+				}
+				dst, offset = dst[n:], offset+n
+			}
+			if offset < size {
+				return nil
+			}
+			return whole.Check(s.ctx) // Without the last bytes, a caller cannot overlook a bad checksum.
+		}}, nil
 	}).madeFrom(source, r.Apply)
 }
 
@@ -134,48 +159,6 @@ func measure(t *Tensor) (rows, rowSize int64) {
 		return 0, 0
 	}
 	return t.Shape()[0], t.Size() / t.Shape()[0]
-}
-
-type rowReader struct {
-	io.ReadCloser
-	ctx                 context.Context
-	before, kept, after int64 // bytes of each group
-	groups, left        int64 // not yet begun; what is left to give of this one
-}
-
-func (r *rowReader) Read(p []byte) (int, error) {
-	if r.left == 0 {
-		if r.groups == 0 {
-			return 0, io.EOF
-		}
-		if err := r.skip(r.before); err != nil {
-			return 0, err
-		}
-		r.groups, r.left = r.groups-1, r.kept
-	}
-	n, err := io.ReadFull(r.ReadCloser, p[:min(int64(len(p)), r.left)])
-	r.left -= int64(n)
-	if err == nil && r.left == 0 {
-		err = r.skip(r.after)
-	}
-	if err != nil {
-		return 0, err // Without the last bytes, a caller cannot overlook a bad checksum.
-	}
-	return n, nil
-}
-
-func (r *rowReader) skip(size int64) error {
-	discard := kernel.GetBuffer(min(size, kernel.Chunk))
-	defer kernel.PutBuffer(discard)
-	for ; size > 0; size -= kernel.Chunk {
-		if _, err := io.ReadFull(r.ReadCloser, discard[:min(size, kernel.Chunk)]); err != nil {
-			return err
-		}
-		if err := r.ctx.Err(); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // Unpair puts the even rows of each group of Rows before its odd ones. For the rows of one attention
@@ -209,40 +192,16 @@ func reorder(source *Tensor, group int64, from func(row int64) int64) *Tensor {
 	if rowSize == 0 || group <= 0 || group%2 != 0 || rows%group != 0 || group*rowSize > maxGroup {
 		return misfit(source, "reordered in heads of %d rows", group)
 	}
-	return New(source.DType(), source.Shape(), func(ctx context.Context) (io.ReadCloser, error) {
-		reader, err := source.Open(ctx)
-		if err != nil {
-			return nil, err
-		}
-		return &reorderReader{source: reader, from: from, rows: group, rowSize: rowSize, group: kernel.GetBuffer(group * rowSize)}, nil
-	}).madeFrom(source, func(other *Tensor) *Tensor { return reorder(other, group, from) })
-}
-
-type reorderReader struct {
-	source        io.ReadCloser
-	from          func(row int64) int64
-	rows, rowSize int64
-	group         []byte
-	next          int64 // the row of the group that is given next
-	pending       []byte
-}
-
-func (r *reorderReader) Read(p []byte) (int, error) {
-	if len(r.pending) == 0 {
-		if r.next == 0 {
-			if _, err := io.ReadFull(r.source, r.group); err != nil {
-				return 0, err
+	return newTensor(source.dtype, source.shape, func(s *scope) (io.Reader, error) {
+		reader, err := source.openIn(s)
+		held := s.buffer(group * rowSize)
+		return &blockReader{size: source.Size(), unit: rowSize, most: rowSize, fill: func(dst []byte, offset int64) (err error) {
+			row := offset / rowSize % group
+			if row == 0 {
+				_, err = io.ReadFull(reader, held)
 			}
-		}
-		r.pending, r.next = r.group[r.from(r.next)*r.rowSize:][:r.rowSize], (r.next+1)%r.rows
-	}
-	n := copy(p, r.pending)
-	r.pending = r.pending[n:]
-	return n, nil
-}
-
-func (r *reorderReader) Close() error {
-	kernel.PutBuffer(r.group)
-	r.group, r.pending = nil, nil
-	return r.source.Close()
+			copy(dst, held[from(row)*rowSize:])
+			return err
+		}}, err
+	}).madeFrom(source, func(other *Tensor) *Tensor { return reorder(other, group, from) })
 }

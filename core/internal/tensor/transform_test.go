@@ -41,6 +41,8 @@ func TestResults(t *testing.T) {
 		"x.view(2, 4)[:, 2:3]":               {Rows{From: 2, To: 3, Of: 4}.Apply(counting(8)), []byte{2, 6}},
 		"x.view(2, 2, 3, 1).transpose(1, 2)": {Pair{Rows: 6}.Apply(counting(12, 1)), []byte{0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11}},
 		"x.view(2, 3, 2, 1).transpose(1, 2)": {Unpair{Rows: 6}.Apply(counting(12, 1)), []byte{0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11}},
+		"x[1]":                               {counting(3, 2).Select(1), []byte{2, 3}},
+		"x.T[1]":                             {counting(2, 3).Transposed().Select(1), []byte{1, 4}},
 		"cat([x, y], 0)":                     {Concat(0, counting(1, 2), counting(2, 2)), []byte{0, 1, 0, 1, 2, 3}},
 		"cat([x, y], 1)":                     {Concat(1, counting(2, 1), counting(2, 2)), []byte{0, 0, 1, 1, 2, 3}},
 		"x[1:3].T":                           {Chain{Rows{From: 1, To: 3}, Transpose{}}.Apply(counting(4, 2)), []byte{2, 4, 3, 5}},

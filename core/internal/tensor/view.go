@@ -2,10 +2,9 @@ package tensor
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"errors"
 	"io"
-	"math"
 	"slices"
 
 	"depickle/core/internal/kernel"
@@ -13,17 +12,23 @@ import (
 	"depickle/internal/human"
 )
 
-// A view picks a tensor's elements out of a storage. Its shape and strides are
-// the simplest that describe the same walk, and strides and offset count bytes.
+// A view picks a tensor's elements out of a storage. Its axes are the
+// fewest that describe the same walk, and they and its offset count bytes.
 type view struct {
 	storage Storage
 	offset  int64
 	width   int64 // of one element
-	shape   Shape
-	strides []int64
+	axes    []axis
 
 	unchecked    bool // the storage's checksum is left to another reading
 	checkedLater bool // made by Transposed, whose result IsTransposed checks
+}
+
+// An axis takes n steps of from bytes in the storage.
+type axis struct {
+	n, from int64
+	start   int64 // its first step, in a box that is cut from a view
+	to      int64 // the bytes of a step in the target, while the view is being read
 }
 
 // View returns the tensor whose element (i, j, ...) is element
@@ -74,60 +79,76 @@ func reach(shape Shape, offset int64, strides []int64) (end int64, ok bool) {
 func newView(storage Storage, width int64, shape Shape, offset int64, strides []int64) *view {
 	v := &view{storage: storage, offset: offset * width, width: width}
 	for i, n := range shape {
-		switch stride, last := strides[i]*width, len(v.shape)-1; {
+		switch from, last := strides[i]*width, len(v.axes)-1; {
 		case n == 1:
-		case last >= 0 && v.strides[last] == n*stride:
-			v.shape[last], v.strides[last] = v.shape[last]*n, stride
+		case last >= 0 && v.axes[last].from == n*from:
+			v.axes[last] = axis{n: v.axes[last].n * n, from: from}
 		default:
-			v.shape, v.strides = append(v.shape, n), append(v.strides, stride)
+			v.axes = append(v.axes, axis{n: n, from: from})
 		}
 	}
 	return v
 }
 
-func (v *view) size() int64 { return v.shape.Elements() * v.width }
-
-func (v *view) contiguous() bool {
-	return len(v.shape) == 0 || len(v.shape) == 1 && v.strides[0] == v.width
+func (v *view) size() int64 {
+	size := v.width
+	for _, a := range v.axes {
+		size *= a.n
+	}
+	return size
 }
 
-func (v *view) open(ctx context.Context) (io.ReadCloser, error) {
-	if !v.contiguous() {
-		return v.openStrided(ctx)
+// span returns the distance from its first byte in the storage to its last.
+func (v *view) span() int64 {
+	span := v.width
+	for _, a := range v.axes {
+		span += (a.n - 1) * a.from
 	}
-	size := v.size()
-	return &blockReader{dtype: U8, total: size, unit: 1, most: math.MaxInt64, fill: func(dst []byte, first int64) error {
-		if err := v.storage.Fill(ctx, dst, v.offset+first); err != nil || v.unchecked || first+int64(len(dst)) < size {
-			return err
-		}
-		return v.storage.Check(ctx)
-	}}, nil
+	return span
+}
+
+func (v *view) contiguous() bool {
+	return len(v.axes) == 0 || len(v.axes) == 1 && v.axes[0].from == v.width
+}
+
+func (v *view) clone() *view {
+	other := *v
+	other.axes = slices.Clone(v.axes)
+	return &other
+}
+
+// narrow returns the box that takes at most n steps along an axis, from the first on.
+func (v *view) narrow(i int, first, n int64) *view {
+	box := v.clone()
+	a := &box.axes[i]
+	box.offset, a.start, a.n = v.offset+first*a.from, a.start+first, min(n, a.n-first)
+	return box
 }
 
 // bandSize is how much of a tensor is reordered in memory, and windowSize how
 // much of a storage is read at once. Tests shrink them to reach every route.
 var bandSize, windowSize int64 = kernel.Band, kernel.Chunk
 
-// A box is a block of a view's index space.
-type box struct{ start, shape Shape }
-
-// boxes cuts the view into boxes of at most limit bytes. The axes in order run
-// from the slowest to the fastest.
-func (v *view) boxes(order []int, limit int64) []box {
-	boxes := []box{{start: make(Shape, len(v.shape)), shape: v.shape}}
-	inner := v.size()
-	for _, axis := range order {
+// boxes cuts the view into boxes of at most limit bytes, in row-major order or in that of the storage.
+func (v *view) boxes(limit int64, asStored bool) []*view {
+	order := make([]int, len(v.axes)) // from the slowest axis to the fastest
+	for i := range order {
+		order[i] = i
+	}
+	if asStored {
+		slices.SortStableFunc(order, func(a, b int) int { return cmp.Compare(v.axes[b].from, v.axes[a].from) })
+	}
+	boxes, inner := []*view{v}, v.size()
+	for _, i := range order {
 		if inner <= limit {
 			break
 		}
-		inner /= v.shape[axis]
+		inner /= v.axes[i].n
 		step := max(limit/inner, 1)
-		var cut []box
-		for _, whole := range boxes {
-			for from := int64(0); from < v.shape[axis]; from += step {
-				part := box{start: slices.Clone(whole.start), shape: slices.Clone(whole.shape)}
-				part.start[axis], part.shape[axis] = from, min(step, v.shape[axis]-from)
-				cut = append(cut, part)
+		var cut []*view
+		for _, box := range boxes {
+			for first := int64(0); first < v.axes[i].n; first += step {
+				cut = append(cut, box.narrow(i, first, step))
 			}
 		}
 		boxes = cut
@@ -135,39 +156,19 @@ func (v *view) boxes(order []int, limit int64) []box {
 	return boxes
 }
 
-func (v *view) axisOrder() []int {
-	order := make([]int, len(v.shape))
-	for i := range order {
-		order[i] = i
-	}
-	return order
-}
-
-// locate returns the box as a walk through the storage into a compact buffer.
-func (v *view) locate(b box) (offset int64, w walk) {
-	offset, w = v.offset, walk{width: v.width, checkedLater: v.checkedLater}
-	for i, compact := range b.shape.strides() {
-		offset += b.start[i] * v.strides[i]
-		w.axes = append(w.axes, axis{n: b.shape[i], from: v.strides[i], to: compact * v.width})
-	}
-	return offset, w
-}
-
 // route picks the size of the boxes that the view is read in. A transposed matrix
 // needs the whole storage for every box, so when that would make more than two
 // passes it is not direct: it goes through scratch space.
 func (v *view) route() (boxSize int64, direct bool) {
-	_, whole := v.locate(box{start: make(Shape, len(v.shape)), shape: v.shape})
 	for _, limit := range []int64{windowSize, bandSize} {
-		// The first box stands for all: only the last of a run is smaller.
-		first := box{start: make(Shape, len(v.shape)), shape: slices.Clone(v.shape)}
-		for axis, stride := range v.shape.strides() {
-			first.shape[axis] = min(v.shape[axis], max(limit/(stride*v.width), 1))
+		first, inner := v.clone(), v.size() // The first box stands for all: only the last of a run is smaller.
+		for i, a := range v.axes {
+			inner /= a.n
+			first.axes[i].n = min(a.n, max(limit/inner, 1))
 		}
-		_, w := v.locate(first)
-		count := (v.size() + w.size() - 1) / w.size()
-		if float64(count)*float64(w.span()) <= 2*float64(max(whole.span(), v.size())) {
-			return w.size(), true
+		count := (v.size() + first.size() - 1) / first.size()
+		if float64(count)*float64(first.span()) <= 2*float64(max(v.span(), v.size())) {
+			return first.size(), true
 		}
 	}
 	return bandSize, false
@@ -181,32 +182,30 @@ func (v *view) band() int64 {
 	return size
 }
 
-func (v *view) openStrided(ctx context.Context) (io.ReadCloser, error) {
+func (v *view) open(s *scope) (io.Reader, error) {
+	if size := v.size(); v.contiguous() {
+		return &blockReader{size: size, unit: 1, fill: func(dst []byte, offset int64) error {
+			if err := v.storage.Fill(s.ctx, dst, v.offset+offset); err != nil || v.unchecked || offset+int64(len(dst)) < size {
+				return err
+			}
+			return v.storage.Check(s.ctx)
+		}}, nil
+	}
 	if wide := v.widened(); wide != nil {
-		data, err := neighbours.read(ctx, v, wide)
-		return io.NopCloser(bytes.NewReader(data)), err
+		data, err := neighbours.read(s.ctx, v, wide)
+		return bytes.NewReader(data), err
 	}
 	size, direct := v.route()
 	if !direct {
-		return v.spill(ctx)
+		return v.spill(s)
 	}
-	return &boxReader{ctx: ctx, view: v, boxes: v.boxes(v.axisOrder(), size), band: kernel.GetBuffer(size)}, nil
-}
-
-// read copies one box into band, in row-major order.
-func (v *view) read(ctx context.Context, band []byte, b box) ([]byte, error) {
-	offset, w := v.locate(b)
-	window := kernel.GetBuffer(min(w.span(), max(windowSize, v.width)))
-	defer kernel.PutBuffer(window)
-	return band[:w.size()], w.read(ctx, band, v.storage, offset, window)
+	return &boxReader{ctx: s.ctx, boxes: v.boxes(size, false), band: s.buffer(size)}, nil
 }
 
 type boxReader struct {
-	ctx     context.Context
-	view    *view
-	boxes   []box
-	band    []byte
-	pending []byte
+	ctx           context.Context
+	boxes         []*view
+	band, pending []byte
 }
 
 func (r *boxReader) Read(p []byte) (int, error) {
@@ -214,9 +213,9 @@ func (r *boxReader) Read(p []byte) (int, error) {
 		if len(r.boxes) == 0 {
 			return 0, io.EOF
 		}
-		data, err := r.view.read(r.ctx, r.band, r.boxes[0])
+		data, err := r.boxes[0].read(r.ctx, r.band)
 		if err == nil && len(r.boxes) == 1 {
-			err = r.view.storage.Check(r.ctx)
+			err = r.boxes[0].storage.Check(r.ctx)
 		}
 		if err != nil {
 			return 0, err
@@ -228,69 +227,83 @@ func (r *boxReader) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-func (r *boxReader) Close() error {
-	kernel.PutBuffer(r.band)
-	*r = boxReader{}
-	return nil
-}
-
-// closeAlso is a reader that owns one more thing to close.
-type closeAlso struct {
-	io.ReadCloser
-	other io.Closer
-}
-
-func (c closeAlso) Close() error { return errors.Join(c.ReadCloser.Close(), c.other.Close()) }
-
-// A walk visits a block of elements and says where each comes from and goes to.
-type walk struct {
-	width int64
-	axes  []axis
-
-	checkedLater bool
-}
-
-// An axis takes n steps, of from bytes in the source and to bytes in the target.
-type axis struct{ n, from, to int64 }
-
-func (w walk) size() int64 {
-	size := w.width
-	for _, a := range w.axes {
-		size *= a.n
+// spill reads the storage once, front to back, and stores each slab of it in
+// row-major order. The slabs are then gathered, each read ahead into its share of the band.
+func (v *view) spill(s *scope) (io.Reader, error) {
+	file, err := s.scratch(v.size())
+	if err != nil {
+		return nil, err
 	}
-	return size
-}
-
-// span returns the distance from the first source byte to the last.
-func (w walk) span() int64 {
-	span := w.width
-	for _, a := range w.axes {
-		span += (a.n - 1) * a.from
+	dtype := map[int64]DType{1: U8, 2: U16, 4: U32, 8: U64, 16: C128}[v.width]
+	slabs, band := v.boxes(bandSize, true), s.buffer(bandSize)
+	pieces, share := make([]Piece, len(slabs)), len(band)/len(slabs)
+	var end int64
+	for i, slab := range slabs {
+		data, err := slab.read(s.ctx, band)
+		if err != nil {
+			return nil, err
+		}
+		if _, err := file.WriteAt(data, end); err != nil {
+			return nil, err
+		}
+		stored := io.NewSectionReader(file, end, slab.size())
+		ahead := &blockReader{size: slab.size(), unit: int64(max(share, 1)), spare: band[i*share:][:share:share], fill: func(dst []byte, _ int64) error {
+			_, err := io.ReadFull(stored, dst)
+			return err
+		}}
+		start, shape := slab.place()
+		pieces[i], end = Piece{start, newTensor(dtype, shape, func(*scope) (io.Reader, error) { return ahead, nil })}, end+slab.size()
 	}
-	return span
+	if err := v.storage.Check(s.ctx); err != nil {
+		return nil, err
+	}
+	_, shape := v.place()
+	if v.checkedLater {
+		return openGathered(s, dtype, shape, pieces), nil
+	}
+	return openAudited(s, dtype, shape, pieces, openGathered), nil
 }
 
-// read carries out the walk from a storage, a window at a time.
-func (w walk) read(ctx context.Context, dst []byte, storage Storage, offset int64, window []byte) error {
+// place returns where a box lies in the view that it was cut from.
+func (v *view) place() (start []int64, shape Shape) {
+	for _, a := range v.axes {
+		start, shape = append(start, a.start), append(shape, a.n)
+	}
+	return start, shape
+}
+
+// read copies the view into band, in row-major order.
+func (v *view) read(ctx context.Context, band []byte) ([]byte, error) {
+	box, size := v.clone(), v.width
+	for i, a := range slices.Backward(v.axes) {
+		box.axes[i].to, size = size, size*a.n
+	}
+	window := kernel.GetBuffer(min(v.span(), max(windowSize, v.width)))
+	defer kernel.PutBuffer(window)
+	return band[:size], box.readThrough(ctx, band, window)
+}
+
+// readThrough cuts the view until the stretch of the storage that each part needs fits the window.
+func (v *view) readThrough(ctx context.Context, dst, window []byte) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
 	longest := 0
-	for i, a := range w.axes {
-		if b := w.axes[longest]; (a.n-1)*a.from > (b.n-1)*b.from {
+	for i, a := range v.axes {
+		if b := v.axes[longest]; (a.n-1)*a.from > (b.n-1)*b.from {
 			longest = i
 		}
 	}
-	a, span := w.axes[longest], w.span()
+	a, span := v.axes[longest], v.span()
 	inner := span - (a.n-1)*a.from
 	// Skipping a gap is worth a separate read only when the gap is wide.
 	const wideGap = 256 << 10
 	sparse := a.n > 1 && a.from-inner > wideGap
 	if span <= int64(len(window)) && !sparse {
-		if err := storage.Fill(ctx, window[:span], offset); err != nil {
+		if err := v.storage.Fill(ctx, window[:span], v.offset); err != nil {
 			return err
 		}
-		return w.copy(dst, window)
+		return v.copy(dst, window)
 	}
 	step := int64(1)
 	if !sparse {
@@ -299,53 +312,43 @@ func (w walk) read(ctx context.Context, dst []byte, storage Storage, offset int6
 	if step > 16 {
 		step -= step % 16 // Whole tiles suit the transpose kernel.
 	}
-	part := w
-	part.axes = slices.Clone(w.axes)
+	part := v.clone()
 	for first := int64(0); first < a.n; first += step {
-		part.axes[longest].n = min(step, a.n-first)
-		if err := part.read(ctx, dst[first*a.to:], storage, offset+first*a.from, window); err != nil {
+		part.offset, part.axes[longest].n = v.offset+first*a.from, min(step, a.n-first)
+		if err := part.readThrough(ctx, dst[first*a.to:], window); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// copy carries out the walk in memory.
-func (w walk) copy(dst, src []byte) error {
-	last := len(w.axes) - 1
-	rows := w.axes[last]
-	if rows.from == w.width {
-		return each(w.axes[:last], dst, src, func(dst, src []byte) error {
-			copy(dst[:rows.n*w.width], src)
+// copy picks the view's elements out of src, which starts at its offset.
+func (v *view) copy(dst, src []byte) error {
+	outer, rows, width := v.axes[:len(v.axes)-1], v.axes[len(v.axes)-1], v.width
+	if i := slices.IndexFunc(outer, func(a axis) bool { return a.from == width }); i >= 0 && rows.from >= outer[i].n*width && rows.from != width {
+		cols := outer[i]
+		return each(slices.Delete(slices.Clone(outer), i, i+1), dst, src, func(dst, src []byte) error {
+			kernel.Transpose(dst, int(cols.to), src, int(rows.from), int(rows.n), int(cols.n), int(width))
+			// Verification reads a strided source by this same route, so a wrong kernel would vouch for itself.
+			if !v.checkedLater && !kernel.EqualTransposed(dst, int(cols.to), src, int(rows.from), int(rows.n), int(cols.n), int(width)) {
+				return wrongResult("reordering its elements")
+			}
 			return nil
 		})
 	}
-	if i := slices.IndexFunc(w.axes, func(a axis) bool { return a.from == w.width }); i >= 0 && rows.from >= w.axes[i].n*w.width {
-		cols := w.axes[i]
-		return each(slices.Delete(slices.Clone(w.axes[:last]), i, i+1), dst, src, func(dst, src []byte) error {
-			kernel.Transpose(dst, int(cols.to), src, int(rows.from), int(rows.n), int(cols.n), int(w.width))
-			return w.confirm(dst, src, rows, cols)
-		})
-	}
-	return each(w.axes, dst, src, func(dst, src []byte) error {
-		copy(dst[:w.width], src)
+	runs, run := v.runs()
+	return each(runs, dst, src, func(dst, src []byte) error {
+		copy(dst[:run], src)
 		return nil
 	})
 }
 
-// confirm checks the transpose kernel by another route. Verification reads a
-// strided source through this same walk, so a wrong kernel would vouch for itself.
-func (w walk) confirm(dst, src []byte, rows, cols axis) error {
-	if w.checkedLater || kernel.EqualTransposed(dst, int(cols.to), src, int(rows.from), int(rows.n), int(cols.n), int(w.width)) {
-		return nil
+// runs splits a view into the axes that lead to each run of neighbouring elements, and the bytes of one.
+func (v *view) runs() (axes []axis, run int64) {
+	if last := len(v.axes) - 1; v.axes[last].from == v.width {
+		return v.axes[:last], v.axes[last].n * v.width
 	}
-	return wrongResult("reordering its elements")
-}
-
-// wrongResult is the error of a derived tensor that fails its own check.
-func wrongResult(doing string) error {
-	return diag.Errorf("verification-failed", "This is a fault in depickle or in the hardware. Try again, and report it if it recurs.",
-		"%s gave a wrong result", doing)
+	return v.axes, v.width
 }
 
 func each(axes []axis, dst, src []byte, visit func(dst, src []byte) error) error {

@@ -63,13 +63,10 @@ func (t Type) Check(ctx context.Context, stored, source *tensor.Tensor) (Loss, e
 			if _, err := io.ReadFull(reader, src); err != nil {
 				return err
 			}
-			err := dtype.Floats(src, floats, func(weights []float32) error {
-				these := blocks
-				blocks = blocks[len(weights)/c.block*c.bytes:]
-				return c.check(these, weights)
-			})
-			if err != nil {
-				return err
+			for first, weights := range dtype.Floats(src, floats) {
+				if err := c.check(blocks[first/c.block*c.bytes:], weights); err != nil {
+					return err
+				}
 			}
 		}
 		return nil

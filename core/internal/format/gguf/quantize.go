@@ -1,6 +1,7 @@
 package gguf
 
 import (
+	"context"
 	"math"
 
 	"github.com/x448/float16"
@@ -19,21 +20,21 @@ const largestWeight = 65504
 // Quantize returns the blocks of a floating-point tensor whose rows are whole blocks. Like any tensor, they are computed when read.
 func (t Type) Quantize(source *tensor.Tensor) *tensor.Tensor {
 	l := layouts[t]
-	return source.Pack(int64(l.block), int64(l.bytes), func() func(dst, src []byte) error {
+	block, size := int64(l.block), int64(l.bytes)
+	return source.MapUnits(tensor.U8, tensor.Shape{source.Elements() / block, size}, block, size, func(context.Context) (tensor.MapFunc, error) {
 		q, buffer := newQuantizer(t), make([]float32, batch)
-		return func(dst, src []byte) error {
+		return func(dst, src []byte, _ int64) error {
 			if nan, inf := source.DType().NonFinite(src); nan+inf > 0 {
 				return diag.Errorf("non-finite", "The run had diverged: try an earlier checkpoint.", "it holds NaN or Inf, which %s cannot store", t)
 			}
-			return source.DType().Floats(src, buffer, func(weights []float32) error {
-				if !q.quantize(dst, weights) {
+			for first, weights := range source.DType().Floats(src, buffer) {
+				if !q.quantize(dst[first/l.block*l.bytes:], weights) {
 					return diag.Errorf("overflow", "Do not quantize this model. Weights so large usually mean that the run had diverged.",
 						"it holds a value beyond ±%d, which %s cannot store", largestWeight, t)
 				}
-				dst = dst[len(weights)/l.block*l.bytes:]
-				return nil
-			})
-		}
+			}
+			return nil
+		}, nil
 	})
 }
 

@@ -2,7 +2,10 @@ package nn
 
 import (
 	"slices"
+	"strings"
 	"testing"
+
+	"github.com/google/go-cmp/cmp"
 
 	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
@@ -17,5 +20,17 @@ func TestAHeadMayBeTiedByDefault(t *testing.T) {
 		if _, err := new(Store).New(m); err != nil {
 			t.Errorf("%s: %v", name, err)
 		}
+	}
+}
+
+// The log-probabilities are those of transformers 5.17, with the two layers swapped alike.
+func TestADenseLayerMayFollowExperts(t *testing.T) {
+	m := describe(t, "forward/qwen3-moe", `"mlp_only_layers": [1]`)
+	for i, p := range m.Params {
+		m.Params[i].Name = strings.NewReplacer("layers.0", "layers.1", "layers.1", "layers.0").Replace(p.Name)
+	}
+	got := must(must(new(Store).New(m)).Score(t.Context(), 4, Text{IDs: []int{1, 2, 3, 4}}))
+	if diff := cmp.Diff([]float32{-3.727348, -4.357941, -5.037171}, got, closely); diff != "" {
+		t.Errorf("(-want +got):\n%s", diff)
 	}
 }

@@ -143,7 +143,9 @@ func (l llamaLayer) withHeadNorms(a selfAttention) selfAttention {
 	return a
 }
 
-func (l llamaLayer) mlp() gatedMLP { return l.gatedMLP("mlp", l.inner, "hidden_act") }
+func (l llamaLayer) mlp() gatedMLP {
+	return l.gatedMLP("mlp", l.size("intermediate_size"), "hidden_act")
+}
 
 func (l llamaLayer) gatedMLP(module string, inner int, activationKey string) gatedMLP {
 	module = l.name + module

@@ -2,11 +2,32 @@ package nn
 
 import "depickle/core/internal/kernel"
 
-// An attention is causal, and its query heads share key heads in equal groups.
-type attention struct {
+// A selfAttention is causal, and its query heads share key heads in equal groups.
+type selfAttention struct {
 	layer  int
 	scale  float32 // of the scores
 	window int     // how many tokens a query sees, itself included
+
+	qkv                []*linear // one, or one for each
+	queryNorm, keyNorm norm      // of each head
+	rotary             *rotary   // or nil
+	output             *linear
+}
+
+func (a selfAttention) apply(p *pass, h kernel.Grid) {
+	defer p.grids.release(p.grids.used)
+	queries, keys := p.heads*p.headDim, p.keyHeads*p.headDim
+	qkv := p.grid(queries + 2*keys)
+	q, k, v := qkv.Columns(0, queries), qkv.Columns(queries, keys), qkv.Columns(queries+keys, keys)
+
+	p.sideBySide(qkv, h, a.qkv)
+	p.normalize(q, q, a.queryNorm)
+	p.normalize(k, k, a.keyNorm)
+	if a.rotary != nil {
+		p.rotate(qkv.Columns(0, queries+keys), a.rotary)
+	}
+	p.attend(q, k, v, a)
+	p.linear(h, q, a.output)
 }
 
 // A cache holds the keys and values of the tokens so far. Values are kept transposed, which makes both of
@@ -51,7 +72,7 @@ func (c *cache) of(s sizes, layer, head int) (keys, values kernel.Grid) {
 const queriesAtOnce = 96
 
 // attend adds the keys and values to the cache, and replaces each query with its mix of the values that it sees.
-func (p *pass) attend(q, k, v kernel.Grid, a attention) {
+func (p *pass) attend(q, k, v kernel.Grid, a selfAttention) {
 	ofHead := func(x kernel.Grid, head int) kernel.Grid { return x.Columns(head*p.headDim, p.headDim) }
 	start := p.start
 	if p.split.pool != nil {
@@ -75,7 +96,7 @@ func (p *pass) attend(q, k, v kernel.Grid, a attention) {
 }
 
 // mix is softmax(q·kᵀ)·v for one head's queries, the first of which has the place start in the cache.
-func (a attention) mix(q kernel.Grid, start int, positions []int, keys, values kernel.Grid, room *scratch) {
+func (a selfAttention) mix(q kernel.Grid, start int, positions []int, keys, values kernel.Grid, room *scratch) {
 	oldest := func(query int) int { return start + query - min(positions[query], a.window-1) }
 	first, seen := oldest(0), start+q.Rows-oldest(0)
 	scores, sums := room.grids.next(q.Rows, keys.Rows).Columns(0, kernel.Padded(seen)), room.grids.next(1, q.Rows).Data

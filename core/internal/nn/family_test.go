@@ -29,7 +29,7 @@ func TestADenseLayerMayFollowExperts(t *testing.T) {
 	for i, p := range m.Params {
 		m.Params[i].Name = strings.NewReplacer("layers.0", "layers.1", "layers.1", "layers.0").Replace(p.Name)
 	}
-	got := must(must(new(Store).New(m)).Score(t.Context(), 4, Text{IDs: []int{1, 2, 3, 4}}))
+	got := must(must(new(Store).New(m)).ScoreWith(t.Context(), nil, 4, Text{IDs: []int{1, 2, 3, 4}}))
 	if diff := cmp.Diff([]float32{-3.727348, -4.357941, -5.037171}, got, closely); diff != "" {
 		t.Errorf("(-want +got):\n%s", diff)
 	}

@@ -6,7 +6,6 @@ import (
 	"math"
 	"slices"
 
-	"depickle/core/internal/kernel"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
@@ -15,7 +14,7 @@ import (
 
 // Gemma 3 has a norm after attention and MLP as well as before, and mostly layers that see a window, with a rotary of their own.
 var _ = register(&Family{
-	Name: "Gemma 3", ModelType: "gemma3_text", prefix: "model.", buffers: rotaryBuffer, build: newGemma3,
+	Name: "Gemma 3", ModelType: "gemma3_text", prefix: "model.", buffers: rotaryBuffer, build: buildGemma3,
 	ropeTheta: 1e6,
 	gguf: llamaCpp{
 		architecture: "gemma3", biases: qkvBiases, ollamaTokenizer: "llama", describe: describeGemma3,
@@ -27,40 +26,9 @@ var _ = register(&Family{
 
 var gemma3Full, gemma3Sliding = rope{layerType: fullLayer}, rope{layerType: slidingLayer, thetaKey: "rope_local_base_freq"}
 
-type gemma3 struct {
-	tokens    *matrix
-	blocks    []gemma3Block
-	finalNorm norm
-}
-
-type gemma3Block struct {
-	beforeAttention, afterAttention, beforeMLP, afterMLP norm
-	attention                                            selfAttention
-	mlp                                                  gatedMLP
-}
-
-func (m *gemma3) forward(p *pass, ids []int) kernel.Grid {
-	x, h := p.grid(p.width), p.grid(p.width)
-	p.embed(x, m.tokens, ids)
-	p.eachRow(x, func(i int) { scale(x.Row(i), float32(math.Sqrt(float64(p.width)))) })
-	for _, block := range m.blocks {
-		p.rmsNorm(h, x, block.beforeAttention)
-		block.attention.apply(p, h)
-		p.rmsNorm(h, h, block.afterAttention)
-		p.add(x, h)
-
-		p.rmsNorm(h, x, block.beforeMLP)
-		block.mlp.apply(p, h)
-		p.rmsNorm(h, h, block.afterMLP)
-		p.add(x, h)
-	}
-	p.rmsNorm(h, x, m.finalNorm)
-	return h
-}
-
-func newGemma3(b *builder) body {
-	s := b.llamaSizes()
-	b.normOffset = 1
+func buildGemma3(b *builder) {
+	b.readLlamaSizes()
+	b.normOffset, b.network.embeddingScale = 1, float32(math.Sqrt(float64(b.network.width)))
 	b.refuseUnless("use_bidirectional_attention", !b.is("use_bidirectional_attention"))
 	for _, key := range []string{"attn_logit_softcapping", "final_logit_softcapping"} {
 		b.refuseUnless(key, !b.setting(key).IsSet())
@@ -69,25 +37,20 @@ func newGemma3(b *builder) body {
 	if key := "sliding_window_pattern"; !b.setting("layer_types").IsSet() { // They follow from that.
 		b.failSetting(key, b.setting(key), "a positive whole number")
 	}
-	m := &gemma3{tokens: b.embedding("embed_tokens", s.Vocabulary, s.width)}
-	b.eachLlamaLayer(func(l llamaLayer) {
+	b.buildLlama(func(l llamaLayer) {
 		slides, kind := l.slides(), gemma3Full
 		if slides {
 			kind = gemma3Sliding
 		}
-		a := l.withHeadNorms(l.attentionAfter(slides, l.projections()...))
-		a.rotary, a.scale = l.rotary(kind), float32(1/math.Sqrt(l.positive("query_pre_attn_scalar", l.setting("query_pre_attn_scalar"))))
-		m.blocks = append(m.blocks, gemma3Block{
-			beforeAttention: l.rmsNorm("input_layernorm", s.width),
-			attention:       a,
-			afterAttention:  l.rmsNorm("post_attention_layernorm", s.width),
-			beforeMLP:       l.rmsNorm("pre_feedforward_layernorm", s.width),
-			mlp:             l.gatedMLP("mlp", s.inner, "hidden_activation"),
-			afterMLP:        l.rmsNorm("post_feedforward_layernorm", s.width),
+		a := l.withHeadNorms(l.attentionWith(slides, kind, l.projections()...))
+		a.scale = float32(1 / math.Sqrt(l.number("query_pre_attn_scalar")))
+		b.addSublayers(sublayer{l.rmsNorm("input_layernorm", l.width), a, l.rmsNorm("post_attention_layernorm", l.width)})
+		b.addSublayers(sublayer{
+			before: l.rmsNorm("pre_feedforward_layernorm", l.width),
+			module: l.gatedMLP("mlp", l.inner, "hidden_activation"),
+			after:  l.rmsNorm("post_feedforward_layernorm", l.width),
 		})
 	})
-	m.finalNorm = b.norm("norm", s.width, "rms_norm_eps")
-	return m
 }
 
 func describeGemma3(g *ggufBuilder) {
@@ -106,21 +69,21 @@ func describeGemma3(g *ggufBuilder) {
 	if g.layers == 62 {
 		scalar = g.width / g.heads
 	}
-	g.refuseUnless("query_pre_attn_scalar", g.positive("query_pre_attn_scalar", g.setting("query_pre_attn_scalar")) == float64(scalar))
+	g.refuseUnless("query_pre_attn_scalar", g.number("query_pre_attn_scalar") == float64(scalar))
 
 	const usualPeriod = 6
-	body, _ := g.network.body.(*gemma3)
-	slides := func(block gemma3Block) bool { return block.attention.rotary != g.rotary(gemma3Full) }
-	period := 1 + slices.IndexFunc(body.blocks, func(block gemma3Block) bool { return !slides(block) })
+	attentions := modulesOf[selfAttention](g.network)
+	isFull := func(a selfAttention) bool { return a.rotary == g.rotary(gemma3Full) }
+	period := 1 + slices.IndexFunc(attentions, isFull)
 	if period == 0 { // llama.cpp would crash on its first token.
 		g.fail(diag.Errorf("unsupported-setting", fixNoGGUF, "by its layer_types every layer has a sliding_window, and llama.cpp needs a Gemma 3 to have one without"))
 		return
 	}
-	for i, block := range body.blocks {
-		g.refuseUnless("layer_types", slides(block) == ((i+1)%period != 0))
+	for i, a := range attentions {
+		g.refuseUnless("layer_types", isFull(a) == ((i+1)%period == 0))
 	}
 	if period > 1 {
-		g.set("attention.sliding_window", body.blocks[0].attention.window)
+		g.set("attention.sliding_window", attentions[0].window)
 	}
 	if period != usualPeriod {
 		g.set("attention.sliding_window_pattern", period)

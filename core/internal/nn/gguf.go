@@ -66,9 +66,8 @@ func ToGGUF(m *model.Model) (*GGUF, error) {
 		return nil, diag.Errorf("no-gguf-family", fixNoGGUF, "only a %s is written as GGUF, and this model's type is %s",
 			FamilyNames(), tree.Repr(m.Config.Node.Get("model_type"), 60))
 	}
-	b := newBuilder(&Store{}, m, family)
-	b.forGGUF = true
-	if b.build(); b.err != nil {
+	b := &builder{model: m, family: family, forGGUF: true}
+	if b.build(new(Store)); b.err != nil {
 		return nil, b.err
 	}
 	g := &ggufBuilder{builder: b, sizes: b.network.sizes, places: map[string]int{}}
@@ -199,21 +198,21 @@ func (g *ggufBuilder) describeSizes() {
 	g.set("attention.head_count_kv", g.keyHeads)
 	g.set("attention.key_length", g.headDim)
 	g.set("attention.value_length", g.headDim)
-	g.set("attention.layer_norm_rms_epsilon", g.positive("rms_norm_eps", g.setting("rms_norm_eps")))
+	g.set("attention.layer_norm_rms_epsilon", g.number("rms_norm_eps"))
 }
 
 // shortestContext is the least that llama.cpp runs a model with.
 const shortestContext = 256
 
-// describeLlama is for every family that newLlama builds. llama.cpp has a sliding
+// describeLlama is for every family that llamaWith builds. llama.cpp has a sliding
 // window for none of them, and so is right only while the text is no longer than that.
 func (g *ggufBuilder) describeLlama(how rope, takesDivisors bool) {
 	g.describeSizes()
 	g.needActivation("hidden_act", "silu", "swish")
 	g.describeRotary(how, takesDivisors)
 	window := g.Context
-	for _, block := range g.llamaBlocks() {
-		window = min(window, block.attention.window)
+	for _, a := range modulesOf[selfAttention](g.network) {
+		window = min(window, a.window)
 	}
 	if window < g.Context {
 		g.refuseUnless("sliding_window", window >= shortestContext)
@@ -222,11 +221,6 @@ func (g *ggufBuilder) describeLlama(how rope, takesDivisors bool) {
 			g.Family, human.Int(window), human.Int(g.Context)))
 		g.Context = window
 	}
-}
-
-func (g *ggufBuilder) llamaBlocks() []llamaBlock {
-	body, _ := g.network.body.(*llama)
-	return body.blocks
 }
 
 // needSquareAttention is for the families whose heads llama.cpp expects to add up to the model's width.

@@ -11,9 +11,7 @@ import (
 // Llama is the family that most others vary.
 var _ = register(&Family{
 	Name: "Llama", ModelType: "llama", prefix: "model.", buffers: rotaryBuffer, gguf: llamaGGUF,
-	build: func(b *builder) body {
-		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) { return l.attention(false), l.mlp() })
-	},
+	build: llamaWith(func(l llamaLayer) (selfAttention, module) { return l.attention(false), l.mlp() }),
 })
 
 var rotaryBuffer = regexp.MustCompile(`\brotary_emb\.inv_freq$`)
@@ -27,48 +25,26 @@ var llamaGGUF = llamaCpp{
 	},
 }
 
-type llama struct {
-	tokens    *matrix
-	blocks    []llamaBlock
-	finalNorm norm
-}
-
-type llamaBlock struct {
-	attentionNorm, mlpNorm norm
-	attention              selfAttention
-	mlp                    feedForward
-}
-
-func (m *llama) forward(p *pass, ids []int) kernel.Grid {
-	x, h := p.grid(p.width), p.grid(p.width)
-	p.embed(x, m.tokens, ids)
-	for _, block := range m.blocks {
-		p.rmsNorm(h, x, block.attentionNorm)
-		block.attention.apply(p, h)
-		p.add(x, h)
-
-		p.rmsNorm(h, x, block.mlpNorm)
-		block.mlp.apply(p, h)
-		p.add(x, h)
+// llamaWith builds a Llama whose layers have the attention and the MLP that a family gives them.
+func llamaWith(parts func(llamaLayer) (selfAttention, module)) func(*builder) {
+	return func(b *builder) {
+		b.readLlamaSizes()
+		b.buildLlama(func(l llamaLayer) {
+			beforeAttention, beforeMLP := l.rmsNorm("input_layernorm", l.width), l.rmsNorm("post_attention_layernorm", l.width)
+			attention, mlp := parts(l)
+			b.addSublayers(sublayer{before: beforeAttention, module: attention}, sublayer{before: beforeMLP, module: mlp})
+		})
 	}
-	p.rmsNorm(h, x, m.finalNorm)
-	return h
 }
 
-// newLlama builds a Llama whose layers have the attention and the MLP that a family gives them.
-func newLlama(b *builder, parts func(llamaLayer) (selfAttention, feedForward)) body {
-	s := b.llamaSizes()
-	m := &llama{tokens: b.embedding("embed_tokens", s.Vocabulary, s.width)}
-	b.eachLlamaLayer(func(l llamaLayer) {
-		block := llamaBlock{attentionNorm: l.rmsNorm("input_layernorm", s.width), mlpNorm: l.rmsNorm("post_attention_layernorm", s.width)}
-		block.attention, block.mlp = parts(l)
-		m.blocks = append(m.blocks, block)
-	})
-	m.finalNorm = b.norm("norm", s.width, "rms_norm_eps")
-	return m
+func (b *builder) buildLlama(addLayer func(llamaLayer)) {
+	n := b.network
+	b.embedding("embed_tokens", n.Vocabulary, n.width)
+	b.eachLayer(func(i int) { addLayer(llamaLayer{b, n.sizes, i, fmt.Sprintf("layers.%d.", i)}) })
+	n.finalNorm = b.norm("norm", n.width, "rms_norm_eps")
 }
 
-func (b *builder) llamaSizes() sizes {
+func (b *builder) readLlamaSizes() {
 	s := sizes{
 		Vocabulary: b.size("vocab_size"), Context: b.size("max_position_embeddings"), layers: b.size("num_hidden_layers"),
 		width: b.size("hidden_size"), inner: b.size("intermediate_size"), heads: b.size("num_attention_heads"),
@@ -77,7 +53,6 @@ func (b *builder) llamaSizes() sizes {
 	b.refuseUnless("num_key_value_heads", s.heads%s.keyHeads == 0)
 	b.refuseUnless("head_dim", s.headDim%2 == 0)
 	b.network.sizes = s
-	return s
 }
 
 // A llamaLayer builds the modules of one layer, under the names that a Llama has for them.
@@ -88,19 +63,13 @@ type llamaLayer struct {
 	name  string // what the names of its modules start with
 }
 
-func (b *builder) eachLlamaLayer(build func(llamaLayer)) {
-	b.eachLayer(func(i int) { build(llamaLayer{b, b.network.sizes, i, fmt.Sprintf("layers.%d.", i)}) })
-}
-
 func (l llamaLayer) rmsNorm(module string, size int) norm {
 	return l.norm(l.name+module, size, "rms_norm_eps")
 }
 
 // attention builds self_attn, which sees only the config's sliding_window if it slides.
 func (l llamaLayer) attention(slides bool) selfAttention {
-	a := l.attentionAfter(slides, l.projections()...)
-	a.rotary = l.rotary(rope{})
-	return a
+	return l.attentionWith(slides, rope{}, l.projections()...)
 }
 
 func (l llamaLayer) projections() []*linear {
@@ -111,11 +80,11 @@ func (l llamaLayer) projections() []*linear {
 	}
 }
 
-// attentionAfter builds all of self_attn but the rotary, given the layers that make queries, keys and values.
-func (l llamaLayer) attentionAfter(slides bool, qkv ...*linear) selfAttention {
+// attentionWith is given the layers that make queries, keys and values.
+func (l llamaLayer) attentionWith(slides bool, how rope, qkv ...*linear) selfAttention {
 	a := selfAttention{
-		attention: attention{layer: l.index, scale: float32(1 / math.Sqrt(float64(l.headDim))), window: l.Context},
-		qkv:       qkv, output: l.linear(l.name+"self_attn.o_proj", l.heads*l.headDim, l.width),
+		layer: l.index, scale: float32(1 / math.Sqrt(float64(l.headDim))), window: l.Context,
+		qkv: qkv, output: l.linear(l.name+"self_attn.o_proj", l.heads*l.headDim, l.width),
 	}
 	if slides {
 		a.window = l.size("sliding_window")
@@ -124,6 +93,7 @@ func (l llamaLayer) attentionAfter(slides bool, qkv ...*linear) selfAttention {
 	if kind, _ := l.setting("layer_types").At(l.index).Text(); l.setting("layer_types").IsSet() {
 		l.refuseUnless("layer_types", slides && kind == slidingLayer || !slides && kind == fullLayer)
 	}
+	a.rotary = l.rotary(how)
 	return a
 }
 
@@ -156,38 +126,6 @@ func (l llamaLayer) gatedMLP(module string, inner int, activationKey string) gat
 	}
 }
 
-// A selfAttention is all that a layer does between its norm and its residual to mix tokens.
-type selfAttention struct {
-	attention
-	qkv                []*linear // one, or one for each
-	queryNorm, keyNorm norm      // of each head, if they have a weight
-	rotary             *rotary   // or nil
-	output             *linear
-}
-
-func (a selfAttention) apply(p *pass, h kernel.Grid) {
-	defer p.grids.release(p.grids.used)
-	queries, keys := p.heads*p.headDim, p.keyHeads*p.headDim
-	qkv := p.grid(queries + 2*keys)
-	q, k, v := qkv.Columns(0, queries), qkv.Columns(queries, keys), qkv.Columns(queries+keys, keys)
-
-	p.sideBySide(qkv, h, a.qkv)
-	if a.queryNorm.weight != nil {
-		p.rmsNorm(q, q, a.queryNorm)
-		p.rmsNorm(k, k, a.keyNorm)
-	}
-	if a.rotary != nil {
-		p.rotate(qkv.Columns(0, queries+keys), a.rotary)
-	}
-	p.attend(q, k, v, a.attention)
-	p.linear(h, q, a.output)
-}
-
-// A feedForward changes each row by itself.
-type feedForward interface {
-	apply(p *pass, h kernel.Grid)
-}
-
 // A gatedMLP is down(activate(gate(h)) · up(h)).
 type gatedMLP struct {
 	gateUp   []*linear // one, or one for each
@@ -202,7 +140,9 @@ func (m gatedMLP) apply(p *pass, h kernel.Grid) {
 	gate, up := both.Columns(0, inner), both.Columns(inner, inner)
 
 	p.sideBySide(both, h, m.gateUp)
-	p.activate(gate, m.activate)
-	p.multiply(gate, up)
+	p.eachRow(gate, func(i int) {
+		m.activate(gate.Row(i))
+		kernel.Multiply(gate.Row(i), gate.Row(i), up.Row(i), 0, 1)
+	})
 	p.linear(h, gate, m.down)
 }

@@ -1,8 +1,8 @@
 // Package nn runs a model forward, in float32.
 //
-// Each [Family] is one file, with its name, its defaults and its forward pass. That is written in the operations
-// of [pass], which hide where the weights are: scoring streams them from the source, a block at a time, and
-// generating holds them in a [Store], in the dtype that the source has.
+// Each [Family] is one file, with its name, its defaults and the modules of its layers. Those are written in the
+// operations of [pass], which hide where the weights are: scoring streams them from the source, a block at a time,
+// and generating holds them in a [Store], in the dtype that the source has.
 package nn
 
 import (
@@ -12,29 +12,41 @@ import (
 	"depickle/internal/diag"
 )
 
-// This file runs a model forward, in float32.
-//
-// Each [Family] is one file, with its name, its defaults and its forward pass. That is written in the operations of [pass],
-// which hide where the weights are: scoring streams them from the source, a block at a time, and generating
-// holds them in a [Store], in the dtype that the source has.
-
 // A Network is a model that is ready to run. Networks of one store run one at a time.
 type Network struct {
 	Family *Family
 	sizes
-	body  body
-	head  *linear
-	store *Store
-	cache cache // of the last generation, for the next to go on from
+	embeddings     []*matrix // the first is that of the tokens
+	embeddingScale float32   // or 0
+	sublayers      []sublayer
+	finalNorm      norm
+	head           *linear
 
-	linears    []*linear
-	embeddings []*matrix
+	linears []*linear
+	store   *Store
+	cache   cache // of the last generation, for the next to go on from
 }
 
-// A body is all of a family's forward pass but the head.
-type body interface {
-	// forward returns the last hidden state of each token.
-	forward(p *pass, ids []int) kernel.Grid
+// A sublayer adds after(module(before(x))) to the hidden states x. Most have no norm after, and a module that reads nothing has none before.
+type sublayer struct {
+	before norm
+	module module
+	after  norm
+}
+
+// A module, such as attention or an MLP, replaces the hidden states of a pass with its output.
+type module interface {
+	apply(p *pass, h kernel.Grid)
+}
+
+// modulesOf lists the modules of one type, in order.
+func modulesOf[M module](n *Network) (all []M) {
+	for _, s := range n.sublayers {
+		if m, is := s.module.(M); is {
+			all = append(all, m)
+		}
+	}
+	return all
 }
 
 // sizes are what every family has, under one set of names.
@@ -53,8 +65,8 @@ func (s *Store) New(m *model.Model) (*Network, error) {
 		return nil, diag.Errorf("not-runnable", fixElsewhere, "only a %s can run here, and this model's type is %s",
 			FamilyNames(), tree.Repr(m.Config.Node.Get("model_type"), 60))
 	}
-	b := newBuilder(s, m, family)
-	if b.build(); b.err != nil {
+	b := &builder{model: m, family: family}
+	if b.build(s); b.err != nil {
 		return nil, b.err
 	}
 	s.networks = append(s.networks, b.network)

@@ -136,7 +136,7 @@ func TestFullContextGoesOnFromItsLaterHalf(t *testing.T) {
 func TestWrongSettingsRaiseTheLoss(t *testing.T) {
 	ids := fixture.Load(t, "forward/trained-llama").Forward(t).IDs
 	loss := func(m *model.Model) (loss float64) {
-		for _, logprob := range must(must(new(Store).New(m)).Score(t.Context(), 32, Text{IDs: ids})) {
+		for _, logprob := range must(must(new(Store).New(m)).ScoreWith(t.Context(), nil, 32, Text{IDs: ids})) {
 			loss -= float64(logprob) / float64(len(ids)-1)
 		}
 		return loss
@@ -300,7 +300,7 @@ func TestScoringByBlocksGivesTheSoftmaxOfAllLogits(t *testing.T) {
 	m, read := made(manyBlocks, tensor.BF16)
 	ids := []int{0, 5002, 1024, 1023, 77, 4096, 2500, 9, 3000, 1, 5000}
 	streamed := must(new(Store).New(m))
-	got := must(streamed.Score(t.Context(), 16, Text{IDs: ids}))
+	got := must(streamed.ScoreWith(t.Context(), nil, 16, Text{IDs: ids}))
 	if work := streamed.ScoringWork(16, Text{IDs: ids}); read.Load() < work || read.Load() > work+work/100 {
 		t.Errorf("read %d bytes for work of %d", read.Load(), work)
 	}
@@ -324,7 +324,7 @@ func TestASliceOfAComputedStackIsThatOfTheStoredOne(t *testing.T) {
 	for i, p := range m.Params {
 		m.Params[i].Source = tensor.New(p.Source.DType(), p.Source.Shape(), p.Source.Open)
 	}
-	if diff := cmp.Diff(ids.Logprobs, must(must(new(Store).New(m)).Score(t.Context(), 32, Text{IDs: ids.IDs})), closely); diff != "" {
+	if diff := cmp.Diff(ids.Logprobs, must(must(new(Store).New(m)).ScoreWith(t.Context(), nil, 32, Text{IDs: ids.IDs})), closely); diff != "" {
 		t.Errorf("(-want +got):\n%.600s", diff)
 	}
 }
@@ -336,7 +336,7 @@ func TestErrorInReadingNamesTheTensor(t *testing.T) {
 		return io.NopCloser(strings.NewReader(strings.Repeat("\x00", 200_000))), nil
 	})
 	n := must(new(Store).New(m))
-	_, scoring := n.Score(t.Context(), 16, Text{IDs: []int{1, 2, 3}})
+	_, scoring := n.ScoreWith(t.Context(), nil, 16, Text{IDs: []int{1, 2, 3}})
 	for _, err := range []error{scoring, n.store.Load(t.Context())} {
 		if !errors.Is(err, io.ErrUnexpectedEOF) || !strings.Contains(err.Error(), weight.Name) {
 			t.Errorf("got %v, want an error about %s", err, weight.Name)
@@ -411,7 +411,7 @@ func TestPackedTextsScoreAsEachAlone(t *testing.T) {
 			}
 			texts = append(texts, text)
 		}
-		if diff := cmp.Diff(want, must(n.Score(t.Context(), 24, texts...)), closely); diff != "" || Passes(24, texts...) != 2 {
+		if diff := cmp.Diff(want, must(n.ScoreWith(t.Context(), nil, 24, texts...)), closely); diff != "" || Passes(24, texts...) != 2 {
 			t.Errorf("%s, in %d passes (-want +got):\n%.600s", c.Name, Passes(24, texts...), diff)
 		}
 	}
@@ -442,6 +442,6 @@ func BenchmarkGPT2(b *testing.B) {
 			})
 		}
 		measure("generate", 64, func(ids []int) { throughCache(b, n, append(ids, 0), 1) })
-		measure("score", 512, func(ids []int) { must(n.Score(b.Context(), n.Window(), Text{IDs: ids})) })
+		measure("score", 512, func(ids []int) { must(n.ScoreWith(b.Context(), nil, n.Window(), Text{IDs: ids})) })
 	}
 }

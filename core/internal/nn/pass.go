@@ -21,7 +21,7 @@ type pass struct {
 	split     split // of a window among the page's workers; start is then where this one's tokens begin
 	exchanged [2][]float32
 
-	grids    buffers // of the family's forward pass
+	grids    buffers // of the hidden states, and of the module in hand
 	angles   map[*rotary]kernel.Grid
 	lowRanks buffers // of the linear layer in hand
 }
@@ -30,7 +30,19 @@ type pass struct {
 func (p *pass) run(ids, positions []int, start int) kernel.Grid {
 	p.start, p.positions, p.angles = start, positions, map[*rotary]kernel.Grid{}
 	p.grids.release(0)
-	return p.body.forward(p, ids)
+	x, h := p.grid(p.width), p.grid(p.width)
+	p.embed(x, p.embeddings[0], ids)
+	if p.embeddingScale != 0 {
+		p.eachRow(x, func(i int) { scale(x.Row(i), p.embeddingScale) })
+	}
+	for _, s := range p.sublayers {
+		p.normalize(h, x, s.before)
+		s.module.apply(p, h)
+		p.normalize(h, h, s.after)
+		p.eachRow(x, func(i int) { kernel.Add(x.Row(i), x.Row(i), h.Row(i)) })
+	}
+	p.normalize(h, x, p.finalNorm)
+	return h
 }
 
 // appendPositions adds count of them, from first on.
@@ -64,14 +76,6 @@ func (p *pass) eachRow(x kernel.Grid, do func(row int)) {
 
 func lots(n, size int) int { return (n + size - 1) / size }
 
-func (p *pass) add(x, y kernel.Grid) {
-	p.eachRow(x, func(i int) { kernel.Add(x.Row(i), x.Row(i), y.Row(i)) })
-}
-
-func (p *pass) multiply(x, y kernel.Grid) {
-	p.eachRow(x, func(i int) { kernel.Multiply(x.Row(i), x.Row(i), y.Row(i), 0, 1) })
-}
-
 func scale(values []float32, factor float32) {
 	for i := range values {
 		values[i] *= factor
@@ -93,17 +97,18 @@ func (p *pass) embed(dst kernel.Grid, table *matrix, ids []int) {
 	}
 }
 
+// A norm is an RMSNorm, or if it is centred a LayerNorm. One without a weight is absent, and does nothing.
 type norm struct {
 	weight, bias *matrix // bias may be nil
 	epsilon      float64
+	centred      bool
 }
 
-func (p *pass) layerNorm(dst, x kernel.Grid, n norm) { p.normalise(dst, x, n, true) }
-
-func (p *pass) rmsNorm(dst, x kernel.Grid, n norm) { p.normalise(dst, x, n, false) }
-
-// normalise takes each row in parts as long as the weight, which is how heads are normed one by one.
-func (p *pass) normalise(dst, x kernel.Grid, n norm, centred bool) {
+// normalize takes each row in parts as long as the weight, which is how heads are normed one by one.
+func (p *pass) normalize(dst, x kernel.Grid, n norm) {
+	if n.weight == nil {
+		return
+	}
 	weight := p.values(n.weight)
 	size := len(weight)
 	p.eachRow(x, func(i int) {
@@ -111,7 +116,7 @@ func (p *pass) normalise(dst, x kernel.Grid, n norm, centred bool) {
 			part := x.Row(i)[first:][:size]
 			sum, squares := kernel.Sums(part)
 			mean := 0.0
-			if centred {
+			if n.centred {
 				mean = sum / float64(size)
 			}
 			variance := max(squares/float64(size)-mean*mean, 0)
@@ -187,8 +192,4 @@ func relu(values []float32) {
 func squaredReLU(values []float32) {
 	relu(values)
 	kernel.Multiply(values, values, values, 0, 1)
-}
-
-func (p *pass) activate(x kernel.Grid, activate activation) {
-	p.eachRow(x, func(i int) { activate(x.Row(i)) })
 }

@@ -2,8 +2,7 @@ package nn
 
 // Phi-3 is a Mistral with fused projections, whose rotary may turn only a part of each head. Phi-4 is of this family too.
 var _ = register(&Family{
-	Name: "Phi-3", ModelType: "phi3", prefix: "model.", buffers: rotaryBuffer,
-	build: func(b *builder) body { return newLlama(b, phi3Layer) },
+	Name: "Phi-3", ModelType: "phi3", prefix: "model.", buffers: rotaryBuffer, build: llamaWith(phi3Layer),
 	gguf: llamaCpp{
 		architecture: "phi3", biases: qkvBiases,
 		modules: llamaModulesWith(map[string]string{"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}),
@@ -21,9 +20,8 @@ var _ = register(&Family{
 
 var phi3Rope = rope{partial: true, longByAnyName: true}
 
-func phi3Layer(l llamaLayer) (selfAttention, feedForward) {
-	a := l.attentionAfter(l.slides(), l.linear(l.name+"self_attn.qkv_proj", l.width, (l.heads+2*l.keyHeads)*l.headDim))
-	a.rotary = l.rotary(phi3Rope)
+func phi3Layer(l llamaLayer) (selfAttention, module) {
+	a := l.attentionWith(l.slides(), phi3Rope, l.linear(l.name+"self_attn.qkv_proj", l.width, (l.heads+2*l.keyHeads)*l.headDim))
 	return a, gatedMLP{
 		gateUp:   []*linear{l.linear(l.name+"mlp.gate_up_proj", l.width, 2*l.inner)},
 		down:     l.linear(l.name+"mlp.down_proj", l.inner, l.width),

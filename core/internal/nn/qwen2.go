@@ -3,9 +3,7 @@ package nn
 // Qwen2 is a Llama with biases, whose later layers may see only a window of tokens.
 var _ = register(&Family{
 	Name: "Qwen2", ModelType: "qwen2", prefix: "model.", buffers: rotaryBuffer,
-	build: func(b *builder) body {
-		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) { return l.attention(l.slides()), l.mlp() })
-	},
+	build: llamaWith(func(l llamaLayer) (selfAttention, module) { return l.attention(l.slides()), l.mlp() }),
 	gguf: llamaCpp{architecture: "qwen2", modules: llamaModules, biases: qkvBiases, describe: func(g *ggufBuilder) {
 		g.needSquareAttention()
 		g.describeLlama(rope{}, false)

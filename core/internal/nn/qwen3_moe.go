@@ -14,8 +14,7 @@ import (
 
 // Qwen3 MoE is a Qwen3 whose MLPs are mixtures of experts.
 var _ = register(&Family{
-	Name: "Qwen3 MoE", ModelType: "qwen3_moe", prefix: "model.", buffers: rotaryBuffer,
-	build: func(b *builder) body { return newLlama(b, qwen3MoELayer) },
+	Name: "Qwen3 MoE", ModelType: "qwen3_moe", prefix: "model.", buffers: rotaryBuffer, build: llamaWith(qwen3MoELayer),
 	gguf: llamaCpp{
 		architecture: "qwen3moe", biases: qkvBiases, ollamaTokenizer: "qwen2", describe: describeQwen3MoE,
 		modules: llamaModulesWith(map[string]string{
@@ -25,7 +24,7 @@ var _ = register(&Family{
 	},
 })
 
-func qwen3MoELayer(l llamaLayer) (selfAttention, feedForward) {
+func qwen3MoELayer(l llamaLayer) (selfAttention, module) {
 	a := l.withHeadNorms(l.attention(l.slides()))
 	dense, _ := tree.Ints(l.setting("mlp_only_layers"))
 	if slices.Contains(dense, int64(l.index)) || (l.index+1)%l.size("decoder_sparse_step") != 0 {
@@ -117,10 +116,7 @@ func describeQwen3MoE(g *ggufBuilder) {
 	g.describeLlama(rope{}, false)
 	g.refuseUnless("norm_topk_prob", g.is("norm_topk_prob"))
 	g.refuseUnless("decoder_sparse_step", g.size("decoder_sparse_step") == 1)
-	for _, block := range g.llamaBlocks() {
-		_, sparse := block.mlp.(*mixture)
-		g.refuseUnless("mlp_only_layers", sparse)
-	}
+	g.refuseUnless("mlp_only_layers", len(modulesOf[*mixture](g.network)) == g.layers)
 	count, inner := g.size("num_experts"), int64(g.size("moe_intermediate_size"))
 	g.set("expert_count", count)
 	g.set("expert_used_count", g.size("num_experts_per_tok"))

@@ -216,7 +216,7 @@ func scaleYaRN(s ropeSettings, r *rotary) {
 func scaleLongRoPE(s ropeSettings, r *rotary) {
 	trained, factors := s.trainedContext(), s.own.Get("short_factor")
 	if key := "original_max_position_embeddings"; s.setting(key).IsSet() { // For this one the outer key wins.
-		trained = s.positive(key, s.setting(key))
+		trained = s.builder.number(key)
 	}
 	if factors.Len() != len(r.frequencies) {
 		s.failSetting("longrope's short_factor", factors, "a list of "+human.Count(len(r.frequencies), "number"))

@@ -80,18 +80,14 @@ func Passes(window int, texts ...Text) (count int) {
 	return count
 }
 
-// ScoringWork returns the progress that [Network.Score] reports in all.
+// ScoringWork returns the progress that [Network.ScoreWith] reports in all.
 func (n *Network) ScoringWork(window int, texts ...Text) int64 {
 	return int64(Passes(window, texts...)) * n.passBytes()
 }
 
-// Score returns the natural log of the probability of each scored token, text after text. It holds
+// ScoreWith returns the natural log of the probability of each scored token, text after text. It holds
 // no weights that were not loaded before: each pass reads them once more, layer by layer.
-func (n *Network) Score(ctx context.Context, window int, texts ...Text) ([]float32, error) {
-	return n.ScoreWith(ctx, nil, window, texts...)
-}
-
-// ScoreWith is [Network.Score] for one worker of a pool. All have to call it with the same texts.
+// All workers of the pool, which may be nil, have to call it with the same texts.
 func (n *Network) ScoreWith(ctx context.Context, pool *tensor.Pool, window int, texts ...Text) ([]float32, error) {
 	p := &pass{Network: n, ctx: ctx, cache: new(cache)}
 	var logprobs []float32
@@ -153,4 +149,50 @@ func (s *expSum) add(most, sum float64) {
 	default:
 		s.sum += sum * math.Exp(most-s.most)
 	}
+}
+
+// The page's workers score a window together by taking a run of its tokens each. A token needs nothing of
+// the others but their keys and values, which the workers exchange once in each layer.
+
+// fewestTokensEach is where computing starts to outweigh reading the weights, which every worker does.
+const fewestTokensEach = 16
+
+// A split deals out rows to the workers of a pool, in order.
+type split struct {
+	pool *tensor.Pool // nil if this worker takes all
+	rows int
+}
+
+func newSplit(pool *tensor.Pool, rows int) split {
+	if rows < fewestTokensEach*pool.Size() {
+		pool = nil
+	}
+	return split{pool, rows}
+}
+
+func (s split) of(rank int) (first, end int) {
+	return s.rows * rank / s.pool.Size(), s.rows * (rank + 1) / s.pool.Size()
+}
+
+func (s split) own() (first, end int) { return s.of(s.pool.Rank()) }
+
+// joined returns the rows of all workers, given this one's. The result is valid until the next call with that buffer.
+func (p *pass) joined(s split, own kernel.Grid, buffer *[]float32) kernel.Grid {
+	if s.pool.Size() == 1 {
+		return own
+	}
+	all := kernel.GridOf(atLeast(buffer, s.rows*own.Cols), s.rows, own.Cols)
+	start, _ := s.own()
+	for i := range own.Rows {
+		copy(all.Row(start+i), own.Row(i))
+	}
+	parts, bytes := make([][]byte, s.pool.Size()), all.Weights()
+	for rank := range parts {
+		first, end := s.of(rank)
+		parts[rank] = bytes.Data[first*bytes.Stride : end*bytes.Stride]
+	}
+	if p.err == nil {
+		p.err = tensor.AllGather(p.ctx, s.pool, parts)
+	}
+	return all
 }

@@ -4,18 +4,16 @@ package nn
 var _ = register(&Family{
 	Name: "SmolLM3", ModelType: "smollm3", prefix: "model.", buffers: rotaryBuffer,
 	ropeTheta: 2e6,
-	build: func(b *builder) body {
-		return newLlama(b, func(l llamaLayer) (selfAttention, feedForward) {
-			// Despite its name, no_rope_layers has a 1 for each layer with a rotary.
-			rotates, listed := l.setting("no_rope_layers").At(l.index).Int()
-			l.refuseUnless(noRopeKey(b), listed)
-			a := l.attention(l.slides())
-			if rotates == 0 {
-				a.rotary = nil
-			}
-			return a, l.mlp()
-		})
-	},
+	build: llamaWith(func(l llamaLayer) (selfAttention, module) {
+		// Despite its name, no_rope_layers has a 1 for each layer with a rotary.
+		rotates, listed := l.setting("no_rope_layers").At(l.index).Int()
+		l.refuseUnless(noRopeKey(l.builder), listed)
+		a := l.attention(l.slides())
+		if rotates == 0 {
+			a.rotary = nil
+		}
+		return a, l.mlp()
+	}),
 	gguf: llamaCpp{architecture: "smollm3", modules: llamaModules, biases: qkvBiases, describe: describeSmolLM3},
 })
 
@@ -29,8 +27,8 @@ func noRopeKey(b *builder) string {
 
 // describeSmolLM3 refuses any other order of layers than llama.cpp's, in which every fourth has no rotary.
 func describeSmolLM3(g *ggufBuilder) {
-	for i, block := range g.llamaBlocks() {
-		g.refuseUnless(noRopeKey(g.builder), (block.attention.rotary == nil) == (i%4 == 3))
+	for i, a := range modulesOf[selfAttention](g.network) {
+		g.refuseUnless(noRopeKey(g.builder), (a.rotary == nil) == (i%4 == 3))
 	}
 	if g.err == nil {
 		g.describeLlama(rope{}, false)

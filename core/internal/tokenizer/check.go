@@ -33,9 +33,8 @@ func Check(files []source.File, rows int64) (mended []source.File, findings []di
 		case mergesName:
 			mended[i], fault = checkMerges(file, files)
 		case vocabName, "added_tokens.json":
-			var ids map[string]int32
-			ids, fault = readIDs(file, name == vocabName && beside(file, mergesName, files) >= 0)
-			size = sizeOf(ids)
+			ids, err := readIDs(file, name == vocabName && beside(file, mergesName, files) >= 0)
+			size, fault = sizeOf(ids), err
 		case ConfigName:
 			size = countSettings(file)
 		case "vocab.txt":
@@ -107,7 +106,7 @@ func checkTokenizerJSON(file source.File) (size int, err error) {
 			return 0, err
 		}
 	}
-	return max(sizeOf(ids), (&definition{pipeline: content.pipeline}).size()), nil
+	return max(sizeOf(ids), (&definition{pipeline: content.pipeline}).Size()), nil
 }
 
 // checkMerges returns the file as every loader reads it alike: in UTF-8, with a first line to skip, and no blank one.
@@ -121,12 +120,9 @@ func checkMerges(file source.File, files []source.File) (source.File, error) {
 	if _, isByteLevel := ids[spellBytes(" ")]; !isByteLevel {
 		return file, nil
 	}
-	stored, err := readAll(file)
-	if err != nil {
-		return file, err
-	}
+	stored, readErr := readAll(file)
 	version, merges, err := readMerges(file, ids)
-	if err != nil {
+	if err := cmp.Or(readErr, err); err != nil {
 		return file, err
 	}
 	plain := []byte(cmp.Or(version, "#version: 0.2") + "\n")
@@ -193,7 +189,7 @@ func isTwoTokens(token string, ids map[string]int32) bool {
 func countSettings(file source.File) int {
 	settings, _ := tree.ReadJSON(file) // It is checked with the other JSON files.
 	added, _ := addedTokensIn(settings)
-	return (&definition{pipeline: pipeline{Added: added}}).size()
+	return (&definition{pipeline: pipeline{Added: added}}).Size()
 }
 
 func countLines(file source.File) (size int) {

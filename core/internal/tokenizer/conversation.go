@@ -42,26 +42,31 @@ func HoldsConversations(text string) bool {
 // ReadConversations reads JSON Lines, a list of records, or one record. A record has "messages"
 // with a role and a content, TRL's "prompt" and "completion" of such, or ShareGPT's "conversations".
 func ReadConversations(text string) ([]Conversation, error) {
-	r := &recordReader{text: text, decoder: json.NewDecoder(strings.NewReader(text)), line: 1}
+	decoder, line, counted := json.NewDecoder(strings.NewReader(text)), 1, 0
+	nextLine := func() int { // where the next value starts
+		start := len(text) - len(strings.TrimLeft(text[decoder.InputOffset():], ", \t\r\n"))
+		line, counted = line+strings.Count(text[counted:start], "\n"), start
+		return line
+	}
 	isList := strings.HasPrefix(strings.TrimSpace(text), "[") && !bareMessages.MatchString(text)
 	if isList {
-		_, _ = r.decoder.Token() // the bracket
+		_, _ = decoder.Token() // the bracket
 	}
 	var all []Conversation
-	for r.decoder.More() {
-		c, err := r.next()
-		if err != nil {
-			return nil, err
+	for decoder.More() {
+		c := Conversation{Line: nextLine()}
+		if err := c.read(decoder); err != nil {
+			return nil, badRecord(c.Line, "%v", err)
 		}
 		all = append(all, c)
 	}
 	if isList {
-		if _, err := r.decoder.Token(); err != nil {
-			return nil, badRecord(r.lineAt(len(text)), "the list of records is cut short")
+		if _, err := decoder.Token(); err != nil {
+			return nil, badRecord(1+strings.Count(text, "\n"), "the list of records is cut short")
 		}
 	}
-	if _, err := r.decoder.Token(); !errors.Is(err, io.EOF) {
-		return nil, badRecord(r.lineAt(r.start()), "something other than a record follows")
+	if _, err := decoder.Token(); !errors.Is(err, io.EOF) {
+		return nil, badRecord(nextLine(), "something other than a record follows")
 	}
 	return all, nil
 }
@@ -73,41 +78,17 @@ func badRecord(line int, format string, args ...any) error {
 	return diag.Errorf("bad-conversation", "Correct that record, or take it out.", "line %d: %s", line, fmt.Sprintf(format, args...))
 }
 
-type recordReader struct {
-	text          string
-	decoder       *json.Decoder
-	counted, line int // so many bytes have been counted, and end in that line
-}
-
-// start returns where the next value starts.
-func (r *recordReader) start() int {
-	return len(r.text) - len(strings.TrimLeft(r.text[r.decoder.InputOffset():], ", \t\r\n"))
-}
-
-func (r *recordReader) lineAt(offset int) int {
-	r.line, r.counted = r.line+strings.Count(r.text[r.counted:offset], "\n"), offset
-	return r.line
-}
-
-func (r *recordReader) next() (Conversation, error) {
-	c := Conversation{Line: r.lineAt(r.start())}
+func (c *Conversation) read(decoder *json.Decoder) error {
 	var raw json.RawMessage
-	if err := r.decoder.Decode(&raw); errors.Is(err, io.ErrUnexpectedEOF) {
-		return c, badRecord(c.Line, "the record is cut short")
+	if err := decoder.Decode(&raw); errors.Is(err, io.ErrUnexpectedEOF) {
+		return errors.New("the record is cut short")
 	} else if err != nil {
-		return c, badRecord(c.Line, "the record is not valid JSON: %s", human.Printable(err.Error()))
+		return fmt.Errorf("the record is not valid JSON: %s", human.Printable(err.Error()))
 	}
 	record, err := tree.ReadJSON(source.Bytes("the record", raw))
-	if err == nil {
-		err = c.read(record)
-	}
 	if err != nil {
-		return c, badRecord(c.Line, "%v", err)
+		return err
 	}
-	return c, nil
-}
-
-func (c *Conversation) read(record tree.Node) error {
 	lists := []tree.Node{record}
 	for _, keys := range [][]string{{"prompt", "chosen"}, {"prompt", "completion"}, {"conversation"}, {"conversations"}, {"messages"}} {
 		if record.Get(keys[len(keys)-1]).Kind() == tree.List {

@@ -18,7 +18,7 @@ type decoder struct {
 }
 
 func compileDecoder(d *definition) (decoder, error) {
-	out := decoder{tokens: make([]string, d.size())}
+	out := decoder{tokens: make([]string, d.Size())}
 	copy(out.tokens, d.tokens)
 	for _, token := range d.Added {
 		out.tokens[token.ID] = token.Content

@@ -137,8 +137,8 @@ func isolate(regex string) *step {
 	return &step{Type: "Split", Pattern: &pattern{Regex: regex}, Behavior: "Isolated", Invert: new(false)}
 }
 
-// size returns one more than the highest id.
-func (d *definition) size() int {
+// Size returns one more than the highest id.
+func (d *definition) Size() int {
 	size := len(d.tokens)
 	for _, token := range d.Added {
 		size = max(size, token.ID+1)

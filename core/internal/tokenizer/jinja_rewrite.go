@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"unicode"
+
+	"github.com/ardanlabs/jinja"
 )
 
 // The Jinja library has no limits, and no place to add any. So it is never given a model's template, but a rewritten
@@ -19,7 +21,7 @@ import (
 // trim_blocks and lstrip_blocks, from which the library differs.
 type rewriter struct {
 	out       []string
-	constants []string
+	variables map[string]jinja.Value
 	blocks    []block // that are open
 
 	tokens  []string          // what is left of the tag in hand
@@ -44,22 +46,25 @@ var (
 	escape     = regexp.MustCompile(`(?s)\\(?:x[[:xdigit:]]{2}|u[[:xdigit:]]{4}|U[[:xdigit:]]{8}|.)`)
 )
 
-// rewriteTemplate returns the source for the library, and the constants that it names.
-func rewriteTemplate(source string) (string, []string, error) {
-	w := new(rewriter)
+// compileTemplate gives the library the rewritten source, and adds the constants that it names to the variables.
+func compileTemplate(source string, variables map[string]jinja.Value) (*jinja.Template, error) {
+	if len(source) > maxTemplateSize {
+		return nil, fmt.Errorf("it is longer than %d KiB", maxTemplateSize>>10)
+	}
+	w := &rewriter{variables: variables}
 	source = strings.TrimSuffix(lineEnds.Replace(source), "\n")
 	for rest := source; rest != ""; {
 		before := source[:len(source)-len(rest)]
 		tag, after := w.textAndTag(rest, before == "" || strings.HasSuffix(before, "\n"))
 		if w.err != nil {
-			return "", nil, fmt.Errorf("line %d: %w", 1+strings.Count(source[:len(source)-len(tag)], "\n"), w.err)
+			return nil, fmt.Errorf("line %d: %w", 1+strings.Count(source[:len(source)-len(tag)], "\n"), w.err)
 		}
 		rest = after
 	}
 	if len(w.blocks) > 0 {
-		return "", nil, fmt.Errorf("its last %s has no end", w.blocks[len(w.blocks)-1].keyword)
+		return nil, fmt.Errorf("its last %s has no end", w.blocks[len(w.blocks)-1].keyword)
 	}
-	return strings.Join(w.out, ""), w.constants, nil
+	return jinja.Compile(strings.Join(w.out, ""))
 }
 
 func (w *rewriter) failf(format string, args ...any) {
@@ -161,11 +166,10 @@ func (w *rewriter) scan(source string) (closer, rest string) {
 }
 
 func (w *rewriter) constant(text string) string {
-	w.constants = append(w.constants, text)
-	return constantName(len(w.constants) - 1)
+	name := "__" + strconv.Itoa(len(w.variables))
+	w.variables[name] = jinja.NewString(text)
+	return name
 }
-
-func constantName(i int) string { return "__" + strconv.Itoa(i) }
 
 func (w *rewriter) text(text string) {
 	if text != "" {

@@ -208,7 +208,7 @@ type jsonContent struct {
 }
 
 // readTokenizerJSON reads the file of the tokenizers library. It leaves to compile what cannot be run.
-func readTokenizerJSON(file source.File) (*definition, error) {
+func readTokenizerJSON(file source.File, _ Hints) (*definition, error) {
 	var content jsonContent
 	if err := unmarshalFile(file, &content); err != nil {
 		return nil, err
@@ -236,7 +236,7 @@ func readTokenizerJSON(file source.File) (*definition, error) {
 			return nil, err
 		}
 	}
-	if d.size() == 0 {
+	if d.Size() == 0 {
 		return nil, damaged("it has no tokens")
 	}
 	return d, nil

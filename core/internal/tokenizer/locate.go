@@ -31,14 +31,18 @@ func (h Hints) isQwen(class string) bool {
 	return strings.HasPrefix(strings.ToLower(cmp.Or(class, textAt(h.Config, "model_type"))), "qwen")
 }
 
-// Found is a tokenizer that has been read, though not made ready to run.
-type Found struct {
+// Info is what is known of a tokenizer, whether or not it runs.
+type Info struct {
 	Source   string // in words: "meta.pkl"
 	Findings []diag.Diagnostic
 	Template *Template // nil if there is none
 	BOS, Pad int       // -1 if there is none
 	EOS      []int     // each of them ends a text
+}
 
+// Found is a tokenizer that has been read, though not made ready to run.
+type Found struct {
+	Info
 	*definition
 	file     source.File // none for the built-in vocabulary
 	kind     *kind
@@ -54,17 +58,13 @@ type kind struct {
 }
 
 var (
-	tokenizerJSON = &kind{isTokenizerJSON, withoutHints(readTokenizerJSON)}
-	sentencePiece = &kind{isSentencePiece, withoutHints(readSentencePiece)}
+	tokenizerJSON = &kind{isTokenizerJSON, readTokenizerJSON}
+	sentencePiece = &kind{isSentencePiece, readSentencePiece}
 	rankFile      = &kind{isRankFile, readRankFile}
-	characters    = &kind{isPickle, withoutHints(readCharacters)}
+	characters    = &kind{isPickle, readCharacters}
 
 	kinds = []*kind{tokenizerJSON, sentencePiece, rankFile, characters}
 )
-
-func withoutHints(read func(source.File) (*definition, error)) func(source.File, Hints) (*definition, error) {
-	return func(file source.File, _ Hints) (*definition, error) { return read(file) }
-}
 
 // kindOf returns nil for a file that holds no tokenizer.
 func kindOf(file source.File) *kind {
@@ -124,7 +124,7 @@ func Locate(hints Hints, from ...*checkpoint.Checkpoint) (*Found, error) {
 
 // withBuiltIn returns GPT-2's tokenizer, with the settings that a checkpoint has for it.
 func withBuiltIn(c *checkpoint.Checkpoint, hints Hints) (*Found, error) {
-	found := &Found{Source: "GPT-2's built-in vocabulary", definition: new(builtIn())}
+	found := &Found{Info: Info{Source: "GPT-2's built-in vocabulary"}, definition: new(builtIn())}
 	return found, found.complete(c, hints, nil)
 }
 
@@ -202,7 +202,7 @@ func locateIn(c *checkpoint.Checkpoint, hints Hints) (*Found, error) {
 		if err != nil {
 			return nil, err
 		}
-		return &Found{Source: vocabName, definition: d, file: vocab}, nil
+		return &Found{Info: Info{Source: vocabName}, definition: d, file: vocab}, nil
 	}
 	var candidates []*Found
 	var firstErr error
@@ -228,7 +228,7 @@ func read(file source.File, k *kind, hints Hints) (*Found, error) {
 	if d == nil {
 		return nil, nil
 	}
-	return &Found{Source: human.Clip(path.Base(file.Name), 200), definition: d, file: file, kind: k}, nil
+	return &Found{Info: Info{Source: human.Clip(path.Base(file.Name), 200)}, definition: d, file: file, kind: k}, nil
 }
 
 func (f *Found) equals(other *Found) bool {
@@ -238,7 +238,7 @@ func (f *Found) equals(other *Found) bool {
 // choose takes the one candidate, or of several the one whose size is the embedding's. A file
 // that could not be read may be the right one, so it gives way only to one of the right size.
 func choose(candidates []*Found, unread error, rows int64) (*Found, error) {
-	fitting := slices.DeleteFunc(slices.Clone(candidates), func(f *Found) bool { return !isPadded(f.size(), rows) })
+	fitting := slices.DeleteFunc(slices.Clone(candidates), func(f *Found) bool { return !isPadded(f.Size(), rows) })
 	switch {
 	case len(fitting) == 1:
 		return fitting[0], nil
@@ -249,7 +249,7 @@ func choose(candidates []*Found, unread error, rows int64) (*Found, error) {
 	}
 	names := make([]string, len(candidates))
 	for i, f := range candidates {
-		names[i] = fmt.Sprintf("%s (%s)", f.Source, human.Count(f.size(), "token"))
+		names[i] = fmt.Sprintf("%s (%s)", f.Source, human.Count(f.Size(), "token"))
 	}
 	return nil, none("Give the checkpoint with only the tokenizer that it was trained with.",
 		"the embedding's %s do not tell which tokenizer is the model's: %s", human.Count(rows, "row"), human.List(names, 6))
@@ -277,7 +277,7 @@ func (f *Found) complete(c *checkpoint.Checkpoint, hints Hints, all []*checkpoin
 	if f.Template = findTemplate(append(slices.Clip(all), c)); f.Template != nil {
 		f.nameTokens(class, specials)
 	}
-	if f.kind == rankFile && f.size() != gpt2Size {
+	if f.kind == rankFile && f.Size() != gpt2Size {
 		f.Findings = append(f.Findings, diag.Infof("assumed-tokenizer", "If the model was trained with others, add its tokenizer.json.",
 			"A rank file records neither how a text is cut into words nor any special token. Llama 3's are assumed.").At(f.Source).By(diag.Heuristic))
 	}
@@ -307,7 +307,7 @@ func isPadded(tokens int, rows int64) bool {
 // often have spare rows, which are kept for tokens to come.
 func (f *Found) checkSize(rows int64) {
 	isNative := f.kind == tokenizerJSON || f.Source == vocabName
-	switch size := f.size(); {
+	switch size := f.Size(); {
 	case rows <= 0:
 	case int64(size) > rows:
 		f.Findings = append(f.Findings, tooManyTokens(f.Source, size, rows))

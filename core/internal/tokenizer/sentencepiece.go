@@ -73,19 +73,16 @@ func parseMessage(data []byte) (protoMessage, error) {
 	return m, nil
 }
 
-func (m protoMessage) number(n protowire.Number, fallback uint64) uint64 {
+// last returns the occurrence that counts. An absent field is empty.
+func (m protoMessage) last(n protowire.Number) field {
 	if len(m[n]) == 0 {
-		return fallback
+		return field{}
 	}
-	return m[n][len(m[n])-1].number
+	return m[n][len(m[n])-1]
 }
 
-func (m protoMessage) bytes(n protowire.Number) []byte {
-	if len(m[n]) == 0 {
-		return nil
-	}
-	return m[n][len(m[n])-1].bytes
-}
+// isOn reads a switch that is on by default.
+func (m protoMessage) isOn(n protowire.Number) bool { return len(m[n]) == 0 || m.last(n).number != 0 }
 
 // isSentencePiece knows a model by its start: a piece, which is a text and a score.
 func isSentencePiece(_ string, head []byte) bool {
@@ -97,7 +94,7 @@ func isSentencePiece(_ string, head []byte) bool {
 	return score < len(head) && head[score] == scoreTag && int(head[1]) > int(head[3])
 }
 
-func readSentencePiece(file source.File) (*definition, error) {
+func readSentencePiece(file source.File, _ Hints) (*definition, error) {
 	data, err := readAll(file)
 	if err != nil {
 		return nil, err
@@ -106,38 +103,34 @@ func readSentencePiece(file source.File) (*definition, error) {
 	if err != nil {
 		return nil, err
 	}
-	trainer, trainerErr := parseMessage(model.bytes(modelTrainer))
-	normalizer, normalizerErr := parseMessage(model.bytes(modelNormalizer))
-	denormalizer, denormalizerErr := parseMessage(model.bytes(modelDenormalizer))
+	trainer, trainerErr := parseMessage(model.last(modelTrainer).bytes)
+	normalizer, normalizerErr := parseMessage(model.last(modelNormalizer).bytes)
+	denormalizer, denormalizerErr := parseMessage(model.last(modelDenormalizer).bytes)
 	if err := cmp.Or(trainerErr, normalizerErr, denormalizerErr); err != nil {
 		return nil, err
 	}
-	switch algorithm := algorithms[trainer.number(trainerAlgorithm, 1)]; {
+	switch algorithm := algorithms[cmp.Or(trainer.last(trainerAlgorithm).number, 1)]; {
 	case len(model[modelNormalizer]) == 0: // It follows the pieces.
 		return nil, damaged("this SentencePiece model is cut short")
 	case algorithm != "BPE":
 		return nil, unsupported("SentencePiece's %s models", cmp.Or(algorithm, "newer"))
-	case len(normalizer.bytes(normalizerRules)) > 0:
-		return nil, unsupported("SentencePiece's normalizer %s", human.Clip(string(normalizer.bytes(normalizerName)), 40))
-	case len(denormalizer.bytes(normalizerRules)) > 0:
+	case len(normalizer.last(normalizerRules).bytes) > 0:
+		return nil, unsupported("SentencePiece's normalizer %s", human.Clip(string(normalizer.last(normalizerName).bytes), 40))
+	case len(denormalizer.last(normalizerRules).bytes) > 0:
 		return nil, unsupported("SentencePiece's denormalizers")
-	case trainer.number(trainerSpaceAsSuffix, 0) != 0:
+	case trainer.last(trainerSpaceAsSuffix).number != 0:
 		return nil, unsupported("SentencePiece's treat_whitespace_as_suffix")
-	case normalizer.number(normalizerEscapes, 1) == 0:
+	case !normalizer.isOn(normalizerEscapes):
 		return nil, unsupported("SentencePiece without escape_whitespaces")
 	}
 
-	d := &definition{bpe: bpeSettings{Type: "BPE", FuseUnknown: true, ByteFallback: trainer.number(trainerByteFallback, 0) != 0}}
+	d := &definition{bpe: bpeSettings{Type: "BPE", FuseUnknown: true, ByteFallback: trainer.last(trainerByteFallback).number != 0}}
 	if err := d.readPieces(model[modelPieces]); err != nil {
 		return nil, err
 	}
-	d.markSpaces(normalizer.number(normalizerDummyPrefix, 1) != 0, normalizer.number(normalizerTrims, 1) != 0)
+	d.markSpaces(normalizer.isOn(normalizerDummyPrefix), normalizer.isOn(normalizerTrims))
 	control := func(name protowire.Number, usual string) string {
-		token := cmp.Or(string(trainer.bytes(name)), usual)
-		if !slices.ContainsFunc(d.Added, func(added addedToken) bool { return added.Content == token }) {
-			return ""
-		}
-		return token
+		return d.firstAdded(cmp.Or(string(trainer.last(name).bytes), usual))
 	}
 	d.bos, d.eos, d.pad = control(trainerBOS, "<s>"), control(trainerEOS, "</s>"), control(trainerPad, "<pad>")
 	d.surround(d.bos, "")
@@ -147,18 +140,17 @@ func readSentencePiece(file source.File) (*definition, error) {
 func (d *definition) readPieces(pieces []field) error {
 	d.tokens = make([]string, len(pieces))
 	mergeable, scores := make([]string, len(pieces)), make([]float32, len(pieces))
-	var userDefined []string
 	for id, f := range pieces {
 		piece, err := parseMessage(f.bytes)
 		if err != nil {
 			return err
 		}
-		token := string(piece.bytes(pieceText))
+		token := string(piece.last(pieceText).bytes)
 		if !utf8.ValidString(token) {
 			return damaged("the piece %d is not text", id)
 		}
-		d.tokens[id], scores[id] = token, math.Float32frombits(uint32(piece.number(pieceScore, 0)))
-		switch piece.number(pieceKind, normalPiece) {
+		d.tokens[id], scores[id] = token, math.Float32frombits(uint32(piece.last(pieceScore).number))
+		switch cmp.Or(piece.last(pieceKind).number, normalPiece) {
 		case normalPiece:
 			mergeable[id] = token
 		case unknownPiece:
@@ -167,7 +159,7 @@ func (d *definition) readPieces(pieces []field) error {
 		case controlPiece:
 			d.Added = append(d.Added, addedToken{ID: id, Content: token, Special: true})
 		case userPiece:
-			userDefined, d.userDefined = append(userDefined, token), append(d.userDefined, addedToken{ID: id, Content: token})
+			d.userDefined = append(d.userDefined, addedToken{ID: id, Content: token})
 		case unusedPiece:
 			return unsupported("SentencePiece models with a restricted vocabulary")
 		}
@@ -182,20 +174,20 @@ func (d *definition) readPieces(pieces []field) error {
 		ranks[id] = int32(len(scores) - lower)
 	}
 	d.merges = deriveMerges(mergeable, func(id int) int32 { return ranks[id] })
-	d.keepWhole(userDefined)
+	d.keepSymbolsWhole()
 	return nil
 }
 
-// keepWhole makes each user-defined symbol a word. As an added token, it would get a space mark behind it.
-func (d *definition) keepWhole(symbols []string) {
-	if len(symbols) == 0 {
-		return
+// keepSymbolsWhole makes each user-defined symbol a word. As an added token, it would get a space mark behind it.
+func (d *definition) keepSymbolsWhole() {
+	var symbols []string
+	longestFirst := func(a, b addedToken) int { return cmp.Compare(len(b.Content), len(a.Content)) }
+	for _, symbol := range slices.SortedStableFunc(slices.Values(d.userDefined), longestFirst) {
+		symbols = append(symbols, regexp.QuoteMeta(symbol.Content))
 	}
-	slices.SortStableFunc(symbols, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
-	for i, symbol := range symbols {
-		symbols[i] = regexp.QuoteMeta(symbol)
+	if len(symbols) > 0 {
+		d.PreTokenizer, d.bpe.IgnoreMerges = isolate(strings.Join(symbols, "|")), true
 	}
-	d.PreTokenizer, d.bpe.IgnoreMerges = isolate(strings.Join(symbols, "|")), true
 }
 
 // markSpaces treats spaces as SentencePiece does. Metaspace would not: it adds no mark to a text that starts with a space.

@@ -99,7 +99,7 @@ func (f *Found) addListed(specials tree.Node) error {
 	for _, token := range f.Added {
 		isAdded[token.Content] = true
 	}
-	ids, free := sync.OnceValue(func() map[string]int32 { return indexOf(f.tokens) }), f.size()
+	ids, free := sync.OnceValue(func() map[string]int32 { return indexOf(f.tokens) }), f.Size()
 	var tokens []addedToken
 	for _, stated := range listed {
 		token := addedTokenOf(free, stated)

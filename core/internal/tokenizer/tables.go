@@ -147,7 +147,7 @@ func isPickle(name string, head []byte) bool {
 
 // readCharacters reads nanoGPT's meta.pkl, in which stoi maps characters to ids and itos maps them back.
 // It returns nil for a pickle that has neither.
-func readCharacters(file source.File) (*definition, error) {
+func readCharacters(file source.File, _ Hints) (*definition, error) {
 	pickled, err := torch.ReadPickle(file)
 	if err != nil {
 		return nil, err

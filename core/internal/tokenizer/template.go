@@ -43,9 +43,8 @@ type Template struct {
 
 	file      string
 	damage    error
-	variables map[string]jinja.Value // the special tokens
+	variables map[string]jinja.Value // the special tokens, and once it is compiled its constants
 	compiled  func() (*jinja.Template, error)
-	constants []string
 }
 
 // findTemplate returns the template of the first checkpoint that has one, or nil.
@@ -98,15 +97,7 @@ func newTemplate(file, source string, unread error) *Template {
 		if t.damage != nil {
 			return nil, t.damage
 		}
-		if len(source) > maxTemplateSize {
-			return nil, fmt.Errorf("it is longer than %d KiB", maxTemplateSize>>10)
-		}
-		rewritten, constants, err := rewriteTemplate(source)
-		if err != nil {
-			return nil, err
-		}
-		t.constants = constants
-		return jinja.Compile(rewritten)
+		return compileTemplate(source, t.variables)
 	})
 	return t
 }
@@ -150,9 +141,6 @@ func (t *Template) run(c Conversation, addGenerationPrompt bool) (string, error)
 	s := &sandbox{deadline: time.Now().Add(maxRenderTime), namespaces: map[*jinja.Dict]bool{}}
 	variables := s.globals()
 	maps.Copy(variables, t.variables)
-	for i, constant := range t.constants {
-		variables[constantName(i)] = jinja.NewString(constant)
-	}
 	if variables["messages"], err = listOf(c.Messages, Message.value); err != nil {
 		return "", err
 	}
@@ -216,10 +204,9 @@ func valueOf(n tree.Node) jinja.Value {
 	case tree.Int:
 		value, _ := n.Int()
 		return jinja.NewInt(value)
+	case tree.Text:
+		return jinja.NewString(textAt(n))
 	default:
-		if text, ok := n.Text(); ok {
-			return jinja.NewString(text)
-		}
 		return jinja.None()
 	}
 }

@@ -24,12 +24,7 @@ import (
 
 // A Tokenizer encodes and decodes. It may be used concurrently.
 type Tokenizer struct {
-	Source   string // in words: "meta.pkl"
-	Findings []diag.Diagnostic
-	Template *Template // nil if there is none
-	BOS      int       // -1 if there is none
-	EOS      []int     // each of them ends a text
-
+	Info
 	added, addedNormalized addedSet
 	normalizers            []rewrite
 	splitters              []splitter
@@ -49,7 +44,7 @@ func Find(hints Hints, from ...*checkpoint.Checkpoint) (*Tokenizer, error) {
 	if err != nil {
 		return nil, inFile(found.Source, err)
 	}
-	t.Source, t.Findings, t.Template, t.BOS, t.EOS = found.Source, found.Findings, found.Template, found.BOS, found.EOS
+	t.Info = found.Info
 	return t, nil
 }
 

@@ -95,7 +95,7 @@ func ProofsOf(t Transform) (proofs Proofs) {
 	return proofs
 }
 
-// Concat joins one or more tensors along a dimension. Its check comes with [tensor.Gather].
+// Concat joins one or more tensors along a dimension. Its check comes with [Gather].
 func Concat(dim int, parts ...*Tensor) *Tensor {
 	if len(parts) == 1 {
 		return parts[0]

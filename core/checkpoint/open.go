@@ -128,18 +128,16 @@ const TemplateFolder = "additional_chat_templates"
 func groupByFolder(files []source.File) map[string][]source.File {
 	byFolder := map[string][]source.File{}
 	for _, file := range files {
-		if !isAppleDouble(file) {
-			byFolder[path.Dir(file.Name)] = append(byFolder[path.Dir(file.Name)], file)
-		}
-	}
-	for name, templates := range byFolder {
-		if path.Base(name) == TemplateFolder {
-			delete(byFolder, name)
-			byFolder[path.Dir(name)] = append(byFolder[path.Dir(name)], lists.Where(templates, func(f source.File) bool { return path.Ext(f.Name) == ".jinja" })...)
+		switch folder := path.Dir(file.Name); {
+		case isAppleDouble(file):
+		case path.Base(folder) != TemplateFolder:
+			byFolder[folder] = append(byFolder[folder], file)
+		case path.Ext(file.Name) == ".jinja":
+			byFolder[path.Dir(folder)] = append(byFolder[path.Dir(folder)], file)
 		}
 	}
 	assemble.HoistUnzipped(byFolder)
-	for _, name := range slices.Collect(maps.Keys(byFolder)) {
+	for _, name := range slices.Sorted(maps.Keys(byFolder)) {
 		if path.Base(name) == "blobs" && assemble.IsCache(path.Dir(name)) {
 			resolveCache(byFolder, path.Dir(name))
 		}

@@ -200,7 +200,7 @@ func TestCopiesThatDifferAreReported(t *testing.T) {
 		t.Fatal(err)
 	}
 	got := [][]string{opened, paths(c.Main.Noticed())}
-	want := [][]string{{"ranks-differ model.weight", "copies-differ seed"}, {"copies-differ model.weight", "copies-differ model.running_mean"}}
+	want := [][]string{{"ranks-differ model.weight", "copies-differ seed"}, {"copies-differ model.running_mean", "copies-differ model.weight"}}
 	if diff := cmp.Diff(want, got); diff != "" {
 		t.Errorf("on opening, and on reading (-want +got):\n%s", diff)
 	}

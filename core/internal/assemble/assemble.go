@@ -4,6 +4,7 @@
 package assemble
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -211,13 +212,17 @@ type readingLog struct {
 	findings []diag.Diagnostic
 }
 
-// add notes a finding once, however often its tensor is read. Only the first few are kept.
+// add notes a finding once, however often its tensor is read. Tensors are read concurrently,
+// so the few findings that are kept are the first in sorted order, and not in time.
 func (l *readingLog) add(f diag.Diagnostic) {
 	const most = 20
 	l.Lock()
 	defer l.Unlock()
-	if len(l.findings) < most && !slices.Contains(l.findings, f) {
-		l.findings = append(l.findings, f)
+	i, found := slices.BinarySearchFunc(l.findings, f, func(a, b diag.Diagnostic) int {
+		return cmp.Or(cmp.Compare(a.Severity, b.Severity), cmp.Compare(a.Path, b.Path), cmp.Compare(a.Message, b.Message))
+	})
+	if !found && i < most {
+		l.findings = slices.Insert(l.findings[:min(len(l.findings), most-1)], i, f)
 	}
 }
 

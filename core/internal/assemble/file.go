@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"maps"
 	"path"
 	"regexp"
 	"slices"
@@ -143,8 +144,8 @@ func isUnzippedMember(folder, name string) bool {
 
 // HoistUnzipped lists the subfolders of an unzipped checkpoint with its top, where [Open] finds them.
 func HoistUnzipped(byFolder map[string][]source.File) {
-	for top, files := range byFolder {
-		hasPickle := slices.ContainsFunc(files, func(file source.File) bool { return file.Name == top+"/data.pkl" })
+	for _, top := range slices.Sorted(maps.Keys(byFolder)) {
+		hasPickle := slices.ContainsFunc(byFolder[top], func(file source.File) bool { return file.Name == top+"/data.pkl" })
 		// A script's data.pkl may lie beside a folder of data too, but storages are named by number.
 		hasStorages := slices.ContainsFunc(byFolder[top+"/data"], func(file source.File) bool { return pattern(path.Base(file.Name)) == "*" })
 		if !hasPickle || !hasStorages {

@@ -100,3 +100,21 @@ func TestAnyPlacementsRebuildTheTensor(t *testing.T) {
 		}
 	})
 }
+
+func TestWhatIsNoticedDoesNotDependOnTheOrderOfReads(t *testing.T) {
+	var findings []diag.Diagnostic
+	for _, name := range "abcdefghijklmnopqrstuvwxyz" {
+		findings = append(findings, diag.Warnf("copies-differ", "", "They differ.").At(string(name)))
+	}
+	danger := diag.Faultf("dangerous-pickle", "", "It runs code.").At("z")
+	want := append([]diag.Diagnostic{danger}, findings[:19]...)
+	fixture.Property(t, 100, func(t *rapid.T) {
+		p := &Part{noticed: new(readingLog)}
+		for _, f := range rapid.Permutation(slices.Concat(findings, want)).Draw(t, "order") {
+			p.noticed.add(f)
+		}
+		if got := p.Noticed(); !slices.Equal(got, want) {
+			t.Fatalf("got %v", got)
+		}
+	})
+}

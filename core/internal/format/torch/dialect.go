@@ -2,6 +2,7 @@ package torch
 
 import (
 	"context"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -257,7 +258,7 @@ var (
 func scriptedClasses(ctx context.Context, a *archive) (map[string]map[string]bool, error) {
 	classes := map[string]map[string]bool{}
 	var total int
-	for key, entry := range a.entries {
+	for _, key := range slices.Sorted(maps.Keys(a.entries)) {
 		if !strings.HasPrefix(key, "code/") || !strings.HasSuffix(key, ".py") {
 			continue
 		}
@@ -268,7 +269,7 @@ func scriptedClasses(ctx context.Context, a *archive) (map[string]map[string]boo
 		if total += len(code); total > pickle.MaxSize/4 {
 			return nil, tree.TooLarge("its TorchScript code is larger than %d MiB", pickle.MaxSize/4>>20)
 		}
-		_, file, _ := strings.Cut("/"+entry.name, "/code/__torch__")
+		_, file, _ := strings.Cut("/"+a.entries[key].name, "/code/__torch__")
 		module := "__torch__" + strings.ReplaceAll(strings.TrimSuffix(file, ".py"), "/", ".")
 		for _, class := range moduleClass.FindAllStringSubmatch(code, -1) {
 			saved := map[string]bool{}

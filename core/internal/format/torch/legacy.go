@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,6 +15,7 @@ import (
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // ReadLegacy reads the container from before torch 1.6: five pickles (a magic
@@ -94,11 +96,10 @@ func readLegacy(file source.File, knownLost map[string]bool) (result File, lost 
 		}
 		offset = min(storage.start+storage.size, file.Size)
 	}
-	for key, storage := range storages {
-		if storage.start == 0 {
-			return result, nil, diag.Errorf("missing-storage", fixDamaged,
-				"the file is incomplete: its storage %s is missing", human.Clip(key, 100))
-		}
+	unlisted := lists.Where(slices.Collect(maps.Keys(storages)), func(key string) bool { return storages[key].start == 0 })
+	if len(unlisted) > 0 {
+		return result, nil, diag.Errorf("missing-storage", fixDamaged,
+			"the file is incomplete: its storage %s is missing", human.Clip(slices.Min(unlisted), 100))
 	}
 	result.Root, result.Findings = pickles[3], []diag.Diagnostic{noChecksums}
 	leaves, _ := tree.Leaves(result.Root) // Whoever takes the tree meets the same limits.

@@ -72,11 +72,11 @@ func (e *entry) fill(ctx context.Context, p []byte, offset int64) (err error) {
 
 // hash takes in those of the bytes that are new. They may come in any order, as when many tensors share one storage.
 func (e *entry) hash(p []byte, offset int64) {
-	const mostStretches = 4096 // Check reads whatever is passed over.
+	const mostStretches = 4096 // Check reads whatever is passed over, from the start.
 	end := offset + int64(len(p))
 	first := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].end >= offset })
 	last := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].start > end })
-	if e.crc == 0 || len(p) == 0 || first == last && len(e.hashed) >= mostStretches {
+	if e.crc == 0 || len(p) == 0 || first == last && offset > 0 && len(e.hashed) >= mostStretches {
 		return
 	}
 	joined, from := stretch{offset, end}, offset

@@ -1,11 +1,14 @@
 package torch
 
 import (
+	"context"
 	"hash/crc32"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
+	"depickle/core/internal/kernel"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/testing/fixture"
@@ -31,4 +34,20 @@ func TestAChecksumIsPutTogetherFromReadsInAnyOrder(t *testing.T) {
 			t.Fatalf("got %v", err)
 		}
 	})
+}
+
+func TestACheckEndsAfterManyScatteredReads(t *testing.T) {
+	data := make([]byte, 2*kernel.Chunk+10_000)
+	size := int64(len(data))
+	e := &entry{file: source.Bytes("f", data), size: size, stored: size, crc: crc32.ChecksumIEEE(data)}
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	for offset := int64(2 * kernel.Chunk); offset < size; offset += 2 {
+		if err := e.Fill(ctx, make([]byte, 1), offset); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if err := e.Check(ctx); err != nil {
+		t.Error(err)
+	}
 }

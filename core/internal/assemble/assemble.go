@@ -9,9 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
-	"strings"
 	"sync"
 
 	"depickle/core/internal/format/pickle"
@@ -20,6 +18,7 @@ import (
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 )
 
 // Loose is the folder of the files that were given by themselves.
@@ -63,8 +62,8 @@ func Open(ctx context.Context, name string, files []source.File) *Folder {
 	return f
 }
 
-// Take adds a part, whose files no other assembler then sees.
-func (f *Folder) Take(p *Part) {
+// take adds a part, whose files no other assembler then sees.
+func (f *Folder) take(p *Part) {
 	taken := make(map[string]bool, len(p.Files))
 	for _, file := range p.Files {
 		taken[file.Name] = true
@@ -105,21 +104,24 @@ type Part struct {
 	// Faults are the signs that its tensors, though readable, do not hold the weights that were saved.
 	Faults []diag.Diagnostic
 
-	noticed    *readingLog
-	savedAs    string     // the name, less its extension, that torch.save was given
-	rank       *rankState // of one rank's file
-	ranks      []int64    // those whose files it was gathered from
-	lacksRanks bool
+	isWrongFile bool // its content is that of no checkpoint
+	noticed     *readingLog
+	savedAs     string    // the name, less its extension, that torch.save was given
+	rank        *rankFile // if it is one rank's
+	ranks       []int64   // those whose files it was gathered from
+	lacksRanks  bool
 }
 
 // Tensors lists the part's tensors under their paths in its own Root.
 func (p *Part) Tensors() []tensor.Named {
-	tensors := make([]tensor.Named, len(p.Leaves))
-	for i := range p.Leaves {
-		tensors[i] = p.Leaves[i].Named
-	}
-	return tensors
+	return mapped(p.Leaves, func(leaf tree.Leaf) tensor.Named { return leaf.Named })
 }
+
+func newPart(file source.File) *Part {
+	return &Part{Name: path.Base(file.Name), Files: []source.File{file}}
+}
+
+func namesOf(parts []*Part) []string { return mapped(parts, func(p *Part) string { return p.Name }) }
 
 // Size returns the bytes of the part's files.
 func (p *Part) Size() (size int64) {
@@ -127,10 +129,6 @@ func (p *Part) Size() (size int64) {
 		size += file.Size
 	}
 	return size
-}
-
-func (p *Part) has(file source.File) bool {
-	return slices.ContainsFunc(p.Files, func(own source.File) bool { return own.Name == file.Name })
 }
 
 // include makes another part's files, findings and error p's own.
@@ -226,17 +224,6 @@ func (l *readingLog) add(f diag.Diagnostic) {
 	}
 }
 
-// checkSavedRank refuses a rank's file that was saved as another rank's. The name's first submatch is the rank.
-// torch.save calls the folder inside its archive after the file, and renaming the file does not change that.
-func (p *Part) checkSavedRank(rankInName *regexp.Regexp) error {
-	now, then := rankInName.FindStringSubmatch(p.Name), rankInName.FindStringSubmatch(p.savedAs)
-	if now == nil || then == nil || strings.TrimLeft(now[1], "0") == strings.TrimLeft(then[1], "0") {
-		return nil
-	}
-	return diag.Errorf("mixed-ranks", "Give each file the name that it was saved under, and get any that is then missing.",
-		"%s is another rank's file: it was saved as %s", p.Name, human.Clip(p.savedAs, 200)+path.Ext(p.Name))
-}
-
 // A cutError is that of a file that is cut short after its list of tensors, so that some of them may survive.
 type cutError struct {
 	error
@@ -262,4 +249,22 @@ func (p *Part) RestateCut(cause error) {
 func IsLost(t *tensor.Tensor) bool {
 	code := diag.CodeOf(t.Err())
 	return code == "lost" || code == "missing-storage"
+}
+
+func mapped[V, W any](values []V, convert func(V) W) []W {
+	converted := make([]W, len(values))
+	for i, value := range values {
+		converted[i] = convert(value)
+	}
+	return converted
+}
+
+// twins returns the first two values that have the same key, or nil.
+func twins[V any, K comparable](values []V, key func(V) K) []V {
+	for _, same := range lists.GroupBy(values, key) {
+		if len(same) > 1 {
+			return same[:2]
+		}
+	}
+	return nil
 }

@@ -35,54 +35,52 @@ func nameBlobs(ctx context.Context, f *Folder) {
 	}
 	// A blob with an extension is a download that is under way, or its lock.
 	blobs := lists.Where(f.Files, func(file source.File) bool { return isBlob(file) && path.Ext(file.Name) == "" })
-	named, err := identifyBlobs(ctx, blobs, f.Files)
+	opened := openFiles(ctx, blobs)
+	named, err := identifyBlobs(opened, f.Files)
 	if err != nil {
-		refused := &Part{Name: path.Base(f.Name), Files: f.Files}
+		refused := &Part{Name: path.Base(f.Name), Files: f.Files, Globals: combine("", opened).Globals}
 		refused.fail(diag.Errorf("cache-without-links",
 			"Copy the files that you mean out of its snapshots folder, following the links (cp -rL), and open the copy.",
 			"this is a Hugging Face cache without the links that name its files, and %v", err))
-		for _, blob := range blobs {
-			p, _ := openFile(ctx, blob)
-			refused.Globals = append(refused.Globals, p.Globals...)
-		}
-		f.Take(refused)
+		f.take(refused)
 		return
 	}
-	f.Files = nil
 	names := slices.Sorted(maps.Keys(named))
-	for _, name := range names {
+	f.Files = mapped(names, func(name string) source.File {
 		file := named[name]
 		file.Name = path.Join(f.Name, name)
-		f.Files = append(f.Files, file)
-	}
+		return file
+	})
 	names = slices.DeleteFunc(names, blobName.MatchString)
 	f.Findings = append(f.Findings, diag.Warnf("cache-blobs", "For the files exactly as they were published, copy its snapshot, following the links (cp -rL), and open the copy.",
 		"This Hugging Face cache came without the links that name its files. Recognised by their content: %s.", human.List(names, 12)).At(f.Name).By(diag.Heuristic))
 }
 
 // identifyBlobs returns the blobs by name. One that is not recognised keeps its hash.
-func identifyBlobs(ctx context.Context, blobs, all []source.File) (map[string]source.File, error) {
+func identifyBlobs(blobs []*Part, all []source.File) (map[string]source.File, error) {
 	named := map[string]source.File{}
-	give := func(name string, file source.File) error {
+	give := func(name string, p *Part) error {
 		if _, taken := named[name]; taken {
 			return fmt.Errorf("several of them could be %s, as when it holds several revisions or a pipeline's parts", name)
 		}
-		named[name] = file
+		named[name] = p.Files[0]
 		return nil
 	}
 	var weights []*Part
-	var shards []expectedShard
-	for _, blob := range blobs {
-		p, recognised := openFile(ctx, blob)
-		if recognised && (p.Err != nil || p.hasWeights()) {
+	var shards []shard
+	for _, p := range blobs {
+		if !p.isWrongFile && (p.Err != nil || p.hasWeights()) {
 			weights = append(weights, p)
 			continue
 		}
-		name, listed := identifyText(blob)
+		name, listed := identifyText(p.Files[0])
 		shards = append(shards, listed...)
-		if err := give(cmp.Or(name, p.Name), blob); err != nil {
+		if err := give(cmp.Or(name, p.Name), p); err != nil {
 			return nil, err
 		}
+	}
+	if len(weights) == 0 && len(shards) == 0 {
+		return nil, errors.New("none of them holds weights")
 	}
 	for _, file := range all { // What the user gave by name comes first.
 		if name := path.Base(file.Name); !blobName.MatchString(name) {
@@ -93,15 +91,9 @@ func identifyBlobs(ctx context.Context, blobs, all []source.File) (map[string]so
 	_, hasConfig := named["config.json"]
 	for _, p := range weights {
 		name, err := nameWeights(p, shards, isAdapter, hasConfig)
-		if err == nil {
-			err = give(name, p.Files[0])
-		}
-		if err != nil {
+		if err = cmp.Or(err, give(name, p)); err != nil {
 			return nil, err
 		}
-	}
-	if len(weights) == 0 && len(shards) == 0 {
-		return nil, errors.New("none of them holds weights")
 	}
 	return named, nil
 }
@@ -110,10 +102,10 @@ func (p *Part) hasWeights() bool {
 	return slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return !leaf.Optimizer && path.Ext(leaf.Name) == ".weight" })
 }
 
-func nameWeights(p *Part, shards []expectedShard, isAdapter, hasConfig bool) (string, error) {
+func nameWeights(p *Part, shards []shard, isAdapter, hasConfig bool) (string, error) {
 	isSafetensors := p.Format == "safetensors"
-	at := slices.IndexFunc(shards, func(w expectedShard) bool {
-		return w.isHeldBy(p) && isSafetensors == (path.Ext(w.name) == ".safetensors")
+	at := slices.IndexFunc(shards, func(s shard) bool {
+		return s.isHeldBy(p) && isSafetensors == (path.Ext(s.name) == ".safetensors")
 	})
 	switch {
 	case p.Err != nil:
@@ -161,7 +153,7 @@ var otherBlobs = []struct {
 }
 
 // identifyText names a blob that holds no weights, and lists the shards of an index.
-func identifyText(blob source.File) (name string, shards []expectedShard) {
+func identifyText(blob source.File) (name string, shards []shard) {
 	head, err := blob.Head(64)
 	if err != nil {
 		return "", nil

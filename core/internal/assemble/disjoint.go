@@ -21,23 +21,25 @@ import (
 func joinDisjoint(_ context.Context, f *Folder) {
 	joined := map[*Part]bool{}
 	for _, series := range numberedSeries(f.Parts) {
-		if slices.ContainsFunc(series, func(m numberedPart) bool { return joined[m.Part] }) {
-			continue
-		}
-		var members []*Part
-		for _, m := range series {
-			members = append(members, m.Part)
-		}
+		members := mapped(series, func(m numberedPart) *Part { return m.Part })
 		sound := lists.Where(members, func(p *Part) bool { return p.Err == nil })
-		missing, isCount := absentNames(series)
-		if len(sound) < 2 || !isCount || !areDisjointStateDicts(sound) {
+		shards := asShards(series)
+		if len(sound) < 2 || shards == nil || slices.ContainsFunc(members, func(p *Part) bool { return joined[p] }) || !areDisjointStateDicts(sound) {
 			continue
 		}
 		if doubt := whyNotOneModel(sound); doubt != "" {
-			noteApart(sound, doubt)
+			apart := diag.Infof("parts-not-joined", "If they are one, name them as shards: model-00001-of-00002.bin, and so on.",
+				"%s are not read as one model, because %s.", human.List(namesOf(sound), 5), doubt).By(diag.Heuristic)
+			for _, p := range sound {
+				p.Findings = append(p.Findings, apart.At(p.Name))
+			}
 			continue
 		}
-		f.replace(members, joinSeries(series[0].pattern, members, missing))
+		whole := combine(series[0].pattern, members)
+		whole.unite(shards)
+		whole.Findings = append(whole.Findings, diag.Warnf("parts-joined", "Nothing in the files says which save they are from. If they are not of one, give only those that are.",
+			"%s are read as one model: no index lists them, but they hold different tensors that fit together.", human.List(namesOf(members), 5)).At(whole.Name).By(diag.Heuristic))
+		f.replace(members, whole)
 		for _, p := range members {
 			joined[p] = true
 		}
@@ -67,21 +69,21 @@ func numberedSeries(parts []*Part) [][]numberedPart {
 	return lists.GroupBy(all, func(m numberedPart) string { return m.pattern })
 }
 
-// absentNames lists the files that the numbers skip. If most would be, the numbers do not count parts.
-func absentNames(series []numberedPart) (names []string, isCount bool) {
+// asShards adds the files that the numbers skip. If most would be, the numbers do not count parts, and it returns nil.
+func asShards(series []numberedPart) (shards []shard) {
 	present, last := map[int]bool{}, 0
 	for _, m := range series {
-		present[m.number], last = true, max(last, m.number)
+		shards, present[m.number], last = append(shards, shard{found: m.Part}), true, max(last, m.number)
 	}
 	if last >= 2*len(series) {
-		return nil, false
+		return nil
 	}
 	for number := 1; number < last; number++ {
 		if !present[number] {
-			names = append(names, strings.Replace(series[0].pattern, "*", fmt.Sprintf("%0*d", series[0].width, number), 1))
+			shards = append(shards, shard{name: strings.Replace(series[0].pattern, "*", fmt.Sprintf("%0*d", series[0].width, number), 1)})
 		}
 	}
-	return names, true
+	return shards
 }
 
 func areDisjointStateDicts(parts []*Part) bool {
@@ -132,14 +134,8 @@ func outlineOf(p *Part) outline {
 // whyNotOneModel returns what speaks against the parts being of one model, or "". Its
 // layers have to go on from file to file, and what lies outside them has to have their width.
 func whyNotOneModel(parts []*Part) string {
-	var layered, others []outline
-	for _, p := range parts {
-		if o := outlineOf(p); len(o.layers) > 0 {
-			layered = append(layered, o)
-		} else {
-			others = append(others, o)
-		}
-	}
+	outlines := mapped(parts, outlineOf)
+	layered := lists.Where(outlines, func(o outline) bool { return len(o.layers) > 0 })
 	if len(layered) == 0 {
 		return "they have no numbered layers that would go on from one to the next"
 	}
@@ -148,10 +144,10 @@ func whyNotOneModel(parts []*Part) string {
 			return doubt
 		}
 	}
-	for _, o := range others {
+	for _, o := range outlines {
 		for _, leaf := range o.part.Leaves {
 			shape := leaf.Shape()
-			if len(shape) == 2 && !slices.ContainsFunc(layered, func(l outline) bool { return l.sizes[shape[1]] }) {
+			if len(o.layers) == 0 && len(shape) == 2 && !slices.ContainsFunc(layered, func(l outline) bool { return l.sizes[shape[1]] }) {
 				return fmt.Sprintf("%s in %s has a width that the layers do not have", human.Clip(leaf.Name, 200), o.part.Name)
 			}
 		}
@@ -170,31 +166,4 @@ func (o outline) whyNotAfter(previous outline) string {
 		}
 	}
 	return ""
-}
-
-func noteApart(parts []*Part, doubt string) {
-	apart := diag.Infof("parts-not-joined", "If they are one, name them as shards: model-00001-of-00002.bin, and so on.",
-		"%s are not read as one model, because %s.", human.List(namesOf(parts), 5), doubt).By(diag.Heuristic)
-	for _, p := range parts {
-		p.Findings = append(p.Findings, apart.At(p.Name))
-	}
-}
-
-func joinSeries(name string, members []*Part, missing []string) *Part {
-	whole := combine(name, members)
-	root := whole.unite(members, make([]expectedShard, len(members)))
-	if len(missing) > 0 {
-		whole.fail(errMissingShards(missing))
-	}
-	whole.Findings = append(whole.Findings, diag.Warnf("parts-joined", "Nothing in the files says which save they are from. If they are not of one, give only those that are.",
-		"%s are read as one model: no index lists them, but they hold different tensors that fit together.", human.List(namesOf(members), 5)).At(name).By(diag.Heuristic))
-	whole.setRoot(root)
-	return whole
-}
-
-func namesOf(parts []*Part) (names []string) {
-	for _, p := range parts {
-		names = append(names, p.Name)
-	}
-	return names
 }

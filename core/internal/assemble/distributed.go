@@ -26,34 +26,43 @@ import (
 // pass for a torch zip that holds its last piece.
 func isPieces(file source.File) bool { return path.Ext(file.Name) == ".distcp" }
 
+// isMetadata reports whether a file is the index of a distributed checkpoint.
+func isMetadata(file source.File) bool {
+	if isPieces(file) || hasCheckpointName(file.Name) {
+		return false
+	}
+	head, err := file.Head(80)
+	return err == nil && bytes.HasPrefix(head, []byte{0x80}) && bytes.Contains(head, []byte("torch.distributed.checkpoint.metadata"))
+}
+
 // openDistributed opens the files of one folder that torch.distributed.checkpoint wrote.
 func openDistributed(ctx context.Context, f *Folder) {
-	files := f.Files
-	metadata := lists.Where(files, func(file source.File) bool {
-		return !isPieces(file) && !hasCheckpointName(file.Name) && isMetadataFile(file)
-	})
-	if len(metadata) == 0 && !slices.ContainsFunc(files, isPieces) {
+	metadata := lists.Where(f.Files, isMetadata)
+	if len(metadata) == 0 && !slices.ContainsFunc(f.Files, isPieces) {
 		return
 	}
-	p := &Part{Name: path.Base(f.Name)}
+	p := &Part{Name: path.Base(f.Name), Format: DistributedFormat, noticed: new(readingLog)}
 	if f.Name == Loose {
 		p.Name = ".metadata"
 	}
-	chosen, err := chooseMetadata(metadata, files)
-	p.fail(err)
-	read, err := openDistributedFolder(ctx, chosen, files)
-	p.fail(err)
-	for _, file := range files {
-		isMetadata := slices.ContainsFunc(metadata, func(m source.File) bool { return m.Name == file.Name })
-		if name := path.Base(file.Name); isMetadata || isPieces(file) || read.Used[name] || name == ".metadata" {
-			p.Files = append(p.Files, file)
-		}
+	d := &distributedFolder{part: p, files: map[string]source.File{}, used: map[string]bool{".metadata": true}, missing: map[string]bool{}}
+	for _, file := range f.Files {
+		d.files[path.Base(file.Name)] = file
+		d.unread += file.Size
 	}
-	p.Format, p.Globals, p.Findings, p.noticed = read.Format, p.attribute(read.Globals), read.Findings, &read.noticed
+	for _, file := range metadata {
+		d.used[path.Base(file.Name)] = true
+	}
+	metadata, err := chooseMetadata(metadata, f.Files)
+	p.fail(err)
+	root, err := d.read(ctx, metadata)
+	p.fail(err)
+	p.Files = lists.Where(f.Files, func(file source.File) bool { return isPieces(file) || d.used[path.Base(file.Name)] })
+	p.Globals = attribute(pickle.Merge(p.Globals), p.Name)
 	if p.Err == nil {
-		p.setRoot(read.Root)
+		p.setRoot(root)
 	}
-	f.Take(p)
+	f.take(p)
 }
 
 // ofRank matches the files that a rank writes: "__3_0.distcp" and, if the ranks
@@ -63,95 +72,99 @@ var ofRank = regexp.MustCompile(`^__(\d{1,5})[._]`)
 // chooseMetadata returns the metadata of the whole run, or else that of every rank.
 func chooseMetadata(metadata, files []source.File) ([]source.File, error) {
 	const fix = "Give the whole folder. Names that start with a dot are hidden, and are easily left behind when files are copied or selected."
-	var names []string
-	for _, file := range metadata {
-		names = append(names, path.Base(file.Name))
-		if !ofRank.MatchString(path.Base(file.Name)) {
-			return []source.File{file}, nil
-		}
-	}
 	if len(metadata) == 0 {
 		return nil, diag.Errorf("missing-metadata", fix,
 			"these are pieces of a distributed checkpoint, and its .metadata file is missing or damaged")
 	}
-	// Ranks count from 0, so if every file's rank is below the number of metadata files, none is skipped.
-	for rank := 0; ; rank++ {
-		name := fmt.Sprintf("__%d.metadata", rank)
-		if slices.Contains(names, name) {
-			continue
-		}
-		isOfRank := func(f source.File) bool { return strings.HasPrefix(path.Base(f.Name), fmt.Sprintf("__%d_", rank)) }
-		if rank < len(names) || slices.ContainsFunc(files, isOfRank) {
-			return metadata, diag.Errorf("missing-metadata", fix, "the folder is missing %s", name)
-		}
-		return metadata, nil
+	names := mapped(metadata, func(file source.File) string { return path.Base(file.Name) })
+	if i := slices.IndexFunc(names, func(name string) bool { return !ofRank.MatchString(name) }); i >= 0 {
+		return metadata[i : i+1], nil
 	}
+	// Ranks count from 0, so if every file's rank is below the number of metadata files, none is skipped.
+	rank := 0
+	for slices.Contains(names, fmt.Sprintf("__%d.metadata", rank)) {
+		rank++
+	}
+	isOfRank := func(f source.File) bool { return strings.HasPrefix(path.Base(f.Name), fmt.Sprintf("__%d_", rank)) }
+	if rank < len(names) || slices.ContainsFunc(files, isOfRank) {
+		return metadata, diag.Errorf("missing-metadata", fix, "the folder is missing __%d.metadata", rank)
+	}
+	return metadata, nil
 }
-
-const fixFolder = "Give the whole folder that torch.distributed.checkpoint wrote, with the files of all ranks."
 
 // DistributedFormat names the format in reports.
 const DistributedFormat = "distributed checkpoint"
 
-// isMetadataFile reports whether a file is the index of a distributed checkpoint.
-func isMetadataFile(file source.File) bool {
-	head, err := file.Head(80)
-	return err == nil && bytes.HasPrefix(head, []byte{0x80}) && bytes.Contains(head, []byte("torch.distributed.checkpoint.metadata"))
-}
-
-// A distributedFolder is an open distributed checkpoint.
+// A distributedFolder is a distributed checkpoint that is being opened.
 type distributedFolder struct {
-	torch.File
-	Used map[string]bool // the base names of the files that its metadata refers to
-
-	noticed readingLog
-	files   map[string]source.File
-	missing map[string]bool
-	unread  int64 // a bound on the bytes of pickled values still to be read
+	part          *Part
+	files         map[string]source.File // by base name
+	used, missing map[string]bool        // the names that its metadata refers to
+	unread        int64                  // a bound on the bytes of pickled values still to be read
 }
 
-// openDistributedFolder opens a distributed checkpoint from its metadata, or from that of each
-// rank, and the files beside it. It reads the values that are not tensors, and no piece of a tensor.
-func openDistributedFolder(ctx context.Context, metadata, files []source.File) (*distributedFolder, error) {
-	f := &distributedFolder{Used: map[string]bool{}, files: map[string]source.File{}, missing: map[string]bool{}}
-	f.Format = DistributedFormat
-	for _, file := range files {
-		f.files[path.Base(file.Name)] = file
-		f.unread += file.Size
-	}
-	defer func() { f.Globals = pickle.Merge(f.Globals) }()
+// read goes by the metadata of the run, or by that of each rank. It reads the values that are not tensors, and no piece of a tensor.
+func (f *distributedFolder) read(ctx context.Context, metadata []source.File) (tree.Node, error) {
 	var all []entry
 	for _, file := range metadata {
-		root, globals, err := readRecords(file)
-		f.Globals = append(f.Globals, globals...)
-		var entries []entry
-		if err == nil {
-			entries, err = readMetadata(root)
-		}
+		var log pickle.Log
+		entries, err := readMetadata(file, &log)
+		f.part.Globals = append(f.part.Globals, log.Globals()...)
 		if err != nil {
-			return f, fmt.Errorf("%s: %w", path.Base(file.Name), err)
+			return tree.Node{}, fmt.Errorf("%s: %w", path.Base(file.Name), err)
 		}
 		all = append(all, entries...)
 	}
-	root := newNest()
+	var flat []flatValue
 	for _, same := range lists.GroupBy(all, func(e entry) string { return e.name }) {
 		value, err := f.value(ctx, same)
-		if err = cmp.Or(err, ctx.Err()); err == nil {
-			err = root.put(same[0].keys, value)
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return tree.Node{}, err
+		}
+		flat = append(flat, flatValue{same[0].keys, value})
+	}
+	if len(f.missing) > 0 {
+		f.part.Findings = append(f.part.Findings, diag.FromError(diag.Error, "", errMissing(slices.Sorted(maps.Keys(f.missing))...)))
+	}
+	return unflatten(flat, 0)
+}
+
+// A flatValue is a value with the way to it in the state dict as it was before flattening.
+type flatValue struct {
+	keys  []tree.Node
+	value tree.Node
+}
+
+// unflatten rebuilds the dict or list that holds these values, whose keys agree up to a depth.
+func unflatten(values []flatValue, depth int) (tree.Node, error) {
+	groups := lists.GroupBy(values, func(v flatValue) tree.Node { return v.keys[depth] })
+	dict, elements, isList := tree.NewDict(), make([]tree.Node, len(groups)), len(groups) > 0
+	for _, below := range groups {
+		key, value := below[0].keys[depth], below[0].value
+		var err error
+		if !slices.ContainsFunc(below, func(v flatValue) bool { return len(v.keys) == depth+1 }) {
+			value, err = unflatten(below, depth+1)
+		} else if len(below) > 1 {
+			err = diag.Errorf("duplicate-name", fixDamaged, "the metadata puts two values at %s", human.Clip(key.String(), 200))
 		}
 		if err != nil {
-			return f, err
+			return tree.Node{}, err
+		}
+		dict.Put(key, value)
+		i, isIndex := key.Int()
+		if isList = isList && isIndex && i >= 0 && i < int64(len(groups)); isList {
+			elements[i] = value
 		}
 	}
-	f.Root = root.node()
-	if len(f.missing) > 0 {
-		f.Findings = append(f.Findings, diag.FromError(diag.Error, "", errMissing(slices.Sorted(maps.Keys(f.missing))...)))
+	if isList {
+		return tree.Sequence(tree.List, elements...), nil
 	}
-	return f, nil
+	return tree.Of(dict), nil
 }
 
 func errMissing(names ...string) error {
-	return diag.Errorf("missing-shard", fixFolder, "the folder is missing %s", human.List(names, 8))
+	return diag.Errorf("missing-shard", "Give the whole folder that torch.distributed.checkpoint wrote, with the files of all ranks.",
+		"the folder is missing %s", human.List(names, 8))
 }
 
 // value returns the tensor or other value that the entries of one name describe.
@@ -167,20 +180,19 @@ func (f *distributedFolder) value(ctx context.Context, entries []entry) (tree.No
 				return tree.Node{}, diag.Errorf("outside-path", "Metadata may only name files in its own folder, so do not trust this checkpoint.",
 					"its metadata points outside its folder, to %s", human.Clip(c.file, 200))
 			}
-			f.Used[path.Clean(c.file)] = true
+			f.used[path.Clean(c.file)] = true
 			if e.isTensor {
 				pieces = append(pieces, piece{tensor.Piece{Offset: c.offset, Tensor: f.piece(e.dtype, c)}, c.file})
 			}
 		}
 	}
-	if !first.isTensor {
+	switch {
+	case !first.isTensor:
 		return f.pickled(ctx, first.chunks[0])
+	case first.fault != nil:
+		return tree.Of(tensor.Unreadable(first.dtype, first.shape, first.fault)), nil
 	}
-	whole := tensor.Unreadable(first.dtype, first.shape, first.fault)
-	if first.fault == nil {
-		whole = assemble(first.name, first.dtype, first.shape, pieces, &f.noticed)
-	}
-	return tree.Of(whole), nil
+	return tree.Of(assemble(first.dtype, first.shape, pieces, f.part.noticed.warnOfCopies(first.name))), nil
 }
 
 // section returns the stretch of a file that holds a chunk, which is a whole torch zip.
@@ -193,7 +205,7 @@ func (f *distributedFolder) section(c chunk) (source.File, error) {
 	case c.transform != "":
 		return file, diag.Errorf("compressed-shards", fixInTorch, "its pieces are compressed or encrypted (%s)", c.transform)
 	case c.start < 0 || c.length < 0 || c.length > file.Size-c.start:
-		return file, fmt.Errorf("in %s: %w", c.file, pickle.ErrTruncated)
+		return file, inFile(c.file, pickle.ErrTruncated)
 	}
 	return source.File{Name: file.Name, Size: c.length, ReaderAt: io.NewSectionReader(file, c.start, c.length)}, nil
 }
@@ -216,8 +228,8 @@ func (f *distributedFolder) piece(dtype tensor.DType, c chunk) *tensor.Tensor {
 		if stored == nil || stored.DType() != dtype || !slices.Equal(stored.Shape(), c.size) {
 			return nil, diag.Errorf("bad-pieces", fixOneSave, "the metadata promises a %s piece of shape %s, but there is %s", dtype, c.size, tree.Repr(read.Root, 80))
 		}
-		if i := slices.IndexFunc(read.Globals, func(g diag.Global) bool { return g.Class == diag.Dangerous }); i >= 0 {
-			f.noticed.add(diag.Faultf("dangerous-pickle", "PyTorch does not write that, so do not load this checkpoint in Python.",
+		if i := slices.IndexFunc(read.Globals, IsDangerous); i >= 0 {
+			f.part.noticed.add(diag.Faultf("dangerous-pickle", "PyTorch does not write that, so do not load this checkpoint in Python.",
 				"The pickle around a piece of a tensor would reach %s. Nothing was run here.", read.Globals[i].Name).At(c.file))
 		}
 		return stored.Open(ctx)
@@ -229,17 +241,15 @@ func (f *distributedFolder) piece(dtype tensor.DType, c chunk) *tensor.Tensor {
 func (f *distributedFolder) pickled(ctx context.Context, c chunk) (tree.Node, error) {
 	section, err := f.section(c)
 	if err == nil {
-		f.unread -= c.length
-		if f.unread < 0 {
+		if f.unread -= c.length; f.unread < 0 {
 			return tree.Node{}, errBadMetadata
 		}
-		var read torch.File
-		read, err = torch.ReadZip(ctx, section)
-		f.Globals = append(f.Globals, read.Globals...)
-		if err == nil {
+		read, unreadable := torch.ReadZip(ctx, section)
+		f.part.Globals = append(f.part.Globals, read.Globals...)
+		if unreadable == nil {
 			return read.Root, nil
 		}
-		err = fmt.Errorf("in %s: %w", c.file, err)
+		err = inFile(c.file, unreadable)
 	}
 	return tree.Of(tensor.Unreadable(tensor.U8, tensor.Shape{max(c.length, 1)}, err)), nil
 }

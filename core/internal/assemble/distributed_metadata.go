@@ -2,7 +2,6 @@ package assemble
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"runtime"
 	"slices"
@@ -25,7 +24,6 @@ var errBadMetadata = diag.Errorf("bad-metadata", fixDamaged, "the metadata is da
 type entry struct {
 	name     string
 	keys     []tree.Node // the way to it in the state dict as it was before flattening
-	order    int
 	isTensor bool
 	dtype    tensor.DType
 	shape    tensor.Shape
@@ -40,63 +38,27 @@ type chunk struct {
 	stored
 }
 
-// shortText returns a string that is cheap to hash, however often a file repeats it.
-func shortText(n tree.Node) (string, bool) {
-	text, ok := n.Text()
-	return text, ok && len(text) <= maxName
+// chunkLimit bounds one metadata file. A tab has less memory to give than a process.
+func chunkLimit() (most int, beyond, fix string) {
+	if runtime.GOARCH == "wasm" {
+		return 500_000, "more than the page can hold in memory", "Use depickle's command line, which opens twice as many."
+	}
+	return 1_000_000, "past depickle's limit", "Save the weights without the optimizer's state, or gather them in PyTorch with dcp_to_torch_save."
 }
 
-// readMetadata lists the entries of a Metadata object, in the order of the state dict that was saved.
-func readMetadata(root tree.Node) (entries []entry, err error) {
-	described, planned := root.Get("state_dict_metadata"), root.Get("planner_data")
-	storage, err := readStorage(root.Get("storage_data"))
-	if err != nil || described.Kind() != tree.Dict {
-		return nil, errBadMetadata
+// readMetadata lists the entries of a pickled Metadata object, in the order of the state dict that was saved.
+func readMetadata(file source.File, log *pickle.Log) (entries []entry, err error) {
+	r := &records{texts: map[string]string{}, shapes: map[string]*tensor.Shape{}}
+	root, _, err := pickle.Read(file, 0, r, log)
+	described, planned, places := root.Get("state_dict_metadata"), root.Get("planner_data"), root.Get("storage_data")
+	switch most, beyond, fix := chunkLimit(); {
+	case errors.Is(err, pickle.ErrTooManyRecords), errors.Is(err, pickle.ErrTooLong):
+		return nil, diag.Errorf("past-limit", fix, "it lists more than %s chunks (ranks times tensors), which is %s", human.Int(most), beyond)
+	case err != nil, described.Kind() != tree.Dict, places.Kind() != tree.Dict:
+		return nil, cmp.Or(err, errBadMetadata)
 	}
-	order := map[string]int{}
-	for key := range planned.Children() {
-		if name, ok := shortText(key); ok {
-			order[name] = len(order)
-		}
-	}
-	chunksLeft := 2*len(storage) + described.Len()
-	for key, description := range described.Children() {
-		name, ok := shortText(key)
-		chunksLeft -= description.Get("chunks").Len()
-		if !ok || chunksLeft < 0 {
-			return nil, errBadMetadata
-		}
-		e, ok := readEntry(strings.Clone(name), description, storage)
-		if !ok {
-			return nil, errBadMetadata
-		}
-		e.order, e.keys = order[name], []tree.Node{tree.Of(e.name)}
-		if keys := planned.Get(name); keys.Kind() == tree.Tuple && keys.Len() > 0 && keys.Len() <= maxDimensions {
-			e.keys = nil
-			for _, key := range keys.Children() {
-				e.keys = append(e.keys, detached(key))
-			}
-		}
-		entries = append(entries, e)
-	}
-	slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(a.order, b.order) })
-	return entries, nil
-}
-
-// detached copies a string, which would otherwise keep the whole pickle in memory.
-func detached(key tree.Node) tree.Node {
-	if text, ok := shortText(key); ok && key.Kind() == tree.Text {
-		return tree.Of(strings.Clone(text))
-	}
-	return key
-}
-
-func readStorage(n tree.Node) (map[chunkKey]stored, error) {
-	if n.Kind() != tree.Dict {
-		return nil, errBadMetadata
-	}
-	storage := make(map[chunkKey]stored, n.Len())
-	for index, info := range n.Children() {
+	storage := make(map[chunkKey]stored, places.Len())
+	for index, info := range places.Children() {
 		key, isKey := payloadOf[chunkKey](index)
 		s, isStored := payloadOf[stored](info)
 		if !isKey || !isStored {
@@ -104,7 +66,44 @@ func readStorage(n tree.Node) (map[chunkKey]stored, error) {
 		}
 		storage[key] = s
 	}
-	return storage, nil
+	chunksLeft := 2*len(storage) + described.Len()
+	for key, description := range described.Children() {
+		name, ok := r.text(key)
+		if chunksLeft -= description.Get("chunks").Len(); !ok || chunksLeft < 0 {
+			return nil, errBadMetadata
+		}
+		e, ok := readEntry(name, description, storage)
+		if e.keys = r.keys(name, planned.Get(name)); !ok || e.keys == nil {
+			return nil, errBadMetadata
+		}
+		entries = append(entries, e)
+	}
+	order := map[string]int{}
+	for key := range planned.Children() {
+		if name, ok := r.text(key); ok {
+			order[name] = len(order)
+		}
+	}
+	slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(order[a.name], order[b.name]) })
+	return entries, nil
+}
+
+// keys returns the way to an entry, as the planner has it or else by its name. Unless all are texts and ints, it returns nil.
+func (r *records) keys(name string, planned tree.Node) (keys []tree.Node) {
+	if planned.Kind() != tree.Tuple || planned.Len() == 0 || planned.Len() > tree.MaxDims {
+		return []tree.Node{tree.Of(name)}
+	}
+	for _, key := range planned.Children() {
+		text, isShort := r.text(key)
+		if !isShort && key.Kind() != tree.Int {
+			return nil
+		}
+		if key.Kind() == tree.Text {
+			key = tree.Of(text)
+		}
+		keys = append(keys, key)
+	}
+	return keys
 }
 
 func readEntry(name string, description tree.Node, storage map[chunkKey]stored) (e entry, ok bool) {
@@ -115,7 +114,7 @@ func readEntry(name string, description tree.Node, storage map[chunkKey]stored) 
 		return e, ok
 	}
 	properties := tree.Unwrap(description.Get("properties"))
-	e.shape = ints(description.Get("size"), maxDimensions)
+	e.shape = tree.Dims(description.Get("size"))
 	if properties == nil || e.shape == nil {
 		return e, false
 	}
@@ -145,70 +144,6 @@ func readEntry(name string, description tree.Node, storage map[chunkKey]stored) 
 	return e, true
 }
 
-// A nest rebuilds the dicts and lists that saving flattened.
-type nest struct {
-	keys  []tree.Node
-	below map[tree.Node]*nest
-	value tree.Node
-}
-
-func newNest() *nest { return &nest{below: map[tree.Node]*nest{}} }
-
-func (n *nest) put(keys []tree.Node, value tree.Node) error {
-	for _, key := range keys {
-		if _, ok := shortText(key); !ok && key.Kind() != tree.Int || n.value.Exists() {
-			return errBadMetadata
-		}
-		if n.below[key] == nil {
-			n.keys, n.below[key] = append(n.keys, key), newNest()
-		}
-		n = n.below[key]
-	}
-	if n.value.Exists() || len(n.keys) > 0 {
-		return diag.Errorf("duplicate-name", fixDamaged, "the metadata puts two values at %s", human.Clip(keys[len(keys)-1].String(), 200))
-	}
-	n.value = value
-	return nil
-}
-
-func (n *nest) node() tree.Node {
-	if n.value.Exists() {
-		return n.value
-	}
-	var elements []tree.Node
-	for n.below[tree.Of(len(elements))] != nil {
-		elements = append(elements, tree.Node{})
-	}
-	if len(elements) == len(n.keys) && len(elements) > 0 {
-		for i := range elements {
-			elements[i] = n.below[tree.Of(i)].node()
-		}
-		return tree.Sequence(tree.List, elements...)
-	}
-	dict := tree.NewDict()
-	for _, key := range n.keys {
-		dict.Put(key, n.below[key].node())
-	}
-	return tree.Of(dict)
-}
-
-// maxChunks bounds one metadata file. A tab has less memory to give than a process.
-var maxChunks = func() int {
-	if runtime.GOARCH == "wasm" {
-		return 500_000
-	}
-	return 1_000_000
-}()
-
-func errTooManyChunks() error {
-	if runtime.GOARCH == "wasm" {
-		return diag.Errorf("past-limit", "Use depickle's command line, which opens twice as many.",
-			"it lists more than %s chunks (ranks times tensors), which is more than the page can hold in memory", human.Int(maxChunks))
-	}
-	return diag.Errorf("past-limit", "Save the weights without the optimizer's state, or gather them in PyTorch with dcp_to_torch_save.",
-		"it lists more than %s chunks (ranks times tensors), which is past depickle's limit", human.Int(maxChunks))
-}
-
 // records is the dialect of a .metadata file, which pickles three objects for every
 // chunk. Each is cut down to a payload as soon as it is built.
 type records struct {
@@ -230,40 +165,39 @@ type (
 	}
 )
 
-// readRecords returns the Metadata object, and the globals also beside an error.
-func readRecords(file source.File) (tree.Node, []diag.Global, error) {
-	var log pickle.Log
-	root, _, err := pickle.Read(file, 0, &records{texts: map[string]string{}, shapes: map[string]*tensor.Shape{}}, &log)
-	if errors.Is(err, pickle.ErrTooManyRecords) || errors.Is(err, pickle.ErrTooLong) {
-		err = errTooManyChunks()
-	}
-	return root, log.Globals(), err
-}
-
 // MostRecords leaves room for the two objects that each tensor has besides.
-func (*records) MostRecords() int { return 3*maxChunks + maxChunks/10 }
+func (*records) MostRecords() int {
+	chunks, _, _ := chunkLimit()
+	return 3*chunks + chunks/10
+}
 
 func (*records) Persistent(tree.Node) (tree.Node, error) { return tree.Node{}, errBadMetadata }
 
 func (*records) Call(string, []tree.Node) tree.Node { return tree.Node{} }
 
 func (r *records) Built(object *tree.Container) (copied int) {
-	switch n := tree.Of(object); torchClass(n) {
-	case "ChunkStorageMetadata":
-		b := extent{r.shape(n.Get("offsets")), r.shape(n.Get("sizes"))}
-		if b.offset != nil && b.size != nil {
-			object.Payload, object.State = b, tree.Node{}
-		}
-	case "MetadataIndex":
-		if name, ok := r.text(n.Get("fqn")); ok {
-			object.Payload, object.State = chunkKey{name, r.shape(n.Get("offset"))}, tree.Node{}
-		}
-	case "_StorageInfo":
-		if s, ok := r.stored(n); ok {
-			object.Payload, object.State = s, tree.Node{}
-		}
+	if payload, ok := r.payload(tree.Of(object)); ok {
+		object.Payload, object.State = payload, tree.Node{}
 	}
 	return 0
+}
+
+func (r *records) payload(n tree.Node) (any, bool) {
+	switch torchClass(n) {
+	case "ChunkStorageMetadata":
+		e := extent{r.shape(n.Get("offsets")), r.shape(n.Get("sizes"))}
+		return e, e.offset != nil && e.size != nil
+	case "MetadataIndex":
+		name, ok := r.text(n.Get("fqn"))
+		return chunkKey{name, r.shape(n.Get("offset"))}, ok
+	case "_StorageInfo":
+		file, hasFile := r.text(n.Get("relative_path"))
+		start, hasStart := n.Get("offset").Int()
+		length, hasLength := n.Get("length").Int()
+		transform := tree.Repr(n.Get("transform_descriptors").At(0), 60)
+		return stored{file, start, length, transform}, hasFile && hasStart && hasLength
+	}
+	return nil, false
 }
 
 // payloadOf is false for an object that is something else, or was changed after it was built.
@@ -274,21 +208,11 @@ func payloadOf[T any](n tree.Node) (payload T, ok bool) {
 	return payload, ok
 }
 
-func (r *records) stored(info tree.Node) (stored, bool) {
-	file, hasFile := r.text(info.Get("relative_path"))
-	start, hasStart := info.Get("offset").Int()
-	length, hasLength := info.Get("length").Int()
-	s := stored{file: file, start: start, length: length}
-	if transform := info.Get("transform_descriptors").At(0); transform.Exists() {
-		s.transform = tree.Repr(transform, 60)
-	}
-	return s, hasFile && hasStart && hasLength
-}
-
-// text returns a copy, because the original would keep the whole pickle in memory.
+// text returns a string that is cheap to hash, however often a file repeats it.
+// It is a copy, because the original would keep the whole pickle in memory.
 func (r *records) text(n tree.Node) (string, bool) {
-	text, ok := shortText(n)
-	if !ok {
+	text, ok := n.Text()
+	if !ok || len(text) > maxName {
 		return "", false
 	}
 	if _, known := r.texts[text]; !known {
@@ -298,16 +222,13 @@ func (r *records) text(n tree.Node) (string, bool) {
 }
 
 func (r *records) shape(n tree.Node) *tensor.Shape {
-	numbers := ints(n, maxDimensions)
-	if numbers == nil {
+	shape := tree.Dims(n)
+	if shape == nil {
 		return nil
 	}
-	key := make([]byte, 0, 32)
-	for _, number := range numbers {
-		key = binary.AppendVarint(key, number)
-	}
+	key := appendKey(make([]byte, 0, 32), shape)
 	if r.shapes[string(key)] == nil {
-		r.shapes[string(key)] = new(tensor.Shape(numbers))
+		r.shapes[string(key)] = new(shape)
 	}
 	return r.shapes[string(key)]
 }

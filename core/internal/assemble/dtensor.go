@@ -1,6 +1,8 @@
 package assemble
 
 import (
+	"fmt"
+	"hash/maphash"
 	"slices"
 	"strings"
 
@@ -9,6 +11,7 @@ import (
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
+	"depickle/internal/human"
 )
 
 // A local is what one rank holds of a distributed tensor.
@@ -19,30 +22,85 @@ type local struct {
 	err    error // why the whole cannot be rebuilt
 }
 
+const (
+	maxRanks    = 1 << 16
+	maxWork     = 16_000_000
+	unknownRank = -1
+)
+
 var (
 	errUnknownForm = diag.Errorf("unsupported-shards", fixInTorch, "the record of how it is sharded is damaged, or in a form that depickle does not know")
+	errTooComplex  = tree.TooLarge("gathering its shards takes more than %s steps or %d levels", human.Int(maxWork), tree.MaxDepth)
 	errFlat        = diag.Errorf("flat-parameter", "Load it into the FSDP model and save a FULL_STATE_DICT or a SHARDED_STATE_DICT.",
 		"it is a flat parameter of FSDP: one rank's slice of several weights, without their names and shapes")
 )
 
-// A rankFile is a rankState in its place among the files that are gathered.
+// A rankFile is the file of one rank, with what its distributed tensors say about the run.
 type rankFile struct {
-	*rankState
-	Name string
-	part *Part
-}
-
-// A rankState is the file of one rank, with what its distributed tensors say about the run.
-type rankState struct {
-	name      string
-	root      tree.Node
-	err       error
+	part      *Part
+	name      string // the part's or, if each rank has a folder, its path
 	rank      int64
 	world     map[int64]bool
 	signature uint64 // equal for files that hold the same distributed tensors
 	locals    map[*tree.Container]*local
 	meshes    map[*tree.Container]*mesh
 	work      int // spent on lists that a hostile file could share among many tensors
+}
+
+// scanRank reads the distributed tensors of a file's tree, if it has any. It comes right after the file is
+// opened and empties their objects, whose descriptions are most of what hundreds of ranks would keep in memory.
+func (p *Part) scanRank() {
+	r := &rankFile{
+		part: p, name: p.Name, rank: unknownRank, world: map[int64]bool{},
+		locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
+	}
+	if err := r.scan(p.Root, 0, 0, map[*tree.Container]bool{}); err != nil {
+		p.fail(err)
+		p.Root, p.Leaves = tree.Node{}, nil
+	} else if r.signature != 0 {
+		for object := range r.locals {
+			object.Args, object.State = nil, tree.Node{}
+		}
+		p.rank, p.Leaves, r.meshes = r, nil, nil
+	}
+}
+
+var seed = maphash.MakeSeed()
+
+// isFlatName knows what FSDP calls its flat parameters in a LOCAL_STATE_DICT.
+func isFlatName(key string) bool { return strings.HasSuffix("."+clip(key), "._flat_param") }
+
+// clip keeps the end of a path, which is what tells it from its neighbours.
+func clip(path string) string { return path[max(len(path)-400, 0):] }
+
+// scan reads the distributed tensors below n. Place is a hash of the path to n.
+func (r *rankFile) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
+	c := tree.Unwrap(n)
+	if c == nil || seen[c] {
+		return nil
+	}
+	seen[c] = true
+	if depth > tree.MaxDepth || r.work > maxWork {
+		return errTooComplex
+	}
+	if l := r.readLocal(n); l != nil {
+		r.locals[c] = l
+		r.signature += maphash.String(seed, fmt.Sprint(place, l.shape)) | 1
+		return nil
+	}
+	for key, child := range n.Children() {
+		r.work++
+		if child.Kind() == tree.Tensor && isFlatName(key.String()) {
+			r.signature++
+		}
+		if tree.Unwrap(child) == nil {
+			continue
+		}
+		if err := r.scan(child, 31*place+maphash.String(seed, clip(key.String())), depth+1, seen); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // torchClass returns the last part of the name of a class in torch.distributed, or else "".
@@ -54,20 +112,28 @@ func torchClass(n tree.Node) string {
 }
 
 // readLocal returns nil for anything but a distributed tensor.
-func (r *rankState) readLocal(n tree.Node) *local {
+func (r *rankFile) readLocal(n tree.Node) (l *local) {
 	switch t := n.Tensor(); {
 	case n.Kind() == tree.Object && torchClass(n) == "DTensor":
-		return r.readDTensor(n)
+		args := tree.Unwrap(n).Args
+		dtype, known := torch.DType(pickle.Arg(args, 1))
+		l = &local{dtype: tensor.U8, shape: tree.Dims(pickle.Arg(args, 2)), err: errUnknownForm}
+		m, held := r.mesh(n.Get("_spec", "mesh")), n.Get("_local_tensor").Tensor()
+		if known && l.shape != nil && l.shape.Elements() >= 0 && m != nil && held != nil {
+			l.dtype = dtype
+			l.pieces, l.err = r.placeLocal(held, l.shape, n.Get("_spec"), m)
+		}
 	case t != nil && torchClass(n) == "ShardedTensor":
-		return r.readShardedTensor(n)
-	case t != nil && tree.Unwrap(n) != nil && tree.Unwrap(n).State.Get("_is_flat_param").IsSet():
-		return &local{dtype: t.DType(), shape: t.Shape(), err: errFlat}
+		l = &local{dtype: t.DType(), shape: t.Shape()}
+		l.pieces, l.err = r.readShards(tree.Unwrap(n).State)
+	case t != nil && tree.Unwrap(n).State.Get("_is_flat_param").IsSet():
+		l = &local{dtype: t.DType(), shape: t.Shape(), err: errFlat}
 	}
-	return nil
+	return l
 }
 
 // learn notes which rank wrote the file, and which others belong to its run.
-func (r *rankState) learn(rank int64, world []int64) {
+func (r *rankFile) learn(rank int64, world []int64) {
 	if r.rank == unknownRank {
 		r.rank = rank
 	}
@@ -79,7 +145,7 @@ func (r *rankState) learn(rank int64, world []int64) {
 	}
 }
 
-func (r *rankState) mesh(n tree.Node) *mesh {
+func (r *rankFile) mesh(n tree.Node) *mesh {
 	m, ok := r.meshes[tree.Unwrap(n)]
 	if !ok {
 		if m = readMesh(n, 0); m != nil {
@@ -92,27 +158,18 @@ func (r *rankState) mesh(n tree.Node) *mesh {
 	return m
 }
 
-func (r *rankState) readDTensor(n tree.Node) *local {
-	args, spec := tree.Unwrap(n).Args, n.Get("_spec")
-	dtype, known := torch.DType(pickle.Arg(args, 1))
-	l := &local{dtype: dtype, shape: ints(pickle.Arg(args, 2), maxDimensions)}
-	m, held := r.mesh(spec.Get("mesh")), n.Get("_local_tensor").Tensor()
-	if !known || l.shape == nil || l.shape.Elements() < 0 || m == nil || held == nil {
-		return &local{dtype: tensor.U8, shape: l.shape, err: errUnknownForm}
-	}
-	placements, err := readPlacements(spec, m.shape, len(l.shape))
-	l.err = err
+// placeLocal returns the local tensor of a DTensor in its place, unless the rank is not part of the mesh.
+func (r *rankFile) placeLocal(held *tensor.Tensor, shape tensor.Shape, spec tree.Node, m *mesh) ([]tensor.Piece, error) {
+	placements, err := readPlacements(spec, m.shape, len(shape))
 	if err != nil || m.position == nil {
-		return l
+		return nil, err
 	}
-	offset, size, err := locate(l.shape, placements, m.shape, m.position)
-	l.err = err
+	offset, size, err := locate(shape, placements, m.shape, m.position)
 	if err == nil && !slices.Equal(size, held.Shape()) && size.Elements()+held.Elements() > 0 {
-		l.err = diag.Errorf("misplaced-shard", fixInTorch,
+		err = diag.Errorf("misplaced-shard", fixInTorch,
 			"its shard in %s has the shape %s, but its placements give that rank %s", r.name, held.Shape(), size)
 	}
-	l.pieces = []tensor.Piece{{Offset: offset, Tensor: held}}
-	return l
+	return []tensor.Piece{{Offset: offset, Tensor: held}}, err
 }
 
 func readPlacements(spec tree.Node, meshShape tensor.Shape, dimensions int) ([]placement, error) {
@@ -143,25 +200,22 @@ func readPlacements(spec tree.Node, meshShape tensor.Shape, dimensions int) ([]p
 		placements[axis] = p
 	}
 	// Versions of torch disagree on what another order means for the full tensor.
-	for i := range min(spec.Get("shard_order").Len(), maxDimensions) {
+	for i := range min(spec.Get("shard_order").Len(), tree.MaxDims) {
 		entry := tree.Unwrap(spec.Get("shard_order").At(i))
-		if entry != nil && !slices.IsSorted(ints(pickle.Arg(entry.Args, 1), maxDimensions)) {
+		if entry != nil && !slices.IsSorted(tree.Dims(pickle.Arg(entry.Args, 1))) {
 			return nil, diag.Errorf("unsupported-shards", fixInTorch, "it has a shard order of its own")
 		}
 	}
 	return placements, nil
 }
 
-// readShardedTensor reads the forerunner of DTensor, whose state is (local shards, metadata, process group, ...).
-func (r *rankState) readShardedTensor(n tree.Node) *local {
-	state := tree.Unwrap(n).State
-	l := &local{dtype: n.Tensor().DType(), shape: n.Tensor().Shape()}
+// readShards reads the state of a ShardedTensor, the forerunner of DTensor: (local shards, metadata, process group, ...).
+func (r *rankFile) readShards(state tree.Node) (pieces []tensor.Piece, err error) {
 	shards, group := state.At(0), state.At(2)
 	rank, ok := group.Get("global_rank").Int()
 	r.work += shards.Len()
 	if !ok || shards.Kind() != tree.List {
-		l.err = errUnknownForm
-		return l
+		return nil, errUnknownForm
 	}
 	var world []int64
 	if size, _ := group.Get("global_world_size").Int(); size > int64(len(r.world)) && size <= maxRanks {
@@ -169,21 +223,14 @@ func (r *rankState) readShardedTensor(n tree.Node) *local {
 	}
 	r.learn(rank, world)
 	for _, shard := range shards.Children() {
-		held, offset := shard.Get("tensor").Tensor(), ints(shard.Get("metadata", "shard_offsets"), maxDimensions)
+		held, offset := shard.Get("tensor").Tensor(), tree.Dims(shard.Get("metadata", "shard_offsets"))
 		if held == nil || offset == nil {
-			l.err = errUnknownForm
-			return l
+			return nil, errUnknownForm
 		}
-		l.pieces = append(l.pieces, tensor.Piece{Offset: offset, Tensor: held})
+		pieces = append(pieces, tensor.Piece{Offset: offset, Tensor: held})
 	}
-	return l
+	return pieces, nil
 }
-
-const (
-	maxRanks      = 1 << 16
-	maxDimensions = 64
-	unknownRank   = -1
-)
 
 // A mesh is a DeviceMesh as one rank saved it.
 type mesh struct {
@@ -200,12 +247,12 @@ func readMesh(n tree.Node, depth int) *mesh {
 	if len(m.shape) == 0 || size < 1 || size > maxRanks {
 		return nil
 	}
-	m.world = ints(firstSet(n, "_flatten_rank_map", "_flatten_mesh_list"), maxRanks)
+	m.world = tree.IntsUpTo(firstSet(n, "_flatten_rank_map", "_flatten_mesh_list"), maxRanks)
 	if m.world == nil {
 		m.world = countTo(size)
 	}
 	if position := n.Get("_coordinate_on_dim"); position.IsSet() {
-		m.position = ints(position, maxDimensions)
+		m.position = tree.Dims(position)
 		index, ok := ravel(m.position, m.shape)
 		if !ok {
 			return nil
@@ -237,15 +284,15 @@ func meshShape(n tree.Node) (shape tensor.Shape) {
 		return tensor.Shape{size}
 	}
 	for _, axis := range axes.Children() {
-		if len(shape) == maxDimensions {
+		if len(shape) == tree.MaxDims {
 			return nil
 		}
 		if axis.Kind() == tree.Object {
 			axis = axis.Get("shape")
 		}
 		size, ok := axis.Int()
-		if sizes := ints(axis, maxDimensions); !ok && sizes != nil {
-			size = tensor.Shape(sizes).Elements()
+		if sizes := tree.Dims(axis); !ok && sizes != nil {
+			size = sizes.Elements()
 		}
 		shape = append(shape, size)
 	}
@@ -274,21 +321,12 @@ func countTo(n int64) []int64 {
 	return numbers
 }
 
-// firstSet returns the first of several attributes that is there and is not None.
-func firstSet(n tree.Node, names ...string) tree.Node {
-	if i := slices.IndexFunc(names, func(name string) bool { return n.Get(name).IsSet() }); i >= 0 {
-		return n.Get(names[i])
+// firstSet returns the first of two attributes that is there and is not None, or else the second.
+func firstSet(n tree.Node, name, other string) tree.Node {
+	if n.Get(name).IsSet() {
+		return n.Get(name)
 	}
-	return tree.Node{}
-}
-
-// ints returns a sequence of at most so many ints, or nil.
-func ints(n tree.Node, most int) []int64 {
-	if n.Kind() == tree.Object || n.Len() > most {
-		return nil
-	}
-	values, _ := tree.Ints(n)
-	return values
+	return n.Get(other)
 }
 
 // A placement says what one dimension of a mesh does to a tensor.

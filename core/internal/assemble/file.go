@@ -29,8 +29,8 @@ func openEach(ctx context.Context, f *Folder) {
 		if ctx.Err() != nil {
 			return
 		}
-		switch p, recognised := openFile(ctx, file); {
-		case recognised && (p.Err == nil || hasCheckpointName(p.Name) || f.Name == Loose && IsCut(p.Err)), p.isBrokenCheckpoint(f.Name == Loose):
+		switch p := openFile(ctx, file); {
+		case p.isCheckpoint(f.Name == Loose):
 			p.scanRank()
 			f.Parts = append(f.Parts, p)
 		case file.LeadsOutside:
@@ -44,9 +44,9 @@ func openEach(ctx context.Context, f *Folder) {
 	}
 }
 
-// openFile reads one file by its content. It reports false if the content is not that of a checkpoint.
-func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) {
-	p = &Part{Name: path.Base(file.Name), Files: []source.File{file}}
+// openFile reads one file by its content.
+func openFile(ctx context.Context, file source.File) *Part {
+	p := newPart(file)
 	head, err := file.Head(4 << 10)
 	var read torch.File
 	switch {
@@ -59,23 +59,25 @@ func openFile(ctx context.Context, file source.File) (p *Part, recognised bool) 
 		read, err = torch.ReadLegacy(file)
 	default:
 		read.Globals, err = nameWrongFile(file, head)
-		p.Globals = p.attribute(read.Globals)
-		p.fail(err)
-		return p, false
+		p.isWrongFile = true
 	}
 	p.setContent(read, err)
 	if p.Err == nil {
 		p.noteZeroTail(ctx, read.Tail)
 	}
-	return p, true
+	return p
 }
 
-// attribute marks the globals as those of this file, which they stay when it becomes one of a set.
-func (p *Part) attribute(globals []diag.Global) []diag.Global {
+func openFiles(ctx context.Context, files []source.File) []*Part {
+	return mapped(files, func(file source.File) *Part { return openFile(ctx, file) })
+}
+
+// attribute marks globals as those of a file, which they stay when it becomes one of a set.
+func attribute(globals []diag.Global, file string) []diag.Global {
 	for i, global := range globals {
-		globals[i].Files = []string{p.Name}
+		globals[i].Files = []string{file}
 		for j := range global.Uses {
-			global.Uses[j].File = p.Name
+			global.Uses[j].File = file
 		}
 	}
 	return globals
@@ -83,7 +85,7 @@ func (p *Part) attribute(globals []diag.Global) []diag.Global {
 
 // setContent takes over what a reader returned.
 func (p *Part) setContent(read torch.File, err error) {
-	p.Format, p.savedAs, p.Globals, p.Findings = read.Format, read.SavedAs, p.attribute(read.Globals), read.Findings
+	p.Format, p.savedAs, p.Globals, p.Findings = read.Format, read.SavedAs, attribute(read.Globals, p.Name), read.Findings
 	if errors.Is(err, pickle.ErrTruncated) && read.Root.Exists() {
 		err = cutError{err, p.Name}
 	}
@@ -109,13 +111,12 @@ func readSafetensors(file source.File) (torch.File, map[string]string, error) {
 	return torch.File{Format: "safetensors", Root: tree.Of(root), Tail: content.Tensors}, content.Metadata, err
 }
 
-// isBrokenCheckpoint tells a failed download, which has to be reported, from a
-// data file that happens to end in .bin.
-func (p *Part) isBrokenCheckpoint(givenByName bool) bool {
-	if slices.ContainsFunc(p.Globals, IsDangerous) {
+// isCheckpoint also holds for a failed download, which has to be reported, but not for a data file that happens to end in .bin.
+func (p *Part) isCheckpoint(givenByName bool) bool {
+	switch code := diag.CodeOf(p.Err); {
+	case p.Err == nil, givenByName && IsCut(p.Err), slices.ContainsFunc(p.Globals, IsDangerous):
 		return true
-	}
-	if code := diag.CodeOf(p.Err); !hasCheckpointName(p.Name) || code == CodeTokenizer || code == CodeFlatExport {
+	case !hasCheckpointName(p.Name), code == CodeTokenizer, code == codeFlatExport:
 		return false
 	}
 	return givenByName || !errors.Is(p.Err, ErrUnknown) || path.Ext(p.Name) != ".bin" ||
@@ -163,34 +164,27 @@ func HoistUnzipped(byFolder map[string][]source.File) {
 // openUnzipped opens the folder that a torch.save file was unpacked to.
 func openUnzipped(ctx context.Context, f *Folder) {
 	files := lists.Where(f.Files, func(file source.File) bool { return isUnzippedMember(f.Name, file.Name) })
-	if !slices.ContainsFunc(files, func(file source.File) bool { return path.Dir(file.Name) != f.Name }) {
-		return
-	}
 	at := slices.IndexFunc(files, func(file source.File) bool { return file.Name == f.Name+"/data.pkl" })
-	if at < 0 {
+	if at < 0 || !slices.ContainsFunc(files, func(file source.File) bool { return path.Dir(file.Name) != f.Name }) {
 		return
 	}
 	files[0], files[at] = files[at], files[0]
 	p := &Part{Name: path.Base(f.Name), Files: files}
 	p.setContent(torch.ReadUnzipped(ctx, files))
-	f.Take(p)
+	f.take(p)
 }
 
 const (
-	fixDownload  = "Download the file itself (on Hugging Face the link has /resolve/, not /blob/), signed in if the model is gated."
-	fixTokenizer = "Give it together with the checkpoint of the model that it belongs to."
-	fixUnpack    = "Unpack it first, then open what is inside."
-)
-
-// CodeTokenizer is the code of the error of a file that holds a tokenizer.
-const CodeTokenizer = "tokenizer-file"
-
-// CodeFlatExport is that of the bare floats that llama2.c and llm.c write beside their checkpoints, for their programs in C.
-const CodeFlatExport = "flat-export"
-
-const (
-	causeLlama2C  = "this is a model in llama2.c's own .bin format, not a PyTorch checkpoint"
+	fixDownload   = "Download the file itself (on Hugging Face the link has /resolve/, not /blob/), signed in if the model is gated."
+	fixTokenizer  = "Give it together with the checkpoint of the model that it belongs to."
+	fixUnpack     = "Unpack it first, then open what is inside."
 	fixFlatExport = "Open the checkpoint that it was exported from, which the training script calls ckpt.pt."
+	causeLlama2C  = "this is a model in llama2.c's own .bin format, not a PyTorch checkpoint"
+
+	// CodeTokenizer is the code of the error of a file that holds a tokenizer.
+	CodeTokenizer = "tokenizer-file"
+	// codeFlatExport is that of the bare floats that llama2.c and llm.c write beside their checkpoints, for their programs in C.
+	codeFlatExport = "flat-export"
 )
 
 // wrongFiles are what people hold in place of a checkpoint, by how they start.
@@ -202,8 +196,8 @@ var wrongFiles = []struct{ pattern, code, cause, fix string }{
 	{`(?is)^(\x{ef}\x{bb}\x{bf})?\s*(<!--.*?-->\s*)?<(!doctype|html|head|body|meta|title|script|\?xml|error|h1|div)`, "html",
 		"this is an HTML web page, probably an error or a sign-in page that was saved under the model's name", fixDownload},
 	{`^(GGUF|lmgg|fmgg|tjgg)`, "gguf", "this is a GGUF (llama.cpp) model, not a PyTorch checkpoint", "It holds no pickle. Open it with llama.cpp's tools."},
-	{`^24ka[\x01\x02]\x00{3}`, CodeFlatExport, causeLlama2C, fixFlatExport},
-	{`^\x{c6}\x{d7}\x34\x01`, CodeFlatExport, "this is a model in llm.c's own .bin format, not a PyTorch checkpoint",
+	{`^24ka[\x01\x02]\x00{3}`, codeFlatExport, causeLlama2C, fixFlatExport},
+	{`^\x{c6}\x{d7}\x34\x01`, codeFlatExport, "this is a model in llm.c's own .bin format, not a PyTorch checkpoint",
 		"Convert it with llm.c's export_hf.py, or open the checkpoint that it was exported from."},
 	{`^\x{89}HDF\r\n`, "keras", "this is an HDF5 file, as Keras and TensorFlow write, not a PyTorch checkpoint", "Open it with Keras or h5py."},
 	{`(?s)^\x08[\x01-\x14][\x12\x1a\x22\x28\x32\x3a\x42]`, "onnx", "this is an ONNX model, not a PyTorch checkpoint", "Open it with onnx or Netron."},
@@ -254,20 +248,15 @@ var wrongPatterns = sync.OnceValue(func() (patterns []*regexp.Regexp) {
 // nameWrongFile says what a file is that is no checkpoint. Of a plain pickle it also lists the globals.
 func nameWrongFile(file source.File, head []byte) ([]diag.Global, error) {
 	globals, err := readPlainPickle(file, head)
-	if needsStorages(globals) {
+	switch {
+	case needsStorages(globals):
 		return globals, errLoosePickle
-	}
-	if slices.ContainsFunc(globals, IsDangerous) {
+	case slices.ContainsFunc(globals, IsDangerous):
 		return globals, errPlainPickle
+	case isLlama2CExport(head, file.Size):
+		return nil, diag.Errorf(codeFlatExport, fixFlatExport, causeLlama2C)
 	}
-	if isLlama2CExport(head, file.Size) {
-		return nil, diag.Errorf(CodeFlatExport, fixFlatExport, causeLlama2C)
-	}
-	characters := make([]rune, min(len(head), 512))
-	for i := range characters {
-		characters[i] = rune(head[i])
-	}
-	text := string(characters)
+	text := string(mapped(head[:min(len(head), 512)], func(b byte) rune { return rune(b) }))
 	if i := slices.IndexFunc(wrongPatterns(), func(pattern *regexp.Regexp) bool { return pattern.MatchString(text) }); i >= 0 {
 		return nil, diag.Errorf(wrongFiles[i].code, wrongFiles[i].fix, "%s", wrongFiles[i].cause)
 	}

@@ -1,10 +1,8 @@
 package assemble
 
 import (
-	"archive/zip"
 	"bytes"
 	"context"
-	"io"
 	"path"
 	"regexp"
 	"slices"
@@ -13,6 +11,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/lists"
 )
 
 // hasCheckpointName reports whether a file's name promises a checkpoint.
@@ -37,22 +36,19 @@ const (
 	Other     Role = "other"
 )
 
-// stateWords are what trainers call everything but the weights.
-var stateWords = []struct {
-	word string
-	role Role
-}{
+var stateWords = []stateWord{
 	{"optim", Optimizer}, {"optimizer", Optimizer}, {"exp_avg", Optimizer},
 	{"rng", Other}, {"random_state", Other}, {"scheduler", Other}, {"scaler", Other},
 	{"training_args", Other}, {"training_state", Other}, {"dataloader", Other}, {"sampler", Other},
 }
 
-var stateLetters = func() (sets []uint64) {
-	for _, state := range stateWords {
-		sets = append(sets, lettersOf(state.word))
-	}
-	return sets
-}()
+var stateLetters = mapped(stateWords, func(state stateWord) uint64 { return lettersOf(state.word) })
+
+// A stateWord is what trainers call something other than the weights.
+type stateWord struct {
+	word string
+	role Role
+}
 
 // lettersOf returns a bit for each kind of byte in the text. Some kinds share one.
 func lettersOf(text string) (set uint64) {
@@ -85,14 +81,12 @@ var WrapperKeys = []string{"state_dict", "model_state_dict", "model", "module"}
 
 // WrapperKeys returns the wrapper keys under which the part has tensors. A module's
 // children are not wrappers, whatever they are called.
-func (p *Part) WrapperKeys() (keys []string) {
-	for _, key := range WrapperKeys {
-		if inner := p.Root.Get(key); !tree.IsModule(p.Root) && tree.Unwrap(inner) != nil && inner.Kind() != tree.Tensor &&
-			slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return strings.HasPrefix(leaf.Name, key+".") }) {
-			keys = append(keys, key)
-		}
-	}
-	return keys
+func (p *Part) WrapperKeys() []string {
+	return lists.Where(WrapperKeys, func(key string) bool {
+		inner := p.Root.Get(key)
+		return !tree.IsModule(p.Root) && tree.Unwrap(inner) != nil && inner.Kind() != tree.Tensor &&
+			slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return strings.HasPrefix(leaf.Name, key+".") })
+	})
 }
 
 // HoldsWeights tells a model from the training state that lies beside it.
@@ -181,35 +175,4 @@ func looksAlike(a, b source.File) bool {
 		}
 	}
 	return true
-}
-
-// haveSameChecksums reports whether two files of one size record the same checksum for each of their entries.
-// One can then stand for the other, because reading checks the bytes against that record.
-func haveSameChecksums(a, b io.ReaderAt, size int64) bool {
-	recorded := recordedChecksums(a, size)
-	return recorded != nil && slices.Equal(recorded, recordedChecksums(b, size))
-}
-
-// recordedChecksums returns the checksums of a torch zip, or of the run of them in a .distcp file.
-// It returns nil if there is an entry without one.
-func recordedChecksums(file io.ReaderAt, size int64) (sums []uint32) {
-	const longestHeader = 512 // No whole zip fits before a first entry that starts so early.
-	for end := size; end > longestHeader; {
-		archive, err := zip.NewReader(io.NewSectionReader(file, 0, end), end)
-		if err != nil || len(archive.File) == 0 {
-			return nil
-		}
-		for _, entry := range archive.File {
-			if entry.CRC32 == 0 && entry.UncompressedSize64 > 0 {
-				return nil
-			}
-			sums = append(sums, entry.CRC32)
-		}
-		start, err := archive.File[0].DataOffset()
-		if err != nil || start >= end {
-			return nil
-		}
-		end = start
-	}
-	return sums
 }

@@ -28,9 +28,17 @@ type piece struct {
 	file string
 }
 
-// assemble returns the tensor at path that the pieces make up. Pieces in the same
+// wholePiece returns a tensor as its own only block.
+func wholePiece(t *tensor.Tensor, file string) piece {
+	return piece{tensor.Piece{Offset: make([]int64, len(t.Shape())), Tensor: t}, file}
+}
+
+// A differFunc is told the files of two copies that differ. An error ends the read.
+type differFunc func(kept, other string) error
+
+// assemble returns the tensor that the pieces make up. Pieces in the same
 // place are copies, of which the first is kept.
-func assemble(path string, dtype tensor.DType, shape tensor.Shape, pieces []piece, log *readingLog) *tensor.Tensor {
+func assemble(dtype tensor.DType, shape tensor.Shape, pieces []piece, differ differFunc) *tensor.Tensor {
 	if whole := tensor.Unreadable(dtype, shape, nil); whole.Err() != nil {
 		return whole
 	}
@@ -39,11 +47,9 @@ func assemble(path string, dtype tensor.DType, shape tensor.Shape, pieces []piec
 			return tensor.Unreadable(dtype, shape, err)
 		}
 	}
-	places := byPlace(pieces)
-	distinct := make([]tensor.Piece, len(places))
-	for i, copies := range places {
-		distinct[i] = tensor.Piece{Offset: copies[0].Offset, Tensor: firstCopy(path, copies, log)}
-	}
+	distinct := mapped(byPlace(pieces), func(copies []piece) tensor.Piece {
+		return tensor.Piece{Offset: copies[0].Offset, Tensor: firstCopy(copies, differ)}
+	})
 	if err := proveCover(shape, distinct); err != nil {
 		return tensor.Unreadable(dtype, shape, err)
 	}
@@ -127,15 +133,15 @@ func proveCover(shape tensor.Shape, pieces []tensor.Piece) error {
 }
 
 // firstCopy returns the first of the copies of one block. Reading it compares the
-// others with it and warns of the first that differs. Errors name their file.
-func firstCopy(path string, copies []piece, log *readingLog) *tensor.Tensor {
+// others with it and tells of the first that differs. Errors name their file.
+func firstCopy(copies []piece, differ differFunc) *tensor.Tensor {
 	kept := copies[0].Tensor
 	return tensor.New(kept.DType(), kept.Shape(), func(ctx context.Context) (io.ReadCloser, error) {
-		r := &copyReader{log: log, path: path, copies: copies}
-		for i, c := range copies {
+		r := &copyReader{copies: copies, differ: differ}
+		for _, c := range copies {
 			reader, err := c.Tensor.Open(ctx)
 			if err != nil {
-				return nil, errors.Join(r.blame(i, err), r.Close())
+				return nil, errors.Join(inFile(c.file, err), r.Close())
 			}
 			r.readers = append(r.readers, reader)
 		}
@@ -143,9 +149,19 @@ func firstCopy(path string, copies []piece, log *readingLog) *tensor.Tensor {
 	})
 }
 
+func inFile(name string, err error) error { return fmt.Errorf("in %s: %w", name, err) }
+
 func copiesDiffer(path, kept, other string) diag.Diagnostic {
 	return diag.Warnf("copies-differ", "That is normal for what each rank keeps for itself, such as RNG state or BatchNorm statistics.",
 		"The copies in %s and %s differ. The first is used.", kept, other).At(path)
+}
+
+// warnOfCopies returns what to do about the copies of a tensor that ranks may well keep apart.
+func (l *readingLog) warnOfCopies(path string) differFunc {
+	return func(kept, other string) error {
+		l.add(copiesDiffer(path, kept, other))
+		return nil
+	}
 }
 
 // differingCopies returns the files of two pieces that lie in one place and record different checksums.
@@ -166,27 +182,30 @@ func byPlace(pieces []piece) [][]piece {
 	var key []byte
 	filled := lists.Where(pieces, func(p piece) bool { return p.Tensor.Elements() > 0 })
 	return lists.GroupBy(filled, func(p piece) string {
-		key = key[:0]
-		for _, n := range slices.Concat(p.Offset, p.Tensor.Shape()) {
-			key = binary.AppendVarint(key, n)
-		}
+		key = appendKey(appendKey(key[:0], p.Offset), p.Tensor.Shape())
 		return string(key)
 	})
 }
 
+// appendKey adds numbers to the key of a map.
+func appendKey(key []byte, numbers []int64) []byte {
+	for _, n := range numbers {
+		key = binary.AppendVarint(key, n)
+	}
+	return key
+}
+
 // A copyReader reads the first copy and keeps the others in step with it.
 type copyReader struct {
-	log     *readingLog
-	path    string
 	copies  []piece
 	readers []io.ReadCloser
-	differ  bool
+	differ  differFunc // nil once it was called
 }
 
 func (r *copyReader) Read(p []byte) (int, error) {
 	n, err := r.readers[0].Read(p[:min(len(p), kernel.Chunk)])
 	if err != nil && !errors.Is(err, io.EOF) {
-		return 0, r.blame(0, err)
+		return 0, inFile(r.copies[0].file, err)
 	}
 	if len(r.readers) == 1 {
 		return n, err
@@ -196,18 +215,16 @@ func (r *copyReader) Read(p []byte) (int, error) {
 	for i := 1; i < len(r.readers); i++ {
 		// A copy that differs is still read to its end, where its checksum may show why.
 		if _, err := io.ReadFull(r.readers[i], other); err != nil {
-			return 0, r.blame(i, err)
+			return 0, inFile(r.copies[i].file, err)
 		}
-		if !r.differ && !kernel.Equal(p[:n], other) {
-			r.differ = true
-			r.log.add(copiesDiffer(r.path, r.copies[0].file, r.copies[i].file))
+		if r.differ != nil && !kernel.Equal(p[:n], other) {
+			if err := r.differ(r.copies[0].file, r.copies[i].file); err != nil {
+				return 0, err
+			}
+			r.differ = nil
 		}
 	}
 	return n, err
-}
-
-func (r *copyReader) blame(i int, err error) error {
-	return fmt.Errorf("in %s: %w", r.copies[i].file, err)
 }
 
 func (r *copyReader) Close() (err error) {

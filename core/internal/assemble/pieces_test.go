@@ -90,7 +90,7 @@ func TestAnyPlacementsRebuildTheTensor(t *testing.T) {
 			}
 			pieces = append(pieces, block(shape, offset, size))
 		}
-		reader, err := assemble("w", tensor.U8, shape, rapid.Permutation(pieces).Draw(t, "order"), new(readingLog)).Open(ctx)
+		reader, err := assemble(tensor.U8, shape, rapid.Permutation(pieces).Draw(t, "order"), new(readingLog).warnOfCopies("w")).Open(ctx)
 		if err != nil {
 			t.Fatal(err)
 		}

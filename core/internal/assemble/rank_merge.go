@@ -23,11 +23,12 @@ type merger struct {
 	incomplete       error // makes every distributed tensor unreadable
 	mixed            error // the ranks are at different steps
 	findings, faults []diag.Diagnostic
-	noticed          readingLog
+	noticed          *readingLog
 
-	merged   map[*tree.Container]result[held, tree.Node] // keeps cycles and shared values as they are
-	gathered map[any]result[any, *tensor.Tensor]         // keeps tied tensors tied
-	work     int
+	merged    map[*tree.Container]result[held, tree.Node] // keeps cycles and shared values as they are
+	gathered  map[any]result[any, *tensor.Tensor]         // keeps tied tensors tied
+	work      int
+	isTooMuch bool // the walk was given up
 }
 
 type result[In, Out any] struct {
@@ -35,45 +36,54 @@ type result[In, Out any] struct {
 	out  Out
 }
 
-func newMerger(incomplete error) *merger {
-	return &merger{incomplete: incomplete, merged: map[*tree.Container]result[held, tree.Node]{}, gathered: map[any]result[any, *tensor.Tensor]{}}
+// mergeRanks gives a part the one tree that the ranks' files make up.
+func (p *Part) mergeRanks(files []*rankFile, incomplete error) {
+	m := &merger{
+		incomplete: incomplete, noticed: new(readingLog),
+		merged: map[*tree.Container]result[held, tree.Node]{}, gathered: map[any]result[any, *tensor.Tensor]{},
+	}
+	root := m.merge(mapped(files, func(file *rankFile) held { return held{file, file.part.Root} }), "", 0)
+	p.Findings, p.Faults, p.noticed = append(p.Findings, m.findings...), append(p.Faults, m.faults...), m.noticed
+	if m.isTooMuch {
+		p.fail(errTooComplex)
+		return
+	}
+	p.fail(m.mixed)
+	p.setRoot(root)
 }
 
-func (m *merger) merge(nodes []held, path string, depth int) (tree.Node, error) {
+func (m *merger) merge(nodes []held, path string, depth int) tree.Node {
 	first := nodes[0].node
 	c := tree.Unwrap(first)
 	if done, ok := m.merged[c]; ok && slices.Equal(done.from, nodes) {
-		return done.out, nil
+		return done.out
 	}
-	m.work += len(nodes[0].file.locals[c].all()) + 1
-	if m.work > maxWork || depth > 2*tree.MaxDepth {
-		return tree.Node{}, errTooComplex
+	m.work++
+	if l := nodes[0].local(); l != nil {
+		m.work += len(l.pieces)
 	}
 	switch {
+	case m.isTooMuch || m.work > maxWork || depth > 2*tree.MaxDepth:
+		m.isTooMuch = true
+		return first
 	case slices.ContainsFunc(nodes, func(h held) bool { return h.node.Tensor() != nil || h.local() != nil }):
 		out := tree.Of(m.tensor(nodes, path))
 		if c != nil {
 			m.merged[c] = result[held, tree.Node]{nodes, out}
 		}
-		return out, nil
+		return out
 	case c == nil || c.Kind == tree.Global:
 		m.compare(nodes, path, func(n tree.Node) string { return tree.Repr(n, 200) })
-		return first, nil
+		return first
 	}
 	m.compare(nodes, path, func(n tree.Node) string { return string(n.Kind()) })
 	out := &tree.Container{Kind: c.Kind, Class: c.Class, Payload: c.Payload}
 	m.merged[c] = result[held, tree.Node]{nodes, tree.Of(out)}
-	return tree.Of(out), m.fill(out, nodes, path, depth+1)
+	m.fill(out, nodes, path, depth+1)
+	return tree.Of(out)
 }
 
 func (h held) local() *local { return h.file.locals[tree.Unwrap(h.node)] }
-
-func (l *local) all() []tensor.Piece {
-	if l == nil {
-		return nil
-	}
-	return l.pieces
-}
 
 // compare warns if the ranks disagree about a value.
 func (m *merger) compare(nodes []held, path string, spell func(tree.Node) string) {
@@ -84,9 +94,9 @@ func (m *merger) compare(nodes []held, path string, spell func(tree.Node) string
 			continue
 		}
 		if m.mixed == nil && countsSteps(path) && first.node.IsSet() && other.node.IsSet() {
-			m.mixed = mixedSaves(first.file.Name, first.node.String(), other.file.Name, other.node.String())
+			m.mixed = mixedSaves(first.file.name, first.node.String(), other.file.name, other.node.String())
 		} else if len(m.findings) < mostWarnings {
-			m.findings = append(m.findings, copiesDiffer(path, first.file.Name, other.file.Name))
+			m.findings = append(m.findings, copiesDiffer(path, first.file.name, other.file.name))
 		}
 		return
 	}
@@ -116,86 +126,57 @@ func (m *merger) compareCopies(path string, pieces []piece) {
 	}
 }
 
-// A child is one part of a container: an item, an argument or the state.
+// A child is an item of one rank's container.
 type child struct {
 	held
-	item tree.Item
-	slot slot
-}
-
-type role int
-
-const (
-	asItem role = iota
-	asArgument
-	asState
-)
-
-// A slot tells which children of several ranks stand for the same thing.
-type slot struct {
-	role  role
+	item  tree.Item
 	index int
-	key   any
 }
 
-func children(h held) (all []child) {
-	c := tree.Unwrap(h.node)
-	if c == nil {
-		return nil
+// slot is equal for the items of several ranks that stand for the same thing.
+func (c child) slot() any {
+	switch text, _ := c.item.Key.Text(); {
+	case tree.Unwrap(c.item.Key) != nil:
+		return c.item.Key.String() // Equal tuples in two files are different nodes.
+	case c.item.Key.Exists() && len(text) <= maxName:
+		return c.item.Key
 	}
-	for i, item := range c.Items {
-		s := slot{role: asItem, index: i}
-		if tree.Unwrap(item.Key) != nil {
-			s = slot{role: asItem, key: item.Key.String()} // Equal tuples in two files are different nodes.
-		} else if text, _ := item.Key.Text(); item.Key.Exists() && len(text) <= maxName {
-			s = slot{role: asItem, key: item.Key}
-		}
-		all = append(all, child{held{h.file, item.Value}, item, s})
-	}
-	for i, arg := range c.Args {
-		all = append(all, child{held: held{h.file, arg}, slot: slot{role: asArgument, index: i}})
-	}
-	if c.State.Exists() {
-		all = append(all, child{held: held{h.file, c.State}, slot: slot{role: asState}})
-	}
-	return all
+	return c.index
 }
 
-// fill gives a container the children that any rank has.
-func (m *merger) fill(out *tree.Container, nodes []held, path string, depth int) error {
-	var all []child
+// fill gives a container the items, the arguments and the state that any rank has.
+func (m *merger) fill(out *tree.Container, nodes []held, path string, depth int) {
+	var items []child
+	var states []held
+	args := map[int][]held{}
 	for _, h := range nodes {
-		all = append(all, children(h)...)
-	}
-	for _, same := range lists.GroupBy(all, func(c child) slot { return c.slot }) {
-		first, values, below := same[0], make([]held, len(same)), path
-		for i, c := range same {
-			values[i] = c.held
+		c := tree.Unwrap(h.node)
+		if c == nil {
+			continue
 		}
-		if key := first.item.Key; key.Exists() {
-			below = join(path, key.String())
-		} else if first.slot.role == asItem {
-			below = join(path, tree.Of(first.slot.index).String())
+		for i, item := range c.Items {
+			items = append(items, child{held{h.file, item.Value}, item, i})
 		}
-		value, err := m.merge(values, below, depth)
-		first.item.Value = value
-		switch {
-		case err != nil:
-			return err
-		case first.slot.role == asArgument:
-			out.Args = append(out.Args, value)
-		case first.slot.role == asState:
-			out.State = value
-		case first.item.Key.Exists():
-			out.PutItem(first.item)
-		default:
-			out.Append(value)
+		for i, arg := range c.Args {
+			args[i] = append(args[i], held{h.file, arg})
+		}
+		if c.State.Exists() {
+			states = append(states, held{h.file, c.State})
 		}
 	}
-	return nil
+	for _, same := range lists.GroupBy(items, child.slot) {
+		item, key := same[0].item, cmp.Or(same[0].item.Key, tree.Of(same[0].index))
+		below := clip(strings.TrimPrefix(path+"."+clip(key.String()), "."))
+		item.Value = m.merge(mapped(same, func(c child) held { return c.held }), below, depth)
+		out.PutItem(item)
+	}
+	for i := range len(args) {
+		out.Args = append(out.Args, m.merge(args[i], path, depth))
+	}
+	if states != nil {
+		out.State = m.merge(states, path, depth)
+	}
 }
-
-func join(path, key string) string { return clip(strings.TrimPrefix(path+"."+clip(key), ".")) }
 
 // tensor gathers a distributed tensor. An ordinary one is a copy on every rank.
 func (m *merger) tensor(nodes []held, path string) *tensor.Tensor {
@@ -204,7 +185,7 @@ func (m *merger) tensor(nodes []held, path string) *tensor.Tensor {
 	for _, h := range nodes {
 		l := h.local()
 		if t := h.node.Tensor(); l == nil && t != nil {
-			l = &local{dtype: t.DType(), shape: t.Shape(), pieces: []tensor.Piece{{Offset: make([]int64, len(t.Shape())), Tensor: t}}}
+			l = &local{dtype: t.DType(), shape: t.Shape(), pieces: []tensor.Piece{wholePiece(t, "").Piece}}
 		} else if l == nil {
 			continue // Some trainers save a tensor on one rank and None on the others.
 		}
@@ -215,7 +196,7 @@ func (m *merger) tensor(nodes []held, path string) *tensor.Tensor {
 			return tensor.Unreadable(whole.dtype, whole.shape, err)
 		}
 		for _, p := range l.pieces {
-			pieces = append(pieces, piece{p, h.file.Name})
+			pieces = append(pieces, piece{p, h.file.name})
 		}
 	}
 	if len(nodes) == 1 && nodes[0].local() == nil {
@@ -228,7 +209,7 @@ func (m *merger) tensor(nodes []held, path string) *tensor.Tensor {
 	key := identity[min(2, len(identity)-1)]
 	if done, ok := m.gathered[key]; !ok || !slices.Equal(done.from, identity) || len(pieces) == 0 {
 		m.compareCopies(path, pieces)
-		m.gathered[key] = result[any, *tensor.Tensor]{identity, assemble(path, whole.dtype, whole.shape, pieces, &m.noticed)}
+		m.gathered[key] = result[any, *tensor.Tensor]{identity, assemble(whole.dtype, whole.shape, pieces, m.noticed.warnOfCopies(path))}
 	}
 	return m.gathered[key].out
 }
@@ -244,7 +225,7 @@ func (m *merger) fault(h held, l, whole *local, path string) error {
 		return m.incomplete
 	case l.dtype != whole.dtype || !slices.Equal(l.shape, whole.shape):
 		return diag.Errorf("bad-pieces", fixOneSave+" If the ranks split it by hand, only their code can put it together.",
-			"the ranks disagree about it: it is %s %s in %s, and %s %s on a lower rank", l.dtype, l.shape, h.file.Name, whole.dtype, whole.shape)
+			"the ranks disagree about it: it is %s %s in %s, and %s %s on a lower rank", l.dtype, l.shape, h.file.name, whole.dtype, whole.shape)
 	}
 	return nil
 }

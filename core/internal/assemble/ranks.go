@@ -4,15 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"hash/maphash"
 	"maps"
 	"path"
 	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 
-	"depickle/core/internal/tree"
+	"depickle/core/internal/format/torch"
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -23,69 +21,44 @@ import (
 // Only recorded placements decide where a piece goes. A tensor that cannot be
 // rebuilt exactly is listed under its full shape, and is unreadable.
 
-// scanRank reads the distributed tensors of a file's tree, and returns nil if there are none.
-// It empties their objects, whose descriptions are most of what hundreds of ranks would keep in memory.
-func scanRank(name string, root tree.Node) *rankState {
-	r := &rankState{
-		name: name, root: root, rank: unknownRank, world: map[int64]bool{},
-		locals: map[*tree.Container]*local{}, meshes: map[*tree.Container]*mesh{},
-	}
-	r.err = r.scan(root, 0, 0, map[*tree.Container]bool{})
-	if r.err == nil && r.signature == 0 {
-		return nil
-	}
-	for object := range r.locals {
-		object.Args, object.State = nil, tree.Node{}
-	}
-	r.meshes = nil
-	return r
-}
-
-const (
-	maxWork = 16_000_000
-	// flatName is what FSDP calls its flat parameters in a LOCAL_STATE_DICT.
-	flatName = "_flat_param"
-)
-
-var (
-	seed          = maphash.MakeSeed()
-	errTooComplex = tree.TooLarge("gathering its shards takes more than %s steps or %d levels", human.Int(maxWork), tree.MaxDepth)
-)
-
-func isFlatName(key string) bool { return strings.HasSuffix("."+clip(key), "."+flatName) }
-
-// clip keeps the end of a path, which is what tells it from its neighbours.
-func clip(path string) string { return path[max(len(path)-400, 0):] }
-
-// scan reads the distributed tensors below n. Place is a hash of the path to n.
-func (r *rankState) scan(n tree.Node, place uint64, depth int, seen map[*tree.Container]bool) error {
-	c := tree.Unwrap(n)
-	if c == nil || seen[c] {
-		return nil
-	}
-	seen[c] = true
-	if depth > tree.MaxDepth || r.work > maxWork {
-		return errTooComplex
-	}
-	if l := r.readLocal(n); l != nil {
-		r.locals[c] = l
-		r.signature += maphash.String(seed, fmt.Sprint(place, l.shape)) | 1
-		return nil
-	}
-	for key, child := range n.Children() {
-		r.work++
-		if child.Kind() == tree.Tensor && isFlatName(key.String()) {
-			r.signature++
-		}
-		if tree.Unwrap(child) == nil {
+// gatherRanks replaces the files that ranks saved their DTensors or ShardedTensors in by one part for each set.
+func gatherRanks(_ context.Context, f *Folder) {
+	dropRepeatedRanks(f)
+	var files []*rankFile
+	for _, p := range f.Parts {
+		p.fail(refuseSlices(p.Name, p.Metadata))
+		if p.rank == nil {
 			continue
 		}
-		if err := r.scan(child, 31*place+maphash.String(seed, clip(key.String())), depth+1, seen); err != nil {
-			return err
+		if path.Dir(p.Files[0].Name) != f.Name { // Each rank has a folder.
+			p.rank.name = p.Files[0].Name
+		}
+		files = append(files, p.rank)
+	}
+	for _, set := range group(files) {
+		f.gatherSet(set)
+	}
+}
+
+// dropRepeatedRanks keeps one of a rank's file and its second download, which would pass for another save.
+func dropRepeatedRanks(f *Folder) {
+	single := lists.Where(f.Parts, func(p *Part) bool { return len(p.Files) == 1 && p.Err == nil })
+	place := func(p *Part) string { return path.Join(path.Dir(p.Files[0].Name), originalName(p.Files[0])) }
+	for _, copies := range lists.GroupBy(single, place) {
+		kept := slices.MinFunc(copies, func(a, b *Part) int { return cmp.Compare(len(a.Name), len(b.Name)) })
+		for _, p := range copies {
+			if p != kept && p.rank != nil && torch.HaveSameChecksums(p.Files[0], kept.Files[0]) {
+				kept.setAside(p, kept, kept.Name)
+				f.replace([]*Part{p})
+			}
 		}
 	}
-	return nil
 }
+
+var digits = regexp.MustCompile(`\d+`)
+
+// pattern puts a "*" for every number in a name.
+func pattern(name string) string { return digits.ReplaceAllString(name, "*") }
 
 // rankPattern returns a name with a "*" for the rank, or "" if the name does not hold the rank.
 func rankPattern(name string, rank int64) string {
@@ -97,7 +70,7 @@ func rankPattern(name string, rank int64) string {
 	return ""
 }
 
-func (f *rankFile) pattern() string { return rankPattern(f.Name, f.rank) }
+func (f *rankFile) pattern() string { return rankPattern(f.name, f.rank) }
 
 // sharedPattern returns the pattern that all the files follow, or "".
 func sharedPattern(files []*rankFile) string {
@@ -120,7 +93,7 @@ func group(files []*rankFile) (groups [][]*rankFile) {
 		}
 	}
 	for _, stages := range lists.GroupBy(alike, sharedPattern) {
-		if all := slices.Concat(stages...); repeated(all) == nil && !slices.ContainsFunc(all, (*rankFile).hasNoRank) {
+		if all := slices.Concat(stages...); repeated(all) == nil && len(withKnownRank(all)) == len(all) {
 			stages = [][]*rankFile{all}
 		}
 		groups = append(groups, stages...)
@@ -128,55 +101,39 @@ func group(files []*rankFile) (groups [][]*rankFile) {
 	return groups
 }
 
-func (f *rankFile) hasNoRank() bool { return f.rank == unknownRank }
-
 func (f *rankFile) hasNoPattern() bool { return f.pattern() == "" }
 
-// repeated returns two files of one rank, or nil.
-func repeated(files []*rankFile) []*rankFile {
-	for _, same := range lists.GroupBy(files, func(f *rankFile) int64 { return f.rank }) {
-		if len(same) > 1 && !same[0].hasNoRank() {
-			return same[:2]
-		}
-	}
-	return nil
+func (f *rankFile) number() int64 { return f.rank }
+
+func withKnownRank(files []*rankFile) []*rankFile {
+	return lists.Where(files, func(f *rankFile) bool { return f.rank != unknownRank })
 }
+
+// repeated returns two files of one rank, or nil.
+func repeated(files []*rankFile) []*rankFile { return twins(withKnownRank(files), (*rankFile).number) }
 
 // gatherSet replaces the files that the ranks wrote with one call each by one part.
 func (f *Folder) gatherSet(files []*rankFile) {
 	slices.SortStableFunc(files, func(a, b *rankFile) int { return cmp.Compare(uint64(a.rank), uint64(b.rank)) }) // unknown ranks last
-	name, format := files[0].Name, files[0].part.Format
+	members := mapped(files, func(file *rankFile) *Part { return file.part })
+	name, format := files[0].name, members[0].Format
 	if len(files) > 1 {
 		name, format = cmp.Or(sharedPattern(files), name), format+" shards"
 	}
-	members, roots := make([]*Part, len(files)), make([]held, len(files))
-	var ranks []int64
-	for i, file := range files {
-		members[i], roots[i] = file.part, held{file, file.root}
-		if !file.hasNoRank() {
-			ranks = append(ranks, file.rank)
-		}
-	}
-	m := newMerger(incomplete(files))
-	var unreadable []*Part
-	if m.incomplete != nil { // The rank that is missing may be there, in a file that cannot be read.
-		unreadable = lists.Where(f.Parts, func(p *Part) bool { return !p.Root.Exists() && pattern(p.Name) == pattern(path.Base(name)) })
-	}
+	missing := incomplete(files)
+	// The rank that is missing may be there, in a file that cannot be read.
+	unreadable := lists.Where(f.Parts, func(p *Part) bool {
+		return missing != nil && !p.Root.Exists() && pattern(p.Name) == pattern(path.Base(name))
+	})
 	whole := combine(path.Base(name), slices.Concat(members, unreadable))
-	whole.Format, whole.ranks, whole.lacksRanks, whole.noticed = format, ranks, m.incomplete != nil, &m.noticed
-
-	root, err := m.merge(roots, "", 0)
-	whole.fail(cmp.Or(err, m.mixed))
-	if err == nil {
-		whole.setRoot(root)
+	whole.Format, whole.ranks, whole.lacksRanks = format, mapped(withKnownRank(files), (*rankFile).number), missing != nil
+	if missing != nil {
+		whole.Findings = append(whole.Findings, diag.FromError(diag.Error, name, missing))
 	}
-	if m.incomplete != nil {
-		whole.Findings = append(whole.Findings, diag.FromError(diag.Error, name, m.incomplete))
-	}
-	whole.Findings, whole.Faults = append(whole.Findings, m.findings...), append(whole.Faults, m.faults...)
+	whole.mergeRanks(files, missing)
 	if patterns := lists.GroupBy(files, (*rankFile).pattern); len(patterns) > 1 && !slices.ContainsFunc(files, (*rankFile).hasNoPattern) {
 		whole.Faults = append(whole.Faults, diag.Faultf("mixed-saves", fixOneSave, "%s and %s fit together, but their names suggest different saves.",
-			patterns[0][0].Name, patterns[1][0].Name).At(name).By(diag.Heuristic))
+			patterns[0][0].name, patterns[1][0].name).At(name).By(diag.Heuristic))
 	}
 	f.replace(unreadable)
 	f.replace(members, whole)
@@ -185,7 +142,7 @@ func (f *Folder) gatherSet(files []*rankFile) {
 // incomplete says why the files are not those of one whole run, if they are not.
 func incomplete(files []*rankFile) error {
 	if twice := repeated(files); twice != nil {
-		return diag.Errorf("repeated-rank", fixOneSave, "%s and %s both hold the shards of rank %d", twice[0].Name, twice[1].Name, twice[0].rank)
+		return diag.Errorf("repeated-rank", fixOneSave, "%s and %s both hold the shards of rank %d", twice[0].name, twice[1].name, twice[0].rank)
 	}
 	absent := map[int64]bool{}
 	for _, f := range files {
@@ -198,69 +155,23 @@ func incomplete(files []*rankFile) error {
 	if len(absent) == 0 {
 		return nil
 	}
-	var names []string
-	for _, rank := range slices.Sorted(maps.Keys(absent)) {
-		names = append(names, fmt.Sprint("rank ", rank))
-	}
+	names := mapped(slices.Sorted(maps.Keys(absent)), func(rank int64) string { return fmt.Sprint("rank ", rank) })
 	return diag.Errorf("missing-rank", "Give the files of all ranks together, or the folder that holds them.",
 		"the shards of %s are missing (the run had %s)", human.List(names, 8), human.Count(total, "rank"))
 }
 
-var digits = regexp.MustCompile(`\d+`)
-
-// scanRank comes right after a file is opened, because it frees most of a rank's tree.
-func (p *Part) scanRank() {
-	p.rank = scanRank(p.Name, p.Root)
-	if p.rank != nil {
-		p.Leaves = nil
-	}
-}
-
-// gatherRanks replaces the files that ranks saved their DTensors or ShardedTensors in by one part for each set.
-func gatherRanks(_ context.Context, f *Folder) {
-	dropRepeatedRanks(f)
-	var files []*rankFile
-	for _, p := range f.Parts {
-		p.fail(refuseSlices(p.Name, p.Metadata))
-		switch {
-		case p.rank == nil:
-		case p.rank.err != nil:
-			p.fail(p.rank.err)
-			p.Root, p.rank = tree.Node{}, nil
-		case path.Dir(p.Files[0].Name) != f.Name: // Each rank has a folder.
-			files = append(files, &rankFile{p.rank, p.Files[0].Name, p})
-		default:
-			files = append(files, &rankFile{p.rank, p.Name, p})
-		}
-	}
-	for _, set := range group(files) {
-		f.gatherSet(set)
-	}
-}
-
-// dropRepeatedRanks keeps one of a rank's file and its second download, which would pass for another save.
-func dropRepeatedRanks(f *Folder) {
-	single := lists.Where(f.Parts, func(p *Part) bool { return len(p.Files) == 1 && p.Err == nil })
-	place := func(p *Part) string { return path.Join(path.Dir(p.Files[0].Name), originalName(p.Files[0])) }
-	for _, copies := range lists.GroupBy(single, place) {
-		kept := slices.MinFunc(copies, func(a, b *Part) int { return cmp.Compare(len(a.Name), len(b.Name)) })
-		for _, p := range copies {
-			a, b := p.Files[0], kept.Files[0]
-			if p != kept && p.rank != nil && a.Size == b.Size && haveSameChecksums(a, b, a.Size) {
-				kept.setAside(p, expectedShard{}, kept)
-				f.replace([]*Part{p})
-			}
-		}
-	}
-}
-
-// pattern puts a "*" for every number in a name.
-func pattern(name string) string { return digits.ReplaceAllString(name, "*") }
-
 // JoinRankFolders opens folders again as one where each holds some of a run's ranks and
 // none holds all: "run/rank_0" and "run/rank_1" become "run/rank_*".
 func JoinRankFolders(ctx context.Context, folders []*Folder) []*Folder {
-	folders = joinBy(ctx, joinBy(ctx, folders, (*Folder).withoutRank), (*Folder).withoutName)
+	for _, runName := range []func(*Folder) string{(*Folder).withoutRank, (*Folder).withoutName} {
+		partial := lists.Where(folders, func(f *Folder) bool { return len(f.ranks()) > 0 })
+		for _, group := range lists.GroupBy(partial, runName) {
+			ranks := slices.Concat(mapped(group, (*Folder).ranks)...)
+			if len(group) > 1 && twins(ranks, func(rank int64) int64 { return rank }) == nil {
+				reopenAsOne(ctx, runName(group[0]), group)
+			}
+		}
+	}
 	sliced := lists.Where(folders, func(f *Folder) bool { return parallelRank.MatchString(path.Base(f.Name)) })
 	for _, group := range lists.GroupBy(sliced, func(f *Folder) string { return withoutParallelRank(f.Name) }) {
 		if len(group) > 1 {
@@ -271,36 +182,28 @@ func JoinRankFolders(ctx context.Context, folders []*Folder) []*Folder {
 }
 
 // reopenAsOne puts the whole in place of the group's first folder, and empties the others.
+// Of the files that every rank's folder has, such as a config, it keeps the first.
 func reopenAsOne(ctx context.Context, name string, group []*Folder) {
 	var files []source.File
 	for _, f := range group {
 		files = append(files, f.given...)
 		*f = Folder{} // Its trees go before they are read again.
 	}
-	*group[0] = *Open(ctx, name, files)
-	group[0].dropRepeatedFiles()
-}
-
-// joinBy joins the folders for which runName is the same, unless two hold the same rank.
-func joinBy(ctx context.Context, folders []*Folder, runName func(*Folder) string) []*Folder {
-	partial := lists.Where(folders, func(f *Folder) bool { return len(f.ranks()) > 0 })
-	for _, group := range lists.GroupBy(partial, runName) {
-		var ranks []int64
-		for _, f := range group {
-			ranks = append(ranks, f.ranks()...)
-		}
-		slices.Sort(ranks)
-		if len(group) > 1 && len(slices.Compact(ranks)) == len(ranks) {
-			reopenAsOne(ctx, runName(group[0]), group)
-		}
-	}
-	return lists.Where(folders, func(f *Folder) bool { return f.Name != "" })
+	whole, seen := Open(ctx, name, files), map[string]bool{}
+	byName := lists.GroupBy(whole.Files, func(file source.File) string { return path.Base(file.Name) })
+	whole.Files = mapped(byName, func(same []source.File) source.File { return same[0] })
+	whole.Parts = lists.Where(whole.Parts, func(p *Part) bool {
+		isRepeated := seen[p.Name] && p.Err == nil && RoleOfName(p.Name) != Weights
+		seen[p.Name] = true
+		return !isRepeated
+	})
+	*group[0] = *whole
 }
 
 // ranks lists those that the folder has files of, unless it has a set with all of them.
 func (f *Folder) ranks() (ranks []int64) {
 	for _, p := range f.Parts {
-		if p.ranks != nil && !p.lacksRanks {
+		if len(p.ranks) > 0 && !p.lacksRanks {
 			return nil
 		}
 		ranks = append(ranks, p.ranks...)
@@ -320,16 +223,43 @@ func (f *Folder) withoutRank() string {
 // withoutName is the same for folders side by side, such as one for each node.
 func (f *Folder) withoutName() string { return path.Join(path.Dir(f.Name), "*") }
 
-// dropRepeatedFiles keeps the first of the files that every rank's folder has, such as a config.
-func (f *Folder) dropRepeatedFiles() {
-	var files []source.File
-	for _, same := range lists.GroupBy(f.Files, func(file source.File) string { return path.Base(file.Name) }) {
-		files = append(files, same[0])
+// A rankNumber is for the trainers that record a rank only in a file's name. Its first submatch is that rank.
+type rankNumber struct{ *regexp.Regexp }
+
+// of returns 0 for a name without a rank.
+func (n rankNumber) of(p *Part) (rank int) {
+	if match := n.FindStringSubmatch(p.Name); match != nil {
+		rank, _ = strconv.Atoi(match[1]) // One that overflows is the largest int, and so out of range.
 	}
-	seen := map[string]bool{}
-	f.Files, f.Parts = files, lists.Where(f.Parts, func(p *Part) bool {
-		isRepeated := seen[p.Name] && p.Err == nil && RoleOfName(p.Name) != Weights
-		seen[p.Name] = true
-		return !isRepeated
-	})
+	return rank
+}
+
+func (n rankNumber) sorted(files []*Part) []*Part {
+	return slices.SortedStableFunc(slices.Values(files), func(a, b *Part) int { return cmp.Compare(n.of(a), n.of(b)) })
+}
+
+// callRoll returns two files of one rank, the files of no rank of the run, and the ranks without a file.
+func (n rankNumber) callRoll(files []*Part, ranks int) (twice, surplus []*Part, missing []int) {
+	present := map[int]bool{}
+	for _, p := range files {
+		present[n.of(p)] = true
+	}
+	for rank := range ranks {
+		if !present[rank] {
+			missing = append(missing, rank)
+		}
+	}
+	return twins(files, n.of), lists.Where(files, func(p *Part) bool { return n.of(p) >= ranks }), missing
+}
+
+// checkSaved refuses a rank's file that was saved as another rank's.
+// torch.save calls the folder inside its archive after the file, and renaming the file does not change that.
+func (n rankNumber) checkSaved(files []*Part) error {
+	for _, p := range files {
+		if n.MatchString(p.Name) && n.MatchString(p.savedAs) && n.of(p) != n.of(&Part{Name: p.savedAs}) {
+			return diag.Errorf("mixed-ranks", "Give each file the name that it was saved under, and get any that is then missing.",
+				"%s is another rank's file: it was saved as %s", p.Name, human.Clip(p.savedAs, 200)+path.Ext(p.Name))
+		}
+	}
+	return nil
 }

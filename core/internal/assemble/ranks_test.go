@@ -44,7 +44,9 @@ func dtensor(shape, mesh, placements tree.Node, held ...byte) tree.Node {
 }
 
 func saved(name string, root tree.Node) *Part {
-	return &Part{Name: name, Files: []source.File{{Name: name}}, Root: root, rank: scanRank(name, root)}
+	p := &Part{Name: name, Files: []source.File{{Name: name}}, Root: root}
+	p.scanRank()
+	return p
 }
 
 func gathered(t *testing.T, files ...*Part) *Part {
@@ -148,15 +150,12 @@ func TestCyclesAndSharedValuesSurviveGathering(t *testing.T) {
 }
 
 func FuzzMetadata(f *testing.F) {
-	files := fixture.Files(f, fixture.Path(f, "meshes/values-dcp/values"))
+	files := slices.DeleteFunc(fixture.Files(f, fixture.Path(f, "meshes/values-dcp/values")), isMetadata)
 	f.Add(fixture.Read(f, fixture.Path(f, "meshes/values-dcp/values/.metadata")))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		folder, err := openDistributedFolder(t.Context(), []source.File{source.Bytes(".metadata", data)}, files)
-		if err != nil {
-			return
-		}
-		leaves, _ := tree.Leaves(folder.Root)
-		for _, leaf := range leaves {
+		folder := &Folder{Name: Loose, Files: append(slices.Clip(files), source.Bytes(".metadata", data))}
+		openDistributed(t.Context(), folder)
+		for _, leaf := range folder.Parts[0].Leaves {
 			reader, err := leaf.Open(t.Context())
 			if err != nil {
 				continue

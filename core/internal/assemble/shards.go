@@ -25,12 +25,13 @@ import (
 func openIndexed(ctx context.Context, f *Folder) {
 	copies := byOriginalName(lists.Where(f.Files, isIndex))
 	for _, name := range slices.Sorted(maps.Keys(copies)) {
-		index := copies[name][0]
-		p := readIndex(ctx, index, f.Files)
+		p := &Part{Name: name, Format: "shards", Files: []source.File{copies[name][0]}}
+		p.readIndex(ctx, f.Files)
+		p.claimStrays(f.Files)
 		for _, other := range copies[name][1:] {
-			p.setAside(&Part{Name: path.Base(other.Name), Files: []source.File{other}}, expectedShard{}, &Part{Name: p.Name, Files: p.Files})
+			p.setAside(newPart(other), &Part{Name: name, Files: p.Files}, name)
 		}
-		f.Take(p)
+		f.take(p)
 	}
 }
 
@@ -48,34 +49,29 @@ func isIndex(file source.File) bool {
 	return root.Get("weight_map").Exists()
 }
 
-func readIndex(ctx context.Context, index source.File, files []source.File) *Part {
-	p := &Part{Name: originalName(index), Format: "shards", Files: []source.File{index}}
-	root, err := tree.ReadJSON(index)
+func (p *Part) readIndex(ctx context.Context, files []source.File) {
+	root, err := tree.ReadJSON(p.Files[0])
 	homes := root.Get("weight_map")
 	p.Err = err // A JSON error names the file itself.
 	if homes.Kind() != tree.Dict {
 		p.fail(diag.Errorf("bad-index", "Get the index again, or remove it.", "it has no weight_map"))
-	}
-	defer p.claimStrays(files)
-	if p.Err != nil {
-		return p
+		return
 	}
 	shards, err := listShards(homes)
 	p.fail(err)
 	p.join(ctx, shards, files)
 	for name, home := range homes.Children() {
-		if p.Err == nil && len(name.String()) <= 4096 && !p.Root.Get(name.String()).Exists() {
+		if p.Err == nil && len(name.String()) <= maxName && !p.Root.Get(name.String()).Exists() {
 			p.fail(diag.Errorf("missing-tensor", "The index and the shards are not from the same save. Get both again.",
 				"the tensor %s is missing from the shard %s", human.Clip(name.String(), 200), human.Clip(home.String(), 200)))
 		}
 	}
-	return p
 }
 
 // listShards turns an index's weight_map inside out. Beside an error it returns the shards inside the folder.
-func listShards(homes tree.Node) (shards []expectedShard, err error) {
+func listShards(homes tree.Node) (_ []shard, err error) {
 	tensors := map[string]map[string]bool{}
-	for tensor, home := range homes.Children() {
+	for key, home := range homes.Children() {
 		name := path.Clean(home.String())
 		if leavesFolder(name) {
 			err = cmp.Or(err, diag.Errorf("outside-path", "An index may only name files in its own folder, so do not trust this one.",
@@ -85,12 +81,9 @@ func listShards(homes tree.Node) (shards []expectedShard, err error) {
 		if tensors[name] == nil {
 			tensors[name] = map[string]bool{}
 		}
-		tensors[name][tensor.String()] = true
+		tensors[name][key.String()] = true
 	}
-	for _, name := range slices.Sorted(maps.Keys(tensors)) {
-		shards = append(shards, expectedShard{name, tensors[name]})
-	}
-	return shards, err
+	return mapped(slices.Sorted(maps.Keys(tensors)), func(name string) shard { return shard{name: name, tensors: tensors[name]} }), err
 }
 
 // leavesFolder reports whether a name from an index could lead out of its folder, on any system.
@@ -103,8 +96,8 @@ func leavesFolder(name string) bool {
 func (p *Part) claimStrays(files []source.File) {
 	var strays []string
 	for _, file := range files {
-		name := originalName(file)
-		if numbered.MatchString(name) && unnumbered(name)+".index.json" == p.Name && !p.has(file) {
+		name, isSame := originalName(file), func(own source.File) bool { return own.Name == file.Name }
+		if numbered.MatchString(name) && unnumbered(name)+".index.json" == p.Name && !slices.ContainsFunc(p.Files, isSame) {
 			p.Files, strays = append(p.Files, file), append(strays, path.Base(file.Name))
 		}
 	}
@@ -122,15 +115,11 @@ func unnumbered(name string) string { return numbered.ReplaceAllString(path.Base
 
 // openNumbered opens the shards that have no index, but say in their names how many there are.
 func openNumbered(ctx context.Context, f *Folder) {
-	for {
-		i := slices.IndexFunc(f.Files, isNumbered)
-		if i < 0 {
-			return
-		}
+	for i := slices.IndexFunc(f.Files, isNumbered); i >= 0; i = slices.IndexFunc(f.Files, isNumbered) {
 		first := originalName(f.Files[i])
 		p := &Part{Name: unnumbered(first), Format: "shards"}
 		p.join(ctx, siblingsOf(first, byOriginalName(f.Files)), f.Files)
-		f.Take(p)
+		f.take(p)
 	}
 }
 
@@ -139,7 +128,7 @@ func isNumbered(file source.File) bool {
 }
 
 // siblingsOf lists the shards that one shard's name implies. Some writers count from 0.
-func siblingsOf(first string, present map[string][]source.File) (shards []expectedShard) {
+func siblingsOf(first string, present map[string][]source.File) []shard {
 	match := numbered.FindStringSubmatch(first)
 	count, _ := strconv.Atoi(match[3])
 	names := []string{first}
@@ -150,129 +139,102 @@ func siblingsOf(first string, present map[string][]source.File) (shards []expect
 		}
 	}
 	slices.Sort(names)
-	for _, name := range slices.Compact(names) {
-		shards = append(shards, expectedShard{name: name})
-	}
-	return shards
+	return mapped(slices.Compact(names), func(name string) shard { return shard{name: name} })
 }
 
 const fixShards = "Give the whole folder, with every shard in it."
 
-// An expectedShard is one file of a set.
-type expectedShard struct {
+// A shard is one file of a set.
+type shard struct {
 	name    string
 	tensors map[string]bool // as the index lists them; nil without an index
+	found   *Part
 }
 
 // isHeldBy reports whether a file holds the tensors that the index lists for the shard, and no others.
-func (w expectedShard) isHeldBy(p *Part) bool {
-	if p.Err != nil || !tree.IsMapping(p.Root) || p.Root.Len() != len(w.tensors) {
+func (s shard) isHeldBy(p *Part) bool {
+	if p.Err != nil || !tree.IsMapping(p.Root) || p.Root.Len() != len(s.tensors) {
 		return false
 	}
 	for name := range p.Root.Children() {
-		if !w.tensors[name.String()] {
+		if !s.tensors[name.String()] {
 			return false
 		}
 	}
 	return true
 }
 
-// join makes one state dict of the shards. If two hold the same tensor, the index says which counts.
-func (p *Part) join(ctx context.Context, shards []expectedShard, files []source.File) {
+// join finds the shards among the files, and makes one state dict of them.
+func (p *Part) join(ctx context.Context, shards []shard, files []source.File) {
 	copies := byOriginalName(files)
-	others := sync.OnceValue(func() []*Part { return openUnclaimed(ctx, path.Ext(shards[0].name), shards, files) })
-	var found []*Part
-	var places []expectedShard
-	var missing []string
-	for _, w := range shards {
-		shard := p.choose(ctx, w, slices.Concat(copies[w.name], keptNames(w.name, copies)))
-		if shard == nil && w.tensors != nil {
-			shard = p.chooseAmong(w, lists.Where(others(), w.isHeldBy))
-		}
-		if shard == nil {
-			missing = append(missing, w.name)
-			continue
-		}
-		p.include(shard)
-		found, places = append(found, shard), append(places, w)
+	for _, file := range lists.Where(files, isRenamed) { // A shard's own name may only look like that of a copy.
+		copies[path.Base(file.Name)] = append(copies[path.Base(file.Name)], file)
 	}
-	root := p.unite(found, places)
-	if len(missing) > 0 {
-		p.fail(errMissingShards(missing))
+	others := sync.OnceValue(func() []*Part { return openUnclaimed(ctx, shards, files) })
+	for i, s := range shards {
+		found := p.choose(s, openFiles(ctx, copies[s.name]))
+		if found == nil && s.tensors != nil {
+			found = p.chooseAmong(s, lists.Where(others(), s.isHeldBy))
+		}
+		if found != nil {
+			shards[i].found = found
+			p.include(found)
+		}
 	}
 	p.Globals = pickle.Merge(p.Globals)
-	p.setRoot(root)
+	p.unite(shards)
 	p.scanRank()
 }
 
-func errMissingShards(names []string) error {
-	return diag.Errorf("missing-shard", fixShards,
-		"the set is incomplete, missing %s: %s", human.Count(len(names), "shard"), human.List(names, 5))
-}
-
-// keptNames returns the file of a shard whose own name only looks like that of a copy.
-func keptNames(name string, copies map[string][]source.File) []source.File {
-	original := originalName(source.File{Name: name})
-	if original == name {
-		return nil
-	}
-	return lists.Where(copies[original], func(file source.File) bool { return path.Base(file.Name) == name })
-}
-
-// choose opens a shard's file and its copies, and returns the one to read. The others become
+// choose returns which of a shard's file and its copies to read. The others become
 // the set's files too, lest one pass for a model of its own.
-func (p *Part) choose(ctx context.Context, w expectedShard, files []source.File) *Part {
-	var opened []*Part
-	for _, file := range files {
-		candidate, _ := openFile(ctx, file)
-		opened = append(opened, candidate)
-	}
-	chosen := p.chooseAmong(w, lists.Where(opened, func(candidate *Part) bool {
-		return candidate.Err == nil && (candidate.Name == w.name || w.tensors == nil || w.isHeldBy(candidate))
+func (p *Part) choose(s shard, copies []*Part) *Part {
+	chosen := p.chooseAmong(s, lists.Where(copies, func(candidate *Part) bool {
+		return candidate.Err == nil && (candidate.Name == s.name || s.tensors == nil || s.isHeldBy(candidate))
 	}))
-	if broken := slices.IndexFunc(opened, func(candidate *Part) bool { return candidate.Err != nil }); chosen == nil && broken >= 0 {
-		chosen = opened[broken]
+	if broken := slices.IndexFunc(copies, func(candidate *Part) bool { return candidate.Err != nil }); chosen == nil && broken >= 0 {
+		chosen = copies[broken]
 	}
-	for _, other := range opened {
+	for _, other := range copies {
 		if other != chosen {
-			p.setAside(other, w, chosen)
+			p.setAside(other, chosen, s.name)
 		}
 	}
 	return chosen
 }
 
 // chooseAmong returns the first of the files that could be the shard, or nil.
-func (p *Part) chooseAmong(w expectedShard, usable []*Part) *Part {
+func (p *Part) chooseAmong(s shard, usable []*Part) *Part {
 	if len(usable) == 0 {
 		return nil
 	}
 	chosen := usable[0]
-	if chosen.Name == w.name {
+	if chosen.Name == s.name {
 		return chosen
 	}
 	for _, other := range usable[1:] {
 		if !looksAlike(chosen.Files[0], other.Files[0]) {
 			p.fail(diag.Errorf("several-checkpoints", "Remove the one that belongs to another model.",
-				"%s and %s differ, and either could be the shard %s", chosen.Name, other.Name, w.name))
+				"%s and %s differ, and either could be the shard %s", chosen.Name, other.Name, s.name))
 		}
 	}
 	because := "it holds exactly the tensors that the index lists for that shard"
-	if w.tensors == nil {
+	if s.tensors == nil {
 		because = "its name is that of a second download of it"
 	}
 	p.Findings = append(p.Findings, diag.Warnf("renamed-shard", "Another model of this architecture has shards like these, so make sure that all the files are from one download.",
-		"It is read as %s, because %s.", w.name, because).At(chosen.Name).By(diag.Heuristic))
+		"It is read as %s, because %s.", s.name, because).At(chosen.Name).By(diag.Heuristic))
 	return chosen
 }
 
-// setAside takes a copy of a shard that is not read, and says why.
-func (p *Part) setAside(other *Part, w expectedShard, chosen *Part) {
+// setAside takes a copy that is not read as the file of this name, and says why.
+func (p *Part) setAside(other, chosen *Part, name string) {
 	unused := diag.Diagnostic{Severity: diag.Warning, Code: "unused-copy", Path: other.Name}
 	switch {
 	case other.Err != nil:
 		unused.Message = fmt.Sprintf("It cannot be read, and %s is used instead.", chosen.Name)
 	case chosen == nil || chosen.Err != nil:
-		unused.Message = fmt.Sprintf("It is not used as %s, because it holds other tensors than the index lists.", w.name)
+		unused.Message = fmt.Sprintf("It is not used as %s, because it holds other tensors than the index lists.", name)
 	case looksAlike(chosen.Files[0], other.Files[0]):
 		unused.Severity, unused.Message = diag.Info, fmt.Sprintf("It looks like a copy of %s, and is not used.", chosen.Name)
 	default:
@@ -283,47 +245,42 @@ func (p *Part) setAside(other *Part, w expectedShard, chosen *Part) {
 }
 
 // openUnclaimed opens the files that could be a shard under quite another name.
-func openUnclaimed(ctx context.Context, extension string, shards []expectedShard, files []source.File) (parts []*Part) {
-	for _, file := range files {
+func openUnclaimed(ctx context.Context, shards []shard, files []source.File) []*Part {
+	return openFiles(ctx, lists.Where(files, func(file source.File) bool {
 		name := originalName(file)
-		isShard := numbered.MatchString(name) || slices.ContainsFunc(shards, func(w expectedShard) bool { return w.name == name })
-		isOtherFormat := hasCheckpointName(name) && path.Ext(name) != extension
-		if isShard || isOtherFormat || slices.Contains(UsualNames, name) {
-			continue
-		}
-		if p, recognised := openFile(ctx, file); recognised {
-			parts = append(parts, p)
-		}
-	}
-	return parts
+		isShard := numbered.MatchString(name) || slices.ContainsFunc(shards, func(s shard) bool { return s.name == name })
+		isOtherFormat := hasCheckpointName(name) && path.Ext(name) != path.Ext(shards[0].name)
+		return !isShard && !isOtherFormat && !slices.Contains(UsualNames, name)
+	}))
 }
 
-// unite puts the entries of the shards into one dict.
-func (p *Part) unite(shards []*Part, places []expectedShard) tree.Node {
-	root := tree.NewDict()
-	isListed := func(name string) bool {
-		return slices.ContainsFunc(places, func(w expectedShard) bool { return w.tensors[name] })
-	}
-	for i, shard := range shards {
+// unite puts the entries of the shards into one dict. If two hold the same tensor, the index says which counts.
+func (p *Part) unite(shards []shard) {
+	root, present := tree.NewDict(), lists.Where(shards, func(s shard) bool { return s.found != nil })
+	for _, s := range present {
 		if p.Metadata == nil {
-			p.Metadata = shard.Metadata
+			p.Metadata = s.found.Metadata
 		}
-		if shard.Err != nil && !IsCut(shard.Err) {
+		if s.found.Err != nil && !IsCut(s.found.Err) {
 			continue
 		}
-		p.Format = shard.Format + " shards"
-		if !tree.IsMapping(shard.Root) {
+		p.Format = s.found.Format + " shards"
+		if !tree.IsMapping(s.found.Root) {
 			p.fail(diag.Errorf("bad-shard", "Open each file by itself.",
-				"the shard %s holds a %s, not a state dict", shard.Name, shard.Root.Kind()))
+				"the shard %s holds a %s, not a state dict", s.found.Name, s.found.Root.Kind()))
 		}
-		for key, value := range shard.Root.Children() {
+		for key, value := range s.found.Root.Children() {
 			switch name := key.String(); {
-			case !tree.Of(root).Get(name).Exists() || places[i].tensors[name]:
+			case !tree.Of(root).Get(name).Exists() || s.tensors[name]:
 				root.Put(key, value)
-			case p.Err == nil && !isListed(name):
+			case p.Err == nil && !slices.ContainsFunc(present, func(other shard) bool { return other.tensors[name] }):
 				p.fail(diag.Errorf("duplicate-name", fixShards, "two shards both hold %s", human.Clip(name, 200)))
 			}
 		}
 	}
-	return tree.Of(root)
+	if missing := lists.Where(shards, func(s shard) bool { return s.found == nil }); len(missing) > 0 {
+		p.fail(diag.Errorf("missing-shard", fixShards, "the set is incomplete, missing %s: %s",
+			human.Count(len(missing), "shard"), human.List(mapped(missing, func(s shard) string { return s.name }), 5)))
+	}
+	p.setRoot(tree.Of(root))
 }

@@ -57,7 +57,7 @@ func TestZerosAtTheEndOfAFile(t *testing.T) {
 		"a bias that is padded":           {[]written{whole, {"lm_head.bias", vector, 40}}, false},
 		"a file of nothing but zeros":     {[]written{{"a.weight", matrix, 0}, {"b.weight", matrix, 0}}, false},
 	} {
-		p, _ := openFile(t.Context(), safetensorsOf(t, test.tensors...))
+		p := openFile(t.Context(), safetensorsOf(t, test.tensors...))
 		if p.Err != nil || len(p.Faults) > 0 != test.stopped {
 			t.Errorf("%s: got %v, %v", about, p.Faults, p.Err)
 		}

@@ -31,20 +31,24 @@ const (
 const (
 	// ZeROMasterKey holds the model's state dict with the float32 weights.
 	ZeROMasterKey = "master_weights"
-	// UnplacedKey holds the state that cannot be dealt out to parameters, by rank and group.
-	UnplacedKey = "unplaced"
+	// unplacedKey holds the state that cannot be dealt out to parameters, by rank and group.
+	unplacedKey = "unplaced"
 )
 
 // gatherZeRO replaces the files of a DeepSpeed save by two parts. The model's is the first rank's file, with the
 // weights under "module". The optimizer's is a state dict that is keyed by the parameters' names.
 // A file that is there alone stays as it is, so that it can be looked into.
 func gatherZeRO(ctx context.Context, f *Folder) {
-	members := lists.Where(f.Parts, func(p *Part) bool { return IsZeROModel(p.Name) || IsZeROOptimizer(p.Name) })
+	r := &zeroRun{
+		models:     dataRank.sorted(lists.Where(f.Parts, func(p *Part) bool { return IsZeROModel(p.Name) })),
+		optimizers: dataRank.sorted(lists.Where(f.Parts, func(p *Part) bool { return IsZeROOptimizer(p.Name) })),
+	}
+	members := slices.Concat(r.models, r.optimizers)
 	if len(members) < 2 {
 		return
 	}
-	r := newZeRORun(members)
-	model, optimizer := joinZeROFiles(ModelPart, r.models), joinZeROFiles(ZeROOptimizerPart, r.optimizers)
+	r.stage = r.findStage()
+	model, optimizer := combine(ModelPart, r.models), combine(ZeROOptimizerPart, r.optimizers)
 	if len(r.models) == 1 {
 		model.Name = r.models[0].Name
 	}
@@ -58,6 +62,7 @@ func gatherZeRO(ctx context.Context, f *Folder) {
 	}
 	if !hasCopy {
 		model.fail(err)
+		model.Faults = append(model.Faults, r.faults...)
 	} else if len(r.models) > 0 {
 		module = r.models[0].Root.Get("module")
 	}
@@ -67,29 +72,16 @@ func gatherZeRO(ctx context.Context, f *Folder) {
 	optimizer.setRootWithin(state, size)
 	optimizer.fail(err)
 	model.Format, optimizer.Format = format, format
-	if !hasCopy {
-		model.Faults = append(model.Faults, r.faults...)
-	}
-	optimizer.Faults, optimizer.noticed = append(optimizer.Faults, r.faults...), &r.noticed
-	halves := lists.Where([]*Part{model, optimizer}, func(p *Part) bool { return len(p.Files) > 0 })
-	halves[0].Findings = append(halves[0].Findings, r.findings...)
-	f.replace(members, halves...)
-}
-
-func joinZeROFiles(name string, files []zeroRankFile) *Part {
-	var members []*Part
-	for _, file := range files {
-		members = append(members, file.Part)
-	}
-	return combine(name, members)
+	model.Findings, optimizer.Faults, optimizer.noticed = append(model.Findings, r.findings...), append(optimizer.Faults, r.faults...), &r.noticed
+	f.replace(members, lists.Where([]*Part{model, optimizer}, func(p *Part) bool { return len(p.Files) > 0 })...)
 }
 
 // bookkeeping is of use only for gathering. The fragments would pass for a second model.
 var bookkeeping = []string{"param_shapes", "frozen_param_shapes", "frozen_param_fragments"}
 
 // withModule returns the first file that has the counters, with other weights.
-func withModule(models []zeroRankFile, module tree.Node) tree.Node {
-	first := slices.IndexFunc(models, func(file zeroRankFile) bool { return file.Root.Get("module").Exists() })
+func withModule(models []*Part, module tree.Node) tree.Node {
+	first := slices.IndexFunc(models, func(file *Part) bool { return file.Root.Get("module").Exists() })
 	if first < 0 {
 		return tree.Node{}
 	}
@@ -105,17 +97,17 @@ func withModule(models []zeroRankFile, module tree.Node) tree.Node {
 
 // A zeroRun is the files of one save, each list in the order of the ranks.
 type zeroRun struct {
-	stage              int64
-	models, optimizers []zeroRankFile
-	groups             []zeroGroup
+	stage              int
+	models, optimizers []*Part
+	groups             []*zeroGroup
 	findings, faults   []diag.Diagnostic
 	noticed            readingLog
 }
 
 // gather reads headers, step counters and a few weights of each rank. Beside an error the weights are None.
 func (r *zeroRun) gather(ctx context.Context) (weights, optimizer tree.Node, err error) {
-	if err = r.checkRanks(); err == nil {
-		r.groups, err = r.readGroups()
+	if err = r.checkRanks(ctx); err == nil {
+		err = r.readGroups()
 	}
 	if err == nil {
 		weights, err = r.weights()
@@ -126,23 +118,30 @@ func (r *zeroRun) gather(ctx context.Context) (weights, optimizer tree.Node, err
 	if err != nil {
 		return tree.Of(nil), tree.Node{}, err
 	}
-	r.noteRepeatedPartitions()
-	r.sampleAgainstCopy(ctx)
+	if same := twins(r.optimizers, r.checksums); same != nil {
+		r.faults = append(r.faults, diag.Faultf("repeated-rank", "Get each rank's own file.",
+			"%s and %s hold the same share of the weights, as one rank's file under two names does.", same[0].Name, same[1].Name))
+	}
+	if i := slices.IndexFunc(r.optimizers, func(file *Part) bool { return r.disagreesWithCopy(ctx, dataRank.of(file)) }); i >= 0 {
+		r.faults = append(r.faults, diag.Faultf("mixed-ranks",
+			"Give the files of one save, under the names that they were saved with. Or take the copy under module.",
+			"Its float32 weights do not round to the model's own copy, so it is the file of another rank or another save.").At(r.optimizers[i].Name))
+	}
 	return weights, optimizer, nil
 }
 
-// stageOf goes by the files' names and structure, since DeepSpeed's optimizer for bfloat16 records no stage.
-func stageOf(models, optimizers []zeroRankFile) int64 {
-	if len(models) > 0 && models[0].ranked || len(optimizers) > 0 && optimizers[0].zeroState().Get(flatKeys[3]).Exists() {
+// findStage goes by the files' names and structure, since DeepSpeed's optimizer for bfloat16 records no stage.
+func (r *zeroRun) findStage() int {
+	if len(r.models) > 0 && dataRank.MatchString(r.models[0].Name) || len(r.optimizers) > 0 && zeroState(r.optimizers[0], flatKeys[3]).Exists() {
 		return 3
 	}
-	for _, file := range models {
-		if stage, _ := file.Root.Get("ds_config", "zero_optimization", "stage").Int(); stage == 2 {
-			return 2
-		}
+	if slices.ContainsFunc(r.models, func(file *Part) bool { return file.Root.Get("ds_config", "zero_optimization", "stage") == tree.Of(2) }) {
+		return 2
 	}
 	return 1
 }
+
+func zeroState(file *Part, key string) tree.Node { return file.Root.Get("optimizer_state_dict", key) }
 
 func notUnderstood(format string, args ...any) error {
 	return diag.Errorf("unsupported-zero", "Give the files of one save, as DeepSpeed wrote them. Or run the zero_to_fp32.py beside them.",
@@ -153,7 +152,7 @@ func notUnderstood(format string, args ...any) error {
 var (
 	modelName     = regexp.MustCompile(`(mp_rank_\d+_|^layer_\d+(-model_\d+)?-)model_states( ?\(\d+\))?\.pt$`)
 	optimizerName = regexp.MustCompile(`(zero_pp|^expp)_rank_\d+_mp_rank_\d+_?optim_states( ?\(\d+\))?\.pt$`)
-	dataRank      = regexp.MustCompile(`zero_pp_rank_(\d+)`)
+	dataRank      = rankNumber{regexp.MustCompile(`zero_pp_rank_(\d+)`)} // which a model's name has only in stage 3
 	modelRank     = regexp.MustCompile(`mp_rank_0*[1-9]`)
 )
 
@@ -168,35 +167,6 @@ func IsZeROPartition(root tree.Node) bool {
 	return root.Get("optimizer_state_dict", "partition_count").Exists()
 }
 
-type zeroRankFile struct {
-	*Part
-	rank   int
-	ranked bool // the name has a rank, which a model's has only in stage 3
-}
-
-func (f zeroRankFile) zeroState() tree.Node { return f.Root.Get("optimizer_state_dict") }
-
-func newZeRORun(files []*Part) *zeroRun {
-	r := new(zeroRun)
-	for _, p := range files {
-		f := zeroRankFile{Part: p}
-		if match := dataRank.FindStringSubmatch(p.Name); match != nil {
-			f.rank, _ = strconv.Atoi(match[1]) // One that overflows is the largest int, and so out of range.
-			f.ranked = true
-		}
-		if IsZeROModel(p.Name) {
-			r.models = append(r.models, f)
-		} else {
-			r.optimizers = append(r.optimizers, f)
-		}
-	}
-	byRank := func(a, b zeroRankFile) int { return cmp.Compare(a.rank, b.rank) }
-	slices.SortStableFunc(r.models, byRank)
-	slices.SortStableFunc(r.optimizers, byRank)
-	r.stage = stageOf(r.models, r.optimizers)
-	return r
-}
-
 // parallelisms cut the model itself, in ways that only its code knows.
 var parallelisms = []struct {
 	name  string
@@ -204,7 +174,7 @@ var parallelisms = []struct {
 }{
 	{"expert", func(f *Part) bool {
 		return strings.Contains(f.Name, "expert_") || strings.HasPrefix(f.Name, "expp_") || f.Root.Get("num_experts").Kind() == tree.List ||
-			f.Root.Get("ds_autoep_layers").Len() > 0 || f.Root.Get("optimizer_state_dict", "ds_zero_partition_groups").IsSet()
+			f.Root.Get("ds_autoep_layers").Len() > 0 || zeroState(f, "ds_zero_partition_groups").IsSet()
 	}},
 	{"pipeline", func(f *Part) bool {
 		return strings.HasPrefix(f.Name, "layer_") || f.Root.Get("module").Kind() == tree.None ||
@@ -231,58 +201,43 @@ func refuseParallelism(files []*Part) error {
 	return nil
 }
 
-// ranks returns how many there were, by the optimizer's record or else the model's.
-func (r *zeroRun) ranks() (int, error) {
-	recorded := r.models[0].Root.Get("dp_world_size")
-	if len(r.optimizers) > 0 && r.optimizers[0].Err == nil {
-		recorded = r.optimizers[0].zeroState().Get("partition_count")
-	}
-	if recorded.Kind() == tree.List { // It has one count for each group, and they differ only for experts.
-		recorded = recorded.At(0)
-	}
-	if count, ok := recorded.Int(); ok && count >= 1 && count <= maxRanks {
-		return int(count), nil
-	}
-	return 0, notUnderstood("the number of ranks is given as %s", tree.Repr(recorded, 40))
-}
-
 const fixMissing = "Give the whole folder. With several nodes, each may have written its ranks' files to a disk of its own."
 
-// checkRanks makes sure that each list has every rank once, and that all files are readable.
-func (r *zeroRun) checkRanks() error {
-	for _, file := range slices.Concat(r.models, r.optimizers) {
-		if file.Err != nil {
-			return file.Err
-		}
+// checkRanks makes sure that each list has every rank once, and that all files are readable and of one save.
+func (r *zeroRun) checkRanks(ctx context.Context) error {
+	all := slices.Concat(r.models, r.optimizers)
+	if i := slices.IndexFunc(all, func(file *Part) bool { return file.Err != nil }); i >= 0 {
+		return all[i].Err
 	}
 	if len(r.models) == 0 {
 		return diag.Errorf("missing-rank", fixMissing,
 			"the model's file (%s) is missing, and only it has the names and shapes", r.modelFile(0))
 	}
-	ranks, err := r.ranks()
-	if err != nil {
-		return err
+	recorded, prefix := r.models[0].Root.Get("dp_world_size"), "*"
+	if len(r.optimizers) > 0 {
+		recorded = zeroState(r.optimizers[0], "partition_count")
+		prefix, _, _ = strings.Cut(r.optimizers[0].Name, "zero_pp_rank_")
 	}
-	if err := checkEachOnce(r.optimizers, ranks, r.optimizerFile); err != nil {
-		return err
+	if recorded.Kind() == tree.List { // It has one count for each group, and they differ only for experts.
+		recorded = recorded.At(0)
 	}
+	ranks, _ := recorded.Int()
+	if ranks < 1 || ranks > maxRanks {
+		return notUnderstood("the number of ranks is given as %s", tree.Repr(recorded, 40))
+	}
+	models := int(ranks)
 	if r.stage < 3 {
-		ranks = 1
+		models = 1
 	}
-	if err := checkEachOnce(r.models, ranks, r.modelFile); err != nil {
-		return err
+	optimizerFile := func(rank int) string {
+		return fmt.Sprintf("%szero_pp_rank_%d_mp_rank_00_optim_states.pt", prefix, rank)
 	}
-	for _, file := range slices.Concat(r.models, r.optimizers) {
-		if err := file.checkSavedRank(dataRank); err != nil {
-			return err
-		}
-	}
-	for _, file := range r.models {
-		if first, own := r.models[0].Root.Get("global_steps"), file.Root.Get("global_steps"); first.String() != own.String() {
-			return mixedSaves(r.models[0].Name, first.String(), file.Name, own.String())
-		}
-	}
-	return nil
+	return cmp.Or(
+		checkEachOnce(r.optimizers, int(ranks), optimizerFile),
+		checkEachOnce(r.models, models, r.modelFile),
+		dataRank.checkSaved(all),
+		checkSteps(ctx, r.models, func(rank int) tree.Node { return r.models[rank].Root.Get("global_steps") }),
+	)
 }
 
 func (r *zeroRun) modelFile(rank int) string {
@@ -292,35 +247,35 @@ func (r *zeroRun) modelFile(rank int) string {
 	return fmt.Sprintf("zero_pp_rank_%d_mp_rank_00_model_states.pt", rank)
 }
 
-func (r *zeroRun) optimizerFile(rank int) string {
-	prefix := "*"
-	if len(r.optimizers) > 0 {
-		prefix, _, _ = strings.Cut(r.optimizers[0].Name, "zero_pp_rank_")
+func checkEachOnce(files []*Part, ranks int, nameOf func(rank int) string) error {
+	const fixSurplus = "Keep the files of one save only. DeepSpeed leaves older ones in place when it saves under the same tag."
+	switch twice, surplus, missing := dataRank.callRoll(files, ranks); {
+	case twice != nil:
+		return diag.Errorf("repeated-rank", fixSurplus, "%s and %s are both from rank %d", twice[0].Name, twice[1].Name, dataRank.of(twice[0]))
+	case surplus != nil:
+		return diag.Errorf("mixed-saves", fixSurplus, "the run had %s, and %s is from none of them", human.Count(ranks, "rank"), surplus[0].Name)
+	case missing != nil:
+		names := mapped(missing, func(rank int) string { return fmt.Sprintf("rank %d (%s)", rank, nameOf(rank)) })
+		return diag.Errorf("missing-rank", fixMissing, "the run had %s, and there is no file of %s", human.Count(ranks, "rank"), human.List(names, 3))
 	}
-	return fmt.Sprintf("%szero_pp_rank_%d_mp_rank_00_optim_states.pt", prefix, rank)
+	return nil
 }
 
-func checkEachOnce(files []zeroRankFile, ranks int, nameOf func(rank int) string) error {
-	const fixSurplus = "Keep the files of one save only. DeepSpeed leaves older ones in place when it saves under the same tag."
-	seen := make([]bool, ranks)
-	for i, file := range files {
-		switch {
-		case file.rank >= ranks:
-			return diag.Errorf("mixed-saves", fixSurplus, "the run had %s, and %s is from none of them", human.Count(ranks, "rank"), file.Name)
-		case seen[file.rank]:
-			return diag.Errorf("repeated-rank", fixSurplus, "%s and %s are both from rank %d", files[i-1].Name, file.Name, file.rank)
+// checkSteps holds the ranks' counters against each other, which is all that tells two saves of one run apart.
+func checkSteps(ctx context.Context, files []*Part, stepOf func(rank int) tree.Node) error {
+	steps := make([]string, len(files))
+	for rank, file := range files {
+		steps[rank] = stepOf(rank).String()
+		if t := stepOf(rank).Tensor(); t != nil && t.Elements() == 1 {
+			value, err := t.Item(ctx)
+			if err != nil {
+				return fmt.Errorf("%s: %w", file.Name, err)
+			}
+			steps[rank] = strconv.FormatFloat(value, 'f', -1, 64)
 		}
-		seen[file.rank] = true
-	}
-	var missing []string
-	for rank, there := range seen {
-		if !there {
-			missing = append(missing, fmt.Sprintf("rank %d (%s)", rank, nameOf(rank)))
+		if steps[rank] != steps[0] {
+			return mixedSaves(files[0].Name, steps[0], file.Name, steps[rank])
 		}
-	}
-	if len(missing) > 0 {
-		return diag.Errorf("missing-rank", fixMissing, "the run had %s, and there is no file of %s",
-			human.Count(ranks, "rank"), human.List(missing, 3))
 	}
 	return nil
 }
@@ -331,25 +286,16 @@ func mixedSaves(first, firstStep, other, otherStep string) error {
 		first, human.Clip(firstStep, 40), other, human.Clip(otherStep, 40))
 }
 
-// noteRepeatedPartitions notices one rank's file under two names where the archives do not record their names.
-func (r *zeroRun) noteRepeatedPartitions() {
-	seen := map[string]string{}
-	for rank, file := range r.optimizers {
-		var sums []uint32
-		for _, g := range r.groups {
-			if partition := g.master[rank]; partition.Elements() > 0 {
-				sums = append(sums, partition.Checksum())
-			}
+// checksums is equal for one rank's file under two names, which it shows where the archives do not record their names.
+func (r *zeroRun) checksums(file *Part) any {
+	var sums []uint32
+	for _, partition := range zeroState(file, flatKeys[r.stage]).Children() {
+		if t := partition.Tensor(); t != nil && t.Elements() > 0 {
+			sums = append(sums, t.Checksum())
 		}
-		if len(sums) == 0 || slices.Contains(sums, 0) {
-			continue
-		}
-		key := fmt.Sprint(sums)
-		if twin, isRepeated := seen[key]; isRepeated {
-			r.faults = append(r.faults, diag.Faultf("repeated-rank", "Get each rank's own file.",
-				"%s and %s hold the same share of the weights, as one rank's file under two names does.", twin, file.Name))
-			break
-		}
-		seen[key] = file.Name
 	}
+	if len(sums) == 0 || slices.Contains(sums, 0) {
+		return file
+	}
+	return fmt.Sprint(sums)
 }

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"iter"
 	"slices"
-	"strconv"
 
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
@@ -14,21 +12,24 @@ import (
 	"depickle/internal/human"
 )
 
-// An inner is the optimizer that one rank wraps. It takes each group's partition for one parameter.
+// An inner is what the optimizer that one rank wraps keeps of a group, whose partition it takes for one parameter.
 type inner struct {
-	states   []tree.Node // of each group
-	settings []tree.Node // the entry of param_groups that each belongs to; an elastic checkpoint has none
-	step     tree.Node   // of an elastic checkpoint, whose optimizer counts by group
+	state    tree.Node
+	settings tree.Node // its entry of param_groups; an elastic checkpoint has none
+	step     tree.Node
 }
 
-func (r *zeroRun) innerOf(file zeroRankFile) (_ inner, understood bool) {
-	partition := file.zeroState()
-	saved := cmp.Or(partition.Get("base_optimizer_state"), partition.Get("optimizer_state_dict"))
-	in := inner{step: partition.Get("base_optimizer_state_step")}
-	switch {
+// innersOf returns one for each group, if it understands the rank's optimizer.
+func (r *zeroRun) innersOf(file *Part) (inners []inner) {
+	add := func(state, settings tree.Node) {
+		// Some optimizers keep the count of updates with their settings, and an elastic checkpoint has one for all groups.
+		step := cmp.Or(state.Get("step"), settings.Get("step"), zeroState(file, "base_optimizer_state_step"))
+		inners = append(inners, inner{state, settings, step})
+	}
+	switch saved := cmp.Or(zeroState(file, "base_optimizer_state"), zeroState(file, "optimizer_state_dict")); {
 	case saved.Kind() == tree.List:
 		for _, state := range saved.Children() {
-			in.states, in.settings = append(in.states, state), append(in.settings, tree.Node{})
+			add(state, tree.Node{})
 		}
 	case tree.IsOptimizer(saved):
 		states := map[string]tree.Node{}
@@ -37,39 +38,30 @@ func (r *zeroRun) innerOf(file zeroRankFile) (_ inner, understood bool) {
 		}
 		for _, settings := range saved.Get("param_groups").Children() {
 			for _, id := range settings.Get("params").Children() {
-				if len(in.states) > len(r.groups) {
-					break
+				if len(inners) > len(r.groups) {
+					return inners
 				}
-				in.states, in.settings = append(in.states, states[id.String()]), append(in.settings, settings)
+				add(states[id.String()], settings)
 			}
 		}
 	}
-	return in, len(in.states) == len(r.groups)
-}
-
-// stepOf finds a group's count of updates, which some optimizers keep with their settings.
-func (in inner) stepOf(group int) tree.Node {
-	return cmp.Or(in.states[group].Get("step"), in.settings[group].Get("step"), in.step)
+	return inners
 }
 
 // optimizer returns a state dict that is keyed by name. If the ranks keep theirs in an
 // unknown way, or it was stripped to save space, there are only the master weights.
 func (r *zeroRun) optimizer(ctx context.Context, master tree.Node) (tree.Node, error) {
-	root := tree.NewDict()
-	inners := make([]inner, len(r.optimizers))
-	understood := true
-	for rank, file := range r.optimizers {
-		in, ok := r.innerOf(file)
-		inners[rank], understood = in, understood && ok
-	}
-	if understood {
-		if err := r.checkSteps(ctx, inners); err != nil {
-			return tree.Node{}, err
+	root, byRank := tree.NewDict(), mapped(r.optimizers, r.innersOf)
+	if !slices.ContainsFunc(byRank, func(inners []inner) bool { return len(inners) != len(r.groups) }) {
+		if len(r.groups) > 0 {
+			if err := checkSteps(ctx, r.optimizers, func(rank int) tree.Node { return byRank[rank][0].step }); err != nil {
+				return tree.Node{}, err
+			}
 		}
-		r.putState(root, inners)
-		root.Put("param_groups", r.paramGroups(inners[0]))
+		r.putState(root, byRank)
+		root.Put("param_groups", r.paramGroups(byRank[0]))
 	}
-	if scaler := r.optimizers[0].zeroState().Get("loss_scaler"); scaler.Exists() {
+	if scaler := zeroState(r.optimizers[0], "loss_scaler"); scaler.Exists() {
 		root.Put("loss_scaler", scaler)
 	}
 	if r.stage < 3 { // In stage 3 they are the model.
@@ -78,94 +70,60 @@ func (r *zeroRun) optimizer(ctx context.Context, master tree.Node) (tree.Node, e
 	return tree.Of(root), nil
 }
 
-// checkSteps holds the ranks' counters against each other, which is all that tells two saves of one run apart.
-func (r *zeroRun) checkSteps(ctx context.Context, inners []inner) error {
-	if len(r.groups) == 0 {
-		return nil
-	}
-	steps := make([]string, len(inners))
-	for rank, in := range inners {
-		step := in.stepOf(0)
-		steps[rank] = step.String()
-		if t := step.Tensor(); t != nil && t.Elements() == 1 {
-			value, err := t.Item(ctx)
-			if err != nil {
-				return fmt.Errorf("%s: %w", r.optimizers[rank].Name, err)
-			}
-			steps[rank] = strconv.FormatFloat(value, 'f', -1, 64)
-		}
-		if steps[rank] != steps[0] {
-			return mixedSaves(r.optimizers[0].Name, steps[0], r.optimizers[rank].Name, steps[rank])
-		}
-	}
-	return nil
-}
-
-// mostKeys is more than any optimizer keeps for a parameter.
-const mostKeys = 32
-
-func (r *zeroRun) putState(root *tree.Container, inners []inner) {
+func (r *zeroRun) putState(root *tree.Container, byRank [][]inner) {
 	states, unplaced := tree.NewDict(), tree.NewDict()
 	var unplacedKeys []string
 	for i, g := range r.groups {
-		own := make([]*tree.Container, len(g.params))
-		for j := range own {
-			own[j] = tree.NewDict()
-		}
-		if step := inners[0].stepOf(i); step.Exists() {
-			for _, state := range own {
-				state.Put("step", step)
-			}
-		}
-		for key, partitions := range partitionsOf(inners, i) {
-			if g.misfit(partitions) >= 0 {
+		first := byRank[0][i]
+		var placed []string
+		partitions := map[string][]*tensor.Tensor{}
+		for _, key := range tensorKeys(first.state) {
+			partitions[key] = mapped(byRank, func(inners []inner) *tensor.Tensor { return inners[i].state.Get(key).Tensor() })
+			if g.misfit(partitions[key]) < 0 {
+				placed = append(placed, key)
+			} else {
 				unplacedKeys = append(unplacedKeys, key)
-				unplaced.Put(fmt.Sprintf("%d.%s", i, key), byRank(partitions))
-				continue
-			}
-			for j, p := range g.params {
-				own[j].Put(key, g.gather(p, partitions))
+				unplaced.Put(fmt.Sprintf("%d.%s", i, key), dictOf(partitions[key]))
 			}
 		}
-		for j, p := range g.params {
-			if len(own[j].Items) > 0 {
-				states.Put(p.name, own[j])
+		for _, p := range g.params {
+			own := tree.NewDict()
+			if first.step.Exists() {
+				own.Put("step", first.step)
+			}
+			for _, key := range placed {
+				own.Put(key, g.gather(p, partitions[key]))
+			}
+			if len(own.Items) > 0 {
+				states.Put(p.name, own)
 			}
 		}
 	}
 	root.Put("state", states)
 	if len(unplacedKeys) > 0 {
-		root.Put(UnplacedKey, unplaced)
+		root.Put(unplacedKey, unplaced)
 		slices.Sort(unplacedKeys)
 		r.findings = append(r.findings, diag.Infof("state-not-placed", "", "Some of the optimizer's state is not one value for each weight, and is not judged: %s.",
 			human.List(slices.Compact(unplacedKeys), 6)).At(r.optimizers[0].Name).By(diag.NotChecked))
 	}
 }
 
-// partitionsOf yields each tensor of a group's state as all ranks hold it.
-func partitionsOf(inners []inner, group int) iter.Seq2[string, []*tensor.Tensor] {
-	return func(yield func(string, []*tensor.Tensor) bool) {
-		seen := 0
-		for key, value := range inners[0].states[group].Children() {
-			seen++
-			if seen > mostKeys {
-				return
-			}
-			if value.Tensor() == nil || key.String() == "step" {
-				continue
-			}
-			partitions := make([]*tensor.Tensor, len(inners))
-			for rank, in := range inners {
-				partitions[rank] = in.states[group].Get(key.String()).Tensor()
-			}
-			if !yield(key.String(), partitions) {
-				return
-			}
+// tensorKeys lists the tensors of a group's state, but for its counter.
+func tensorKeys(state tree.Node) (keys []string) {
+	left := 32 // more than any optimizer keeps for a parameter
+	for key, value := range state.Children() {
+		if left--; left < 0 {
+			break
+		}
+		if value.Tensor() != nil && key.String() != "step" {
+			keys = append(keys, key.String())
 		}
 	}
+	return keys
 }
 
-func byRank(partitions []*tensor.Tensor) *tree.Container {
+// dictOf puts each partition under its rank.
+func dictOf(partitions []*tensor.Tensor) *tree.Container {
 	ranks := tree.NewDict()
 	for rank, t := range partitions {
 		if t != nil {
@@ -176,13 +134,13 @@ func byRank(partitions []*tensor.Tensor) *tree.Container {
 }
 
 // paramGroups lists names in place of ids. Stage 3 cuts a large group into several, which become one again.
-func (r *zeroRun) paramGroups(in inner) tree.Node {
+func (r *zeroRun) paramGroups(inners []inner) tree.Node {
 	groups := &tree.Container{Kind: tree.List}
 	var names *tree.Container
 	for i, g := range r.groups {
-		if i == 0 || in.settings[i] != in.settings[i-1] || !in.settings[i].Exists() {
+		if i == 0 || inners[i].settings != inners[i-1].settings || !inners[i].settings.Exists() {
 			names = &tree.Container{Kind: tree.List}
-			settings := tree.Copy(in.settings[i])
+			settings := tree.Copy(inners[i].settings)
 			settings.Put("params", names)
 			groups.Append(tree.Of(settings))
 		}

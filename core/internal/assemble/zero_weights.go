@@ -24,9 +24,9 @@ func (r *zeroRun) weights() (tree.Node, error) {
 	if err != nil {
 		return tree.Node{}, err
 	}
-	for i, g := range r.groups {
+	for _, g := range r.groups {
 		for _, p := range g.params {
-			gathered.Put(p.name, r.master(&r.groups[i], p))
+			gathered.Put(p.name, r.master(g, p))
 		}
 	}
 	weights, placeholders := r.fillIn(module, tree.Of(gathered))
@@ -116,10 +116,7 @@ func (r *zeroRun) frozen() (*tree.Container, error) {
 	quantized, _ := first.Get("ds_config", "zero_optimization", "zero_quantized_nontrainable_weights").Bool()
 	for key, size := range first.Get("frozen_param_shapes").Children() {
 		name := key.String()
-		var fragments []*tensor.Tensor
-		for _, file := range r.models {
-			fragments = append(fragments, file.Root.Get("frozen_param_fragments", name).Tensor())
-		}
+		fragments := mapped(r.models, func(file *Part) *tensor.Tensor { return file.Root.Get("frozen_param_fragments", name).Tensor() })
 		shape, ok := shapeOf(size)
 		g := &zeroGroup{perParameter: true}
 		g.add(name, shape, int64(len(r.models)))
@@ -135,7 +132,7 @@ func (r *zeroRun) frozen() (*tree.Container, error) {
 }
 
 // flatKeys are where each stage keeps a rank's partitions of the float32 weights, one for each group.
-var flatKeys = map[int64]string{1: "single_partition_of_fp32_groups", 2: "single_partition_of_fp32_groups", 3: "fp32_flat_groups"}
+var flatKeys = map[int]string{1: "single_partition_of_fp32_groups", 2: "single_partition_of_fp32_groups", 3: "fp32_flat_groups"}
 
 // A zeroGroup is parameters that were flattened together, and then cut into one partition for each rank.
 //
@@ -160,52 +157,49 @@ func divideUp(a, b int64) int64 { return (a + b - 1) / b }
 // mostElements keeps sums of sizes far from overflowing.
 const mostElements = 1 << 50
 
-func (r *zeroRun) readGroups() ([]zeroGroup, error) {
+func (r *zeroRun) readGroups() error {
 	listed, ranks := r.models[0].Root.Get("param_shapes"), int64(len(r.optimizers))
 	if listed.Kind() != tree.List {
-		return nil, notUnderstood("%s has no list of param_shapes, which DeepSpeed writes since 0.6", r.models[0].Name)
+		return notUnderstood("%s has no list of param_shapes, which DeepSpeed writes since 0.6", r.models[0].Name)
 	}
 	for _, file := range r.optimizers {
-		if flats := file.zeroState().Get(flatKeys[r.stage]); flats.Len() != listed.Len() {
-			return nil, notUnderstood("%s has %s, and the model %d", file.Name, human.Count(flats.Len(), "parameter group"), listed.Len())
+		if flats := zeroState(file, flatKeys[r.stage]); flats.Len() != listed.Len() {
+			return notUnderstood("%s has %s, and the model %d", file.Name, human.Count(flats.Len(), "parameter group"), listed.Len())
 		}
 	}
-	groups, seen := make([]zeroGroup, listed.Len()), map[string]bool{}
-	for i := range groups {
-		g := &groups[i]
-		g.perParameter = r.stage == 3
+	seen := map[string]bool{}
+	for i := range listed.Len() {
+		g := &zeroGroup{perParameter: r.stage == 3}
 		// DeepSpeed may align the parameters, and then lists the elements of padding after each.
-		gaps := r.optimizers[0].zeroState().Get("param_alignment_paddings").At(i)
+		gaps := zeroState(r.optimizers[0], "param_alignment_paddings").At(i)
 		for key, size := range listed.At(i).Children() {
 			shape, ok := shapeOf(size)
 			if !ok || seen[key.String()] || g.elements > mostElements {
-				return nil, notUnderstood("the entry of %s in param_shapes is repeated or no shape", human.Clip(key.String(), 200))
+				return notUnderstood("the entry of %s in param_shapes is repeated or no shape", human.Clip(key.String(), 200))
 			}
 			seen[key.String()] = true
 			gap, isCount := gaps.At(len(g.params)).Int()
 			if gaps.IsSet() && (!isCount || gap < 0 || gap > mostElements || gap > 0 && g.perParameter) {
-				return nil, notUnderstood("param_alignment_paddings does not fit %s", human.Clip(key.String(), 200))
+				return notUnderstood("param_alignment_paddings does not fit %s", human.Clip(key.String(), 200))
 			}
 			g.add(key.String(), shape, ranks)
 			g.elements += gap
 		}
-		for _, file := range r.optimizers {
-			g.master = append(g.master, file.zeroState().Get(flatKeys[r.stage]).At(i).Tensor())
-		}
+		g.master = mapped(r.optimizers, func(file *Part) *tensor.Tensor { return zeroState(file, flatKeys[r.stage]).At(i).Tensor() })
 		if !g.perParameter { // The whole is padded so that each partition is even.
 			g.partitionSize = 2 * divideUp(g.elements, 2*ranks)
 		}
 		if rank := g.misfit(g.master); rank >= 0 {
-			return nil, r.explainMisfit(r.optimizers[rank], i)
+			return r.explainMisfit(r.optimizers[rank], i)
 		}
+		r.groups = append(r.groups, g)
 	}
-	return groups, nil
+	return nil
 }
 
 func shapeOf(n tree.Node) (tensor.Shape, bool) {
-	dims, ok := tree.Ints(n)
-	elements := tensor.Shape(dims).Elements()
-	return dims, ok && elements >= 0 && elements <= mostElements
+	shape := tree.Dims(n)
+	return shape, shape != nil && shape.Elements() >= 0 && shape.Elements() <= mostElements
 }
 
 // savedName drops the wrapper of activation checkpointing, as a state dict does.
@@ -237,7 +231,7 @@ func (g *zeroGroup) misfit(partitions []*tensor.Tensor) int {
 	return -1
 }
 
-func (r *zeroRun) explainMisfit(file zeroRankFile, group int) error {
+func (r *zeroRun) explainMisfit(file *Part, group int) error {
 	if device, _ := file.Root.Get("ds_config", "zero_optimization", "offload_optimizer", "device").Text(); device == "nvme" {
 		return notUnderstood("the run offloaded its optimizer to NVMe, whose files have a format of their own")
 	}
@@ -322,37 +316,23 @@ func (r *zeroRun) master(g *zeroGroup, p param) *tensor.Tensor {
 	})
 }
 
-// sampleAgainstCopy finds a file of another rank or run, of which next to nothing agrees with the copy.
-func (r *zeroRun) sampleAgainstCopy(ctx context.Context) {
-	for rank, file := range r.optimizers {
-		if r.disagreesWithCopy(ctx, rank) {
-			r.faults = append(r.faults, diag.Faultf("mixed-ranks",
-				"Give the files of one save, under the names that they were saved with. Or take the copy under module.",
-				"Its float32 weights do not round to the model's own copy, so it is the file of another rank or another save.").At(file.Name))
-			return
-		}
-	}
-}
-
+// disagreesWithCopy finds a file of another rank or run, of which next to nothing agrees with the copy.
 func (r *zeroRun) disagreesWithCopy(ctx context.Context, rank int) bool {
 	const samples, sampleSize = 5, 256
 	var taken, differing int
-	for i := range r.groups {
-		g := &r.groups[i]
+	for _, g := range r.groups {
 		for _, p := range g.params {
 			from, place, count := g.share(p, rank, len(r.optimizers))
 			if count <= 0 || taken == samples || r.copyOf(g, p) == nil {
 				continue
 			}
-			span := g.master[rank].Span(place, min(count, sampleSize))
-			values, err := span.Unchecked().Head(ctx, span.Size())
-			rounds := true
-			if err == nil {
-				rounds, err = roundsToCopy(ctx, values, span.DType(), r.copyOf(g, p), from)
-			}
 			taken++
-			if err == nil && !rounds { // Whatever reads the tensor reports an error.
-				differing++
+			span := g.master[rank].Span(place, min(count, sampleSize))
+			// Whatever reads the tensor reports an error.
+			if values, err := span.Unchecked().Head(ctx, span.Size()); err == nil {
+				if rounds, err := roundsToCopy(ctx, values, span.DType(), r.copyOf(g, p), from); err == nil && !rounds {
+					differing++
+				}
 			}
 		}
 	}

@@ -4,6 +4,7 @@ package tree
 
 import (
 	"iter"
+	"math"
 	"math/big"
 	"slices"
 	"strconv"
@@ -193,18 +194,30 @@ func (n Node) String() string {
 
 // Ints returns a list or tuple of ints.
 func Ints(n Node) ([]int64, bool) {
+	values := IntsUpTo(n, math.MaxInt)
+	return values, values != nil
+}
+
+// MaxDims bounds the dimensions of a tensor. docs/formats.md lists it.
+const MaxDims = 64
+
+// Dims returns a shape, or a number for each dimension of one. Of anything else it returns nil.
+func Dims(n Node) tensor.Shape { return IntsUpTo(n, MaxDims) }
+
+// IntsUpTo returns a list or tuple of at most so many ints, or nil.
+func IntsUpTo(n Node, most int) []int64 {
 	c := Unwrap(n)
-	if c == nil || c.Kind != List && c.Kind != Tuple {
-		return nil, false
+	if c == nil || c.Kind != List && c.Kind != Tuple || len(c.Items) > most {
+		return nil
 	}
 	values := make([]int64, len(c.Items))
 	for i, item := range c.Items {
 		var ok bool
 		if values[i], ok = item.Value.Int(); !ok {
-			return nil, false
+			return nil
 		}
 	}
-	return values, true
+	return values
 }
 
 // A Container is any node that has parts. Readers build it; once a file is open

@@ -10,6 +10,7 @@ import (
 	"io"
 	"math"
 	"path"
+	"slices"
 	"strings"
 
 	"depickle/core/internal/format/pickle"
@@ -68,6 +69,14 @@ func readDirectory(file source.File) ([]*entry, error) {
 		}
 	}
 	return entries, nil
+}
+
+// HaveSameChecksums reports whether two zips of one size record the same checksum for each of their entries.
+// One can then stand for the other, because reading checks the bytes against that record.
+func HaveSameChecksums(a, b source.File) bool {
+	x, _ := readDirectory(a)
+	y, _ := readDirectory(b)
+	return a.Size == b.Size && len(x) > 0 && slices.EqualFunc(x, y, func(e, f *entry) bool { return e.crc == f.crc && (e.crc != 0 || e.size == 0) })
 }
 
 // A headerFinder learns where an entry's header lies from the read that archive/zip would make of it. The

@@ -153,29 +153,17 @@ func (c *Checkpoint) noteChoice(w *Weights) {
 	if len(others) == 0 {
 		return
 	}
-	mixedIn := c.optimizerTensorsIn(w)
-	if mixedIn > 0 {
+	mixedIn := lists.Where(c.Main.Leaves, func(leaf tree.Leaf) bool { return w.Path == "" && assemble.RoleOf(leaf) == RoleOptimizer })
+	if len(mixedIn) > 0 {
 		fix := "To leave it out, select the weights alone (--select), such as " + human.List(others, 8) + "."
 		if len(others) == 1 {
 			fix = fmt.Sprintf("To leave it out, take %[1]q alone (--select %[1]s).", human.Clip(others[0], 200))
 		}
 		w.Findings = append(w.Findings, diag.Warnf("optimizer-among-weights", fix,
 			"No key marks the weights, so everything is taken, and optimizer state makes up %s of the %s.",
-			human.Int(mixedIn), human.Count(len(w.Tensors), "tensor")).Ask(option.Select, others...))
+			human.Int(len(mixedIn)), human.Count(len(w.Tensors), "tensor")).Ask(option.Select, others...))
 	}
 	w.Findings = append(w.Findings, diag.Warnf("several-candidates", "Select another if you want that one alone.",
 		"There are several candidates for the weights. Taken: %s. Also there: %s.",
 		describePath(w.Path), human.List(others, 8)).At(w.Path).Ask(option.Select, others...))
-}
-
-func (c *Checkpoint) optimizerTensorsIn(w *Weights) (count int) {
-	if w.Path != "" {
-		return 0
-	}
-	for _, leaf := range c.lead().Leaves {
-		if assemble.RoleOf(leaf) == RoleOptimizer {
-			count++
-		}
-	}
-	return count
 }

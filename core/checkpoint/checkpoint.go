@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 
+	"depickle/core/internal/adapter"
 	"depickle/core/internal/assemble"
 	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/hf"
@@ -132,9 +133,10 @@ func (c *Checkpoint) leaves() []tree.Leaf {
 	}
 	var leaves []tree.Leaf
 	for _, p := range c.Parts {
-		prefix := c.Prefix(p)
 		for _, leaf := range p.Leaves {
-			leaf.Name = prefix + leaf.Name
+			if p != c.Main {
+				leaf = leaf.Under(p.Name)
+			}
 			leaves = append(leaves, leaf)
 		}
 	}
@@ -233,18 +235,18 @@ func (c *Checkpoint) Roles() []Role { return c.roles.get(c.findRoles) }
 func (c *Checkpoint) findRoles() (roles []Role) {
 	for _, p := range c.Parts {
 		roles = slices.Grow(roles, len(p.Leaves))
-		wrappers, holdsWeights, fallback := p.WrapperKeys(), p == c.Main || p.HoldsWeights(), assemble.RoleOfName(p.Name)
+		wrapper, holdsWeights, fallback := wrapperKey(p), p == c.Main || p.HoldsWeights(), assemble.RoleOfName(p.Name)
 		if c.Main != nil && p != c.Main {
-			wrappers, holdsWeights = nil, false
+			wrapper, holdsWeights = "", false
 		}
 		for _, leaf := range p.Leaves {
 			role := assemble.RoleOf(leaf)
 			switch {
-			case len(wrappers) > 0 && strings.HasPrefix(leaf.Name, wrappers[0]+".") && !leaf.Unsaved && !leaf.Optimizer:
+			case wrapper != "" && strings.HasPrefix(leaf.Name, wrapper+".") && !leaf.Unsaved && !leaf.Optimizer:
 				role = RoleWeights
 			case role == RoleWeights && !holdsWeights && fallback == RoleOptimizer:
 				role = RoleOptimizer
-			case role == RoleWeights && (!holdsWeights || len(wrappers) > 0 || leaf.Unsaved):
+			case role == RoleWeights && (!holdsWeights || wrapper != "" || leaf.Unsaved):
 				role = RoleOther
 			}
 			roles = append(roles, role)
@@ -279,4 +281,33 @@ func (c *Checkpoint) explainCut() {
 	}
 	err := diag.Errorf("truncated", fix, "the file is truncated: it ends before its data does. %s", survivors)
 	c.Main.RestateCut(diag.Asking(err, diag.Ask(option.Salvage)))
+}
+
+func isAdapterFile(p *Part) bool { return strings.HasPrefix(p.Name, adapter.WeightsStem+".") }
+
+// besideNames are those under which LLaVA, Qwen's vision trainers and LongLoRA save what they train beside an adapter.
+var besideNames = []string{"non_lora_trainables.bin", "non_lora_state_dict.bin", "trainable_params.bin"}
+
+// isTrainedBeside also knows such a file by its names, which are those of a PeftModel without any LoRA tensor.
+func isTrainedBeside(p *Part) bool {
+	isOther := func(t tensor.Named) bool {
+		return !strings.HasPrefix(t.Name, adapter.Wrapper) || adapter.MayBeLoRA(t.Name)
+	}
+	return slices.Contains(besideNames, p.Name) || !isAdapterFile(p) && len(p.Leaves) > 0 && !slices.ContainsFunc(p.Tensors(), isOther)
+}
+
+// TrainedBeside returns the parts that hold what the run of an adapter trained besides that adapter.
+func (c *Checkpoint) TrainedBeside() []*Part {
+	if c.Main == nil || !isAdapterFile(c.Main) {
+		return nil
+	}
+	return lists.Where(c.Parts, isTrainedBeside)
+}
+
+// AsAdapter returns the adapter that lies in the folder of a model, as PEFT would take it from there, or else c, which may be nil.
+func (c *Checkpoint) AsAdapter() *Checkpoint {
+	if c != nil && c.adapter != nil {
+		return c.adapter
+	}
+	return c
 }

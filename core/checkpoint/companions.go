@@ -40,22 +40,19 @@ func isTokenizerFile(file source.File) bool {
 
 // hasModelConfig tells a model's config.json from a project's settings of that name.
 func (f *folder) hasModelConfig() bool {
-	config, _ := (&Checkpoint{Files: f.files}).JSON(configName)
+	config, _ := (&Checkpoint{Files: f.Files}).JSON(configName)
 	return config.Get("model_type").Exists() || config.Get("architectures").Exists()
 }
 
 // withholdConfig leaves a config.json to the weights that transformers would load with it. Other
 // weights beside those, such as the source of an export, would be judged by a config that is not theirs.
 func (f *folder) withholdConfig(c *Checkpoint) {
-	if c.Main == nil {
-		return
-	}
 	owner := slices.IndexFunc(f.weights, func(p *Part) bool { return modelName.MatchString(p.Name) })
 	if _, ok := c.File(configName); !ok || owner < 0 || modelName.MatchString(c.Main.Name) || strings.HasPrefix(c.Main.Name, "adapter") {
 		return
 	}
-	c.Files = slices.DeleteFunc(slices.Clone(c.Files), func(file source.File) bool {
-		return path.Base(file.Name) == configName || path.Base(file.Name) == "generation_config.json"
+	c.Files = lists.Where(c.Files, func(file source.File) bool {
+		return path.Base(file.Name) != configName && path.Base(file.Name) != "generation_config.json"
 	})
 	c.findings = append(c.findings, diag.Infof("config-of-another", "If it describes this file too, give only those two together.",
 		"The config.json beside it is taken to describe %s, and is not used for this file.", f.weights[owner].Name).At(c.Main.Name).By(diag.Heuristic))
@@ -76,10 +73,10 @@ func newCompanions(folders []*folder, above *folder) *companions {
 	l := &companions{byName: map[string]*folder{outside: above}, used: map[string]bool{}}
 	occupied := map[string]bool{}
 	for _, f := range folders {
-		top, _, _ := strings.Cut(f.name, "/")
-		l.byName[f.name], occupied[top] = f, occupied[top] || !f.isEmpty()
+		top, _, _ := strings.Cut(f.Name, "/")
+		l.byName[f.Name], occupied[top] = f, occupied[top] || !f.isEmpty()
 	}
-	l.named = lists.Where(folders, func(f *folder) bool { return f.name != loose && !strings.Contains(f.name, "/") && !occupied[f.name] })
+	l.named = lists.Where(folders, func(f *folder) bool { return f.Name != loose && !strings.Contains(f.Name, "/") && !occupied[f.Name] })
 	return l
 }
 
@@ -116,7 +113,7 @@ var embeddingName = regexp.MustCompile(`(embed_tokens|(tok|word)_embeddings|wte|
 
 // describes reports whether the folder's config and tokenizer have the sizes of a checkpoint's embedding, if it has one.
 func (f *folder) describes(c *Checkpoint) bool {
-	files := &Checkpoint{Files: f.files}
+	files := &Checkpoint{Files: f.Files}
 	config, _ := files.JSON(configName)
 	own, _ := c.JSON(configName)
 	if theirs, ours := config.Get("model_type"), own.Get("model_type"); theirs.Exists() && ours.Exists() && theirs != ours {
@@ -174,24 +171,24 @@ func List(paths ...string) ([]source.File, io.Closer, error) {
 var unsharded = regexp.MustCompile(`^adapter_|-\d+-of-\d+`)
 
 func (l *companions) takeNamed(c *Checkpoint, f *folder, replace bool) {
-	hasTokenizer := slices.ContainsFunc(f.files, IsVocabulary)
+	hasTokenizer := slices.ContainsFunc(f.Files, IsVocabulary)
 	if replace {
 		c.Files = slices.DeleteFunc(slices.Clone(c.Files), func(own source.File) bool {
-			_, isOffered := source.Find(f.files, path.Base(own.Name))
+			_, isOffered := source.Find(f.Files, path.Base(own.Name))
 			return path.Dir(own.Name) != loose && (hasTokenizer && isTokenizerFile(own) || isOffered && (isConfigFile(own) || isTokenizerFile(own)))
 		})
 	}
 	keepsTokenizer := hasTokenizer && slices.ContainsFunc(c.Files, IsVocabulary)
 	l.take(c, f, func(file source.File) bool { return !keepsTokenizer || !isTokenizerFile(file) })
 	// It may be a subfolder of the checkpoint too, and so have come twice.
-	l.used[f.name] = true
+	l.used[f.Name] = true
 }
 
 func (l *companions) takeNear(c *Checkpoint, f *folder) {
 	_, hasConfig := c.File(configName)
 	_, isAdapter := c.File("adapter_config.json")
 	takesConfig := !hasConfig && !isAdapter && f.hasModelConfig()
-	takesTokenizer := !slices.ContainsFunc(c.Files, IsVocabulary) && slices.ContainsFunc(f.files, IsVocabulary)
+	takesTokenizer := !slices.ContainsFunc(c.Files, IsVocabulary) && slices.ContainsFunc(f.Files, IsVocabulary)
 	if !takesConfig && !takesTokenizer {
 		return
 	}
@@ -207,7 +204,7 @@ func (l *companions) takeNear(c *Checkpoint, f *folder) {
 // take adds those of the wanted files whose names the checkpoint lacks, and says where they came from.
 func (l *companions) take(c *Checkpoint, from *folder, wanted func(source.File) bool) {
 	var names []string
-	for _, file := range lists.Where(from.files, wanted) {
+	for _, file := range lists.Where(from.Files, wanted) {
 		name := path.Base(file.Name)
 		if _, has := c.File(name); has {
 			continue
@@ -220,13 +217,13 @@ func (l *companions) take(c *Checkpoint, from *folder, wanted func(source.File) 
 	if len(names) == 0 {
 		return
 	}
-	l.used[from.name] = true
-	place := from.name
+	l.used[from.Name] = true
+	place := from.Name
 	if place == outside {
 		place = "above"
 	}
 	c.findings = append(c.findings, diag.Infof("files-from-elsewhere", "",
-		"Taken from the folder %s, and not from beside the weights: %s.", place, human.List(names, 8)).At(from.name))
+		"Taken from the folder %s, and not from beside the weights: %s.", place, human.List(names, 8)).At(from.Name))
 }
 
 // isUsed reports whether a folder gave something, or is one that the user also named by itself.

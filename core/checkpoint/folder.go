@@ -16,22 +16,18 @@ import (
 
 const loose = assemble.Loose
 
-// A folder is the files of one directory, sorted by what they hold.
+// A folder is the files of one directory, with its parts sorted by what they hold.
 type folder struct {
-	name    string
-	weights []*Part
-	state   []*Part // optimizer, scheduler and the like
-	files   []source.File
-	strays  []*Part // the files that are no checkpoint, each with what it is instead
-
-	findings []diag.Diagnostic
-	isLatest bool // it is the DeepSpeed save that the folder above names
+	*assemble.Folder
+	weights  []*Part
+	state    []*Part // optimizer, scheduler and the like
+	isLatest bool    // it is the DeepSpeed save that the folder above names
 }
 
 func (f *folder) isEmpty() bool { return len(f.weights)+len(f.state) == 0 }
 
 func sortParts(assembled *assemble.Folder) *folder {
-	f := &folder{name: assembled.Name, files: assembled.Files, strays: assembled.Strays, findings: assembled.Findings}
+	f := &folder{Folder: assembled}
 	hasAdapter := slices.ContainsFunc(assembled.Parts, isAdapterFile)
 	for _, p := range assembled.Parts {
 		if p.HoldsWeights() && (!hasAdapter || !isTrainedBeside(p)) {
@@ -62,38 +58,26 @@ func isMissed(p *Part) bool {
 // checkpoints returns one checkpoint for each set of weights. All share the rest of the
 // folder. A training_state.pt with weights in it is both: a checkpoint, and the others' state.
 func (f *folder) checkpoints() (found []*Checkpoint) {
-	isNamedAsState := func(p *Part) bool { return assemble.RoleOfName(p.Name) != RoleWeights }
-	both := slices.DeleteFunc(slices.Clone(f.weights), func(p *Part) bool { return !isNamedAsState(p) })
-	for _, main := range f.weights {
-		c := &Checkpoint{Name: f.name, Main: main, Parts: append([]*Part{main}, f.state...), Files: f.files, strays: f.strays}
-		if !isNamedAsState(main) && len(both) == 1 {
-			c.Parts = append(c.Parts, both...)
+	add := func(main *Part, parts []*Part) {
+		c := &Checkpoint{Name: f.Name, Main: main, Parts: parts, Files: f.Files, strays: f.Strays, findings: slices.Clone(f.Findings), isLatest: f.isLatest}
+		if f.Name == loose || len(f.weights) > 1 {
+			c.Name = path.Join(f.Name, parts[0].Name)
 		}
-		if f.name == loose || len(f.weights) > 1 {
-			c.Name = path.Join(f.name, main.Name)
-		}
+		f.withholdConfig(c)
 		found = append(found, c)
+	}
+	both := lists.Where(f.weights, func(p *Part) bool { return assemble.RoleOfName(p.Name) != RoleWeights })
+	for _, main := range f.weights {
+		parts := append([]*Part{main}, f.state...)
+		if len(both) == 1 && both[0] != main {
+			parts = append(parts, both[0])
+		}
+		add(main, parts)
 	}
 	if len(found) == 0 && len(f.state) > 0 {
-		c := &Checkpoint{Name: f.name, Parts: f.state, Files: f.files, strays: f.strays}
-		if f.name == loose {
-			c.Name = f.state[0].Name
-		}
-		found = append(found, c)
-	}
-	for _, c := range found {
-		c.findings, c.isLatest = slices.Clone(f.findings), f.isLatest
-		f.withholdConfig(c)
+		add(nil, f.state)
 	}
 	return found
-}
-
-func (f *folder) describeUnused(subfolders []string) []diag.Diagnostic {
-	if len(subfolders) == 0 {
-		return nil
-	}
-	unused := diag.Infof("unused-folders", "", "Subfolders that hold no checkpoint are not used: %s.", human.List(subfolders, 6))
-	return []diag.Diagnostic{unused.At(f.name).By(diag.NotChecked)}
 }
 
 // absorb adds the training state and the files of another folder, where it has none of that name.
@@ -103,29 +87,63 @@ func (f *folder) absorb(other *folder) {
 			f.state = append(f.state, p)
 		}
 	}
-	f.files, f.strays = slices.Concat(f.files, other.files), slices.Concat(f.strays, other.strays)
+	f.Files, f.Strays = slices.Concat(f.Files, other.Files), slices.Concat(f.Strays, other.Strays)
 }
 
-// joinDistributedState moves a distributed checkpoint of nothing but training state
-// to the weights it belongs to: those in the folder above or beside it. Accelerate
-// writes optimizer_0 beside pytorch_model_fsdp_0.
-func joinDistributedState(folders []*folder) []*folder {
-	return slices.DeleteFunc(slices.Clone(folders), func(f *folder) bool {
-		if f.name == loose || len(f.weights) > 0 || !slices.ContainsFunc(f.state, func(p *Part) bool { return p.Format == assemble.DistributedFormat }) {
-			return false
+// passOn gives what each folder without weights holds to its owners, if it has any, and returns the folders that remain.
+func passOn(folders []*folder, ownersOf func(*folder, []*folder) []*folder) []*folder {
+	return lists.Where(folders, func(f *folder) bool {
+		if len(f.weights) > 0 {
+			return true
 		}
-		for _, place := range []func(*folder) string{
-			func(other *folder) string { return other.name },
-			func(other *folder) string { return path.Dir(other.name) },
-		} {
-			owners := lists.Where(folders, func(other *folder) bool { return len(other.weights) > 0 && place(other) == path.Dir(f.name) })
-			if len(owners) == 1 {
-				owners[0].absorb(f)
-				return true
-			}
+		owners := ownersOf(f, folders)
+		for _, owner := range owners {
+			owner.absorb(f)
 		}
-		return false
+		return len(owners) == 0
 	})
+}
+
+// onlyWithWeights returns the folder with weights whose path matches, unless there are several.
+func onlyWithWeights(folders []*folder, matches func(name string) bool) []*folder {
+	if found := lists.Where(folders, func(f *folder) bool { return len(f.weights) > 0 && matches(f.Name) }); len(found) == 1 {
+		return found
+	}
+	return nil
+}
+
+// ownersOfDistributed gives a distributed checkpoint of nothing but training state to the weights in the
+// folder above or beside it. Accelerate writes optimizer_0 beside pytorch_model_fsdp_0.
+func (f *folder) ownersOfDistributed(folders []*folder) []*folder {
+	if f.Name == loose || !slices.ContainsFunc(f.state, func(p *Part) bool { return p.Format == assemble.DistributedFormat }) {
+		return nil
+	}
+	if above := onlyWithWeights(folders, func(name string) bool { return name == path.Dir(f.Name) }); above != nil {
+		return above
+	}
+	return onlyWithWeights(folders, func(name string) bool { return path.Dir(name) == path.Dir(f.Name) })
+}
+
+// ownersOfRecipe gives the folder recipe_state, which torchtune writes anew after every epoch, to the weights of that epoch.
+func (f *folder) ownersOfRecipe(folders []*folder) []*folder {
+	if path.Base(f.Name) != "recipe_state" || len(f.state) != 1 {
+		return nil
+	}
+	epochs, _ := f.state[0].Root.Get("epochs_run").Int()
+	name := path.Join(path.Dir(f.Name), fmt.Sprintf("epoch_%d", epochs-1))
+	return lists.Where(folders, func(other *folder) bool { return other.Name == name })
+}
+
+// ownersBelow gives loose files, such as a config.json, to every checkpoint, and
+// training state to the one folder of weights directly below it.
+func (f *folder) ownersBelow(folders []*folder) []*folder {
+	switch {
+	case f.Name == loose:
+		return lists.Where(folders, func(other *folder) bool { return other != f && !other.isEmpty() })
+	case len(f.state) > 0:
+		return onlyWithWeights(folders, func(name string) bool { return path.Dir(name) == f.Name })
+	}
+	return nil
 }
 
 // joinTags joins each folder to the DeepSpeed save below it that its file "latest" names.
@@ -134,15 +152,15 @@ func joinTags(folders []*folder) []*folder {
 	saves := map[string][]*folder{}
 	for _, f := range folders {
 		if slices.ContainsFunc(slices.Concat(f.weights, f.state), isDeepSpeeds) {
-			saves[path.Dir(f.name)] = append(saves[path.Dir(f.name)], f)
+			saves[path.Dir(f.Name)] = append(saves[path.Dir(f.Name)], f)
 		}
 	}
 	joined := map[*folder]bool{}
 	for _, above := range folders {
-		if above.name == loose || len(saves[above.name]) == 0 {
+		if above.Name == loose || len(saves[above.Name]) == 0 {
 			continue
 		}
-		switch save := above.latestOf(saves[above.name]); {
+		switch save := above.latestOf(saves[above.Name]); {
 		case save == nil:
 		case len(above.weights) > 0:
 			above.state, joined[save] = slices.Concat(above.state, save.weights, save.state), true
@@ -160,7 +178,7 @@ func isDeepSpeeds(p *Part) bool {
 
 // latestOf returns the save that the folder stands for, or nil.
 func (f *folder) latestOf(saves []*folder) *folder {
-	file, ok := source.Find(f.files, "latest")
+	file, ok := source.Find(f.Files, "latest")
 	if !ok {
 		if len(saves) == 1 && len(f.weights) > 0 {
 			return saves[0]
@@ -170,12 +188,12 @@ func (f *folder) latestOf(saves []*folder) *folder {
 	const longestName = 1 << 10
 	text, _ := io.ReadAll(source.TextReader(io.NewSectionReader(file, 0, min(file.Size, longestName)))) // A file that cannot be read names no save.
 	tag := strings.TrimSpace(string(text))
-	if i := slices.IndexFunc(saves, func(save *folder) bool { return path.Base(save.name) == tag }); i >= 0 {
+	if i := slices.IndexFunc(saves, func(save *folder) bool { return path.Base(save.Name) == tag }); i >= 0 {
 		return saves[i]
 	}
 	for _, save := range saves {
-		save.findings = append(save.findings, diag.Warnf("not-latest", "Add that folder if you want the run's last state.",
-			"The file latest names %q, which is not here. This is another save.", human.Clip(tag, 100)).At(save.name))
+		save.Findings = append(save.Findings, diag.Warnf("not-latest", "Add that folder if you want the run's last state.",
+			"The file latest names %q, which is not here. This is another save.", human.Clip(tag, 100)).At(save.Name))
 	}
 	return nil
 }
@@ -190,20 +208,4 @@ func latestAmong(found []*Checkpoint) *Checkpoint {
 		}
 	}
 	return nil
-}
-
-// joinRecipeState gives the folder recipe_state, which torchtune writes anew after every epoch, to the weights of that epoch.
-func joinRecipeState(folders []*folder) []*folder {
-	return slices.DeleteFunc(slices.Clone(folders), func(f *folder) bool {
-		if path.Base(f.name) != "recipe_state" || len(f.weights) > 0 || len(f.state) != 1 {
-			return false
-		}
-		epochs, _ := f.state[0].Root.Get("epochs_run").Int()
-		name := path.Join(path.Dir(f.name), fmt.Sprintf("epoch_%d", epochs-1))
-		owner := slices.IndexFunc(folders, func(other *folder) bool { return other.name == name })
-		if owner >= 0 {
-			folders[owner].absorb(f)
-		}
-		return owner >= 0
-	})
 }

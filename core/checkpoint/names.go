@@ -34,7 +34,9 @@ func (w *Weights) unwrap() {
 	wrapped := false
 	for _, t := range w.Tensors {
 		wrapped = wrapped || tensor.WrapperIn(t.Name) != ""
-		if prefix, ok := strings.CutSuffix(t.Name, counter); ok && len(averaged) < 16 && w.hasPrefix(prefix+inner) {
+		prefix, isCounter := strings.CutSuffix(t.Name, counter)
+		isAveraged := func(t tensor.Named) bool { return strings.HasPrefix(t.Name, prefix+inner) }
+		if isCounter && len(averaged) < 16 && slices.ContainsFunc(w.Tensors, isAveraged) {
 			averaged = append(averaged, prefix)
 		}
 	}
@@ -66,10 +68,6 @@ func (w *Weights) unwrap() {
 	}
 	w.Tensors, w.Unwrapped, w.Other = kept, renamed, append(w.Other, counters...)
 	w.stripPrefix()
-}
-
-func (w *Weights) hasPrefix(prefix string) bool {
-	return slices.ContainsFunc(w.Tensors, func(t tensor.Named) bool { return strings.HasPrefix(t.Name, prefix) })
 }
 
 // nameList gives a bare list of parameters, as an EMA is often saved, the names of the model beside it.

@@ -48,32 +48,46 @@ func Find(ctx context.Context, files []source.File) ([]*Checkpoint, error) {
 		c.explainCut()
 	}
 	if len(found) == 0 {
-		found = append(found, nothingIn(folders))
+		return []*Checkpoint{nothingIn(folders)}, ctx.Err()
 	}
-	found = slices.Concat(lists.Where(found, func(c *Checkpoint) bool { return !c.isData() }), lists.Where(found, (*Checkpoint).isData))
-	return found, ctx.Err()
+	return slices.Concat(lists.Where(found, func(c *Checkpoint) bool { return !c.isData() }), lists.Where(found, (*Checkpoint).isData)), ctx.Err()
 }
 
 // checkpointsIn gives each folder's checkpoints what belongs to them in other folders.
 func checkpointsIn(folders []*folder, above *folder) (found []*Checkpoint) {
 	companions := newCompanions(folders, above)
-	kept := shareDownwards(joinRecipeState(joinTags(joinDistributedState(folders))))
-	homes := lists.Where(kept, func(f *folder) bool { return !f.isEmpty() })
-	own := map[*folder][]*Checkpoint{}
+	folders = joinTags(passOn(folders, (*folder).ownersOfDistributed))
+	folders = passOn(passOn(folders, (*folder).ownersOfRecipe), (*folder).ownersBelow)
+	homes := lists.Where(folders, func(f *folder) bool { return !f.isEmpty() })
+	byHome := map[string][]*Checkpoint{}
 	for _, f := range homes {
-		own[f] = f.checkpoints()
-		for _, c := range own[f] {
-			companions.complete(c, f.name, len(homes) == 1 && len(own[f]) == 1)
+		own := f.checkpoints()
+		for _, c := range own {
+			companions.complete(c, f.Name, len(homes) == 1 && len(own) == 1)
 		}
+		found, byHome[f.Name] = append(found, own...), own
 	}
-	unused := unusedBelow(lists.Where(kept, func(f *folder) bool { return !f.isEmpty() || !companions.isUsed(f.name) }))
-	for _, f := range homes {
-		for _, c := range own[f] {
-			c.findings = append(c.findings, f.describeUnused(unused[f])...)
-		}
-		found = append(found, own[f]...)
-	}
+	noteUnused(lists.Where(folders, func(f *folder) bool { return f.isEmpty() && !companions.isUsed(f.Name) }), byHome)
 	return found
+}
+
+// noteUnused names each folder to the nearest checkpoints above it.
+func noteUnused(folders []*folder, byHome map[string][]*Checkpoint) {
+	below := map[string][]string{}
+	for _, f := range folders {
+		for above := path.Dir(f.Name); above != path.Dir(above); above = path.Dir(above) {
+			if byHome[above] != nil {
+				below[above] = append(below[above], strings.TrimPrefix(f.Name, above+"/"))
+				break
+			}
+		}
+	}
+	for home, names := range below {
+		unused := diag.Infof("unused-folders", "", "Subfolders that hold no checkpoint are not used: %s.", human.List(names, 6))
+		for _, c := range byHome[home] {
+			c.findings = append(c.findings, unused.At(home).By(diag.NotChecked))
+		}
+	}
 }
 
 // ambiguous stands for two folders that would otherwise be read as one, with the shards or
@@ -164,55 +178,12 @@ func isAppleDouble(file source.File) bool {
 	return strings.HasPrefix(path.Base(file.Name), "._") && file.Size >= 4 && file.Fill(magic[:], 0) == nil && string(magic[:]) == "\x00\x05\x16\x07"
 }
 
-// shareDownwards passes on what a folder without weights holds. Loose files, such as a
-// config.json, serve every checkpoint. Training state serves the one folder of
-// weights directly below it.
-func shareDownwards(folders []*folder) (kept []*folder) {
-	for _, f := range folders {
-		var owners []*folder
-		for _, other := range folders {
-			if len(f.weights) > 0 || f.name != loose && len(f.state) == 0 {
-				break
-			}
-			if other != f && (f.name == loose && len(other.weights)+len(other.state) > 0 || len(other.weights) > 0 && path.Dir(other.name) == f.name) {
-				owners = append(owners, other)
-			}
-		}
-		if len(owners) == 0 || f.name != loose && len(owners) > 1 {
-			kept = append(kept, f)
-			continue
-		}
-		for _, owner := range owners {
-			owner.absorb(f)
-		}
-	}
-	return kept
-}
-
-// unusedBelow gives each folder without a checkpoint to the nearest one above it that has some.
-func unusedBelow(folders []*folder) map[*folder][]string {
-	homes, unused := map[string]*folder{}, map[*folder][]string{}
-	for _, f := range folders { // shallow before deep
-		if !f.isEmpty() {
-			homes[f.name] = f
-			continue
-		}
-		for above := path.Dir(f.name); above != path.Dir(above); above = path.Dir(above) {
-			if home := homes[above]; home != nil {
-				unused[home] = append(unused[home], strings.TrimPrefix(f.name, above+"/"))
-				break
-			}
-		}
-	}
-	return unused
-}
-
 // nothingIn stands for files among which there is no checkpoint. It names the
 // largest, which is the one most likely meant.
 func nothingIn(folders []*folder) *Checkpoint {
-	c := &Checkpoint{Name: folders[0].name, Files: folders[0].files}
+	c := &Checkpoint{Name: folders[0].Name, Files: folders[0].Files}
 	for _, f := range folders {
-		c.strays = append(c.strays, f.strays...)
+		c.strays = append(c.strays, f.Strays...)
 	}
 	if len(c.strays) == 0 {
 		return c
@@ -329,23 +300,20 @@ func Join(found []*Checkpoint) *Checkpoint {
 		return found[0]
 	}
 	all := &Checkpoint{Name: human.Count(len(found), "checkpoint")}
-	seen, taken := map[*Part]bool{}, map[string]int{}
+	seen, taken := map[*Part]int{}, map[string]int{}
+	isNew := func(p *Part) bool {
+		seen[p]++
+		return seen[p] == 1
+	}
 	for _, c := range found {
-		for _, p := range c.strays {
-			if !seen[p] {
-				seen[p], all.strays = true, append(all.strays, p)
-			}
-		}
-		for _, p := range c.Parts {
-			if seen[p] {
-				continue
-			}
+		all.strays = append(all.strays, lists.Where(c.strays, isNew)...)
+		for _, p := range lists.Where(c.Parts, isNew) {
 			renamed := *p
 			renamed.Name = path.Join(path.Dir(p.Files[0].Name), p.Name)
 			if taken[renamed.Name]++; taken[renamed.Name] > 1 {
 				renamed.Name += fmt.Sprintf(" (%d)", taken[renamed.Name])
 			}
-			seen[p], all.Parts = true, append(all.Parts, &renamed)
+			all.Parts = append(all.Parts, &renamed)
 		}
 	}
 	return all

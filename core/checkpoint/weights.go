@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"fmt"
 	"hash/maphash"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
@@ -46,7 +48,17 @@ func (c *Checkpoint) Err() error {
 // Weights returns the tensors below a path of the tree, under the names that the model loads. With an empty path they
 // are those under state_dict, model_state_dict, model or module, or else the file's one state dict, or else all.
 func (c *Checkpoint) Weights(path string) (*Weights, error) {
-	return cachedWeights(&c.usual, path, c.namedWeights)
+	return cachedWeights(&c.usual, path, func() (*Weights, error) {
+		w, err := c.weights(path, stateDictPath)
+		if err != nil {
+			return nil, err
+		}
+		w.unwrap()
+		if path != "" {
+			c.nameList(w)
+		}
+		return w, nil
+	})
 }
 
 var shapeSeed = maphash.MakeSeed()
@@ -66,38 +78,26 @@ func (c *Checkpoint) ShapeHash() (sum uint64) {
 }
 
 // cachedWeights finds the weights of the empty path only once, and gives each caller a copy.
-func cachedWeights(known *memo[*Weights], path string, find func(string) (*Weights, error)) (*Weights, error) {
+func cachedWeights(known *memo[*Weights], path string, find func() (*Weights, error)) (*Weights, error) {
 	if path != "" {
-		return find(path)
+		return find()
 	}
 	found := known.get(func() *Weights {
-		w, _ := find("")
+		w, _ := find()
 		return w
 	})
 	if found == nil {
-		return find("")
+		return find()
 	}
 	w := *found
 	w.Tensors, w.Optimizer, w.Other, w.Findings = slices.Clone(w.Tensors), slices.Clone(w.Optimizer), slices.Clone(w.Other), slices.Clone(w.Findings)
 	return &w, nil
 }
 
-func (c *Checkpoint) namedWeights(path string) (*Weights, error) {
-	w, err := c.weights(path, stateDictPath)
-	if err != nil {
-		return nil, err
-	}
-	w.unwrap()
-	if path != "" {
-		c.nameList(w)
-	}
-	return w, nil
-}
-
 // PlainWeights is [Checkpoint.Weights] without judgement: only those four keys mark the weights, and
 // names lose only a leading "_orig_mod." or "module." that all of them have.
 func (c *Checkpoint) PlainWeights(path string) (*Weights, error) {
-	return cachedWeights(&c.plain, path, func(path string) (*Weights, error) { return c.weights(path, wrapperKey) })
+	return cachedWeights(&c.plain, path, func() (*Weights, error) { return c.weights(path, wrapperKey) })
 }
 
 // weights takes from a part what lies at the path that find gives for it.
@@ -147,12 +147,7 @@ func (c *Checkpoint) holderOf(path string) *Part {
 	return c.lead()
 }
 
-func describePath(path string) string {
-	if path == "" {
-		return "everything"
-	}
-	return path
-}
+func describePath(path string) string { return cmp.Or(path, "everything") }
 
 func (c *Checkpoint) partNames() (names []string) {
 	for _, p := range c.Parts {
@@ -164,22 +159,18 @@ func (c *Checkpoint) partNames() (names []string) {
 // take sorts the tensors into those below w.Path and those that are left out. It
 // returns those below w.Path that a module keeps outside its state_dict().
 func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
-	leaves, own := c.leaves(), 0
-	if c.lead() != nil {
-		own = len(c.lead().Leaves)
-	}
-	neighbours := c.namedAlike(w.Path)
+	leaves := c.leaves()
+	// Unless a branch of the tree with tensors is there, the path is a prefix of flat keys.
+	isBranch := w.Path != "" && slices.ContainsFunc(leaves, func(leaf tree.Leaf) bool { return leaf.LiesIn(w.Path) })
 	below := func(i int) (string, bool) {
-		if neighbours != nil && neighbours[leaves[i].Named] {
-			return "", false
-		}
-		switch name := leaves[i].Name; w.Path {
-		case "":
-			return name, i < own
-		case name:
+		switch name := leaves[i].Name; {
+		case w.Path == "":
+			return name, i < len(c.lead().Leaves)
+		case w.Path == name:
 			return "tensor", true
 		default:
-			return strings.CutPrefix(name, w.Path+".")
+			rest, ok := strings.CutPrefix(name, w.Path+".")
+			return rest, ok && (!isBranch || leaves[i].LiesIn(w.Path))
 		}
 	}
 	// What state_dict() leaves out is taken only when nothing else was asked for.
@@ -234,47 +225,6 @@ func (c *Checkpoint) explainEmpty(path string, unsaved []tensor.Named) error {
 	return diag.Asking(err, diag.Ask(option.Select, candidates...))
 }
 
-// namedAlike returns the tensors that only seem to lie below a branch of the tree, as
-// "ema.decay" does beside "ema". Where no such branch holds tensors, the path is a
-// prefix of flat keys, and there are none.
-func (c *Checkpoint) namedAlike(path string) map[tensor.Named]bool {
-	if path == "" {
-		return nil
-	}
-	var branches []Node
-	beside, steps := tree.NewDict(), 1_000_000 // Containers can share their children.
-	var search func(n Node, prefix string)
-	search = func(n Node, prefix string) {
-		for key, child := range n.Children() {
-			if steps--; steps < 0 {
-				return
-			}
-			switch name := prefix + key.String(); {
-			case name == path:
-				branches = append(branches, child)
-			case strings.HasPrefix(name, path+"."):
-				beside.Put(name, child)
-			case strings.HasPrefix(path, name+"."):
-				search(child, name+".")
-			}
-		}
-	}
-	search(c.Root(), "")
-	if len(beside.Items) == 0 {
-		return nil
-	}
-	// Opening the checkpoint has walked all of this, so the limits are not met here.
-	if inside, _ := tree.Leaves(tree.Sequence(tree.List, branches...)); len(inside) == 0 {
-		return nil
-	}
-	leaves, _ := tree.Leaves(tree.Of(beside))
-	alike := map[tensor.Named]bool{}
-	for _, leaf := range leaves {
-		alike[leaf.Named] = true
-	}
-	return alike
-}
-
 // checkWhole looks for signs that the state dict is not all of the model. A faithful
 // copy of such a one would pass verification, and be of no use.
 func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
@@ -285,7 +235,7 @@ func (c *Checkpoint) checkWhole(w *Weights, unsaved []tensor.Named) error {
 	if lead := c.lead(); lead != nil {
 		root = lead.Root
 	}
-	if empty := placeholders(w.Tensors); len(empty) > 0 && root.Get("param_shapes").Exists() {
+	if empty := lists.Where(w.Tensors, isPlaceholder); len(empty) > 0 && root.Get("param_shapes").Exists() {
 		return diag.Errorf("placeholders", "Give the whole folder, which is then gathered as zero_to_fp32.py would.",
 			"this is a DeepSpeed ZeRO-3 file, whose weights are empty placeholders: their values are spread over the ranks' optimizer files")
 	} else if len(empty) > 0 {
@@ -316,13 +266,8 @@ func isArgument(t tensor.Named) bool {
 	return found && (before == "" || strings.HasSuffix(before, ".")) && rest != "" && '0' <= rest[0] && rest[0] <= '9'
 }
 
-func placeholders(tensors []tensor.Named) (empty []tensor.Named) {
-	for _, t := range tensors {
-		if t.Err() == nil && slices.Equal(t.Shape(), tensor.Shape{0}) && strings.HasSuffix(t.Name, "weight") {
-			empty = append(empty, t)
-		}
-	}
-	return empty
+func isPlaceholder(t tensor.Named) bool {
+	return t.Err() == nil && slices.Equal(t.Shape(), tensor.Shape{0}) && strings.HasSuffix(t.Name, "weight")
 }
 
 // unaccounted returns the unsaved tensors that are neither tied to one that was taken,

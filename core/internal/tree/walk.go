@@ -1,6 +1,9 @@
 package tree
 
 import (
+	"bytes"
+	"strings"
+
 	"depickle/core/internal/tensor"
 	"depickle/internal/diag"
 	"depickle/internal/human"
@@ -17,8 +20,20 @@ const (
 // A Leaf is a tensor under its dotted path.
 type Leaf struct {
 	tensor.Named
-	Unsaved   bool // a module holds it outside its state_dict()
-	Optimizer bool // it lies in an optimizer's state_dict()
+	Unsaved   bool   // a module holds it outside its state_dict()
+	Optimizer bool   // it lies in an optimizer's state_dict()
+	keyEnds   uint32 // a bit for each dot of the name, which is set if a key ends there and clear inside one
+}
+
+// LiesIn reports whether the leaf is at a path or in the container there. The key "ema.decay" does not lie in "ema".
+func (l Leaf) LiesIn(path string) bool {
+	return l.Name == path || strings.HasPrefix(l.Name, path+".") && l.keyEnds>>strings.Count(path, ".")&1 == 1
+}
+
+// Under returns the leaf as it is once its tree is put under a key.
+func (l Leaf) Under(key string) Leaf {
+	l.Name, l.keyEnds = key+"."+l.Name, (l.keyEnds<<1|1)<<strings.Count(key, ".")
+	return l
 }
 
 // Leaves lists the tensors below a node, once for each path that leads to one. A
@@ -91,6 +106,7 @@ func (w *walker) enter(n Node, leaf Leaf) error {
 		return TooLarge("its paths take more than %d MiB", maxPathBytes>>20)
 	}
 	if leaf.Tensor = n.Tensor(); leaf.Tensor == nil {
+		leaf.keyEnds |= 1 << bytes.Count(w.path, []byte("."))
 		w.path = append(w.path, '.')
 		return w.visit(n, leaf)
 	}

@@ -24,7 +24,6 @@ import (
 
 const (
 	maxHeader   = 100_000_000
-	maxRank     = 64
 	metadataKey = "__metadata__"
 )
 
@@ -138,8 +137,8 @@ func validate(entries []entry) (size int64, err error) {
 		switch {
 		case e.name == metadataKey || !utf8.ValidString(e.name):
 			return 0, diag.Errorf("bad-name", "Rename it in PyTorch, or select another part of the file.", "safetensors cannot hold a tensor named %q", name)
-		case len(e.Shape) > maxRank:
-			return 0, tree.TooLarge("%s has more than %d dimensions", name, maxRank)
+		case len(e.Shape) > tree.MaxDims:
+			return 0, tree.TooLarge("%s has more than %d dimensions", name, tree.MaxDims)
 		case names[e.name]:
 			return 0, diag.Errorf("duplicate-name", "Rename one of them, or select a part of the file that holds only one.", "two tensors are both named %s", name)
 		case !slices.Contains(dtypeOrder, e.DType):

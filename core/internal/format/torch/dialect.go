@@ -132,19 +132,18 @@ func withAttributes(inner tree.Node, class string, state tree.Node) tree.Node {
 // tensors has no bytes of its own. A DTensor stays an object, to be gathered from
 // the ranks' files; for the others, such as quantized weights, there is no way back.
 func subclass(inner tree.Node, class string, state tree.Node) tree.Node {
-	if inner.Class() != "torch._utils._rebuild_wrapper_subclass" || inner.Kind() != tree.Object {
-		if inner.Tensor() == nil {
-			return tree.Node{}
+	switch wrapper := tree.Unwrap(inner); {
+	case inner.Class() == "torch._utils._rebuild_wrapper_subclass" && inner.Kind() == tree.Object:
+		if strings.HasPrefix(class, "torch.distributed.") && lastName(class) == "DTensor" {
+			return tree.Of(&tree.Container{Kind: tree.Object, Class: class, Args: wrapper.Args, State: state})
 		}
-		return withAttributes(inner, class, state)
+		inner = tree.Of(refused(pickle.Arg(wrapper.Args, 1), pickle.Arg(wrapper.Args, 2), "tensor-subclass",
+			"Turn it into an ordinary tensor in PyTorch (dequantize it, say) and save again.",
+			"it is a "+class+", a tensor subclass whose values only its own code can compute"))
+	case inner.Tensor() == nil:
+		return tree.Node{}
 	}
-	args := tree.Unwrap(inner).Args
-	if strings.HasPrefix(class, "torch.distributed.") && lastName(class) == "DTensor" {
-		return tree.Of(&tree.Container{Kind: tree.Object, Class: class, Args: args, State: state})
-	}
-	return withAttributes(tree.Of(refused(pickle.Arg(args, 1), pickle.Arg(args, 2), "tensor-subclass",
-		"Turn it into an ordinary tensor in PyTorch (dequantize it, say) and save again.",
-		"it is a "+class+", a tensor subclass whose values only its own code can compute")), class, state)
+	return withAttributes(inner, class, state)
 }
 
 const transientBuffers = "_non_persistent_buffers_set"
@@ -226,27 +225,25 @@ func flattenOmegaConf(config *tree.Container) (copied int) {
 }
 
 // readScript reads a TorchScript archive. Its code is only searched for the names of weights.
-func readScript(ctx context.Context, a *archive, d *dialect, log *pickle.Log) (result File, err error) {
-	result.Format = "TorchScript"
-	if d.scripted, err = scriptedClasses(ctx, a); err != nil {
-		return result, err
+func (a *archive) readScript(ctx context.Context) (err error) {
+	a.Format = "TorchScript"
+	if a.dialect.scripted, err = a.scriptedClasses(ctx); err != nil {
+		return err
 	}
-	constants, err := a.load(ctx, "constants", d, log)
+	constants, err := a.load(ctx, "constants")
 	if err != nil {
-		return result, err
+		return err
 	}
-	if result.Root, err = a.load(ctx, "data", d, log); err != nil {
-		return result, err
+	if a.Root, err = a.load(ctx, "data"); err != nil {
+		return err
 	}
-	if tree.IsModule(result.Root) && constants.Len() > 0 {
-		tree.Unwrap(result.Root).PutItem(tree.Item{Key: tree.Of("CONSTANTS"), Value: constants, Unsaved: true})
+	if tree.IsModule(a.Root) && constants.Len() > 0 {
+		tree.Unwrap(a.Root).PutItem(tree.Item{Key: tree.Of("CONSTANTS"), Value: constants, Unsaved: true})
 	}
-	result.Findings = []diag.Diagnostic{{
-		Severity: diag.Warning, Code: "torchscript", Basis: diag.NotChecked,
-		Message: "This TorchScript archive holds code for " + human.Count(len(d.scripted), "module") + ", which torch.jit.load would compile. That code was not examined.",
-		Fix:     "Its weights can be exported without it.",
-	}}
-	return result, nil
+	a.Findings = append(a.Findings, diag.Warnf("torchscript", "Its weights can be exported without it.",
+		"This TorchScript archive holds code for %s, which torch.jit.load would compile. That code was not examined.",
+		human.Count(len(a.dialect.scripted), "module")).By(diag.NotChecked))
+	return nil
 }
 
 var (
@@ -255,7 +252,7 @@ var (
 )
 
 // scriptedClasses returns the names of each module class's parameters and buffers.
-func scriptedClasses(ctx context.Context, a *archive) (map[string]map[string]bool, error) {
+func (a *archive) scriptedClasses(ctx context.Context) (map[string]map[string]bool, error) {
 	classes := map[string]map[string]bool{}
 	var total int
 	for _, key := range slices.Sorted(maps.Keys(a.entries)) {

@@ -142,8 +142,7 @@ func locateDirectory(file source.File) (place directoryPlace, err error) {
 	}
 	// archive/zip takes a gap here for data before the archive, and shifts every offset by it.
 	if end := uint64(start) + uint64(at); place.size > end || place.offset != end-place.size {
-		return place, diag.Errorf("damaged-zip", fixDamaged,
-			"the archive is damaged: its directory is not where its end record says, so bytes were lost or added")
+		return place, damaged("its directory is not where its end record says, so bytes were lost or added")
 	}
 	return place, nil
 }
@@ -170,41 +169,31 @@ const (
 
 var le = binary.LittleEndian
 
-// errEnd stops the walk at the first entry that is not all there.
-var errEnd = errors.New("the entries end here")
-
 // A cutArchive is a zip that has lost its directory. torch.save puts the pickle first,
 // and each entry's size after its bytes, so only the pickle can say where a storage ends.
 type cutArchive struct {
-	*archive
+	archive
 	root  string
 	sizes map[string]int64 // of the storages, by entry
-	log   pickle.Log
 }
 
 // readCut returns the error for a file that is cut short and, if its pickle is whole, the tree beside it.
-func readCut(ctx context.Context, file source.File) (File, error) {
-	a := &cutArchive{archive: &archive{entries: map[string]*entry{}, isCut: true}, sizes: map[string]int64{}}
-	var err error
+func readCut(ctx context.Context, file source.File) (_ File, err error) {
+	a := &cutArchive{archive: archive{entries: map[string]*entry{}, isCut: true}, sizes: map[string]int64{}}
 	for offset := int64(0); err == nil; {
 		if offset, err = a.addEntry(file, offset); err == nil {
 			err = ctx.Err()
 		}
 	}
-	if !errors.Is(err, errEnd) {
-		return File{Globals: a.log.Globals()}, err
+	if errors.Is(err, pickle.ErrTruncated) && a.entries["data.pkl"] != nil {
+		if err = a.read(ctx); err == nil {
+			return a.File, pickle.ErrTruncated
+		}
 	}
-	if a.entries["data.pkl"] == nil {
-		return File{Globals: a.log.Globals()}, pickle.ErrTruncated
-	}
-	result, err := a.read(ctx)
-	if err != nil {
-		return File{Globals: result.Globals}, err
-	}
-	return result, pickle.ErrTruncated
+	return File{Globals: a.Globals}, err
 }
 
-// addEntry adds the one whose header is at offset, and returns where the next starts.
+// addEntry adds the one whose header is at offset, and returns where the next starts. The first that is not all there counts as truncated.
 func (a *cutArchive) addEntry(file source.File, offset int64) (next int64, err error) {
 	e, flags, isZip64, err := readLocalHeader(file, offset)
 	if err != nil {
@@ -222,7 +211,7 @@ func (a *cutArchive) addEntry(file source.File, offset int64) (next int64, err e
 		e.stored = e.size
 	}
 	if e.stored > file.Size-e.start || e.stored == 0 && e.method != zip.Store || a.entries[name] != nil || len(a.entries) == maxEntries {
-		return 0, errEnd
+		return 0, pickle.ErrTruncated
 	}
 	next = e.start + e.stored
 	if flags&hasDescriptor != 0 {
@@ -246,7 +235,7 @@ func readLocalHeader(file source.File, offset int64) (e *entry, flags uint16, is
 		return nil, 0, false, err
 	}
 	if len(header) < localHeaderSize || string(header[:4]) != localSignature {
-		return nil, 0, false, errEnd
+		return nil, 0, false, pickle.ErrTruncated
 	}
 	nameSize, extraSize := int64(le.Uint16(header[26:])), int64(le.Uint16(header[28:]))
 	rest, err := readUpTo(file, offset+localHeaderSize, nameSize+extraSize)
@@ -254,7 +243,7 @@ func readLocalHeader(file source.File, offset int64) (e *entry, flags uint16, is
 		return nil, 0, false, err
 	}
 	if int64(len(rest)) < nameSize+extraSize {
-		return nil, 0, false, errEnd
+		return nil, 0, false, pickle.ErrTruncated
 	}
 	flags = le.Uint16(header[6:])
 	e = &entry{
@@ -289,7 +278,7 @@ func (a *cutArchive) measure(name string, e *entry) (int64, error) {
 	if size := bytes.Index(data, []byte(descriptorSignature)); err != nil || size >= 0 {
 		return int64(size), err
 	}
-	return 0, errEnd
+	return 0, pickle.ErrTruncated
 }
 
 func (a *cutArchive) measurePickle(e *entry) (int64, error) {
@@ -297,13 +286,13 @@ func (a *cutArchive) measurePickle(e *entry) (int64, error) {
 		a.sizes[strings.ToLower(path.Join("data", key))] = size
 		return nil, pickle.ErrLost
 	}}
-	_, end, err := pickle.Read(e.file, e.start, d, &a.log)
-	if errors.Is(err, source.ErrChanged) {
-		return 0, err
-	} else if err != nil {
-		return 0, errEnd
+	var log pickle.Log
+	_, end, err := pickle.Read(e.file, e.start, d, &log)
+	a.Globals = pickle.Merge(append(a.Globals, log.Globals()...))
+	if err != nil && !errors.Is(err, source.ErrChanged) {
+		err = pickle.ErrTruncated
 	}
-	return end - e.start, nil
+	return end - e.start, err
 }
 
 // readDescriptor takes an entry's checksum from the record after its bytes. That record
@@ -325,5 +314,5 @@ func readDescriptor(e *entry, offset int64, isZip64 bool) (next int64, err error
 	case e.size == 0:
 		return offset, nil
 	}
-	return 0, errEnd
+	return 0, pickle.ErrTruncated
 }

@@ -11,7 +11,6 @@ import (
 	"io"
 	"runtime"
 	"slices"
-	"sort"
 	"sync"
 
 	"depickle/core/internal/format/pickle"
@@ -36,13 +35,10 @@ type entry struct {
 	start    int64 // of its bytes in the file
 
 	mu       sync.Mutex
-	located  bool
 	inflater *inflater
-	hashed   []stretch // in order, and none touches the next
-	sum      uint32    // what those contribute to the CRC-32 of the whole
+	edges    []int64 // the start and the end of each stretch that is hashed, in order; none touches the next
+	sum      uint32  // what those contribute to the CRC-32 of the whole
 }
-
-type stretch struct{ start, end int64 }
 
 func (e *entry) Size() int64      { return e.size }
 func (e *entry) Checksum() uint32 { return e.crc }
@@ -54,10 +50,8 @@ func (e *entry) Fill(ctx context.Context, p []byte, offset int64) error {
 }
 
 func (e *entry) fill(ctx context.Context, p []byte, offset int64) (err error) {
-	if !e.located {
-		if err := e.locate(); err != nil {
-			return err
-		}
+	if err := e.locate(); err != nil {
+		return err
 	}
 	if e.inflater != nil {
 		err = e.inflater.fill(ctx, p, offset)
@@ -72,46 +66,39 @@ func (e *entry) fill(ctx context.Context, p []byte, offset int64) (err error) {
 
 // hash takes in those of the bytes that are new. They may come in any order, as when many tensors share one storage.
 func (e *entry) hash(p []byte, offset int64) {
-	const mostStretches = 4096 // Check reads whatever is passed over, from the start.
+	const mostEdges = 8192 // Check reads whatever is passed over, from the start.
 	end := offset + int64(len(p))
-	first := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].end >= offset })
-	last := sort.Search(len(e.hashed), func(i int) bool { return e.hashed[i].start > end })
-	if e.crc == 0 || len(p) == 0 || first == last && offset > 0 && len(e.hashed) >= mostStretches {
+	first, _ := slices.BinarySearch(e.edges, offset)
+	last, _ := slices.BinarySearch(e.edges, end+1)
+	if e.crc == 0 || len(p) == 0 || first == last && offset > 0 && len(e.edges) >= mostEdges {
 		return
 	}
-	joined, from := stretch{offset, end}, offset
-	takeUpTo := func(to int64) {
-		if from < to {
-			e.sum ^= shiftCRC(kernel.CRC32(0, p[from-offset:to-offset]), e.Size()-to)
+	// What lies before an edge with an even index is new, and where the bytes start or end in that, so does a stretch.
+	for i, from := first, offset; i <= last; i++ {
+		to := end
+		if i < last {
+			to = e.edges[i]
 		}
+		if i%2 == 0 && from < to {
+			e.sum ^= shiftCRC(kernel.CRC32(0, p[from-offset:to-offset]), e.size-to)
+		}
+		from = to
 	}
-	for _, known := range e.hashed[first:last] {
-		takeUpTo(known.start)
-		joined, from = stretch{min(joined.start, known.start), max(joined.end, known.end)}, known.end
-	}
-	takeUpTo(end)
-	e.hashed = slices.Replace(e.hashed, first, last, joined)
+	e.edges = slices.Replace(e.edges, first, last, []int64{offset, end}[first%2:2-last%2]...)
 }
 
 // Hashed implements [tensor.Hasher].
 func (e *entry) Hashed() tensor.Hashed {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	h := tensor.Hashed{Sum: e.sum}
-	for _, s := range e.hashed {
-		h.Edges = append(h.Edges, s.start, s.end)
-	}
-	return h
+	return tensor.Hashed{Edges: slices.Clone(e.edges), Sum: e.sum}
 }
 
 // SetHashed implements [tensor.Hasher].
 func (e *entry) SetHashed(h tensor.Hashed) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.hashed, e.sum = nil, h.Sum
-	for edges := range slices.Chunk(h.Edges, 2) {
-		e.hashed = append(e.hashed, stretch{edges[0], edges[1]})
-	}
+	e.edges, e.sum = slices.Clone(h.Edges), h.Sum
 }
 
 // shiftCRC returns what bytes with this CRC-32 contribute to that of a message in which n more follow them:
@@ -134,15 +121,15 @@ func multiplyModCRC(a, b uint32) (product uint32) {
 }
 
 // firstGap returns the first stretch that is still to be hashed, which is empty if there is none.
-func (e *entry) firstGap() stretch {
-	gap := stretch{0, e.Size()}
-	for _, known := range e.hashed {
-		if known.start > 0 {
-			return stretch{gap.start, known.start}
-		}
-		gap.start = known.end
+func (e *entry) firstGap() (start, end int64) {
+	edges := e.edges
+	if len(edges) > 0 && edges[0] == 0 {
+		start, edges = edges[1], edges[2:]
 	}
-	return gap
+	if len(edges) > 0 {
+		return start, edges[0]
+	}
+	return start, e.size
 }
 
 func (e *entry) locate() error {
@@ -159,8 +146,7 @@ func (e *entry) locate() error {
 	if e.start+e.stored > e.file.Size {
 		return pickle.ErrTruncated
 	}
-	e.located = true
-	if e.method == zip.Deflate {
+	if e.method == zip.Deflate && e.inflater == nil {
 		e.inflater = &inflater{storage: e}
 	}
 	return nil
@@ -173,9 +159,9 @@ func (e *entry) Check(ctx context.Context) error {
 	if e.crc == 0 {
 		return nil
 	}
-	for gap := e.firstGap(); gap.start < gap.end; gap = e.firstGap() {
-		chunk := kernel.GetBuffer(min(gap.end-gap.start, kernel.Chunk))
-		err := cmp.Or(ctx.Err(), e.fill(ctx, chunk, gap.start))
+	for start, end := e.firstGap(); start < end; start, end = e.firstGap() {
+		chunk := kernel.GetBuffer(min(end-start, kernel.Chunk))
+		err := cmp.Or(ctx.Err(), e.fill(ctx, chunk, start))
 		kernel.PutBuffer(chunk)
 		if err != nil {
 			return err
@@ -215,7 +201,7 @@ func (z *inflater) fill(ctx context.Context, p []byte, offset int64) error {
 	if z.copied != nil {
 		return source.File{ReaderAt: z.copied}.Fill(p, offset)
 	}
-	if err := z.advance(ctx, offset, nil); err != nil {
+	if err := z.advance(ctx, offset, io.Discard); err != nil {
 		return err
 	}
 	z.served += int64(len(p))
@@ -242,20 +228,16 @@ func (z *inflater) restart(ctx context.Context) error {
 	return nil
 }
 
-// advance inflates up to an offset, into keep if there is one.
-func (z *inflater) advance(ctx context.Context, offset int64, keep io.Writer) error {
+// advance inflates up to an offset, and writes what it passes.
+func (z *inflater) advance(ctx context.Context, offset int64, passed io.Writer) error {
 	chunk := kernel.GetBuffer(min(offset-z.position, kernel.Chunk))
 	defer kernel.PutBuffer(chunk)
 	for z.position < offset {
 		p := chunk[:min(offset-z.position, kernel.Chunk)]
-		err := ctx.Err()
-		if err == nil {
-			err = z.read(p)
+		if err := cmp.Or(ctx.Err(), z.read(p)); err != nil {
+			return err
 		}
-		if err == nil && keep != nil {
-			_, err = keep.Write(p)
-		}
-		if err != nil {
+		if _, err := passed.Write(p); err != nil {
 			return err
 		}
 	}

@@ -1,6 +1,7 @@
 package torch
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"maps"
@@ -24,49 +25,38 @@ var (
 	exportedPickles = regexp.MustCompile(`^(serialized_(constants|example_inputs)\.\w+|data/sample_inputs/.*|data/constants/[^/]+\.pt)$`)
 )
 
-// exportedRoot returns the folder of an archive that torch.export.save wrote.
-func exportedRoot(entries []*entry) (root string, found bool) {
-	for _, e := range entries {
-		if folder, name := path.Split(e.name); name == "archive_format" || name == "serialized_exported_program.json" {
-			return folder, true
-		}
+// marksExport finds the entry that torch.export.save puts in the root folder of its archive.
+func marksExport(e *entry) bool {
+	_, name := path.Split(e.name)
+	return name == "archive_format" || name == "serialized_exported_program.json"
+}
+
+// readExported reads a program for its weights. Its other pickles are only searched for what they would call.
+func readExported(ctx context.Context, root string, entries []*entry) (_ File, err error) {
+	a := &archive{File: File{Format: "torch.export"}}
+	if err := a.index(root, entries); err != nil {
+		return File{}, err
 	}
-	return "", false
-}
-
-// An exported program is read for its weights. Its other pickles are only searched for what they would call.
-type exported struct {
-	*archive
-	File
-}
-
-func readExported(ctx context.Context, a *archive) (File, error) {
-	x := &exported{archive: a, File: File{Format: "torch.export"}}
 	names := slices.Sorted(maps.Keys(a.entries))
-	weights := lists.Where(names, exportedWeights.MatchString)
-	if len(weights) != 1 {
-		return x.File, diag.Errorf("other-zip", "Load it with torch.export.load if you trust it, and save the state_dict() that you want.",
+	switch weights := lists.Where(names, exportedWeights.MatchString); {
+	case len(weights) != 1:
+		return a.File, diag.Errorf("other-zip", "Load it with torch.export.load if you trust it, and save the state_dict() that you want.",
 			"this torch.export archive holds %s of weights, and only one with a single program is read", human.Count(len(weights), "set"))
-	}
-	var err error
-	if strings.HasSuffix(weights[0], "_config.json") {
-		x.Root, err = x.readIndexed(ctx, weights[0])
-	} else {
-		x.Root, err = x.readNested(ctx, weights[0])
+	case strings.HasSuffix(weights[0], "_config.json"):
+		a.Root, err = a.readIndexed(ctx, weights[0])
+	default:
+		a.Root, err = a.readNested(ctx, weights[0])
 	}
 	for _, name := range lists.Where(names, exportedPickles.MatchString) {
 		if err == nil && a.entries[name].size > 0 {
-			_, err = x.readNested(ctx, name)
+			_, err = a.readNested(ctx, name)
 		}
 	}
-	x.Findings = []diag.Diagnostic{{
-		Severity: diag.Warning, Code: "torch-export", Basis: diag.NotChecked,
-		Message: "This torch.export archive also holds a program, its constants and a sample input. Only the weights are taken. " +
-			"Loading the program can run code that was not examined.",
-		Fix: "Its weights can be exported without it.",
-	}}
-	x.Globals = pickle.Merge(x.Globals)
-	return x.File, err
+	a.Findings = append(a.Findings, diag.Warnf("torch-export", "Its weights can be exported without it.",
+		"This torch.export archive also holds a program, its constants and a sample input. Only the weights are taken. "+
+			"Loading the program can run code that was not examined.").By(diag.NotChecked))
+	a.Globals = pickle.Merge(a.Globals)
+	return a.File, err
 }
 
 // open returns an entry as a file.
@@ -75,7 +65,8 @@ func (a *archive) open(ctx context.Context, name string) (source.File, error) {
 	if err != nil {
 		return source.File{}, err
 	}
-	return source.File{Name: name, Size: storage.Size(), ReaderAt: storageReader{context.WithoutCancel(ctx), storage}}, nil
+	reader := storageReader{context.WithoutCancel(ctx), storage}
+	return source.File{Name: name, Size: storage.Size(), ReaderAt: io.NewSectionReader(reader, 0, storage.Size())}, nil
 }
 
 type storageReader struct {
@@ -84,33 +75,23 @@ type storageReader struct {
 }
 
 func (r storageReader) ReadAt(p []byte, offset int64) (int, error) {
-	if offset < 0 || offset >= r.storage.Size() {
-		return 0, io.EOF
-	}
-	n := int(min(int64(len(p)), r.storage.Size()-offset))
-	if err := r.storage.Fill(r.ctx, p[:n], offset); err != nil {
+	if err := r.storage.Fill(r.ctx, p, offset); err != nil {
 		return 0, err
 	}
-	if n < len(p) {
-		return n, io.EOF
-	}
-	return n, nil
+	return len(p), nil
 }
 
 // readNested reads an entry that torch.save wrote. It goes no deeper, so that an archive cannot hold itself.
-func (x *exported) readNested(ctx context.Context, name string) (tree.Node, error) {
-	file, err := x.open(ctx, name)
+func (a *archive) readNested(ctx context.Context, name string) (tree.Node, error) {
+	file, err := a.open(ctx, name)
 	if err != nil {
 		return tree.Node{}, err
 	}
-	entries, err := readDirectory(file)
-	var nested File
-	if err == nil {
-		nested, err = readSaved(ctx, entries)
-	}
-	x.Globals = append(x.Globals, nested.Globals...)
-	if err != nil { // Not as a cut, which would offer to salvage the outer file.
-		return tree.Node{}, diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: its %s cannot be read", human.Clip(name, 100))
+	entries, unlisted := readDirectory(file)
+	nested, err := readSaved(ctx, entries)
+	a.Globals = append(a.Globals, nested.Globals...)
+	if unlisted != nil || err != nil { // Not as a cut, which would offer to salvage the outer file.
+		return tree.Node{}, damaged("its %s cannot be read", human.Clip(name, 100))
 	}
 	return nested.Root, nil
 }
@@ -122,17 +103,13 @@ var exportedDTypes = map[int64]string{
 	33: "float8_e8m0fnu", 34: "uint32", 35: "uint64",
 }
 
-func (x *exported) readIndexed(ctx context.Context, name string) (tree.Node, error) {
-	file, err := x.open(ctx, name)
+func (a *archive) readIndexed(ctx context.Context, name string) (tree.Node, error) {
+	file, err := a.open(ctx, name)
 	if err != nil {
 		return tree.Node{}, err
 	}
 	index, err := tree.ReadJSON(file)
-	if err != nil {
-		return tree.Node{}, err
-	}
-	d, err := x.dialect(ctx)
-	if err != nil {
+	if err = cmp.Or(err, a.readByteOrder(ctx)); err != nil {
 		return tree.Node{}, err
 	}
 	state, storages, pickled := tree.NewDict(), map[string]*storageRef{}, map[string]tree.Node{}
@@ -140,7 +117,7 @@ func (x *exported) readIndexed(ctx context.Context, name string) (tree.Node, err
 		name := "data/weights/" + weight.Get("path_name").String()
 		if isPickled, _ := weight.Get("use_pickle").Bool(); isPickled {
 			if !pickled[name].Exists() {
-				if pickled[name], err = x.readNested(ctx, name); err != nil {
+				if pickled[name], err = a.readNested(ctx, name); err != nil {
 					return tree.Node{}, err
 				}
 			}
@@ -148,10 +125,10 @@ func (x *exported) readIndexed(ctx context.Context, name string) (tree.Node, err
 			continue
 		}
 		if storages[name] == nil { // Tied weights name one entry.
-			storage, err := x.storage(name)
+			storage, err := a.storage(name)
 			storages[name] = &storageRef{Storage: storage, err: err}
 		}
-		state.Put(key, d.described(weight.Get("tensor_meta"), storages[name]))
+		state.Put(key, a.dialect.described(weight.Get("tensor_meta"), storages[name]))
 	}
 	return tree.Of(state), nil
 }
@@ -174,12 +151,8 @@ func (d *dialect) described(meta tree.Node, storage *storageRef) *tensor.Tensor 
 	offset, hasOffset := meta.Get("storage_offset", "as_int").Int()
 	dtype, known := tensor.ParseDType(exportedDTypes[code])
 	shape, strides := numbers("sizes"), numbers("strides")
-	if !known || layout != strided || !hasOffset || len(shape) > maxRank || len(shape) != len(strides) {
+	if !known || layout != strided || !hasOffset || len(shape) > tree.MaxDims || len(shape) != len(strides) {
 		return tensor.Unreadable(tensor.U8, nil, errMalformed)
 	}
-	t := storage.view(dtype, shape, offset, strides)
-	if d.bigEndian {
-		return swapBytes(t)
-	}
-	return t
+	return d.view(storage, dtype, shape, offset, strides)
 }

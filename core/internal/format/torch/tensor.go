@@ -2,7 +2,6 @@ package torch
 
 import (
 	"context"
-	"encoding/binary"
 	"math"
 	"math/big"
 	"slices"
@@ -17,7 +16,6 @@ import (
 
 // Limits on one tensor. docs/formats.md lists them.
 const (
-	maxRank = 64
 	maxName = 256 // of a storage or an attribute
 	// With a stride of 0, a few bytes can declare a tensor of any size.
 	maxExpansion = 1 << 30
@@ -32,13 +30,6 @@ func DType(global tree.Node) (tensor.DType, bool) {
 	return dtype, ok && known
 }
 
-func dimensions(n tree.Node) ([]int64, bool) {
-	if n.Len() > maxRank {
-		return nil, false
-	}
-	return tree.Ints(n)
-}
-
 func storageOf(n tree.Node) *storageRef {
 	if c := tree.Unwrap(n); c != nil {
 		ref, _ := c.Payload.(*storageRef)
@@ -50,42 +41,39 @@ func storageOf(n tree.Node) *storageRef {
 // dense rebuilds a tensor from (storage, offset, shape, strides). The dtype is
 // the storage's unless one is given. Flags holds lazy negation and conjugation.
 func (d *dialect) dense(args []tree.Node, given, flags tree.Node) *tensor.Tensor {
-	ref := storageOf(pickle.Arg(args, 0))
+	ref, shape, strides := storageOf(pickle.Arg(args, 0)), tree.Dims(pickle.Arg(args, 2)), tree.Dims(pickle.Arg(args, 3))
 	offset, hasOffset := pickle.Arg(args, 1).Int()
-	shape, hasShape := dimensions(pickle.Arg(args, 2))
-	strides, hasStrides := dimensions(pickle.Arg(args, 3))
-	if ref == nil || !hasOffset || !hasShape || !hasStrides || offset < 0 || offset > 1<<56 {
+	if ref == nil || shape == nil || strides == nil || !hasOffset || offset < 0 || offset > 1<<56 {
 		return tensor.Unreadable(tensor.U8, shape, errMalformed)
 	}
-	dtype := ref.dtype
+	dtype, known := ref.dtype, true
 	if given.Exists() {
-		var known bool
-		if dtype, known = DType(given); !known {
-			return refused(given, pickle.Arg(args, 2), "unknown-dtype", "Cast it to a common dtype in PyTorch and save again.",
-				"its dtype "+tree.Repr(given, 60)+" is not one that safetensors holds")
-		}
+		dtype, known = DType(given)
 	}
-	if dtype == tensor.F4 {
-		return unpackF4(ref.view(tensor.U8, shape, offset, strides))
-	}
-	t := ref.view(dtype, shape, offset, strides)
-	if d.bigEndian {
-		t = swapBytes(t)
+	switch {
+	case !known:
+		return refused(given, pickle.Arg(args, 2), "unknown-dtype", "Cast it to a common dtype in PyTorch and save again.",
+			"its dtype "+tree.Repr(given, 60)+" is not one that safetensors holds")
+	case dtype == tensor.F4:
+		return unpackF4(d.view(ref, tensor.U8, shape, offset, strides))
 	}
 	negated, _ := flags.Get("neg").Bool()
 	conjugated, _ := flags.Get("conj").Bool()
-	return flipSigns(t, negated, conjugated)
+	return flipSigns(d.view(ref, dtype, shape, offset, strides), negated, conjugated)
 }
 
-func (ref *storageRef) view(dtype tensor.DType, shape tensor.Shape, offset int64, strides []int64) *tensor.Tensor {
+func (d *dialect) view(ref *storageRef, dtype tensor.DType, shape tensor.Shape, offset int64, strides []int64) *tensor.Tensor {
 	if ref.err != nil && shape.Elements() != 0 {
 		return tensor.Unreadable(dtype, shape, ref.err)
 	}
-	t := tensor.View(dtype, shape, ref.Storage, ref.offset+offset, strides)
-	if t.Err() == nil && t.Size() > maxExpansion && t.Size()-maxExpansion > ref.Size() {
+	switch t := tensor.View(dtype, shape, ref.Storage, ref.offset+offset, strides); {
+	case t.Err() == nil && t.Size() > maxExpansion && t.Size()-maxExpansion > ref.Size():
 		return tensor.Unreadable(dtype, shape, tree.TooLarge("it expands %s of storage to %s", human.Bytes(ref.Size()), human.Bytes(t.Size())))
+	case d.bigEndian:
+		return swapBytes(t)
+	default:
+		return t
 	}
-	return t
 }
 
 // unpackF4 counts the two values in each byte, as safetensors does.
@@ -186,8 +174,7 @@ func refused(typed, size tree.Node, code, fix, cause string) *tensor.Tensor {
 	} else if !known {
 		dtype = tensor.U8
 	}
-	shape, _ := dimensions(size)
-	return tensor.Unreadable(dtype, shape, diag.Errorf(code, fix, "%s", cause))
+	return tensor.Unreadable(dtype, tree.Dims(size), diag.Errorf(code, fix, "%s", cause))
 }
 
 var numpyTypes = map[string]tensor.DType{
@@ -210,7 +197,7 @@ func callNumPy(class string, args []tree.Node) tree.Node {
 	case isNumPy(class, "numeric._frombuffer"):
 		order, _ := pickle.Arg(args, 3).Text()
 		t := array(pickle.Arg(args, 2), second, tree.Of(order == "F"), first)
-		if axes, permuted := dimensions(pickle.Arg(args, 4)); permuted && t != nil {
+		if axes := tree.Dims(pickle.Arg(args, 4)); axes != nil && t != nil {
 			t = permutedArray(t.Shape(), axes, second, first)
 		}
 		if t != nil {
@@ -222,8 +209,8 @@ func callNumPy(class string, args []tree.Node) tree.Node {
 
 // array returns a NumPy array as a tensor, or nil if it holds text, dates or objects.
 func array(size, dtype, fortran, data tree.Node) *tensor.Tensor {
-	shape, ok := dimensions(size)
-	if !ok {
+	shape := tree.Dims(size)
+	if shape == nil {
 		return nil
 	}
 	var strides []int64
@@ -274,25 +261,21 @@ func scalar(t *tensor.Tensor) tree.Node {
 	if t == nil || isComplex(t.DType()) {
 		return tree.Node{}
 	}
-	var node tree.Node
-	_ = tensor.Stream(context.Background(), 1, func(_ int64, chunks [][]byte) error {
-		var value [1]float64
-		t.DType().Decode(value[:], chunks[0])
-		switch dtype := t.DType(); {
-		case dtype.IsFloat():
-			node = tree.Of(value[0])
-		case dtype == tensor.U64 && binary.LittleEndian.Uint64(chunks[0]) > math.MaxInt64:
-			node = tree.Of(new(big.Int).SetUint64(binary.LittleEndian.Uint64(chunks[0])))
-		case dtype == tensor.Bool:
-			node = tree.Of(value[0] != 0)
-		case dtype.Bits() == 64:
-			node = tree.Of(int64(binary.LittleEndian.Uint64(chunks[0])))
-		default:
-			node = tree.Of(int64(value[0]))
-		}
-		return nil
-	}, t)
-	return node
+	data, err := t.Head(context.Background(), t.Size())
+	var value [1]float64
+	switch dtype := t.DType(); {
+	case err != nil || !dtype.Decode(value[:], data):
+		return tree.Node{}
+	case dtype.IsFloat():
+		return tree.Of(value[0])
+	case dtype == tensor.Bool:
+		return tree.Of(value[0] != 0)
+	case dtype == tensor.U64 && le.Uint64(data) > math.MaxInt64:
+		return tree.Of(new(big.Int).SetUint64(le.Uint64(data)))
+	case dtype.Bits() == 64:
+		return tree.Of(int64(le.Uint64(data)))
+	}
+	return tree.Of(int64(value[0]))
 }
 
 // fromNumPy is how tensors on XLA and similar devices were saved.

@@ -77,25 +77,21 @@ func ReadZip(ctx context.Context, file source.File) (result File, err error) {
 }
 
 func readEntries(ctx context.Context, file source.File, entries []*entry) (File, error) {
-	var signature [4]byte
-	if err := file.Fill(signature[:], 0); err != nil {
+	signature, err := file.Head(int64(len(localSignature)))
+	if err != nil {
 		return File{}, err
 	}
 	// torch.load would read such a file as a tar archive or a bare pickle.
-	if len(entries) > 0 && string(signature[:]) != localSignature {
+	if len(entries) > 0 && string(signature) != localSignature {
 		return File{}, ambiguous("it does not start with an entry")
 	}
 	// torch.load goes by data.pkl, whatever else is there.
 	hasPickle := slices.ContainsFunc(entries, func(e *entry) bool { return strings.EqualFold(path.Base(e.name), "data.pkl") })
-	root, isExported := exportedRoot(entries)
-	if hasPickle || !isExported {
-		return readSaved(ctx, entries)
+	if marker := slices.IndexFunc(entries, marksExport); marker >= 0 && !hasPickle {
+		root, _ := path.Split(entries[marker].name)
+		return readExported(ctx, root, entries)
 	}
-	a, err := newArchive(root, entries)
-	if err != nil {
-		return File{}, err
-	}
-	return readExported(ctx, a)
+	return readSaved(ctx, entries)
 }
 
 // ReadUnzipped reads the files of an archive that someone unpacked. Its checksums stayed behind.
@@ -112,26 +108,27 @@ func ReadUnzipped(ctx context.Context, files []source.File) (File, error) {
 // readSaved reads what torch.save or torch.jit.save wrote.
 func readSaved(ctx context.Context, entries []*entry) (File, error) {
 	root, err := rootFolder(entries)
-	if err != nil {
-		return File{}, err
+	a := &archive{File: File{SavedAs: path.Base(root)}}
+	if err == nil {
+		err = a.index(root, entries)
 	}
-	a, err := newArchive(root, entries)
-	if err != nil {
-		return File{}, err
+	if err == nil {
+		err = a.read(ctx)
 	}
-	result, err := a.read(ctx)
-	result.SavedAs = path.Base(root)
-	return result, err
+	return a.File, err
 }
 
-// An archive is the entries below a torch zip's root folder, by their names in lower case.
+// An archive is the entries below a torch zip's root folder, by their names in lower case, with what was read from them.
 type archive struct {
+	File
 	entries map[string]*entry
 	isCut   bool
+	dialect dialect
+	log     pickle.Log
 }
 
-func newArchive(root string, entries []*entry) (*archive, error) {
-	a := &archive{entries: make(map[string]*entry, len(entries))}
+func (a *archive) index(root string, entries []*entry) error {
+	a.entries = make(map[string]*entry, len(entries))
 	var zipped int64
 	for _, e := range entries {
 		name, ok := strings.CutPrefix(strings.ToLower(e.name), strings.ToLower(root))
@@ -142,43 +139,46 @@ func newArchive(root string, entries []*entry) (*archive, error) {
 			zipped += min(e.stored, e.file.Size)
 			// Entries that share their bytes would make a small file take hours to check.
 			if zipped > 2*e.file.Size {
-				return nil, diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: its entries overlap")
+				return damaged("its entries overlap")
 			}
 		}
 		if a.entries[name] != nil {
-			return nil, ambiguous("it holds " + human.Clip(e.name, 200) + " twice")
+			return ambiguous("it holds " + human.Clip(e.name, 200) + " twice")
 		}
 		a.entries[name] = e
 	}
-	return a, nil
+	return nil
 }
 
-func (a *archive) dialect(ctx context.Context) (*dialect, error) {
+func damaged(format string, args ...any) error {
+	return diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: "+format, args...)
+}
+
+func (a *archive) readByteOrder(ctx context.Context) error {
 	if a.entries["byteorder"] == nil {
-		return &dialect{}, nil
+		return nil
 	}
 	order, err := a.text(ctx, "byteorder")
 	if err == nil && order != "big" && order != "little" {
-		err = diag.Errorf("damaged-zip", fixDamaged, "its byte order is %q", human.Clip(order, 20))
+		return diag.Errorf("damaged-zip", fixDamaged, "its byte order is %q", human.Clip(order, 20))
 	}
-	return &dialect{bigEndian: order == "big"}, err
+	a.dialect.bigEndian = order == "big"
+	return err
 }
 
-func (a *archive) read(ctx context.Context) (result File, err error) {
-	d, err := a.dialect(ctx)
-	if err != nil {
-		return result, err
+func (a *archive) read(ctx context.Context) (err error) {
+	if err := a.readByteOrder(ctx); err != nil {
+		return err
 	}
-	var log pickle.Log
-	defer func() { result.Globals = log.Globals() }()
-	if _, scripted := a.entries["constants.pkl"]; scripted {
-		return readScript(ctx, a, d, &log)
+	defer func() { a.Globals = a.log.Globals() }()
+	if a.entries["constants.pkl"] != nil {
+		return a.readScript(ctx)
 	}
 	if a.entries["data.pkl"].crc == 0 {
-		result.Findings = append(result.Findings, noChecksums)
+		a.Findings = append(a.Findings, noChecksums)
 	}
-	result.Root, err = a.load(ctx, "data", d, &log)
-	return result, err
+	a.Root, err = a.load(ctx, "data")
+	return err
 }
 
 // storage returns an entry's bytes. Like torch, it ignores the case of the name.
@@ -192,7 +192,7 @@ func (a *archive) storage(name string) (tensor.Storage, error) {
 		return nil, diag.Errorf("zip-method", "Unpack it and zip the folder again with `zip -0 -r`.",
 			"the archive is encrypted, or compressed with another method than deflate")
 	case e.stored > e.file.Size || e.size > 1<<50 || e.method == zip.Store && e.stored != e.size:
-		return nil, diag.Errorf("damaged-zip", fixDamaged, "the archive is damaged: the size of %s is impossible", human.Clip(name, 100))
+		return nil, damaged("the size of %s is impossible", human.Clip(name, 100))
 	default:
 		return e, nil
 	}
@@ -215,12 +215,12 @@ func (a *archive) text(ctx context.Context, name string) (string, error) {
 }
 
 // load reads NAME.pkl, whose storages lie in the folder NAME.
-func (a *archive) load(ctx context.Context, name string, d *dialect, log *pickle.Log) (tree.Node, error) {
+func (a *archive) load(ctx context.Context, name string) (tree.Node, error) {
 	data, fault := a.text(ctx, name+".pkl")
 	folder := name + "/"
-	d.storage = func(key string, _ int64) (tensor.Storage, error) { return a.storage(folder + key) }
+	a.dialect.storage = func(key string, _ int64) (tensor.Storage, error) { return a.storage(folder + key) }
 	// torch.load checks no CRC, so the calls of a pickle with a bad one have to be logged too.
-	root, err := pickle.Load(data, d, log)
+	root, err := pickle.Load(data, &a.dialect, &a.log)
 	return root, cmp.Or(fault, err)
 }
 

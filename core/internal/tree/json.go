@@ -56,8 +56,12 @@ func ReadJSON(file source.File) (Node, error) {
 		return Node{}, diag.Errorf("bad-json", "Correct that line and save the file as UTF-8, or get it again.",
 			"%s, line %d, is not valid JSON: %s", file.Name, line, cause)
 	}
-	if !utf8.Valid(data) {
-		return invalid(firstInvalid(data), "the text is not UTF-8")
+	start := 0
+	for line := range bytes.Lines(data) {
+		if !utf8.Valid(line) {
+			return invalid(start, "the text is not UTF-8")
+		}
+		start += len(line)
 	}
 	// Unmarshal places a syntax error more exactly than a token stream does.
 	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(data, new(json.RawMessage))); ok {
@@ -84,17 +88,6 @@ func NormalizeJSON(file source.File) (source.File, error) {
 	}
 	data, err := file.Text()
 	return source.Bytes(file.Name, data), err
-}
-
-func firstInvalid(data []byte) (offset int) {
-	for offset < len(data) {
-		r, size := utf8.DecodeRune(data[offset:])
-		if r == utf8.RuneError && size == 1 {
-			break
-		}
-		offset += size
-	}
-	return offset
 }
 
 // spellNonFinite replaces NaN and Infinity outside strings with JSON numbers.
@@ -126,42 +119,28 @@ func spellNonFinite(data []byte) []byte {
 
 func parse(decoder *json.Decoder, depth int) (Node, error) {
 	token, err := decoder.Token()
-	if err != nil {
-		return Node{}, err
+	if text, isNumber := token.(json.Number); isNumber {
+		return number(string(text)), nil
 	}
-	switch token := token.(type) {
-	case json.Number:
-		return number(string(token)), nil
-	case json.Delim:
-		if depth == MaxDepth {
-			return Node{}, errors.New("it nests too deeply")
-		}
-		return parseContainer(decoder, token == '{', depth)
+	if _, opens := token.(json.Delim); !opens {
+		return Of(token), err
 	}
-	return Of(token), nil
-}
-
-func parseContainer(decoder *json.Decoder, keyed bool, depth int) (_ Node, err error) {
+	if depth == MaxDepth {
+		return Node{}, errors.New("it nests too deeply")
+	}
 	c := &Container{Kind: List}
-	if keyed {
+	if token == json.Delim('{') {
 		c.Kind = Dict
 	}
 	for decoder.More() {
-		var key json.Token
-		if keyed {
-			if key, err = decoder.Token(); err != nil {
-				return Node{}, err
-			}
+		var item Item
+		if c.Kind == Dict {
+			item.Key, _ = parse(decoder, depth+1) // The syntax is known to be sound.
 		}
-		value, err := parse(decoder, depth+1)
-		switch {
-		case err != nil:
+		if item.Value, err = parse(decoder, depth+1); err != nil {
 			return Node{}, err
-		case keyed:
-			c.Put(key, value)
-		default:
-			c.Append(value)
 		}
+		c.PutItem(item)
 	}
 	_, err = decoder.Token() // the closing bracket
 	return Of(c), err

@@ -140,11 +140,7 @@ func (n Node) Class() string {
 // Get follows string keys of dicts and attributes of objects.
 func (n Node) Get(keys ...string) Node {
 	for _, key := range keys {
-		c := Unwrap(n)
-		if c == nil {
-			return Node{}
-		}
-		n = c.get(key)
+		n = Unwrap(n).get(key)
 	}
 	return n
 }
@@ -234,7 +230,7 @@ type Container struct {
 	index *index // of Items, once there are many
 }
 
-// An index keeps strings apart, because nearly all keys are, and a map of them is several times faster.
+// An index gives each key's place, counting from 1. It keeps strings apart, because nearly all keys are, and a map of them is several times faster.
 type index struct {
 	texts  map[string]int
 	others map[any]int
@@ -281,20 +277,20 @@ func (c *Container) Append(value Node) { c.Items = append(c.Items, Item{Value: v
 // Put sets a key, which keeps its place if it is there already. Both go through [Of].
 func (c *Container) Put(key, value any) { c.PutItem(Item{Key: Of(key), Value: Of(value)}) }
 
-// PutItem is Put for a whole item.
+// PutItem is Put for a whole item. One without a key is appended.
 func (c *Container) PutItem(item Item) {
 	if i := c.find(item.Key); i >= 0 {
 		c.Items[i] = item
 		return
 	}
 	c.Items = append(c.Items, item)
-	if c.index == nil && len(c.Items) > scanUpTo {
+	if c.index != nil {
+		c.note(len(c.Items) - 1)
+	} else if len(c.Items) > scanUpTo && item.Key.Exists() {
 		c.index = &index{map[string]int{}, map[any]int{}}
 		for i := range c.Items {
 			c.note(i)
 		}
-	} else if c.index != nil {
-		c.note(len(c.Items) - 1)
 	}
 }
 
@@ -303,39 +299,33 @@ func (c *Container) note(i int) {
 	switch text, isText := key.value.(string); {
 	case !searchable(key):
 	case isText:
-		c.index.texts[text] = i
+		c.index.texts[text] = i + 1
 	default:
-		c.index.others[key.value] = i
+		c.index.others[key.value] = i + 1
 	}
 }
 
 func (c *Container) find(key Node) int {
-	switch {
+	switch text, isText := key.value.(string); {
 	case !searchable(key):
-		return -1
+	case isText:
+		return c.findText(text)
 	case c.index == nil: // Beyond the first few, the items are elements without keys.
 		return slices.IndexFunc(c.Items[:min(len(c.Items), scanUpTo)], func(item Item) bool { return item.Key == key })
-	}
-	if text, isText := key.value.(string); isText {
-		return c.findText(text)
-	}
-	if i, ok := c.index.others[key.value]; ok {
-		return i
+	default:
+		return c.index.others[key.value] - 1
 	}
 	return -1
 }
 
 func (c *Container) findText(key string) int {
-	if c.index == nil {
-		return slices.IndexFunc(c.Items[:min(len(c.Items), scanUpTo)], func(item Item) bool {
-			text, isText := item.Key.value.(string)
-			return isText && text == key
-		})
+	if c.index != nil {
+		return c.index.texts[key] - 1
 	}
-	if i, ok := c.index.texts[key]; ok {
-		return i
-	}
-	return -1
+	return slices.IndexFunc(c.Items[:min(len(c.Items), scanUpTo)], func(item Item) bool {
+		text, isText := item.Key.value.(string)
+		return isText && text == key
+	})
 }
 
 // searchable leaves out huge strings, which a small file could have hashed a million times,
@@ -346,6 +336,9 @@ func searchable(key Node) bool {
 }
 
 func (c *Container) get(name string) Node {
+	if c == nil {
+		return Node{}
+	}
 	var room [3]*Container
 	for _, holder := range c.holders(room[:0]) {
 		if i := holder.findText(name); i >= 0 {
@@ -359,18 +352,15 @@ func (c *Container) get(name string) Node {
 // an object the dicts that hold its attributes and its slots.
 func (c *Container) holders(holders []*Container) []*Container {
 	holders = append(holders, c)
-	if c.Kind != Object {
-		return holders
-	}
-	states := [2]Node{c.State}
-	if c.State.Kind() == Tuple && c.State.Len() == 2 && c.State.At(1).Kind() == Dict &&
-		(c.State.At(0).Kind() == Dict || c.State.At(0).Kind() == None) {
-		states = [2]Node{c.State.At(0), c.State.At(1)}
-	}
-	for _, state := range states {
-		if state.Kind() == Dict {
-			holders = append(holders, Unwrap(state))
-		}
+	switch state := c.State; {
+	case c.Kind != Object:
+	case state.Kind() == Dict:
+		return append(holders, Unwrap(state))
+	case state.Kind() != Tuple || state.Len() != 2 || state.At(1).Kind() != Dict:
+	case state.At(0).Kind() == Dict:
+		return append(holders, Unwrap(state.At(0)), Unwrap(state.At(1)))
+	case state.At(0).Kind() == None:
+		return append(holders, Unwrap(state.At(1)))
 	}
 	return holders
 }

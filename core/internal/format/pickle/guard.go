@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/nlpodyssey/gopickle/types"
+
 	"depickle/core/internal/tree"
 )
 
@@ -56,25 +58,18 @@ func (g *guard) ReadByte() (byte, error) {
 			g.machine.fail(g.rewrite(in))
 		}
 		if g.machine.err != nil {
-			g.out = nil
 			return 0, g.machine.err
 		}
 		g.rest = rest
-		g.yield()
+		// Under wasm nothing else interrupts this loop, so a collection
+		// that had begun would free nothing until the whole pickle was read.
+		if g.steps++; g.steps%(1<<14) == 0 {
+			runtime.Gosched()
+		}
 	}
 	b := g.out[0]
 	g.out = g.out[1:]
 	return b, nil
-}
-
-// yield lets the collector finish. Under wasm nothing else interrupts this loop, so a
-// collection that had begun would free nothing until the whole pickle was read.
-func (g *guard) yield() {
-	const every = 1 << 14
-	g.steps++
-	if g.steps%every == 0 {
-		runtime.Gosched()
-	}
 }
 
 // Read serves operands, which are always in the buffer.
@@ -102,28 +97,21 @@ func (g *guard) rewrite(in instruction) error {
 	case opPut, opBinPut, opLongBinPut, opMemoize, opGet, opBinGet, opLongBinGet:
 		return g.memo(in)
 	case opDup:
-		g.then(func(m *machine, top any) (any, error) { return m.share(top, 1) })
-		g.emit(opDup)
+		g.run(func(m *machine, top any) (any, error) { return m.share(top, 1) })
+		g.out = append(g.out, opDup)
 	case opStackGlobal:
-		g.emit(opTuple2)
-		g.then((*machine).stackGlobal)
+		g.run((*machine).stackGlobal, opTuple2)
 	case opList, opDict, opFrozenSet:
-		g.emit(opTuple)
-		g.then(func(m *machine, top any) (any, error) { return m.collect(in.opcode, top) })
+		g.run(func(m *machine, top any) (any, error) { return m.collect(in.opcode, top) }, opTuple)
 	case opSetItems: // gopickle would index past an odd number of them.
-		g.emit(opTuple)
-		g.emit(opTuple2)
-		g.then((*machine).setItems)
+		g.run((*machine).setItems, opTuple, opTuple2)
 	case opInst:
-		module, name, _ := strings.Cut(in.operand, "\n")
-		class := m.global(module, name)
-		g.emit(opTuple)
-		g.then(func(m *machine, top any) (any, error) { return m.instance(class, top) })
+		class := m.box(m.namedGlobal(in.operand))
+		g.run(func(_ *machine, args any) (any, error) { return class.Call(*args.(*types.Tuple)...) }, opTuple)
 	case opPersID:
-		g.emit(opNone)
-		g.then(func(m *machine, _ any) (any, error) { return m.persistent(m.box(tree.Of(in.operand))) })
+		g.run(func(m *machine, _ any) (any, error) { return m.persistent(in.operand) }, opNone)
 	case opBinPersID:
-		g.then((*machine).persistent)
+		g.run((*machine).persistent)
 	default:
 		g.out = append(append(g.out, in.opcode), in.operand...)
 	}
@@ -157,7 +145,7 @@ func (g *guard) memo(in instruction) (err error) {
 		g.puts++
 	}
 	if entry != nil {
-		g.then(func(m *machine, top any) (any, error) {
+		g.run(func(m *machine, top any) (any, error) {
 			entry.value, entry.stored = top, true
 			return m.share(top, entry.uses)
 		})
@@ -165,17 +153,13 @@ func (g *guard) memo(in instruction) (err error) {
 	return nil
 }
 
-func (g *guard) emit(opcode byte) { g.out = append(g.out, opcode) }
-
-func (g *guard) then(run step) {
-	g.emit(opBinPersID)
-	g.pending = run
+// run has the machine take a step, after the opcodes that put its operand on top of the stack.
+func (g *guard) run(s step, before ...byte) {
+	g.out, g.pending = append(append(g.out, before...), opBinPersID), s
 }
 
 func (g *guard) push(value any) {
-	g.emit(opNone)
-	g.then(nil)
-	g.pushed = value
+	g.out, g.pending, g.pushed = append(g.out, opNone, opBinPersID), nil, value
 }
 
 const maxIntSize = 4300 // Python's own limit on digits; longer ints take quadratic time
@@ -208,8 +192,7 @@ func (m *machine) literal(in instruction) (value any, ok bool, err error) {
 	case opEmptySet:
 		value = &tree.Container{Kind: tree.Set}
 	case opGlobal:
-		module, name, _ := strings.Cut(text, "\n")
-		value = m.global(module, name)
+		value = m.namedGlobal(text)
 	case opExt1, opExt2, opExt4:
 		value = m.global("copyreg", "extension_"+strconv.FormatUint(littleEndian(text), 10))
 	default:

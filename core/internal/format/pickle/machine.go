@@ -25,10 +25,6 @@ type machine struct {
 	nesting int                        // of calls made by calls
 }
 
-func newMachine(dialect Dialect, log *Log) *machine {
-	return &machine{dialect: dialect, log: log, shared: map[*types.Tuple]tree.Node{}, sizes: map[[4]int]tree.Node{}}
-}
-
 func (m *machine) fail(err error) {
 	if m.err == nil {
 		m.err = err
@@ -137,6 +133,12 @@ func (m *machine) global(module, name string) tree.Node {
 	return m.log.mention(module, name)
 }
 
+// namedGlobal takes a module and a name, each on its line.
+func (m *machine) namedGlobal(lines string) tree.Node {
+	module, name, _ := strings.Cut(lines, "\n")
+	return m.global(module, name)
+}
+
 func (m *machine) stackGlobal(top any) (any, error) {
 	pair := m.node(top)
 	module, isText := pair.At(0).Text()
@@ -174,10 +176,6 @@ func (m *machine) setItems(top any) (any, error) {
 		dict.Set(pair[0], pair[1])
 	}
 	return dict, m.err
-}
-
-func (m *machine) instance(class tree.Node, top any) (any, error) {
-	return m.box(class).Call(*top.(*types.Tuple)...)
 }
 
 func (m *machine) persistent(top any) (any, error) {

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	gopickle "github.com/nlpodyssey/gopickle/pickle"
+	"github.com/nlpodyssey/gopickle/types"
 
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -101,7 +102,7 @@ func Load(data string, dialect Dialect, log *Log) (tree.Node, error) {
 // run also runs the sound start of a faulty pickle: Python would have made those
 // calls before it failed, so they belong in the log.
 func run(data string, s survey, fault error, dialect Dialect, log *Log) (root tree.Node, err error) {
-	m := newMachine(dialect, log)
+	m := &machine{dialect: dialect, log: log, shared: map[*types.Tuple]tree.Node{}, sizes: map[[4]int]tree.Node{}}
 	m.work, m.repeats = -s.records*recordCost, -s.records
 	g := &guard{machine: m, survey: s, rest: data[:s.length]}
 	defer func() {

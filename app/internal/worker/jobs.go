@@ -14,10 +14,13 @@ import (
 // longestList is how many rows of a report's list reach the page. The report's file has all.
 const longestList = 300
 
+// manyTensors is the count above which listing or planning them takes less time than collecting its garbage would.
+const manyTensors = 10_000
+
 // run answers a query. A job that writes is only planned.
 func run(ctx context.Context, q Query, in inputs) *core.Report {
 	of, with := in.of, in.with
-	if (q.Job == Convert || q.Job == Inspect && !q.Scan) && len(of.Tensors()) > 10_000 {
+	if (q.Job == Convert || q.Job == Inspect && !q.Scan) && len(of.Tensors()) > manyTensors {
 		defer collectSeldom()()
 	}
 	switch q.Job {

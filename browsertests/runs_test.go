@@ -1,6 +1,8 @@
 package browsertests
 
 import (
+	"fmt"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -42,14 +44,17 @@ func TestMergeTheBestAdapterOfARun(t *testing.T) {
 	p, dir := open(t), fixture.Path(t, "field/adapter-run")
 	p.drop(filepath.Join(dir, "ckpt"), filepath.Join(dir, "base"))
 	p.waitText(id("run-verdict"), "Not sound: ckpt/checkpoint-120")
-	if p.count(id("notice")) > 0 {
-		t.Errorf("the table lists the checkpoints, yet the page says %q", p.text(id("notice")))
+	if notice := p.text(".notice"); strings.Contains(notice, "Open checkpoints") {
+		t.Errorf("the table lists the checkpoints, yet the page says %q", notice)
 	}
 	p.look("run-checked")
 	p.drop(filepath.Join(dir, "held-out.jsonl"))
 	p.waitText(id("best-checkpoint"), "ckpt/checkpoint-80 has the lowest loss")
 	p.answersAtOnce(id("best-checkpoint"), id("use-best"))
 	p.look("run-ranked")
+	p.emulate(360, 740, "light")
+	p.check(`(e => e.scrollWidth <= e.clientWidth)(` + element(id("standings")+" .scroller") + `)`)
+	p.emulate(1280, 800, "light")
 	p.click(id("use-best"))
 	p.waitText(id("merge"), "checkpoint-80 into base")
 	p.waitState("ready")
@@ -79,4 +84,38 @@ func TestAverageTheLastOfARun(t *testing.T) {
 	p.give("ready", filepath.Join(dir, "last-three.safetensors"), filepath.Join(written, "model.safetensors"))
 	p.show("compare")
 	p.wait(element("[data-verdict=identical], [data-verdict=same-model]"))
+}
+
+func TestARunOpensOnItsLatestSoundStep(t *testing.T) {
+	p := open(t)
+	p.give("ready", fixture.Path(t, "field/adapter-run/ckpt"))
+	p.waitText(id("notice"), "checkpoint-120 is not sound")
+	p.waitText("h1", "checkpoint-100")
+	p.look("run-sound-step")
+	p.goTo("ckpt/checkpoint-120")
+	p.waitText("h1", "checkpoint-120")
+}
+
+func TestALongRunShowsItsOpenStepAndAnyStepCanBeTicked(t *testing.T) {
+	p, run := open(t), filepath.Join(t.TempDir(), "run")
+	p.must(os.Mkdir(run, 0o777))
+	weights := fixture.Read(t, fixture.Path(t, "field/epochs/ckpt/epoch_1.pt"))
+	for step := range 120 {
+		p.writeFile(run, fmt.Sprintf("epoch_%d.pt", step), weights)
+	}
+	p.give("ready", run)
+	p.waitText(id("run-verdict"), "All 120")
+	p.waitText("h1", "epoch_119.pt")
+	const row = "[data-testid=standings] tbody tr"
+	p.check(inView(row+"[aria-current]"), inView(row+":has(:checked)"))
+	p.look("run-long")
+
+	p.goTo("run/epoch_0.pt")
+	p.check(inView(row + "[aria-current]"))
+	p.click(id("all-steps"))
+	p.click(id("tick-step") + `[aria-label="Average epoch_1.pt"]`)
+	p.waitText(id("average-ticked"), "the 4 ticked")
+	if rows := p.count(row); rows != 120 {
+		t.Errorf("there are %d rows", rows)
+	}
 }

@@ -69,28 +69,30 @@ const (
 	OpenStep Action = "open-step" // a checkpoint of the run
 	UseStep  Action = "use-step"  // likewise, to convert or merge it
 	TickStep Action = "tick-step" // likewise, to average it
+	AllSteps Action = "all-steps" // gives each step of a long run its row
 	CheckRun Action = "check-run"
 	RankRun  Action = "rank-run"
 )
 
 // The elements that the state moves the keyboard or the scroll position to.
 const (
-	HeadingID  = "heading"
-	OutcomeID  = "outcome"
-	ProblemID  = "problem"
-	WriteID    = "write"
-	ProgressID = "progress"
-	CancelID   = "cancel"
-	TableID    = "tensors"
-	DetailID   = "detail"
-	CallsID    = "calls"
-	EntriesID  = "entries"
-	StepID     = "step"
-	KeepID     = "keep"
-	FailureID  = "download-failed"
-	TextID     = "score-text"
-	TextFileID = "text-file"
-	MessageID  = "message"
+	HeadingID   = "heading"
+	OutcomeID   = "outcome"
+	ProblemID   = "problem"
+	WriteID     = "write"
+	ProgressID  = "progress"
+	CancelID    = "cancel"
+	TableID     = "tensors"
+	DetailID    = "detail"
+	CallsID     = "calls"
+	EntriesID   = "entries"
+	StepID      = "step"
+	StandingsID = "standings"
+	KeepID      = "keep"
+	FailureID   = "download-failed"
+	TextID      = "score-text"
+	TextFileID  = "text-file"
+	MessageID   = "message"
 )
 
 // TabID returns the ID of the button that shows a job.
@@ -184,7 +186,7 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 		s.focus("#" + WriteID)
 	case Download:
 		s.download(s.Verified(), a.Arg)
-	case OpenStep, UseStep, TickStep, CheckRun, RankRun:
+	case OpenStep, UseStep, TickStep, AllSteps, CheckRun, RankRun:
 		s.actOnRun(a)
 	case SaveReport:
 		s.saveReport()

@@ -279,6 +279,7 @@ func (s *State) add(task *Task, set *worker.Set) {
 	s.insert(len(s.Sets), set)
 	s.see(set.Checkpoints...)
 	s.choose(first)
+	s.isDefault = !first.Preferred && !isPair(set)
 	_, with := s.Pair()
 	bothInUse := len(set.Checkpoints) == 2 && with != nil && s.Partner(s.Job).Set == set.ID
 	switch {

@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -9,11 +10,14 @@ import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
 	"depickle/core"
+	"depickle/internal/human"
 	"depickle/internal/lists"
 )
 
 // RunTable is what the user has done in the table of a run. It stays from one of its checkpoints to the next.
 type RunTable struct {
+	ShowsAllSteps bool
+
 	ticked   map[worker.Ref]bool // where the user has changed what is to be averaged
 	checks   map[worker.Ref]bool // by a run's first step: whether to read it in full, once the user has said so
 	rankedBy string              // the key of the ranking that the user has asked for
@@ -47,6 +51,52 @@ func (s *State) foundRuns() {
 		s.Notice = cmp.Or(s.noticeIfNoRun, s.Notice)
 	}
 	s.noticeIfNoRun = ""
+	s.preferLatestSound()
+	s.revealStep()
+}
+
+const stepsSelector = "#" + StandingsID + " .scroller"
+
+// revealStep scrolls the table to the open step. If that is none, it shows the last ones, which are ticked at first.
+func (s *State) revealStep() {
+	s.afterRender = append(s.afterRender, func() {
+		s.host.RevealIn(stepsSelector, "tbody tr:last-child")
+		s.host.RevealIn(stepsSelector, "[aria-current]")
+	})
+}
+
+// preferLatestSound corrects the page's own pick among the steps of a run, as their order and then their faults
+// become known. The command line takes the latest sound one too.
+func (s *State) preferLatestSound() {
+	run, picked := s.Run(), s.Current
+	if run == nil || !s.isDefault || !s.guessed {
+		return
+	}
+	at, sound := slices.Index(run.Refs(), picked.Ref), s.soundSteps(run)
+	latest := at
+	for i, step := range run.Steps {
+		if sound[i] && step.Set == picked.Set {
+			latest = i
+		}
+	}
+	if at < 0 || latest == at {
+		return
+	}
+	notice := s.Notice
+	s.openStep(s.Entry(run.Steps[latest].Ref), s.Job)
+	s.revealStep()
+	if s.isDefault, s.Notice = true, notice; latest < at {
+		s.Notice = fmt.Sprintf("%s is not sound, so this is the latest checkpoint that is.", human.Clip(picked.Name, 80))
+	}
+}
+
+// soundSteps tells of each step whether nothing is known to be wrong with it.
+func (s *State) soundSteps(run *worker.Run) []bool {
+	checked, sound := s.Checked(run), make([]bool, len(run.Steps))
+	for i, step := range run.Steps {
+		sound[i] = step.Error == "" && (checked == nil || checked.Check == nil || checked.Check.Checkpoints[i].OK)
+	}
+	return sound
 }
 
 // offersAverage keeps the tab that the user is on while a run that has changed is looked at again.
@@ -142,9 +192,9 @@ func (s *State) ToAverage(run *worker.Run) (refs []worker.Ref) {
 	if run == nil {
 		return nil
 	}
-	checked, sound := s.Checked(run), 0
-	for i, step := range slices.Backward(run.Steps) {
-		isSound := step.Error == "" && (checked == nil || checked.Check == nil || checked.Check.Checkpoints[i].OK)
+	sound := 0
+	for i, isSound := range slices.Backward(s.soundSteps(run)) {
+		step := run.Steps[i]
 		if isSound {
 			sound++
 		}
@@ -199,7 +249,12 @@ func (s *State) actOnRun(a browser.Action) {
 			job = worker.Merge
 		}
 		s.openStep(s.entry(a.Arg), job)
+		s.revealStep()
 		s.focus("#" + WriteID)
+	case AllSteps:
+		s.ShowsAllSteps = true
+		s.revealStep()
+		s.focus(stepsSelector)
 	case TickStep:
 		if e := s.entry(a.Arg); e != nil {
 			s.dismiss()

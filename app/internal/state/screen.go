@@ -16,11 +16,12 @@ type Screen struct {
 	Fields  Fields
 	Inspector
 
-	guessed  bool               // Job was not the user's choice
-	proposed map[Field][]string // by the questions that have been answered
-	needed   map[Field]bool     // those of them without which the job could not go on
-	typed    map[Field]bool     // paths that the user spells out instead of choosing them
-	partners []worker.Ref       // that the fields were given for, when the user left
+	isDefault bool               // the page has picked Current among those of a folder that stands for none of them
+	guessed   bool               // Job was not the user's choice
+	proposed  map[Field][]string // by the questions that have been answered
+	needed    map[Field]bool     // those of them without which the job could not go on
+	typed     map[Field]bool     // paths that the user spells out instead of choosing them
+	partners  []worker.Ref       // that the fields were given for, when the user left
 }
 
 // choose shows a checkpoint as the user left it. It takes no option from another: one model's head count is not another's.
@@ -58,6 +59,7 @@ func (s *State) leave() {
 		for _, job := range s.Jobs { // On its return, it pairs with what was on screen by then.
 			delete(left.Fields, PartnerOf(job))
 		}
+		left.isDefault = false
 		left.Table.rewind()
 		s.screens[s.Current.Ref] = left
 	}
@@ -68,6 +70,7 @@ func (s *State) leave() {
 func (s *State) switchTo(e *worker.Entry) {
 	job, chosen := s.Job, !s.guessed
 	s.choose(e)
+	s.revealStep()
 	if chosen && !s.Current.Broken && !job.Writes() && s.Verified() == nil && slices.Contains(s.Jobs, job) {
 		s.show(job)
 		s.guessed = false
@@ -80,6 +83,7 @@ func (s *State) chooseStep(e *worker.Entry) {
 	s.choose(e)
 	s.show(job)
 	s.Fields[PartnerOf(job)], s.guessed = RefText(partner), false
+	s.revealStep()
 	s.focus("#" + StepID)
 }
 

@@ -258,10 +258,14 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 		s.ranModel(*request.Query, reply)
 	default:
 		s.results[slotOf(*request.Query)] = result{*request.Query, reply}
-		if request.Query.Job == worker.Runs {
+		switch request.Query.Job {
+		case worker.Runs:
 			s.foundRuns()
+		case worker.CheckRun:
+			s.preferLatestSound()
+		default:
+			s.reconsider(*request.Query, reply.Report)
 		}
-		s.reconsider(*request.Query, reply.Report)
 	}
 }
 

@@ -44,7 +44,7 @@ func runTable(s *state.State) Node {
 	return Section(Class("card run"), testID("run"), Aria("label", "The checkpoints of this run"),
 		FieldSet(Class("bare"), If(s.Locked() || s.Running() != "", Disabled()),
 			v.verdict(),
-			Div(Class("steps"), testID("standings"), v.table(), v.curve()),
+			Div(Class("steps"), ID(state.StandingsID), testID("standings"), v.table(), v.curve()),
 			v.leftOut(),
 			If(s.MayRank(run) && s.Job != worker.Try, textToScore(s, 2)),
 			v.actions(),
@@ -89,11 +89,14 @@ func (v runView) table() Node {
 		headings = append(headings, ">Loss on your text")
 	}
 	var rows Group
-	for i := max(len(v.run.Steps)-most, 0); i < len(v.run.Steps); i++ {
-		rows = append(rows, v.row(i))
+	for i, step := range v.run.Steps {
+		if v.ShowsAllSteps || i >= len(v.run.Steps)-most || step.Ref == v.Current.Ref || slices.Contains(v.averaged, step.Ref) {
+			rows = append(rows, v.row(i))
+		}
 	}
 	return Div(table("Checkpoints", headings, rows),
-		If(len(v.run.Steps) > most, caption(fmt.Sprintf("These are the last %d. “Open checkpoints” leads to the others.", most))))
+		If(len(rows) < len(v.run.Steps), P(Class("caption"), Textf("These are the last %d, and any that is open or ticked. ", most),
+			button("link", "Show all "+human.Int(len(v.run.Steps)), click(state.AllSteps), testID("all-steps")))))
 }
 
 func (v runView) row(i int) Node {

@@ -2,6 +2,7 @@ package browser
 
 import (
 	"errors"
+	"slices"
 	"syscall/js"
 )
 
@@ -30,12 +31,7 @@ func exceptionOf(thrown js.Value) error {
 // threw reports whether err is an exception with one of these names.
 func threw(err error, names ...string) bool {
 	e, ok := errors.AsType[*exception](err)
-	for _, name := range names {
-		if ok && e.name == name {
-			return true
-		}
-	}
-	return false
+	return ok && slices.Contains(names, e.name)
 }
 
 // try calls a method and returns what it throws as an error.
@@ -118,6 +114,8 @@ func toGo(array js.Value) []byte {
 	js.CopyBytesToGo(data, array)
 	return data
 }
+
+func newBlob(parts ...any) js.Value { return global.Get("Blob").New(parts) }
 
 func sizeOf(blob js.Value) int64 { return int64(blob.Get("size").Float()) }
 

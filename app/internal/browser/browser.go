@@ -40,17 +40,10 @@ import (
 	"depickle/internal/human"
 )
 
-// A File is a file that the user gave.
+// A File is a file that the user gave, or that a job wrote and committed.
 type File struct {
 	ID   int    // never used twice
 	Name string // as in source.File
-	Size int64
-}
-
-// An Output is a file that a job wrote and committed.
-type Output struct {
-	ID   int
-	Name string
 	Size int64
 }
 
@@ -76,9 +69,7 @@ type Action struct {
 
 // Listing reports at once that files were dropped, chosen or taken from a sample. Walking
 // their folders takes time. Each Listing gets one [Dropped], in order, even if it was stopped.
-type Listing struct {
-	Stop func() `json:"-"`
-}
+type Listing struct{ Stop func() }
 
 // Dropped has at least one file, sorted by name within each folder, or else says why not.
 type Dropped struct {
@@ -95,8 +86,10 @@ type Replied struct{ Body []byte }
 
 // Saved reports that a job committed its sink. It comes before the job's next reply.
 type Saved struct {
-	Outputs []Output
+	Outputs []File // They can be read like a drop until [Page.Discard].
 	Folder  string // the picked folder that holds them, or "" when they wait for [Page.Download]
+
+	area string // empty in a picked folder
 }
 
 // Crashed reports that the worker died, with all its state and unanswered requests.
@@ -104,7 +97,7 @@ type Saved struct {
 type Crashed struct{ Err error }
 
 // Failed reports that a picker, a download or the clipboard did not work.
-// Like those of Dropped and Crashed, Err is a *finding.Problem.
+// Like those of Dropped and Crashed, Err is a *diag.Diagnostic.
 type Failed struct {
 	Err    error
 	Output int // the ID of the one that could not be downloaded, if that is what failed
@@ -146,7 +139,7 @@ type Abilities struct {
 	Firefox    bool
 }
 
-// Refuse returns a *finding.Problem that names the way out if this many
+// Refuse returns an error that names the way out if this many
 // bytes cannot be staged for download. It does not concern a picked folder.
 // Nil is no promise, because no browser tells how much disk is free.
 func (a Abilities) Refuse(size int64) error {

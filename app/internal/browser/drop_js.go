@@ -3,7 +3,6 @@ package browser
 import (
 	"cmp"
 	"context"
-	"errors"
 	"path"
 	"slices"
 	"strings"
@@ -28,12 +27,6 @@ func (p *Page) list(fill func(*listing) error) {
 	p.drops.in <- func() { p.emit(found.result(fill(found))) }
 }
 
-func (p *Page) listDrops() {
-	for list := range p.drops.out {
-		list()
-	}
-}
-
 type listing struct {
 	page    *Page
 	files   []File
@@ -42,9 +35,8 @@ type listing struct {
 }
 
 func (l *listing) result(err error) Dropped {
-	_, explained := errors.AsType[*diag.Diagnostic](err)
 	switch {
-	case explained:
+	case diag.CodeOf(err) != "":
 	case err != nil:
 		err = diag.Errorf("unreadable", "Try “Choose files” or “Choose folder”.", "the browser could not list what was dropped: %v", err)
 	case len(l.files) == 0:

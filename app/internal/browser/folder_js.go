@@ -161,7 +161,7 @@ func (f *folderFile) Finish() (source.File, error) {
 	if err != nil {
 		return source.File{}, d.explain(err)
 	}
-	return readStored(blob, d.explain).file(f.name), nil
+	return storedFile(f.name, blob, d.explain), nil
 }
 
 // blob is also the last look at the folder, in which another model may have appeared.

@@ -42,7 +42,7 @@ func Forward(body []byte, files []source.File, to source.Sink) []Peer {
 	}
 	list := make([]any, len(files))
 	for i, file := range files {
-		list[i] = object{"name": file.Name, "blob": file.ReaderAt.(*blobReader).blob}
+		list[i] = object{"name": file.Name, "blob": blobOf(file)}
 	}
 	global.Call("postMessage", object{"type": "forward", "body": toJS(body), "files": list, "helpers": helpers}, transferred)
 
@@ -149,7 +149,7 @@ func (s *sink) serve(helper *link, message js.Value) {
 	case kind == "finish":
 		stored, err := file.Finish()
 		if answer["failed"] = err != nil; err == nil {
-			answer["blob"] = stored.ReaderAt.(*blobReader).blob
+			answer["blob"] = blobOf(stored)
 		}
 	}
 	helper.post(answer)
@@ -159,12 +159,10 @@ func (s *sink) serve(helper *link, message js.Value) {
 func (s *sink) sharedOutput(name string) *output {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, file := range s.files {
-		if file.name == name && s.helpers != nil {
-			return file
-		}
+	if s.helpers == nil {
+		return nil
 	}
-	return nil
+	return s.file(name)
 }
 
 // dismissHelpers has them close the files, which cannot be removed while they are open.
@@ -293,5 +291,5 @@ func (o *remoteOutput) Finish() (source.File, error) {
 	if err != nil {
 		return source.File{}, err
 	}
-	return readStored(answer.Get("blob"), explainStore).file(o.name), nil
+	return storedFile(o.name, answer.Get("blob"), explainStore), nil
 }

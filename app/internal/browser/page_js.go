@@ -21,9 +21,7 @@ type Page struct {
 	staging *staging
 
 	mu      sync.Mutex
-	handles []js.Value           // of files and folders; an ID is a position plus one
-	staged  map[int]stagedOutput // by ID
-	outputs int                  // how many there have been
+	handles []js.Value // of files and folders; an ID is a position plus one
 }
 
 // Open takes over the document, starts the worker, and removes what closed or
@@ -33,16 +31,19 @@ func Open() *Page {
 		events: newQueue[Event](),
 		drops:  newQueue[func()](),
 		warn:   callback(func(event js.Value) { event.Call("preventDefault") }),
-		staged: map[int]stagedOutput{},
 	}
 	p.staging = newStaging(func() { p.emit(currentAbilities()) })
 	global.Call("addEventListener", "pagehide", callback(func(event js.Value) {
 		if !event.Get("persisted").Bool() {
-			p.Clear() // If the tab goes too soon, the next start does it.
+			p.staging.clear() // If the tab goes too soon, the next start does it.
 		}
 	}))
 	p.worker = p.startWorker()
-	go p.listDrops()
+	go func() {
+		for list := range p.drops.out {
+			list()
+		}
+	}()
 	listen(p.handleInput)
 	return p
 }
@@ -175,88 +176,52 @@ func (p *Page) PickFolder() {
 // Chromium drops downloads beyond the tenth in a second.
 const downloadGap = 150 * time.Millisecond
 
-type stagedOutput struct {
-	area string // empty in a picked folder
-	blob js.Value
-}
-
 // saved takes over the outputs that the worker committed.
 func (p *Page) saved(message js.Value) Saved {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	saved, area := Saved{Folder: message.Get("folder").String()}, message.Get("area").String()
+	saved := Saved{Folder: message.Get("folder").String(), area: message.Get("area").String()}
 	for _, file := range elements(message.Get("files")) {
-		p.outputs++
 		blob := file.Get("blob")
-		saved.Outputs = append(saved.Outputs, Output{ID: p.outputs, Name: file.Get("name").String(), Size: sizeOf(blob)})
-		p.staged[p.outputs] = stagedOutput{area, blob}
-		if area != "" {
-			p.staging.hold(area)
-		}
+		saved.Outputs = append(saved.Outputs, File{ID: p.keep(blob), Name: file.Get("name").String(), Size: sizeOf(blob)})
+	}
+	if saved.area != "" {
+		p.staging.hold(saved.area)
 	}
 	return saved
 }
 
-// Download hands staged outputs to the browser. For more than one, Chromium asks
+// Download hands some of a job's staged outputs to the browser. For more than one, Chromium asks
 // the user once whether the site may download several files.
-func (p *Page) Download(outputs ...Output) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+func (p *Page) Download(of Saved, outputs ...File) {
 	var total int64
 	for i, output := range outputs {
-		staged, ok := p.staged[output.ID]
-		delay := time.Duration(i) * downloadGap
-		if total += output.Size; ok {
-			keepForDownload(staged.area, delay, total)
-		}
+		blob, delay := p.handle(output.ID), time.Duration(i)*downloadGap
+		total += output.Size
+		keepForDownload(of.area, delay, total)
 		time.AfterFunc(delay, func() {
 			// A browser that is short of disk may evict what a site has stored.
-			if !ok || probe(staged.blob) != nil {
+			if probe(blob) != nil {
 				p.emit(Failed{diag.Errorf("output-gone", "Run the job again.", "the browser no longer holds %s", output.Name), output.ID})
 				return
 			}
-			download(output.Name, staged.blob)
+			download(output.Name, blob)
 		})
 	}
 }
 
-// Reopen returns outputs as the files of a folder with this name. They can be read until they are discarded.
-func (p *Page) Reopen(folder string, outputs ...Output) (files []File) {
-	for _, output := range outputs {
-		p.mu.Lock()
-		blob := p.staged[output.ID].blob
-		p.mu.Unlock()
-		files = append(files, File{ID: p.keep(blob), Name: folder + "/" + output.Name, Size: output.Size})
-	}
-	return files
-}
-
 // DownloadText hands a small file, such as a report, to the browser.
-func (p *Page) DownloadText(name string, text []byte) {
-	download(name, global.Get("Blob").New([]any{toJS(text)}))
-}
+func (p *Page) DownloadText(name string, text []byte) { download(name, newBlob(toJS(text))) }
 
 // SaveOffline downloads the page itself, as it was before anything was opened.
-func (p *Page) SaveOffline() {
-	download("depickle.html", global.Get("Blob").New([]any{host.Call("source")}))
-}
+func (p *Page) SaveOffline() { download("depickle.html", newBlob(host.Call("source"))) }
 
 // Discard removes the staged outputs of one job, as soon as their download has had time to finish.
-func (p *Page) Discard(outputs ...Output) {
+func (p *Page) Discard(saved Saved) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, output := range outputs {
-		p.staging.release(p.staged[output.ID].area)
-		delete(p.staged, output.ID)
+	for _, output := range saved.Outputs {
+		p.handles[output.ID-1] = newBlob() // A Blob keeps its bytes on disk.
 	}
-}
-
-// Clear removes every staged output, each as soon as its download has had time to finish.
-func (p *Page) Clear() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	clear(p.staged)
-	p.staging.clear()
+	p.staging.release(saved.area)
 }
 
 func download(name string, blob js.Value) {

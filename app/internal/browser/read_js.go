@@ -26,17 +26,16 @@ type blobReader struct {
 	explain func(error) error
 }
 
-func (b *blobReader) file(name string) source.File {
-	return source.File{Name: name, Size: b.size, ReaderAt: b}
+func inputFile(name string, blob js.Value) source.File {
+	return source.File{Name: name, Size: sizeOf(blob), ReaderAt: &blobReader{blob, sizeOf(blob), true, explainRead}}
 }
 
-func readInput(blob js.Value) *blobReader {
-	return &blobReader{blob: blob, size: sizeOf(blob), input: true, explain: explainRead}
+func storedFile(name string, blob js.Value, explain func(error) error) source.File {
+	return source.File{Name: name, Size: sizeOf(blob), ReaderAt: &blobReader{blob, sizeOf(blob), false, explain}}
 }
 
-func readStored(blob js.Value, explain func(error) error) *blobReader {
-	return &blobReader{blob: blob, size: sizeOf(blob), explain: explain}
-}
+// blobOf returns what one of those two reads.
+func blobOf(file source.File) js.Value { return file.ReaderAt.(*blobReader).blob }
 
 func explainRead(err error) error {
 	// A stream says only "network error", or that it was aborted.
@@ -46,22 +45,21 @@ func explainRead(err error) error {
 	return diag.Errorf("unreadable", "Check that the file is still there, then open it again.", "the browser could not read the file: %v", err)
 }
 
-func (b *blobReader) ReadAt(p []byte, offset int64) (int, error) {
+func (b *blobReader) ReadAt(p []byte, offset int64) (n int, err error) {
 	if offset < 0 {
 		return 0, io.ErrUnexpectedEOF
 	}
-	n := int(max(0, min(int64(len(p)), b.size-offset)))
-	for rest := p[:n]; len(rest) > 0; {
-		data, err := blocks.from(b, offset, len(rest) < blockSize && !streams.reaches(b, offset, offset+int64(len(rest))))
-		if data == nil && err == nil {
-			err, data = streams.read(b, rest, offset), rest
-		} else {
-			data = data[:copy(rest, data)]
+	for wanted := int(min(int64(len(p)), max(b.size-offset, 0))); n < wanted; {
+		rest, at := p[n:wanted], offset+int64(n)
+		k := blocks.find(b, at, len(rest))
+		if k == nil {
+			err, n = streams.read(b, rest, at), wanted
+		} else if err = k.load(); err == nil {
+			n += copy(rest, k.data[at-k.start:])
 		}
 		if err != nil {
 			return 0, b.explain(err)
 		}
-		rest, offset = rest[len(data):], offset+int64(len(data))
 	}
 	if n < len(p) {
 		return n, io.EOF
@@ -84,51 +82,33 @@ type blockCache struct {
 }
 
 type block struct {
-	of         *blobReader
-	start, end int64
-	load       func() ([]byte, error)
+	of    *blobReader
+	start int64
+	data  []byte
+	load  func() error // fills data, once
 }
 
-// from returns the cached bytes that begin at offset. If there are none, it
-// reads a block when told to fetch, and returns nil otherwise.
-func (c *blockCache) from(b *blobReader, offset int64, fetch bool) ([]byte, error) {
-	found := c.find(b, offset, fetch)
-	if found == nil {
-		return nil, nil
-	}
-	data, err := found.load()
-	if err != nil {
-		return nil, err
-	}
-	return data[offset-found.start:], nil
-}
-
-func (c *blockCache) find(b *blobReader, offset int64, fetch bool) *block {
+// find returns the block in which a read begins. It makes one for a small read that no stream is about to pass, and else returns nil.
+func (c *blockCache) find(b *blobReader, offset int64, size int) *block {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	i := slices.IndexFunc(c.recent, func(k *block) bool { return k.of == b && k.start <= offset && offset < k.end })
+	i := slices.IndexFunc(c.recent, func(k *block) bool { return k.of == b && k.start <= offset && offset < k.start+int64(len(k.data)) })
 	if i < 0 {
-		if !fetch {
+		next, end := streams.ahead(b, offset)
+		if size >= blockSize || offset+int64(size) <= end {
 			return nil
 		}
+		aligned := offset - offset%blockSize
+		k := &block{of: b, start: max(aligned, next)} // A block that starts where a stream stands keeps that stream going.
+		k.data = make([]byte, min(aligned+blockSize, b.size)-k.start)
+		k.load = sync.OnceValue(func() error { return streams.read(b, k.data, k.start) })
 		i = min(len(c.recent), maxBlocks-1)
-		c.recent = append(c.recent[:i], newBlock(b, offset))
+		c.recent = append(c.recent[:i], k)
 	}
 	found := c.recent[i]
 	copy(c.recent[1:], c.recent[:i])
 	c.recent[0] = found
 	return found
-}
-
-func newBlock(b *blobReader, offset int64) *block {
-	aligned := offset - offset%blockSize
-	// A block that starts where a stream stands keeps that stream going.
-	k := &block{of: b, start: max(aligned, streams.position(b, offset)), end: min(aligned+blockSize, b.size)}
-	k.load = sync.OnceValues(func() ([]byte, error) {
-		data := make([]byte, k.end-k.start)
-		return data, streams.read(b, data, k.start)
-	})
-	return k
 }
 
 func (c *blockCache) reset() {
@@ -226,22 +206,14 @@ func (pool *streamPool) nearestTo(b *blobReader, offset int64) int {
 	return nearest
 }
 
-// reaches reports whether an open stream is about to pass a range.
-func (pool *streamPool) reaches(b *blobReader, start, end int64) bool {
-	pool.mu.Lock()
-	defer pool.mu.Unlock()
-	i := pool.nearestTo(b, start)
-	return i >= 0 && end <= pool.open[i].end
-}
-
-// position returns where that stream stands, or 0.
-func (pool *streamPool) position(b *blobReader, offset int64) int64 {
+// ahead returns what the stream that stands closest before offset has yet to read, or an empty range at 0.
+func (pool *streamPool) ahead(b *blobReader, offset int64) (start, end int64) {
 	pool.mu.Lock()
 	defer pool.mu.Unlock()
 	if i := pool.nearestTo(b, offset); i >= 0 {
-		return pool.open[i].next
+		return pool.open[i].next, pool.open[i].end
 	}
-	return 0
+	return 0, 0
 }
 
 // forgetReads drops all that reading holds on to, and returns the user's files

@@ -7,6 +7,7 @@ import (
 	"path"
 	"reflect"
 	"runtime"
+	"slices"
 	"strconv"
 	"sync"
 	"syscall/js"
@@ -64,10 +65,8 @@ func (s *sink) Create(name string, size int64) (source.Output, error) {
 	if !fs.ValidPath(name) || name != path.Base(name) || name == "." {
 		return nil, diag.Errorf("bad-name", "Rename the file.", "%q cannot name an output", name)
 	}
-	for _, file := range s.files {
-		if file.name == name {
-			return nil, errExists(name)
-		}
+	if s.file(name) != nil {
+		return nil, errExists(name)
 	}
 	if err := s.makeRoom(size); err != nil {
 		return nil, err
@@ -83,6 +82,13 @@ func (s *sink) Create(name string, size int64) (source.Output, error) {
 	created := &output{placedFile: file, name: name, size: size, finish: sync.OnceValues(finish)}
 	s.files, s.total = append(s.files, created), s.total+size
 	return created, nil
+}
+
+func (s *sink) file(name string) *output {
+	if i := slices.IndexFunc(s.files, func(o *output) bool { return o.name == name }); i >= 0 {
+		return s.files[i]
+	}
+	return nil
 }
 
 func (s *sink) makeRoom(size int64) (err error) {
@@ -175,7 +181,7 @@ func errExists(name string) error {
 // explainStore is for staged outputs and scratch space. Browsers have many names
 // for a full disk, so every failure gets the same advice.
 func explainStore(err error) error {
-	if _, explained := errors.AsType[*diag.Diagnostic](err); explained || err == nil {
+	if err == nil || diag.CodeOf(err) != "" {
 		return err
 	}
 	fix := "Free some disk space: a download may need room for the output twice. A private window has very little room. " +
@@ -291,7 +297,7 @@ func (f *opfsFile) finishAsBlob() (source.File, error) {
 	if err != nil {
 		return source.File{}, explainStore(err)
 	}
-	return readStored(blob, explainStore).file(f.name), nil
+	return storedFile(f.name, blob, explainStore), nil
 }
 
 func (f *opfsFile) blob() (js.Value, error) {

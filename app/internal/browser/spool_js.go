@@ -18,7 +18,7 @@ type spool struct {
 	database js.Value
 
 	mu      sync.Mutex
-	parts   []*blobReader
+	parts   []source.File
 	pending js.Value // the bytes of the next part
 	filled  int64
 	err     error
@@ -52,14 +52,14 @@ func (s *spool) flush() error {
 		err = io.ErrShortWrite
 	}
 	if s.err = explainStore(err); s.err == nil {
-		s.parts, s.filled = append(s.parts, readStored(part, explainStore)), 0
+		s.parts, s.filled = append(s.parts, storedFile("", part, explainStore)), 0
 	}
 	return s.err
 }
 
 func (s *spool) store(bytes js.Value) (js.Value, error) {
 	if !s.database.Truthy() {
-		return global.Get("Blob").New([]any{bytes}), nil
+		return newBlob(bytes), nil
 	}
 	return call(host, "storeBlob", s.database, len(s.parts), bytes)
 }
@@ -121,10 +121,10 @@ func (f *spooledFile) Finish() (source.File, error) {
 	}
 	slices := make([]any, len(f.extents))
 	for i, e := range f.extents {
-		slices[i] = f.parts[e.part].blob.Call("slice", e.at, e.at+e.size)
+		slices[i] = blobOf(f.parts[e.part]).Call("slice", e.at, e.at+e.size)
 	}
-	f.joined = global.Get("Blob").New(slices)
-	return readStored(f.joined, explainStore).file(f.name), nil
+	f.joined = newBlob(slices...)
+	return storedFile(f.name, f.joined, explainStore), nil
 }
 
 func (f *spooledFile) blob() (js.Value, error) {

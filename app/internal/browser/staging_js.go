@@ -187,15 +187,13 @@ var bestStore = sync.OnceValue(func() Store {
 	return IndexedDB
 })
 
-var userAgent = navigator.Get("userAgent").String()
-
 // fixedAbilities leaves out the room, which changes.
 func fixedAbilities() Abilities {
 	return Abilities{
 		Store:      bestStore(),
 		PickFolder: host.Get("canPickFolder").Bool(),
 		Secure:     global.Get("isSecureContext").Bool(),
-		Firefox:    strings.Contains(userAgent, "Firefox/"),
+		Firefox:    strings.Contains(navigator.Get("userAgent").String(), "Firefox/"),
 	}
 }
 

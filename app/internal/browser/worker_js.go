@@ -42,7 +42,7 @@ func Requests() <-chan Request {
 				request.join(ports)
 			}
 			for _, file := range elements(message.Get("files")) {
-				request.Files = append(request.Files, readInput(file.Get("blob")).file(file.Get("name").String()))
+				request.Files = append(request.Files, inputFile(file.Get("name").String(), file.Get("blob")))
 			}
 			// Cached bytes would hide that a file has changed since the last request.
 			forgetReads()

@@ -34,12 +34,11 @@ type Outcome struct {
 	query      worker.Query
 	downloaded map[string]bool // by name
 	setAside   bool            // the user went back to the options
-	reopened   []browser.File  // its files, once it has been opened as a checkpoint
 }
 
 // Taken reports whether every file of the output has been handed to the user.
 func (o *Outcome) Taken() bool {
-	return o.Folder != "" || !slices.ContainsFunc(o.Outputs, func(f browser.Output) bool { return !o.downloaded[f.Name] })
+	return o.Folder != "" || !slices.ContainsFunc(o.Outputs, func(f browser.File) bool { return !o.downloaded[f.Name] })
 }
 
 // Undownloaded counts the outputs that would be lost with the page.
@@ -144,7 +143,7 @@ func (s *State) saved(event browser.Saved) {
 	case event.Folder != "": // From here on, the cancel came a moment too late.
 		s.Notice = "The job had just finished. Its verified files are in the folder “" + event.Folder + "”."
 	default:
-		s.host.Discard(event.Outputs...)
+		s.host.Discard(event)
 	}
 }
 
@@ -189,21 +188,21 @@ func (s *State) download(o *Outcome, name string) {
 	if o == nil || o.Folder != "" {
 		return
 	}
-	var wanted []browser.Output
+	var wanted []browser.File
 	for _, output := range o.Outputs {
 		if name == "" || name == output.Name {
 			wanted, o.downloaded[output.Name] = append(wanted, output), true
 		}
 	}
 	o.Failure = ""
-	s.host.Download(wanted...)
+	s.host.Download(o.Saved, wanted...)
 }
 
 // failed shows a download's failure beside its button, and counts the file as not downloaded.
 func (s *State) failed(event browser.Failed) {
 	message := diag.Sentence(event.Err.Error())
 	for _, o := range s.kept {
-		if at := slices.IndexFunc(o.Outputs, func(f browser.Output) bool { return f.ID == event.Output }); at >= 0 {
+		if at := slices.IndexFunc(o.Outputs, func(f browser.File) bool { return f.ID == event.Output }); at >= 0 {
 			o.Failure, o.downloaded[o.Outputs[at].Name] = message, false
 			s.focus(fmt.Sprintf("#%s-%d", FailureID, o.ID))
 			return
@@ -247,8 +246,17 @@ func (s *State) saveTried(tried *Tried) {
 
 func reportName(job worker.Job) string { return "depickle-" + string(job) + ".json" }
 
+// asDrop returns its files as those of a folder. Opened so, the very bytes that the user downloads can be run.
+func (o *Outcome) asDrop() []browser.File {
+	files := slices.Clone(o.Outputs)
+	for i := range files {
+		files[i].Name = "written/" + files[i].Name
+	}
+	return files
+}
+
 func (o *Outcome) isIn(set *worker.Set) bool {
-	return slices.ContainsFunc(o.reopened, func(f browser.File) bool { return slices.Contains(set.Files, f) })
+	return slices.ContainsFunc(o.asDrop(), func(f browser.File) bool { return slices.Contains(set.Files, f) })
 }
 
 func (s *State) setOf(o *Outcome) *worker.Set { return find(s.Sets, o.isIn) }
@@ -268,7 +276,7 @@ func (s *State) releaseUnused() {
 		if s.setOf(o) != nil {
 			return false
 		}
-		s.host.Discard(o.Outputs...)
+		s.host.Discard(o.Saved)
 		return true
 	})
 }

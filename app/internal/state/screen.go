@@ -166,8 +166,7 @@ func (s *State) clear(confirmed bool) {
 		return
 	}
 	s.closeAll()
-	s.host.Clear()
-	s.Outputs = Outputs{}
+	s.kept, s.inUse = nil, append(s.inUse, s.kept...)
 }
 
 // closeAll returns to the first screen. Ending the worker gives back its memory.

@@ -64,13 +64,12 @@ func (h host) Cancel() {
 	h.s.worker = worker.New(func(body []byte) { events <- browser.Replied{Body: body} })
 }
 
-func (h host) Clear()                                { h.s.clears++ }
 func (h host) DownloadText(name string, text []byte) { h.s.texts[name] = text }
 func (h host) WarnOnLeave(warn bool)                 { h.s.warns = warn }
 func (h host) OpenSample(string)                     { h.s.samples++ }
-func (h host) Discard(...browser.Output)             { h.s.clears++ }
+func (h host) Discard(browser.Saved)                 { h.s.clears++ }
 func (host) Copy(string)                             {}
-func (host) Download(...browser.Output)              {}
+func (host) Download(browser.Saved, ...browser.File) {}
 func (host) Focus(string)                            {}
 func (host) FocusIfLost(string)                      {}
 func (host) PickFolder()                             {}
@@ -79,15 +78,6 @@ func (host) RevealIn(string, string)                 {}
 func (host) SaveOffline()                            {}
 func (host) ScrollTo(string, float64)                {}
 func (host) SetTitle(string)                         {}
-
-func (h host) Reopen(folder string, outputs ...browser.Output) (files []browser.File) {
-	for _, output := range outputs {
-		f := fixture.Files(h.s.t, filepath.Join(h.s.output, output.Name))[0]
-		files = append(files, browser.File{ID: len(h.s.files), Name: folder + "/" + output.Name, Size: f.Size})
-		h.s.files = append(h.s.files, f)
-	}
-	return files
-}
 
 type sink struct {
 	source.Sink
@@ -100,7 +90,7 @@ func (k sink) Commit() error {
 	entries, _ := os.ReadDir(k.dir)
 	var saved browser.Saved
 	for _, entry := range entries {
-		saved.Outputs = append(saved.Outputs, browser.Output{Name: entry.Name()})
+		saved.Outputs = append(saved.Outputs, browser.File{Name: entry.Name()})
 	}
 	k.s.output = k.dir
 	k.s.events <- saved
@@ -109,6 +99,12 @@ func (k sink) Commit() error {
 
 // event applies one event, and renders every state that it leads through.
 func (s *session) event(event browser.Event) {
+	if saved, ok := event.(browser.Saved); ok {
+		for i, output := range saved.Outputs {
+			saved.Outputs[i].ID = len(s.files)
+			s.files = append(s.files, fixture.Files(s.t, filepath.Join(s.output, output.Name))...)
+		}
+	}
 	s.Update(event)
 	if unmet := s.unmetRemedy(view.Page(s.State)); unmet != "" {
 		s.t.Error(unmet)

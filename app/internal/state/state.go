@@ -20,16 +20,14 @@ import (
 type Host interface {
 	Send(body []byte, files []browser.File, folder *browser.Folder)
 	Cancel()
-	Clear()
 	Copy(text string)
-	Discard(outputs ...browser.Output)
-	Download(outputs ...browser.Output)
+	Discard(saved browser.Saved)
+	Download(of browser.Saved, outputs ...browser.File)
 	DownloadText(name string, text []byte)
 	Focus(selector string)
 	FocusIfLost(selector string)
 	OpenSample(name string)
 	PickFolder()
-	Reopen(folder string, outputs ...browser.Output) []browser.File
 	Reveal(selector string)
 	RevealIn(list, item string)
 	SaveOffline()

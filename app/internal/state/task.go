@@ -309,6 +309,9 @@ func (s *State) restartWorker() {
 }
 
 func (s *State) workerGone() {
+	if s.Task.hasCommitted() { // Without its report, the output cannot be offered.
+		s.host.Discard(s.Task.saved)
+	}
 	s.Task, s.link.known, s.link.lookup = nil, nil, nil
 	s.link.rows, s.link.model, s.link.holdsWeights = worker.RowsQuery{}, "", false
 }
@@ -316,9 +319,6 @@ func (s *State) workerGone() {
 // crashed waits for the user, since asking again at once might crash again for ever.
 func (s *State) crashed(err error) {
 	busy := s.Task != nil || s.link.lookup != nil
-	if s.Task.hasCommitted() { // Without its report, the output cannot be offered.
-		s.host.Discard(s.Task.saved.Outputs...)
-	}
 	s.workerGone()
 	s.queued, s.drops = queuedJob{}, nil
 	if busy {

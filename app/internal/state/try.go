@@ -292,16 +292,11 @@ func (s *State) leaveModel() {
 	}
 }
 
-// An output can be opened like a drop, to run the very bytes that the user downloads.
-
-// writtenName is the folder in which an output opens.
-const writtenName = "written"
-
 // CanRun reports whether an output is a whole model of a family that runs, with a tokenizer.
 func (s *State) CanRun(o *Outcome) bool {
 	source, fit := s.Entry(o.query.Of), o.Report.Fit
 	isModel := slices.Contains(modelJobs, o.query.Job)
-	hasTokenizer := slices.ContainsFunc(o.Outputs, func(file browser.Output) bool {
+	hasTokenizer := slices.ContainsFunc(o.Outputs, func(file browser.File) bool {
 		return slices.Contains([]string{"tokenizer.json", "tokenizer.model", "merges.txt"}, path.Base(file.Name))
 	})
 	return isModel && hasTokenizer && source != nil && source.MayRun && fit != nil && fit.Verdict == diag.Fits && !o.Report.Plan.IsGGUF()
@@ -316,8 +311,7 @@ func (s *State) runWritten(o *Outcome) {
 		s.generateNow()
 		return
 	}
-	o.reopened = s.host.Reopen(writtenName, o.Outputs...)
-	s.open(o.reopened, worker.Open{})
+	s.open(o.asDrop(), worker.Open{})
 	s.Task.thenRuns = true
 }
 

@@ -47,7 +47,7 @@ func verified(s *state.State, o *state.Outcome) Node {
 			downloadFailure(o),
 			findings(s, r),
 			pair(s),
-			Ul(Class("outputs"), Map(o.Outputs, func(f browser.Output) Node {
+			Ul(Class("outputs"), Map(o.Outputs, func(f browser.File) Node {
 				return outputFile(f.Name, f.Size, If(o.Folder == "",
 					button("plain small", "Download", click(state.Download, f.Name), testID("download"), Data("name", f.Name), Aria("label", "Download "+f.Name))))
 			})),

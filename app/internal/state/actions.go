@@ -158,7 +158,7 @@ func (s *State) actOnCheckpoint(a browser.Action) {
 		s.show(worker.Inspect)
 		s.seekCalls = true
 	case Export:
-		s.edit(Select, a.Arg)
+		s.edit(option.Select, a.Arg)
 		s.show(worker.Convert)
 		s.focus("#" + HeadingID)
 	case Edit:

@@ -11,6 +11,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -60,13 +61,13 @@ func (s *session) fillIn(c fixture.Case) {
 	if subtree, ok := c.Options["select"]; ok && s.Job == worker.Convert {
 		s.do(state.Export, subtree.(string))
 	}
-	for _, field := range []state.Field{state.Names, state.Adapter, state.NHead, state.Plain, state.Alpha, state.RSLoRA, state.Layout, state.Strict, state.Iteration, state.ShardSize} {
+	for _, field := range []state.Field{option.Names, option.Adapter, option.NHead, option.Plain, option.Alpha, option.RSLoRA, option.Layout, option.Strict, option.Iteration, option.MaxShardSize} {
 		if value, ok := c.Options[strings.ReplaceAll(string(field), "-", "_")]; ok && value != false {
 			s.set(field, fmt.Sprint(value))
 		}
 	}
 	if dtype, ok := c.Options["dtype"]; ok {
-		s.set(state.DType, strings.ToUpper(dtype.(string)))
+		s.set(option.DType, strings.ToUpper(dtype.(string)))
 	}
 	if _, ok := c.Options["salvage"]; ok {
 		s.shows(`data-testid="accept-salvage"`)
@@ -139,7 +140,7 @@ func TestEveryExtractAndLoad(t *testing.T) {
 				return
 			}
 			if s.open(job); job == worker.Extract {
-				s.set(state.Names, "keep")
+				s.set(option.Names, "keep")
 			}
 			if s.fillIn(c); c.Lora["ok"] == false {
 				s.expect(state.PhaseFailed, job)

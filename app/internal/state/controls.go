@@ -8,7 +8,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/diag"
-	"depickle/internal/option"
+	"depickle/internal/lists"
 )
 
 // An Option is a row of the table from which fields are read and controls are built.
@@ -25,7 +25,7 @@ type Option struct {
 	read    reader                     // nil for a row of option.Table; is not called for an empty field
 	found   func(inputs) []string      // further choices, which the files give
 	holder  func(inputs) *worker.Entry // of the tree in which it names a path
-	offered func(inputs) bool          // without it, the control shows only while it is asked for or set
+	offered func(inputs) bool          // if this is false, the control shows only while it is asked for or set
 	idle    func(inputs) bool          // another option leaves this one without effect
 	// sized words the size of each choice, by its value.
 	sized func([]core.Alternative) map[string]string
@@ -73,10 +73,14 @@ func (o Option) isAskedBy(q diag.Question) bool {
 	return q.Option == string(o.Field) || q.Option == o.answers
 }
 
+func optionsOf(job worker.Job) []Option {
+	return lists.Where(options, func(o Option) bool { return slices.Contains(o.Jobs, job) })
+}
+
 // OptionFor returns the row that answers a job's question.
 func OptionFor(job worker.Job, q diag.Question) (Option, bool) {
-	for _, o := range options {
-		if slices.Contains(o.Jobs, job) && o.isAskedBy(q) {
+	for _, o := range optionsOf(job) {
+		if o.isAskedBy(q) {
 			return o, true
 		}
 	}
@@ -88,24 +92,14 @@ func (s *State) Controls() []Option { return s.ControlsOf(s.Job) }
 
 // ControlsOf lists those of a job that is part of the visible screen.
 func (s *State) ControlsOf(job worker.Job) (controls []Option) {
-	in := s.inputs(job)
-	for _, o := range options {
-		if !slices.Contains(o.Jobs, job) {
-			continue
-		}
-		r := s.lastReport(s.Job)
-		_, asked := questionAbout(o, r)
-		o.Main = o.Main || s.needed[o.Field] || asked && r.Status == core.Failed
-		wanted := in.fields.On(o.Field) || o.offered != nil && o.offered(in)
+	in, r := s.inputs(job), s.lastReport(s.Job)
+	for _, o := range optionsOf(job) {
+		question, asked := o.questionIn(r)
+		wanted := in.fields.On(o.Field) || o.offered == nil || o.offered(in)
 		if asked || wanted && !o.isIdle(in) {
-			o.Choices = s.choices(o, in)
-			if o.sized != nil {
-				o = o.withSizes(r)
-			}
-			if o.holder != nil {
-				o = s.withBranches(o, o.holder(in))
-			}
-			controls = append(controls, o)
+			o.Main = o.Main || s.needed[o.Field] || asked && r.Status == core.Failed
+			o.Choices = s.choices(o, in, question)
+			controls = append(controls, s.withBranches(o.withSizes(r), in))
 		}
 	}
 	return controls
@@ -113,14 +107,16 @@ func (s *State) ControlsOf(job worker.Job) (controls []Option) {
 
 // Proposals lists the options that the visible job has worked out, and only needs the user's word for.
 func (s *State) Proposals() []Option {
-	return slices.DeleteFunc(s.Controls(), func(o Option) bool {
-		_, asked := questionAbout(o, s.lastReport(s.Job))
-		return o.Kind != Proposal || !asked
+	r := s.lastReport(s.Job)
+	return lists.Where(s.Controls(), func(o Option) bool {
+		_, asked := o.questionIn(r)
+		return o.Kind == Proposal && asked
 	})
 }
 
+// withSizes adds to each choice the size of the output that it gives.
 func (o Option) withSizes(r *core.Report) Option {
-	if r == nil || r.Plan == nil || len(r.Plan.Alternatives) == 0 {
+	if o.sized == nil || r == nil || r.Plan == nil || len(r.Plan.Alternatives) == 0 {
 		return o
 	}
 	sizes := o.sized(r.Plan.Alternatives)
@@ -134,8 +130,11 @@ func (o Option) withSizes(r *core.Report) Option {
 }
 
 // withBranches lets an option take any path of a checkpoint's tree.
-func (s *State) withBranches(o Option, e *worker.Entry) Option {
-	for _, path := range e.Branches {
+func (s *State) withBranches(o Option, in inputs) Option {
+	if o.holder == nil {
+		return o
+	}
+	for _, path := range o.holder(in).Branches {
 		if !slices.Contains(o.Choices, Choice{path, path}) {
 			o.More = append(o.More, Choice{path, path})
 		}
@@ -154,7 +153,7 @@ func (s *State) Value(o Option) string { return s.inputs(s.Job).fields[o.Field] 
 
 func (o Option) isIdle(in inputs) bool { return o.idle != nil && o.idle(in) }
 
-func questionAbout(o Option, r *core.Report) (diag.Question, bool) {
+func (o Option) questionIn(r *core.Report) (diag.Question, bool) {
 	if r != nil {
 		if i := slices.IndexFunc(r.Questions, o.isAskedBy); i >= 0 {
 			return r.Questions[i], true
@@ -163,7 +162,7 @@ func questionAbout(o Option, r *core.Report) (diag.Question, bool) {
 	return diag.Question{}, false
 }
 
-func (s *State) choices(o Option, in inputs) []Choice {
+func (s *State) choices(o Option, in inputs, question diag.Question) []Choice {
 	if o.Kind == Menu && len(o.Choices) > 1 { // It has all that there are.
 		return o.Choices
 	}
@@ -171,7 +170,6 @@ func (s *State) choices(o Option, in inputs) []Choice {
 	if o.found != nil {
 		values = o.found(in)
 	}
-	question, _ := questionAbout(o, s.lastReport(s.Job))
 	values = slices.Concat(values, question.Choices, s.proposed[o.Field])
 	if o.Kind == Menu {
 		values = append(values, in.fields[o.Field])
@@ -188,10 +186,11 @@ func (s *State) choices(o Option, in inputs) []Choice {
 // keepChoices remembers what a question proposed, since the report that follows its answer no longer asks.
 // A control that the job needed stays where it was.
 func (s *State) keepChoices(field Field) {
+	r := s.lastReport(s.Job)
 	for _, o := range options {
-		if question, asked := questionAbout(o, s.lastReport(s.Job)); asked && o.Field == field && o.Kind != Proposal {
+		if question, asked := o.questionIn(r); asked && o.Field == field && o.Kind != Proposal {
 			s.proposed[field] = question.Choices
-			s.needed[field] = s.needed[field] || s.lastReport(s.Job).Status == core.Failed
+			s.needed[field] = s.needed[field] || r.Status == core.Failed
 		}
 	}
 }
@@ -199,7 +198,7 @@ func (s *State) keepChoices(field Field) {
 // isQuestion reports a refusal that only waits for the user to say what the files do not.
 func isQuestion(r *core.Report) bool {
 	return worker.LacksTokenizer(r) || worker.CannotRun(r) || r.ErrorCode != "" && slices.ContainsFunc(options, func(o Option) bool {
-		_, asked := questionAbout(o, r)
+		_, asked := o.questionIn(r)
 		return asked && o.neededBy == r.ErrorCode
 	})
 }
@@ -225,44 +224,20 @@ func (s *State) chosenOptions() (chosen []string) {
 // A Field is one option. It has the name of the command line's flag, where there is one.
 type Field string
 
-// The fields.
+// The fields that package option does not name.
 const (
-	Select    Field = option.Select
-	NHead     Field = option.NHead
-	Plain     Field = option.Plain
-	DType     Field = option.DType
-	ShardSize Field = option.MaxShardSize
-	Prefix    Field = "rename-names"
-	Lenient   Field = "write-anyway"
-
-	MinSteps      Field = option.MinSteps
-	LayerRatio    Field = option.LayerRatio
-	LayerFraction Field = option.LayerFraction
-	DatasetSize   Field = option.DatasetSize
-
-	SelectA     Field = option.SelectA
-	SelectB     Field = option.SelectB
-	WeightsOnly Field = option.WeightsOnly
-	Swap        Field = "swap"
-
-	TrySelect   Field = "select-try"
-	Tokens      Field = "tokens"
-	Temperature Field = "temperature"
-	TopK        Field = "top-k"
-	TopP        Field = "top-p"
-	Seed        Field = "seed"
-
-	RepetitionPenalty Field = "repetition-penalty"
-
 	LoRASelect Field = "select-lora"
-	Adapter    Field = option.Adapter
-	Alpha      Field = option.Alpha
-	RSLoRA     Field = option.RSLoRA
-	Names      Field = option.Names
-	Iteration  Field = "iteration"
-	Strict     Field = option.Strict
-	Rename     Field = option.Rename
-	Layout     Field = option.Layout
+	TrySelect  Field = "select-try"
+	Prefix     Field = "rename-names"
+	Lenient    Field = "write-anyway"
+	Swap       Field = "swap"
+
+	Tokens            Field = "tokens"
+	Temperature       Field = "temperature"
+	TopK              Field = "top-k"
+	TopP              Field = "top-p"
+	RepetitionPenalty Field = "repetition-penalty"
+	Seed              Field = "seed"
 )
 
 // PartnerOf returns the field that holds a job's second checkpoint, as [RefText] spells it.
@@ -299,7 +274,7 @@ func (s *State) Mistakes() map[Field]string {
 }
 
 func (s *State) inputs(job worker.Job) inputs {
-	if job == worker.Try || job.RunsModel() {
+	if job.OpensModel() {
 		of, with := s.pair(worker.Try)
 		return inputs{job: worker.Try, of: of, with: with, fields: s.answersForBase(of)}
 	}

@@ -7,6 +7,7 @@ import (
 	"path"
 	"regexp"
 	"slices"
+	"strings"
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/worker"
@@ -153,6 +154,12 @@ func (s *State) openSample(name string) {
 			s.setMessage(chatSampleMessage)
 		}
 	}
+}
+
+// isSample reports whether the checkpoint on screen is of a sample whose names have this prefix, and has not been run yet.
+func (s *State) isSample(prefix string) bool {
+	isFirst := func(f browser.File) bool { return f.ID == s.sample && strings.HasPrefix(f.Name, prefix) }
+	return s.sample != 0 && slices.ContainsFunc(s.Set(s.Current.Set).Files, isFirst)
 }
 
 func (s *State) listed(event browser.Dropped) {

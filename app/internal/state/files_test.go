@@ -11,6 +11,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core/source"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -49,7 +50,7 @@ func TestASoundCopyReplacesABrokenShard(t *testing.T) {
 func TestAnotherModelTakesNothingFromTheFirst(t *testing.T) {
 	s := newSession(t)
 	s.drop("gpt2/bare-state-dict/weights.pt")
-	s.set(state.NHead, "4")
+	s.set(option.NHead, "4")
 	s.event(s.dropping(source.Bytes("config.json", []byte(`{"model_type": "gpt2", "n_head": 4}`))))
 	s.settle()
 	s.expectOpen("weights.pt")
@@ -62,7 +63,7 @@ func TestAnotherModelTakesNothingFromTheFirst(t *testing.T) {
 	}
 	s.do(state.Write, "")
 	s.expect(state.PhaseFailed, worker.Convert)
-	s.set(state.NHead, "2")
+	s.set(option.NHead, "2")
 	s.write("gpt2/bare-state-dict")
 }
 
@@ -190,7 +191,7 @@ func TestBeforeAndAfterGoByTheirSteps(t *testing.T) {
 func TestOptionsOutliveAnAddedOrRemovedFile(t *testing.T) {
 	s := newSession(t)
 	s.drop("edges/ema/model.pt")
-	s.set(state.Select, "ema.shadow")
+	s.set(option.Select, "ema.shadow")
 	s.drop(fixture.LetterTokenizer(t))
 	s.write("edges/ema")
 	s.do(state.RemoveFile, strconv.Itoa(s.Sets[0].Files[1].ID))
@@ -201,9 +202,9 @@ func TestAConfigAnswersOnTheTabThatAsked(t *testing.T) {
 	s := newSession(t)
 	s.drop("adapters/extract-several/state.pt")
 	s.open(worker.Extract)
-	s.set(state.Alpha, "1")
+	s.set(option.Alpha, "1")
 	s.drop("lora/merge-plain/adapter/adapter_config.json")
-	if s.Job != worker.Extract || s.Fields.On(state.Alpha) {
+	if s.Job != worker.Extract || s.Fields.On(option.Alpha) {
 		t.Errorf("%s is shown with the options %v", s.Job, s.Fields)
 	}
 	s.drop("lora/merge-rslora/adapter/adapter_config.json")
@@ -234,8 +235,8 @@ func TestAHiddenFieldDoesNotBlockAWrite(t *testing.T) {
 	s := newSession(t)
 	s.drop(fixture.Load(t, "lora/extract").Paths()...)
 	s.open(worker.Extract)
-	s.set(state.Alpha, "many")
-	s.set(state.Names, "keep")
+	s.set(option.Alpha, "many")
+	s.set(option.Names, "keep")
 	s.write("lora/extract")
 }
 

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"strings"
@@ -72,20 +73,17 @@ func (t *Table) rewind() { t.top, t.Cursor = 0, 0 }
 
 // Preview returns the values of the picked tensor, or why they cannot be read. Both may be absent.
 func (s *State) Preview() (*core.Preview, string) {
-	if s.Picked == nil || !s.isAnswered(s.previewQuery()) {
+	if s.Picked == nil {
 		return nil, ""
 	}
-	known := s.results[slotOf(s.previewQuery())]
-	if known.Preview == nil {
-		return nil, known.Report.Error
-	}
-	return known.Preview, ""
+	known := cmp.Or(s.answerTo(s.previewQuery()), &Result{})
+	return known.Preview, cmp.Or(known.Report, &core.Report{}).Error
 }
 
 // Scanned reports whether the visible inspection has read every tensor.
-func (s *State) Scanned() bool { return s.inspection().query.Scan }
+func (s *State) Scanned() bool { return s.inspection().Scan }
 
-func (s *State) inspection() result { return s.results[slot{worker.Inspect, s.Current.Ref}] }
+func (s *State) inspection() Result { return s.results[slot{worker.Inspect, s.Current.Ref}] }
 
 func (s *State) previewQuery() worker.Query {
 	return worker.Query{Job: worker.Preview, Of: s.Current.Ref, Tensor: s.Picked.Index}

@@ -128,7 +128,7 @@ func (s *State) likeliestJob(except worker.Job) worker.Job {
 		likely bool
 	}{
 		{worker.Inspect, c.Broken && !c.Incomplete && !c.Salvageable && (c.HasWeights || !c.HasState)},
-		{worker.Try, s.isChatSample()},
+		{worker.Try, s.isSample(ChatSample + "/")},
 		{worker.Merge, s.awaits(worker.Merge)},
 		{worker.Load, s.awaits(worker.Load)},
 		{worker.Compare, isPair(s.Set(c.Set))},

@@ -26,62 +26,61 @@ const defaultTokens = 200
 // options has all that the page knows of each option, in the order of their controls.
 var options = []Option{
 	{
-		Field: Names, Label: "Names", Help: "PEFT loads only its own names.", Jobs: jobs{worker.Extract},
+		Field: option.Names, Label: "Names", Help: "PEFT loads only its own names.", Jobs: jobs{worker.Extract},
 		Kind: Menu, Choices: []Choice{{"peft", "As PEFT loads them"}, {"keep", "Unchanged (MindSpeed)"}},
-		offered: always,
 	},
 
-	subtree(Select, "Weights", jobs{worker.Convert, worker.Average}, inputs.first, nil),
+	subtree(option.Select, "Weights", jobs{worker.Convert, worker.Average}, inputs.first, nil),
 	subtree(LoRASelect, "Weights", loraJobs, inputs.first, nil),
 	subtree(TrySelect, "Weights", jobs{worker.Try}, inputs.first, nil),
-	subtree(SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, as(word, func(q *worker.Query, path string) { q.Compare.SelectA = path })),
-	subtree(SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, as(word, func(q *worker.Query, path string) { q.Compare.SelectB = path })),
+	subtree(option.SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, as(word, func(q *worker.Query, path string) { q.Compare.SelectA = path })),
+	subtree(option.SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, as(word, func(q *worker.Query, path string) { q.Compare.SelectB = path })),
 
 	{
 		Field: option.MasterWeights, Label: "Master weights", Help: "Take DeepSpeed’s float32 weights.", Jobs: describingJobs,
-		Kind: Switch,
+		Kind: Switch, offered: whenAsked,
 	},
 	{
 		Field: option.Salvage, Label: "Export what survives", Jobs: jobs{worker.Convert, worker.Inspect, worker.Try},
-		Kind: Proposal, Accept: Salvage,
+		Kind: Proposal, Accept: Salvage, offered: whenAsked,
 	},
 
 	// What a model's files may leave open.
 	{
-		Field: NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: describingJobs,
-		idle: isPlain, neededBy: "need-n-head", answeredBy: "config.json",
+		Field: option.NHead, Label: "Attention heads", Help: "The weights do not tell, and it is never guessed.", Jobs: describingJobs,
+		offered: whenAsked, idle: isPlain, neededBy: "need-n-head", answeredBy: "config.json",
 	},
 	{
 		Field: option.Activation, Label: "Activation", Help: "The weights do not tell.", Jobs: describingJobs,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}},
-		idle: isPlain, answeredBy: "config.json", ofPair: true,
+		offered: whenAsked, idle: isPlain, answeredBy: "config.json", ofPair: true,
 	},
 	{
 		Field: option.RopeTheta, Label: "Rotary base", Help: "10000 for Llama 2, 500000 for Llama 3.", Jobs: describingJobs,
-		idle: isPlain, neededBy: "need-rope-theta", answeredBy: "params.json", ofPair: true,
+		offered: whenAsked, idle: isPlain, neededBy: "need-rope-theta", answeredBy: "params.json", ofPair: true,
 	},
 	{
 		Field: option.RopeFactor, Label: "Rotary scaling factor", Help: "1 means no scaling.", Jobs: describingJobs,
-		idle: isPlain, neededBy: "need-rope-factor", answeredBy: "config.json", ofPair: true,
+		offered: whenAsked, idle: isPlain, neededBy: "need-rope-factor", answeredBy: "config.json", ofPair: true,
 	},
 	{
 		Field: option.NormEps, Label: "Norm epsilon", Help: "In place of the one that is assumed.", Jobs: describingJobs,
 		Placeholder: "1e-5",
-		idle:        isPlain, answeredBy: "params.json", ofPair: true,
+		offered:     whenAsked, idle: isPlain, answeredBy: "params.json", ofPair: true,
 	},
 
 	// What an adapter's files may leave open.
 	{
-		Field: Adapter, Label: "Adapter name", Help: "Of those in the file.", Jobs: append(jobs{worker.Try}, loraJobs...),
+		Field: option.Adapter, Label: "Adapter name", Help: "Of those in the file.", Jobs: append(jobs{worker.Try}, loraJobs...),
 		Kind: Menu, Choices: []Choice{{"", "Choose…"}}, found: func(in inputs) []string { return in.adapter().LoRA.Adapters },
 		offered: func(in inputs) bool { return len(in.adapter().LoRA.Adapters) > 1 }, neededBy: "lora-adapter", ofPair: true,
 	},
 	{
-		Field: Alpha, Label: "Alpha", Help: "Or drop adapter_config.json.", Jobs: scaledJobs,
+		Field: option.Alpha, Label: "Alpha", Help: "Or drop adapter_config.json.", Jobs: scaledJobs,
 		offered: lacksScale, idle: keepsNames, neededBy: "lora-alpha-missing", answeredBy: "adapter_config.json", ofPair: true,
 	},
 	{
-		Field: RSLoRA, Label: "rsLoRA", Help: "The scale is alpha / √r.", Jobs: scaledJobs, Kind: Switch,
+		Field: option.RSLoRA, Label: "rsLoRA", Help: "The scale is alpha / √r.", Jobs: scaledJobs, Kind: Switch,
 		offered: lacksScale, idle: keepsNames, answeredBy: "adapter_config.json", ofPair: true,
 	},
 	{
@@ -89,42 +88,42 @@ var options = []Option{
 		offered: func(in inputs) bool { return in.with != nil || isFull(in.of) }, ofPair: true,
 	},
 	{
-		Field: Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: applyingJobs, Kind: Menu,
-		Choices:  []Choice{{"", "Choose…"}, {"linear", "linear: out × in"}, {"conv1d", "conv1d: in × out"}},
-		neededBy: "lora-layout", ofPair: true,
+		Field: option.Layout, Label: "Square weights", Help: "Their shape does not tell.", Jobs: applyingJobs, Kind: Menu,
+		Choices: []Choice{{"", "Choose…"}, {"linear", "linear: out × in"}, {"conv1d", "conv1d: in × out"}},
+		offered: whenAsked, neededBy: "lora-layout", ofPair: true,
 	},
 	{
-		Field: Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge, worker.Try},
+		Field: option.Rename, Label: "Accept the rename", Jobs: jobs{worker.Check, worker.Load, worker.Merge, worker.Try},
 		Kind: Proposal, Accept: Accept,
-		ofPair: true,
+		offered: whenAsked, ofPair: true,
 	},
 
 	// The output.
 	{
-		Field: Iteration, Label: "Iteration", Help: "Goes into the file’s name.", Jobs: jobs{worker.Extract},
-		offered: always, idle: func(in inputs) bool { return !keepsNames(in) },
+		Field: option.Iteration, Label: "Iteration", Help: "Goes into the file’s name.", Jobs: jobs{worker.Extract},
+		idle: func(in inputs) bool { return !keepsNames(in) },
 	},
 	{
-		Field: DType, Label: "Precision", Help: "Of floating-point tensors.", Jobs: modelJobs,
+		Field: option.DType, Label: "Precision", Help: "Of floating-point tensors.", Jobs: modelJobs,
 		Kind: Menu, Choices: []Choice{{"", "Unchanged"}, {"F32", "float32"}, {"F16", "float16"}, {"BF16", "bfloat16"}},
-		offered: always, idle: func(in inputs) bool { return isGGUF(in) && in.fields.On(option.Quantize) },
+		idle: func(in inputs) bool { return isGGUF(in) && in.fields.On(option.Quantize) },
 	},
 	{
-		Field: ShardSize, Label: "Largest file", Help: "Such as 5GB, to write shards.", Placeholder: "No limit", Jobs: modelJobs,
-		read:    readShardSize,
-		offered: always, idle: isGGUF,
+		Field: option.MaxShardSize, Label: "Largest file", Help: "Such as 5GB, to write shards.", Placeholder: "No limit", Jobs: modelJobs,
+		read: readShardSize,
+		idle: isGGUF,
 	},
 	{
 		Field: option.To, Label: "Output", Help: "Safetensors are for transformers, GGUF for llama.cpp and Ollama.", Jobs: modelJobs,
 		Kind: Menu, Choices: []Choice{
 			{"", "Safetensors"}, {option.ToGGUF, "GGUF"}, {option.ToTransformers, "Only what transformers loads"},
 		},
-		offered: always, idle: isPlain, Main: true, sized: sizedOutputs,
+		idle: isPlain, Main: true, sized: sizedOutputs,
 	},
 	{
 		Field: option.Quantize, Label: "Quantization", Help: "Fewer bits make a smaller, rougher model.", Jobs: modelJobs, Kind: Menu,
 		Choices: []Choice{{"", "None"}, {"q8_0", "q8_0: 8 bits"}, {"q6_k", "q6_k: 6 bits"}, {"q5_k_m", "q5_k_m: 5 bits"}, {"q4_k_m", "q4_k_m: 4 bits"}},
-		offered: always, idle: func(in inputs) bool { return !isGGUF(in) }, Main: true, sized: sizedQuantizations,
+		idle:    func(in inputs) bool { return !isGGUF(in) }, Main: true, sized: sizedQuantizations,
 	},
 	{
 		Field: option.Tokenizer, Label: "Tokenizer", Help: "Or drop the model’s own.", Jobs: describingJobs,
@@ -132,88 +131,76 @@ var options = []Option{
 		offered: func(in inputs) bool { return in.of.IsGPT2 && in.job == worker.Convert }, idle: isPlain,
 	},
 	{
-		Field: Plain, Label: "Keep names and layout", Help: "Export the tensors as they are stored.", Jobs: jobs{worker.Convert, worker.Average},
-		Kind:    Switch,
-		offered: always,
+		Field: option.Plain, Label: "Keep names and layout", Help: "Export the tensors as they are stored.", Jobs: jobs{worker.Convert, worker.Average},
+		Kind: Switch,
 	},
 	{
 		Field: Prefix, Label: "Rename", Help: "FROM=TO replaces the start of each name.", Placeholder: "net.=", Jobs: jobs{worker.Convert, worker.Average},
-		Accept: Accept, offered: always, answers: option.Rename,
+		Accept: Accept, answers: option.Rename,
 	},
 	{
 		Field: Lenient, Label: "Write it anyway…", Jobs: modelJobs, Kind: Proposal, Accept: Accept, answers: option.Strict, ofPair: true,
+		offered: whenAsked,
 	},
 	{
 		Field: Lenient, Label: "Go on anyway…", Jobs: jobs{worker.Try, worker.Check}, Kind: Proposal, Accept: Accept, answers: option.Strict, ofPair: true,
+		offered: whenAsked,
 	},
 	{
-		Field: Strict, Label: "Strict", Help: "Fail on missing and unexpected keys.", Jobs: jobs{worker.Load},
-		Kind:    Switch,
-		offered: always,
+		Field: option.Strict, Label: "Strict", Help: "Fail on missing and unexpected keys.", Jobs: jobs{worker.Load},
+		Kind: Switch,
 	},
 
 	// Generating.
 	{
 		Field: Tokens, Label: "New tokens", Help: "At most.", Jobs: generatingJobs,
 		Placeholder: fmt.Sprint(defaultTokens), read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Run.Tokens = int(n) }),
-		offered: always,
 	},
 	{
 		Field: Temperature, Label: "Temperature", Help: "0 always takes the likeliest token.", Jobs: generatingJobs,
-		read:    as(option.ParseNumber, func(q *worker.Query, x float64) { q.Run.Temperature = &x }),
-		offered: always,
+		read: as(option.ParseNumber, func(q *worker.Query, x float64) { q.Run.Temperature = &x }),
 	},
 	{
 		Field: TopK, Label: "Top-k", Help: "Draws from so many.", Jobs: generatingJobs,
 		Placeholder: "All", read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Run.TopK = new(int(n)) }),
-		offered: always,
 	},
 	{
 		Field: TopP, Label: "Top-p", Help: "Draws from this share.", Jobs: generatingJobs,
-		read:    as(option.ParseShare, func(q *worker.Query, x float64) { q.Run.TopP = &x }),
-		offered: always,
+		read: as(option.ParseShare, func(q *worker.Query, x float64) { q.Run.TopP = &x }),
 	},
 	{
 		Field: RepetitionPenalty, Label: "Repetition penalty", Help: "1 is none.", Jobs: generatingJobs,
-		read:    as(option.ParseNumber, func(q *worker.Query, x float64) { q.Run.RepetitionPenalty = &x }),
-		offered: always,
+		read: as(option.ParseNumber, func(q *worker.Query, x float64) { q.Run.RepetitionPenalty = &x }),
 	},
 	{
 		Field: Seed, Label: "Seed", Help: "Repeats a text.", Jobs: generatingJobs,
 		Placeholder: "Varies", read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Run.Seed = uint64(n) }),
-		offered: always,
 	},
 
 	// The jobs that only read.
 	{
-		Field: MinSteps, Label: "Fewest steps", Help: "A shorter run fails.", Jobs: jobs{worker.Health},
+		Field: option.MinSteps, Label: "Fewest steps", Help: "A shorter run fails.", Jobs: jobs{worker.Health},
 		Placeholder: fmt.Sprint(core.GhostDefaults().MinSteps), read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Ghost.MinSteps = n }),
-		offered: always,
 	},
 	{
-		Field: LayerRatio, Label: "Layer ratio", Help: "Flags a layer this far above the lowest.", Jobs: jobs{worker.Health},
+		Field: option.LayerRatio, Label: "Layer ratio", Help: "Flags a layer this far above the lowest.", Jobs: jobs{worker.Health},
 		Placeholder: fmt.Sprint(core.GhostDefaults().LayerRatio), read: as(option.ParseNumber, func(q *worker.Query, x float64) { q.Ghost.LayerRatio = x }),
-		offered: always,
 	},
 	{
-		Field: LayerFraction, Label: "Flagged share", Help: "More flagged layers fail.", Jobs: jobs{worker.Health},
+		Field: option.LayerFraction, Label: "Flagged share", Help: "More flagged layers fail.", Jobs: jobs{worker.Health},
 		Placeholder: fmt.Sprint(core.GhostDefaults().LayerFraction), read: as(option.ParseShare, func(q *worker.Query, x float64) { q.Ghost.LayerFraction = x }),
-		offered: always,
 	},
 	{
-		Field: DatasetSize, Label: "Samples in the dataset", Help: "Gives the epoch and the offset in it.", Jobs: jobs{worker.Resume},
-		read:    as(option.ParseWhole, func(q *worker.Query, n int64) { q.Resume.DatasetSize = n }),
-		offered: always,
+		Field: option.DatasetSize, Label: "Samples in the dataset", Help: "Gives the epoch and the offset in it.", Jobs: jobs{worker.Resume},
+		read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Resume.DatasetSize = n }),
 	},
 	{
-		Field: WeightsOnly, Label: "Weights only", Help: "Leave the training state unread.", Jobs: jobs{worker.Compare},
-		Kind: Switch, read: on(func(q *worker.Query) { q.Compare.WeightsOnly = true }),
-		offered: always,
+		Field: option.WeightsOnly, Label: "Weights only", Help: "Leave the training state unread.", Jobs: jobs{worker.Compare},
+		Kind: Switch, read: as(word, func(q *worker.Query, _ string) { q.Compare.WeightsOnly = true }),
 	},
 	{
 		Field: Swap, Label: "Swap A and B", Help: "Differences are relative to A.", Jobs: jobs{worker.Compare},
-		Kind: Switch, read: on(func(*worker.Query) {}), // It changes the pair, not the options.
-		offered: always,
+		Kind: Switch, read: as(word, func(*worker.Query, string) {}), // It changes the pair, not the options.
 	},
 }
 
@@ -223,7 +210,7 @@ func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Ent
 		Field: field, Label: label, Help: "The part of the file to take.", Jobs: in, holder: holder, answers: option.Select,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, found: func(in inputs) []string { return holder(in).Summary.Candidates },
 		read:    read,
-		offered: func(in inputs) bool { return hasParts(in.job, holder(in)) }, ofPair: field != Select,
+		offered: func(in inputs) bool { return hasParts(in.job, holder(in)) }, ofPair: field != option.Select,
 	}
 }
 
@@ -253,7 +240,7 @@ func (in inputs) adapter() *worker.Entry {
 	return in.second()
 }
 
-func always(inputs) bool        { return true }
+func whenAsked(inputs) bool     { return false }
 func isGGUF(in inputs) bool     { return in.fields[option.To] == option.ToGGUF && !isPlain(in) }
 func lacksScale(in inputs) bool { return in.adapter().LoRA.NeedsAlpha }
 
@@ -272,11 +259,11 @@ func sizedQuantizations(all []core.Alternative) map[string]string {
 
 // isPlain includes an average of adapters, which is no model either.
 func isPlain(in inputs) bool {
-	return in.job == worker.Convert && in.fields.On(Plain) || in.job == worker.Average && (in.fields.On(Plain) || isAdapter(in.of))
+	return in.job == worker.Convert && in.fields.On(option.Plain) || in.job == worker.Average && (in.fields.On(option.Plain) || isAdapter(in.of))
 }
 
 func keepsNames(in inputs) bool {
-	return in.job == worker.Extract && in.fields[Names] == "keep"
+	return in.job == worker.Extract && in.fields[option.Names] == "keep"
 }
 
 // A reader puts a field's text into a query. Its error is a clause that says what to type.
@@ -290,10 +277,6 @@ func as[T any](parse func(string) (T, error), set func(*worker.Query, T)) reader
 		}
 		return err
 	}
-}
-
-func on(set func(*worker.Query)) reader {
-	return as(word, func(q *worker.Query, _ string) { set(q) })
 }
 
 func word(text string) (string, error) { return text, nil }

@@ -160,7 +160,7 @@ func (s *State) written(task *Task, reply worker.Reply) {
 	if reply.Report.Verification == nil {
 		s.unverified = o
 		if reply.Report.Status == core.AnswerNo { // The values are at fault, so the plan is refused from now on.
-			s.results[slotOf(q)] = result{q, reply}
+			s.results[slotOf(q)] = Result{q, reply}
 		}
 		s.refuse(refusal(reply.Report))
 		return
@@ -235,7 +235,7 @@ func (s *State) saveReport() {
 }
 
 // saveTried asks the worker only for a score, of which the page has just the start. Generating again would take as long again.
-func (s *State) saveTried(tried *Tried) {
+func (s *State) saveTried(tried *Result) {
 	if tried.Job.Generates() {
 		s.host.DownloadText(reportName(tried.Job), worker.ReportFile(tried.Report))
 		return

@@ -10,6 +10,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core/source"
+	"depickle/internal/option"
 )
 
 func TestAnOutputIsNotOfferedForAnotherSubtree(t *testing.T) {
@@ -27,11 +28,11 @@ func TestAnOutputIsNotOfferedForAnAlphaSetOnAnotherTab(t *testing.T) {
 	s := newSession(t)
 	s.drop("lora/merge-plain/base")
 	s.drop("lora/merge-plain/adapter/adapter_model.safetensors")
-	s.set(state.Alpha, "1")
+	s.set(option.Alpha, "1")
 	s.do(state.Write, "")
 	s.expect(state.PhaseVerified, worker.Merge)
 	s.open(worker.Check)
-	s.set(state.Alpha, "6")
+	s.set(option.Alpha, "6")
 	s.open(worker.Merge)
 	s.expect(state.PhaseReady, worker.Merge)
 	s.write("lora/merge-plain")
@@ -41,7 +42,7 @@ func TestAnOutputOutlivesALookAtAnotherCheckpoint(t *testing.T) {
 	s := newSession(t)
 	s.drop("formats/nested/model.pt")
 	s.drop("edges/cast-bf16/model.pt")
-	s.set(state.DType, "BF16")
+	s.set(option.DType, "BF16")
 	s.write("edges/cast-bf16")
 	s.do(state.Choose, state.RefText(s.Entries()[0].Ref))
 	s.expect(state.PhaseReady, worker.Convert)
@@ -126,7 +127,7 @@ func TestAnOutputGoesOnlyWhenTheUserRemovesIt(t *testing.T) {
 func TestACheckpointIsAsTheUserLeftIt(t *testing.T) {
 	s := newSession(t)
 	s.drop("gpt2/bare-state-dict/weights.pt")
-	s.set(state.NHead, "2")
+	s.set(option.NHead, "2")
 	s.event(s.dropping(source.Bytes("cat.png", []byte("\x89PNG\r\n\x1a\n and a cat"))))
 	s.settle()
 	s.expect(state.PhaseFailed, worker.Inspect)
@@ -139,12 +140,12 @@ func TestAnAlphaDoesNotPassToAnotherAdapter(t *testing.T) {
 	s.drop("lora/merge-plain/adapter/adapter_model.safetensors")
 	s.drop("lora/merge-plain/base")
 	base := s.Current
-	s.set(state.Alpha, "1")
+	s.set(option.Alpha, "1")
 	s.open(worker.Inspect)
 	s.drop("lora/merge-rslora/adapter")
 	s.do(state.Choose, state.RefText(base.Ref))
 	s.open(worker.Merge)
-	if _, adapter := s.Pair(); adapter.Name != "adapter" || s.Fields.On(state.Alpha) {
+	if _, adapter := s.Pair(); adapter.Name != "adapter" || s.Fields.On(option.Alpha) {
 		t.Errorf("it pairs with %s, and the options are %v", adapter.Name, s.Fields)
 	}
 }
@@ -169,10 +170,10 @@ func TestNumbersAndSizesAsPeopleTypeThem(t *testing.T) {
 		field state.Field
 		texts map[string]bool
 	}{
-		{worker.Resume, state.DatasetSize, map[string]bool{"1,500": true, "1 500 000": true, "1,5": false, "15,00": false, "0,500": false}},
-		{worker.Health, state.LayerRatio, map[string]bool{"1.5": true, "1,5": true, "1,500": false, "inf": false}},
-		{worker.Health, state.LayerFraction, map[string]bool{"30%": true, "0,8": true, "a third": false}},
-		{worker.Convert, state.ShardSize, map[string]bool{"5G": true, "500M": true, "5B": true, "4000": true, "5": false, "1,5GB": false}},
+		{worker.Resume, option.DatasetSize, map[string]bool{"1,500": true, "1 500 000": true, "1,5": false, "15,00": false, "0,500": false}},
+		{worker.Health, option.LayerRatio, map[string]bool{"1.5": true, "1,5": true, "1,500": false, "inf": false}},
+		{worker.Health, option.LayerFraction, map[string]bool{"30%": true, "0,8": true, "a third": false}},
+		{worker.Convert, option.MaxShardSize, map[string]bool{"5G": true, "500M": true, "5B": true, "4000": true, "5": false, "1,5GB": false}},
 	} {
 		s.open(c.job)
 		clear(s.Fields)

@@ -42,7 +42,7 @@ func (s *State) runsQuery() worker.Query {
 func (s *State) knownRuns() ([]worker.Run, bool) {
 	q := s.runsQuery()
 	known := s.results[slotOf(q)]
-	return known.Runs, slices.Equal(known.query.Series, q.Series)
+	return known.Runs, slices.Equal(known.Series, q.Series)
 }
 
 func (s *State) foundRuns() {
@@ -152,28 +152,22 @@ func (s *State) MayRank(run *worker.Run) bool {
 
 func (s *State) rankQuery(run *worker.Run) worker.Query {
 	q := s.withText(runQuery(worker.Rank, run))
-	model, _ := s.query(worker.Try)
-	q.Options = model.Options
+	q.Options = s.model().Options
 	if base, _ := s.RunBase(run); base != nil {
 		q.With = base.Ref
 	}
 	return q
 }
 
-func (s *State) answerTo(q worker.Query) *core.Report {
-	if !s.isAnswered(q) {
-		return nil
-	}
-	return s.results[slotOf(q)].Report
-}
+func (s *State) reportOf(q worker.Query) *core.Report { return cmp.Or(s.answerTo(q), &Result{}).Report }
 
 // Checked returns the report of reading every step in full, or nil. Its rows are in the order of the steps.
 func (s *State) Checked(run *worker.Run) *core.Report {
-	return s.answerTo(runQuery(worker.CheckRun, run))
+	return s.reportOf(runQuery(worker.CheckRun, run))
 }
 
 // Ranked returns the report of scoring every step on the text and with the options that are on screen, or nil.
-func (s *State) Ranked(run *worker.Run) *core.Report { return s.answerTo(s.rankQuery(run)) }
+func (s *State) Ranked(run *worker.Run) *core.Report { return s.reportOf(s.rankQuery(run)) }
 
 // WillCheck reports whether the run is read in full without another click.
 func (s *State) WillCheck(run *worker.Run) bool {

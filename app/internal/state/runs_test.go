@@ -11,6 +11,7 @@ import (
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
 	"depickle/core"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -75,10 +76,10 @@ func TestTheTableStaysFromStepToStep(t *testing.T) {
 	s.drop("field/adapter-run/held-out.jsonl")
 	s.shows("checkpoint-80 has the lowest")
 	s.open(worker.Merge)
-	s.set(state.DType, "F16")
+	s.set(option.DType, "F16")
 	s.do(state.OpenStep, state.RefText(s.Run().Steps[0].Ref))
 	s.expect(state.PhaseReady, worker.Merge)
-	if base, adapter := s.Pair(); base.Name != "base" || adapter.Name != "ckpt/checkpoint-20" || s.Fields[state.DType] != "F16" {
+	if base, adapter := s.Pair(); base.Name != "base" || adapter.Name != "ckpt/checkpoint-20" || s.Fields[option.DType] != "F16" {
 		t.Errorf("it merges %s into %s with %v", adapter.Name, base.Name, s.Fields)
 	}
 	s.shows("checkpoint-80 has the lowest")

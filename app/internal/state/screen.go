@@ -46,8 +46,8 @@ func (s *State) choose(e *worker.Entry) {
 	if !slices.Equal(s.allPartners(), s.partners) {
 		s.Fields.forgetPair()
 	}
-	if q, _ := s.query(s.Job); s.isAnswered(q) {
-		s.reconsider(q, s.results[slotOf(q)].Report)
+	if q, _ := s.query(s.Job); s.reportOf(q) != nil {
+		s.reconsider(q, s.reportOf(q))
 	}
 	s.afterRender = append(s.afterRender, func() { s.host.RevealIn("#"+EntriesID, "[aria-current]") })
 }
@@ -184,5 +184,5 @@ func (s *State) forgetClosed() {
 	isClosed := func(ref worker.Ref) bool { return s.Set(ref.Set) == nil }
 	maps.DeleteFunc(s.screens, func(ref worker.Ref, _ Screen) bool { return isClosed(ref) })
 	maps.DeleteFunc(s.seen, func(ref worker.Ref, _ int) bool { return isClosed(ref) })
-	maps.DeleteFunc(s.results, func(at slot, _ result) bool { return isClosed(at.of) })
+	maps.DeleteFunc(s.results, func(at slot, _ Result) bool { return isClosed(at.of) })
 }

@@ -76,7 +76,9 @@ func New(host Host, version string) *State {
 		Version: version, host: host,
 		Files:  Files{screens: map[worker.Ref]Screen{}, seen: map[worker.Ref]int{}},
 		Screen: Screen{Fields: Fields{}},
-		Work:   Work{results: map[slot]result{}},
+		Work:   Work{results: map[slot]Result{}},
+		Trial:  Trial{settings: Fields{}},
+		Chat:   Chat{turns: map[string][]Turn{}},
 
 		RunTable: RunTable{ticked: map[worker.Ref]bool{}, checks: map[worker.Ref]bool{}},
 	}

@@ -14,7 +14,7 @@ type Work struct {
 	Task *Task
 
 	queued  queuedJob
-	results map[slot]result
+	results map[slot]Result
 	link    link
 }
 
@@ -45,9 +45,9 @@ type slot struct {
 
 func slotOf(q worker.Query) slot { return slot{q.Job, q.Of} }
 
-// A result is an answer with its question.
-type result struct {
-	query worker.Query
+// A Result is an answer with its question.
+type Result struct {
+	worker.Query
 	worker.Reply
 }
 
@@ -75,7 +75,7 @@ func (s *State) Report(job worker.Job) *core.Report {
 
 func (s *State) lastReport(job worker.Job) *core.Report {
 	q, _ := s.query(job)
-	if known := s.results[slotOf(q)]; known.query.With == q.With {
+	if known := s.results[slotOf(q)]; known.With == q.With {
 		return known.Report
 	}
 	return nil
@@ -103,13 +103,19 @@ func (s *State) Locked() bool { return s.Writing() || s.Opening() }
 
 // Outdated reports whether the screen is about to give way to that of other files or options.
 func (s *State) Outdated() bool {
-	if task := s.Awaited(); task == nil || s.Writing() || task.request.AsFile || s.Running() != "" || task.fillsTable() {
+	if task := s.Awaited(); task == nil || s.Writing() || task.request.AsFile || s.Running() != "" || task.Query().Job.FillsTable() {
 		return false
 	}
 	return s.Opening() || s.Job != worker.Inspect && s.Report(s.Job) != nil
 }
 
-func (t *Task) fillsTable() bool { return t.request.Query != nil && t.request.Query.Job.FillsTable() }
+// Query returns what the task asks. It is the zero Query for one that lists or opens files, and for none.
+func (t *Task) Query() worker.Query {
+	if t == nil || t.request.Query == nil {
+		return worker.Query{}
+	}
+	return *t.request.Query
+}
 
 // ShowsHealth reports whether the screen that an adapter opens on also tells how it trained, or that nothing tells.
 func (s *State) ShowsHealth() bool {
@@ -134,7 +140,13 @@ func (s *State) needs() []worker.Query {
 	return append(queries, last...)
 }
 
-func (s *State) isAnswered(q worker.Query) bool { return s.results[slotOf(q)].query.Key() == q.Key() }
+// answerTo returns nil until the worker has answered this very query.
+func (s *State) answerTo(q worker.Query) *Result {
+	if known := s.results[slotOf(q)]; known.Key() == q.Key() {
+		return &known
+	}
+	return nil
+}
 
 // advance starts whatever the page needs next.
 func (s *State) advance() {
@@ -157,8 +169,8 @@ func (s *State) advance() {
 
 func (s *State) askForScreen() {
 	needs := s.needs()
-	if i := slices.IndexFunc(needs, func(q worker.Query) bool { return !s.isAnswered(q) }); i >= 0 {
-		if s.Task == nil || s.Task.request.Query.Key() != needs[i].Key() {
+	if i := slices.IndexFunc(needs, func(q worker.Query) bool { return s.answerTo(q) == nil }); i >= 0 {
+		if s.Task.Query().Key() != needs[i].Key() {
 			s.start(worker.Request{Query: &needs[i]}, nil)
 		}
 		return
@@ -198,7 +210,11 @@ func (s *State) sendOpen(open worker.Open, files []browser.File) worker.Request 
 
 func (s *State) start(request worker.Request, folder *browser.Folder) {
 	s.remindWorker()
-	s.Task = &Task{request: s.send(request, filesFor(request.Query), folder)}
+	var files []browser.File
+	if id := request.Query.TextFile; id != 0 {
+		files = []browser.File{{ID: id, Name: "text"}}
+	}
+	s.Task = &Task{request: s.send(request, files, folder)}
 }
 
 // remindWorker gives a new worker the sets that its predecessor had open.
@@ -257,7 +273,7 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 	case request.Query.Job.RunsModel():
 		s.ranModel(*request.Query, reply)
 	default:
-		s.results[slotOf(*request.Query)] = result{*request.Query, reply}
+		s.results[slotOf(*request.Query)] = Result{*request.Query, reply}
 		switch request.Query.Job {
 		case worker.Runs:
 			s.foundRuns()

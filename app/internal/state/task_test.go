@@ -10,6 +10,7 @@ import (
 	"depickle/app/internal/browser"
 	"depickle/app/internal/state"
 	"depickle/app/internal/worker"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -30,7 +31,7 @@ func TestOpeningAsksOnlyForTheVisibleScreen(t *testing.T) {
 func TestWriteWaitsForThePlanOfTheLatestOptions(t *testing.T) {
 	s := newSession(t)
 	s.drop("edges/cast-bf16/model.pt")
-	s.event(browser.Action{Name: string(state.Edit), Arg: string(state.DType), Value: "BF16"})
+	s.event(browser.Action{Name: string(state.Edit), Arg: option.DType, Value: "BF16"})
 	s.expect(state.PhaseWorking, worker.Convert)
 	s.write("edges/cast-bf16")
 }
@@ -38,7 +39,7 @@ func TestWriteWaitsForThePlanOfTheLatestOptions(t *testing.T) {
 func TestAMistakeInAFieldWritesNothing(t *testing.T) {
 	s := newSession(t)
 	s.drop("formats/nested/model.pt")
-	s.set(state.ShardSize, "big")
+	s.set(option.MaxShardSize, "big")
 	s.do(state.Write, "")
 	s.shows(`aria-invalid="true"`)
 	if s.output != "" {

@@ -12,6 +12,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 )
 
 // A Trial is what the user gives models on "Try it". It stays from one checkpoint to the next, so that they can be held against each other.
@@ -38,46 +39,41 @@ func (s *State) Text() string { return *cmp.Or(s.text, &s.Defaults().Text) }
 // IsExample reports whether the user has given no text to score.
 func (s *State) IsExample() bool { return s.text == nil && s.File == nil }
 
+// model returns the query that opens the model on screen.
+func (s *State) model() worker.Query {
+	q, _ := s.query(worker.Try)
+	return q
+}
+
 // Defaults returns those of the model on screen, which are empty until it is open.
 func (s *State) Defaults() *worker.Defaults {
-	q, _ := s.query(worker.Try)
-	return cmp.Or(s.results[slotOf(q)].Defaults, &worker.Defaults{})
+	return cmp.Or(s.results[slotOf(s.model())].Defaults, &worker.Defaults{})
 }
 
 // Running returns the job that the model on screen is busy with, if any.
 func (s *State) Running() worker.Job {
-	if s.Task == nil || s.Task.request.Query == nil || s.Task.request.AsFile || !s.Task.request.Query.Job.RunsModel() {
-		return ""
+	if job := s.Task.Query().Job; job.RunsModel() && !s.Task.request.AsFile {
+		return job
 	}
-	return s.Task.request.Query.Job
-}
-
-// Prompt returns the one that a generation started from, which the user may have changed since.
-func (t *Task) Prompt() string { return t.request.Query.Run.Prompt }
-
-// A Tried is the answer to a job that ran a model.
-type Tried struct {
-	worker.Query
-	worker.Reply
+	return ""
 }
 
 // Tried returns the latest answer to a job that ran the model on screen as it is set now, or nil. A score has to be of the text on screen.
-func (s *State) Tried(job worker.Job) *Tried {
-	q, _ := s.query(worker.Try)
+func (s *State) Tried(job worker.Job) *Result {
+	q := s.model()
 	known := s.results[slot{job, q.Of}]
-	if known.Report == nil || known.query.Model().Key() != q.Key() {
+	if known.Report == nil || known.Model().Key() != q.Key() {
 		return nil
 	}
-	if now := s.withText(q); !job.Generates() && (known.query.Text != now.Text || known.query.TextFile != now.TextFile) {
+	if now := s.withText(q); !job.Generates() && (known.Text != now.Text || known.TextFile != now.TextFile) {
 		return nil
 	}
-	return &Tried{known.query, known.Reply}
+	return &known
 }
 
 // InvitesToRun reports a sample that can write text, and has not done so yet.
 func (s *State) InvitesToRun() bool {
-	isSample := slices.ContainsFunc(s.Set(s.Current.Set).Files, func(f browser.File) bool { return f.ID == s.sample })
-	return s.sample != 0 && isSample && s.Job != worker.Try && slices.Contains(s.Jobs, worker.Try) && s.Verified() == nil
+	return s.isSample("") && s.Job != worker.Try && slices.Contains(s.Jobs, worker.Try) && s.Verified() == nil
 }
 
 func (s *State) actOnTrial(a browser.Action) {
@@ -138,10 +134,7 @@ func (s *State) scoreFile(file browser.File) {
 
 // keepSampling has a setting of generating hold for every model. Otherwise the same model would seem to write differently once it is merged.
 func (s *State) keepSampling(field Field, value string) {
-	if slices.ContainsFunc(options, func(o Option) bool { return o.Field == field && slices.Contains(o.Jobs, worker.Generate) }) {
-		if s.settings == nil {
-			s.settings = Fields{}
-		}
+	if slices.ContainsFunc(optionsOf(worker.Generate), func(o Option) bool { return o.Field == field }) {
 		s.settings[field] = value
 	}
 }
@@ -157,7 +150,7 @@ func (s *State) answersForBase(base *worker.Entry) Fields {
 			fields[o.Field] = text
 		}
 	}
-	fields[TrySelect] = cmp.Or(s.Fields[LoRASelect], own[Select])
+	fields[TrySelect] = cmp.Or(s.Fields[LoRASelect], own[option.Select])
 	maps.Copy(fields, s.Fields)
 	maps.Copy(fields, s.settings)
 	return fields
@@ -219,14 +212,6 @@ func (s *State) withText(q worker.Query) worker.Query {
 	return q
 }
 
-// filesFor returns those that have to come with a query.
-func filesFor(q *worker.Query) []browser.File {
-	if q == nil || q.TextFile == 0 {
-		return nil
-	}
-	return []browser.File{{ID: q.TextFile, Name: "text"}}
-}
-
 func (s *State) ranModel(q worker.Query, reply worker.Reply) {
 	if q.Job == worker.Chat {
 		s.answered(q, reply.Report)
@@ -235,11 +220,10 @@ func (s *State) ranModel(q worker.Query, reply worker.Reply) {
 	case r.ErrorCode == "cancelled":
 		s.Notice = "Stopped."
 	case r.Status == core.Failed:
-		s.failure = r.Error
-		s.focus("#" + ProblemID)
+		s.refuse(r.Error)
 		return
 	default:
-		s.results[slotOf(q)], s.lastTried = result{q, reply}, q.Job
+		s.results[slotOf(q)], s.lastTried = Result{q, reply}, q.Job
 	}
 	if s.Job != worker.Try {
 		return
@@ -280,8 +264,7 @@ func (s *State) endModel() {
 func (s *State) leaveModel() {
 	onScreen := ""
 	if s.Current != nil && s.Job == worker.Try {
-		q, _ := s.query(worker.Try)
-		onScreen = q.Key()
+		onScreen = s.model().Key()
 	}
 	switch {
 	case s.link.model == "" || s.link.model == onScreen:
@@ -329,4 +312,77 @@ func (s *State) firstQuestion() worker.Job {
 	}
 	s.setMessage(cmp.Or(strings.TrimSpace(s.Message), s.asked, "Hello!"))
 	return worker.Chat
+}
+
+// Chat is what the user has said to chat models. Each model, with its options, has a conversation of its own.
+type Chat struct {
+	System  string
+	Message string // that is being typed
+	// Drafts counts the times that the page has replaced Message. A text box shows what was typed until it is a new one.
+	Drafts int
+
+	turns map[string][]Turn // by the key of the model
+	asked string            // the message that started the last conversation
+}
+
+// A Turn is a message of the user's, and the report of its answer.
+type Turn struct {
+	Message string
+	Report  *core.Report
+}
+
+// ChatSample is the sample that opens on a conversation.
+const ChatSample, chatSampleMessage = "chat", "What does the owl say?"
+
+// Turns returns the conversation with the model on screen, without a message that is still being answered.
+func (s *State) Turns() []Turn { return s.turns[s.model().Key()] }
+
+// LastMessage returns the one that a chat query answers.
+func LastMessage(q worker.Query) string { return q.Run.Messages[len(q.Run.Messages)-1].Content }
+
+func (s *State) actOnChat(a browser.Action) {
+	switch Action(a.Name) {
+	case TypeMessage:
+		s.Message = a.Value
+	case TypeSystem:
+		s.System = a.Value
+	case NewChat:
+		if q := s.model(); s.Running() == "" {
+			s.dismiss()
+			delete(s.turns, q.Key())
+			delete(s.results, slot{worker.Chat, q.Of})
+			s.focus("#" + MessageID)
+		}
+	default:
+		s.inspect(a)
+	}
+}
+
+func (s *State) setMessage(text string) { s.Message, s.Drafts = text, s.Drafts+1 }
+
+// takeMessage returns the conversation with the typed message at its end, and empties the box.
+func (s *State) takeMessage() (messages []core.Message) {
+	if strings.TrimSpace(s.System) != "" {
+		messages = append(messages, core.Message{Role: core.RoleSystem, Content: s.System})
+	}
+	for _, turn := range s.Turns() {
+		messages = append(messages,
+			core.Message{Role: core.RoleUser, Content: turn.Message}, core.Message{Role: core.RoleAssistant, Content: turn.Report.Run.Text})
+	}
+	message := strings.TrimSpace(s.Message)
+	if len(s.Turns()) == 0 {
+		s.asked = message
+	}
+	s.setMessage("")
+	return append(messages, core.Message{Role: core.RoleUser, Content: message})
+}
+
+// answered adds a turn. A message that got no answer goes back into its box.
+func (s *State) answered(q worker.Query, r *core.Report) {
+	if r.Run == nil {
+		s.setMessage(strings.TrimSpace(LastMessage(q) + "\n" + s.Message))
+		return
+	}
+	key := q.Model().Key()
+	s.turns[key] = append(slices.Clip(s.turns[key]), Turn{LastMessage(q), r})
 }

@@ -38,7 +38,7 @@ func (s *session) dropBytes(name, content string) {
 	s.settle()
 }
 
-func (s *session) run(job worker.Job) *state.Tried {
+func (s *session) run(job worker.Job) *state.Result {
 	s.t.Helper()
 	s.shows(`data-testid="` + string(job) + `"`)
 	s.do(state.RunModel, string(job))
@@ -237,8 +237,8 @@ func TestAnAnswerInConvertCarriesOver(t *testing.T) {
 		t.Fatalf("it asks %q", s.Question())
 	}
 	s.open(worker.Convert)
-	s.set(state.NHead, heads)
-	s.set(state.Plain, "on") // It shapes only an output.
+	s.set(option.NHead, heads)
+	s.set(option.Plain, "on") // It shapes only an output.
 	s.open(worker.Try)
 	s.shows(`value="` + heads + `"`)
 	s.drop(fixture.LetterTokenizer(t))
@@ -248,7 +248,7 @@ func TestAnAnswerInConvertCarriesOver(t *testing.T) {
 func TestAnAnswerForTheBaseHoldsBesideItsAdapter(t *testing.T) {
 	s, want := newSession(t), fixture.Load(t, "forward/dora-conv1d").Forward(t)
 	s.drop("forward/dora-conv1d/model/model.safetensors")
-	s.set(state.NHead, "2")
+	s.set(option.NHead, "2")
 	s.drop("forward/dora-conv1d/adapter")
 	s.open(worker.Try)
 	s.drop(fixture.LetterTokenizer(t))

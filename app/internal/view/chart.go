@@ -2,6 +2,7 @@ package view
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -9,6 +10,7 @@ import (
 	. "maragu.dev/gomponents"
 	. "maragu.dev/gomponents/html"
 
+	"depickle/core"
 	"depickle/internal/diag"
 	"depickle/internal/human"
 	"depickle/internal/wording"
@@ -203,4 +205,236 @@ func shareBar(title string, shares []wording.Share) Node {
 		}
 	}
 	return Figure(testID("bytes"), H3(Text(title)), SVG(Class("shares"), Aria("hidden", "true"), parts), Ul(Class("legend"), legend))
+}
+
+// curves draws one or two of [wording.Curves] over the steps: the first solid, the second dashed.
+func curves(all ...wording.Curve) Node {
+	steps, levels := curveAxes(all)
+	p := plot{axis: "Step", levels: levels, ticks: steps.ticks}
+	var marks, legend Group
+	for i, s := range all {
+		style, end := []string{"solid", "dashed"}[i], s.Points[len(s.Points)-1]
+		label := s.Name + ": " + wording.Logged(end)
+		p.about += label + ". "
+		marks = append(marks, curve(steps, levels, style, s.Points))
+		legend = append(legend, legendKey(style, label))
+		if count := averaged(s.Points); count > 0 {
+			about := fmt.Sprintf("Range of every %s values. The line is their mean", human.Int(count))
+			legend = append(legend, legendKey("band "+style+"-band", about))
+		}
+		if bad := slices.IndexFunc(s.Points, func(point core.GhostPoint) bool { return !point.Value.Finite() }); bad >= 0 {
+			step := s.Points[bad].Step
+			marks = append(marks, El("text", Class("sign"), at("x", steps.place(float64(step))), at("y", 0), Text("×")))
+			legend = append(legend, Li(text("× "+s.Name+" is first NaN or Inf at step "+human.Int(step))))
+		}
+	}
+	return Figure(p.render(marks), Ul(Class("legend"), legend))
+}
+
+func curveAxes(all []wording.Curve) (steps, levels axis) {
+	across, up := newScale(), newScale()
+	for _, s := range all {
+		for _, point := range s.Points {
+			low, high := reach(point)
+			across.include(float64(point.Step))
+			up.include(low)
+			up.include(high)
+		}
+	}
+	// The values start at 0, unless that would flatten the curve.
+	if up.low > 0 && up.low < up.high/3 {
+		up.low = 0
+	}
+	// Ticks on an axis of huge steps need a span that float64 can cut.
+	last := max(across.high, across.low+max(1, 1e-7*math.Abs(across.low)))
+	return wholeStep(last-across.low).within(across.low, last), valueAxis(up.low, up.high)
+}
+
+// reach returns the lowest and the highest of the values that a point stands for.
+func reach(point core.GhostPoint) (low, high float64) {
+	if point.Range == nil {
+		return float64(point.Value), float64(point.Value)
+	}
+	return float64(point.Range.Low), float64(point.Range.High)
+}
+
+// curve leaves a gap where a value is not finite. A path takes no percentages, so it has an SVG of its own.
+func curve(steps, levels axis, style string, points []core.GhostPoint) Node {
+	place := func(point core.GhostPoint, value float64) string {
+		return fmt.Sprintf("%.1f %.1f", 1000*steps.place(float64(point.Step)), 1000*(1-levels.place(value)))
+	}
+	var line strings.Builder
+	var top, bottom []string
+	drawing := false
+	for _, point := range points {
+		if point.Value.Finite() && drawing {
+			line.WriteString("L" + place(point, float64(point.Value)))
+		} else if point.Value.Finite() {
+			line.WriteString("M" + place(point, float64(point.Value)) + "h0.1") // A point by itself still shows.
+		}
+		drawing = point.Value.Finite()
+		if low, high := reach(point); point.Range != nil && isFinite(low) {
+			top, bottom = append(top, place(point, high)), append(bottom, place(point, low))
+		}
+	}
+	slices.Reverse(bottom)
+	return SVG(Attr("viewBox", "0 0 1000 1000"), Attr("preserveAspectRatio", "none"),
+		If(len(top) > 0, El("polygon", Class("band "+style+"-band"), Attr("points", strings.Join(append(top, bottom...), " ")))),
+		El("path", Class("curve "+style), Attr("d", line.String())),
+	)
+}
+
+// averaged returns how many logged values a point stands for at most, or 0 if each is drawn.
+func averaged(points []core.GhostPoint) (count int) {
+	for _, point := range points {
+		if point.Range != nil {
+			count = max(count, point.Range.Count)
+		}
+	}
+	return count
+}
+
+// A tick labels a fraction of the way along an axis.
+type tick struct {
+	place float64
+	label string
+}
+
+// An axis runs from low to high, and has ticks at round values.
+type axis struct {
+	low, high float64
+	ticks     []tick
+}
+
+// Arithmetic on values beyond these would overflow, or lose its digits.
+const hugeValue, tinySpan = 1e300, 1e-290
+
+// A step is 1, 2 or 5 times a power of ten. Its multiples are spelled from integers, and so exactly.
+type step struct{ factor, exponent int }
+
+// stepFor returns the smallest step that cuts a span into at most five parts.
+func stepFor(span float64) step {
+	least := span / 5 * (1 - 1e-9) // A span of exactly five steps may have been rounded up.
+	exponent := int(math.Floor(math.Log10(least)))
+	for _, factor := range []int{1, 2, 5} {
+		if s := (step{factor, exponent}); s.times(1) >= least {
+			return s
+		}
+	}
+	return step{1, exponent + 1}
+}
+
+func (s step) times(n int64) float64 {
+	value, _ := strconv.ParseFloat(fmt.Sprintf("%de%d", n*int64(s.factor), s.exponent), 64)
+	return value
+}
+
+// label spells a multiple in the notation that suits the largest one on its axis.
+func (s step) label(n int64, largest float64) string {
+	switch value := s.times(n); {
+	case n == 0:
+		return "0"
+	case largest >= 1e7 || largest < 0.01:
+		return human.ShortExponent(strconv.FormatFloat(value, 'e', -1, 64))
+	case s.exponent >= 0:
+		return human.Int(int64(value))
+	default:
+		return strconv.FormatFloat(value, 'f', -s.exponent, 64)
+	}
+}
+
+// within returns the axis from low to high, with the step's multiples as its ticks.
+func (s step) within(low, high float64) axis {
+	a, size := axis{low: low, high: high}, s.times(1)
+	for n := int64(math.Floor(low / size)); s.times(n) <= high; n++ {
+		if s.times(n) >= low {
+			a.ticks = append(a.ticks, tick{a.place(s.times(n)), s.label(n, max(-low, high))})
+		}
+	}
+	return a
+}
+
+// around is like within, but goes on to the next multiple at both ends.
+func (s step) around(low, high float64) axis {
+	const slack = 1e-9 // 0.3 / 0.1 is a little under 3.
+	size := s.times(1)
+	return s.within(s.times(int64(math.Floor(low/size+slack))), s.times(int64(math.Ceil(high/size-slack))))
+}
+
+// isFlat reports whether two values are too close for ticks between them.
+func isFlat(low, high float64) bool { return high-low < max(1e-7*max(-low, high), tinySpan) }
+
+func bounded(x float64) float64 { return min(max(x, -hugeValue), hugeValue) }
+
+// valueAxis covers a range, from round value to round value. A range without a width reaches to 0.
+func valueAxis(low, high float64) axis {
+	low, high = bounded(low), bounded(high)
+	if isFlat(low, high) {
+		low, high = min(low, 0), max(high, 0)
+	}
+	if isFlat(low, high) {
+		low, high = 0, 1
+	}
+	return stepFor(high-low).around(low, high)
+}
+
+// rangeAxis runs exactly from low to high.
+func rangeAxis(low, high float64) axis {
+	if low, high := bounded(low), bounded(high); !isFlat(low, high) {
+		return stepFor(high-low).within(low, high)
+	}
+	return axis{low: low, high: high, ticks: []tick{{0.5, digits(low, 7)}}}
+}
+
+// wholeStep is stepFor on an axis of integers.
+func wholeStep(span float64) step { return stepFor(max(span, 5)) }
+
+// percentAxis runs from 0 to a fraction.
+func percentAxis(high float64) axis {
+	a := valueAxis(0, 100*high)
+	a.high /= 100
+	for i := range a.ticks {
+		a.ticks[i].label += "%"
+	}
+	return a
+}
+
+// place is the fraction of the way along at which a value lies.
+func (a axis) place(value float64) float64 { return min(max((value-a.low)/(a.high-a.low), 0), 1) }
+
+// extent estimates, on the wide side, which pixels a label covers on an axis of some width.
+// One that would stick out is moved inwards, by the anchor that is returned.
+func (t tick) extent(width float64) (left, right float64, anchor string) {
+	var size float64
+	for _, r := range t.label {
+		size += 8
+		if !strings.ContainsRune("0123456789.,-_abcdefghijklnopqrstuvxyz", r) {
+			size += 5
+		}
+	}
+	const margin = 12 // what a plot has free beside it
+	switch at := t.place * width; {
+	case at-size/2 < -margin:
+		return at, at + size, "start"
+	case at+size/2 > width+margin:
+		return at - size, at, "end"
+	default:
+		return at - size/2, at + size/2, "middle"
+	}
+}
+
+// spaced keeps every nth tick, for the least n at which labels stay apart on an axis of some width.
+func spaced(ticks []tick, width float64) []tick {
+	const gap = 8
+	for stride := 1; ; stride++ {
+		var kept []tick
+		apart, free := true, math.Inf(-1)
+		for i := 0; i < len(ticks) && apart; i += stride {
+			left, right, _ := ticks[i].extent(width)
+			kept, apart, free = append(kept, ticks[i]), left >= free, right+gap
+		}
+		if apart {
+			return kept
+		}
+	}
 }

@@ -21,14 +21,10 @@ func compareScreen(s *state.State) Node {
 		return Group{form, problem(s), pending(s)}
 	}
 	r := report.Compare
-	t := caution
-	if r.Verdict.Same() {
-		t = good
-	}
 	return Group{
 		problem(s),
 		card("Result", Data("verdict", string(r.Verdict)),
-			verdict(t, "compare-verdict", r.Summary),
+			verdict(either(r.Verdict.Same(), good, caution), "compare-verdict", r.Summary),
 			findings(s, report),
 			If(len(r.NotCompared) > 0, Group{H3(Text(wording.NotCompared)), Div(testID("not-compared"), sentences(r.NotCompared))}),
 			If(len(r.SeenThrough) > 0, disclosure(wording.SeenThrough, sentences(r.SeenThrough))),
@@ -52,10 +48,7 @@ func changedSettings(r *core.CompareReport) Node {
 
 func changedSetting(x core.ComparedSetting) Node {
 	const mostCharacters = 130
-	t, note := neutral, wording.SettingNote(x)
-	if x.Model {
-		t = caution
-	}
+	t, note := either(x.Model, caution, neutral), wording.SettingNote(x)
 	a, b := wording.SettingValues(x, mostCharacters)
 	return Tr(Td(Class("name"), text(x.Path+" "), If(note != "", badge(t, note))), nameCell(a), nameCell(b))
 }

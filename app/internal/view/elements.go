@@ -26,6 +26,13 @@ func shorten(name string) string {
 	return name
 }
 
+func either[T any](condition bool, yes, no T) T {
+	if condition {
+		return yes
+	}
+	return no
+}
+
 // unseen is for screen readers alone.
 func unseen(s string) Node { return Span(Class("unseen"), text(s)) }
 
@@ -85,6 +92,10 @@ func facts(children ...Node) Node { return Dl(Class("facts"), Group(children)) }
 
 func fact(label, value string) Node { return Div(Dt(text(label)), Dd(text(value))) }
 
+func factsOf(list []wording.Fact) Node {
+	return Map(list, func(f wording.Fact) Node { return fact(f.Label, f.Value) })
+}
+
 // table scrolls by itself when it is wide or long. A heading that starts with ">" tops a column of numbers.
 func table(label string, headings []string, rows ...Node) Node {
 	return scroller(label, Table(Class("table"),
@@ -117,10 +128,7 @@ func sentences(list []string) Node {
 }
 
 func codeBlock(s *state.State, id, label, code string) Node {
-	word := "Copy"
-	if s.Copied == code {
-		word = "Copied"
-	}
+	word := either(s.Copied == code, "Copied", "Copy")
 	lines := strings.Split(strings.TrimRight(code, "\n"), "\n")
 	for i, line := range lines {
 		lines[i] = human.Printable(line)

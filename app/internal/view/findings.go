@@ -31,10 +31,7 @@ func findings(s *state.State, r *core.Report) Node {
 			folded = append(folded, oneFinding(s, f))
 		}
 	}
-	more := human.Count(len(folded), "note")
-	if len(shown) == most {
-		more = human.Int(len(folded)) + " more"
-	}
+	more := either(len(shown) == most, human.Int(len(folded))+" more", human.Count(len(folded), "note"))
 	return If(len(shown)+len(folded) > 0, Div(testID("findings"),
 		If(len(shown) > 0, Ul(Class("findings"), shown)),
 		If(len(folded) > 0, disclosure(more, Ul(Class("findings"), folded))),

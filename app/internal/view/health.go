@@ -33,7 +33,7 @@ func healthScreen(s *state.State) Node {
 	g := r.Ghost
 	return Group{
 		problem(s),
-		card("How it trained", healthVerdict(s, g), history(g.History), snapshot(g), towardsTrying(s)),
+		card("How it trained", healthVerdict(s, g), history(g.History), facts(factsOf(wording.Snapshot(g))), towardsTrying(s)),
 		If(len(r.Findings) > 0, card("Findings", findings(s, r))),
 		If(g.Sway.Verdict != core.GhostSkip, rule(s, g)),
 		layerBars(g.Bars),
@@ -70,12 +70,6 @@ func healthInBrief(s *state.State) Node {
 		healthVerdict(s, r.Ghost),
 		If(s.Current.HasState, P(button("link", "See training health", click(state.Show, string(worker.Health))))),
 	)
-}
-
-func snapshot(g *core.GhostReport) Node { return facts(factsOf(wording.Snapshot(g))) }
-
-func factsOf(list []wording.Fact) Node {
-	return Map(list, func(f wording.Fact) Node { return fact(f.Label, f.Value) })
 }
 
 // rule keeps the thresholds on screen even when one of them is why there is no report.

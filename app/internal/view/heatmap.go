@@ -42,10 +42,11 @@ func (s scale) shade(value float64) int {
 
 func heatClass(shade int) string { return "heat-" + strconv.Itoa(shade) }
 
-func ramp(low, high string) Node {
+// ramp is the legend of so many shades, whose classes are a prefix and a number.
+func ramp(prefix string, shades int, low, high string) Node {
 	var swatches Group
 	for shade := range shades {
-		swatches = append(swatches, Span(Class("swatch "+heatClass(shade))))
+		swatches = append(swatches, Span(Class("swatch "+prefix+strconv.Itoa(shade))))
 	}
 	return Li(Text(low), Span(Class("ramp"), swatches), Text(high))
 }
@@ -94,7 +95,7 @@ func (g layerGrid) render(about string) Node {
 			THead(Tr(Map(append([]string{"Layer"}, g.modules...), func(name string) Node { return Th(Attr("scope", "col"), text(name)) }))),
 			TBody(rows),
 		)),
-		Ul(Class("legend"), ramp("Lower", "Higher, on a logarithmic scale")),
+		Ul(Class("legend"), ramp("heat-", shades, "Lower", "Higher, on a logarithmic scale")),
 	)
 }
 
@@ -128,6 +129,6 @@ func matrixMap(cells [][]diag.Number) Node {
 		SVG(Class("matrix"), Role("img"), Aria("label", about), Attr("preserveAspectRatio", "none"),
 			Attr("viewBox", fmt.Sprintf("0 0 %d %d", len(cells[0]), len(cells))),
 			marks, El("path", Class("crosses"), Attr("d", crosses.String()))),
-		Ul(Class("legend"), ramp(figure(s.low), figure(s.high)), If(crosses.Len() > 0, Li(Text("× NaN or Inf")))),
+		Ul(Class("legend"), ramp("heat-", shades, figure(s.low), figure(s.high)), If(crosses.Len() > 0, Li(Text("× NaN or Inf")))),
 	)
 }

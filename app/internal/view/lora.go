@@ -12,6 +12,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/human"
+	"depickle/internal/option"
 	"depickle/internal/wording"
 )
 
@@ -24,12 +25,13 @@ func checkScreen(s *state.State) Node {
 	}
 	return Group{
 		card("Adapter check",
-			verdict(okTone(r.LoRA.OK), "lora-verdict", r.LoRA.Summary),
+			verdict(either(r.LoRA.OK, good, bad), "lora-verdict", r.LoRA.Summary),
 			afterCheck(s, r.LoRA),
 			facts(
 				fact("LoRA tensors", human.Int(r.LoRA.Count)), fact("Elements", human.Int(r.LoRA.Elements)),
 				If(r.LoRA.Dialect != "", fact("Format", r.LoRA.Dialect)),
-				fact("Modules", moduleCount(r.LoRA)), fact("Scale", cmp.Or(r.LoRA.Scale, unknown)),
+				fact("Modules", human.Int(len(r.LoRA.Modules))+either(worker.IsAbridged(len(r.LoRA.Modules)), " or more", "")),
+				fact("Scale", cmp.Or(r.LoRA.Scale, unknown)),
 			),
 			renamed(s),
 			form,
@@ -59,23 +61,16 @@ func extractScreen(s *state.State) Node {
 	return writingScreen(s, "Extract", "Extract and verify", nil, fit(s, "What was found"))
 }
 
-func loadScreen(s *state.State) Node {
-	menus := Group{stepMenu(s), counterpartMenu(s, "Full state")}
-	return writingScreen(s, "Load", bothInputs(s, "Load"), menus, Group{fit(s, "How it fits"), healthInBrief(s)})
-}
+func loadScreen(s *state.State) Node  { return pairScreen(s, "Load", "Full state") }
+func mergeScreen(s *state.State) Node { return pairScreen(s, "Merge", "Base model") }
 
-func mergeScreen(s *state.State) Node {
-	menus := Group{stepMenu(s), counterpartMenu(s, "Base model")}
-	return writingScreen(s, "Merge", bothInputs(s, "Merge"), menus, Group{fit(s, "How it fits"), healthInBrief(s)})
-}
-
-// bothInputs words a button, so that nobody starts a job on another checkpoint than they think.
-func bothInputs(s *state.State, verb string) string {
-	model, adapter := s.Pair()
-	if adapter == nil {
-		return verb + " and verify"
+// pairScreen names both inputs on its button, so that nobody starts a job on another checkpoint than they think.
+func pairScreen(s *state.State, verb, modelLabel string) Node {
+	label := verb + " and verify"
+	if model, adapter := s.Pair(); adapter != nil {
+		label = verb + " " + shorten(adapter.Name) + " into " + shorten(model.Name)
 	}
-	return verb + " " + shorten(adapter.Name) + " into " + shorten(model.Name)
+	return writingScreen(s, verb, label, Group{stepMenu(s), counterpartMenu(s, modelLabel)}, Group{fit(s, "How it fits"), healthInBrief(s)})
 }
 
 // stepMenu offers the other saves of the run whose adapter is on screen.
@@ -133,23 +128,9 @@ func keys(k wording.Keys) Node {
 }
 
 func renamed(s *state.State) Node {
-	rule := s.Fields[state.Rename]
+	rule := s.Fields[option.Rename]
 	return If(rule != "" && s.Job != worker.Extract,
-		P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(rule, "=", " → ")+" "), button("link", "Undo", click(state.Accept, string(state.Rename)+"="))))
-}
-
-func okTone(ok bool) tone {
-	if ok {
-		return good
-	}
-	return bad
-}
-
-func moduleCount(r *core.LoRAReport) string {
-	if worker.IsAbridged(len(r.Modules)) {
-		return human.Int(len(r.Modules)) + " or more"
-	}
-	return human.Int(len(r.Modules))
+		P(text("The adapter’s prefix is renamed: "+strings.ReplaceAll(rule, "=", " → ")+" "), button("link", "Undo", click(state.Accept, option.Rename+"="))))
 }
 
 func modules(r *core.LoRAReport) Node {

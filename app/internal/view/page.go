@@ -23,10 +23,7 @@ import (
 
 // Page returns the whole page.
 func Page(s *state.State) string {
-	content := welcome
-	if s.Current != nil {
-		content = workspace
-	}
+	content := either(s.Current == nil, welcome, workspace)
 	var html strings.Builder
 	_ = Group{masthead(s), content(s), floatingProgress(s), footer(s), fileInputs()}.Render(&html) // A Builder takes every write.
 	return html.String()

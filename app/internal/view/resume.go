@@ -12,6 +12,7 @@ import (
 	"depickle/app/internal/worker"
 	"depickle/core"
 	"depickle/internal/human"
+	"depickle/internal/option"
 	"depickle/internal/wording"
 )
 
@@ -19,7 +20,7 @@ func resumeScreen(s *state.State) Node {
 	report := s.Report(worker.Resume)
 	form := controls(s)
 	if report == nil || report.Resume == nil {
-		return Group{problem(s), pending(s), If(report != nil || s.Fields.On(state.DatasetSize), card("Where it picks up", testID("figures"), form))}
+		return Group{problem(s), pending(s), If(report != nil || s.Fields.On(option.DatasetSize), card("Where it picks up", testID("figures"), form))}
 	}
 	r := report.Resume
 	t := worstTone(report.Findings)
@@ -86,13 +87,10 @@ func part(p core.ResumePart) Node {
 }
 
 func agreement(agree *bool) Node {
-	switch {
-	case agree == nil:
+	if agree == nil {
 		return P(basisBadge("not-checked"), Text(" "+wording.Agreement(agree)))
-	case *agree:
-		return P(badge(good, wording.Agreement(agree)))
 	}
-	return P(badge(bad, wording.Agreement(agree)))
+	return P(badge(either(*agree, good, bad), wording.Agreement(agree)))
 }
 
 func figures(label string, list []core.ResumeFigure) Node {

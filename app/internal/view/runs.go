@@ -55,22 +55,15 @@ func runTable(s *state.State) Node {
 func (v runView) verdict() Node {
 	switch {
 	case v.ranking != nil:
-		verb, t := "Convert", neutral
-		if base, _ := v.RunBase(v.run); base != nil {
-			verb = "Merge"
-		}
-		if v.ranking.Clear {
-			t = good
-		}
+		base, _ := v.RunBase(v.run)
+		verb, t := either(base == nil, "Convert", "Merge"), either(v.ranking.Clear, good, neutral)
 		return Div(Class("heading"), verdict(t, "best-checkpoint", v.ranking.Summary),
 			button("primary", verb+" the best", click(state.UseStep, state.RefText(v.run.Steps[v.best()].Ref)), testID("use-best")))
 	case v.ranked != nil:
 		hint := If(len(v.ranked.Questions) > 0, caption("“Try it” asks for what is missing, and its answers hold for the whole run."))
 		return Group{verdict(bad, "run-verdict", "No checkpoint could be scored. "+v.ranked.Error), hint}
-	case v.check != nil && v.check.OK:
-		return verdict(good, "run-verdict", v.check.Summary)
 	case v.check != nil:
-		return verdict(caution, "run-verdict", v.check.Summary)
+		return verdict(either(v.check.OK, good, caution), "run-verdict", v.check.Summary)
 	}
 	return verdict(neutral, "run-verdict", "This is a run of "+human.Count(len(v.run.Steps), "checkpoint")+".")
 }
@@ -152,10 +145,7 @@ func (v runView) leftOut() Node {
 
 func (v runView) actions() Node {
 	_, lacksBase := v.RunBase(v.run)
-	rank := "Find the best on this text"
-	if v.Job == worker.Try {
-		rank = "Find the best on the text below"
-	}
+	rank := "Find the best on " + either(v.Job == worker.Try, "the text below", "this text")
 	return Div(Class("actions"),
 		If(v.MayRank(v.run), button("plain", rank, click(state.RankRun), testID("rank"))),
 		If(v.MayRank(v.run) && v.Job != worker.Try, button("plain", "Choose a text file", Data("pick", state.TextFileID))),

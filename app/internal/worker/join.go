@@ -107,6 +107,7 @@ func (s *set) completedBy(ctx context.Context, c *checkpoint.Checkpoint, drop *s
 		members = append(slices.Clip(members), m)
 	}
 	whole := newSet(ctx, members)
+	repeatsRank := func(c *checkpoint.Checkpoint) bool { return hasFault(c, "repeated-rank") }
 	piecesMet := (moved || isIncomplete(c)) && whole.parts() < s.parts()+drop.parts()
 	if replaced || piecesMet && !whole.any(repeatsRank) {
 		return whole
@@ -225,8 +226,6 @@ func isBrokenFile(c *checkpoint.Checkpoint, name string) bool {
 func isIncomplete(c *checkpoint.Checkpoint) bool {
 	return hasFault(c, "missing-shard", "missing-rank", "missing-metadata")
 }
-
-func repeatsRank(c *checkpoint.Checkpoint) bool { return hasFault(c, "repeated-rank") }
 
 func hasFault(c *checkpoint.Checkpoint, codes ...string) bool {
 	return slices.Contains(codes, diag.CodeOf(c.Err())) || slices.ContainsFunc(c.Findings(), func(f diag.Diagnostic) bool {

@@ -41,9 +41,7 @@ type openModel struct {
 }
 
 // tryModel answers the queries of "Try it". Only one query runs at a time, so the model needs no lock.
-func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
-	q, progress := *r.Query, w.newReporter(r.ID)
-	ctx = core.WithProgress(ctx, progress.advance)
+func (w *Worker) tryModel(ctx context.Context, q Query, in inputs) Reply {
 	if key := q.Model().Key(); w.opened.key != key {
 		w.opened = openModel{}
 		if w.opened.model, w.opened.report = core.OpenModel(ctx, in.of, in.with, core.ModelOptions{Options: q.Options}); ctx.Err() == nil {
@@ -56,8 +54,10 @@ func (w *Worker) tryModel(ctx context.Context, r Request, in inputs) Reply {
 	case q.Job == Try:
 		return Reply{Report: m.CheckTokenizer(ctx), Defaults: defaultsOf(ctx, m)}
 	case q.Job.Generates():
-		progress.expect(q.Run.Tokens, w.opened.report.Model.Adapter)
-		return Reply{Report: m.Run(ctx, q.Run, progress.write)}
+		if in.progress.most = int64(q.Run.Tokens); w.opened.report.Model.Adapter {
+			in.progress.most *= 2 // The base writes too.
+		}
+		return Reply{Report: m.Run(ctx, q.Run, in.progress.write)}
 	}
 	text, err := textOf(q, in.files)
 	if err != nil {

@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"runtime"
 	"slices"
-	"sync"
-	"time"
 
 	"depickle/core"
 	"depickle/core/checkpoint"
@@ -87,30 +85,14 @@ func (w *Worker) dismiss(pool *core.Pool, r Request, reply Reply) {
 
 func (r Request) onlyPlans() bool { return r.Query != nil && r.Query.Job.Writes() && !r.Write }
 
-// attending returns a listener that also lets in the messages of helpers, which wait for their next tasks.
-func (w *Worker) attending(pool *core.Pool, listen func(core.Progress)) func(core.Progress) {
-	if pool.Size() == 1 {
-		return listen
-	}
-	yielded := time.Now()
-	return func(p core.Progress) {
-		if listen(p); time.Since(yielded) >= 4*time.Millisecond {
-			w.Yield()
-			yielded = time.Now()
-		}
-	}
-}
-
 // A Helper is a further worker, which takes a share of the jobs that the first forwards to it.
 type Helper struct {
-	worker   *Worker
-	cancel   func()
-	running  sync.WaitGroup
+	*Worker
 	planning string // the key of the running query, if that is only planned
 }
 
 // NewHelper returns a helper that has nothing open.
-func NewHelper() *Helper { return &Helper{worker: New(func([]byte) {}), cancel: func() {}} }
+func NewHelper() *Helper { return &Helper{Worker: New(nil)} }
 
 // Handle takes the next request. The sink writes into the leader's files.
 func (h *Helper) Handle(body []byte, files []source.File, sink source.Sink, pool *core.Pool) {
@@ -119,26 +101,19 @@ func (h *Helper) Handle(body []byte, files []source.File, sink source.Sink, pool
 		panic(err) // The leader is the same program.
 	}
 	if f.Query == nil || f.Query.Key() != h.planning {
-		h.cancel()
+		h.Stop()
 	}
 	h.running.Wait()
-	if h.worker.forgetAllBut(f.Keep); f.Query == nil {
+	if h.forgetAllBut(f.Keep); f.Query == nil {
 		return
 	}
 	h.open(f.Sets, files)
 	if h.planning = ""; f.onlyPlans() {
 		h.planning = f.Query.Key()
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	in := h.worker.inputsOf(*f.Query, nil)
-	h.cancel, in.pool, f.Query.Options.ForHelper = cancel, pool, true
-	h.running.Go(func() { core.Leave(pool, h.worker.answer(ctx, f.Request, in, sink).Report) })
-}
-
-// Stop ends the running query and waits for it.
-func (h *Helper) Stop() {
-	h.cancel()
-	h.running.Wait()
+	in := h.inputsOf(*f.Query, nil)
+	in.pool, f.Query.Options.ForHelper = pool, true
+	h.inBackground(func(ctx context.Context) { core.Leave(pool, h.answer(ctx, f.Request, in, sink).Report) })
 }
 
 func (h *Helper) open(sets []forwardedSet, files []source.File) {
@@ -148,8 +123,8 @@ func (h *Helper) open(sets []forwardedSet, files []source.File) {
 		for i := range members {
 			members[i].File = files[i]
 		}
-		if files = files[s.Files:]; h.worker.sets[s.ID] == nil {
-			h.worker.sets[s.ID] = newSet(context.Background(), members)
+		if files = files[s.Files:]; h.sets[s.ID] == nil {
+			h.sets[s.ID] = newSet(context.Background(), members)
 		}
 	}
 }

@@ -7,19 +7,25 @@ import (
 )
 
 const (
-	// A model computes without ever waiting, so it makes way this often for a request to stop.
-	yieldInterval = 40 * time.Millisecond
+	// progressInterval keeps the page from rendering once per chunk.
+	progressInterval = 250 * time.Millisecond
 	// textInterval lets text look as if it streamed.
 	textInterval = 80 * time.Millisecond
+
+	// A model computes without ever waiting, so it makes way this often for a request to stop.
+	modelYieldInterval = 40 * time.Millisecond
+	// A leader makes way this often for its helpers, which wait for their next tasks.
+	leaderYieldInterval = 4 * time.Millisecond
 )
 
 // Written is what a model has generated since the last [Progress].
 type Written struct{ Text, Base string }
 
-// A reporter tells the page how a model's work goes, and lets the page's requests in.
+// A reporter tells the page how a query goes, and lets messages in meanwhile.
 type reporter struct {
-	send  func(*Progress)
-	yield func()
+	worker        *Worker
+	id            int           // of the request
+	yieldInterval time.Duration // 0 where the query's reads make way often enough
 
 	yielded, sent time.Time
 	stage         string
@@ -27,30 +33,37 @@ type reporter struct {
 
 	tokens, most int64 // that have been generated, and may be
 	steps        int   // since the first of them
-	firstToken   time.Time
 	unsent       Written
 }
 
-func (w *Worker) newReporter(id int) *reporter {
-	now := time.Now()
-	send := func(p *Progress) { w.send(Reply{ID: id, Progress: p}.encode()) }
-	return &reporter{send: send, yield: w.Yield, yielded: now, sent: now}
+func (w *Worker) newReporter(r Request, pool *core.Pool) *reporter {
+	p := &reporter{worker: w, id: r.ID, yielded: time.Now(), sent: time.Now()}
+	if r.Query.Job.OpensModel() {
+		p.yieldInterval = modelYieldInterval
+	} else if pool.Size() > 1 {
+		p.yieldInterval = leaderYieldInterval
+	}
+	return p
 }
 
 func (p *reporter) makeWay() {
-	if time.Since(p.yielded) >= yieldInterval {
-		p.yield()
+	if p.yieldInterval > 0 && time.Since(p.yielded) >= p.yieldInterval {
+		p.worker.Yield()
 		p.yielded = time.Now()
 	}
 }
 
-// isDue makes way, and reports whether it is time for another message.
-func (p *reporter) isDue(interval time.Duration) bool {
+// report makes way, and sends the progress unless the last message is younger than the interval.
+func (p *reporter) report(done core.Progress, interval time.Duration) {
 	if p.makeWay(); time.Since(p.sent) < interval {
-		return false
+		return
+	}
+	progress := &Progress{Progress: done, Elapsed: time.Since(p.began)}
+	if p.tokens > 0 {
+		progress.Written, p.unsent = new(p.unsent), Written{}
 	}
 	p.sent = time.Now()
-	return true
+	p.worker.send(Reply{ID: p.id, Progress: progress}.encode())
 }
 
 func (p *reporter) advance(update core.Progress) {
@@ -65,16 +78,7 @@ func (p *reporter) advance(update core.Progress) {
 	if update.Stage != p.stage || update.Done == 0 {
 		p.stage, p.began = update.Stage, time.Now()
 	}
-	if p.isDue(progressInterval) {
-		p.send(&Progress{Progress: update, Elapsed: time.Since(p.began)})
-	}
-}
-
-func (p *reporter) expect(tokens int, withBase bool) {
-	p.most = int64(tokens)
-	if withBase {
-		p.most *= 2
-	}
+	p.report(update, progressInterval)
 }
 
 func (p *reporter) write(text string, base bool) {
@@ -84,14 +88,9 @@ func (p *reporter) write(text string, base bool) {
 		p.unsent.Text += text
 	}
 	interval := textInterval
-	if p.tokens == 0 {
-		p.firstToken, interval = time.Now(), 0
+	if p.tokens == 0 { // Time counts from the first token on, and so does what is done.
+		p.began, interval = time.Now(), 0
 	}
-	// Time counts from the first token on, and so does what is done.
-	done := core.Progress{Stage: "Generating", Done: min(p.tokens, p.most), Total: p.most}
 	p.tokens++
-	if p.isDue(interval) {
-		p.send(&Progress{Progress: done, Elapsed: time.Since(p.firstToken), Written: new(p.unsent)})
-		p.unsent = Written{}
-	}
+	p.report(core.Progress{Stage: "Generating", Done: min(p.tokens-1, p.most), Total: p.most}, interval)
 }

@@ -47,6 +47,9 @@ const (
 // RunsModel reports whether the job computes with the model that Try opens.
 func (j Job) RunsModel() bool { return j.Generates() || j == Score }
 
+// OpensModel reports whether the job is Try or one of those.
+func (j Job) OpensModel() bool { return j == Try || j.RunsModel() }
+
 // FillsTable reports whether the job is about a whole run, and so outlasts the screen of one checkpoint.
 func (j Job) FillsTable() bool { return j == Runs || j == CheckRun || j == Rank }
 

@@ -151,8 +151,7 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 	}
 	e.Dangers = dangersOf(c)
 	e.Branches, e.MayRun = c.Branches(), e.LoRA.Role != core.LoRARoleAdapter && core.MayRun(c)
-	weights, err := c.Weights("")
-	if err == nil {
+	if weights, err := c.Weights(""); err == nil {
 		e.IsGPT2, _ = convert.Recognise(c, weights)
 	}
 	return e

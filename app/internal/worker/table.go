@@ -8,7 +8,6 @@ import (
 	"unicode"
 
 	"depickle/core"
-	"depickle/core/checkpoint"
 	"depickle/internal/wording"
 )
 
@@ -184,9 +183,4 @@ type BrowseQuery struct {
 type Branches struct {
 	List  []core.Branch
 	Total int
-}
-
-func browse(c *checkpoint.Checkpoint, q BrowseQuery) *Branches {
-	list, total := core.Browse(c, q.Path, q.Offset, q.Limit)
-	return &Branches{list, total}
 }

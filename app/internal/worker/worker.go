@@ -13,9 +13,6 @@ import (
 	"depickle/core/source"
 )
 
-// progressInterval keeps the page from rendering once per chunk.
-const progressInterval = 250 * time.Millisecond
-
 // A Worker answers the page's requests.
 type Worker struct {
 	// Yield lets requests in that came during a computation, where they cannot come at any time.
@@ -25,7 +22,10 @@ type Worker struct {
 
 	send func(body []byte)
 	sets map[int]*set
-	stop func() // ends the running query, and waits for it
+
+	cancel  func() // of the running query
+	running sync.WaitGroup
+
 	// table is sorted and filtered once, and then read window by window.
 	table  table
 	opened openModel
@@ -41,7 +41,7 @@ type answer struct {
 
 // New returns a worker that passes its replies to send, possibly from several goroutines.
 func New(send func(body []byte)) *Worker {
-	return &Worker{Yield: func() {}, send: send, sets: map[int]*set{}, stop: func() {}, answers: map[Job]answer{}}
+	return &Worker{Yield: func() {}, send: send, sets: map[int]*set{}, cancel: func() {}, answers: map[Job]answer{}}
 }
 
 // Handle takes the next request. A query goes on in the background, so that the
@@ -58,21 +58,31 @@ func (w *Worker) Handle(body []byte, files []source.File, sink source.Sink) {
 		w.start(r, files, sink)
 		return
 	case r.Stop:
-		w.stop()
+		w.Stop()
 		return
 	case r.Open != nil:
-		w.stop()
+		w.Stop()
 		reply.Set = w.open(context.Background(), *r.Open, files)
 	case r.Rows != nil:
 		reply.Rows = w.rows(*r.Rows, r.Faults)
 	case r.Browse != nil:
-		reply.Branches = browse(w.checkpoint(r.Browse.Of), *r.Browse)
+		list, total := core.Browse(w.checkpoint(r.Browse.Of), r.Browse.Path, r.Browse.Offset, r.Browse.Limit)
+		reply.Branches = &Branches{list, total}
 	}
 	w.send(reply.encode())
 }
 
 // Stop ends the running query and waits for it.
-func (w *Worker) Stop() { w.stop() }
+func (w *Worker) Stop() {
+	w.cancel()
+	w.running.Wait()
+}
+
+func (w *Worker) inBackground(query func(context.Context)) {
+	var ctx context.Context
+	ctx, w.cancel = context.WithCancel(context.Background())
+	w.running.Go(func() { query(ctx) })
+}
 
 func (w *Worker) forgetAllBut(keep []int) {
 	w.mu.Lock()
@@ -97,6 +107,7 @@ type inputs struct {
 	series   []*set // that of each Ref
 	files    []source.File
 	pool     *core.Pool
+	progress *reporter // nil in a helper, which never generates
 }
 
 func (w *Worker) inputsOf(q Query, files []source.File) inputs {
@@ -108,15 +119,13 @@ func (w *Worker) inputsOf(q Query, files []source.File) inputs {
 }
 
 func (w *Worker) start(r Request, files []source.File, sink source.Sink) {
-	w.stop()
-	ctx, cancel := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	w.stop = func() { cancel(); running.Wait() }
+	w.Stop()
 	in := w.inputsOf(*r.Query, files)
 	in.pool = w.enlist(r, in, sink)
-	running.Go(func() {
+	in.progress = w.newReporter(r, in.pool)
+	w.inBackground(func(ctx context.Context) {
 		began := time.Now()
-		reply := w.answer(core.WithProgress(ctx, w.attending(in.pool, w.progressOf(r.ID))), r, in, sink)
+		reply := w.answer(core.WithProgress(ctx, in.progress.advance), r, in, sink)
 		w.dismiss(in.pool, r, reply)
 		reply.ID, reply.Took = r.ID, time.Since(began)
 		w.send(reply.encode())
@@ -132,10 +141,10 @@ func (w *Worker) answer(ctx context.Context, r Request, in inputs, sink source.S
 		return Reply{Runs: findRuns(ctx, q.Series, in.series)}
 	}
 	known := w.recall(q.Job)
-	reply, triesModel := Reply{Report: known.report}, q.Job == Try || q.Job.RunsModel()
+	reply := Reply{Report: known.report}
 	switch isKnown := known.report != nil && known.query.Key() == q.Key(); {
-	case triesModel && (!isKnown || !r.AsFile):
-		reply = w.tryModel(ctx, r, in)
+	case q.Job.OpensModel() && (!isKnown || !r.AsFile):
+		reply = w.tryModel(ctx, q, in)
 	case !isKnown:
 		w.opened = openModel{}
 		reply.Report = run(ctx, q, in)
@@ -169,22 +178,6 @@ func (w *Worker) remember(a answer) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.answers[a.query.Job] = a
-}
-
-func (w *Worker) progressOf(id int) func(core.Progress) {
-	var stage string
-	var began time.Time
-	sent := time.Now()
-	return func(p core.Progress) {
-		now := time.Now()
-		if p.Stage != stage || p.Done == 0 {
-			stage, began = p.Stage, now
-		}
-		if now.Sub(sent) >= progressInterval {
-			sent = now
-			w.send(Reply{ID: id, Progress: &Progress{Progress: p, Elapsed: now.Sub(began)}}.encode())
-		}
-	}
 }
 
 // Rehearse runs the commonest jobs on a small checkpoint, in a worker of its own.

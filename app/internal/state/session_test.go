@@ -3,6 +3,7 @@ package state_test
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -35,6 +36,13 @@ type session struct {
 	warns    bool              // on leaving
 	stops    int               // of listings
 	texts    map[string][]byte // downloaded
+	page     string            // as rendered after the last event
+}
+
+// Rendering makes much garbage and keeps little, so without a ballast a quarter of the time goes to collecting.
+func TestMain(m *testing.M) {
+	defer runtime.KeepAlive(make([]byte, 128<<20))
+	m.Run()
 }
 
 func newSession(t *testing.T) *session {
@@ -101,12 +109,14 @@ func (k sink) Commit() error {
 func (s *session) event(event browser.Event) {
 	if saved, ok := event.(browser.Saved); ok {
 		for i, output := range saved.Outputs {
-			saved.Outputs[i].ID = len(s.files)
-			s.files = append(s.files, fixture.Files(s.t, filepath.Join(s.output, output.Name))...)
+			f := fixture.Files(s.t, filepath.Join(s.output, output.Name))[0]
+			saved.Outputs[i].ID, saved.Outputs[i].Size = len(s.files), f.Size
+			s.files = append(s.files, f)
 		}
 	}
 	s.Update(event)
-	if unmet := s.unmetRemedy(view.Page(s.State)); unmet != "" {
+	s.page = view.Page(s.State)
+	if unmet := s.unmetRemedy(s.page); unmet != "" {
 		s.t.Error(unmet)
 	}
 	s.Rendered()
@@ -199,7 +209,7 @@ func (s *session) expectOpen(names ...string) {
 
 func (s *session) shows(html string) {
 	s.t.Helper()
-	if !strings.Contains(view.Page(s.State), html) {
+	if !strings.Contains(s.page, html) {
 		s.t.Fatalf("the %s screen lacks %s; the problem is %q", s.Job, html, s.Problem())
 	}
 }

@@ -11,7 +11,6 @@ import (
 
 	"depickle/app/internal/browser"
 	"depickle/app/internal/state"
-	"depickle/app/internal/view"
 	"depickle/internal/testing/fixture"
 )
 
@@ -54,7 +53,7 @@ func TestWandering(t *testing.T) {
 			case roll < 2 || s.Current == nil:
 				files = s.dropping(fixture.Files(t, cases[random.IntN(len(cases))].Paths()...)...).Files
 				if random.IntN(3) == 0 {
-					s.event(pick(offered(view.Page(s.State), random), random))
+					s.event(pick(offered(s.page, random), random))
 				}
 				s.event(browser.Dropped{Files: files})
 			case roll < 3:
@@ -66,7 +65,7 @@ func TestWandering(t *testing.T) {
 			case roll < 8:
 				s.event(action(state.Write))
 			default:
-				s.event(pick(offered(view.Page(s.State), random), random))
+				s.event(pick(offered(s.page, random), random))
 			}
 			if random.IntN(4) > 0 {
 				if s.settle(); s.fault() != "" {
@@ -79,7 +78,7 @@ func TestWandering(t *testing.T) {
 
 // fault says what is wrong with a page that has come to rest.
 func (s *session) fault() string {
-	page := view.Page(s.State)
+	page := s.page
 	for _, link := range handlers.FindAllStringSubmatch(page, -1) {
 		// After a mistake, the report is still that of the options before it.
 		if state.Action(link[1]) == state.GoTo && len(s.Mistakes()) == 0 && !strings.Contains(page, ` id="`+link[2]+`"`) {

@@ -2,12 +2,10 @@ package browsertests
 
 import (
 	"bytes"
-	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 	"time"
 
@@ -57,31 +55,6 @@ func (p *page) report() json.RawMessage {
 	return fixture.Read(p.t, names[0])
 }
 
-// zeros writes a safetensors file of float32 vectors, whose data is a hole on disk.
-func zeros(tb testing.TB, tensors, elements int) (path string) {
-	tb.Helper()
-	entries := make([]string, tensors)
-	for i := range entries {
-		entries[i] = fmt.Sprintf(`"layers.%d.weight":{"dtype":"F32","shape":[%d],"data_offsets":[%d,%d]}`, i, elements, 4*i*elements, 4*(i+1)*elements)
-	}
-	path = filepath.Join(tb.TempDir(), "zeros.safetensors")
-	writeHollow(tb, path, entries, int64(4*tensors*elements))
-	return path
-}
-
-// writeHollow writes the entries of a safetensors header, and a hole of this size after them.
-func writeHollow(tb testing.TB, path string, entries []string, size int64) {
-	tb.Helper()
-	header := "{" + strings.Join(entries, ",") + "}"
-	err := os.WriteFile(path, append(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header...), 0o666)
-	if err == nil {
-		err = os.Truncate(path, int64(8+len(header))+size)
-	}
-	if err != nil {
-		tb.Fatal(err)
-	}
-}
-
 func TestConvertOneModelAfterAnother(t *testing.T) {
 	p := open(t)
 	for _, name := range []string{"gpt2/nano-gpt-compiled", "gpt2/karpathy-no-bias", "gpt2/hf-lm-head", "formats/bin-shards", "formats/lightning"} {
@@ -92,7 +65,7 @@ func TestConvertOneModelAfterAnother(t *testing.T) {
 
 // Listing a folder takes time, in which a script must not take the last answers for the new ones.
 func TestADroppedFolderEndsTheStateBeforeAtOnce(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	p.run(`addEventListener("drop", () => { window.afterDrop = Array.from(
 		document.querySelectorAll("[data-testid=status], [data-testid=download], [data-testid=ghost-verdict], [data-testid=convert]:enabled"),
 		e => e.dataset.state ?? e.dataset.testid).join() })`)
@@ -164,7 +137,7 @@ func TestConvertRankFiles(t *testing.T) {
 }
 
 func TestErrorThenAGoodFile(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	p.give("failed", fixture.Load(t, "refuse/lfs-pointer").Paths()...)
 	p.waitText(id("error"), "LFS")
 	p.screenshot("error")
@@ -179,7 +152,7 @@ func TestErrorThenAGoodFile(t *testing.T) {
 }
 
 func TestCancelKeepsNothing(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	p.give("ready", zeros(t, 16, 1<<25))
 	p.click(id("convert"))
 	p.waitText(id("progress"), "B/s")
@@ -193,7 +166,7 @@ func TestCancelKeepsNothing(t *testing.T) {
 }
 
 func TestConvertAfterTheWorkerWasKilled(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	c := p.giveCase("gpt2/nano-gpt-plain")
 	p.give("ready", zeros(t, 16, 1<<25))
 	p.click(id("convert"))
@@ -252,7 +225,7 @@ func TestADownloadHoldsTheVerifiedBytesWhateverBecomesOfItsSource(t *testing.T) 
 func TestAShortQuotaLeadsWithSavingToAFolder(t *testing.T) {
 	p := newTab(t)
 	p.beforeLoad(`navigator.storage.estimate = async () => ({quota: 5000, usage: 0})`)
-	p.visit(product.serve(t))
+	p.visit(viaOPFS.url(t))
 	c := p.giveCase("gpt2/nano-gpt-plain")
 	p.waitText(id("too-large"), "Save to a folder")
 	p.check("!" + element(id("convert")+".primary"))

@@ -44,7 +44,7 @@ func (d driven) must(err error) {
 	d.t.Helper()
 	if err != nil {
 		var shown string
-		_ = d.Eval("document.querySelector('#log')?.textContent ?? document.body.innerText.slice(0, 3000)", &shown)
+		_ = d.Eval("document.body.innerText.slice(0, 3000)", &shown)
 		d.t.Fatalf("%v; the page shows:\n%s", err, shown)
 	}
 }
@@ -141,30 +141,37 @@ func (d driven) tryAdapter(c fixture.Case) {
 	showsLoss(d.t, d.text(element(id("base-loss"))), want.Base.Loss())
 }
 
-// send gives a command to the exercise page.
-func (d driven) send(c command) { d.t.Helper(); d.must(d.Eval(commandScript(c), nil)) }
-
-// expect checks that one of the exercise page's events of a type holds some text.
-func (d driven) expect(event string, index int, want string) {
+// convert takes a file to "verified".
+func (d driven) convert(path string) {
 	d.t.Helper()
-	if got := d.text(fmt.Sprintf(`document.querySelectorAll("#log .%s")[%d]`, event, index)); !strings.Contains(got, want) {
-		d.t.Fatalf("%s: got %s, want %s", event, got, want)
-	}
+	d.give(path)
+	d.must(d.Click(id("convert")))
+	d.waitState("verified")
 }
 
-// exerciseStore reads, copies and cancels on the exercise page. It leaves two copies of the input staged.
-func (d driven) exerciseStore(store, input string) {
+// cancelAfter converts a model, and then cancels another conversion once an expression is truthy. The first output is then an earlier one.
+func (d driven) cancelAfter(model forged, begun string) {
 	d.t.Helper()
-	d.expect("Abilities", 0, `"Store":"`+store)
-	d.must(d.Choose("#files", input))
-	d.expect("Dropped", 0, "noise")
-	d.send(command{"do": "sample"})
-	d.expect("Replied", 0, sampleSum(d.t, input, 0))
-	d.send(command{"do": "scratch"})
-	d.expect("Replied", 1, "ok")
-	d.send(command{"do": "copy", "outputs": 2})
-	d.expect("Replied", 2, "ok")
-	d.send(command{"do": "stall"})
-	d.expect("Replied", 3, "stalled")
-	d.send(command{"do": "cancel"})
+	d.convert(model.path)
+	d.give(zeros(d.t, 15, 1<<22))
+	d.must(d.Click(id("convert")))
+	d.wait(fmt.Sprintf("Promise.resolve(%s).then(begun => begun && %s && (%[2]s.click(), true))", begun, element(id("cancel"))))
+	d.wait(element(id("notice")) + `?.textContent.includes("Cancelled")`)
+}
+
+// diesOf has the worker that follows "Clear" run a script at its first request, and checks what the page says then.
+func (d driven) diesOf(script, path, cause string) {
+	d.t.Helper()
+	d.must(d.Eval(fmt.Sprintf(`void (window.Worker = class extends Worker {
+		constructor() {
+			window.Worker = Object.getPrototypeOf(Worker);
+			super(URL.createObjectURL(new Blob([%q, document.getElementById("runtime").textContent], {type: "text/javascript"})));
+		}
+	})`, `addEventListener("message", ({data}) => { if (data.body) { `+script+` } });`), nil))
+	d.must(d.Click(id("clear")))
+	d.waitState("empty")
+	d.must(d.Choose(id("file-input"), path))
+	if got := d.text(element(id("error"))); !strings.Contains(got, cause) {
+		d.t.Errorf("it says %q, want %q", got, cause)
+	}
 }

@@ -24,35 +24,22 @@ func (p *page) inWorkersFirst(script string) {
 const withoutStreams = `Blob.prototype.stream = () => { throw new TypeError("no BYOB reader") }`
 
 func TestReadsWithoutBYOBReaders(t *testing.T) {
-	e := &exercise{page: newTab(t), seen: map[string]int{}}
-	e.inWorkersFirst(withoutStreams)
-	e.visit(exerciseSite.serve(t))
-	var input string
-	for _, size := range []int64{1, 65537, oddSize} {
-		input = noise(t, 0, size)
-		e.give(input)
-		e.ask(command{"do": "sample"}, sampleSum(t, input, 0))
-	}
-	e.inWorker(`if (hasBYOB) throw new Error("the worker has BYOB readers")`)
-	e.ask(command{"do": "copy"}, "ok")
-	e.downloadCopies(1, input)
-	e.must(os.Remove(input))
-	e.ask(command{"do": "copy"}, "file-changed")
+	p := newTab(t)
+	p.inWorkersFirst(withoutStreams)
+	p.visit(viaOPFS.url(t))
+	model := p.readsFilesOfAnySize()
+	p.inWorker(`if (hasBYOB) throw new Error("the worker has BYOB readers")`)
+	p.click(id("revise"))
+	p.must(os.Remove(model.path))
+	p.fails("convert", "changed")
 }
 
-func TestConvertsWhereTheWorkerLacksAWayToRead(t *testing.T) {
-	for name, script := range map[string]string{
-		"no BYOB readers": withoutStreams,
-		"no reads at all": withoutStreams + `; Blob.prototype.arrayBuffer = () => Promise.reject(new DOMException("", "NotReadableError"))`,
-	} {
-		t.Run(name, func(t *testing.T) {
-			p, c := newTab(t), fixture.Load(t, hostingCase)
-			p.inWorkersFirst(script)
-			p.visit(product.serve(t))
-			p.drop(c.Paths()...)
-			p.convertDropped(c)
-		})
-	}
+func TestConvertsWhereTheWorkerCannotRead(t *testing.T) {
+	p, c := newTab(t), fixture.Load(t, hostingCase)
+	p.inWorkersFirst(withoutStreams + `; Blob.prototype.arrayBuffer = () => Promise.reject(new DOMException("", "NotReadableError"))`)
+	p.visit(viaOPFS.url(t))
+	p.drop(c.Paths()...)
+	p.convertDropped(c)
 }
 
 func TestMissingFeaturesAreNamed(t *testing.T) {
@@ -65,7 +52,7 @@ func TestMissingFeaturesAreNamed(t *testing.T) {
 		t.Run(script, func(t *testing.T) {
 			p := newTab(t)
 			p.beforeLoad(script)
-			p.must(p.Do(chromedp.Navigate(product.serve(t))))
+			p.must(p.Do(chromedp.Navigate(viaOPFS.url(t))))
 			p.waitState("failed")
 			p.waitText(id("error"), want)
 			p.waitText(id("error"), "command line")
@@ -75,7 +62,7 @@ func TestMissingFeaturesAreNamed(t *testing.T) {
 }
 
 func TestPageSurvivesWhatHostsDoToText(t *testing.T) {
-	html := string(fixture.Read(t, product.path(t)))
+	html := string(fixture.Read(t, pagePath(t)))
 	if isControl := func(r rune) bool { return r < ' ' && r != '\n' && r != '\t' }; strings.ContainsFunc(html, isControl) {
 		t.Error("the page holds control characters")
 	}

@@ -3,6 +3,8 @@
 package browsertests
 
 import (
+	"archive/zip"
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
@@ -45,18 +47,25 @@ func collect(t *testing.T, browser *driver.Firefox, names ...string) (dir string
 var firefoxRoutes = []route{viaOPFS, viaHTTP, {viaDisk.name, "opfs", viaDisk.url}}
 
 func TestFirefoxStorage(t *testing.T) {
-	browser, input := launchFirefox(t), noise(t, 0, oddSize)
+	browser, stored, deflated := launchFirefox(t), scattered(t, zip.Store, 19), scattered(t, zip.Deflate, 14)
+	staged := func(count int) string {
+		return fmt.Sprintf("%s.then(areas => areas.length === %d)", stagedAreas, count)
+	}
 	for _, r := range firefoxRoutes {
 		t.Run(r.name, func(t *testing.T) {
-			d := drive(t, browser, r.url(t, exerciseSite))
-			d.exerciseStore(r.store, input)
-			d.wait(stagedAreas + ".then(areas => areas.length === 1)")
-			d.send(command{"do": "download"})
-			d.send(command{"do": "clear"})
-			sameFile(t, filepath.Join(collect(t, browser, "copy-0", "copy-1"), "copy-1"), input)
-			d.wait(stagedAreas + ".then(areas => areas.length === 0)")
-			d.send(command{"do": "overflow"})
-			d.expect("Crashed", 0, "recursion")
+			d := drive(t, browser, r.url(t))
+			d.cancelAfter(stored, staged(2))
+			d.wait(staged(1))
+			d.wait(stagesIn(r.store))
+			d.must(d.Eval("void ("+element(id("download-kept"))+".click(), "+element(id("clear"))+".click())", nil))
+			stored.isIn(t, collect(t, browser, "model.safetensors"))
+			d.wait(staged(0))
+
+			d.convert(deflated.path)
+			d.wait(staged(2)) // with its scratch space
+			d.must(d.Click(id("download-all")))
+			deflated.isIn(t, collect(t, browser, "model.safetensors"))
+			d.diesOf("(function deeper() { deeper() })()", stored.path, "recursion")
 		})
 	}
 }
@@ -65,7 +74,7 @@ func TestFirefoxJobs(t *testing.T) {
 	browser := launchFirefox(t)
 	write := func(t *testing.T, r route, job string, c fixture.Case) {
 		t.Helper()
-		d := drive(t, browser, r.url(t, product))
+		d := drive(t, browser, r.url(t))
 		names := d.write(job, c)
 		d.must(d.Click(id("download-all")))
 		c.CheckOutput(t, collect(t, browser, names...))
@@ -74,9 +83,9 @@ func TestFirefoxJobs(t *testing.T) {
 		t.Run(r.name, func(t *testing.T) {
 			t.Run("convert", func(t *testing.T) { write(t, r, "convert", fixture.Load(t, "gpt2/nano-gpt-plain")) })
 			t.Run("merge", func(t *testing.T) { write(t, r, "merge", fixture.Load(t, "lora/merge-plain")) })
-			t.Run("gradient_ghost", func(t *testing.T) { drive(t, browser, r.url(t, product)).judge(fixture.Load(t, "ghost/warn")) })
+			t.Run("gradient_ghost", func(t *testing.T) { drive(t, browser, r.url(t)).judge(fixture.Load(t, "ghost/warn")) })
 			t.Run("try", func(t *testing.T) {
-				drive(t, browser, r.url(t, product)).tryAdapter(fixture.Load(t, "forward/lora-on-bf16"))
+				drive(t, browser, r.url(t)).tryAdapter(fixture.Load(t, "forward/lora-on-bf16"))
 			})
 		})
 	}

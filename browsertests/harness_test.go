@@ -28,38 +28,70 @@ import (
 // console, which is where violations of the policy show too.
 type page struct {
 	*driver.Tab
-	t        testing.TB
-	reusable bool
+	t testing.TB
+
+	pool         string   // of idle tabs, if this one goes back there
+	stagedBefore []string // by earlier tests, whose downloads keep it for a while
 
 	mu      sync.Mutex
 	errors  []string
 	allowed []string
 }
 
-// idle holds tabs that show the product's first screen. Loading the page takes longer than most tests do.
-var idle = make(chan *driver.Tab, 4)
+// idle holds, for each route, tabs that show the first screen. Loading the page takes longer than most tests do.
+var idle = map[string][]*driver.Tab{}
 
-// open returns a tab on the product's first screen, with nothing open and nothing staged. It may have served
-// an earlier test, so a test that changes the page's own scripts, or counts what it stores, takes [openFresh].
-func open(tb testing.TB) *page {
+// A route is a place for the page, which decides where its outputs are staged.
+type route struct {
+	name, store string
+	url         func(testing.TB) string
+}
+
+var (
+	viaOPFS = route{"opfs", "opfs", func(tb testing.TB) string { tb.Helper(); return serve(tb, pagePath(tb)) }}
+	viaHTTP = route{"plain-http", "indexeddb", func(tb testing.TB) string {
+		tb.Helper()
+		return strings.Replace(viaOPFS.url(tb), "127.0.0.1", driver.PlainHost, 1)
+	}}
+	viaDisk = route{"file", "indexeddb", func(tb testing.TB) string { tb.Helper(); return "file://" + pagePath(tb) }}
+)
+
+// open returns a tab on the first screen, with nothing open. It may have served an earlier test, so
+// a test that changes the page's own scripts takes [openFresh]. The worker is always a new one.
+func open(tb testing.TB) *page { tb.Helper(); return viaOPFS.open(tb) }
+
+func (r route) open(tb testing.TB) (p *page) {
 	tb.Helper()
-	var p *page
-	select {
-	case tab := <-idle:
-		p = watch(tb, tab)
-	default:
+	if tabs := idle[r.name]; len(tabs) > 0 {
+		p, idle[r.name] = watch(tb, tabs[0]), tabs[1:]
+		p.bringToFront()
+	} else {
 		p = newTab(tb)
-		p.visit(product.serve(tb)) // The page never asks its host again.
+		p.visit(r.url(tb)) // The page never asks its host again.
 	}
-	p.reusable = true
+	p.pool, p.stagedBefore = r.name, eval[[]string](p, stagedAreas)
 	return p
 }
 
-// openFresh loads the product in a new tab, on an origin of its own.
+// onRoutes runs a test in a tab of each route.
+func onRoutes(t *testing.T, test func(*testing.T, *page), routes ...route) {
+	t.Helper()
+	for _, r := range routes {
+		t.Run(r.name, func(t *testing.T) { test(t, r.open(t)) })
+	}
+}
+
+func (p *page) bringToFront() {
+	p.t.Helper()
+	_, err := chromedp.Call(p.Context, cdppage.BringToFront, struct{}{})
+	p.must(err)
+}
+
+// openFresh loads the page in a new tab, on an origin of its own.
 func openFresh(tb testing.TB) *page {
 	tb.Helper()
 	p := newTab(tb)
-	p.visit(product.serve(tb))
+	p.visit(viaOPFS.url(tb))
 	return p
 }
 
@@ -116,13 +148,13 @@ func (p *page) finish() {
 		text, _ := driver.Eval[string](p.Tab, "document.body.innerText.slice(0, 3000)")
 		p.t.Logf("the page shows:\n%s", text)
 	}
-	if !p.reusable || p.t.Failed() || len(idle) == cap(idle) {
+	if p.pool == "" || p.t.Failed() {
 		p.Close()
 	} else if err := p.reset(); err != nil {
 		p.t.Errorf("the page does not return to its first screen: %v", err)
 		p.Close()
 	} else {
-		idle <- p.Tab
+		idle[p.pool] = append(idle[p.pool], p.Tab)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -236,6 +268,15 @@ func (p *page) count(selector string) int {
 	return eval[int](p, fmt.Sprintf("document.querySelectorAll(%q).length", selector))
 }
 
+func (p *page) check(claims ...string) {
+	p.t.Helper()
+	for _, claim := range claims {
+		if !eval[bool](p, claim) {
+			p.t.Errorf("not so: %s", claim)
+		}
+	}
+}
+
 // download clicks an element and returns a folder with the count files that this gave.
 func (p *page) download(selector string, count int) (dir string) {
 	p.t.Helper()
@@ -321,31 +362,23 @@ var sharedBrowser = sync.OnceValues(func() (*driver.Chrome, error) {
 	return browser, err
 })
 
-// A site builds a page once and returns its path.
-type site func() (string, error)
-
-var product = siteOf("./cmd/wasm")
-
-// siteOf returns the page that runs a Go package, given from the top of the checkout.
-// The page stays in .cache, and is built again only when a source is newer.
-func siteOf(program string) site {
-	return sync.OnceValues(func() (string, error) {
-		path, err := filepath.Abs(filepath.Join("..", ".cache", "pages", filepath.Base(program), "index.html"))
-		if err != nil {
-			return "", err
-		}
-		changed, err := lastChange("app", "cmd/wasm", "core", "internal", "web", "go.mod")
-		if built, missing := os.Stat(path); err != nil || missing == nil && built.ModTime().After(changed) {
-			return path, err
-		}
-		began, build := time.Now(), exec.Command("go", "run", "./web", "-program", program, "-o", path)
-		build.Dir = ".."
-		if output, err := build.CombinedOutput(); err != nil {
-			return "", fmt.Errorf("building the page: %w\n%s", err, output)
-		}
-		return path, os.Chtimes(path, began, began) // An edit during the build has to count.
-	})
-}
+// buildPage returns the path of the page, which stays in .cache, and is built again only when a source is newer.
+var buildPage = sync.OnceValues(func() (string, error) {
+	path, err := filepath.Abs(filepath.Join("..", ".cache", "page", "index.html"))
+	if err != nil {
+		return "", err
+	}
+	changed, err := lastChange("app", "cmd/wasm", "core", "internal", "web", "go.mod")
+	if built, missing := os.Stat(path); err != nil || missing == nil && built.ModTime().After(changed) {
+		return path, err
+	}
+	began, build := time.Now(), exec.Command("go", "run", "./web", "-o", path)
+	build.Dir = ".."
+	if output, err := build.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("building the page: %w\n%s", err, output)
+	}
+	return path, os.Chtimes(path, began, began) // An edit during the build has to count.
+})
 
 // lastChange returns the time of the newest source. Looking at them also tells go test that its result depends on them.
 func lastChange(roots ...string) (latest time.Time, err error) {
@@ -360,9 +393,9 @@ func lastChange(roots ...string) (latest time.Time, err error) {
 	return latest, err
 }
 
-func (s site) path(tb testing.TB) string {
+func pagePath(tb testing.TB) string {
 	tb.Helper()
-	path, err := s()
+	path, err := buildPage()
 	if err != nil {
 		tb.Fatal(err)
 	}
@@ -370,9 +403,9 @@ func (s site) path(tb testing.TB) string {
 }
 
 // serve returns the address of a plain static host for the page, on an origin of its own.
-func (s site) serve(tb testing.TB) string {
+func serve(tb testing.TB, path string) string {
 	tb.Helper()
-	server := httptest.NewServer(http.FileServer(http.Dir(filepath.Dir(s.path(tb)))))
+	server := httptest.NewServer(http.FileServer(http.Dir(filepath.Dir(path))))
 	tb.Cleanup(server.Close)
 	return server.URL + "/"
 }

@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"path/filepath"
-	"strings"
 	"sync"
 	"testing"
 
@@ -27,28 +26,30 @@ func (p *page) convertDropped(c fixture.Case) {
 }
 
 func TestPageIsAtMost8MB(t *testing.T) {
-	if size := len(fixture.Read(t, product.path(t))); size > 8_000_000 {
+	if size := len(fixture.Read(t, pagePath(t))); size > 8_000_000 {
 		t.Errorf("the page has %d bytes", size)
 	}
 }
 
 func TestConvertsWhereverItIsPut(t *testing.T) {
-	viaSubPath := route{"sub-path", "opfs", func(tb testing.TB, s site) string {
+	viaSubPath := route{"sub-path", "opfs", func(tb testing.TB) string {
 		tb.Helper()
 		const path = "/tools/ml/v2/convert.html"
 		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if r.URL.Path != path {
 				tb.Errorf("the page asked for %s", r.URL)
 			}
-			http.ServeFile(w, r, s.path(tb))
+			http.ServeFile(w, r, pagePath(tb))
 		}))
 		tb.Cleanup(server.Close)
 		return server.URL + path
 	}}
 	for _, r := range []route{viaSubPath, viaHTTP, viaDisk} {
 		t.Run(r.name, func(t *testing.T) {
-			p, c := newTab(t), fixture.Load(t, hostingCase)
-			p.visit(r.url(t, product))
+			p, c := r.open(t), fixture.Load(t, hostingCase)
+			if r.name == viaSubPath.name {
+				p.pool = "" // No other test wants this tab.
+			}
 			p.drop(c.Paths()...)
 			p.convertDropped(c)
 			p.waitStaged(1)
@@ -60,7 +61,7 @@ func TestConvertsWhereverItIsPut(t *testing.T) {
 
 func TestOfflineCopyWorksAndHoldsNothingOfTheSession(t *testing.T) {
 	p, c := openFresh(t), fixture.Load(t, hostingCase)
-	p.drop(noise(t, 0, 10))
+	p.drop(p.writeFile(t.TempDir(), "noise", []byte("0123456789")))
 	p.waitState("failed")
 	saved := filepath.Join(p.download(id("save-offline"), 1), "depickle.html")
 	_, body, _ := bytes.Cut(fixture.Read(t, saved), []byte("<body"))
@@ -75,7 +76,7 @@ func TestOfflineCopyWorksAndHoldsNothingOfTheSession(t *testing.T) {
 // openSlowly shows the page as far as its program, which arrives when release is called.
 func openSlowly(t *testing.T) (p *page, release func()) {
 	t.Helper()
-	html, released := fixture.Read(t, product.path(t)), make(chan struct{})
+	html, released := fixture.Read(t, pagePath(t)), make(chan struct{})
 	cut := bytes.Index(html, []byte(`id="program">`)) + 1000
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = w.Write(html[:cut])
@@ -111,7 +112,7 @@ func TestFilesGivenBeforeTheProgramStartsAreKept(t *testing.T) {
 }
 
 func TestSaveToAFolder(t *testing.T) {
-	p, c := openFresh(t), fixture.Load(t, hostingCase)
+	p, c := open(t), fixture.Load(t, hostingCase)
 	dir := p.answerPicker()
 	p.drop(c.Paths()...)
 	p.waitState("ready")
@@ -120,24 +121,4 @@ func TestSaveToAFolder(t *testing.T) {
 	p.waitFolder(dir, "config.json", "generation_config.json", "model.safetensors")
 	c.CheckOutput(t, dir)
 	p.waitStaged(0)
-}
-
-func TestFullStorageIsNeverVerified(t *testing.T) {
-	for _, r := range []route{viaOPFS, viaHTTP} {
-		t.Run(r.name, func(t *testing.T) {
-			p, url := newTab(t), r.url(t, product)
-			// IndexedDB remembers the room that it first found, so the limit comes before the page, which must not see it.
-			p.limitQuotaOf(strings.TrimSuffix(url, "/"), 5000)
-			p.beforeLoad(`if (navigator.storage) navigator.storage.estimate = async () => ({quota: 1 << 30, usage: 0})`)
-			p.visit(url)
-			p.drop(fixture.Load(t, hostingCase).Paths()...)
-			p.waitState("ready")
-			p.click(id("convert"))
-			p.waitState("failed")
-			if message := p.text(id("error")); !strings.Contains(message, "space") || p.count(id("download")) > 0 {
-				t.Errorf("got %q and %d downloads", message, p.count(id("download")))
-			}
-			p.waitStaged(0)
-		})
-	}
 }

@@ -43,7 +43,7 @@ func TestLeavingAsksUntilEveryFileIsDownloaded(t *testing.T) {
 }
 
 func TestAnOutputWaitsWhateverElseIsDone(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	first := p.giveCase("gpt2/nano-gpt-plain")
 	p.convertOnly()
 	files := p.count(id("download"))
@@ -104,7 +104,7 @@ func TestADoubleClickOpensASampleOnce(t *testing.T) {
 }
 
 func TestAScanOutlivesASwitchAndACancelledScan(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	p.give("ready", fixture.Path(t, "lora/verify-nan/model.pt"))
 	scanned := p.text("h1")
 	p.show("inspect")
@@ -122,7 +122,8 @@ func TestAScanOutlivesASwitchAndACancelledScan(t *testing.T) {
 	p.waitText("#tensors", "layers.0.weight")
 	p.check(element(id("scan")) + `.ariaDisabled === null`)
 
-	p.run(`new MutationObserver(() => { window.worked ||= ` + element(id("status")) + `.dataset.state === "working" })
+	p.run(`window.worked = false; window.watcher?.disconnect();
+		(window.watcher = new MutationObserver(() => { window.worked ||= ` + element(id("status")) + `.dataset.state === "working" }))
 		.observe(document.body, {attributes: true, subtree: true})`)
 	p.goTo(scanned)
 	p.waitText("#tensors", "NaN")
@@ -146,7 +147,7 @@ func TestOneClickDownloadsManyFiles(t *testing.T) {
 
 // A click proves no download: the browser or the user may refuse it.
 func TestARefusedDownloadCanBeRepeatedAfterTheNextDrop(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	c := p.giveCase("formats/nested")
 	p.convertOnly()
 	p.run(`HTMLAnchorElement.prototype.click = () => { delete HTMLAnchorElement.prototype.click }`)
@@ -187,21 +188,22 @@ func TestAnEarlierOutputKeepsItsVerdictAndOptions(t *testing.T) {
 }
 
 func TestADoubleClickDownloadsOnce(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	p.giveCase("gpt2/nano-gpt-plain")
 	p.convertOnly()
 	p.run(`window.names = []; HTMLAnchorElement.prototype.click = function () { names.push(this.download) }`)
+	defer p.run("void delete HTMLAnchorElement.prototype.click")
 	p.doubleClick(id("download-all"))
 	p.wait(fmt.Sprintf("new Set(names).size === %d", p.count(id("download"))))
 	p.check("names.length === new Set(names).size")
 }
 
 func TestAFailedDownloadIsSaidBesideItsButton(t *testing.T) {
-	p := openFresh(t)
+	p := open(t)
 	p.giveCase("formats/nested")
 	p.convertOnly()
 	p.run(`navigator.storage.getDirectory().then(async root => {
-		for (const name of await Array.fromAsync(root.keys())) await root.removeEntry(name, {recursive: true});
+		for (const name of await Array.fromAsync(root.keys())) await root.removeEntry(name, {recursive: true}).catch(() => {});
 	})`)
 	p.click(id("download-all"))
 	p.waitText(id("download-failed")+".bad", "no longer holds")

@@ -1,18 +1,8 @@
 package browsertests
 
 import (
-	"encoding/binary"
-	"fmt"
-	"io"
-	"math/rand/v2"
-	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"testing"
-	"time"
-
-	"github.com/chromedp/chromedp"
 
 	"depickle/core"
 	"depickle/core/checkpoint"
@@ -25,17 +15,7 @@ import (
 // largeModel returns a file for which the page starts helpers, and what one process converts it to.
 func largeModel(t *testing.T) (input, converted string) {
 	t.Helper()
-	const tensors, size = 40, 2<<20 + 12
-	var entries []string
-	for i := range tensors {
-		entries = append(entries, fmt.Sprintf(`"t%02d":{"dtype":"U8","shape":[%d],"data_offsets":[%d,%d]}`, i, size, i*size, (i+1)*size))
-	}
-	header := "{" + strings.Join(entries, ",") + "}"
-	values, _ := io.ReadAll(io.LimitReader(rand.NewChaCha8([32]byte{}), tensors*size))
-	input, out := filepath.Join(t.TempDir(), "large.safetensors"), t.TempDir()
-	if err := os.WriteFile(input, slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), []byte(header), values), 0o666); err != nil {
-		t.Fatal(err)
-	}
+	input, out := noisy(t, 33, 2<<20+12).path, t.TempDir()
 	c, err := checkpoint.Open(t.Context(), fixture.Files(t, input))
 	if err != nil {
 		t.Fatal(err)
@@ -57,44 +37,18 @@ func withHelper(t *testing.T, r route, input string) (*page, *driver.Tab) {
 			constructor(...args) { super(args[0], {name: "worker-" + (window.started = (window.started ?? 0) + 1)}); workers.add(this); }
 			terminate() { workers.delete(this); super.terminate(); }
 		}`)
-	p.visit(r.url(t, product))
+	p.visit(r.url(t))
 	p.give("ready", input)
 	leader, helper := p.workerNamed("worker-1"), p.workerNamed("worker-2")
 	p.must(helper.Wait("globalThis.host?.memory"))
-	_, err := driver.Eval[chromedp.Void](leader, `{
+	p.runIn(leader, `{
 		const open = host.openReader;
 		host.openReader = (blob) => {
 			const reader = open(blob);
 			return {cancel: () => reader.cancel(), read: (...args) => new Promise(go => setTimeout(go, 50)).then(() => reader.read(...args))};
 		};
 	}`)
-	p.must(err)
 	return p, helper
-}
-
-func (p *page) workerNamed(name string) *driver.Tab {
-	p.t.Helper()
-	for deadline := time.Now().Add(p.Timeout); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
-		targets, err := chromedp.Targets(p.Context)
-		p.must(err)
-		for _, target := range targets {
-			if target.Type == "worker" && target.Title == name && target.ParentID == chromedp.FromContext(p.Context).Target.TargetID {
-				return p.attach(target.TargetID)
-			}
-		}
-	}
-	p.t.Fatalf("the page has no %s", name)
-	return nil
-}
-
-// onLargeRead runs a script in a worker whenever that starts to read tensors.
-func (p *page) onLargeRead(worker *driver.Tab, script string) {
-	p.t.Helper()
-	_, err := driver.Eval[chromedp.Void](worker, `{
-		const open = host.openReader;
-		host.openReader = (blob) => { if (blob.size > 1 << 20) { `+script+` } return open(blob); };
-	}`)
-	p.must(err)
 }
 
 func TestAHelperWritesItsShareWhereverTheOutputGoes(t *testing.T) {
@@ -132,7 +86,7 @@ func TestAHelperThatDiesEndsTheJob(t *testing.T) {
 func TestCancelEndsAHelperThatHearsNothing(t *testing.T) {
 	input, want := largeModel(t)
 	p, helper := withHelper(t, viaOPFS, input)
-	p.onLargeRead(helper, `for (;;);`)
+	p.onLargeRead(helper, busyForEver)
 	p.click(id("convert"))
 	p.waitStaged(1)
 	p.run("window.before = [...workers]")

@@ -56,7 +56,7 @@ func requestsThatArrive(t *testing.T, html []byte, expectAll bool) (arrived, tri
 	p := newTab(t)
 	p.allowErrors(listener.Listener.Addr().String(), "Failed to load resource")
 	p.must(os.WriteFile(path, html, 0o666))
-	p.visit(site(func() (string, error) { return path, nil }).serve(t))
+	p.visit(serve(t, path))
 
 	try := func(tab *driver.Tab, from string, ways map[string]string) {
 		for name, way := range ways {
@@ -92,7 +92,7 @@ func requestsThatArrive(t *testing.T, html []byte, expectAll bool) (arrived, tri
 }
 
 func TestNoRequestLeavesThePageOrItsWorker(t *testing.T) {
-	html := fixture.Read(t, product.path(t))
+	html := fixture.Read(t, pagePath(t))
 	if arrived, _ := requestsThatArrive(t, html, false); len(arrived) > 0 {
 		t.Errorf("these got out: %v", arrived)
 	}

@@ -1,11 +1,9 @@
 package browsertests
 
 import (
-	"encoding/json"
+	"archive/zip"
 	"errors"
 	"fmt"
-	"hash/crc32"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"testing"
@@ -16,62 +14,50 @@ import (
 	"depickle/internal/testing/fixture"
 )
 
-// sampleSum repeats the exercise page's "sample" on the disk.
-func sampleSum(t *testing.T, path string, from int64) string {
-	t.Helper()
-	file := fixture.Files(t, path)[0]
-	random, sum, offset := rand.New(rand.NewPCG(1, 2)), crc32.NewIEEE(), int64(0)
-	for range 300 {
-		if random.IntN(4) == 0 {
-			offset = random.Int64N(file.Size - from)
-		}
-		p := make([]byte, random.IntN(1<<random.IntN(22)))
-		n, _ := file.ReadAt(p, from+offset)
-		_, _ = sum.Write(p[:n])
-		offset += int64(n + random.IntN(2)*random.IntN(100_000))
+// readsFilesOfAnySize converts a tiny file, one that ends a byte after a block, and one that is read all over.
+func (p *page) readsFilesOfAnySize() (last forged) {
+	p.t.Helper()
+	header := len(fixture.Read(p.t, noisy(p.t, 1, 60_000).path)) - 60_000
+	for _, last = range []forged{noisy(p.t, 1, 1), noisy(p.t, 1, 65537-header), scattered(p.t, zip.Store, 19)} {
+		p.give("ready", last.path)
+		last.isIn(p.t, p.write("convert"))
 	}
-	return fmt.Sprint(sum.Sum32())
+	return last
 }
 
-func TestReadsOfAnySizeAndOrder(t *testing.T) {
-	e := openExercise(t, exerciseSite.serve(t))
-	for _, size := range []int64{1, 65537, oddSize} {
-		input := noise(t, 0, size)
-		e.give(input)
-		e.ask(command{"do": "sample"}, sampleSum(t, input, 0))
-	}
-}
+func TestReadsOfAnySizeAndOrder(t *testing.T) { open(t).readsFilesOfAnySize() }
+
+func touch(path string) error { return os.Chtimes(path, time.Time{}, time.Now().Add(time.Hour)) }
 
 func TestFileChangedAfterTheDrop(t *testing.T) {
-	for name, change := range map[string]func(string) error{
-		"rewritten": func(path string) error { return os.Chtimes(path, time.Time{}, time.Now().Add(time.Hour)) },
-		"removed":   os.Remove,
-	} {
+	for name, change := range map[string]func(string) error{"rewritten": touch, "removed": os.Remove} {
 		t.Run(name, func(t *testing.T) {
-			e, input := openExercise(t, exerciseSite.serve(t)), noise(t, 0, 1000)
-			e.give(input)
-			e.ask(command{"do": "read"}, "ok")
-			e.must(change(input))
-			e.ask(command{"do": "copy"}, "file-changed")
-			e.waitStaged(0)
+			p, input := open(t), noisy(t, 1, 1000).path
+			p.give("ready", input)
+			p.must(change(input))
+			p.fails("convert", "changed")
+			p.waitStaged(0)
 		})
 	}
 }
 
-// A stream that is open notices no change, so the file gets one more look before the commit.
+// A stream that is open notices no change, so the file gets one more look before the commit. Only that look uses readBlob.
 func TestFileChangedDuringTheJob(t *testing.T) {
-	e, input := openExercise(t, exerciseSite.serve(t)), noise(t, 0, 1000)
-	e.give(input)
-	e.ask(command{"do": "linger"}, "lingering")
-	e.must(os.Chtimes(input, time.Time{}, time.Now().Add(time.Hour)))
-	e.inWorker("goOn = true")
-	e.expect("Replied", "file-changed")
-	e.waitStaged(0)
+	p, input := open(t), noisy(t, 1, 1000).path
+	p.give("ready", input)
+	worker := p.worker()
+	p.runIn(worker, `void (host.readBlob = blob => new Promise(resolve => globalThis.goOn = resolve).then(() => blob.arrayBuffer()))`)
+	p.click(id("convert"))
+	p.must(worker.Wait("globalThis.goOn"))
+	p.must(touch(input))
+	p.runIn(worker, "goOn()")
+	p.waitText(id("error"), "changed")
+	p.waitStaged(0)
 }
 
 // A folder has to give the same names in the page as on the command line.
 func TestFoldersAreListedAsOnDisk(t *testing.T) {
-	run, single := filepath.Join(t.TempDir(), "run é"), noise(t, 0, 1)
+	run, single := filepath.Join(t.TempDir(), "run é"), noisy(t, 1, 1).path
 	names := []string{".metadata", ".git/config", "a/.cache/x", "a/b/c.pt", "a.pt", "z.json"}
 	for i := range 130 { // Chromium lists 100 entries at a time.
 		names = append(names, fmt.Sprint("many/", i))
@@ -82,34 +68,35 @@ func TestFoldersAreListedAsOnDisk(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	type file struct {
-		Name string
-		Size int64
-	}
-	check := func(e *exercise, paths ...string) {
-		e.t.Helper()
-		var got, want struct{ Files []file }
-		for _, f := range fixture.Files(t, paths...) {
-			want.Files = append(want.Files, file{f.Name, f.Size})
-		}
-		e.must(json.Unmarshal([]byte(e.next("Dropped")), &got))
-		if diff := cmp.Diff(want, got); diff != "" {
-			e.t.Errorf("(-want +got):\n%s", diff)
-		}
-	}
-	for _, r := range []route{viaOPFS, viaHTTP, viaDisk} {
-		t.Run(r.name, func(t *testing.T) {
-			e := openExercise(t, r.url(t, exerciseSite))
-			e.drop(run, single)
-			check(e, run, single)
-			e.choose("#folder", run)
-			check(e, run)
-			for range 2 {
-				e.choose("#files", single)
-				check(e, single)
+	onRoutes(t, func(t *testing.T, p *page) {
+		p.drop(t.TempDir())
+		p.waitText(id("error"), "no file in that folder")
+
+		p.run(`window.opened = [];
+			window.postToWorker = Worker.prototype.postMessage;
+			Worker.prototype.postMessage = function (message, ...rest) {
+				if (message.files?.length) opened.push(message.files.map(f => f.name + " " + f.blob.size));
+				postToWorker.call(this, message, ...rest);
+			}; undefined`)
+		defer p.run("void (Worker.prototype.postMessage = postToWorker)")
+		check := func(paths ...string) {
+			t.Helper()
+			var want []string
+			for _, f := range fixture.Files(t, paths...) {
+				want = append(want, fmt.Sprint(f.Name, " ", f.Size))
 			}
-			e.drop(t.TempDir())
-			e.expect("Dropped", "no-files")
-		})
-	}
+			p.wait("opened.length > 0")
+			if diff := cmp.Diff(want, eval[[]string](p, "opened.shift()")); diff != "" {
+				t.Errorf("(-want +got):\n%s", diff)
+			}
+		}
+		p.drop(run, single)
+		check(run, single)
+		p.choose(id("folder-input"), run)
+		check(run)
+		for range 2 {
+			p.choose(id("file-input"), single)
+			check(single)
+		}
+	}, viaOPFS, viaHTTP, viaDisk)
 }

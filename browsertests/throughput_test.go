@@ -28,40 +28,40 @@ func BenchmarkOpen(b *testing.B) {
 	}
 }
 
-// BenchmarkStorage measures reading alone, and a copy that is read back and
-// compared, on each route. It reports the memory that the whole browser adds,
-// the download included.
+// BenchmarkStorage measures a scan, which only reads, and a conversion on each route.
+// It reports the memory that the whole browser adds, the download included.
 func BenchmarkStorage(b *testing.B) {
-	const size = 1_500_000_000
-	input := noise(b, 0, size)
+	const tensors, size = 100, 15_000_000
+	input := noisy(b, tensors, size).path
 	for _, bench := range []struct {
-		name    string
-		route   route
-		command command
+		name, button, done string
+		route              route
 	}{
-		{"read", viaOPFS, command{"do": "read"}},
-		{"read-4kB-pieces", viaOPFS, command{"do": "read", "chunk": 4000}},
-		{"copy-opfs", viaOPFS, command{"do": "copy"}},
-		{"copy-folder", viaOPFS, command{"do": "copy", "toFolder": true}},
-		{"copy-indexeddb", viaHTTP, command{"do": "copy"}},
+		{"read", "scan", "Reading every tensor", viaOPFS},
+		{"copy-opfs", "convert", "Every byte was read back", viaOPFS},
+		{"copy-folder", "save-folder", "Every byte was read back", viaOPFS},
+		{"copy-indexeddb", "convert", "Every byte was read back", viaHTTP},
 	} {
 		b.Run(bench.name, func(b *testing.B) {
-			e := openExercise(b, bench.route.url(b, exerciseSite))
-			e.Timeout *= 5
-			e.give(input)
+			p := newTab(b)
+			p.Timeout *= 5
+			p.visit(bench.route.url(b))
 			browser, _ := sharedBrowser()
 			added := browser.WatchMemory()
-			b.SetBytes(size)
+			b.SetBytes(tensors * size)
 			for b.Loop() {
-				e.send(command{"do": "clear"})
-				if bench.command["toFolder"] == true {
-					e.pickFolder()
+				p.must(p.reset())
+				p.give("ready", input)
+				switch bench.button {
+				case "scan":
+					p.show("inspect")
+				case "save-folder":
+					p.answerPicker()
 				}
-				e.ask(bench.command, "ok")
+				p.click(id(bench.button))
+				p.waitText("main", bench.done)
 			}
-			if bench.command["do"] == "copy" && bench.command["toFolder"] == nil {
-				e.must(e.Download(b.TempDir(), 1, func() error { e.send(command{"do": "download"}); return nil }))
-			}
+			p.downloadOutputs()
 			b.ReportMetric(float64(added()>>20), "MiB-added")
 		})
 	}

@@ -41,7 +41,8 @@ func (p *page) try() {
 func (p *page) runModel(button, result string) string {
 	p.t.Helper()
 	// The work may be over before a poll sees it.
-	p.run(`window.worked = false; new MutationObserver(() => { window.worked = true }).observe(` + element(id("status")) +
+	p.run(`window.worked = false; window.watcher?.disconnect();
+		(window.watcher = new MutationObserver(() => { window.worked = true })).observe(` + element(id("status")) +
 		`, {attributeFilter: ["data-state"]})`)
 	p.click(id(button))
 	p.wait("window.worked")

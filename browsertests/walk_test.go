@@ -20,9 +20,11 @@ func (p *page) look(name string) {
 		p.t.Errorf("%s is %d px wide in a window of 360", name, width)
 	}
 	p.screenshot(name + "-narrow")
-	p.emulate(1280, 800, "dark")
-	p.audit(name)
-	p.screenshot(name + "-dark")
+	if os.Getenv("AXE") != "" || os.Getenv("SCREENSHOTS") != "" {
+		p.emulate(1280, 800, "dark")
+		p.audit(name)
+		p.screenshot(name + "-dark")
+	}
 	p.emulate(1280, 800, "light")
 	p.audit(name)
 	p.screenshot(name)

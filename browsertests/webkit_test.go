@@ -3,6 +3,7 @@
 package browsertests
 
 import (
+	"archive/zip"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -50,18 +51,23 @@ func (d driven) offered(count int, start func()) (dir string) {
 var webkitRoutes = []route{{"localhost", "memory", viaOPFS.url}, {viaDisk.name, "memory", viaDisk.url}}
 
 func TestWebKitStorage(t *testing.T) {
-	browser, input := launchWebKit(t), noise(t, 0, oddSize)
+	browser := launchWebKit(t)
 	for _, r := range webkitRoutes {
 		t.Run(r.name, func(t *testing.T) {
-			d := drive(t, browser, r.url(t, exerciseSite))
-			d.exerciseStore(r.store, input)
-			sameFile(t, filepath.Join(d.offered(2, func() { d.send(command{"do": "download"}) }), "copy-1"), input)
-			d.send(command{"do": "exit"})
-			d.expect("Crashed", 0, "worker-died")
-			d.must(os.Rename(input, input+".moved"))
-			d.send(command{"do": "read"})
-			d.expect("Replied", 4, "file-changed")
-			d.must(os.Rename(input+".moved", input))
+			d, stored, deflated := drive(t, browser, r.url(t)), scattered(t, zip.Store, 19), scattered(t, zip.Deflate, 14)
+			d.cancelAfter(stored, "true")
+			stored.isIn(t, d.offered(1, func() { d.must(d.Click(id("download-kept"))) }))
+
+			d = drive(t, browser, r.url(t))
+			d.give(stored.path)
+			d.diesOf("data.body.fill(0)", stored.path, "worker stopped") // Go cannot read that, and exits.
+			d.give(stored.path)
+			d.must(os.Remove(stored.path))
+			d.must(d.Click(id("convert")))
+			d.wait(element(id("error")) + `?.textContent.includes("changed")`)
+
+			d.convert(deflated.path)
+			deflated.isIn(t, d.offered(1, func() { d.must(d.Click(id("download-all"))) }))
 		})
 	}
 }
@@ -71,14 +77,13 @@ func TestWebKitReadsInBoundedMemory(t *testing.T) {
 	for _, r := range webkitRoutes {
 		t.Run(r.name, func(t *testing.T) {
 			browser := launchWebKit(t)
-			d := drive(t, browser, r.url(t, exerciseSite))
-			d.must(d.Choose("#files", noise(t, size, 1)))
-			d.expect("Dropped", 0, "noise")
-			d.send(command{"do": "read", "size": 1})
-			d.expect("Replied", 0, "ok")
+			d := drive(t, browser, r.url(t))
+			d.give(zeros(t, 1, size/4))
+			d.must(d.Click(id("job-inspect")))
+			d.waitState("ready")
 			stop := driver.WatchProcesses(browser.PID())
-			d.send(command{"do": "read"})
-			d.expect("Replied", 1, "ok")
+			d.must(d.Click(id("scan")))
+			d.wait(`document.body.textContent.includes("read in full")`)
 			added := stop()
 			t.Logf("%d MiB added", added>>20)
 			if added > size/4 {
@@ -91,7 +96,7 @@ func TestWebKitReadsInBoundedMemory(t *testing.T) {
 func TestWebKitJobs(t *testing.T) {
 	browser := launchWebKit(t)
 	for _, r := range webkitRoutes {
-		name, url := r.name, r.url(t, product)
+		name, url := r.name, r.url(t)
 		for job, example := range map[string]string{"convert": "gpt2/nano-gpt-plain", "merge": "lora/merge-plain"} {
 			t.Run(name+"/"+job, func(t *testing.T) {
 				d, c := drive(t, browser, url), fixture.Load(t, example)

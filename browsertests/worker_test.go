@@ -1,7 +1,7 @@
 package browsertests
 
 import (
-	"strings"
+	"fmt"
 	"testing"
 	"time"
 
@@ -11,20 +11,38 @@ import (
 	"depickle/internal/testing/driver"
 )
 
-// worker attaches to the page's worker, which can then evaluate JavaScript as a tab does.
-func (p *page) worker() *driver.Tab {
+// worker attaches to the page's first worker, which can then evaluate JavaScript as a tab does.
+func (p *page) worker() *driver.Tab { p.t.Helper(); return p.workerNamed("depickle") }
+
+// workers attaches to that and to its helpers.
+func (p *page) workers() (all []*driver.Tab) {
 	p.t.Helper()
-	prefix := "blob:" + eval[string](p, "location.origin")
+	for _, worker := range p.workersNamed("depickle") {
+		all = append(all, p.attach(worker))
+	}
+	return all
+}
+
+func (p *page) workerNamed(name string) *driver.Tab {
+	p.t.Helper()
+	return p.attach(p.workersNamed(name)[0])
+}
+
+func (p *page) workersNamed(name string) (found []target.ID) {
+	p.t.Helper()
 	for deadline := time.Now().Add(p.Timeout); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
 		targets, err := chromedp.Targets(p.Context)
 		p.must(err)
-		for _, target := range targets {
-			if target.Type == "worker" && strings.HasPrefix(target.URL, prefix) {
-				return p.attach(target.TargetID)
+		for _, t := range targets {
+			if t.Type == "worker" && t.Title == name && t.ParentID == chromedp.FromContext(p.Context).Target.TargetID {
+				found = append(found, t.TargetID)
 			}
 		}
+		if len(found) > 0 {
+			return found
+		}
 	}
-	p.t.Fatal("the page has no worker")
+	p.t.Fatalf("the page has no worker %s", name)
 	return nil
 }
 
@@ -36,11 +54,22 @@ func (p *page) attach(worker target.ID) *driver.Tab {
 	return &driver.Tab{Context: ctx, Timeout: p.Timeout, Close: cancel}
 }
 
-// inWorker runs a script in the worker, waiting for it if it gives a promise.
-func (p *page) inWorker(script string) {
+// runIn runs a script in a worker, waiting for it if it gives a promise.
+func (p *page) runIn(worker *driver.Tab, script string) {
 	p.t.Helper()
-	_, err := driver.Eval[chromedp.Void](p.worker(), script)
+	_, err := driver.Eval[chromedp.Void](worker, script)
 	p.must(err)
+}
+
+func (p *page) inWorker(script string) { p.t.Helper(); p.runIn(p.worker(), script) }
+
+// onLargeRead runs a script in a worker whenever that starts to read tensors.
+func (p *page) onLargeRead(worker *driver.Tab, script string) {
+	p.t.Helper()
+	p.runIn(worker, `{
+		const open = host.openReader;
+		host.openReader = (blob) => { if (blob.size > 1 << 20) { `+script+` } return open(blob); };
+	}`)
 }
 
 // killWorker ends the worker behind the page's back, once it has started.
@@ -52,20 +81,42 @@ func (p *page) killWorker() {
 	})()`)
 }
 
-func TestKilledWorkerIsAnEvent(t *testing.T) {
-	e := openExercise(t, exerciseSite.serve(t))
-	e.give(noise(t, 0, 10))
-	e.killWorker()
-	e.expect("Crashed", "worker-died")
-	e.ask(command{"do": "copy"}, "ok")
+func TestAWorkerThatWasKilledWhileIdleIsReplaced(t *testing.T) {
+	p, model := open(t), noisy(t, 1, 10)
+	p.give("ready", model.path)
+	name, err := driver.Eval[string](p.worker(), "host.name")
+	p.must(err)
+	p.killWorker()
+	p.run(fmt.Sprintf("navigator.locks.request(%q, () => {})", name)) // The page has asked for it first.
+	model.isIn(t, p.write("convert"))
 }
 
-func TestWorkerDeathIsAnEvent(t *testing.T) {
-	e := openExercise(t, exerciseSite.serve(t))
-	e.give(noise(t, 0, 1000))
-	for how, want := range map[string]string{"exit": "exit status 3", "overflow": "stack", "hoard": "out-of-memory"} {
-		e.send(command{"do": how})
-		e.expect("Crashed", want)
-		e.ask(command{"do": "read"}, "ok")
+// goImports has a worker keep what Go imports, and start without memory to spare.
+const goImports = `{
+	const {instantiate} = WebAssembly;
+	WebAssembly.instantiate = (module, imports) => (globalThis.gojs ??= imports.gojs, instantiate(module, imports));
+	globalThis.grow = WebAssembly.Memory.prototype.grow;
+	WebAssembly.Memory.prototype.grow = () => {};
+}`
+
+func TestAWorkersDeathIsExplained(t *testing.T) {
+	p, model := newTab(t), noisy(t, 1, 2<<20)
+	p.inWorkersFirst(goImports)
+	p.visit(viaOPFS.url(t))
+	p.give("ready", model.path)
+	for script, cause := range map[string]string{
+		`gojs["runtime.wasmExit"](0)`:        "exit status",
+		`(function deeper() { deeper() })()`: "stack",
+	} {
+		p.onLargeRead(p.worker(), "setTimeout(() => "+script+");")
+		p.fails("convert", cause)
+		p.give("ready", model.path)
 	}
+
+	// Go then finds that its memory cannot grow.
+	p.inWorker(`grow.call(host.memory, 65536 - host.memory.buffer.byteLength / 65536); gojs["runtime.resetMemoryDataView"](0)`)
+	p.give("failed", zeros(t, 100_000, 1))
+	p.waitText(id("error"), "ran out of memory")
+	p.give("ready", model.path)
+	model.isIn(t, p.write("convert"))
 }

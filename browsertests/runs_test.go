@@ -110,6 +110,11 @@ func TestALongRunShowsItsOpenStepAndAnyStepCanBeTicked(t *testing.T) {
 	p.check(inView(row+"[aria-current]"), inView(row+":has(:checked)"))
 	p.look("run-long")
 
+	p.emulate(360, 740, "light")
+	p.goTo("run/epoch_110.pt")
+	p.run("scrollTo(0, 0)")
+	p.check(inView(row+"[aria-current] .badge"), inView(row+"[aria-current] :nth-child(4)"))
+	p.emulate(1280, 800, "light")
 	p.goTo("run/epoch_0.pt")
 	p.check(inView(row + "[aria-current]"))
 	p.click(id("all-steps"))

@@ -203,8 +203,15 @@ func (p *page) visit(url string) {
 	p.waitState("empty")
 }
 
-func (p *page) drop(paths ...string)   { p.t.Helper(); p.must(p.Drop(paths...)) }
-func (p *page) wait(expression string) { p.t.Helper(); p.must(p.Wait(expression)) }
+func (p *page) drop(paths ...string) { p.t.Helper(); p.must(p.Drop(paths...)) }
+
+// wait looks from inside the page, which is quicker and cheaper than asking again and again.
+func (p *page) wait(expression string) {
+	p.t.Helper()
+	p.must(p.Wait(`(async () => {
+		for (let tries = 0; tries < 200; tries++, await new Promise(go => setTimeout(go, 5 + tries / 4))) if (await (` + expression + `)) return true;
+	})()`))
+}
 
 // click first unfolds what hides the element, as a user would.
 func (p *page) click(selector string) {
@@ -355,7 +362,8 @@ func TestMain(m *testing.M) {
 
 // sharedBrowser serves all tests. Each has its own port, and so its own storage.
 var sharedBrowser = sync.OnceValues(func() (*driver.Chrome, error) {
-	browser, err := driver.LaunchChrome(workDir)
+	// Tabs in one process share the compiled program, which halves the cost of loading the page.
+	browser, err := driver.LaunchChrome(workDir, chromedp.Flag("process-per-site", true))
 	if err == nil {
 		closeBrowser = browser.Close
 	}

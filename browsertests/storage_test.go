@@ -210,7 +210,14 @@ func TestNextStartRemovesACrashedTabsCopiesButNoOthers(t *testing.T) {
 	model := noisy(t, 1, 1000)
 	for _, r := range []route{viaOPFS, viaHTTP} {
 		t.Run(r.name, func(t *testing.T) {
-			url := r.url(t)
+			// A crash takes all tabs of its site with it. Only one name is insecure, so there the idle ones go first.
+			url := strings.Replace(r.url(t), "127.0.0.1", "localhost", 1)
+			if r.name == viaHTTP.name {
+				for _, tab := range idle[r.name] {
+					tab.Close()
+				}
+				delete(idle, r.name)
+			}
 			stage := func() *page {
 				p := newTab(t)
 				p.visit(url)

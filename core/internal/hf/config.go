@@ -35,6 +35,15 @@ func Dict(pairs ...any) tree.Node {
 	return tree.Of(dict)
 }
 
+// List builds a setting of several values.
+func List[T any](values ...T) tree.Node {
+	list := &tree.Container{Kind: tree.List}
+	for _, value := range values {
+		list.Append(tree.Of(value))
+	}
+	return tree.Of(list)
+}
+
 // SpecialIDKeys hold the ids of the start, end and padding tokens.
 var SpecialIDKeys = []string{"bos_token_id", "eos_token_id", "pad_token_id"}
 

@@ -55,8 +55,13 @@ func (a *averager) add(ctx context.Context, m *Model) error {
 	if a.latest != nil {
 		if unpaired := unpaired(a.latest.Tensors(), tensors); len(unpaired) > 0 {
 			err := diag.Errorf("unpaired-tensors", "Only checkpoints of one model can be averaged. If each holds several, select one (--select).",
-				"the tensors of %s and %s do not pair up: %s", a.names[len(a.names)-1], name, human.List(unpaired, 5))
+				"the tensors of %s and %s do not pair up: %s", sourceName(a.latest), name, human.List(unpaired, 5))
 			return diag.Asking(err, diag.Ask(option.Select))
+		}
+		for _, f := range a.latest.Findings {
+			if f.Severity == diag.Error {
+				a.faults = append(a.faults, f.At(sourceName(a.latest)))
+			}
 		}
 	}
 	for _, t := range tensors {
@@ -65,13 +70,6 @@ func (a *averager) add(ctx context.Context, m *Model) error {
 			return diag.Asking(err, diag.Ask(option.Select))
 		}
 		a.parts[t.Name] = append(a.parts[t.Name], t.Tensor)
-	}
-	if a.latest != nil {
-		for _, f := range a.latest.Findings {
-			if f.Severity == diag.Error {
-				a.faults = append(a.faults, f.At(a.names[len(a.names)-1]))
-			}
-		}
 	}
 	if config := m.ownConfig(ctx); config.Exists() {
 		if keys := a.config.Differences(config); a.config.Exists() && len(keys) > 0 {

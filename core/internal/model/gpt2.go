@@ -20,13 +20,13 @@ const gpt2Family, gpt2Type = "GPT-2", "gpt2"
 
 // A gpt2 is a state dict that has GPT-2's names and nothing else.
 type gpt2 struct {
-	layout
+	Layout
 	train.GPT2
 	vocab, positions, width, inner int64
 	linear                         bool // the blocks are made of nn.Linear, not of Conv1D
 }
 
-func recogniseGPT2(s stateDict) (*layout, error) {
+func recogniseGPT2(s stateDict) (*Layout, error) {
 	tensors := s.weights.Tensors
 	at := slices.IndexFunc(tensors, func(t tensor.Named) bool {
 		return strings.TrimPrefix(t.Name, hf.GPT2Prefix) == hf.GPT2Landmark
@@ -37,7 +37,7 @@ func recogniseGPT2(s stateDict) (*layout, error) {
 		return nil, s.gpt2Inside()
 	}
 	g := &gpt2{GPT2: train.OfGPT2(s.checkpoint.Root(), s.module(), s.given)}
-	g.layout = layout{
+	g.Layout = Layout{
 		stateDict: s, family: gpt2Family, origin: g.Name, embedding: hf.GPT2Embedding, fill: g.fill,
 		prefix:  strings.TrimSuffix(tensors[at].Name, hf.GPT2Landmark),
 		ownName: func(role string) string { return g.prefix + role },
@@ -45,7 +45,7 @@ func recogniseGPT2(s stateDict) (*layout, error) {
 	if doubt := cmp.Or(g.OtherCode(), g.read()); doubt != "" {
 		return nil, diag.Errorf("not-gpt2", "Load it with the code that trained it.", "this resembles GPT-2, but %s", doubt)
 	}
-	return &g.layout, nil
+	return &g.Layout, nil
 }
 
 // gpt2Inside points to the GPT-2 that a larger model holds, if there is one.

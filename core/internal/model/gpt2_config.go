@@ -38,7 +38,7 @@ func (c *gpt2Config) write(ctx context.Context) {
 	if c.File.Exists() && c.File.Kind() != tree.Dict {
 		c.fail(diag.Errorf("bad-config", "Remove it, or replace it with the model's own.", "config.json holds a %s, not an object", c.File.Kind()))
 	}
-	c.put("model_type", gpt2Type, "architectures", tree.Sequence(tree.List, tree.Of("GPT2LMHeadModel")), "n_ctx", c.positions)
+	c.put("model_type", gpt2Type, "architectures", hf.List("GPT2LMHeadModel"), "n_ctx", c.positions)
 	for _, source := range []tree.Node{own, c.File} {
 		c.checkSizes(source)
 		for key, value := range source.Children() {
@@ -149,13 +149,13 @@ func (c *gpt2Config) recordedActivations(own tree.Node) (names []string) {
 		}
 		names = append(names, stated.String())
 	}
-	isTanhGELU := func(name string) bool {
-		return name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast"
-	}
-	return slices.CompactFunc(names, func(a, b string) bool { return a == b || isTanhGELU(a) && isTanhGELU(b) })
+	return slices.CompactFunc(names, func(a, b string) bool { return cmp.Or(synonyms[a], a) == cmp.Or(synonyms[b], b) })
 }
 
 const activationKey = "activation_function"
+
+// synonyms are further names in transformers for one function.
+var synonyms = map[string]string{"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "gelu_python": "gelu", "swish": "silu"}
 
 // putActivation asks where the files disagree, and says what is assumed where they are silent: a checkpoint holds no forward pass.
 func (c *gpt2Config) putActivation(own tree.Node) {

@@ -14,11 +14,9 @@ import (
 )
 
 // A Layout is a state dict whose names are those that some trainer gives a known family.
-type Layout = *layout
-
-// layout is what all families share: it sorts and checks the tensors, and settles the tie.
+// It does what all families share: it sorts and checks the tensors, and settles the tie.
 // A family says what each name stands for, and writes the config.
-type layout struct {
+type Layout struct {
 	stateDict
 	family, origin string // as in "GPT-2 (nanoGPT)"
 	prefix         string // of the body's names in the output
@@ -45,7 +43,7 @@ const (
 )
 
 // sort files each tensor by its role, and returns the names that have none, or one that is taken.
-func (l *layout) sort(roleOf func(name string) string) (foreign []string) {
+func (l *Layout) sort(roleOf func(name string) string) (foreign []string) {
 	l.parts = map[string]part{}
 	for i, t := range l.weights.Tensors {
 		switch role := roleOf(t.Name); {
@@ -65,16 +63,16 @@ func (l *layout) sort(roleOf func(name string) string) (foreign []string) {
 	return foreign
 }
 
-func (l *layout) has(role string) bool { return l.parts[role].Tensor != nil }
+func (l *Layout) has(role string) bool { return l.parts[role].Tensor != nil }
 
 // Kind names the family and the trainer.
-func (l *layout) Kind() string { return l.family + " (" + l.origin + ")" }
+func (l *Layout) Kind() string { return l.family + " (" + l.origin + ")" }
 
 // IsGPT2 tells the layout that is converted or refused from those that may stay as they are.
-func (l *layout) IsGPT2() bool { return l.family == gpt2Family }
+func (l *Layout) IsGPT2() bool { return l.family == gpt2Family }
 
 // Parameters counts tied tensors once. Where the headers do not tell, a GPT-2 is tied and a Llama is not.
-func (l *layout) Parameters() (count int64) {
+func (l *Layout) Parameters() (count int64) {
 	for _, role := range l.body {
 		count += l.parts[role].Elements()
 	}
@@ -88,7 +86,7 @@ func (l *layout) Parameters() (count int64) {
 }
 
 // matrices returns the shapes that the sizes are read off, or else the first role that has no floating-point matrix.
-func (l *layout) matrices(roles ...string) (shapes []tensor.Shape, lacking string) {
+func (l *Layout) matrices(roles ...string) (shapes []tensor.Shape, lacking string) {
 	for _, role := range roles {
 		p := l.parts[role]
 		if p.Tensor == nil || len(p.Shape()) != 2 || p.Elements() == 0 || !p.DType().IsFloat() {
@@ -106,7 +104,7 @@ func trainedParameters(config tree.Node, class string) []hf.Parameter {
 }
 
 // checkBody refuses a model that is incomplete or contradicts itself. It returns the biases that the model was built without.
-func (l *layout) checkBody(expected []hf.Parameter) (absent []hf.Parameter, err error) {
+func (l *Layout) checkBody(expected []hf.Parameter) (absent []hf.Parameter, err error) {
 	inSomeLayer := map[string]bool{}
 	for _, role := range l.body {
 		inSomeLayer[withinLayer(role)] = true
@@ -130,7 +128,7 @@ func withinLayer(name string) string {
 }
 
 // checkShape passes over a tensor that cannot be read, which each job reports in its own words.
-func (l *layout) checkShape(role string, want tensor.Shape) error {
+func (l *Layout) checkShape(role string, want tensor.Shape) error {
 	p := l.parts[role]
 	if p.Err() != nil || p.DType().IsFloat() && slices.Equal(p.Shape(), want) {
 		return nil
@@ -138,7 +136,7 @@ func (l *layout) checkShape(role string, want tensor.Shape) error {
 	return misfitf("wrong-shape", "", "%s is %s %s, but the rest of this %s calls for floats of shape %s", p.Name, p.DType(), p.Shape(), l.family, want)
 }
 
-func (l *layout) missing(role, otherFix string) error {
+func (l *Layout) missing(role, otherFix string) error {
 	return misfitf("missing-tensor", otherFix, "this %s is incomplete: %s is missing", l.family, l.ownName(role))
 }
 
@@ -172,12 +170,12 @@ type conversion struct {
 
 // Model returns no more than the config, the parameters and what is to be said of them. It refuses what is incomplete
 // or contradicts itself. If questions are open they are its Unresolved, and the config has gaps.
-func (l *layout) Model(ctx context.Context, answers option.Options) (*Model, error) {
+func (l *Layout) Model(ctx context.Context, answers option.Options) (*Model, error) {
 	return l.convert(ctx, &Model{Params: Params(l.weights.Tensors)}, answers)
 }
 
 // convert takes the model whose tensors the layout was recognised in.
-func (l *layout) convert(ctx context.Context, stored *Model, answers option.Options) (*Model, error) {
+func (l *Layout) convert(ctx context.Context, stored *Model, answers option.Options) (*Model, error) {
 	m := stored.Clone()
 	m.Title, m.Converted, m.Config = "A Hugging Face "+l.family+" model", true, hf.NewConfig(hf.Dict())
 	m.Params, m.Tie, m.Unresolved = nil, nil, nil
@@ -202,7 +200,7 @@ func (c *conversion) add(name string, p part, steps ...tensor.Transform) {
 }
 
 // addHead ties the head to the embedding if it is absent or looks the same, unless the config's switch says no.
-func (l *layout) addHead(ctx context.Context, c *conversion, wanted tree.Node) (err error) {
+func (l *Layout) addHead(ctx context.Context, c *conversion, wanted tree.Node) (err error) {
 	head, embedding := l.parts[hf.Head], l.parts[l.embedding]
 	tied := head.Tensor == nil
 	if !tied {

@@ -21,18 +21,18 @@ const llamaType = "llama"
 
 // A llama is a state dict that has some trainer's names for a Llama, and nothing else.
 type llama struct {
-	layout
+	Layout
 	trainer  *train.Trainer
 	settings train.Llama
 }
 
-func recogniseLlama(s stateDict) (*layout, error) {
+func recogniseLlama(s stateDict) (*Layout, error) {
 	trainer, settings := train.OfLlama(s.checkpoint, s.weights)
 	if trainer == nil {
 		return nil, s.nanochat()
 	}
 	l := &llama{trainer: trainer, settings: settings}
-	l.layout = layout{
+	l.Layout = Layout{
 		stateDict: s, family: "Llama", origin: trainer.Name, embedding: "embed_tokens.weight", fill: l.fill,
 		prefix: "model.", ownName: settings.Names.Own,
 	}
@@ -48,7 +48,7 @@ func recogniseLlama(s stateDict) (*layout, error) {
 	case settings.Source == "" && modelType.IsSet() && modelType.String() != llamaType:
 		return nil, notLlama("config.json says that it is a " + human.Clip(modelType.String(), 60))
 	}
-	return &l.layout, nil
+	return &l.Layout, nil
 }
 
 func notLlama(reason string) error {

@@ -233,7 +233,7 @@ func (c *llamaConfig) usualContext() int64 {
 // write spells the rotary settings as transformers 4 does, which 5 reads too.
 func (c *llamaConfig) write() {
 	c.put(
-		"architectures", tree.Sequence(tree.List, tree.Of("LlamaForCausalLM")), "model_type", llamaType,
+		"architectures", hf.List("LlamaForCausalLM"), "model_type", llamaType,
 		"vocab_size", c.vocab, "hidden_size", c.width, "intermediate_size", c.inner, "num_hidden_layers", c.layers,
 		"num_attention_heads", c.heads, "num_key_value_heads", c.keyHeads, "head_dim", c.headSize,
 		"hidden_act", "silu", "attention_bias", false, "mlp_bias", false, "rms_norm_eps", c.Epsilon,

@@ -78,8 +78,10 @@ type stateDict struct {
 }
 
 // Layout returns that of the parameters, from the headers alone. It is nil if they have none.
-func (m *Model) Layout() Layout {
-	layout, _ := m.stateDict().recognise()
+func (m *Model) Layout() *Layout { return m.stateDict().layout() }
+
+func (s stateDict) layout() *Layout {
+	layout, _ := s.recognise()
 	return layout
 }
 
@@ -90,7 +92,7 @@ func (m *Model) stateDict() stateDict {
 }
 
 // recognise returns the layout that a state dict is in. If it only resembles one, lookAlike says what stands in the way.
-func (s stateDict) recognise() (layout Layout, lookAlike error) {
+func (s stateDict) recognise() (layout *Layout, lookAlike error) {
 	if layout, lookAlike = recogniseGPT2(s); layout != nil || lookAlike != nil {
 		return layout, lookAlike
 	}
@@ -103,7 +105,7 @@ func IsLookAlike(unresolved error) bool {
 }
 
 // convert gives the model the names, the layout and the config of transformers.
-func (m *Model) convert(ctx context.Context, layout Layout, answers option.Options) (*Model, error) {
+func (m *Model) convert(ctx context.Context, layout *Layout, answers option.Options) (*Model, error) {
 	converted, err := layout.convert(ctx, m, answers)
 	if err != nil {
 		fault := diag.FromError(diag.Warning, "", err)
@@ -136,7 +138,7 @@ func (m *Model) name() string {
 }
 
 // noteUnusedAnswers names the settings that were given for a model that has no place for them.
-func (m *Model) noteUnusedAnswers(layout Layout, o option.Options) {
+func (m *Model) noteUnusedAnswers(layout *Layout, o option.Options) {
 	if (layout == nil || layout.IsGPT2()) && (o.RopeTheta != 0 || o.RopeFactor != 0 || o.NormEps != 0) {
 		m.NoteUnused("The rotary settings and the epsilon are not used, because this is no Llama in a trainer's layout.")
 	}
@@ -176,7 +178,7 @@ func (m *Model) inside() *Model {
 
 // innerPrefix is empty unless exactly one model lies below a prefix.
 func (s stateDict) innerPrefix() string {
-	if layout, _ := s.recognise(); layout != nil || hf.CheckFit(s.given, s.weights.Tensors).IsWhole() {
+	if s.layout() != nil || hf.CheckFit(s.given, s.weights.Tensors).IsWhole() {
 		return ""
 	}
 	prefixes := hf.Prefixes(s.given, s.weights.Tensors)
@@ -217,7 +219,7 @@ func (s stateDict) layoutPrefixes() (found []string) {
 				continue
 			}
 			tried[prefix] = true
-			if layout, _ := s.below(prefix).recognise(); layout != nil {
+			if s.below(prefix).layout() != nil {
 				found = append(found, prefix)
 			}
 		}
@@ -281,18 +283,20 @@ func AsJSON(settings tree.Node) tree.Node {
 	return read
 }
 
-// LayoutOf is [Model.Layout] for these weights of a checkpoint. It is nil if they have none.
-func LayoutOf(c *checkpoint.Checkpoint, weights *checkpoint.Weights) Layout {
+func stateDictOf(c *checkpoint.Checkpoint, weights *checkpoint.Weights) stateDict {
 	config, _ := c.Config() // The jobs that need it say if it is damaged.
-	layout, _ := stateDict{checkpoint: c, weights: weights, given: config.Node}.recognise()
-	return layout
+	return stateDict{checkpoint: c, weights: weights, given: config.Node}
+}
+
+// LayoutOf is [Model.Layout] for these weights of a checkpoint.
+func LayoutOf(c *checkpoint.Checkpoint, weights *checkpoint.Weights) *Layout {
+	return stateDictOf(c, weights).layout()
 }
 
 // Inside returns the weights of the one model that a wrapper holds as an attribute, and the wrapper's other tensors.
 // Without exactly one it returns the weights as they are.
 func Inside(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (_ *checkpoint.Weights, outside []tensor.Named) {
-	config, _ := c.Config()
-	s := stateDict{checkpoint: c, weights: weights, given: config.Node}
+	s := stateDictOf(c, weights)
 	prefix := s.innerPrefix()
 	return s.below(prefix).weights, hf.Beside(prefix, weights.Tensors)
 }

@@ -25,27 +25,18 @@ func (m *Model) findTie(ctx context.Context) error {
 	head, hasHead := m.Param(tie.Head)
 	embedding, hasEmbedding := m.Param(tie.Embedding)
 	switch {
-	case hasHead && hasEmbedding:
-		tied, err := expectTie(ctx, head.Named(), embedding.Named())
-		if err != nil {
+	case !hasHead && !hasEmbedding:
+		return nil
+	case !hasEmbedding: // Of two tied names safetensors keeps only one, and transformers 4 looks for the other.
+		m.Params[slices.IndexFunc(m.Params, func(p Param) bool { return p.Name == tie.Head })].Name = tie.Embedding
+		m.Change(Renamed, "embedding", embeddingRenamed, []tensor.Named{head.Named()})
+	case hasHead:
+		if tied, err := expectTie(ctx, head.Named(), embedding.Named()); !tied {
+			*m = *m.Untied()
 			return err
 		}
-		if !tied {
-			*m = *m.Untied()
-			return nil
-		}
-	case hasHead: // Of two tied names safetensors keeps only one, and transformers 4 looks for the other.
-		renamed := m.rename(func(name string) string {
-			if name == tie.Head {
-				return tie.Embedding
-			}
-			return name
-		})
-		m.Change(Renamed, "embedding", embeddingRenamed, renamed)
 	}
-	if hasHead || hasEmbedding {
-		m.Tie = tie
-	}
+	m.Tie = tie
 	return nil
 }
 

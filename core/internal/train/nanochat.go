@@ -139,7 +139,7 @@ func (ranks rankStates) join(paramGroups tree.Node, weights []tensor.Named) tree
 	for _, group := range paramGroups.Children() {
 		ids, named := group.Get("params"), tree.Copy(group)
 		if at := len(groups.Items); at < len(nanochatLeads) && ids.Len() == 1 {
-			named.Put("param_names", tree.Sequence(tree.List, tree.Of(nanochatLeads[at])))
+			named.Put("param_names", hf.List(nanochatLeads[at]))
 		}
 		groups.Append(tree.Of(named))
 		budget -= ids.Len() + 1

@@ -6,6 +6,9 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/internal/lists"
+	"depickle/internal/option"
+
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
@@ -19,15 +22,16 @@ import (
 // A FitResult is a verdict, and for one of does-not-fit what to make of it.
 type FitResult struct {
 	diag.Fit
-	diagnosis
-	match *match // nil if no class was tried
+	cause, fix string
+	question   *diag.Question
+	match      *match // nil if no class was tried
 }
 
 // CheckFit gives the verdict on tensors that transformers would load with this config, which may be absent.
 func CheckFit(config tree.Node, tensors []tensor.Named) *FitResult {
 	r := check(config, tensors)
 	if r.Verdict == diag.DoesNotFit {
-		r.diagnosis = diagnose(r, config, tensors)
+		r.cause, r.fix = r.diagnose(config, tensors)
 	}
 	return r
 }
@@ -102,7 +106,7 @@ func OfAdapter() *FitResult {
 // Incomplete returns the verdict on a model that is known to lack these tensors, such as from its index.
 func Incomplete(config tree.Node, missing []string) *FitResult {
 	r := NotChecked(NewConfig(config).Class(), "")
-	r.Missing, r.diagnosis = missing, partOfModel
+	r.Missing, r.cause, r.fix = missing, causePart, fixPart
 	r.reject()
 	return r
 }
@@ -110,7 +114,7 @@ func Incomplete(config tree.Node, missing []string) *FitResult {
 // CutShort returns the verdict on what survives of a model that has lost these tensors.
 func CutShort(config tree.Node, lost []string) *FitResult {
 	r := Incomplete(config, lost)
-	r.diagnosis = cutShort
+	r.cause, r.fix = "The save or the download was cut short.", "Load it over an earlier checkpoint of the run, with strict=False, or get the file again."
 	return r
 }
 
@@ -243,4 +247,146 @@ func (r *FitResult) UnusedHeads() []string {
 		return nil
 	}
 	return r.match.unused
+}
+
+const (
+	causePart = "Probably this is one part of a model, or a save that left out its frozen weights."
+	fixPart   = "Give all the model's files together. transformers would fill the gaps with random values."
+)
+
+// diagnose returns the likely cause of a misfit and its remedy, and sets the question that goes with that.
+func (r *FitResult) diagnose(config tree.Node, tensors []tensor.Named) (cause, fix string) {
+	has := slices.ContainsFunc[[]string]
+	switch {
+	case has(r.Unexpected, func(name string) bool { return strings.HasPrefix(name, adapter.Wrapper) || adapter.MayBeLoRA(name) }):
+		return "The names are PEFT's: the model is still wrapped for its adapter.",
+			"Merge the adapter into it, or extract the adapter and load that on the base model."
+	case has(r.Unexpected, func(name string) bool { return tensor.WrapperIn(name) != "" }):
+		return "The model was saved while torch.compile, FSDP or activation checkpointing wrapped it.",
+			"Converting it to a transformers folder takes their marks out of the names."
+	}
+	m := r.match
+	switch prefixes := prefixesOf(m, config, tensors); {
+	case len(prefixes) > 1:
+		r.question = diag.Ask(option.Select)
+		return "It holds several such models, under " + human.List(prefixes, 4) + ".", "Select the one that you want."
+	case len(prefixes) == 1:
+		r.question = diag.Ask(option.To, option.ToTransformers)
+		return fmt.Sprintf("The model lies under %q, as the attribute of a module that trained it.", human.Clip(prefixes[0], 100)),
+			"Ask for a transformers folder (--to transformers), which removes that prefix."
+	case len(m.refusals) > 0:
+		return "Probably config.json was edited by hand, or the model was changed after its config was made.",
+			"Correct those keys in config.json."
+	case len(m.doubled) > 0:
+		r.question = diag.Ask(option.Select)
+		return "A parameter is stored under two names, and transformers would take either.",
+			"Check that the files are from one save, or select one model."
+	case m.hasTransposed():
+		return "Its matrices are in nn.Linear's layout, and transformers wants them transposed.",
+			"Converting it to a transformers folder transposes them."
+	case 2*len(r.Unexpected) > len(tensors) && len(r.Missing) > 0:
+		return "Hardly a name is one that the class has, so these weights were probably saved by other code, or for another config.",
+			"Check that config.json belongs to them, or load them with the code that trained them."
+	case m.isResized():
+		return "Probably the vocabulary was resized after config.json was saved.",
+			"Use the config.json that was saved with these weights, or set its vocab_size to the embedding's rows."
+	case len(r.Misshaped)+len(m.surplus) > 0:
+		return "Probably config.json describes another model.",
+			"Use the config.json that was saved with these weights."
+	case slices.Equal(r.Missing, []string{m.class.Head + ".weight"}):
+		return "Probably the head was tied to the embedding, or only the model's body was saved.",
+			"If it was tied, set tie_word_embeddings to true in config.json. Otherwise get the whole model."
+	case !has(r.Missing, func(name string) bool { return !strings.Contains(name, "experts.") }):
+		return "Experts are missing. Probably it was trained with expert parallelism, and this is what one rank held.",
+			"Gather the experts of all ranks before saving, or give all the model's files together."
+	}
+	return causePart, fixPart
+}
+
+// hasTransposed reports a Conv1D whose weight is stored as that of an nn.Linear.
+func (m *match) hasTransposed() bool {
+	return slices.ContainsFunc(m.misshaped, func(wrong misshaped) bool {
+		p := wrong.parameter
+		return p.Conv1D && p.Shape[0] != p.Shape[1] && slices.Equal(wrong.shape, tensor.Shape{p.Shape[1], p.Shape[0]})
+	})
+}
+
+// isResized reports whether the only wrong shapes are those with a row for each token.
+func (m *match) isResized() bool {
+	embedding, hasEmbedding := m.class.Parameter(m.class.Embedding + ".weight")
+	return hasEmbedding && len(embedding.Shape) > 0 && len(m.misshaped) > 0 && !slices.ContainsFunc(m.misshaped, func(wrong misshaped) bool {
+		wanted := wrong.parameter.Shape
+		axis := slices.Index(wanted, embedding.Shape[0])
+		return axis < 0 || len(wrong.shape) != len(wanted) || wrong.shape[axis] == wanted[axis]
+	})
+}
+
+// Prefixes lists the starts of names below which the config's model lies whole.
+func Prefixes(config tree.Node, tensors []tensor.Named) []string {
+	if whyUnknowable(config, tensors) != "" {
+		return nil
+	}
+	return prefixesOf(bestMatch(config, tensors), config, tensors)
+}
+
+func prefixesOf(m *match, config tree.Node, tensors []tensor.Named) (prefixes []string) {
+	if m == nil || m.faults() == 0 {
+		return nil
+	}
+	for _, prefix := range m.class.likelyPrefixes(tensors) {
+		parent, isBody := strings.CutSuffix(prefix, m.class.Prefix)
+		// The body alone fits a class whose head is tied. It counts only if no head lies beside it.
+		isBesideHead := isBody && m.class.Head != "" && hasPrefix(tensors, parent+m.class.Head+".")
+		if isBesideHead && !hasPrefix(tensors, prefix+m.class.Head+".") || slices.ContainsFunc(prefixes, func(outer string) bool { return strings.HasPrefix(prefix, outer) }) {
+			continue
+		}
+		inside := Below(prefix, tensors)
+		if r := check(config, inside); r.match != nil && r.Verdict != diag.DoesNotFit {
+			prefixes = append(prefixes, prefix)
+		}
+	}
+	return prefixes
+}
+
+// likelyPrefixes lists the starts of names after which the class's first parameter follows, each before the longer ones.
+func (c *Class) likelyPrefixes(tensors []tensor.Named) (prefixes []string) {
+	const deepest, most = 6, 16 // Each that is found costs a pass over all names.
+	first := slices.IndexFunc(c.Parameters, func(p Parameter) bool { return !p.Buffer && p.TiedTo == "" })
+	if first < 0 {
+		return nil
+	}
+	l, anchor := c.newLocator(), c.Parameters[first]
+	isAnchor := func(name string) bool { return name == anchor.Name || c.tiedTo(name) == anchor.Name }
+	for _, t := range tensors {
+		if anchor.Shape != nil && !slices.Equal(t.Shape(), anchor.Shape) || tensor.PlaceOf(t.Name).Index > 0 {
+			continue
+		}
+		steps := strings.SplitAfterN(t.Name, ".", deepest+1)
+		for depth := 1; depth < len(steps) && len(prefixes) < most; depth++ {
+			prefix := strings.Join(steps[:depth], "")
+			if names, _ := l.parametersOf(tensor.Named{Name: t.Name[len(prefix):]}); slices.ContainsFunc(names, isAnchor) && !slices.Contains(prefixes, prefix) {
+				prefixes = append(prefixes, prefix)
+			}
+		}
+	}
+	slices.Sort(prefixes)
+	return prefixes
+}
+
+// Below returns the tensors whose names start with a prefix, without it.
+func Below(prefix string, tensors []tensor.Named) (inside []tensor.Named) {
+	if prefix == "" {
+		return tensors
+	}
+	for _, t := range tensors {
+		if name, found := strings.CutPrefix(t.Name, prefix); found {
+			inside = append(inside, tensor.Named{Name: name, Tensor: t.Tensor})
+		}
+	}
+	return inside
+}
+
+// Beside returns the tensors that [Below] leaves out.
+func Beside(prefix string, tensors []tensor.Named) []tensor.Named {
+	return lists.Where(tensors, func(t tensor.Named) bool { return !strings.HasPrefix(t.Name, prefix) })
 }

@@ -18,7 +18,7 @@ const (
 
 // An evaluation bounds the work that one config can ask for, and gathers why transformers would refuse it.
 type evaluation struct {
-	table    *table
+	table    table
 	steps    int
 	refusals []string
 }

@@ -61,7 +61,7 @@ func bestMatch(config tree.Node, tensors []tensor.Named) *match {
 }
 
 // match tries the class that a config names, or if the model type has no such class, each that it has.
-func (t *table) match(config tree.Node, tensors []tensor.Named) (best *match) {
+func (t table) match(config tree.Node, tensors []tensor.Named) (best *match) {
 	s := t.read(config)
 	if s == nil {
 		return nil

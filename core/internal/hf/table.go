@@ -3,6 +3,7 @@ package hf
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	_ "embed"
 	"encoding/json"
@@ -26,41 +27,23 @@ import (
 //go:embed classes.txt.gz
 var packedRows []byte
 
-// lines holds as much of it as was unpacked so far.
-var lines struct {
-	sync.Mutex
-	rest   *bufio.Reader
-	byName map[string][]byte
-}
-
-// lineOf returns nil if there is no such line.
-func lineOf(name string) []byte {
-	lines.Lock()
-	defer lines.Unlock()
-	if lines.rest == nil {
-		unpacked, err := gzip.NewReader(bytes.NewReader(packedRows))
-		mustBeSound(err)
-		lines.rest, lines.byName = bufio.NewReader(unpacked), map[string][]byte{}
-	}
-	for lines.byName[name] == nil {
-		line, err := lines.rest.ReadBytes('\n')
-		if errors.Is(err, io.EOF) {
-			break
-		}
-		mustBeSound(err)
-		own, text, _ := bytes.Cut(line, []byte("\t"))
-		lines.byName[string(own)] = text
-	}
-	return lines.byName[name]
-}
-
 // A table says what the classes of one version of transformers expect.
-type table struct {
-	version string
-	rows    sync.Map // those that were asked for
+type table string
+
+const transformers5, transformers4 table = "5", "4"
+
+type rowName struct {
+	table     table
+	modelType string
 }
 
-var transformers5, transformers4 = &table{version: "5"}, &table{version: "4"}
+// unpacked holds as many lines as were needed so far, and the rows that were asked for.
+var unpacked = struct {
+	sync.Mutex
+	rest  *bufio.Reader
+	lines map[rowName][]byte
+	rows  map[rowName]*row
+}{lines: map[rowName][]byte{}, rows: map[rowName]*row{}}
 
 // A row describes a config class and the models that it builds, in formulas.
 type row struct {
@@ -74,18 +57,31 @@ type row struct {
 }
 
 // row returns nil for a model type that this version lacks.
-func (t *table) row(modelType string) *row {
-	if r, isParsed := t.rows.Load(modelType); isParsed {
-		return r.(*row)
+func (t table) row(modelType string) *row {
+	unpacked.Lock()
+	defer unpacked.Unlock()
+	name := rowName{t, modelType}
+	if r, isParsed := unpacked.rows[name]; isParsed {
+		return r
 	}
-	line := lineOf(t.version + " " + modelType)
-	if line == nil {
-		return nil
+	if unpacked.rest == nil {
+		text, err := gzip.NewReader(bytes.NewReader(packedRows))
+		mustBeSound(err)
+		unpacked.rest = bufio.NewReader(text)
 	}
-	r := &row{}
-	mustBeSound(json.Unmarshal(line, r))
-	t.rows.Store(modelType, r)
-	return r
+	for unpacked.lines[name] == nil {
+		line, err := unpacked.rest.ReadBytes('\n')
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		mustBeSound(err)
+		own, text, _ := bytes.Cut(line, []byte("\t"))
+		version, ownType, _ := strings.Cut(string(own), " ")
+		unpacked.lines[rowName{table(version), ownType}] = text
+	}
+	unpacked.rows[name] = &row{}
+	mustBeSound(json.Unmarshal(unpacked.lines[name], unpacked.rows[name]))
+	return unpacked.rows[name]
 }
 
 func mustBeSound(err error) {
@@ -95,7 +91,7 @@ func mustBeSound(err error) {
 }
 
 // read returns a config as this version reads it, or nil if it lacks the model type.
-func (t *table) read(config tree.Node) *settings {
+func (t table) read(config tree.Node) *settings {
 	e := &evaluation{table: t}
 	s, _ := e.newSettings(NewConfig(config).ModelType(), e.fromNode(config, 0)).(*settings)
 	return s
@@ -120,10 +116,7 @@ func SettingOf(config tree.Node, keys ...string) tree.Node {
 	for _, key := range keys {
 		value = at(value, key)
 	}
-	if node := toNode(value); node.Exists() {
-		return node
-	}
-	return config.Get(keys...)
+	return cmp.Or(toNode(value), config.Get(keys...))
 }
 
 // settings are a config as its class holds it.
@@ -161,12 +154,7 @@ func (s *settings) anew() *settings {
 	return other
 }
 
-func (s *settings) realName(key string) string {
-	if name, isAlias := s.scope.row.Aliases[key]; isAlias {
-		return name
-	}
-	return key
-}
+func (s *settings) realName(key string) string { return cmp.Or(s.scope.row.Aliases[key], key) }
 
 func (s *settings) get(key string) any {
 	key = s.realName(key)

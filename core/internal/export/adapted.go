@@ -89,13 +89,8 @@ func followEndToken(m *model.Model, files *checkpoint.Checkpoint) error {
 	}
 	generation, _ := files.JSON(tokenizer.GenerationName) // A damaged one gets a finding of its own.
 	if old := idsIn(generation.Get(endKey)); generation.Kind() == tree.Dict && !slices.Contains(old, end) {
-		ids := []tree.Node{tree.Of(end)}
-		for _, id := range old {
-			ids = append(ids, tree.Of(id))
-		}
-		updated := tree.Copy(generation)
-		updated.Put(endKey, tree.Sequence(tree.List, ids...))
-		rewritten, err := replacingJSON(files.Files, tokenizer.GenerationName, updated)
+		updated := hf.NewConfig(generation).With(endKey, hf.List(slices.Insert(old, 0, end)...))
+		rewritten, err := replacingJSON(files.Files, tokenizer.GenerationName, updated.Node)
 		if err != nil {
 			return err
 		}
@@ -118,8 +113,8 @@ func idsIn(value tree.Node) []int64 {
 }
 
 // replacingJSON returns the files with one of them replaced or added.
-func replacingJSON(files []source.File, name string, content *tree.Container) ([]source.File, error) {
-	file, err := jsonFile(name, tree.Of(content))
+func replacingJSON(files []source.File, name string, content tree.Node) ([]source.File, error) {
+	file, err := jsonFile(name, content)
 	return append(slices.DeleteFunc(slices.Clone(files), named(name)), file), err
 }
 
@@ -176,28 +171,21 @@ func withTemplates(files []source.File, templates map[string]string) ([]source.F
 		return files, nil //nolint:nilerr // Damaged settings get a finding of their own.
 	}
 	files = slices.DeleteFunc(slices.Clone(files), isTemplate)
-	updated := tree.Copy(settings)
 	if text, hasDefault := templates[defaultTemplate]; hasDefault && len(templates) == 1 {
 		if files = append(files, source.Bytes(templateFile, []byte(text))); len(stated) == 0 {
 			return files, nil
 		}
-		updated.Put(templateKey, text)
-		return replacingJSON(files, tokenizer.ConfigName, updated)
+		return replacingJSON(files, tokenizer.ConfigName, hf.NewConfig(settings).With(templateKey, text).Node)
 	}
 	var list []tree.Node
 	for _, name := range slices.Sorted(maps.Keys(templates)) {
-		entry := tree.NewDict()
-		entry.Put("name", name)
-		entry.Put("template", templates[name])
-		list = append(list, tree.Of(entry))
+		list = append(list, hf.Dict("name", name, "template", templates[name]))
 	}
-	updated.Put(templateKey, tree.Sequence(tree.List, list...))
+	// A processor does not look into its tokenizer's settings.
 	if _, has := given.File(processorTemplate); !has && slices.ContainsFunc(files, isOfProcessor) {
-		own := tree.NewDict() // A processor does not look into its tokenizer's settings.
-		own.Put(templateKey, templates[defaultTemplate])
-		if files, err = replacingJSON(files, processorTemplate, own); err != nil {
+		if files, err = replacingJSON(files, processorTemplate, hf.Dict(templateKey, templates[defaultTemplate])); err != nil {
 			return nil, err
 		}
 	}
-	return replacingJSON(files, tokenizer.ConfigName, updated)
+	return replacingJSON(files, tokenizer.ConfigName, hf.NewConfig(settings).With(templateKey, hf.List(list...)).Node)
 }

@@ -90,52 +90,26 @@ func (f *folder) carryFiles(also ...string) (hasTokenizer bool, err error) {
 	return owner >= 0, nil
 }
 
-var (
-	noTokenizer = diag.Diagnostic{
-		Severity: diag.Info, Code: "no-tokenizer",
-		Message: "No tokenizer files came with the checkpoint, so a tokenizer is still needed.",
-		Fix:     "Add the files of the tokenizer that it was trained with, or load that tokenizer by name.",
-	}
-	customCode = diag.Diagnostic{
-		Severity: diag.Warning, Code: "custom-code", Basis: diag.NotChecked,
-		Message: "The model comes with Python code of its own, which is carried over unexamined.",
-		Fix:     "Loading it with trust_remote_code=True runs that code, so read it first.",
-	}
-	missingCode = diag.Diagnostic{
-		Severity: diag.Warning, Code: "missing-code", Path: hf.ConfigName, Basis: diag.NotChecked,
-		Message: "Its auto_map names Python code, and none came with the checkpoint.",
-		Fix:     "Add the model's .py files, unless transformers knows this model or fetches them from another repository.",
-	}
-	sentenceModules = diag.Diagnostic{
-		Severity: diag.Warning, Code: "sentence-modules", Path: "modules.json", Basis: diag.Heuristic,
-		Message: "This is a sentence-transformers model, and only its transformer is written. " +
-			"Its pooling and later steps are not carried over.",
-		Fix: "To get the same embeddings, put the new weights into a copy of the original folder.",
-	}
-)
-
 // carry adds the files that the model is loaded with, and says what is still missing.
 func (f *folder) carry() error {
-	also := []string{f.loader.needs}
-	if f.text != nil {
-		also = append(also, f.text.unread)
-	}
-	hasTokenizer, err := f.carryFiles(also...)
+	hasTokenizer, err := f.carryFiles(f.loader.needs, f.text.unread)
 	if err != nil {
 		return err
 	}
 	if err := f.checkCarried(); err != nil {
 		return err
 	}
-	if f.text != nil {
-		f.extras = append(f.extras, f.text.written...)
-	} else if !hasTokenizer && f.Config.Node.Get("vocab_size").IsSet() {
-		f.Note(noTokenizer)
+	f.extras = append(f.extras, f.text.written...)
+	if f.text.class == "" && !hasTokenizer && f.Config.Node.Get("vocab_size").IsSet() {
+		f.Note(diag.Infof("no-tokenizer", "Add the files of the tokenizer that it was trained with, or load that tokenizer by name.",
+			"No tokenizer files came with the checkpoint, so a tokenizer is still needed."))
 	}
 	if slices.ContainsFunc(f.extras, func(file source.File) bool { return path.Ext(file.Name) == ".py" }) {
-		f.Note(customCode)
+		f.Note(diag.Warnf("custom-code", "Loading it with trust_remote_code=True runs that code, so read it first.",
+			"The model comes with Python code of its own, which is carried over unexamined.").By(diag.NotChecked))
 	} else if f.Config.Node.Get("auto_map").Len() > 0 {
-		f.Note(missingCode)
+		f.Note(diag.Warnf("missing-code", "Add the model's .py files, unless transformers knows this model or fetches them from another repository.",
+			"Its auto_map names Python code, and none came with the checkpoint.").At(hf.ConfigName).By(diag.NotChecked))
 	}
 	f.noteLeftBehind()
 	if slices.ContainsFunc(f.extras, isNamedTemplate) {
@@ -150,7 +124,7 @@ func (f *folder) noteLeftBehind() {
 	for _, file := range f.extras {
 		carried[path.Base(file.Name)] = true
 	}
-	if f.text != nil && f.text.found != nil {
+	if f.text.found != nil {
 		carried[f.text.found.FileName()] = true // The plan says what was made from it.
 	}
 	var names []string
@@ -162,8 +136,10 @@ func (f *folder) noteLeftBehind() {
 	if len(names) > 0 {
 		f.Describe(model.LeftOut, "other files", "Not carried over: "+human.List(names, 12)+".")
 	}
-	if slices.Contains(names, sentenceModules.Path) {
-		f.Note(sentenceModules)
+	if slices.Contains(names, "modules.json") {
+		f.Note(diag.Warnf("sentence-modules", "To get the same embeddings, put the new weights into a copy of the original folder.",
+			"This is a sentence-transformers model, and only its transformer is written. Its pooling and later steps are not carried over.",
+		).At("modules.json").By(diag.Heuristic))
 	}
 }
 
@@ -191,7 +167,7 @@ func (f *folder) checkCarried() error {
 // embeddingRows returns those of the largest token embedding, in a model of any kind. The config stands in for one
 // whose name is not known. It is 0 if a tokenizer is made here, which was measured as it was read.
 func (f *folder) embeddingRows() int64 {
-	if f.text != nil && f.text.isMade {
+	if f.text.isMade {
 		return 0
 	}
 	rows := f.Config.VocabSize()

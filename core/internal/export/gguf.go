@@ -133,7 +133,7 @@ func (g *ggufFile) addFiles() error {
 		offsets[i] = info.Offset
 	}
 	g.plan.addTensorFile(ggufName, size, encoded, offsets)
-	modelfile := source.Bytes(modelfileName, []byte(chat.text(vocab, cmp.Or(generation, g.Config.Node))))
+	modelfile := source.Bytes(modelfileName, []byte(vocab.modelfile(chat, cmp.Or(generation, g.Config.Node))))
 	g.plan.addFile(modelfile, modelfile.Size)
 
 	text := fmt.Sprintf("The file holds the tokenizer, from %s, with its %s.", found.Source, human.Count(found.Size(), "token"))

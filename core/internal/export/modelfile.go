@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,17 +16,12 @@ import (
 	"depickle/internal/diag"
 )
 
-// A modelfile is what `ollama create` needs beside a GGUF file.
-type modelfile struct {
-	format     *chatFormat // nil if there is no template, or if it is beyond Ollama's language
-	noTemplate error       // says why, in the second case
-}
-
 // adaptToChat learns the template's format, and has the tokenizer treat a conversation as transformers
 // does: with no token that the template does not write, and with an end where the assistant's turn has one.
-func (t *ggufTokenizer) adaptToChat() (m modelfile) {
+// The format is nil if there is no template, or if it is beyond Ollama's language.
+func (t *ggufTokenizer) adaptToChat() *chatFormat {
 	if t.template == nil {
-		return m
+		return nil
 	}
 	r := render(func(messages []tokenizer.Message) (string, error) { return t.template.Render(messages, true) })
 	if text, err := r(conversation("u", marker)); err == nil {
@@ -41,28 +38,29 @@ func (t *ggufTokenizer) adaptToChat() (m modelfile) {
 			t.ends = append(t.ends, id)
 		}
 	}
-	if m.format, m.noTemplate = learnFormat(r); m.noTemplate != nil {
+	format, err := learnFormat(r)
+	if err != nil {
 		t.findings = append(t.findings, diag.Warnf("no-ollama-template",
 			"llama.cpp runs the template itself. For Ollama, write a TEMPLATE into the Modelfile, or it will guess one.",
-			"The Modelfile has no TEMPLATE, because the chat template cannot be put into Ollama's language: %s.", diag.Of(m.noTemplate).Message))
+			"The Modelfile has no TEMPLATE, because the chat template cannot be put into Ollama's language: %s.", diag.Of(err).Message))
 	} else if strings.Contains(t.template.Source, "strftime_now") {
 		t.findings = append(t.findings, diag.Infof("fixed-date", "", "Where the chat template asks for the date, the Modelfile has today's."))
 	}
-	return m
+	return format
 }
 
-// text spells the file. Generation has the keys of a generation_config.json.
-func (m modelfile) text(t *ggufTokenizer, generation tree.Node) string {
+// modelfile spells what `ollama create` needs beside a GGUF file. Generation has the keys of a generation_config.json.
+func (t *ggufTokenizer) modelfile(format *chatFormat, generation tree.Node) string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "FROM ./%s\n\n", ggufName)
 	switch {
-	case m.format != nil:
+	case format != nil:
 		added := ""
 		if len(t.Before) > 0 {
 			added = t.texts[t.bos]
 		}
-		fmt.Fprintf(&text, "TEMPLATE \"\"\"%s\"\"\"\n\n", m.format.goTemplate(added))
-	case m.noTemplate != nil:
+		fmt.Fprintf(&text, "TEMPLATE \"\"\"%s\"\"\"\n\n", format.goTemplate(added))
+	case t.template != nil:
 		text.WriteString("# The model's chat template could not be put into Ollama's language. Write a TEMPLATE here, or Ollama will guess one.\n\n")
 	}
 	for _, id := range t.ends {
@@ -72,34 +70,33 @@ func (m modelfile) text(t *ggufTokenizer, generation tree.Node) string {
 		}
 	}
 	text.WriteString("\n# These are the settings that transformers generates with. Ollama's own differ.\n")
-	for _, p := range sampling(generation) {
-		fmt.Fprintf(&text, "PARAMETER %s %s\n", p.name, strconv.FormatFloat(p.value, 'f', -1, 32))
-	}
+	writeSampling(&text, generation)
 	return text.String()
 }
 
-type parameter struct {
-	name  string
-	value float64
-}
-
-// sampling returns Ollama's parameters for what transformers does, which is to take the likeliest token unless told otherwise.
-func sampling(generation tree.Node) []parameter {
+// writeSampling adds Ollama's parameters for what transformers does, which is to take the likeliest token unless told otherwise.
+func writeSampling(text io.Writer, generation tree.Node) {
 	setting := func(key string, usual float64) float64 {
 		if value, ok := generation.Get(key).Float(); ok && value >= 0 && value < 1<<30 {
 			return value
 		}
 		return usual
 	}
-	parameters := []parameter{{"repeat_penalty", cmp.Or(setting("repetition_penalty", 1), 1)}}
-	if parameters[0].value != 1 {
-		parameters = append(parameters, parameter{"repeat_last_n", -1}) // the whole text
+	write := func(name string, value float64) {
+		fmt.Fprintf(text, "PARAMETER %s %s\n", name, strconv.FormatFloat(value, 'f', -1, 32))
 	}
-	if samples, _ := generation.Get("do_sample").Bool(); !samples {
-		return append(parameters, parameter{"temperature", 0})
+	penalty := cmp.Or(setting("repetition_penalty", 1), 1)
+	if write("repeat_penalty", penalty); penalty != 1 {
+		write("repeat_last_n", -1) // the whole text
 	}
-	return append(parameters, parameter{"temperature", setting("temperature", 1)}, parameter{"top_k", float64(int(setting("top_k", 50)))},
-		parameter{"top_p", setting("top_p", 1)}, parameter{"min_p", setting("min_p", 0)})
+	if generation.Get("do_sample") != tree.Of(true) {
+		write("temperature", 0)
+		return
+	}
+	write("temperature", setting("temperature", 1))
+	write("top_k", math.Trunc(setting("top_k", 50)))
+	write("top_p", setting("top_p", 1))
+	write("min_p", setting("min_p", 0))
 }
 
 // Ollama does not run a model's Jinja template, but one in Go's template language. We do not translate

@@ -64,8 +64,10 @@ func (s *safetensorsFiles) addTensors(params []model.Param, metadata map[string]
 			cast = append(cast, param.Named())
 		}
 	}
-	s.plan.describe("the cast to "+dtype.Torch(),
-		"Floating-point tensors are cast to "+dtype.Torch()+", rounded as torch rounds. Others, float8 among them, keep their dtype.", cast)
+	if len(cast) > 0 {
+		text := fmt.Sprintf("Floating-point tensors are cast to %s, rounded as torch rounds. Others, float8 among them, keep their dtype.", dtype.Torch())
+		s.plan.Changes = append(s.plan.Changes, model.NewChange(model.Changed, "the cast to "+dtype.Torch(), text, cast))
+	}
 	s.plan.Format, s.plan.read, s.metadata = "safetensors", s.read, s.private.metadata(metadata)
 	s.metadata["format"] = "pt"
 	return s.plan.setItems(items)

@@ -1,11 +1,15 @@
 package export
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path"
 	"regexp"
 	"slices"
+	"strings"
+
+	"depickle/core/internal/hf"
 
 	"depickle/core/internal/model"
 	"depickle/core/internal/nn"
@@ -14,14 +18,14 @@ import (
 	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
 var tokenizerFile = regexp.MustCompile(`^(tokenizer|vocab|merges|tekken|special_tokens_map|added_tokens|chat_template)|\.(model|tiktoken)$`)
 
-// A textPlan says how a language model's folder turns text into ids.
+// A textPlan says how a language model's folder turns text into ids. It is zero unless we would read the tokenizer.
 type textPlan struct {
-	context int64
 	class   string           // that loads it
 	found   *tokenizer.Found // nil if there is none, or if the one that came along was not read
 	usable  bool             // transformers will load a tokenizer
@@ -41,7 +45,7 @@ func (f *folder) planText() error {
 		}
 		return nil
 	}
-	f.text = &textPlan{context: f.Config.Context(), class: "AutoTokenizer"}
+	f.text.class = "AutoTokenizer"
 	if err := f.planTokenizer(); err != nil {
 		return err
 	}
@@ -66,7 +70,7 @@ func (f *folder) planTokenizer() error {
 		f.noteNoTokenizer(err)
 		return nil
 	}
-	f.text.written, err = found.Files(f.text.context)
+	f.text.written, err = found.Files(f.Config.Context())
 	if err != nil {
 		return err
 	}
@@ -110,11 +114,8 @@ func (f *folder) noteNoTokenizer(err error) {
 
 // replaces reports whether a file that came along gives way to the tokenizer that is written.
 func (f *folder) replaces(file source.File) bool {
-	if f.text == nil || !f.text.isMade {
-		return false
-	}
 	name := path.Base(file.Name)
-	return name == tokenizer.ConfigName || f.options.Tokenizer == option.TokenizerGPT2 && tokenizerFile.MatchString(name)
+	return f.text.isMade && (name == tokenizer.ConfigName || f.options.Tokenizer == option.TokenizerGPT2 && tokenizerFile.MatchString(name))
 }
 
 // respellTokenizer replaces two spellings of transformers 5, on which 4 fails, by those that both
@@ -141,4 +142,108 @@ func (f *folder) respellTokenizer() (err error) {
 	f.extras[at], err = jsonFile(tokenizer.ConfigName, tree.Of(respelled))
 	f.Describe(model.Renamed, "the tokenizer's settings", "tokenizer_config.json is respelled so that transformers 4 reads it as 5 does.")
 	return err
+}
+
+// generationConfig returns the generation_config.json that came along, or an absent node.
+func generationConfig(m *model.Model) (tree.Node, error) {
+	for _, c := range m.Sources {
+		if _, has := c.File(tokenizer.GenerationName); has {
+			return c.JSON(tokenizer.GenerationName)
+		}
+	}
+	return tree.Node{}, nil
+}
+
+// planGeneration settles the special ids, and writes a generation_config.json if none came along.
+// A folder that was transformers' own, and gets no tokenizer here, is left as it is.
+func (f *folder) planGeneration() error {
+	if !f.Converted && !f.text.isMade {
+		return nil
+	}
+	carried, err := generationConfig(f.Model)
+	if err != nil { // It has a finding of its own.
+		carried = tree.Of(tree.NewDict())
+	}
+	f.settleSpecialIDs(carried)
+	if carried.Exists() || !f.generates() {
+		return nil
+	}
+	generation := tree.NewDict()
+	for _, key := range hf.SpecialIDKeys {
+		if id := f.Config.Node.Get(key); id.IsSet() {
+			generation.Put(key, id)
+		}
+	}
+	text := "generation_config.json has the special ids of config.json"
+	// transformers reads these from config.json only as long as there is no generation_config.json.
+	for _, key := range hf.GenerationKeys {
+		if setting := f.Config.Node.Get(key); setting.IsSet() {
+			generation.Put(key, setting)
+			text = "generation_config.json has the special ids and the generation settings of config.json"
+		}
+	}
+	if !f.Config.Node.Get("max_length").IsSet() && !f.Config.Node.Get("max_new_tokens").IsSet() {
+		key, length := defaultLength(f.Config.Context())
+		generation.Put(key, length)
+		text += fmt.Sprintf(", and a %s of %d, which fits the model's context", key, length)
+	}
+	file, err := jsonFile(tokenizer.GenerationName, tree.Of(generation))
+	f.text.written = append(f.text.written, file)
+	f.Describe(model.Added, "generation settings", text+".")
+	return err
+}
+
+// defaultLength keeps a pipeline, which would add 256 tokens to any prompt, inside a short context.
+func defaultLength(context int64) (key string, tokens int64) {
+	const short, unset = 1024, 20 // transformers takes a max_length of 20 for its own default, and overrides it.
+	switch {
+	case context > short:
+		return "max_new_tokens", 256
+	case context == unset:
+		return "max_length", unset - 1
+	}
+	return "max_length", context
+}
+
+// settleSpecialIDs takes them from the tokenizer, or else from a generation config. What neither
+// names is null, unless a config.json states it: left out, it would be the default of the class.
+func (f *folder) settleSpecialIDs(generation tree.Node) {
+	given, _ := f.Base().JSON(hf.ConfigName)
+	var named []tree.Node
+	switch found := f.text.found; {
+	case found != nil:
+		named = []tree.Node{f.idsNode(found.BOS), f.idsNode(found.EOS...), f.idsNode(found.Pad)}
+	case generation.Exists() && !given.Exists():
+		for _, key := range hf.SpecialIDKeys {
+			named = append(named, generation.Get(key))
+		}
+	}
+	var changed []string
+	for i, id := range named {
+		key, stated := hf.SpecialIDKeys[i], f.Config.Node.Get(hf.SpecialIDKeys[i])
+		if !id.IsSet() && (given.Get(key).Exists() || key == "pad_token_id") {
+			continue
+		}
+		if id = cmp.Or(id, tree.Of(nil)); !stated.Exists() || stated.String() != id.String() {
+			f.Config = f.Config.With(key, id)
+		}
+		if given.Get(key).IsSet() && stated.String() != id.String() {
+			changed = append(changed, fmt.Sprintf("%s becomes %s", key, id))
+		}
+	}
+	if len(changed) > 0 {
+		f.Describe(model.Changed, "special ids", "To agree with the tokenizer, "+strings.Join(changed, " and ")+".")
+	}
+}
+
+// idsNode spells ids as a config does: one by itself and several as a list. Without any it is absent.
+// An id without a row in the embedding is left out: transformers builds no model with it.
+func (f *folder) idsNode(ids ...int) tree.Node {
+	switch ids = lists.Where(ids, func(id int) bool { return id >= 0 && int64(id) < f.Config.VocabSize() }); len(ids) {
+	case 0:
+		return tree.Node{}
+	case 1:
+		return tree.Of(ids[0])
+	}
+	return hf.List(ids...)
 }

@@ -12,7 +12,7 @@ import (
 )
 
 // LitGPT is Lightning-AI/litgpt.
-var LitGPT = &Trainer{Name: "litgpt", llama: &llamaCode{names: litGPTNames, settings: litGPTSettings}}
+var LitGPT = &Trainer{Name: "litgpt", llamaNames: litGPTNames, llamaSettings: litGPTSettings}
 
 var litGPTNames = &LlamaNames{
 	Landmark: "transformer.h.0.norm_1.weight",

@@ -11,7 +11,7 @@ import (
 )
 
 // Meta is Meta's reference code, and what writes its format beside a params.json, as torchtune does.
-var Meta = &Trainer{Name: "Meta", llama: &llamaCode{names: metaNames, settings: metaSettings}}
+var Meta = &Trainer{Name: "Meta", llamaNames: metaNames, llamaSettings: metaSettings}
 
 var metaNames = &LlamaNames{
 	Landmark: "layers.0.attention_norm.weight",

@@ -49,7 +49,7 @@ var Llama2C = &Trainer{
 	Resumes:          "llama2.c resumes in full with --init_from=resume. Its data starts over, in the same order.",
 	NeedsNoScheduler: true,
 
-	llama: &llamaCode{names: metaNames, settings: llama2cSettings},
+	llamaNames: metaNames, llamaSettings: llama2cSettings,
 }
 
 func llama2cSettings(_ *checkpoint.Checkpoint, root tree.Node) (Llama, bool) {

@@ -35,19 +35,13 @@ func Open(ctx context.Context, c *checkpoint.Checkpoint) (*State, error) {
 	return r, ctx.Err()
 }
 
-// readAnyProgress returns the layout of a trainer that has one of its own.
+// readAnyProgress returns the layout of a trainer that has one of its own. What that says takes the place of what the search found.
 func (r *State) readAnyProgress(ctx context.Context, c *checkpoint.Checkpoint) *layout {
-	who, own := ownLayout(c)
-	if own == nil {
+	who, s := ownLayout(c)
+	if s == nil {
 		r.readProgress(ctx, c)
-	} else {
-		r.adopt(ctx, who, own)
+		return nil
 	}
-	return own
-}
-
-// adopt takes what a trainer with a layout of its own says of it, and keeps what the search found for the rest.
-func (r *State) adopt(ctx context.Context, who *Trainer, s *layout) {
 	r.Trainer, r.Flattened = who, s.Flattened
 	r.Optimizer, r.Scheduler = *cmp.Or(s.Optimizer, &r.Optimizer), *cmp.Or(s.Scheduler, &r.Scheduler)
 	r.Scaler, r.RNG = *cmp.Or(s.Scaler, &r.Scaler), *cmp.Or(s.RNG, &r.RNG)
@@ -59,6 +53,7 @@ func (r *State) adopt(ctx context.Context, who *Trainer, s *layout) {
 		r.Progress.Err = diag.Errorf("wrong-content", fixSaveAgain, "%s: %s is %s, not a count of steps",
 			s.Progress.Source, s.StepKey, Describe(s.Step))
 	}
+	return s
 }
 
 // HasOptimizer reports whether optimizer state, sound or not, is in the checkpoint. It reads nothing.
@@ -109,7 +104,8 @@ func (r role) find(c *checkpoint.Checkpoint) (s Saved) {
 			r.search(&s, p, p.Root, nil, true)
 		}
 		if len(s.Nodes) == before {
-			return Saved{Source: p.Name, Err: r.explain(p)}
+			err := diag.Errorf("wrong-content", fixSaveAgain, "%s holds %s, which is no %s", p.Name, Describe(p.Root), r.what)
+			return Saved{Source: p.Name, Err: cmp.Or(p.Err, err)}
 		}
 	}
 	for _, p := range c.Parts {
@@ -118,13 +114,6 @@ func (r role) find(c *checkpoint.Checkpoint) (s Saved) {
 		}
 	}
 	return s
-}
-
-func (r role) explain(p *checkpoint.Part) error {
-	if p.Err != nil {
-		return p.Err
-	}
-	return diag.Errorf("wrong-content", fixSaveAgain, "%s holds %s, which is no %s", p.Name, Describe(p.Root), r.what)
 }
 
 const fixSaveAgain = "Copy the file from the run again, or use another checkpoint."

@@ -13,7 +13,7 @@ import (
 )
 
 // This file recognises who wrote a checkpoint, and knows where that code keeps
-// its model's settings and its counters. Each trainer is one file and one entry of a table.
+// its model's settings and its counters. Each trainer is one entry of a table.
 
 // A Trainer is a training script or library.
 type Trainer struct {
@@ -47,8 +47,10 @@ type Trainer struct {
 	// Resumes says how it goes on from a checkpoint.
 	Resumes string
 
-	// llama is set if it has a Llama of its own, under other names than those of transformers.
-	llama *llamaCode
+	// llamaNames is set if it has a Llama of its own, under other names than those of transformers.
+	llamaNames *LlamaNames
+	// llamaSettings reads what the files record of that, if this trainer wrote them.
+	llamaSettings func(c *checkpoint.Checkpoint, root tree.Node) (l Llama, wrote bool)
 }
 
 // trainers are tried in this order, so the more particular come first.

@@ -6,8 +6,12 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
+	"runtime"
+	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"depickle/core/source"
 )
@@ -95,6 +99,22 @@ func TestColumnsShareTheirReads(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestEachReturnsTheErrorOfTheEarliestTensor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
+	synctest.Test(t, func(t *testing.T) {
+		err := Each(t.Context(), slices.Repeat([]*Tensor{Zeros(F32, Shape{1})}, 3), func(_ context.Context, i int) error {
+			if i == 2 {
+				t.Error("a tensor was started after an error")
+			}
+			time.Sleep(time.Duration(2-i) * time.Second)
+			return fmt.Errorf("tensor %d", i)
+		})
+		if fmt.Sprint(err) != "tensor 0" {
+			t.Errorf("got %v", err)
+		}
+	})
 }
 
 func TestAStripeGivesWhatTheViewGives(t *testing.T) {

@@ -1,6 +1,7 @@
 package tensor
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -12,7 +13,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
 	"depickle/core/internal/kernel"
@@ -61,15 +61,17 @@ func Stream(ctx context.Context, unit int64, visit func(first int64, chunks [][]
 // wholeUnits rounds n down to a multiple of unit, but to no less than one unit.
 func wholeUnits(n, unit int64) int64 { return max(n/unit, 1) * unit }
 
-// Each calls do for every tensor, several at a time but starting in order, and
-// stops at the first error. Under wasm they go one by one, which keeps the browser reading ahead.
+// Each calls do for every tensor, several at a time but starting in order. After an error it starts no more,
+// and returns that of the earliest tensor. Under wasm they go one by one, which keeps the browser reading ahead.
 // Tensors that are reordered in memory take turns, so that memory stays flat.
 func Each(ctx context.Context, tensors []*Tensor, do func(ctx context.Context, i int) error) error {
 	neighbours.clear()
 	defer neighbours.clear()
 	bands := semaphore.NewWeighted(kernel.Bands)
-	group, ctx := errgroup.WithContext(ctx)
 	run := func(i int) error {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		if tensors[i].band <= kernel.Chunk {
 			return do(ctx, i)
 		}
@@ -81,20 +83,19 @@ func Each(ctx context.Context, tensors []*Tensor, do func(ctx context.Context, i
 		return do(ctx, i)
 	}
 	var next atomic.Int64
+	var workers sync.WaitGroup
+	errs := make([]error, len(tensors))
 	for range min(runtime.GOMAXPROCS(0), 4) {
-		group.Go(func() error {
+		workers.Go(func() {
 			for i := int(next.Add(1)) - 1; i < len(tensors); i = int(next.Add(1)) - 1 {
-				if err := ctx.Err(); err != nil {
-					return err
-				}
-				if err := run(i); err != nil {
-					return err
+				if errs[i] = run(i); errs[i] != nil {
+					next.Store(int64(len(tensors)))
 				}
 			}
-			return nil
 		})
 	}
-	return group.Wait()
+	workers.Wait()
+	return cmp.Or(errs...)
 }
 
 // Equal reports whether two tensors have the same dtype, shape and bits. It stops

@@ -21,8 +21,9 @@ import (
 	"text/template"
 	"unicode/utf8"
 
+	"github.com/tiktoken-go/tokenizer/codec"
+
 	"depickle/app"
-	"depickle/internal/gpt2vocab"
 )
 
 func main() {
@@ -86,11 +87,19 @@ func inlining() []string {
 
 // packVocabulary writes GPT-2's vocabulary into a folder, and returns an overlay that shows it to the package that embeds it.
 func packVocabulary(dir string) (string, error) {
+	var tokens []byte
+	for gpt2, id := codec.NewR50kBase(), uint(0); ; id++ {
+		token, err := gpt2.Decode([]uint{id})
+		if err != nil { // The ids have run out.
+			break
+		}
+		tokens = append(append(tokens, byte(len(token))), token...)
+	}
 	packed, overlay := filepath.Join(dir, "vocabulary"), filepath.Join(dir, "overlay.json")
-	if err := os.WriteFile(packed, []byte(gpt2vocab.Packed()), 0o666); err != nil {
+	if err := os.WriteFile(packed, tokens, 0o666); err != nil {
 		return "", err
 	}
-	content, err := json.Marshal(map[string]any{"Replace": map[string]string{"internal/gpt2vocab/vocabulary.packed": packed}})
+	content, err := json.Marshal(map[string]any{"Replace": map[string]string{"core/internal/tokenizer/gpt2.packed": packed}})
 	if err != nil {
 		return "", err
 	}

@@ -16,17 +16,17 @@ import (
 	"depickle/core/internal/format/torch"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
-	"depickle/internal/gpt2vocab"
 	"depickle/internal/human"
 )
 
 const (
 	endOfText = "<|endoftext|>"
-	gpt2Size  = gpt2vocab.Size + 1
+	gpt2Ranks = 50256
+	gpt2Size  = gpt2Ranks + 1 // with endOfText
 )
 
 // builtIn is kept, because the page plans again whenever an option changes.
-var builtIn = sync.OnceValue(func() definition { return *gpt2From(gpt2vocab.Tokens()) })
+var builtIn = sync.OnceValue(func() definition { return *gpt2From(gpt2Tokens()) })
 
 // PrepareGPT2 derives the merges of the built-in vocabulary now, which is otherwise done when they are first needed.
 func PrepareGPT2() { builtIn() }
@@ -99,7 +99,7 @@ func readRankFile(file source.File, hints Hints) (*definition, error) {
 	if err := checkDistinct(ranked); err != nil {
 		return nil, err
 	}
-	if len(ranked) == gpt2vocab.Size {
+	if len(ranked) == gpt2Ranks {
 		return gpt2From(ranked), nil
 	}
 	// The scaled rotary came with Llama 3.1, as did three more special tokens.

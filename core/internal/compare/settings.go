@@ -47,15 +47,10 @@ var perParameter = regexp.MustCompile(`(\.state\.).+(\.[^.]+)$|(\.)\d+(\.|$)`)
 
 // add notes a difference. Those that differ alike for many parameters become one.
 func (d *differ) add(path string, a, b *string) {
-	spelled := func(value *string) string {
-		if value == nil {
-			return ""
-		}
-		return "=" + *value
-	}
+	const absent = "" // No value is spelled so.
 	pattern := perParameter.ReplaceAllString(path, "$1$3*$2$4")
 	path = cmp.Or(path, "the top level")
-	key := [3]string{pattern, spelled(a), spelled(b)}
+	key := [3]string{pattern, *cmp.Or(a, new(absent)), *cmp.Or(b, new(absent))}
 	model := d.isModel != nil && d.isModel(path)
 	switch i, ok := d.alike[key]; {
 	case ok && d.settings[i].Path == path:

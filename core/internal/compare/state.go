@@ -155,12 +155,8 @@ func optimizerTensors(c *checkpoint.Checkpoint, optimizers []tree.Node) map[*ten
 	for _, leaf := range leaves {
 		inside[leaf.Tensor] = true
 	}
-	if len(inside) == 0 {
-		return inside
-	}
 	for _, p := range c.Parts {
-		leaves, _ := tree.Leaves(p.Root)
-		for _, leaf := range leaves {
+		for _, leaf := range p.Leaves {
 			if !leaf.Optimizer {
 				delete(inside, leaf.Tensor)
 			}

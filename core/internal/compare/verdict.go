@@ -180,7 +180,7 @@ func brief(value string) string {
 
 // diagnose names the usual reasons for which a resumed run goes another way.
 func (c *comparison) diagnose() {
-	var broken, zeroed, changed []string
+	var broken, zeroed, changed, up, down []string
 	for _, p := range c.pairs {
 		if p.NonFiniteB > p.NonFiniteA {
 			broken = append(broken, p.name)
@@ -189,9 +189,17 @@ func (c *comparison) diagnose() {
 			zeroed = append(zeroed, p.kind+" of "+p.name)
 		}
 	}
-	for _, s := range c.Settings {
-		if kindOf(s) == keptFixed && s.A != nil && s.B != nil {
+	for _, s := range lists.Where(c.Settings, func(s Setting) bool { return s.A != nil && s.B != nil }) {
+		a, errA := strconv.ParseFloat(*s.A, 64)
+		b, errB := strconv.ParseFloat(*s.B, 64)
+		switch text := fmt.Sprintf("%s (%s to %s)", s.Path, *s.A, *s.B); {
+		case kindOf(s) == keptFixed:
 			changed = append(changed, fmt.Sprintf("%s from %s to %s", s.Path, *s.A, *s.B))
+		case !counterName.MatchString(s.Path) || errA != nil || errB != nil:
+		case b > a:
+			up = append(up, text)
+		default:
+			down = append(down, text)
 		}
 	}
 	warn := func(names []string, code, message, fix string) {
@@ -202,24 +210,6 @@ func (c *comparison) diagnose() {
 	warn(broken, "new-non-finite", "B has NaN or Inf that A does not have", "Resume from a checkpoint without them.")
 	warn(zeroed, "moments-zeroed", "Optimizer state is all zero in B, and not in A", "Check that the optimizer's state is restored, and that these parameters get gradients.")
 	warn(changed, "hyperparameters-changed", "Settings that a run usually keeps have changed", "If B continues A, check that it was resumed with the same arguments.")
-	c.diagnoseCounters()
-}
-
-// diagnoseCounters finds a counter that went back while another went on.
-func (c *comparison) diagnoseCounters() {
-	var up, down []string
-	for _, s := range c.Settings {
-		if !counterName.MatchString(s.Path) || s.A == nil || s.B == nil {
-			continue
-		}
-		a, errA := strconv.ParseFloat(*s.A, 64)
-		b, errB := strconv.ParseFloat(*s.B, 64)
-		if text := fmt.Sprintf("%s (%s to %s)", s.Path, *s.A, *s.B); errA == nil && errB == nil && b > a {
-			up = append(up, text)
-		} else if errA == nil && errB == nil {
-			down = append(down, text)
-		}
-	}
 	if len(up) > 0 && len(down) > 0 {
 		c.findings = append(c.findings, diag.Warnf("counters-disagree",
 			"That is what a resume looks like in which one part, such as the optimizer or the scheduler, started afresh.",

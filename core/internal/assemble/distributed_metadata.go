@@ -48,7 +48,7 @@ func chunkLimit() (most int, beyond, fix string) {
 
 // readMetadata lists the entries of a pickled Metadata object, in the order of the state dict that was saved.
 func readMetadata(file source.File, log *pickle.Log) (entries []entry, err error) {
-	r := &records{texts: map[string]string{}, shapes: map[string]*tensor.Shape{}}
+	r := &records{texts: map[string]string{}, shapes: map[string]*tensor.Shape{}, keysLeft: 2 * file.Size}
 	root, _, err := pickle.Read(file, 0, r, log)
 	described, planned, places := root.Get("state_dict_metadata"), root.Get("planner_data"), root.Get("storage_data")
 	switch most, beyond, fix := chunkLimit(); {
@@ -95,7 +95,7 @@ func (r *records) keys(name string, planned tree.Node) (keys []tree.Node) {
 	}
 	for _, key := range planned.Children() {
 		text, isShort := r.text(key)
-		if !isShort && key.Kind() != tree.Int {
+		if r.keysLeft -= int64(len(text)) + 1; r.keysLeft < 0 || !isShort && key.Kind() != tree.Int {
 			return nil
 		}
 		if key.Kind() == tree.Text {
@@ -149,6 +149,8 @@ func readEntry(name string, description tree.Node, storage map[chunkKey]stored) 
 type records struct {
 	texts  map[string]string
 	shapes map[string]*tensor.Shape
+	// keysLeft bounds the bytes of all entries' keys. Each entry's name spells its keys, but a hostile file could share a long list.
+	keysLeft int64
 }
 
 // The payloads. Equal shapes are one pointer.

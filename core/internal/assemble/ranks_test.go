@@ -6,8 +6,10 @@ import (
 	"io"
 	"math"
 	"slices"
+	"strings"
 	"testing"
 
+	"depickle/core/internal/format/pickle"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
@@ -166,4 +168,23 @@ func FuzzMetadata(f *testing.F) {
 			_ = reader.Close()
 		}
 	})
+}
+
+func TestEntriesThatShareLongKeysAreRefused(t *testing.T) {
+	var names strings.Builder // each with the value in slot 0 of the memo
+	for i := range 1000 {
+		names.WriteString(fixture.Text(fmt.Sprint(i)) + "h\x00")
+	}
+	metadata := func(key string) source.File {
+		description := "}(" + fixture.Text("properties") + "}" + fixture.Text("size") + ")uq\x000"
+		keys := "(" + fixture.Text(key) + "tq\x000"
+		return source.Bytes(".metadata", []byte("\x80\x02}("+fixture.Text("storage_data")+"}"+
+			fixture.Text("state_dict_metadata")+description+"}("+names.String()+"u"+
+			fixture.Text("planner_data")+keys+"}("+names.String()+"uu."))
+	}
+	for key, want := range map[string]string{"short": "", strings.Repeat("k", maxName): "bad-metadata"} {
+		if _, err := readMetadata(metadata(key), new(pickle.Log)); diag.CodeOf(err) != want {
+			t.Errorf("a key of %d bytes gives %v", len(key), err)
+		}
+	}
 }

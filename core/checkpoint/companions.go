@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"depickle/core/internal/hf"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
 	"depickle/internal/diag"
@@ -24,10 +25,8 @@ var (
 	tokenizing = regexp.MustCompile(`^((tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json|merges\.txt|chat_template\.jinja)$`)
 )
 
-const (
-	configName = "config.json"
-	outside    = ".." // the folder above the one that was given
-)
+// outside is the folder above the one that was given.
+const outside = ".."
 
 func isConfigFile(file source.File) bool { return configFile.MatchString(path.Base(file.Name)) }
 
@@ -40,7 +39,7 @@ func isTokenizerFile(file source.File) bool {
 
 // hasModelConfig tells a model's config.json from a project's settings of that name.
 func (f *folder) hasModelConfig() bool {
-	config, _ := (&Checkpoint{Files: f.Files}).JSON(configName)
+	config, _ := (&Checkpoint{Files: f.Files}).JSON(hf.ConfigName)
 	return config.Get("model_type").Exists() || config.Get("architectures").Exists()
 }
 
@@ -48,11 +47,11 @@ func (f *folder) hasModelConfig() bool {
 // weights beside those, such as the source of an export, would be judged by a config that is not theirs.
 func (f *folder) withholdConfig(c *Checkpoint) {
 	owner := slices.IndexFunc(f.weights, func(p *Part) bool { return modelName.MatchString(p.Name) })
-	if _, ok := c.File(configName); !ok || owner < 0 || modelName.MatchString(c.Main.Name) || strings.HasPrefix(c.Main.Name, "adapter") {
+	if _, ok := c.File(hf.ConfigName); !ok || owner < 0 || modelName.MatchString(c.Main.Name) || strings.HasPrefix(c.Main.Name, "adapter") {
 		return
 	}
 	c.Files = lists.Where(c.Files, func(file source.File) bool {
-		return path.Base(file.Name) != configName && path.Base(file.Name) != "generation_config.json"
+		return path.Base(file.Name) != hf.ConfigName && path.Base(file.Name) != "generation_config.json"
 	})
 	c.findings = append(c.findings, diag.Infof("config-of-another", "If it describes this file too, give only those two together.",
 		"The config.json beside it is taken to describe %s, and is not used for this file.", f.weights[owner].Name).At(c.Main.Name).By(diag.Heuristic))
@@ -114,8 +113,8 @@ var embeddingName = regexp.MustCompile(`(embed_tokens|(tok|word)_embeddings|wte|
 // describes reports whether the folder's config and tokenizer have the sizes of a checkpoint's embedding, if it has one.
 func (f *folder) describes(c *Checkpoint) bool {
 	files := &Checkpoint{Files: f.Files}
-	config, _ := files.JSON(configName)
-	own, _ := c.JSON(configName)
+	config, _ := files.JSON(hf.ConfigName)
+	own, _ := c.JSON(hf.ConfigName)
 	if theirs, ours := config.Get("model_type"), own.Get("model_type"); theirs.Exists() && ours.Exists() && theirs != ours {
 		return false
 	}
@@ -185,7 +184,7 @@ func (l *companions) takeNamed(c *Checkpoint, f *folder, replace bool) {
 }
 
 func (l *companions) takeNear(c *Checkpoint, f *folder) {
-	_, hasConfig := c.File(configName)
+	_, hasConfig := c.File(hf.ConfigName)
 	_, isAdapter := c.File("adapter_config.json")
 	takesConfig := !hasConfig && !isAdapter && f.hasModelConfig()
 	takesTokenizer := !slices.ContainsFunc(c.Files, IsVocabulary) && slices.ContainsFunc(f.Files, IsVocabulary)

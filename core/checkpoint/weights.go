@@ -163,10 +163,10 @@ func (c *Checkpoint) take(w *Weights) (unsaved []tensor.Named) {
 	// Unless a branch of the tree with tensors is there, the path is a prefix of flat keys.
 	isBranch := w.Path != "" && slices.ContainsFunc(leaves, func(leaf tree.Leaf) bool { return leaf.LiesIn(w.Path) })
 	below := func(i int) (string, bool) {
-		switch name := leaves[i].Name; {
-		case w.Path == "":
+		switch name := leaves[i].Name; w.Path {
+		case "":
 			return name, i < len(c.lead().Leaves)
-		case w.Path == name:
+		case name:
 			return "tensor", true
 		default:
 			rest, ok := strings.CutPrefix(name, w.Path+".")

@@ -33,11 +33,8 @@ func Bytes(name string, data []byte) File {
 }
 
 // ErrChanged reports a file that no longer holds what it held when it was opened.
-var ErrChanged error = &diag.Diagnostic{
-	Code:    "file-changed",
-	Message: "the file changed or was moved after it was opened",
-	Fix:     "Wait until whatever writes it has finished, then open it again.",
-}
+var ErrChanged = diag.Errorf("file-changed", "Wait until whatever writes it has finished, then open it again.",
+	"the file changed or was moved after it was opened")
 
 // Fill reads exactly len(p) bytes at offset. The range has to lie within Size.
 func (f File) Fill(p []byte, offset int64) error {

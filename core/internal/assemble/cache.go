@@ -69,7 +69,7 @@ func identifyBlobs(blobs []*Part, all []source.File) (map[string]source.File, er
 	var weights []*Part
 	var shards []shard
 	for _, p := range blobs {
-		if !p.isWrongFile && (p.Err != nil || p.hasWeights()) {
+		if !p.isWrongFile && (p.Err != nil || p.HasLayers()) {
 			weights = append(weights, p)
 			continue
 		}
@@ -96,10 +96,6 @@ func identifyBlobs(blobs []*Part, all []source.File) (map[string]source.File, er
 		}
 	}
 	return named, nil
-}
-
-func (p *Part) hasWeights() bool {
-	return slices.ContainsFunc(p.Leaves, func(leaf tree.Leaf) bool { return !leaf.Optimizer && path.Ext(leaf.Name) == ".weight" })
 }
 
 func nameWeights(p *Part, shards []shard, isAdapter, hasConfig bool) (string, error) {

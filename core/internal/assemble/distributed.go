@@ -186,13 +186,14 @@ func (f *distributedFolder) value(ctx context.Context, entries []entry) (tree.No
 			}
 		}
 	}
-	switch {
-	case !first.isTensor:
+	if !first.isTensor {
 		return f.pickled(ctx, first.chunks[0])
-	case first.fault != nil:
-		return tree.Of(tensor.Unreadable(first.dtype, first.shape, first.fault)), nil
 	}
-	return tree.Of(assemble(first.dtype, first.shape, pieces, f.part.noticed.warnOfCopies(first.name))), nil
+	whole := tensor.Unreadable(first.dtype, first.shape, first.fault)
+	if first.fault == nil {
+		whole = assemble(first.dtype, first.shape, pieces, f.part.noticed.warnOfCopies(first.name))
+	}
+	return tree.Of(whole), nil
 }
 
 // section returns the stretch of a file that holds a chunk, which is a whole torch zip.

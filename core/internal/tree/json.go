@@ -51,27 +51,27 @@ func ReadJSON(file source.File) (Node, error) {
 		return Node{}, err
 	}
 	data = spellNonFinite(data)
-	invalid := func(offset int, cause string) (Node, error) {
+	invalid := func(offset int, cause string) error {
 		line := 1 + bytes.Count(data[:min(max(offset, 0), len(data))], []byte("\n"))
-		return Node{}, diag.Errorf("bad-json", "Correct that line and save the file as UTF-8, or get it again.",
+		return diag.Errorf("bad-json", "Correct that line and save the file as UTF-8, or get it again.",
 			"%s, line %d, is not valid JSON: %s", file.Name, line, cause)
 	}
 	start := 0
 	for line := range bytes.Lines(data) {
 		if !utf8.Valid(line) {
-			return invalid(start, "the text is not UTF-8")
+			return Node{}, invalid(start, "the text is not UTF-8")
 		}
 		start += len(line)
 	}
 	// Unmarshal places a syntax error more exactly than a token stream does.
 	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(data, new(json.RawMessage))); ok {
-		return invalid(int(syntax.Offset)-1, human.Printable(syntax.Error()))
+		return Node{}, invalid(int(syntax.Offset)-1, human.Printable(syntax.Error()))
 	}
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.UseNumber()
 	node, err := parse(decoder, 0)
 	if err != nil {
-		return invalid(int(decoder.InputOffset()), err.Error())
+		return Node{}, invalid(int(decoder.InputOffset()), err.Error())
 	}
 	return node, nil
 }

@@ -39,18 +39,11 @@ type RecordDialect interface {
 var ErrTooManyRecords = tree.TooLarge("its pickle holds too many records")
 
 // ErrTruncated reports a file that ends before its content does.
-var ErrTruncated error = &diag.Diagnostic{
-	Code:    "truncated",
-	Message: "the file is truncated: it ends before its data does",
-	Fix:     "The download or the save was cut short. Get the file again and compare its size with the original's.",
-}
+var ErrTruncated = diag.Errorf("truncated", "The download or the save was cut short. Get the file again and compare its size with the original's.",
+	"the file is truncated: it ends before its data does")
 
 // ErrLost is the error of a tensor that such a file no longer holds in full.
-var ErrLost error = &diag.Diagnostic{
-	Code:    "lost",
-	Message: "it is lost: the file ends before its bytes do",
-	Fix:     "Take it from an earlier checkpoint, or get the file again.",
-}
+var ErrLost = diag.Errorf("lost", "Take it from an earlier checkpoint, or get the file again.", "it is lost: the file ends before its bytes do")
 
 // Read loads the pickle that starts at offset in a file, and says where it ends.
 // The log receives the globals, also those before an error.

@@ -33,10 +33,8 @@ type File struct {
 
 const fixDamaged = "Get the file again from its source."
 
-var noChecksums = diag.Diagnostic{
-	Severity: diag.Info, Code: "no-checksums", Basis: diag.NotChecked,
-	Message: "The file records no checksums, so damage to a tensor's bytes since it was saved cannot be seen.",
-}
+var noChecksums = diag.Infof("no-checksums", "",
+	"The file records no checksums, so damage to a tensor's bytes since it was saved cannot be seen.").By(diag.NotChecked)
 
 // IsZip reports whether a file that starts with head is a zip archive.
 func IsZip(head []byte) bool {

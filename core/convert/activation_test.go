@@ -44,6 +44,7 @@ func TestAConfigDoesNotOverrideWhatTheCheckpointRecords(t *testing.T) {
 		{name: "gpt2/karpathy-bias", config: tanh, given: "gelu_new", want: "gelu_new"},
 		{name: "gpt2/karpathy-bias", config: tanh, given: "silu", refusal: "config-mismatch"},
 		{name: "gpt2/nano-gpt-plain", config: `{"activation_function": "gelu_pytorch_tanh"}`, want: "gelu_pytorch_tanh"},
+		{name: "gpt2/karpathy-bias", config: `{"activation_function": "gelu_python"}`, want: "gelu_python"},
 		{name: "trainers/gpt2-whole-module", config: tanh, refusal: "need-activation"},
 		{name: "trainers/gpt2-whole-module", config: tanh, given: "relu", want: "relu"},
 		{name: "lookalikes/exact-gelu", config: tanh, refusal: "need-activation"},

@@ -9,13 +9,12 @@ import (
 	"strings"
 
 	"depickle/core/internal/adapter"
-	"depickle/internal/diag"
-
 	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/core/source"
+	"depickle/internal/diag"
 	"depickle/internal/option"
 )
 

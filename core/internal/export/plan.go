@@ -1,6 +1,6 @@
 // Package export writes a model as files, reads them back and verifies them.
 //
-// A [Format] makes every refusal that the headers allow, and returns a [Plan] that the
+// A [Format] makes every refusal that the headers allow, and fills in a [Plan] that the
 // user can read. [Plan.Write] publishes the files only once they are verified.
 package export
 
@@ -12,14 +12,13 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/core/source"
-	"depickle/internal/lists"
-
 	"depickle/core/internal/hf"
 	"depickle/core/internal/model"
 	"depickle/core/internal/tensor"
+	"depickle/core/source"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
 	"depickle/internal/option"
 )
 
@@ -45,7 +44,7 @@ func For(_ context.Context, m *model.Model, o option.Options) (*Plan, []diag.Dia
 	}
 	noteLostPrecision(planned, tensor.DType(o.DType))
 	addFiles, err := formats[o.To](p, planned, o)
-	if err == nil && !o.ForHelper { // A helper learns the places from its leader.
+	if err == nil && !o.ForHelper { // A helper in a pool learns the places from its leader.
 		if err = addFiles(); err == nil {
 			p.listAlternatives(m, o)
 		}

@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"depickle/core/internal/hf"
-
 	"depickle/core/internal/model"
 	"depickle/core/internal/nn"
 	"depickle/core/internal/tokenizer"

@@ -6,14 +6,13 @@ import (
 	"slices"
 	"strings"
 
-	"depickle/internal/lists"
-	"depickle/internal/option"
-
 	"depickle/core/internal/adapter"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/lists"
+	"depickle/internal/option"
 )
 
 // This file tells a whole model from part of one. It holds names and shapes against

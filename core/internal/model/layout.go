@@ -130,10 +130,10 @@ func withinLayer(name string) string {
 // checkShape passes over a tensor that cannot be read, which each job reports in its own words.
 func (l *Layout) checkShape(role string, want tensor.Shape) error {
 	p := l.parts[role]
-	if p.Err() != nil || p.DType().IsFloat() && slices.Equal(p.Shape(), want) {
-		return nil
+	if isReadable := p.Err() == nil; isReadable && (!p.DType().IsFloat() || !slices.Equal(p.Shape(), want)) {
+		return misfitf("wrong-shape", "", "%s is %s %s, but the rest of this %s calls for floats of shape %s", p.Name, p.DType(), p.Shape(), l.family, want)
 	}
-	return misfitf("wrong-shape", "", "%s is %s %s, but the rest of this %s calls for floats of shape %s", p.Name, p.DType(), p.Shape(), l.family, want)
+	return nil
 }
 
 func (l *Layout) missing(role, otherFix string) error {

@@ -6,9 +6,8 @@ import (
 	"regexp"
 
 	"depickle/core/checkpoint"
-	"depickle/internal/diag"
-
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
 )
 
 // StateFile is where transformers' Trainer and twinkle keep their progress.

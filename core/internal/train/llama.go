@@ -10,13 +10,12 @@ import (
 	"strconv"
 	"strings"
 
-	"depickle/internal/diag"
-	"depickle/internal/human"
-
 	"depickle/core/checkpoint"
 	"depickle/core/internal/hf"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/tree"
+	"depickle/internal/diag"
+	"depickle/internal/human"
 	"depickle/internal/lists"
 )
 

@@ -97,7 +97,7 @@ func (m *Model) newGenerator(ctx context.Context, r *Report, options RunOptions)
 
 	if options.WithBase && m.base == nil && !inPage {
 		r.Findings = append(r.Findings, diag.Warnf("no-adapter", "Give the base and its adapter.",
-			"There is no adapter to leave out, so --with-base adds nothing."))
+			"There is no adapter to leave out, so the text is generated only once."))
 	}
 
 	switch context := m.facts.Context; {

@@ -35,12 +35,11 @@ func TestAGivenActivation(t *testing.T) {
 	}
 }
 
-// nanoGPT's code has nn.GELU(). The pickled modules were built in PyTorch with relu, and with the exact GELU and an epsilon of 1e-3.
+// nanoGPT records no activation. The pickled modules were built in PyTorch with relu, and with the exact GELU and an epsilon of 1e-3.
 func TestAConfigDoesNotOverrideWhatTheCheckpointRecords(t *testing.T) {
 	const tanh = `{"activation_function": "gelu_new"}`
 	for _, c := range []struct{ name, config, given, want, refusal string }{
-		{name: "gpt2/karpathy-bias", config: tanh, refusal: "need-activation"},
-		{name: "gpt2/karpathy-bias", config: tanh, given: "gelu", want: "gelu"},
+		{name: "gpt2/karpathy-bias", config: tanh, want: "gelu_new"},
 		{name: "gpt2/karpathy-bias", config: tanh, given: "gelu_new", want: "gelu_new"},
 		{name: "gpt2/karpathy-bias", config: tanh, given: "silu", refusal: "config-mismatch"},
 		{name: "gpt2/nano-gpt-plain", config: `{"activation_function": "gelu_pytorch_tanh"}`, want: "gelu_pytorch_tanh"},

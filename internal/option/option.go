@@ -113,7 +113,7 @@ func (o *Options) Table() []Row {
 		row(Last, &o.Last, whole, "average only the last `N` checkpoints of the run (default: all)"),
 
 		row(NHead, &o.NHead, whole, "the `N` attention heads of a GPT-2 or Llama that does not record them"),
-		row(Activation, &o.Activation, text, "the `NAME` of a GPT-2's activation if no file records it, such as gelu"),
+		row(Activation, &o.Activation, text, "the `NAME` of a GPT-2's activation if its files do not settle it, such as gelu"),
 		row(RopeTheta, &o.RopeTheta, number, "the rotary base `X` of a Llama that does not record it"),
 		row(RopeFactor, &o.RopeFactor, number, "its rotary scaling factor `X`, as in Llama 3.1; 1 for no scaling"),
 		row(NormEps, &o.NormEps, number, "its norms' epsilon `X`, in place of the one that is assumed"),

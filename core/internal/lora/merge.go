@@ -55,10 +55,6 @@ func Apply(ctx context.Context, base *model.Model, source *checkpoint.Checkpoint
 func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options option.Options) (Result, error) {
 	return run(options, func(j *job) error {
 		stored, err := Base(base, j.Options)
-		if diag.CodeOf(err) == "lora-no-base" && source != nil && Identify(source).Role == RoleNone {
-			err = diag.Errorf("lora-order", "Give the base first, and then the adapter.",
-				"the first path (%s) is an adapter, and the second (%s) is none", base.Name, source.Name)
-		}
 		if err != nil {
 			return err
 		}

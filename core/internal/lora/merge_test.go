@@ -66,7 +66,7 @@ func TestMergeRefusesWrongRoles(t *testing.T) {
 	result, err = lora.Merge(t.Context(), adapter, nil, option.Options{})
 	wantRefusal(t, result, err, "lora-no-base", "base")
 	result, err = lora.Merge(t.Context(), adapter, base, option.Options{})
-	wantRefusal(t, result, err, "lora-order", "base first")
+	wantRefusal(t, result, err, "lora-no-base", "base model")
 	result, err = lora.Merge(t.Context(), full, adapter, option.Options{})
 	wantRefusal(t, result, err, "lora-adapted-base", "already")
 }

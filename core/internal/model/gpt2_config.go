@@ -135,21 +135,22 @@ func (c *gpt2Config) putSizes(heads int64) {
 // knownActivations are names in transformers' ACT2FN that have no parameters of their own.
 var knownActivations = []string{"gelu_new", "gelu", "gelu_pytorch_tanh", "gelu_fast", "quick_gelu", "relu", "relu2", "silu"}
 
-// recordedActivations lists those that the files speak for. Beside a config.json, the trainer's stock code has a say too.
+// recordedActivations lists those that the files state.
 func (c *gpt2Config) recordedActivations(own tree.Node) (names []string) {
 	if c.PickledActivation != "" {
 		names = append(names, c.PickledActivation)
 	}
-	if stated := own.Get(activationKey); stated.IsSet() {
-		names = append(names, stated.String())
-	}
-	if stated := c.File.Get(activationKey); stated.IsSet() {
-		if names == nil && own.Exists() {
-			names = append(names, c.Activation)
+	for _, settings := range []tree.Node{own, c.File} {
+		if stated := settings.Get(activationKey); stated.IsSet() {
+			names = append(names, stated.String())
 		}
-		names = append(names, stated.String())
 	}
-	return slices.CompactFunc(names, func(a, b string) bool { return cmp.Or(synonyms[a], a) == cmp.Or(synonyms[b], b) })
+	return slices.CompactFunc(names, sameActivation)
+}
+
+func sameActivation(a, b string) bool {
+	tanhGELU := []string{"gelu_new", "gelu_pytorch_tanh", "gelu_fast"}
+	return a == b || slices.Contains(tanhGELU, a) && slices.Contains(tanhGELU, b)
 }
 
 const activationKey = "activation_function"
@@ -175,6 +176,11 @@ func (c *gpt2Config) putActivation(own tree.Node) {
 			"the checkpoint and its config disagree on the activation, which is %s", either), diag.Ask(option.Activation, recorded...)))
 	case len(recorded) > 0:
 		c.fallBack(activationKey, recorded[0])
+		// Many people edit their trainer, so what a config.json states counts for more than the stock code.
+		if own.Exists() && !own.Get(activationKey).IsSet() && c.PickledActivation == "" && !sameActivation(recorded[0], c.Activation) {
+			c.Note(diag.Warnf("other-activation", "Unless this config.json belongs to the checkpoint, convert without it: the logits depend on the activation.",
+				"Its activation, %s, is kept, but stock %s uses %s.", either, c.origin, c.Activation).At(hf.ConfigName).By(diag.Heuristic))
+		}
 	case answer != "":
 		c.Note(diag.Infof("unchecked-activation", "", "The activation %s is yours, and nothing in the files confirms it.", answer).By(diag.NotChecked))
 	case c.Activation != "gelu" && !c.IsHuggingFace() && hasNanoGPTSettings:

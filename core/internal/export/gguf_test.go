@@ -327,8 +327,8 @@ func TestAModelThatLosesWeightsToItsClassIsVerifiedInNoFormat(t *testing.T) {
 	m.Params = append(m.Params, model.Param{Name: "model.layers.0.self_attn.o_proj.bias", Source: counting(16)})
 	for to := range formats {
 		plan, _, err := For(t.Context(), m, option.Options{To: to})
-		if must(t, err); plan.IsRefused() != (to != "") {
-			t.Errorf("%q: refused is %v", to, plan.IsRefused())
+		if must(t, err); plan.IsRefused() {
+			t.Errorf("%q is refused", to)
 		}
 		result, err := plan.Write(t.Context(), source.Dir(t.TempDir()))
 		if must(t, err); result.Usable || !strings.HasSuffix(result.Headline, "without some of its weights") {

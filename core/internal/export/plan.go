@@ -52,11 +52,7 @@ func For(_ context.Context, m *model.Model, o option.Options) (*Plan, []diag.Dia
 	if err != nil {
 		return nil, planned.Findings, err
 	}
-	// Without weights that it computed with it is another model. Only the default output, which keeps them, is of some use then.
-	dropped := slices.IndexFunc(planned.Findings, func(f diag.Diagnostic) bool { return f.Code == hf.DropsWeights })
-	if p.dropsWeights = dropped >= 0; p.dropsWeights && o.To != "" {
-		planned.Findings[dropped].Severity = diag.Error
-	}
+	p.dropsWeights = slices.ContainsFunc(planned.Findings, func(f diag.Diagnostic) bool { return f.Code == hf.DropsWeights })
 	p.listChanges(planned.Changes)
 	p.faulty = slices.ContainsFunc(planned.Findings, isFault)
 	if m.HasSeparateHead() {

@@ -71,7 +71,7 @@ func planStored(ctx context.Context, m *model.Model, o Options) (*export.Plan, [
 		notePartSelected(m, o)
 		noteSharedPrefix(m, o)
 	}
-	plan, findings, err := export.For(ctx, m, o)
+	plan, findings, err := export.For(m, o)
 	if err == nil {
 		// Whoever salvages expects gaps, and whoever keeps a whole model's stored names knows that they are not its config's.
 		plan.MayMisfit = o.Strict == nil && (o.Salvage || o.Plain && isWhole(ctx, m.Base(), o))

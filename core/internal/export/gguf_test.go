@@ -76,7 +76,7 @@ type parsedGGUF struct {
 
 func writeGGUF(t *testing.T, m *model.Model, o option.Options) parsedGGUF {
 	t.Helper()
-	plan, findings, err := For(t.Context(), m, o)
+	plan, findings, err := For(m, o)
 	must(t, err)
 	dir := t.TempDir()
 	result, err := plan.Write(t.Context(), source.Dir(dir))
@@ -162,7 +162,7 @@ func TestGGUFRefusesByName(t *testing.T) {
 		{"smollm3", `"no_rope_layers": [1, 0, 1, 0]`, "no_rope_layers"},
 		{"llama", `"model_type": "granite", "architectures": ["GraniteForCausalLM"]`, "granite"},
 	} {
-		if _, _, err := For(t.Context(), tinyModel(t, c.family, c.changes), toGGUF); err == nil || !strings.Contains(err.Error(), c.want) {
+		if _, _, err := For(tinyModel(t, c.family, c.changes), toGGUF); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%s with %s: %v", c.family, c.changes, err)
 		}
 	}
@@ -174,7 +174,7 @@ func TestGGUFRefusesByName(t *testing.T) {
 		`"added_tokens": [{"id": 24, "content": "<more>"}]`:                                     "25 tokens",
 	} {
 		m := tinyModel(t, "llama", "", withJSON(t, fixture.LetterTokenizer(t), changes))
-		if _, _, err := For(t.Context(), m, toGGUF); err == nil || !strings.Contains(err.Error(), want) {
+		if _, _, err := For(m, toGGUF); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("a tokenizer with %s: %v", changes, err)
 		}
 	}
@@ -195,7 +195,7 @@ func TestGGUFRefusesDamagedFiles(t *testing.T) {
 		"generation_config.json": `{"eos_token_id": [1,`, "chat_template.json": `{"chat_template": "{{`, "chat_template.jinja": "\xff\xff{{",
 	} {
 		m := tinyModel(t, "qwen3", "", source.Bytes(name, []byte(text)))
-		if _, _, err := For(t.Context(), m, toGGUF); err == nil || !strings.Contains(err.Error(), name) {
+		if _, _, err := For(m, toGGUF); err == nil || !strings.Contains(err.Error(), name) {
 			t.Errorf("%s: %v", name, err)
 		}
 	}
@@ -263,12 +263,12 @@ func TestQuantizedGGUFShowsItsError(t *testing.T) {
 func TestAlternativesHaveAboutTheirSizes(t *testing.T) {
 	m := tinyModel(t, "wide", "")
 	for _, o := range []option.Options{{}, toGGUF} {
-		plan, _, err := For(t.Context(), m, o)
+		plan, _, err := For(m, o)
 		if must(t, err); len(plan.Alternatives) != 6 {
 			t.Fatalf("%+v offers %v", o, plan.Alternatives)
 		}
 		for _, a := range plan.Alternatives {
-			chosen, _, err := For(t.Context(), m, option.Options{To: a.To, Quantize: a.Quantize})
+			chosen, _, err := For(m, option.Options{To: a.To, Quantize: a.Quantize})
 			if must(t, err); math.Abs(float64(chosen.OutputBytes-a.Bytes)) > 3000 {
 				t.Errorf("%+v comes to %d bytes", a, chosen.OutputBytes)
 			}
@@ -278,7 +278,7 @@ func TestAlternativesHaveAboutTheirSizes(t *testing.T) {
 
 func TestNoDamagedGGUFIsVerified(t *testing.T) {
 	for family, quantize := range map[string]string{"gpt2": "q4_k_m", "gemma3_text": "", "qwen3_moe": "", "llama": ""} {
-		plan, _, err := For(t.Context(), tinyModel(t, family, ""), option.Options{To: option.ToGGUF, Quantize: quantize})
+		plan, _, err := For(tinyModel(t, family, ""), option.Options{To: option.ToGGUF, Quantize: quantize})
 		must(t, err)
 		offsets := []int64{30}
 		for i, it := range plan.items {
@@ -313,7 +313,7 @@ func TestAComputedWeightIsQuantizedFromFloat32(t *testing.T) {
 
 func TestAHelpersPlanHasTensorsAndCannotBeWrittenAlone(t *testing.T) {
 	for to := range formats {
-		plan, _, err := For(t.Context(), tinyModel(t, "llama", ""), option.Options{To: to, ForHelper: true})
+		plan, _, err := For(tinyModel(t, "llama", ""), option.Options{To: to, ForHelper: true})
 		if must(t, err); plan.Tensors == 0 || len(plan.Files) > 0 {
 			t.Errorf("%q: a helper plans %d tensors and the files %v", to, plan.Tensors, plan.Files)
 		}
@@ -326,7 +326,7 @@ func TestAModelThatLosesWeightsToItsClassIsVerifiedInNoFormat(t *testing.T) {
 	m := tinyModel(t, "qwen3", "")
 	m.Params = append(m.Params, model.Param{Name: "model.layers.0.self_attn.o_proj.bias", Source: counting(16)})
 	for to := range formats {
-		plan, _, err := For(t.Context(), m, option.Options{To: to})
+		plan, _, err := For(m, option.Options{To: to})
 		if must(t, err); plan.IsRefused() {
 			t.Errorf("%q is refused", to)
 		}

@@ -34,7 +34,7 @@ var formats = map[string]Format{
 }
 
 // For plans to write a model as the options say. The findings, the model's among them, hold beside an error too.
-func For(_ context.Context, m *model.Model, o option.Options) (*Plan, []diag.Diagnostic, error) {
+func For(m *model.Model, o option.Options) (*Plan, []diag.Diagnostic, error) {
 	if err := validate(m, o); err != nil {
 		return nil, m.Findings, err
 	}
@@ -57,8 +57,8 @@ func For(_ context.Context, m *model.Model, o option.Options) (*Plan, []diag.Dia
 	p.faulty = slices.ContainsFunc(planned.Findings, isFault)
 	if m.HasSeparateHead() {
 		head, _ := m.Param(m.Tie.Head)
-		p.tie = &predictedTie{head: head.Value(), holds: m.TieHolds, untied: func(ctx context.Context) (*Plan, error) {
-			untied, _, err := For(ctx, m.Untied(), o)
+		p.tie = &predictedTie{head: head.Value(), holds: m.TieHolds, untied: func() (*Plan, error) {
+			untied, _, err := For(m.Untied(), o)
 			if err == nil {
 				untied.Headline, untied.Unusable = p.Headline, p.Unusable
 			}

@@ -40,7 +40,7 @@ func (p *Plan) WriteWith(ctx context.Context, sink source.Sink, pool *tensor.Poo
 	result, err = (&writer{Plan: p, sink: sink, pool: pool, collect: collect}).writeAndVerify(ctx)
 	if errors.Is(err, errUntied) { // That is rare, so the leader starts again alone.
 		pool.Leave(nil)
-		untied, err := p.tie.untied(ctx)
+		untied, err := p.tie.untied()
 		if err = errors.Join(err, sink.Discard()); err != nil {
 			return nil, err
 		}
@@ -129,7 +129,7 @@ func (p *Plan) refuseFaults(findings []diag.Diagnostic) error {
 type predictedTie struct {
 	head   *tensor.Tensor
 	holds  func(context.Context) (bool, error)
-	untied func(context.Context) (*Plan, error)
+	untied func() (*Plan, error)
 }
 
 var errUntied = errors.New("the head differs from the embedding")

@@ -65,7 +65,7 @@ func Merge(ctx context.Context, base, source *checkpoint.Checkpoint, options opt
 		if err := j.keepSmallUpdate(ctx, merged, targets); err != nil {
 			return err
 		}
-		if j.Plan, j.Findings, err = export.For(ctx, merged, j.Options); err != nil {
+		if j.Plan, j.Findings, err = export.For(merged, j.Options); err != nil {
 			return err
 		}
 		if j.Report.NoEffect {

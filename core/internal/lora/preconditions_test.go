@@ -107,7 +107,7 @@ func TestAStateIsHeldAgainstTheBaseThatIsGiven(t *testing.T) {
 	// The base that a state was trained on is no fault in another dtype.
 	base, state := open(t, "adapters/extract-ranks/base"), open(t, "adapters/extract-ranks/state.pt")
 	stored, _ := model.Stored(base, option.Options{})
-	plan, _, err := export.For(t.Context(), stored, option.Options{DType: "BF16"})
+	plan, _, err := export.For(stored, option.Options{DType: "BF16"})
 	for _, given := range []*checkpoint.Checkpoint{base, reopen(t, write(t, lora.Result{Plan: plan}, err))} {
 		if result, err := lora.Merge(t.Context(), given, state, option.Options{Alpha: new(6.0)}); err != nil || !result.Report.OK {
 			t.Errorf("got %v, %v", result.Findings, err)

@@ -28,7 +28,7 @@ func TestWhatAClassDropsIsReportedOnce(t *testing.T) {
 	if m, err = m.Resolve(t.Context(), o); err != nil {
 		t.Fatal(err)
 	}
-	_, findings, err := export.For(t.Context(), m, o)
+	_, findings, err := export.For(m, o)
 	for _, code := range []string{"drops-head", "drops-weights"} {
 		if found := lists.Where(findings, func(f diag.Diagnostic) bool { return f.Code == code }); len(found) != 1 {
 			t.Errorf("%s: got %v, %v", code, found, err)

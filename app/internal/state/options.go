@@ -64,9 +64,8 @@ var options = []Option{
 		offered: whenAsked, idle: isPlain, neededBy: "need-rope-factor", answeredBy: "config.json", ofPair: true,
 	},
 	{
-		Field: option.NormEps, Label: "Norm epsilon", Help: "In place of the one that is assumed.", Jobs: describingJobs,
-		Placeholder: "1e-5",
-		offered:     whenAsked, idle: isPlain, answeredBy: "params.json", ofPair: true,
+		Field: option.NormEps, Label: "Norm epsilon", Help: "In place of the one that is assumed.", Placeholder: "1e-5", Jobs: describingJobs,
+		offered: whenAsked, idle: isPlain, answeredBy: "params.json", ofPair: true,
 	},
 
 	// What an adapter's files may leave open.
@@ -139,12 +138,12 @@ var options = []Option{
 		Accept: Accept, answers: option.Rename,
 	},
 	{
-		Field: Lenient, Label: "Write it anyway…", Jobs: modelJobs, Kind: Proposal, Accept: Accept, answers: option.Strict, ofPair: true,
-		offered: whenAsked,
+		Field: Lenient, Label: "Write it anyway…", Jobs: modelJobs, Kind: Proposal, Accept: Accept,
+		offered: whenAsked, answers: option.Strict, ofPair: true,
 	},
 	{
-		Field: Lenient, Label: "Go on anyway…", Jobs: jobs{worker.Try, worker.Check}, Kind: Proposal, Accept: Accept, answers: option.Strict, ofPair: true,
-		offered: whenAsked,
+		Field: Lenient, Label: "Go on anyway…", Jobs: jobs{worker.Try, worker.Check}, Kind: Proposal, Accept: Accept,
+		offered: whenAsked, answers: option.Strict, ofPair: true,
 	},
 	{
 		Field: option.Strict, Label: "Strict", Help: "Fail on missing and unexpected keys.", Jobs: jobs{worker.Load},

@@ -39,7 +39,7 @@ func (s *State) runsQuery() worker.Query {
 }
 
 // knownRuns reports false while the worker has yet to say which runs there are.
-func (s *State) knownRuns() ([]worker.Run, bool) {
+func (s *State) knownRuns() ([]*worker.Run, bool) {
 	q := s.runsQuery()
 	known := s.results[slotOf(q)]
 	return known.Runs, slices.Equal(known.Series, q.Series)
@@ -111,19 +111,14 @@ func (s *State) Run() *worker.Run {
 		return nil
 	}
 	runs, isKnown := s.knownRuns()
-	if !isKnown {
+	if !isKnown || len(runs) == 0 {
 		return nil
 	}
-	holding := func(ref worker.Ref) *worker.Run {
-		if i := slices.IndexFunc(runs, func(r worker.Run) bool { return r.Holds(ref) }); i >= 0 {
-			return &runs[i]
-		}
-		return nil
-	}
-	if own := holding(s.Current.Ref); own != nil || len(runs) == 0 || !isBase(s.Current) {
+	if own := find(runs, func(r *worker.Run) bool { return r.Holds(s.Current.Ref) }); own != nil || !isBase(s.Current) {
 		return own
 	}
-	return holding(s.partnerRef(worker.Merge))
+	adapter := s.partnerRef(worker.Merge)
+	return find(runs, func(r *worker.Run) bool { return r.Holds(adapter) })
 }
 
 // runQuery returns a job on all steps of a run.
@@ -308,17 +303,10 @@ func (s *State) ranksDrops() bool {
 }
 
 // runReport returns what the table has found out, for the report that the user downloads.
-func (s *State) runReport() (r *core.Report) {
-	run := s.Run()
+func (s *State) runReport() *core.Report {
+	run, none := s.Run(), &core.Report{}
 	if run == nil {
 		return nil
 	}
-	r = &core.Report{}
-	if checked := s.Checked(run); checked != nil {
-		r.Check = checked.Check
-	}
-	if ranked := s.Ranked(run); ranked != nil {
-		r.Ranking = ranked.Ranking
-	}
-	return r
+	return &core.Report{Check: cmp.Or(s.Checked(run), none).Check, Ranking: cmp.Or(s.Ranked(run), none).Ranking}
 }

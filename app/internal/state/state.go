@@ -257,51 +257,6 @@ func refusal(r *core.Report) string {
 	return nothing + strings.TrimPrefix(worst.Path+": ", ": ") + worst.Message
 }
 
-var activities = map[worker.Job]string{
-	worker.Inspect: "Listing the tensors",
-	worker.Preview: "Reading the tensor",
-	worker.Health:  "Reading the optimizer state",
-	worker.Resume:  "Opening each part",
-	worker.Compare: "Comparing",
-	worker.Check:   "Checking the adapter",
-	worker.Try:     "Opening the model",
-
-	worker.Runs:     "Looking for runs",
-	worker.CheckRun: "Checking the run",
-	worker.Rank:     "Scoring the run",
-}
-
-// Activity says in a few words what the worker is doing.
-func (t *Task) Activity() string {
-	switch r := t.request; {
-	case r.Open != nil:
-		return "Opening " + t.subject
-	case r.Query == nil:
-		return "Listing the files"
-	case r.AsFile:
-		return "Writing the report"
-	case t.Stopping:
-		return "Stopping"
-	case (r.Write || r.Query.Job.RunsModel() || r.Query.Job.FillsTable()) && t.Progress != nil:
-		return t.Progress.Stage
-	case r.Write || r.Query.Job.RunsModel():
-		return "Starting"
-	case r.Query.Job.Writes():
-		return "Planning"
-	case r.Query.Scan:
-		return "Scanning every tensor"
-	}
-	return activities[t.request.Query.Job]
-}
-
-// Percent is how much of the current stage is done. It is false when that is unknown.
-func (t *Task) Percent() (int, bool) {
-	if t.Progress == nil || t.Progress.Total == 0 {
-		return 0, false
-	}
-	return int(100 * float64(t.Progress.Done) / float64(t.Progress.Total)), true
-}
-
 // title holds no file name, which the browser would keep in its history.
 func (s *State) title() string {
 	const name = "depickle"

@@ -260,7 +260,7 @@ func (s *State) replied(body []byte) {
 }
 
 func (s *State) finished(task *Task, reply worker.Reply) {
-	switch request := task.request; {
+	switch request, q := task.request, task.Query(); {
 	case request.Open != nil:
 		s.markWritten(reply.Set)
 		if s.opened(task, reply.Set); task.thenRuns && s.Current.Set == reply.Set.ID {
@@ -269,18 +269,18 @@ func (s *State) finished(task *Task, reply worker.Reply) {
 	case request.Write:
 		s.written(task, reply)
 	case request.AsFile:
-		s.host.DownloadText(reportName(request.Query.Job), reply.File)
-	case request.Query.Job.RunsModel():
-		s.ranModel(*request.Query, reply)
+		s.host.DownloadText(reportName(q.Job), reply.File)
+	case q.Job.RunsModel():
+		s.ranModel(q, reply)
 	default:
-		s.results[slotOf(*request.Query)] = Result{*request.Query, reply}
-		switch request.Query.Job {
+		s.results[slotOf(q)] = Result{q, reply}
+		switch q.Job {
 		case worker.Runs:
 			s.foundRuns()
 		case worker.CheckRun:
 			s.preferLatestSound()
 		default:
-			s.reconsider(*request.Query, reply.Report)
+			s.reconsider(q, reply.Report)
 		}
 	}
 }
@@ -293,7 +293,7 @@ func (s *State) cancel() {
 		s.stopModel()
 		return
 	}
-	request := s.Awaited().request
+	request, q := s.Awaited().request, s.Task.Query()
 	s.queued = queuedJob{}
 	if request.Query == nil {
 		s.drops = nil
@@ -307,11 +307,11 @@ func (s *State) cancel() {
 		s.focus("#" + WriteID)
 		return
 	case request.Query == nil || request.AsFile:
-	case request.Query.Job == worker.Preview:
+	case q.Job == worker.Preview:
 		s.Picked = nil
-	case request.Query.Job == worker.CheckRun || request.Query.Job == worker.Rank:
-		s.stopRunJob(*request.Query)
-	case request.Query.Scan:
+	case q.Job == worker.CheckRun || q.Job == worker.Rank:
+		s.stopRunJob(q)
+	case q.Scan:
 		s.Scanning = false
 	default:
 		s.Stopped = true
@@ -341,4 +341,50 @@ func (s *State) crashed(err error) {
 		s.failure, s.Stopped, s.Scanning, s.Picked = diag.Sentence(err.Error()), true, false, nil
 		s.focus("#" + ProblemID)
 	}
+}
+
+var activities = map[worker.Job]string{
+	worker.Inspect: "Listing the tensors",
+	worker.Preview: "Reading the tensor",
+	worker.Health:  "Reading the optimizer state",
+	worker.Resume:  "Opening each part",
+	worker.Compare: "Comparing",
+	worker.Check:   "Checking the adapter",
+	worker.Try:     "Opening the model",
+
+	worker.Runs:     "Looking for runs",
+	worker.CheckRun: "Checking the run",
+	worker.Rank:     "Scoring the run",
+}
+
+// Activity says in a few words what the worker is doing.
+func (t *Task) Activity() string {
+	switch r, job := t.request, t.Query().Job; {
+	case r.Open != nil:
+		return "Opening " + t.subject
+	case r.Query == nil:
+		return "Listing the files"
+	case r.AsFile:
+		return "Writing the report"
+	case t.Stopping:
+		return "Stopping"
+	case (r.Write || job.RunsModel() || job.FillsTable()) && t.Progress != nil:
+		return t.Progress.Stage
+	case r.Write || job.RunsModel():
+		return "Starting"
+	case job.Writes():
+		return "Planning"
+	case r.Query.Scan:
+		return "Scanning every tensor"
+	default:
+		return activities[job]
+	}
+}
+
+// Percent is how much of the current stage is done. It is false when that is unknown.
+func (t *Task) Percent() (int, bool) {
+	if t.Progress == nil || t.Progress.Total == 0 {
+		return 0, false
+	}
+	return int(100 * float64(t.Progress.Done) / float64(t.Progress.Total)), true
 }

@@ -109,11 +109,11 @@ func momentMap(m *core.GhostHeatMap) Node {
 	for _, layer := range m.Layers {
 		layers = append(layers, strconv.Itoa(layer))
 	}
-	grid := newLayerGrid(layers, m.Modules)
+	cells := map[gridPlace]gridCell{}
 	for _, c := range m.Cells {
-		grid.cells[c.Row][c.Column] = gridCell{value: float64(c.Value), label: cmp.Or(faultNames[c.Fault], scientific(c.Value)), faulty: c.Fault != ""}
+		cells[gridPlace{c.Row, c.Column}] = gridCell{value: float64(c.Value), label: cmp.Or(faultNames[c.Fault], scientific(c.Value)), faulty: c.Fault != ""}
 	}
-	return card("By layer and module", grid.render(m.Caption))
+	return card("By layer and module", layerGrid(m.Caption, layers, m.Modules, cells))
 }
 
 var faultNames = map[string]string{"nan": "NaN", "inf": "Inf", "zero": "all zero"}

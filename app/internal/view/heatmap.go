@@ -51,48 +51,35 @@ func ramp(prefix string, shades int, low, high string) Node {
 	return Li(Text(low), Span(Class("ramp"), swatches), Text(high))
 }
 
-// A layerGrid is a heat map whose cells also hold their numbers. Its scale is logarithmic.
-type layerGrid struct {
-	layers, modules []string
-	cells           [][]gridCell
-}
+// A gridPlace is a layer's row and a module's column.
+type gridPlace struct{ row, column int }
 
-// A gridCell without a label stands for a module that the layer lacks.
 type gridCell struct {
 	value  float64
 	label  string
 	faulty bool
 }
 
-func newLayerGrid(layers, modules []string) layerGrid {
-	g := layerGrid{layers: layers, modules: modules}
-	for range layers {
-		g.cells = append(g.cells, make([]gridCell, len(modules)))
-	}
-	return g
-}
-
-func (g layerGrid) render(about string) Node {
+// layerGrid is a heat map whose cells also hold their numbers. Its scale is logarithmic. A layer may lack a module.
+func layerGrid(about string, layers, modules []string, cells map[gridPlace]gridCell) Node {
 	s := newScale()
-	for _, c := range slices.Concat(g.cells...) {
+	for _, c := range cells {
 		s.include(math.Log(c.value))
 	}
 	s = s.widened(math.Log(10))
 	var rows Group
-	for i, row := range g.cells {
-		rows = append(rows, Tr(Th(Attr("scope", "row"), text(g.layers[i])), Map(row, func(c gridCell) Node {
-			switch {
-			case c.label == "":
-				return Td()
-			case c.faulty:
-				return Td(Class("faulty"), Text(c.label))
-			}
-			return Td(Class(heatClass(s.shade(math.Log(c.value)))), Text(c.label))
-		})))
+	for row, layer := range layers {
+		line := Group{Th(Attr("scope", "row"), text(layer))}
+		for column := range modules {
+			c := cells[gridPlace{row, column}]
+			class := either(c.faulty, "faulty", heatClass(s.shade(math.Log(c.value))))
+			line = append(line, Td(If(c.label != "", Class(class)), Text(c.label)))
+		}
+		rows = append(rows, Tr(line))
 	}
 	return Figure(testID("heat-map"), caption(about),
 		scroller(about, Table(Class("heat"),
-			THead(Tr(Map(append([]string{"Layer"}, g.modules...), func(name string) Node { return Th(Attr("scope", "col"), text(name)) }))),
+			THead(Tr(Map(append([]string{"Layer"}, modules...), func(name string) Node { return Th(Attr("scope", "col"), text(name)) }))),
 			TBody(rows),
 		)),
 		Ul(Class("legend"), ramp("heat-", shades, "Lower", "Higher, on a logarithmic scale")),

@@ -154,13 +154,13 @@ func updateMap(m *core.LoRAHeatMap) Node {
 	if m == nil {
 		return nil
 	}
-	grid := newLayerGrid(m.Layers, m.Modules)
+	cells := map[gridPlace]gridCell{}
 	for row, values := range m.Values {
 		for column, value := range values {
 			if value != nil {
-				grid.cells[row][column] = gridCell{value: *value, label: wording.Update(m, *value)}
+				cells[gridPlace{row, column}] = gridCell{value: *value, label: wording.Update(m, *value)}
 			}
 		}
 	}
-	return card("Update by layer and module", grid.render(m.Title))
+	return card("Update by layer and module", layerGrid(m.Title, m.Layers, m.Modules, cells))
 }

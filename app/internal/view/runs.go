@@ -35,12 +35,7 @@ func runTable(s *state.State) Node {
 		return nil
 	}
 	v := runView{State: s, run: run, averaged: s.ToAverage(run), checked: s.Checked(run), ranked: s.Ranked(run)}
-	if v.checked != nil {
-		v.check = v.checked.Check
-	}
-	if v.ranked != nil {
-		v.ranking = v.ranked.Ranking
-	}
+	v.check, v.ranking = cmp.Or(v.checked, &core.Report{}).Check, cmp.Or(v.ranked, &core.Report{}).Ranking
 	return Section(Class("card run"), testID("run"), Aria("label", "The checkpoints of this run"),
 		FieldSet(Class("bare"), If(s.Locked() || s.Running() != "", Disabled()),
 			v.verdict(),

@@ -135,7 +135,7 @@ func (r *Run) Holds(ref Ref) bool {
 }
 
 // findRuns sorts the checkpoints of some sets into runs, and leaves out those that are of none.
-func findRuns(ctx context.Context, ids []Ref, sets []*set) (runs []Run) {
+func findRuns(ctx context.Context, ids []Ref, sets []*set) (runs []*Run) {
 	refs, drops := map[*core.Saved]Ref{}, make([][]*core.Saved, len(sets))
 	for i, s := range sets {
 		drops[i] = s.saved
@@ -151,7 +151,7 @@ func findRuns(ctx context.Context, ids []Ref, sets []*set) (runs []Run) {
 	}
 	for _, r := range core.Gather(ctx, drops...) {
 		if len(r.Checkpoints) > 1 {
-			runs = append(runs, Run{r.Name, steps(r.Checkpoints), steps(r.LeftOut)})
+			runs = append(runs, &Run{r.Name, steps(r.Checkpoints), steps(r.LeftOut)})
 		}
 	}
 	return runs

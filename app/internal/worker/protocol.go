@@ -175,7 +175,7 @@ type Reply struct {
 	File     []byte `json:"-"`
 
 	Defaults *Defaults // of Try
-	Runs     []Run
+	Runs     []*Run
 }
 
 // Progress says how far the current stage has come, and in what time.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -362,8 +363,12 @@ func TestMain(m *testing.M) {
 
 // sharedBrowser serves all tests. Each has its own port, and so its own storage.
 var sharedBrowser = sync.OnceValues(func() (*driver.Chrome, error) {
-	// Tabs in one process share the compiled program, which halves the cost of loading the page.
-	browser, err := driver.LaunchChrome(workDir, chromedp.Flag("process-per-site", true))
+	var thrifty []chromedp.ExecAllocatorOption
+	if flag.Lookup("test.bench").Value.String() == "" {
+		// Compiling the program costs more than most tests do. So tabs share it, and only its hottest loops are optimised.
+		thrifty = append(thrifty, chromedp.Flag("process-per-site", true), chromedp.Flag("js-flags", "--wasm-tiering-budget=500000000"))
+	}
+	browser, err := driver.LaunchChrome(workDir, thrifty...)
 	if err == nil {
 		closeBrowser = browser.Close
 	}

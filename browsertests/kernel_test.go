@@ -51,7 +51,8 @@ func openKernelTests(tb testing.TB) *driver.Tab {
 	_, err := os.ReadDir("../core/internal/kernel")
 	must(err)
 	dir := tb.TempDir()
-	build := exec.Command("go", "test", "-c", "-o", filepath.Join(dir, "tests.wasm"), "../core/internal/kernel")
+	// With -trimpath, the standard library is the one that was compiled for the page.
+	build := exec.Command("go", "test", "-c", "-trimpath", "-o", filepath.Join(dir, "tests.wasm"), "../core/internal/kernel")
 	build.Env = append(os.Environ(), "GOOS=js", "GOARCH=wasm")
 	if output, err := build.CombinedOutput(); err != nil {
 		tb.Fatalf("building the tests: %v\n%s", err, output)

@@ -83,11 +83,12 @@ func TestAStrayPictureChangesNothing(t *testing.T) {
 
 func TestASecondEnterDoesNotCancel(t *testing.T) {
 	p := open(t)
-	p.give("ready", zeros(t, 8, 1<<23))
+	p.give("ready", zeros(t, 1, 1))
 	p.run(element(id("convert")) + ".focus()")
-	p.press(kb.Enter)
+	commit := p.holdCommit(func() { p.press(kb.Enter) })
 	p.wait(element(id("cancel")))
 	p.press(kb.Enter)
+	commit()
 	p.waitState("verified")
 }
 
@@ -213,8 +214,8 @@ func TestAFailedDownloadIsSaidBesideItsButton(t *testing.T) {
 
 func TestADropDuringAJobOpensAfterIt(t *testing.T) {
 	p := open(t)
-	p.give("ready", zeros(t, 16, 1<<25))
-	p.click(id("convert"))
+	p.give("ready", zeros(t, 1, 1))
+	p.holdCommit(func() { p.click(id("convert")) })
 	p.wait(element(id("cancel")))
 	c := fixture.Load(t, "formats/nested")
 	p.drop(c.Paths()...)

@@ -41,16 +41,13 @@ func TestFileChangedAfterTheDrop(t *testing.T) {
 	}
 }
 
-// A stream that is open notices no change, so the file gets one more look before the commit. Only that look uses readBlob.
+// A stream that is open notices no change, so the file gets one more look before the commit.
 func TestFileChangedDuringTheJob(t *testing.T) {
 	p, input := open(t), noisy(t, 1, 1000).path
 	p.give("ready", input)
-	worker := p.worker()
-	p.runIn(worker, `void (host.readBlob = blob => new Promise(resolve => globalThis.goOn = resolve).then(() => blob.arrayBuffer()))`)
-	p.click(id("convert"))
-	p.must(worker.Wait("globalThis.goOn"))
+	commit := p.holdCommit(func() { p.click(id("convert")) })
 	p.must(touch(input))
-	p.runIn(worker, "goOn()")
+	commit()
 	p.waitText(id("error"), "changed")
 	p.waitStaged(0)
 }

@@ -72,6 +72,19 @@ func (p *page) onLargeRead(worker *driver.Tab, script string) {
 	}`)
 }
 
+// holdCommit starts a job that writes, and returns when that is about to commit. Only its last look at the source uses readBlob.
+func (p *page) holdCommit(start func()) (goOn func()) {
+	p.t.Helper()
+	worker := p.worker()
+	p.runIn(worker, `{
+		const read = host.readBlob;
+		host.readBlob = blob => new Promise(resolve => globalThis.goOn = resolve).then(() => (host.readBlob = read)(blob));
+	}`)
+	start()
+	p.must(worker.Wait("globalThis.goOn"))
+	return func() { p.runIn(worker, "goOn()") }
+}
+
 // killWorker ends the worker behind the page's back, once it has started.
 func (p *page) killWorker() {
 	p.t.Helper()

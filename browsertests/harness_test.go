@@ -75,10 +75,10 @@ func (r route) open(tb testing.TB) (p *page) {
 }
 
 // onRoutes runs a test in a tab of each route.
-func onRoutes(t *testing.T, test func(*testing.T, *page), routes ...route) {
+func onRoutes(t *testing.T, test func(*page), routes ...route) {
 	t.Helper()
 	for _, r := range routes {
-		t.Run(r.name, func(t *testing.T) { test(t, r.open(t)) })
+		t.Run(r.name, func(t *testing.T) { test(r.open(t)) })
 	}
 }
 

@@ -65,8 +65,8 @@ func TestFoldersAreListedAsOnDisk(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	onRoutes(t, func(t *testing.T, p *page) {
-		p.drop(t.TempDir())
+	onRoutes(t, func(p *page) {
+		p.drop(p.t.TempDir())
 		p.waitText(id("error"), "no file in that folder")
 
 		p.run(`window.opened = [];
@@ -77,14 +77,14 @@ func TestFoldersAreListedAsOnDisk(t *testing.T) {
 			}; undefined`)
 		defer p.run("void (Worker.prototype.postMessage = postToWorker)")
 		check := func(paths ...string) {
-			t.Helper()
+			p.t.Helper()
 			var want []string
-			for _, f := range fixture.Files(t, paths...) {
+			for _, f := range fixture.Files(p.t, paths...) {
 				want = append(want, fmt.Sprint(f.Name, " ", f.Size))
 			}
 			p.wait("opened.length > 0")
 			if diff := cmp.Diff(want, eval[[]string](p, "opened.shift()")); diff != "" {
-				t.Errorf("(-want +got):\n%s", diff)
+				p.t.Errorf("(-want +got):\n%s", diff)
 			}
 		}
 		p.drop(run, single)

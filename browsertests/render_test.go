@@ -91,7 +91,7 @@ func TestActions(t *testing.T) {
 }
 
 func TestClipboard(t *testing.T) {
-	onRoutes(t, func(_ *testing.T, p *page) {
+	onRoutes(t, func(p *page) {
 		p.giveCase(hostingCase)
 		p.convertOnly()
 		mark := fmt.Sprint(rand.Int()) // The clipboard outlasts a tab.

@@ -143,12 +143,12 @@ func TestOutputsAndScratchSpaceInEachStore(t *testing.T) {
 }
 
 func TestEmptyOutput(t *testing.T) {
-	onRoutes(t, func(t *testing.T, p *page) {
+	onRoutes(t, func(p *page) {
 		dir := p.copyOf("forward/trained-llama/model")
 		p.writeFile(dir, "chat_template.jinja", nil)
 		p.give("ready", dir)
-		if got := fixture.Read(t, filepath.Join(p.write("convert"), "chat_template.jinja")); len(got) > 0 {
-			t.Errorf("it holds %q", got)
+		if got := fixture.Read(p.t, filepath.Join(p.write("convert"), "chat_template.jinja")); len(got) > 0 {
+			p.t.Errorf("it holds %q", got)
 		}
 	}, viaOPFS, viaHTTP)
 }
@@ -156,7 +156,7 @@ func TestEmptyOutput(t *testing.T) {
 func TestClearGivesTheDiskBack(t *testing.T) {
 	const size = 40 << 20
 	model := noisy(t, 1, size)
-	onRoutes(t, func(t *testing.T, p *page) {
+	onRoutes(t, func(p *page) {
 		p.give("ready", model.path)
 		p.convertOnly()
 		p.waitStaged(1)
@@ -166,7 +166,7 @@ func TestClearGivesTheDiskBack(t *testing.T) {
 		p.waitStaged(0)
 		for deadline := time.Now().Add(p.Timeout); bytesOnDisk() > full-size*9/10; time.Sleep(50 * time.Millisecond) {
 			if time.Now().After(deadline) {
-				t.Fatalf("the profile went from %d only to %d bytes", full, bytesOnDisk())
+				p.t.Fatalf("the profile went from %d only to %d bytes", full, bytesOnDisk())
 			}
 		}
 	}, viaOPFS, viaHTTP)
@@ -174,17 +174,17 @@ func TestClearGivesTheDiskBack(t *testing.T) {
 
 func TestClearSparesADownload(t *testing.T) {
 	model := noisy(t, 3, 4<<20)
-	onRoutes(t, func(t *testing.T, p *page) {
+	onRoutes(t, func(p *page) {
 		p.give("ready", model.path)
 		p.fill(id("max-shard-size"), "5MB\t")
 		p.waitText(id("plan"), "model-00003-of")
 		p.convertOnly()
-		dir := t.TempDir()
+		dir := p.t.TempDir()
 		p.must(p.Download(dir, p.count(id("download")), func() error {
 			p.run(element(id("download-all")) + ".click(); " + element(id("clear")) + ".click()")
 			return nil
 		}))
-		model.isIn(t, dir)
+		model.isIn(p.t, dir)
 		p.waitStaged(0)
 		p.wait("localStorage.length === 0")
 	}, viaOPFS, viaHTTP)
@@ -192,7 +192,7 @@ func TestClearSparesADownload(t *testing.T) {
 
 func TestCancelRemovesOnlyWhatIsUnfinished(t *testing.T) {
 	model := noisy(t, 1, 2<<20)
-	onRoutes(t, func(t *testing.T, p *page) {
+	onRoutes(t, func(p *page) {
 		p.give("ready", model.path)
 		p.convertOnly()
 		p.give("ready", model.path)
@@ -202,7 +202,7 @@ func TestCancelRemovesOnlyWhatIsUnfinished(t *testing.T) {
 		p.click(id("cancel"))
 		p.waitState("ready")
 		p.waitStaged(1)
-		model.isIn(t, p.download(id("download-kept"), 1)) // It has outlived its worker.
+		model.isIn(p.t, p.download(id("download-kept"), 1)) // It has outlived its worker.
 	}, viaOPFS, viaHTTP)
 }
 

@@ -72,18 +72,22 @@ func TestWebKitStorage(t *testing.T) {
 	}
 }
 
+// Even a scan of 100 MB adds some hundred for a while, so the file has to be large for growth to show.
 func TestWebKitReadsInBoundedMemory(t *testing.T) {
-	const size = 1_000_000_000
+	const size = 3_000_000_000
 	for _, r := range webkitRoutes {
 		t.Run(r.name, func(t *testing.T) {
 			browser := launchWebKit(t)
 			d := drive(t, browser, r.url(t))
-			d.give(zeros(t, 1, size/4))
-			d.must(d.Click(id("job-inspect")))
-			d.waitState("ready")
+			scan := func(size int) {
+				d.give(zeros(t, 1, size/4))
+				d.must(d.Click(id("job-inspect")))
+				d.must(d.Click(id("scan")))
+				d.wait(`document.body.textContent.includes("read in full")`)
+			}
+			scan(100_000_000) // The first also starts the helpers, and has the program compiled.
 			stop := driver.WatchProcesses(browser.PID())
-			d.must(d.Click(id("scan")))
-			d.wait(`document.body.textContent.includes("read in full")`)
+			scan(size)
 			added := stop()
 			t.Logf("%d MiB added", added>>20)
 			if added > size/4 {

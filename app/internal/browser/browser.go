@@ -88,8 +88,7 @@ type Replied struct{ Body []byte }
 type Saved struct {
 	Outputs []File // They can be read like a drop until [Page.Discard].
 	Folder  string // the picked folder that holds them, or "" when they wait for [Page.Download]
-
-	area string // empty in a picked folder
+	Area    string // of the browser's storage, in which they wait
 }
 
 // Crashed reports that the worker died, with all its state and unanswered requests.

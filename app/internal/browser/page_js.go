@@ -178,13 +178,13 @@ const downloadGap = 150 * time.Millisecond
 
 // saved takes over the outputs that the worker committed.
 func (p *Page) saved(message js.Value) Saved {
-	saved := Saved{Folder: message.Get("folder").String(), area: message.Get("area").String()}
+	saved := Saved{Folder: message.Get("folder").String(), Area: message.Get("area").String()}
 	for _, file := range elements(message.Get("files")) {
 		blob := file.Get("blob")
 		saved.Outputs = append(saved.Outputs, File{ID: p.keep(blob), Name: file.Get("name").String(), Size: sizeOf(blob)})
 	}
-	if saved.area != "" {
-		p.staging.hold(saved.area)
+	if saved.Area != "" {
+		p.staging.hold(saved.Area)
 	}
 	return saved
 }
@@ -196,7 +196,7 @@ func (p *Page) Download(of Saved, outputs ...File) {
 	for i, output := range outputs {
 		blob, delay := p.handle(output.ID), time.Duration(i)*downloadGap
 		total += output.Size
-		keepForDownload(of.area, delay, total)
+		keepForDownload(of.Area, delay, total)
 		time.AfterFunc(delay, func() {
 			// A browser that is short of disk may evict what a site has stored.
 			if probe(blob) != nil {
@@ -221,7 +221,7 @@ func (p *Page) Discard(saved Saved) {
 	for _, output := range saved.Outputs {
 		p.handles[output.ID-1] = newBlob() // A Blob keeps its bytes on disk.
 	}
-	p.staging.release(saved.area)
+	p.staging.release(saved.Area)
 }
 
 func download(name string, blob js.Value) {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"math"
 	"regexp"
@@ -43,12 +42,11 @@ to see whether it fits and how large the update is beside each weight.`,
   depickle lora verify model_rank_*.pt --alpha 32`,
 		Args: paths(1, 0, "an adapter, and perhaps its base"),
 		Run: s.run(func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-			adapter, base, err := open.modelAndAdapter(ctx, args)
+			adapter, base, err := open.oneOrTwo(ctx, args)
 			if err != nil {
 				return nil, err
 			}
-			// The adapter is the first, unless the second is more like one. A folder may hold a model and an adapter.
-			if base != nil && cmp.Or(adapterRank(base)-adapterRank(adapter), adapterRank(base.AsAdapter())-adapterRank(adapter.AsAdapter())) > 0 {
+			if base != nil && adapterRank(base.AsAdapter()) > adapterRank(adapter.AsAdapter()) {
 				adapter, base = base, adapter
 			}
 			return core.CheckLoRA(ctx, adapter, base, options), nil
@@ -98,7 +96,7 @@ func loraLoad(s *session) *cobra.Command {
 		Args: paths(2, 0, "a full state and an adapter"),
 	}
 	s.writes(command, func(ctx context.Context, open *opener, args []string) (*core.Report, error) {
-		model, adapter, err := open.modelAndAdapter(ctx, args)
+		model, adapter, err := open.oneOrTwo(ctx, args)
 		if err != nil {
 			return nil, err
 		}

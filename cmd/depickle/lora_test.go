@@ -24,6 +24,7 @@ func TestLoRACommands(t *testing.T) {
 		{"extract @lora/extract/model.pt --iteration 7 -o", core.Done, []string{"lora_adapter_iteration_7.safetensors", "with no effect"}},
 		{"extract @lora/extract/model.pt --names other -o", core.Failed, []string{"keep or peft"}},
 		{"load @lora/load-mismatched/model.pt @lora/load-mismatched/lora.safetensors -o", core.AnswerNo, []string{"4 of a wrong shape", "[3, 8] in the adapter"}},
+		{"load @lora/load-mismatched/lora.safetensors @lora/load-mismatched/model.pt -o", core.AnswerNo, []string{"[3, 8] in the model"}},
 		{"load " + ranks + "0.pt " + ranks + "1.pt -o", core.Failed, []string{"one checkpoint"}},
 		{"merge " + ranks + "0.pt " + ranks + "1.pt --alpha 4 -o", core.Done,
 			[]string{"Matched 4 of 4", "A correct merge, not checked for wholeness"}},

@@ -48,7 +48,7 @@ func (o *opener) run(ctx context.Context, paths ...string) (*core.Run, error) {
 func isJSON(name string) bool { return path.Ext(name) == ".json" }
 
 var (
-	errNoAdapter = diag.Errorf("usage", "Give a full state and an adapter.", "these paths make up one checkpoint")
+	errNoAdapter = diag.Errorf("usage", "Give the full state first, and then the adapter.", "these paths make up one checkpoint")
 	errTooMany   = diag.Errorf("several-checkpoints", "Give one model and one adapter, each as a file or a folder.", "these paths cannot be sorted into a model and an adapter")
 )
 
@@ -70,10 +70,19 @@ func (g *pathGroup) takes(path string, c *checkpoint.Checkpoint) bool {
 	return lacksRanks(c) && lacksRanks(g.opened) || isTrainingState && filepath.Dir(path) == filepath.Dir(first)
 }
 
-// modelAndAdapter opens paths as a model and an adapter, in either order. Rank files or shards
+// modelAndAdapter is oneOrTwo for paths that may come in either order.
+func (o *opener) modelAndAdapter(ctx context.Context, paths []string) (model, adapter *checkpoint.Checkpoint, err error) {
+	model, adapter, err = o.oneOrTwo(ctx, paths)
+	if err == nil && adapter != nil && adapterRank(model) > adapterRank(adapter) {
+		return adapter, model, nil
+	}
+	return model, adapter, err
+}
+
+// oneOrTwo opens paths as one checkpoint or as two, in their order. Rank files or shards
 // that follow each other belong together, and a config or a tokenizer goes with the checkpoint
-// that it describes. If there is only one checkpoint, it comes first.
-func (o *opener) modelAndAdapter(ctx context.Context, paths []string) (first, second *checkpoint.Checkpoint, err error) {
+// that it describes. The second is nil if there is only one.
+func (o *opener) oneOrTwo(ctx context.Context, paths []string) (first, second *checkpoint.Checkpoint, err error) {
 	var groups []*pathGroup
 	var configs []string
 	for _, path := range paths {
@@ -121,7 +130,7 @@ func (o *opener) modelAndAdapter(ctx context.Context, paths []string) (first, se
 			group.opened, err = o.checkpoint(ctx, group.paths...)
 		}
 	}
-	return model.opened, adapter.opened, err
+	return groups[0].opened, groups[1].opened, err
 }
 
 // isTokenizer takes the result of opening a path by itself.

@@ -46,6 +46,7 @@ func TestAConfigDoesNotOverrideWhatTheCheckpointRecords(t *testing.T) {
 		{name: "gpt2/karpathy-bias", config: `{"activation_function": "gelu_python"}`, want: "gelu_python"},
 		{name: "trainers/gpt2-whole-module", config: tanh, refusal: "need-activation"},
 		{name: "trainers/gpt2-whole-module", config: tanh, given: "relu", want: "relu"},
+		{name: "lookalikes/exact-gelu", config: `{"activation_function": "gelu_python"}`, want: "gelu_python"},
 		{name: "lookalikes/exact-gelu", config: tanh, refusal: "need-activation"},
 		{name: "lookalikes/exact-gelu", config: `{"layer_norm_epsilon": 1e-3}`, want: "gelu"},
 		{name: "lookalikes/exact-gelu", config: `{"layer_norm_epsilon": 1e-5}`, refusal: "bad-config"},

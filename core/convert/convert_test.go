@@ -165,6 +165,7 @@ func TestDoubtsAboutAGPT2AreSaid(t *testing.T) {
 	for _, test := range []struct{ name, config, want string }{
 		{"gpt2/karpathy-bias", `{"activation_function": "gelu_new"}`, "other-activation"},
 		{"gpt2/karpathy-bias", `{"activation_function": "gelu"}`, ""},
+		{"gpt2/karpathy-bias", `{"activation_function": "gelu_python"}`, ""},
 		{"gpt2/karpathy-bias", `{"model_type": "gpt"}`, "not-gpt2"},
 		{"gpt2/karpathy-no-bias", `{"bias": true}`, "absent-biases"},
 		{"gpt2/karpathy-no-bias", `{}`, ""},

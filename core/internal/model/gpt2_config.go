@@ -148,15 +148,12 @@ func (c *gpt2Config) recordedActivations(own tree.Node) (names []string) {
 	return slices.CompactFunc(names, sameActivation)
 }
 
-func sameActivation(a, b string) bool {
-	tanhGELU := []string{"gelu_new", "gelu_pytorch_tanh", "gelu_fast"}
-	return a == b || slices.Contains(tanhGELU, a) && slices.Contains(tanhGELU, b)
-}
-
 const activationKey = "activation_function"
 
 // synonyms are further names in transformers for one function.
 var synonyms = map[string]string{"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new", "gelu_python": "gelu", "swish": "silu"}
+
+func sameActivation(a, b string) bool { return cmp.Or(synonyms[a], a) == cmp.Or(synonyms[b], b) }
 
 // putActivation asks where the files disagree, and says what is assumed where they are silent: a checkpoint holds no forward pass.
 func (c *gpt2Config) putActivation(own tree.Node) {
@@ -166,6 +163,10 @@ func (c *gpt2Config) putActivation(own tree.Node) {
 	switch {
 	case slices.Contains(recorded, answer) && answer != "":
 		c.put(activationKey, answer)
+		if !sameActivation(answer, recorded[0]) {
+			c.Note(diag.Warnf("other-activation", "Unless the checkpoint's record is wrong, choose that one: the logits depend on the activation.",
+				"The activation %s is yours, but the checkpoint records %s.", answer, human.Clip(recorded[0], 60)))
+		}
 	case answer != "" && !slices.Contains(knownActivations, answer):
 		c.fail(diag.Asking(diag.Errorf("bad-activation", "Choose one of "+human.List(knownActivations, 10)+".",
 			"there is no activation called %q", human.Clip(answer, 60)), question))

@@ -46,7 +46,7 @@ func PlanAverage(ctx context.Context, checkpoints iter.Seq2[*checkpoint.Checkpoi
 				return
 			}
 		}
-	})
+	}, o)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -153,12 +153,8 @@ func (s *side) gpt2Config(ctx context.Context) (config gpt2Config) {
 
 const gpt2Type = "gpt2"
 
-// gpt2Settings are those that its forward pass depends on, and gpt2Aliases other names for some.
-var (
-	gpt2Settings = strings.Fields(`vocab_size n_positions n_embd n_layer n_inner add_cross_attention tie_word_embeddings n_head
-		activation_function layer_norm_epsilon scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn`)
-	gpt2Aliases = strings.Fields("max_position_embeddings hidden_size num_hidden_layers num_attention_heads")
-)
+// gpt2Aliases are other names for some of [hf.GPT2Settings].
+var gpt2Aliases = strings.Fields("max_position_embeddings hidden_size num_hidden_layers num_attention_heads")
 
 // asGPT2 gives a config the defaults of GPT-2, whether or not it names that type.
 func asGPT2(config hf.Config) hf.Config {
@@ -188,7 +184,7 @@ func (c *comparison) compareGPT2Configs(ctx context.Context) bool {
 		prefix = "GPT-2: "
 	}
 	isRecorded := func(key string) bool { return !a.bare && !b.bare || key != "n_head" && key != "activation_function" }
-	c.compareSettings(prefix, lists.Where(gpt2Settings, isRecorded), asGPT2(a.inForce), asGPT2(b.inForce))
+	c.compareSettings(prefix, lists.Where(hf.GPT2Settings, isRecorded), asGPT2(a.inForce), asGPT2(b.inForce))
 	if hasFile {
 		c.compareOtherKeys(a, b)
 	}
@@ -208,7 +204,7 @@ func (c *comparison) compareOtherKeys(a, b gpt2Config) {
 	for name := range tree.Of(keys).Children() {
 		key := name.String()
 		switch x, y := a.inForce.Node.Get(key), b.inForce.Node.Get(key); {
-		case slices.Contains(gpt2Settings, key) || slices.Contains(gpt2Aliases, key):
+		case slices.Contains(hf.GPT2Settings, key) || slices.Contains(gpt2Aliases, key):
 		case !bothFiles && (!x.Exists() || !y.Exists()):
 			unmatched = append(unmatched, key)
 		case bothFiles && !alike(x, y) && (alike(a.exported.Node.Get(key), y) || alike(b.exported.Node.Get(key), x)):

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"depickle/core/internal/tree"
+	"depickle/internal/lists"
 )
 
 // ConfigName is the file that says what a model is.
@@ -228,12 +229,21 @@ func (c Config) WithText(key string, value any) Config {
 }
 
 // bookkeeping matches the keys that say how a model was trained, stored or labelled, and not what it computes.
-var bookkeeping = regexp.MustCompile(`^_|(_version|dtype|_pdrop|layerdrop|_token_id)$|dropout|^(architectures|use_cache|tie_word_embeddings|` +
-	`initializer_range|gradient_checkpointing|finetuning_task|problem_type|task_specific_params|val_loss_accum|train_config|dataset_config)$`)
+var bookkeeping = regexp.MustCompile(`^_|(_version|dtype|_pdrop|layerdrop|_token_id|_loss_coef)$|dropout|^(architectures|use_cache|tie_word_embeddings|` +
+	`initializer_range|gradient_checkpointing|finetuning_task|problem_type|task_specific_params|return_dict|output_(router_logits|attentions|hidden_states))$`)
 
-// Differences names the settings by which two configs would compute other results from the same weights. Any unknown one may.
+// GPT2Settings are those that its forward pass depends on.
+var GPT2Settings = strings.Fields(`vocab_size n_positions n_embd n_layer n_inner add_cross_attention tie_word_embeddings n_head
+	activation_function layer_norm_epsilon scale_attn_weights scale_attn_by_inverse_layer_idx reorder_and_upcast_attn`)
+
+// Differences names the settings by which two configs would compute other results from the same weights.
+// Any unknown one may, but a GPT-2's config often has those of a whole training script.
 func (c Config) Differences(other Config) []string {
-	return differences(c.ForVersion4().Node, other.ForVersion4().Node, nil)
+	keys := differences(c.ForVersion4().Node, other.ForVersion4().Node, nil)
+	if c.ModelType() == "gpt2" && other.ModelType() == "gpt2" && !c.Node.Get("auto_map").Exists() {
+		return lists.Where(keys, func(key string) bool { return slices.Contains(GPT2Settings, key) })
+	}
+	return keys
 }
 
 func differences(a, b tree.Node, path []string) (keys []string) {

@@ -19,8 +19,8 @@ import (
 
 // Average returns the mean of models whose tensors pair up. They come oldest first, and all that is
 // not a floating-point tensor is the latest's. Of the others it keeps only the lazy tensors.
-func Average(ctx context.Context, models iter.Seq2[*Model, error]) (*Model, error) {
-	a := averager{parts: map[string][]*tensor.Tensor{}}
+func Average(ctx context.Context, models iter.Seq2[*Model, error], o option.Options) (*Model, error) {
+	a := averager{options: o, parts: map[string][]*tensor.Tensor{}}
 	for m, err := range models {
 		if err == nil {
 			err = a.add(ctx, m)
@@ -36,11 +36,12 @@ func Average(ctx context.Context, models iter.Seq2[*Model, error]) (*Model, erro
 }
 
 type averager struct {
-	latest *Model
-	names  []string                    // of the checkpoints
-	parts  map[string][]*tensor.Tensor // by parameter, one from each checkpoint
-	faults []diag.Diagnostic
-	bytes  int64
+	options option.Options
+	latest  *Model
+	names   []string                    // of the checkpoints
+	parts   map[string][]*tensor.Tensor // by parameter, one from each checkpoint
+	faults  []diag.Diagnostic
+	bytes   int64
 
 	config   hf.Config // the last that there was
 	configOf string
@@ -71,27 +72,27 @@ func (a *averager) add(ctx context.Context, m *Model) error {
 		}
 		a.parts[t.Name] = append(a.parts[t.Name], t.Tensor)
 	}
-	if config := m.ownConfig(ctx); config.Exists() {
-		if keys := a.config.Differences(config); a.config.Exists() && len(keys) > 0 {
-			a.faults = append(a.faults, diag.Faultf("config-mismatch", "Only checkpoints of one model can be averaged. Leave out those of the other.",
-				"%s and %s are different models, although their tensors pair up: their configs differ in %s.", a.configOf, name, human.List(keys, 5)))
-		}
-		a.config, a.configOf = config, name
-	}
 	a.latest, a.names, a.bytes = m, append(a.names, name), a.bytes+m.SourceBytes
-	return nil
+	return a.compareConfig(ctx, m)
 }
 
-// ownConfig returns what the files say of a stored model, wherever its trainer keeps that. What they leave open stays so.
-func (m *Model) ownConfig(ctx context.Context) hf.Config {
-	m = m.Clone()
-	m.findConfigInPickle()
-	if layout := cmp.Or(m.inside(), m).Layout(); layout != nil {
-		if converted, err := layout.Model(ctx, option.Options{}); err == nil {
-			return hf.NewConfig(AsJSON(converted.Config.Node))
-		}
+// compareConfig holds what a model's files say of it, wherever its trainer keeps that, against the last config that there was.
+func (a *averager) compareConfig(ctx context.Context, stored *Model) error {
+	name := sourceName(stored)
+	m, err := stored.Resolve(ctx, a.options)
+	if err != nil && !a.options.Plain {
+		return fmt.Errorf("in %s, %w", name, err)
 	}
-	return m.Config
+	if m = cmp.Or(m, stored); !m.Config.Exists() {
+		return nil
+	}
+	config := hf.NewConfig(AsJSON(m.Config.Node))
+	if keys := a.config.Differences(config); a.config.Exists() && len(keys) > 0 {
+		a.faults = append(a.faults, diag.Faultf("config-mismatch", "Only checkpoints of one model can be averaged. Leave out those of the other.",
+			"%s and %s are different models, although their tensors pair up: their configs differ in %s.", a.configOf, name, human.List(keys, 5)))
+	}
+	a.config, a.configOf = config, name
+	return nil
 }
 
 // sourceName is that of the model's folder, or of its file if it has no folder to itself.

@@ -153,15 +153,20 @@ func (c *Checkpoint) noteChoice(w *Weights) {
 	if len(others) == 0 {
 		return
 	}
-	mixedIn := lists.Where(c.Main.Leaves, func(leaf tree.Leaf) bool { return w.Path == "" && assemble.RoleOf(leaf) == RoleOptimizer })
-	if len(mixedIn) > 0 {
+	mixedIn := 0
+	for _, leaf := range c.Main.Leaves {
+		if assemble.RoleOf(leaf) == RoleOptimizer {
+			mixedIn++
+		}
+	}
+	if w.Path == "" && mixedIn > 0 {
 		fix := "To leave it out, select the weights alone (--select), such as " + human.List(others, 8) + "."
 		if len(others) == 1 {
 			fix = fmt.Sprintf("To leave it out, take %[1]q alone (--select %[1]s).", human.Clip(others[0], 200))
 		}
 		w.Findings = append(w.Findings, diag.Warnf("optimizer-among-weights", fix,
 			"No key marks the weights, so everything is taken, and optimizer state makes up %s of the %s.",
-			human.Int(len(mixedIn)), human.Count(len(w.Tensors), "tensor")).Ask(option.Select, others...))
+			human.Int(mixedIn), human.Count(len(w.Tensors), "tensor")).Ask(option.Select, others...))
 	}
 	w.Findings = append(w.Findings, diag.Warnf("several-candidates", "Select another if you want that one alone.",
 		"There are several candidates for the weights. Taken: %s. Also there: %s.",

@@ -91,7 +91,10 @@ func identifyBlobs(blobs []*Part, all []source.File) (map[string]source.File, er
 	_, hasConfig := named["config.json"]
 	for _, p := range weights {
 		name, err := nameWeights(p, shards, isAdapter, hasConfig)
-		if err = cmp.Or(err, give(name, p)); err != nil {
+		if err == nil {
+			err = give(name, p)
+		}
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -227,8 +227,10 @@ func (f *Folder) withoutName() string { return path.Join(path.Dir(f.Name), "*") 
 type rankNumber struct{ *regexp.Regexp }
 
 // of returns 0 for a name without a rank.
-func (n rankNumber) of(p *Part) (rank int) {
-	if match := n.FindStringSubmatch(p.Name); match != nil {
+func (n rankNumber) of(p *Part) int { return n.in(p.Name) }
+
+func (n rankNumber) in(name string) (rank int) {
+	if match := n.FindStringSubmatch(name); match != nil {
 		rank, _ = strconv.Atoi(match[1]) // One that overflows is the largest int, and so out of range.
 	}
 	return rank
@@ -256,7 +258,7 @@ func (n rankNumber) callRoll(files []*Part, ranks int) (twice, surplus []*Part, 
 // torch.save calls the folder inside its archive after the file, and renaming the file does not change that.
 func (n rankNumber) checkSaved(files []*Part) error {
 	for _, p := range files {
-		if n.MatchString(p.Name) && n.MatchString(p.savedAs) && n.of(p) != n.of(&Part{Name: p.savedAs}) {
+		if n.MatchString(p.Name) && n.MatchString(p.savedAs) && n.of(p) != n.in(p.savedAs) {
 			return diag.Errorf("mixed-ranks", "Give each file the name that it was saved under, and get any that is then missing.",
 				"%s is another rank's file: it was saved as %s", p.Name, human.Clip(p.savedAs, 200)+path.Ext(p.Name))
 		}

@@ -72,7 +72,9 @@ func gatherZeRO(ctx context.Context, f *Folder) {
 	optimizer.setRootWithin(state, size)
 	optimizer.fail(err)
 	model.Format, optimizer.Format = format, format
-	model.Findings, optimizer.Faults, optimizer.noticed = append(model.Findings, r.findings...), append(optimizer.Faults, r.faults...), &r.noticed
+	model.Findings = append(model.Findings, r.findings...)
+	optimizer.Faults = append(optimizer.Faults, r.faults...)
+	optimizer.noticed = &r.noticed
 	f.replace(members, lists.Where([]*Part{model, optimizer}, func(p *Part) bool { return len(p.Files) > 0 })...)
 }
 

@@ -22,7 +22,7 @@ type Leaf struct {
 	tensor.Named
 	Unsaved   bool   // a module holds it outside its state_dict()
 	Optimizer bool   // it lies in an optimizer's state_dict()
-	keyEnds   uint32 // a bit for each dot of the name, which is set if a key ends there and clear inside one
+	keyEnds   uint32 // a bit for each of the name's first 32 dots, which is set if a key ends there and clear inside one
 }
 
 // LiesIn reports whether the leaf is at a path or in the container there. The key "ema.decay" does not lie in "ema".

@@ -84,7 +84,14 @@ func (e *entry) hash(p []byte, offset int64) {
 		}
 		from = to
 	}
-	e.edges = slices.Replace(e.edges, first, last, []int64{offset, end}[first%2:2-last%2]...)
+	edges := make([]int64, 0, 2)
+	if first%2 == 0 {
+		edges = append(edges, offset)
+	}
+	if last%2 == 0 {
+		edges = append(edges, end)
+	}
+	e.edges = slices.Replace(e.edges, first, last, edges...)
 }
 
 // Hashed implements [tensor.Hasher].

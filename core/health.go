@@ -13,28 +13,29 @@ import (
 	"depickle/core/internal/train"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/option"
 )
 
 // Ghost judges a run's health by one checkpoint. The status is [AnswerNo]
 // for the verdict FAIL and, if strict, for any finding that is an error.
-func Ghost(ctx context.Context, c *checkpoint.Checkpoint, options ghost.Options, strict bool) *Report {
+func Ghost(ctx context.Context, c *checkpoint.Checkpoint, options option.Options) *Report {
 	r := run(ctx, "ghost", []*checkpoint.Checkpoint{c}, func(ctx context.Context, r *Report) (err error) {
 		var findings []diag.Diagnostic
-		r.Ghost, findings, err = ghost.Judge(ctx, c, options)
+		r.Ghost, findings, err = ghost.Judge(ctx, c, ghost.ThresholdsOf(options))
 		r.Findings = append(r.Findings, findings...)
 		return err
 	})
-	if r.Status == Done && (r.Ghost.Verdict == ghost.Fail || strict && slices.ContainsFunc(r.Findings, isError)) {
+	if r.Status == Done && (r.Ghost.Verdict == ghost.Fail || r.failsStrictly(options)) {
 		r.Status = AnswerNo
 	}
 	return r
 }
 
 // Resume tells how training would go on from a checkpoint. The status is [AnswerNo] if no full resume is possible.
-func Resume(ctx context.Context, c *checkpoint.Checkpoint, options resume.Options) *Report {
+func Resume(ctx context.Context, c *checkpoint.Checkpoint, options option.Options) *Report {
 	return run(ctx, "resume", []*checkpoint.Checkpoint{c}, func(ctx context.Context, r *Report) (err error) {
 		var findings []diag.Diagnostic
-		if r.Resume, findings, err = resume.Plan(ctx, c, options); err != nil {
+		if r.Resume, findings, err = resume.Plan(ctx, c, options.DatasetSize); err != nil {
 			return err
 		}
 		r.Findings = append(r.Findings, findings...)
@@ -46,10 +47,10 @@ func Resume(ctx context.Context, c *checkpoint.Checkpoint, options resume.Option
 }
 
 // Ghost judges the latest checkpoint that is sound, and names any later one that is not. If one of those has diverged, the run fails.
-func (of *Run) Ghost(ctx context.Context, options ghost.Options, strict bool) *Report {
+func (of *Run) Ghost(ctx context.Context, options option.Options) *Report {
 	var diverged, damaged []string
 	r := of.latestSound(ctx, "ghost", func(s *Saved, c *checkpoint.Checkpoint) (*Report, string) {
-		r := Ghost(ctx, c, options, strict)
+		r := Ghost(ctx, c, options)
 		switch {
 		case r.Status == Failed || s.Error != "":
 			damaged = append(damaged, s.Path)
@@ -69,16 +70,20 @@ func (of *Run) Ghost(ctx context.Context, options ghost.Options, strict bool) *R
 		}
 		return r, ""
 	})
-	if strict && r.Status == Done && slices.ContainsFunc(r.Findings, isError) {
+	if r.Status == Done && r.failsStrictly(options) {
 		r.Status = AnswerNo
 	}
 	return r
 }
 
-func isError(f diag.Diagnostic) bool { return f.Severity == diag.Error }
+// failsStrictly reports whether there is an error among the findings, and the user has asked for that to count.
+func (r *Report) failsStrictly(options option.Options) bool {
+	isError := func(f diag.Diagnostic) bool { return f.Severity == diag.Error }
+	return options.Strict != nil && *options.Strict && slices.ContainsFunc(r.Findings, isError)
+}
 
 // Resume tells how training would go on from the latest checkpoint that allows a full resume, and names any later one that does not.
-func (of *Run) Resume(ctx context.Context, options resume.Options) *Report {
+func (of *Run) Resume(ctx context.Context, options option.Options) *Report {
 	isLatest := true
 	return of.latestSound(ctx, "resume", func(s *Saved, c *checkpoint.Checkpoint) (*Report, string) {
 		r := Resume(ctx, c, options)
@@ -134,17 +139,17 @@ func (of *Run) latestSound(ctx context.Context, job string, try func(*Saved, *ch
 	return chosen
 }
 
-// Compare tells how checkpoint b differs from a. The status is [AnswerNo] if it does.
-func Compare(ctx context.Context, a, b *checkpoint.Checkpoint, options compare.Options) *Report {
+// Compare tells how checkpoint b differs from a. The status is [AnswerNo] if it does. The pool may be nil.
+func Compare(ctx context.Context, a, b *checkpoint.Checkpoint, options option.Options, pool *Pool) *Report {
 	return run(ctx, "compare", []*checkpoint.Checkpoint{a, b}, func(ctx context.Context, r *Report) (err error) {
 		var findings []diag.Diagnostic
-		if r.Compare, findings, err = compare.Run(ctx, a, b, options); err != nil {
+		if r.Compare, findings, err = compare.Run(ctx, a, b, options, pool); err != nil {
 			return err
 		}
 		r.Findings = append(r.Findings, findings...)
 		if !r.Compare.Verdict.Same() {
 			r.Status = AnswerNo
 		}
-		return r.collectFindings(ctx, options.Pool)
+		return r.collectFindings(ctx, pool)
 	})
 }

@@ -20,6 +20,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/convert"
 	"depickle/core/source"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -243,10 +244,10 @@ func TestARunThatDivergedFailsAndNamesTheWayBack(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if r := run.Ghost(t.Context(), core.GhostOptions{LayerRatio: 2}, false); r.Status != core.AnswerNo || !strings.Contains(r.Ghost.Summary, "after run/checkpoint-2") {
+	if r := run.Ghost(t.Context(), option.Options{MinSteps: new(int64(0)), LayerFraction: new(0.0)}); r.Status != core.AnswerNo || !strings.Contains(r.Ghost.Summary, "after run/checkpoint-2") {
 		t.Errorf("got %+v", r.Ghost)
 	}
-	if r := run.Resume(t.Context(), core.ResumeOptions{}); r.Status != core.Done || *r.Resume.Full.Step != 2 {
+	if r := run.Resume(t.Context(), option.Options{}); r.Status != core.Done || *r.Resume.Full.Step != 2 {
 		t.Errorf("got %+v", r.Resume)
 	}
 }
@@ -279,7 +280,7 @@ func TestWhatIsNamedAndUnreadableFails(t *testing.T) {
 		}
 	}
 	run, _ := core.OpenRun(t.Context(), overLimit)
-	if r := run.Resume(t.Context(), core.ResumeOptions{}); r.ErrorCode != "past-limit" {
+	if r := run.Resume(t.Context(), option.Options{}); r.ErrorCode != "past-limit" {
 		t.Errorf("got %q", r.Error)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"depickle/core/internal/resume"
 	"depickle/core/internal/tensor"
 	"depickle/core/internal/train"
+	"depickle/internal/option"
 )
 
 // The types that a report's sections are made of, for those who render one.
@@ -19,7 +20,6 @@ type (
 	TensorForm      = compare.Form
 	CompareGroup    = compare.Group
 	CompareLayer    = compare.Layer
-	CompareOptions  = compare.Options
 	CompareReport   = compare.Report
 	ComparedSetting = compare.Setting
 	ComparedTensor  = compare.Tensor
@@ -34,7 +34,6 @@ type (
 	GhostHeatMap = ghost.HeatMap
 	GhostHistory = ghost.History
 	GhostNaming  = ghost.Naming
-	GhostOptions = ghost.Options
 	GhostParam   = ghost.Param
 	GhostPoint   = ghost.Point
 	GhostReport  = ghost.Report
@@ -50,7 +49,6 @@ type (
 
 	ResumeFigure   = resume.Figure
 	ResumeMode     = resume.Mode
-	ResumeOptions  = resume.Options
 	ResumePart     = resume.Part
 	ResumePartName = resume.PartName
 	ResumeReport   = resume.Report
@@ -97,7 +95,7 @@ const (
 func GhostApplies(c *checkpoint.Checkpoint) bool { return train.HasOptimizer(c) }
 
 // GhostDefaults returns the thresholds that apply unless others are given.
-func GhostDefaults() GhostOptions { return ghost.Defaults() }
+func GhostDefaults() ghost.Thresholds { return ghost.ThresholdsOf(option.Options{}) }
 
 // ResumeApplies reports whether a checkpoint has any of what a run resumes from.
 func ResumeApplies(c *checkpoint.Checkpoint) bool { return resume.Applies(c) }

@@ -28,17 +28,16 @@ import (
 
 func main() {
 	output := flag.String("o", "dist/index.html", "the `file` to write")
-	program := flag.String("program", "./cmd/wasm", "the Go `package` that the page runs")
 	version := flag.String("version", "dev", "the version that the page shows")
 	flag.Parse()
-	if err := build(*output, *program, *version); err != nil {
+	if err := build(*output, *version); err != nil {
 		fmt.Fprintln(os.Stderr, "web:", err)
 		os.Exit(1)
 	}
 }
 
-func build(output, program, version string) error {
-	wasm, err := compile(program, version)
+func build(output, version string) error {
+	wasm, err := compile(version)
 	if err != nil {
 		return err
 	}
@@ -56,7 +55,7 @@ func build(output, program, version string) error {
 	return os.WriteFile(output, page, 0o666)
 }
 
-func compile(program, version string) ([]byte, error) {
+func compile(version string) ([]byte, error) {
 	dir, err := os.MkdirTemp("", "depickle-")
 	if err != nil {
 		return nil, err
@@ -68,10 +67,10 @@ func compile(program, version string) ([]byte, error) {
 		return nil, err
 	}
 	args := []string{"build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w -X main.version=" + version, "-tags=packedvocab", "-overlay=" + overlay}
-	cmd := exec.Command("go", slices.Concat(args, inlining(), []string{"-o", path, program})...)
+	cmd := exec.Command("go", slices.Concat(args, inlining(), []string{"-o", path, "./cmd/wasm"})...)
 	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=js", "GOARCH=wasm"), os.Stderr
 	if err := cmd.Run(); err != nil {
-		return nil, fmt.Errorf("compiling %s: %w", program, err)
+		return nil, fmt.Errorf("compiling the program: %w", err)
 	}
 	return os.ReadFile(path)
 }

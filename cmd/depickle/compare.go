@@ -12,11 +12,12 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/option"
 	"depickle/internal/wording"
 )
 
 func compareCommand(s *session) *cobra.Command {
-	var options core.CompareOptions
+	var options option.Options
 	var view compareView
 	command := &cobra.Command{
 		Use:   "compare A B",
@@ -38,7 +39,7 @@ or if some weights could not be compared.`,
 				}
 			}
 			view.paths = args
-			return core.Compare(ctx, both[0], both[1], options), nil
+			return core.Compare(ctx, both[0], both[1], options, nil), nil
 		}, func(p *printer, r *core.Report) {
 			view.printer = p
 			if r.Compare != nil {
@@ -46,9 +47,7 @@ or if some weights could not be compared.`,
 			}
 		}),
 	}
-	command.Flags().StringVar(&options.SelectA, "select-a", "", "take A's weights from this `TREE.PATH`")
-	command.Flags().StringVar(&options.SelectB, "select-b", "", "take B's weights from this `TREE.PATH`")
-	command.Flags().BoolVar(&options.WeightsOnly, "weights-only", false, "compare the weights and the model's config, and no training state")
+	optionFlags(command, &options, []string{option.SelectA, option.SelectB, option.WeightsOnly})
 	command.Flags().BoolVar(&view.all, "all", false, "list every difference, not only the largest")
 	return command
 }

@@ -14,12 +14,13 @@ import (
 	"depickle/core"
 	"depickle/internal/diag"
 	"depickle/internal/human"
+	"depickle/internal/option"
 	"depickle/internal/wording"
 )
 
 func ghostCommand(s *session) *cobra.Command {
-	options := core.GhostDefaults()
-	var strict, all bool
+	var options option.Options
+	var all bool
 	command := &cobra.Command{
 		Use:   "ghost PATH...",
 		Short: "Judge a training run by its weights and optimizer state",
@@ -38,7 +39,7 @@ the latest sound checkpoint. The exit status is 1 for the verdict FAIL, and 2 fo
 			if err != nil {
 				return nil, err
 			}
-			return run.Ghost(ctx, options, strict), nil
+			return run.Ghost(ctx, options), nil
 		}, func(p *printer, r *core.Report) {
 			if r.Ghost == nil {
 				return
@@ -48,12 +49,9 @@ the latest sound checkpoint. The exit status is 1 for the verdict FAIL, and 2 fo
 			r.Findings = nil
 		}),
 	}
-	flags := command.Flags()
-	flags.Int64Var(&options.MinSteps, "min-steps", options.MinSteps, "sway's rule fails a run of fewer than `N` steps")
-	flags.Float64Var(&options.LayerRatio, "layer-ratio", options.LayerRatio, "it flags a layer above this `MULTIPLE` of the lowest")
-	flags.Float64Var(&options.LayerFraction, "layer-fraction", options.LayerFraction, "it fails a run if more than this `SHARE` of layers is flagged")
-	flags.BoolVar(&strict, "strict", false, "also exit with status 1 on a finding that is an error")
-	flags.BoolVar(&all, "all", false, "also list every module and parameter")
+	optionFlags(command, &options, []string{option.MinSteps, option.LayerRatio, option.LayerFraction, option.Strict})
+	command.Flags().Lookup(option.Strict).Usage = "also exit with status 1 on a finding that is an error"
+	command.Flags().BoolVar(&all, "all", false, "also list every module and parameter")
 	return command
 }
 

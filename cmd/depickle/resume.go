@@ -10,11 +10,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"depickle/core"
+	"depickle/internal/option"
 	"depickle/internal/wording"
 )
 
 func resumeCommand(s *session) *cobra.Command {
-	var options core.ResumeOptions
+	var options option.Options
 	command := &cobra.Command{
 		Use:   "resume PATH...",
 		Short: "Tell how training would go on from a checkpoint",
@@ -40,7 +41,7 @@ a full resume is known to be possible.`,
 			}
 		}),
 	}
-	command.Flags().Int64Var(&options.DatasetSize, "dataset-size", 0, "the `SAMPLES` in one epoch, to show the epoch and the offset in it")
+	optionFlags(command, &options, []string{option.DatasetSize})
 	return command
 }
 

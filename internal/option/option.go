@@ -96,6 +96,15 @@ type Options struct {
 	Rename    Renames  `json:",omitzero"`
 	Layout    string   `json:",omitzero"`
 
+	SelectA     string `json:",omitzero"`
+	SelectB     string `json:",omitzero"`
+	WeightsOnly bool   `json:",omitzero"`
+
+	MinSteps      *int64   `json:",omitzero"`
+	LayerRatio    *float64 `json:",omitzero"`
+	LayerFraction *float64 `json:",omitzero"`
+	DatasetSize   int64    `json:",omitzero"`
+
 	// ForHelper is no choice of the user's. A helper in the page's pool writes only tensors, so its plan leaves out the tokenizer,
 	// which takes more time and memory than all the rest.
 	ForHelper bool `json:"-"`
@@ -134,5 +143,14 @@ func (o *Options) Table() []Row {
 		row(Iteration, &o.Iteration, optional(whole), "put `N` into the file's name, with --names keep"),
 		row(Rename, &o.Rename, renames, "replace a prefix of the names: `FROM=TO`, either of which may be empty; commas separate several"),
 		row(Layout, &o.Layout, oneOf("linear", "conv1d"), "square weights are `linear|conv1d`; needed only if the job asks"),
+
+		row(SelectA, &o.SelectA, text, "take A's weights from this `TREE.PATH`"),
+		row(SelectB, &o.SelectB, text, "take B's weights from this `TREE.PATH`"),
+		row(WeightsOnly, &o.WeightsOnly, onOff, "compare the weights and the model's config, and no training state"),
+
+		row(MinSteps, &o.MinSteps, optional(whole), "sway's rule fails a run of fewer than `N` steps (default 50)"),
+		row(LayerRatio, &o.LayerRatio, optional(number), "it flags a layer above this `MULTIPLE` of the lowest (default 2)"),
+		row(LayerFraction, &o.LayerFraction, optional(share), "it fails a run if more than this `SHARE` of layers is flagged (default 0.3)"),
+		row(DatasetSize, &o.DatasetSize, whole, "the `SAMPLES` in one epoch, to show the epoch and the offset in it"),
 	}
 }

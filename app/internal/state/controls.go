@@ -291,8 +291,6 @@ func (s *State) query(job worker.Job) (worker.Query, map[Field]string) {
 	switch job {
 	case worker.Inspect:
 		q.Scan = s.Scanning
-	case worker.Health:
-		q.Ghost = core.GhostDefaults()
 	case worker.Average:
 		q.Series = s.ToAverage(s.Run())
 	case worker.Extract:

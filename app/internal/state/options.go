@@ -30,11 +30,11 @@ var options = []Option{
 		Kind: Menu, Choices: []Choice{{"peft", "As PEFT loads them"}, {"keep", "Unchanged (MindSpeed)"}},
 	},
 
-	subtree(option.Select, "Weights", jobs{worker.Convert, worker.Average}, inputs.first, nil),
-	subtree(LoRASelect, "Weights", loraJobs, inputs.first, nil),
-	subtree(TrySelect, "Weights", jobs{worker.Try}, inputs.first, nil),
-	subtree(option.SelectA, "Weights of A", jobs{worker.Compare}, inputs.first, as(word, func(q *worker.Query, path string) { q.Compare.SelectA = path })),
-	subtree(option.SelectB, "Weights of B", jobs{worker.Compare}, inputs.second, as(word, func(q *worker.Query, path string) { q.Compare.SelectB = path })),
+	subtree(option.Select, "Weights", jobs{worker.Convert, worker.Average}, inputs.first),
+	subtree(LoRASelect, "Weights", loraJobs, inputs.first),
+	subtree(TrySelect, "Weights", jobs{worker.Try}, inputs.first),
+	subtree(option.SelectA, "Weights of A", jobs{worker.Compare}, inputs.first),
+	subtree(option.SelectB, "Weights of B", jobs{worker.Compare}, inputs.second),
 
 	{
 		Field: option.MasterWeights, Label: "Master weights", Help: "Take DeepSpeed’s float32 weights.", Jobs: describingJobs,
@@ -179,38 +179,40 @@ var options = []Option{
 	// The jobs that only read.
 	{
 		Field: option.MinSteps, Label: "Fewest steps", Help: "A shorter run fails.", Jobs: jobs{worker.Health},
-		Placeholder: fmt.Sprint(core.GhostDefaults().MinSteps), read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Ghost.MinSteps = n }),
+		Placeholder: fmt.Sprint(core.GhostDefaults().MinSteps),
 	},
 	{
 		Field: option.LayerRatio, Label: "Layer ratio", Help: "Flags a layer this far above the lowest.", Jobs: jobs{worker.Health},
-		Placeholder: fmt.Sprint(core.GhostDefaults().LayerRatio), read: as(option.ParseNumber, func(q *worker.Query, x float64) { q.Ghost.LayerRatio = x }),
+		Placeholder: fmt.Sprint(core.GhostDefaults().LayerRatio),
 	},
 	{
 		Field: option.LayerFraction, Label: "Flagged share", Help: "More flagged layers fail.", Jobs: jobs{worker.Health},
-		Placeholder: fmt.Sprint(core.GhostDefaults().LayerFraction), read: as(option.ParseShare, func(q *worker.Query, x float64) { q.Ghost.LayerFraction = x }),
+		Placeholder: fmt.Sprint(core.GhostDefaults().LayerFraction),
 	},
 	{
 		Field: option.DatasetSize, Label: "Samples in the dataset", Help: "Gives the epoch and the offset in it.", Jobs: jobs{worker.Resume},
-		read: as(option.ParseWhole, func(q *worker.Query, n int64) { q.Resume.DatasetSize = n }),
 	},
 	{
 		Field: option.WeightsOnly, Label: "Weights only", Help: "Leave the training state unread.", Jobs: jobs{worker.Compare},
-		Kind: Switch, read: as(word, func(q *worker.Query, _ string) { q.Compare.WeightsOnly = true }),
+		Kind: Switch,
 	},
 	{
 		Field: Swap, Label: "Swap A and B", Help: "Differences are relative to A.", Jobs: jobs{worker.Compare},
-		Kind: Switch, read: as(word, func(*worker.Query, string) {}), // It changes the pair, not the options.
+		Kind: Switch, read: func(*worker.Query, string) error { return nil }, // It changes the pair, not the options.
 	},
 }
 
 // subtree returns the row that chooses the weights inside one of a job's checkpoints.
-func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Entry, read reader) Option {
-	return Option{
-		Field: field, Label: label, Help: "The part of the file to take.", Jobs: in, holder: holder, answers: option.Select,
+func subtree(field Field, label string, in jobs, holder func(inputs) *worker.Entry) Option {
+	o := Option{
+		Field: field, Label: label, Help: "The part of the file to take.", Jobs: in, holder: holder,
 		Kind: Menu, Choices: []Choice{{"", "Automatic"}}, found: func(in inputs) []string { return holder(in).Summary.Candidates },
-		read:    read,
 		offered: func(in inputs) bool { return hasParts(in.job, holder(in)) }, ofPair: field != option.Select,
 	}
+	if field == LoRASelect || field == TrySelect {
+		o.answers = option.Select
+	}
+	return o
 }
 
 // hasParts reports whether there is something to choose. Only whole models run.
@@ -277,8 +279,6 @@ func as[T any](parse func(string) (T, error), set func(*worker.Query, T)) reader
 		return err
 	}
 }
-
-func word(text string) (string, error) { return text, nil }
 
 // readShardSize does not believe in shards of a few bytes.
 func readShardSize(q *worker.Query, text string) error {

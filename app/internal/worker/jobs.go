@@ -30,12 +30,11 @@ func run(ctx context.Context, q Query, in inputs) *core.Report {
 	case Inspect:
 		return core.Inspect(ctx, of, core.InspectOptions{Scan: q.Scan, Pool: in.pool})
 	case Health:
-		return core.Ghost(ctx, of, q.Ghost, false)
+		return core.Ghost(ctx, of, q.Options)
 	case Resume:
-		return core.Resume(ctx, of, q.Resume)
+		return core.Resume(ctx, of, q.Options)
 	case Compare:
-		q.Compare.Pool = in.pool
-		return core.Compare(ctx, of, with, q.Compare)
+		return core.Compare(ctx, of, with, q.Options, in.pool)
 	case Check:
 		return core.CheckLoRA(ctx, of, with, q.Options)
 	case Extract:

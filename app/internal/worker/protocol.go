@@ -71,12 +71,9 @@ type Query struct {
 	// base for Check, and A and B for Compare. Other jobs have only Of.
 	Of, With Ref
 
-	Options option.Options      `json:",omitzero"`
-	Ghost   core.GhostOptions   `json:",omitzero"`
-	Resume  core.ResumeOptions  `json:",omitzero"`
-	Compare core.CompareOptions `json:",omitzero"`
-	Scan    bool                `json:",omitzero"` // of Inspect
-	Tensor  int                 `json:",omitzero"` // the row that Preview shows
+	Options option.Options `json:",omitzero"`
+	Scan    bool           `json:",omitzero"` // of Inspect
+	Tensor  int            `json:",omitzero"` // the row that Preview shows
 
 	Run      core.RunOptions `json:",omitzero"`
 	Text     string          `json:",omitzero"` // to score

@@ -187,7 +187,7 @@ func Rehearse(ctx context.Context, file source.File) []Reply {
 	w := New(nil)
 	replies := []Reply{{Set: w.open(ctx, Open{Set: 1, Files: []int{1}}, []source.File{file})}}
 	for _, job := range []Job{Convert, Health} {
-		report := run(ctx, Query{Job: job, Ghost: core.GhostDefaults()}, inputs{of: w.checkpoint(Ref{Set: 1})})
+		report := run(ctx, Query{Job: job}, inputs{of: w.checkpoint(Ref{Set: 1})})
 		replies = append(replies, Reply{Report: report})
 	}
 	for i, reply := range replies {

@@ -331,7 +331,7 @@ func FuzzGather(f *testing.F) {
 				t.Errorf("%s: %v", named.Name, err)
 			}
 		}
-		_, _, _ = resume.Plan(t.Context(), c, resume.Options{}) // Any answer will do, but no panic.
+		_, _, _ = resume.Plan(t.Context(), c, 0) // Any answer will do, but no panic.
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/compare"
 	"depickle/core/source"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -31,7 +32,7 @@ func BenchmarkManyChanged(b *testing.B) {
 	}
 	b.ReportAllocs()
 	for b.Loop() {
-		r, _, err := compare.Run(b.Context(), sides[0], sides[1], compare.Options{})
+		r, _, err := compare.Run(b.Context(), sides[0], sides[1], option.Options{}, nil)
 		if err != nil || r.Groups[0].Differ != count {
 			b.Fatal(err)
 		}

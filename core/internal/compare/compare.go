@@ -18,18 +18,6 @@ import (
 	"depickle/internal/option"
 )
 
-// Options adjust a comparison. The zero value compares all that both sides hold.
-type Options struct {
-	// SelectA and SelectB give the tree path of each side's weights, such as
-	// "ema". Empty means the weights that a conversion would take.
-	SelectA string `json:"select_a,omitempty"`
-	SelectB string `json:"select_b,omitempty"`
-	// WeightsOnly leaves the training state unread.
-	WeightsOnly bool `json:"weights_only,omitempty"`
-
-	Pool *tensor.Pool `json:"-"`
-}
-
 // A Verdict sums up a comparison.
 type Verdict string
 
@@ -173,7 +161,7 @@ type comparison struct {
 
 // Run compares two checkpoints. It reads every tensor that both hold. The findings
 // point at likely causes, such as an optimizer that started afresh.
-func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Report, []diag.Diagnostic, error) {
+func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options option.Options, pool *tensor.Pool) (*Report, []diag.Diagnostic, error) {
 	c := &comparison{Report: Report{A: a.Name, B: b.Name, SeenThrough: []string{}, NotCompared: []string{}}, differ: newDiffer(ctx)}
 	for i, from := range []*checkpoint.Checkpoint{a, b} {
 		var err error
@@ -209,7 +197,7 @@ func Run(ctx context.Context, a, b *checkpoint.Checkpoint, options Options) (*Re
 	if err := cmp.Or(ctx.Err(), c.differ.err); err != nil {
 		return nil, nil, err
 	}
-	if err := readAll(ctx, options.Pool, c.pairs); err != nil {
+	if err := readAll(ctx, pool, c.pairs); err != nil {
 		return nil, nil, err
 	}
 	c.noteUnread()

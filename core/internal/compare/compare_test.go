@@ -15,6 +15,7 @@ import (
 
 	"depickle/core/checkpoint"
 	"depickle/core/internal/compare"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -88,7 +89,7 @@ func TestWhatDiffersBesideTheWeights(t *testing.T) {
 		dir := copyOfBefore(t)
 		c.change(dir)
 		a, b := open(t, fixture.Path(t, resumed+"before")), open(t, dir)
-		weightsOnly, _, err := compare.Run(t.Context(), a, b, compare.Options{WeightsOnly: true})
+		weightsOnly, _, err := compare.Run(t.Context(), a, b, option.Options{WeightsOnly: true}, nil)
 		must(t, err)
 		if r := run(t, a, b); r.Verdict != c.verdict || weightsOnly.Verdict != c.weightsOnly {
 			t.Errorf("%s: got %q, and for the weights alone %q", name, r.Summary, weightsOnly.Summary)
@@ -102,7 +103,7 @@ func TestSmallDifferencesAreNeverIdentical(t *testing.T) {
 	must(t, json.Unmarshal(fixture.Read(t, fixture.Path(t, folder+"expected.json")), &want))
 	for name, verdict := range want.Verdicts {
 		a, b := open(t, fixture.Path(t, folder+name+"-a.pt")), open(t, fixture.Path(t, folder+name+"-b.pt"))
-		weightsOnly, _, err := compare.Run(t.Context(), a, b, compare.Options{WeightsOnly: true})
+		weightsOnly, _, err := compare.Run(t.Context(), a, b, option.Options{WeightsOnly: true}, nil)
 		must(t, err)
 		if r := run(t, a, b); r.Verdict != verdict || (weightsOnly.Verdict == compare.Different) != (verdict == compare.Different) {
 			t.Errorf("%s: want %s, got %q, and for the weights alone %q", name, verdict, r.Summary, weightsOnly.Summary)
@@ -213,7 +214,7 @@ func TestWhatCannotBeReadIsNeverEqual(t *testing.T) {
 		"checksum":                            fixture.Load(t, "refuse/flipped-byte").Paths(),
 	} {
 		c := open(t, paths...)
-		if _, _, err := compare.Run(t.Context(), c, c, compare.Options{}); err == nil || !strings.Contains(err.Error(), phrase) {
+		if _, _, err := compare.Run(t.Context(), c, c, option.Options{}, nil); err == nil || !strings.Contains(err.Error(), phrase) {
 			t.Errorf("got %v, want an error with %q", err, phrase)
 		}
 	}

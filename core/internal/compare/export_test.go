@@ -8,6 +8,7 @@ import (
 
 	"depickle/core/convert"
 	"depickle/core/internal/compare"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -23,9 +24,9 @@ func TestEveryExportIsItsSource(t *testing.T) {
 				t.Skip("a cast is a difference")
 			}
 			from, dir := exported(t, c, convert.Options{Plain: plain, Select: selected})
-			there, _, err := compare.Run(t.Context(), from, open(t, dir), compare.Options{SelectA: selected})
+			there, _, err := compare.Run(t.Context(), from, open(t, dir), option.Options{SelectA: selected}, nil)
 			must(t, err)
-			back, _, err := compare.Run(t.Context(), open(t, dir), from, compare.Options{SelectB: selected})
+			back, _, err := compare.Run(t.Context(), open(t, dir), from, option.Options{SelectB: selected}, nil)
 			must(t, err)
 			for _, r := range []*compare.Report{there, back} {
 				if !r.Verdict.Same() || len(r.Groups[0].Tensors) < len(c.Tensors) {

@@ -14,6 +14,7 @@ import (
 	"depickle/core/internal/compare"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -39,7 +40,7 @@ type outcome struct {
 
 func run(t *testing.T, a, b *checkpoint.Checkpoint) outcome {
 	t.Helper()
-	r, findings, err := compare.Run(t.Context(), a, b, compare.Options{})
+	r, findings, err := compare.Run(t.Context(), a, b, option.Options{}, nil)
 	must(t, err)
 	return outcome{r, findings}
 }

@@ -12,6 +12,7 @@ import (
 	"depickle/core/internal/compare"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -66,7 +67,7 @@ func TestStrangersAndChosenPartsStayAsTheyAre(t *testing.T) {
 	if r := run(t, nested, forged(t, [3]string{"", "other", "aaaa"})); r.Verdict != compare.Different {
 		t.Errorf("strangers: %s", r.Summary)
 	}
-	r, _, err := compare.Run(t.Context(), nested, forged(t, [3]string{"", "w", "aaaa"}), compare.Options{SelectA: "critic"})
+	r, _, err := compare.Run(t.Context(), nested, forged(t, [3]string{"", "w", "aaaa"}), option.Options{SelectA: "critic"}, nil)
 	if must(t, err); r.Verdict != compare.Different {
 		t.Errorf("a chosen part: %s", r.Summary)
 	}

@@ -7,6 +7,7 @@ import (
 	"depickle/core/checkpoint"
 	"depickle/core/internal/compare"
 	"depickle/core/source"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
 
@@ -44,7 +45,7 @@ func TestDamageNamesItsSide(t *testing.T) {
 			both[i], err = checkpoint.Open(t.Context(), []source.File{source.Bytes("model.pt", data)})
 			must(t, err)
 		}
-		_, _, err := compare.Run(t.Context(), both[0], both[1], compare.Options{})
+		_, _, err := compare.Run(t.Context(), both[0], both[1], option.Options{}, nil)
 		if err == nil || !strings.Contains(err.Error(), "weight of "+label+" cannot be compared") {
 			t.Errorf("damage in %s gives %v", label, err)
 		}

@@ -18,17 +18,19 @@ import (
 	"depickle/internal/option"
 )
 
-// Options are the three thresholds of sway's rule. The zero value stands for [Defaults].
-type Options struct {
+// Thresholds are the three of sway's rule.
+type Thresholds struct {
 	MinSteps      int64   `json:"min_steps"`      // fewer steps fail
 	LayerRatio    float64 `json:"layer_ratio"`    // a layer above this multiple of the lowest is flagged
 	LayerFraction float64 `json:"layer_fraction"` // a larger share of flagged layers fails
 }
 
-// Defaults returns sway's own thresholds.
-func Defaults() Options { return Options{MinSteps: 50, LayerRatio: 2, LayerFraction: 0.3} }
+// ThresholdsOf returns those that the user has set, and otherwise sway's own.
+func ThresholdsOf(o option.Options) Thresholds {
+	return Thresholds{*cmp.Or(o.MinSteps, new(int64(50))), *cmp.Or(o.LayerRatio, new(2.0)), *cmp.Or(o.LayerFraction, new(0.3))}
+}
 
-func (o Options) check() error {
+func (o Thresholds) check() error {
 	refuse := func(name, fix, format string, value any) error {
 		return diag.Asking(diag.Errorf("bad-threshold", fix, format, value), diag.Ask(name))
 	}
@@ -66,10 +68,10 @@ type Report struct {
 	// Fault is what proves that the run went wrong, such as "NaN or Inf in the weights". It is empty if nothing does.
 	Fault string `json:"fault,omitempty"`
 
-	Sway          Judgement `json:"sway"` // by sway's rule alone, which the next three belong to
-	Thresholds    Options   `json:"thresholds"`
-	FlaggedLayers []int     `json:"flagged_layers"`
-	Evidence      Evidence  `json:"evidence"`
+	Sway          Judgement  `json:"sway"` // by sway's rule alone, which the next three belong to
+	Thresholds    Thresholds `json:"thresholds"`
+	FlaggedLayers []int      `json:"flagged_layers"`
+	Evidence      Evidence   `json:"evidence"`
 
 	Snapshot
 	Best     *Best   `json:"best,omitempty"` // nil when the run recorded no evaluation
@@ -209,14 +211,13 @@ type Range struct {
 
 // Judge reads the optimizer state and the weights once and reports on it. When the state is
 // unreadable or malformed, it returns a report with the verdict [Error] as well as the error.
-func Judge(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Report, []diag.Diagnostic, error) {
-	options = cmp.Or(options, Defaults())
-	if err := options.check(); err != nil {
+func Judge(ctx context.Context, c *checkpoint.Checkpoint, thresholds Thresholds) (*Report, []diag.Diagnostic, error) {
+	if err := thresholds.check(); err != nil {
 		return nil, nil, err
 	}
 	j := &judge{
 		checkpoint: c,
-		report:     &Report{Thresholds: options, FlaggedLayers: []int{}, PerParam: []Param{}, Evidence: Evidence{WorstLayers: []Layer{}}},
+		report:     &Report{Thresholds: thresholds, FlaggedLayers: []int{}, PerParam: []Param{}, Evidence: Evidence{WorstLayers: []Layer{}}},
 	}
 	err := j.read(ctx)
 	switch r := j.report; {

@@ -19,8 +19,11 @@ import (
 	"depickle/core/internal/train"
 	"depickle/core/source"
 	"depickle/internal/diag"
+	"depickle/internal/option"
 	"depickle/internal/testing/fixture"
 )
+
+var defaults = ghost.ThresholdsOf(option.Options{})
 
 func open(t *testing.T, files []source.File) *checkpoint.Checkpoint {
 	t.Helper()
@@ -36,7 +39,7 @@ func files(t *testing.T, name string) []source.File {
 	return fixture.Files(t, fixture.Path(t, name))
 }
 
-func judge(t *testing.T, files []source.File, options ghost.Options) (*ghost.Report, []diag.Diagnostic) {
+func judge(t *testing.T, files []source.File, options ghost.Thresholds) (*ghost.Report, []diag.Diagnostic) {
 	t.Helper()
 	report, findings, err := ghost.Judge(t.Context(), open(t, files), options)
 	if err != nil {
@@ -56,7 +59,7 @@ func TestCases(t *testing.T) {
 	for _, c := range append(fixture.Glob(t, "ghost/*"), fixture.Glob(t, "health/*")...) {
 		t.Run(c.Name, func(t *testing.T) {
 			opened := open(t, fixture.Files(t, c.Paths()...))
-			report, findings, err := ghost.Judge(t.Context(), opened, ghost.Options{})
+			report, findings, err := ghost.Judge(t.Context(), opened, defaults)
 			if (err != nil) != (report.Verdict == ghost.Error) || train.HasOptimizer(opened) == (report.Verdict == ghost.Skip) {
 				t.Errorf("verdict %s with error %v, applies: %t", report.Verdict, err, train.HasOptimizer(opened))
 			}
@@ -81,7 +84,7 @@ func TestCases(t *testing.T) {
 
 func TestReportSurvivesJSON(t *testing.T) {
 	for _, name := range []string{"health/faults/adapter", "health/trainer-nan-history/checkpoint-3", "ghost/all-zero/adapter"} {
-		report, _ := judge(t, files(t, name), ghost.Options{})
+		report, _ := judge(t, files(t, name), defaults)
 		var again ghost.Report
 		first, err := json.Marshal(report)
 		err = errors.Join(err, json.Unmarshal(first, &again))
@@ -96,21 +99,21 @@ const scaled = "ghost/warn/adapter"
 
 func TestThresholds(t *testing.T) {
 	for _, test := range []struct {
-		options ghost.Options
+		options ghost.Thresholds
 		want    string
 	}{
-		{ghost.Options{MinSteps: 60, LayerRatio: 2, LayerFraction: 0.25}, "WARN 0.7 [2]"},
-		{ghost.Options{MinSteps: 61, LayerRatio: 2, LayerFraction: 0.3}, "FAIL 0 []"},
-		{ghost.Options{MinSteps: 50, LayerRatio: 2.2, LayerFraction: 0.3}, "PASS 0.9 []"},
-		{ghost.Options{MinSteps: 50, LayerRatio: 1.4, LayerFraction: 0.3}, "FAIL 0.3 [2 3]"},
-		{ghost.Options{MinSteps: 0, LayerRatio: 2, LayerFraction: 0}, "FAIL 0.3 [2]"},
+		{ghost.Thresholds{MinSteps: 60, LayerRatio: 2, LayerFraction: 0.25}, "WARN 0.7 [2]"},
+		{ghost.Thresholds{MinSteps: 61, LayerRatio: 2, LayerFraction: 0.3}, "FAIL 0 []"},
+		{ghost.Thresholds{MinSteps: 50, LayerRatio: 2.2, LayerFraction: 0.3}, "PASS 0.9 []"},
+		{ghost.Thresholds{MinSteps: 50, LayerRatio: 1.4, LayerFraction: 0.3}, "FAIL 0.3 [2 3]"},
+		{ghost.Thresholds{MinSteps: 0, LayerRatio: 2, LayerFraction: 0}, "FAIL 0.3 [2]"},
 	} {
 		r, _ := judge(t, files(t, scaled), test.options)
 		if got := fmt.Sprint(r.Verdict, " ", *r.Score, r.FlaggedLayers); got != test.want {
 			t.Errorf("%+v: got %s, want %s", test.options, got, test.want)
 		}
 	}
-	for _, bad := range []ghost.Options{{MinSteps: -1, LayerRatio: 2}, {LayerRatio: 0.5}, {LayerRatio: math.NaN()}, {LayerRatio: math.Inf(1)}, {LayerRatio: 2, LayerFraction: 30}} {
+	for _, bad := range []ghost.Thresholds{{MinSteps: -1, LayerRatio: 2}, {LayerRatio: 0.5}, {LayerRatio: math.NaN()}, {LayerRatio: math.Inf(1)}, {LayerRatio: 2, LayerFraction: 30}} {
 		if _, _, err := ghost.Judge(t.Context(), open(t, files(t, scaled)), bad); diag.CodeOf(err) != "bad-threshold" {
 			t.Errorf("%+v: got %v", bad, err)
 		}
@@ -118,7 +121,7 @@ func TestThresholds(t *testing.T) {
 }
 
 func TestEvidenceAndPictures(t *testing.T) {
-	r, _ := judge(t, files(t, scaled), ghost.Options{})
+	r, _ := judge(t, files(t, scaled), defaults)
 	type object = map[string]any
 	fixture.Holds(t, "ghost", r, object{
 		"epoch": 10, "base_model_revision": strings.Repeat("0", 40), "dlm_manifest_hash": nil, "use_qlora": false,
@@ -154,28 +157,28 @@ func TestFactsThatSwayPasses(t *testing.T) {
 		{"ghost/malformed-entry/adapter", "malformed-entries", "(None)"},
 		{"ghost/empty-state/adapter", "empty-state", "no state"},
 	} {
-		if _, findings := judge(t, files(t, test.name), ghost.Options{}); !strings.Contains(message(findings, test.code), test.want) {
+		if _, findings := judge(t, files(t, test.name), defaults); !strings.Contains(message(findings, test.code), test.want) {
 			t.Errorf("%s: %s lacks %q: %v", test.name, test.code, test.want, findings)
 		}
 	}
 }
 
 func TestQuantizedMomentsGetNoCleanBill(t *testing.T) {
-	if r, _ := judge(t, files(t, "health/eight-bit/adapter"), ghost.Options{}); !strings.Contains(r.Summary, "little can be judged") || r.Bars != nil {
+	if r, _ := judge(t, files(t, "health/eight-bit/adapter"), defaults); !strings.Contains(r.Summary, "little can be judged") || r.Bars != nil {
 		t.Errorf("got %q and the bars %v", r.Summary, r.Bars)
 	}
 }
 
 func TestAbsentStatisticsAreMarked(t *testing.T) {
 	for name, want := range map[string][]string{"ghost/pass": nil, "health/eight-bit": {"exp_avg", "exp_avg_sq"}} {
-		if r, _ := judge(t, files(t, name), ghost.Options{}); !slices.Equal(r.PerParam[0].Absent, want) {
+		if r, _ := judge(t, files(t, name), defaults); !slices.Equal(r.PerParam[0].Absent, want) {
 			t.Errorf("%s: got %v, want %v", name, r.PerParam[0].Absent, want)
 		}
 	}
 }
 
 func TestEmbeddingDoesNotShiftTheBars(t *testing.T) {
-	r, _ := judge(t, files(t, "health/saved-embedding/adapter"), ghost.Options{})
+	r, _ := judge(t, files(t, "health/saved-embedding/adapter"), defaults)
 	want := make([]map[string]float64, 3)
 	for number := range want {
 		want[number] = map[string]float64{}
@@ -199,7 +202,7 @@ func TestErrorsNameWhatWasFound(t *testing.T) {
 		"interrupted/optimizer-flipped-bit/checkpoint": "layers.0.self_attn.v_proj.lora_B.weight",
 		"interrupted/optimizer-is-weights/checkpoint":  "a dict with the keys w",
 	} {
-		r, _, err := ghost.Judge(t.Context(), open(t, files(t, name)), ghost.Options{})
+		r, _, err := ghost.Judge(t.Context(), open(t, files(t, name)), defaults)
 		if err == nil || r.Verdict != ghost.Error || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %s, %v; want %q", name, r.Verdict, err, want)
 		}
@@ -211,19 +214,19 @@ func TestUnreadableIsNotAbsent(t *testing.T) {
 	for name, want := range map[string]ghost.Verdict{
 		"ckpt.pt": ghost.Error, "run/ckpt.pt": ghost.Error, "adapter/adapter_model.bin": ghost.Skip,
 	} {
-		if r, _, _ := ghost.Judge(t.Context(), open(t, []source.File{source.Bytes(name, whole[:999])}), ghost.Options{}); r.Verdict != want {
+		if r, _, _ := ghost.Judge(t.Context(), open(t, []source.File{source.Bytes(name, whole[:999])}), defaults); r.Verdict != want {
 			t.Errorf("%s cut short: got %s, want %s", name, r.Verdict, want)
 		}
 	}
-	if r, _ := judge(t, []source.File{source.Bytes("adapter/adapter_config.json", []byte("{}"))}, ghost.Options{}); r.Verdict != ghost.Skip {
+	if r, _ := judge(t, []source.File{source.Bytes("adapter/adapter_config.json", []byte("{}"))}, defaults); r.Verdict != ghost.Skip {
 		t.Errorf("a folder without checkpoints: got %s", r.Verdict)
 	}
 }
 
 func TestShardedStateEqualsGathered(t *testing.T) {
-	want, _ := judge(t, files(t, "meshes/hybrid/gathered.pt"), ghost.Options{})
+	want, _ := judge(t, files(t, "meshes/hybrid/gathered.pt"), defaults)
 	for _, name := range []string{"meshes/hybrid/run", "meshes/accelerate-dcp/checkpoint"} {
-		got, _ := judge(t, files(t, name), ghost.Options{})
+		got, _ := judge(t, files(t, name), defaults)
 		if diff := cmp.Diff(want.PerParam, got.PerParam); diff != "" || len(got.PerParam) == 0 {
 			t.Errorf("%s (-gathered +sharded):\n%s", name, diff)
 		}
@@ -240,7 +243,7 @@ func TestHistory(t *testing.T) {
 		log = append(log, fmt.Sprintf(`{"step": %d, "loss": %s, "learning_rate": 0.5}`, step, loss))
 	}
 	state := `{"global_step": 50, "log_history": [` + strings.Join(log, ",") + `, {"step": 5000, "eval_loss": 2.5}, {"loss": 3}, null]}`
-	r, findings := judge(t, append(files(t, "health/bare-optimizer/optimizer.pt"), source.Bytes("trainer_state.json", []byte(state))), ghost.Options{})
+	r, findings := judge(t, append(files(t, "health/bare-optimizer/optimizer.pt"), source.Bytes("trainer_state.json", []byte(state))), defaults)
 	loss := r.History.Loss
 	spike := func(p ghost.Point) bool {
 		return p.Range != nil && p.Range.High == 9 && p.Range.Low == 1 && p.Value < 3
@@ -261,7 +264,7 @@ func TestCancelGivesNoVerdict(t *testing.T) {
 	c := open(t, files(t, scaled))
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if r, _, err := ghost.Judge(ctx, c, ghost.Options{}); r != nil || !errors.Is(err, context.Canceled) {
+	if r, _, err := ghost.Judge(ctx, c, defaults); r != nil || !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v, %v", r, err)
 	}
 }
@@ -274,7 +277,7 @@ func TestWeightsAreJudgedWithAnyOptimizerOrNone(t *testing.T) {
 		ruined := slices.Clone(sound)
 		ruined[weights] = source.Bytes(sound[weights].Name, append(slices.Clone(data[:len(data)-4]), bits...))
 		for sway, given := range map[ghost.Verdict][]source.File{ghost.Pass: ruined, ghost.Skip: ruined[weights : weights+1]} {
-			r, findings := judge(t, given, ghost.Options{LayerRatio: 2})
+			r, findings := judge(t, given, ghost.Thresholds{LayerRatio: 2})
 			if r.Verdict != ghost.Fail || *r.Score != 0 || r.Sway.Verdict != sway || message(findings, "weights-nan") == "" {
 				t.Errorf("%s: got %s and sway's %s, with %v", value, r.Verdict, r.Sway.Verdict, findings)
 			}
@@ -291,7 +294,7 @@ func pickled(t *testing.T, name string, items ...string) source.File {
 func TestALossScaleOfZeroFails(t *testing.T) {
 	for scale, want := range map[string]ghost.Verdict{"K\x00": ghost.Fail, "K\x40": ghost.Pass} {
 		scaler := pickled(t, "checkpoint-4/scaler.pt", fixture.Text("scale"), scale, fixture.Text("growth_factor"), "K\x02")
-		if r, _ := judge(t, append(files(t, "damaged/trainer/checkpoint-4"), scaler), ghost.Options{LayerRatio: 2}); r.Verdict != want {
+		if r, _ := judge(t, append(files(t, "damaged/trainer/checkpoint-4"), scaler), ghost.Thresholds{LayerRatio: 2}); r.Verdict != want {
 			t.Errorf("a scale of %q: got %s: %s", scale, r.Verdict, r.Summary)
 		}
 	}
@@ -299,7 +302,7 @@ func TestALossScaleOfZeroFails(t *testing.T) {
 
 func TestSGDWithoutMomentumOrAStepPasses(t *testing.T) {
 	group := "](}(" + fixture.Text("dampening") + "K\x00" + fixture.Text("params") + "](K\x00eue"
-	r, _ := judge(t, []source.File{pickled(t, "optimizer.pt", fixture.Text("state"), "}", fixture.Text("param_groups"), group)}, ghost.Options{})
+	r, _ := judge(t, []source.File{pickled(t, "optimizer.pt", fixture.Text("state"), "}", fixture.Text("param_groups"), group)}, defaults)
 	if r.Verdict != ghost.Pass || r.Sway.Verdict != ghost.Fail {
 		t.Errorf("got %+v and sway's %+v", r.Judgement, r.Sway)
 	}
@@ -308,7 +311,7 @@ func TestSGDWithoutMomentumOrAStepPasses(t *testing.T) {
 func TestEvaluationSetsWithNames(t *testing.T) {
 	const state = `{"global_step": 20, "log_history": [{"step": 10, "eval_wiki_loss": 2}, {"step": 10, "eval_code_loss": 1, "eval_code_runtime": 9},
 		{"step": 20, "eval_wiki_loss": 3}]}`
-	r, _ := judge(t, append(files(t, "health/bare-optimizer/optimizer.pt"), source.Bytes("trainer_state.json", []byte(state))), ghost.Options{})
+	r, _ := judge(t, append(files(t, "health/bare-optimizer/optimizer.pt"), source.Bytes("trainer_state.json", []byte(state))), defaults)
 	want := []ghost.EvalSet{
 		{Name: "wiki", Loss: []ghost.Point{{Step: 10, Value: 2}, {Step: 20, Value: 3}}}, {Name: "code", Loss: []ghost.Point{{Step: 10, Value: 1}}},
 	}

@@ -23,7 +23,7 @@ func TestALongCurveIsItsMeanAndEndsOnItsLastValue(t *testing.T) {
 		log = append(log, fmt.Sprintf(`{"step": %d, "loss": %s}`, step, []string{"0.3", "1.3"}[step%2]))
 	}
 	state := `{"global_step": 9981, "log_history": [` + strings.Join(log, ",") + `, {"step": 9981, "loss": 0.75}]}`
-	r, _ := judge(t, stateFile(state), ghost.Options{})
+	r, _ := judge(t, stateFile(state), defaults)
 	if r.Verdict != ghost.Skip || r.History == nil || r.GlobalStep != 9981 {
 		t.Fatalf("without an optimizer, got %+v", r)
 	}
@@ -44,7 +44,7 @@ func TestTheBestResultIsNamedByWhatItMeasures(t *testing.T) {
 		"3":    {Metric: "metric", Value: 3},
 		"null": {Metric: "validation loss", Value: 0.5},
 	} {
-		r, _ := judge(t, stateFile(`{"global_step": 2, "best_metric": `+recorded+`, "log_history": `+log+`}`), ghost.Options{})
+		r, _ := judge(t, stateFile(`{"global_step": 2, "best_metric": `+recorded+`, "log_history": `+log+`}`), defaults)
 		if r.Best == nil || *r.Best != want {
 			t.Errorf("best_metric is %s: got %+v, want %+v", recorded, r.Best, want)
 		}
@@ -53,7 +53,7 @@ func TestTheBestResultIsNamedByWhatItMeasures(t *testing.T) {
 
 func TestBarsSayWhenTheRuleDidNotCompareThem(t *testing.T) {
 	for minSteps, differ := range map[int64]bool{0: false, 1000: true} {
-		options := ghost.Defaults()
+		options := defaults
 		options.MinSteps = minSteps
 		r, _ := judge(t, files(t, "ghost/fail-layers"), options)
 		if strings.Contains(r.Bars.Caption, "no part of its verdict") != differ {
@@ -70,7 +70,7 @@ func TestSparseStateIsPassedOver(t *testing.T) {
 	groups := "]" + dict(fixture.Text("params"), "](K\x00K\x01e") + "a"
 	opcodes := dict(fixture.Text("state"), state, fixture.Text("param_groups"), groups)
 	data := fixture.TorchZip(t, opcodes, map[string][]byte{"0": []byte("\x00\x00\xc0\x7f1234")})
-	_, findings := judge(t, []source.File{source.Bytes("optimizer.pt", data)}, ghost.Options{})
+	_, findings := judge(t, []source.File{source.Bytes("optimizer.pt", data)}, defaults)
 	if !strings.Contains(message(findings, "moments-unread"), "parameter 0") ||
 		!strings.Contains(message(findings, "moments-nan"), "parameter 1") {
 		t.Errorf("got %v", findings)
@@ -83,7 +83,7 @@ func judgeFiles(t *testing.T, files []source.File) (*ghost.Report, map[string]di
 	if err != nil {
 		t.Fatal(err)
 	}
-	report, findings, err := ghost.Judge(t.Context(), c, ghost.Options{})
+	report, findings, err := ghost.Judge(t.Context(), c, defaults)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -20,11 +20,6 @@ import (
 	"depickle/internal/lists"
 )
 
-// Options hold what the files cannot tell.
-type Options struct {
-	DatasetSize int64 `json:"dataset_size"` // samples in one epoch; 0 when unknown
-}
-
 // A Report is the plan for resuming from one checkpoint.
 type Report struct {
 	Summary string `json:"summary"`           // the conclusion, in a sentence or two
@@ -128,9 +123,10 @@ func Applies(c *checkpoint.Checkpoint) bool {
 
 // Plan opens each part of a checkpoint and says what each way of resuming would do.
 // A part that is missing or damaged is reported; it is an error only if nothing can be read.
-func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Report, []diag.Diagnostic, error) {
-	if options.DatasetSize < 0 {
-		return nil, nil, diag.Errorf("bad-dataset-size", "Give the number of samples in one epoch.", "the dataset size is %d", options.DatasetSize)
+// The dataset size is the samples in one epoch, or 0 if that is unknown.
+func Plan(ctx context.Context, c *checkpoint.Checkpoint, datasetSize int64) (*Report, []diag.Diagnostic, error) {
+	if datasetSize < 0 {
+		return nil, nil, diag.Errorf("bad-dataset-size", "Give the number of samples in one epoch.", "the dataset size is %d", datasetSize)
 	}
 	run, err := train.Open(ctx, c)
 	if err != nil {
@@ -140,7 +136,7 @@ func Plan(ctx context.Context, c *checkpoint.Checkpoint, options Options) (*Repo
 	if err := c.Err(); err != nil && !run.Progress.Usable() && len(c.Parts) <= 1 && !wasAdapter {
 		return nil, nil, err
 	}
-	p := &planner{checkpoint: c, run: run, size: options.DatasetSize, steps: train.Steps{}, report: &Report{Layout: run.Trainer.Name}}
+	p := &planner{checkpoint: c, run: run, size: datasetSize, steps: train.Steps{}, report: &Report{Layout: run.Trainer.Name}}
 	p.openParts(ctx)
 	p.reconcile()
 	p.locate()

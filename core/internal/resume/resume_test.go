@@ -25,7 +25,7 @@ func plan(t *testing.T, files []source.File, size int64) (*resume.Report, []diag
 	if err != nil {
 		t.Fatal(err)
 	}
-	report, findings, err := resume.Plan(t.Context(), c, resume.Options{DatasetSize: size})
+	report, findings, err := resume.Plan(t.Context(), c, size)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -258,7 +258,7 @@ func TestNothingReadableIsAnError(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if r, _, err := resume.Plan(t.Context(), c, resume.Options{}); err == nil || resume.Applies(c) {
+	if r, _, err := resume.Plan(t.Context(), c, 0); err == nil || resume.Applies(c) {
 		t.Errorf("got %+v", r)
 	}
 }

@@ -56,6 +56,7 @@ func (p *page) report() json.RawMessage {
 }
 
 func TestConvertOneModelAfterAnother(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	for _, name := range []string{"gpt2/nano-gpt-compiled", "gpt2/karpathy-no-bias", "gpt2/hf-lm-head", "formats/bin-shards", "formats/lightning"} {
 		p.giveCase(name).CheckOutput(t, p.write("convert"))
@@ -65,6 +66,7 @@ func TestConvertOneModelAfterAnother(t *testing.T) {
 
 // Listing a folder takes time, in which a script must not take the last answers for the new ones.
 func TestADroppedFolderEndsTheStateBeforeAtOnce(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.run(`addEventListener("drop", () => { window.afterDrop = Array.from(
 		document.querySelectorAll("[data-testid=status], [data-testid=download], [data-testid=ghost-verdict], [data-testid=convert]:enabled"),
@@ -87,6 +89,7 @@ func TestADroppedFolderEndsTheStateBeforeAtOnce(t *testing.T) {
 
 // The press of the button ends the edit, whose answer must not move the button before the release.
 func TestOneClickEndsAnEditAndConverts(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("gpt2/bare-state-dict")
 	p.fill(id("n-head"), "7\t")
@@ -102,6 +105,7 @@ func TestOneClickEndsAnEditAndConverts(t *testing.T) {
 }
 
 func TestConvertAsksForTheHeadCount(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("gpt2/bare-state-dict")
 	p.waitText(id("question"), "Attention heads")
@@ -113,6 +117,7 @@ func TestConvertAsksForTheHeadCount(t *testing.T) {
 }
 
 func TestConvertToAnotherDTypeInShards(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("edges/cast-bf16")
 	p.pick(id("dtype"), "BF16")
@@ -125,6 +130,7 @@ func TestConvertToAnotherDTypeInShards(t *testing.T) {
 }
 
 func TestConvertRankFiles(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := fixture.Load(t, "sharded/ranks")
 	p.give("failed", c.Paths()[1])
@@ -137,6 +143,7 @@ func TestConvertRankFiles(t *testing.T) {
 }
 
 func TestErrorThenAGoodFile(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("failed", fixture.Load(t, "refuse/lfs-pointer").Paths()...)
 	p.waitText(id("error"), "LFS")
@@ -152,6 +159,7 @@ func TestErrorThenAGoodFile(t *testing.T) {
 }
 
 func TestCancelKeepsNothing(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", zeros(t, 16, 1<<25))
 	p.click(id("convert"))
@@ -166,6 +174,7 @@ func TestCancelKeepsNothing(t *testing.T) {
 }
 
 func TestConvertAfterTheWorkerWasKilled(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("gpt2/nano-gpt-plain")
 	p.give("ready", zeros(t, 16, 1<<25))
@@ -182,6 +191,7 @@ func TestConvertAfterTheWorkerWasKilled(t *testing.T) {
 }
 
 func TestRemoveFilesAndClear(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("formats/bin-shards")
 	p.click(id("file-list") + " summary")
@@ -192,6 +202,7 @@ func TestRemoveFilesAndClear(t *testing.T) {
 }
 
 func TestShardsAreNotSavedBesideAModelThatWouldHideThem(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("edges/cast-bf16")
 	dir := p.answerPicker()
@@ -204,6 +215,7 @@ func TestShardsAreNotSavedBesideAModelThatWouldHideThem(t *testing.T) {
 }
 
 func TestADownloadHoldsTheVerifiedBytesWhateverBecomesOfItsSource(t *testing.T) {
+	t.Parallel()
 	const elements = 1 << 20
 	p, path := open(t), zeros(t, 2, elements)
 	p.give("ready", path)
@@ -223,6 +235,7 @@ func TestADownloadHoldsTheVerifiedBytesWhateverBecomesOfItsSource(t *testing.T) 
 }
 
 func TestAShortQuotaLeadsWithSavingToAFolder(t *testing.T) {
+	t.Parallel()
 	p := newTab(t)
 	p.beforeLoad(`navigator.storage.estimate = async () => ({quota: 5000, usage: 0})`)
 	p.visit(viaOPFS.url(t))

@@ -10,6 +10,7 @@ import (
 )
 
 func TestConvertAZeRO3Folder(t *testing.T) {
+	t.Parallel()
 	c := fixture.Load(t, "field/deepspeed-zero3")
 	p := open(t)
 	p.give("ready", filepath.Join(c.Dir, "ckpt"))
@@ -21,6 +22,7 @@ func TestConvertAZeRO3Folder(t *testing.T) {
 }
 
 func TestChooseZeROsMasterWeights(t *testing.T) {
+	t.Parallel()
 	c := fixture.Load(t, "field/deepspeed-zero1")
 	p := open(t)
 	p.give("ready", filepath.Join(c.Dir, "ckpt"))
@@ -32,6 +34,7 @@ func TestChooseZeROsMasterWeights(t *testing.T) {
 }
 
 func TestAMissingZeRORankIsWaitedFor(t *testing.T) {
+	t.Parallel()
 	c := fixture.Load(t, "field/deepspeed-zero3")
 	files, err := filepath.Glob(filepath.Join(c.Dir, "ckpt", "global_step6", "*"))
 	p := open(t)
@@ -45,6 +48,7 @@ func TestAMissingZeRORankIsWaitedFor(t *testing.T) {
 }
 
 func TestResumeSaysWhatItDidNotRead(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("runs/unknown-forms")
 	p.show("resume")

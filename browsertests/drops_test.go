@@ -44,6 +44,7 @@ func trainerOutput(t *testing.T, place int, wanted, others string) string {
 }
 
 func TestAnAdapterOfARunIsPairedAsPEFTWouldOrAsChosen(t *testing.T) {
+	t.Parallel()
 	const other = "lora/merge-rslora/adapter/adapter_model.safetensors"
 	for job, pair := range map[string]struct{ name, adapter, model string }{
 		"merge": {"lora/merge-plain", "adapter/adapter_model.safetensors", "base"},
@@ -79,6 +80,7 @@ func TestAnAdapterOfARunIsPairedAsPEFTWouldOrAsChosen(t *testing.T) {
 }
 
 func TestAnotherModelsFilesWaitForTheirOwnWeights(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	a, b := p.copyOf("forward/trained-llama/model"), p.copyOf("forward/trained-llama/model")
 	letters := fixture.Read(t, fixture.LetterTokenizer(t))
@@ -106,6 +108,7 @@ func TestAnotherModelsFilesWaitForTheirOwnWeights(t *testing.T) {
 }
 
 func TestAConfigReplacesAnotherOnlyOnRequest(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("lora/merge-plain")
 	own := fixture.Read(t, filepath.Join(c.Dir, "adapter", "adapter_config.json"))
@@ -125,6 +128,7 @@ func TestAConfigReplacesAnotherOnlyOnRequest(t *testing.T) {
 }
 
 func TestAStrayFileDoesNotOpenInPlaceOfTheModel(t *testing.T) {
+	t.Parallel()
 	dir := fixture.Path(t, "field/nanogpt-char")
 	inside, _ := filepath.Glob(filepath.Join(dir, "*"))
 	for name, paths := range map[string][]string{"the folder": {dir}, "what it holds": inside} {
@@ -138,6 +142,7 @@ func TestAStrayFileDoesNotOpenInPlaceOfTheModel(t *testing.T) {
 }
 
 func TestSoundFilesThatWaitAreNotCalledBroken(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	zero := p.copyOf("field/deepspeed-zero3/ckpt")
 	ranks, _ := filepath.Glob(filepath.Join(zero, "global_step6", "*rank_1_*optim_states.pt"))
@@ -154,6 +159,7 @@ func TestSoundFilesThatWaitAreNotCalledBroken(t *testing.T) {
 }
 
 func TestResumeIsOfferedForZeROWithoutItsOptimizerFiles(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	zero, aside := p.copyOf("field/deepspeed-zero1/ckpt"), t.TempDir()
 	ranks, _ := filepath.Glob(filepath.Join(zero, "global_step6", "*optim_states.pt"))
@@ -171,6 +177,7 @@ func TestResumeIsOfferedForZeROWithoutItsOptimizerFiles(t *testing.T) {
 }
 
 func TestTheSidebarShowsTheChosenCheckpointAndWholeFileNames(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	run := filepath.Join(t.TempDir(), "run")
 	for step := range 12 {
@@ -190,6 +197,7 @@ func TestTheSidebarShowsTheChosenCheckpointAndWholeFileNames(t *testing.T) {
 }
 
 func TestTheDangerBannerNamesTheVeryFile(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	dir := p.copyOf("forward/trained-llama/model")
 	p.writeFile(dir, "training_args.bin", fixture.TorchZip(t, "cos\nsystem\n"+fixture.Text("echo")+"\x85R", nil))

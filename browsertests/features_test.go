@@ -24,6 +24,7 @@ func (p *page) inWorkersFirst(script string) {
 const withoutStreams = `Blob.prototype.stream = () => { throw new TypeError("no BYOB reader") }`
 
 func TestReadsWithoutBYOBReaders(t *testing.T) {
+	t.Parallel()
 	p := newTab(t)
 	p.inWorkersFirst(withoutStreams)
 	p.visit(viaOPFS.url(t))
@@ -35,6 +36,7 @@ func TestReadsWithoutBYOBReaders(t *testing.T) {
 }
 
 func TestConvertsWhereTheWorkerCannotRead(t *testing.T) {
+	t.Parallel()
 	p, c := newTab(t), fixture.Load(t, hostingCase)
 	p.inWorkersFirst(withoutStreams + `; Blob.prototype.arrayBuffer = () => Promise.reject(new DOMException("", "NotReadableError"))`)
 	p.visit(viaOPFS.url(t))
@@ -43,6 +45,7 @@ func TestConvertsWhereTheWorkerCannotRead(t *testing.T) {
 }
 
 func TestMissingFeaturesAreNamed(t *testing.T) {
+	t.Parallel()
 	for script, want := range map[string]string{
 		"delete window.WebAssembly":                               "lacks WebAssembly.",
 		"WebAssembly.validate = () => false":                      "lacks WebAssembly.",
@@ -62,6 +65,7 @@ func TestMissingFeaturesAreNamed(t *testing.T) {
 }
 
 func TestPageSurvivesWhatHostsDoToText(t *testing.T) {
+	t.Parallel()
 	html := string(fixture.Read(t, pagePath(t)))
 	if isControl := func(r rune) bool { return r < ' ' && r != '\n' && r != '\t' }; strings.ContainsFunc(html, isControl) {
 		t.Error("the page holds control characters")

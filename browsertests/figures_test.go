@@ -45,6 +45,7 @@ func (p *page) labelsStayApart() {
 }
 
 func TestALongLogIsDrawnWithoutItsOptimizer(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	run := p.copyOf("ghost/hf-trainer/checkpoint-60")
 	p.must(os.Remove(filepath.Join(run, "optimizer.pt")))
@@ -67,6 +68,7 @@ func TestALongLogIsDrawnWithoutItsOptimizer(t *testing.T) {
 }
 
 func TestTheRuleIsIntroducedAndSaysWhatItDidNotCompare(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("ghost/fail-layers")
 	p.waitText(id("about-rule"), "a tool that tests fine-tuned adapters")
@@ -78,6 +80,7 @@ func TestTheRuleIsIntroducedAndSaysWhatItDidNotCompare(t *testing.T) {
 }
 
 func TestFaultsCanBeReadAndFound(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("edges/statistics")
 	p.show("inspect")
@@ -98,6 +101,7 @@ func TestFaultsCanBeReadAndFound(t *testing.T) {
 }
 
 func TestAScanOfSafetensorsSaysThatThereAreNoChecksums(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("formats/safetensors-input")
 	p.show("inspect")
@@ -106,6 +110,7 @@ func TestAScanOfSafetensorsSaysThatThereAreNoChecksums(t *testing.T) {
 }
 
 func TestADangerousArgumentCanBeReadToItsEnd(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	call := "cos\nsystem\n" + fixture.Text(strings.Repeat("echo harmless; ", 400)+"echo the end") + "\x85R"
 	opcodes := "}(" + fixture.Text("weight") + fixture.Vector("0", 2) + fixture.Text("hook") + call + "u"
@@ -116,6 +121,7 @@ func TestADangerousArgumentCanBeReadToItsEnd(t *testing.T) {
 }
 
 func TestALoadThatMatchesNothingSaysSo(t *testing.T) {
+	t.Parallel()
 	p, dir := open(t), t.TempDir()
 	adapter := string(fixture.Read(t, fixture.Path(t, "lora/load-missing/lora.safetensors")))
 	other := p.writeFile(dir, "lora.safetensors", []byte(strings.ReplaceAll(adapter, "q_proj", "k_proj")))
@@ -142,6 +148,7 @@ func (p *page) stacks(name, values, note, modules string) (path string) {
 }
 
 func TestCompareGoesPastSparseTensorsAndShowsWhatDiffers(t *testing.T) {
+	t.Parallel()
 	p, q, v := open(t), fixture.Text("q"), fixture.Text("v")
 	p.give("ready", p.stacks("a.pt", "000?000?", "first", q+v), p.stacks("b.pt", "007?000?", "second", v+q))
 	p.show("compare")
@@ -155,6 +162,7 @@ func TestCompareGoesPastSparseTensorsAndShowsWhatDiffers(t *testing.T) {
 }
 
 func TestCompareNamesTheDamagedSide(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	a, b := p.stacks("a.pt", "000?000?", "", ""), p.stacks("b.pt", "000?000?", "", "")
 	p.must(os.WriteFile(b, []byte(strings.Replace(string(fixture.Read(t, b)), "000?000?", "007?000?", 1)), 0o666))

@@ -15,6 +15,7 @@ import (
 )
 
 func TestGGUFHasTheSameBytesAsFromTheCommandLine(t *testing.T) {
+	t.Parallel()
 	model := filepath.Join(fixture.Root(t), "core/internal/export/testdata/wide")
 	p := open(t)
 	p.give("ready", model)
@@ -53,6 +54,7 @@ func TestGGUFHasTheSameBytesAsFromTheCommandLine(t *testing.T) {
 }
 
 func TestAnAdapterMergesIntoGGUF(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/chat-qwen3/model"), fixture.Path(t, "field/chat-qwen3/adapter"))
 	p.show("merge")

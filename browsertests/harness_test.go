@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -39,9 +38,6 @@ type page struct {
 	allowed []string
 }
 
-// idle holds, for each route, tabs that show the first screen. Loading the page takes longer than most tests do.
-var idle = map[string][]*driver.Tab{}
-
 // A route is a place for the page, which decides where its outputs are staged.
 type route struct {
 	name, store string
@@ -63,8 +59,8 @@ func open(tb testing.TB) *page { tb.Helper(); return viaOPFS.open(tb) }
 
 func (r route) open(tb testing.TB) (p *page) {
 	tb.Helper()
-	if tabs := idle[r.name]; len(tabs) > 0 {
-		p, idle[r.name] = watch(tb, tabs[0]), tabs[1:]
+	if idle := browserOf(tb).idle; len(idle[r.name]) > 0 {
+		p, idle[r.name] = watch(tb, idle[r.name][0]), idle[r.name][1:]
 		p.bringToFront()
 	} else {
 		p = newTab(tb)
@@ -109,11 +105,7 @@ func (p *page) reset() error {
 
 func newTab(tb testing.TB, options ...chromedp.ContextOption) *page {
 	tb.Helper()
-	browser, err := sharedBrowser()
-	if err != nil {
-		tb.Fatal(err)
-	}
-	tab, err := browser.NewTab(options...)
+	tab, err := browserOf(tb).NewTab(options...)
 	if err != nil {
 		tb.Fatal(err)
 	}
@@ -155,6 +147,7 @@ func (p *page) finish() {
 		p.t.Errorf("the page does not return to its first screen: %v", err)
 		p.Close()
 	} else {
+		idle := browserOf(p.t).idle
 		idle[p.pool] = append(idle[p.pool], p.Tab)
 	}
 	p.mu.Lock()
@@ -345,35 +338,6 @@ func inView(selector string) string {
 		return [box.top + 4, box.bottom - 4].every(y => e.contains(document.elementFromPoint(box.x + box.width / 2, y)));
 	})(` + element(selector) + `)`
 }
-
-// workDir holds the shared browser's profile.
-var workDir string
-
-var closeBrowser = func() {}
-
-func TestMain(m *testing.M) {
-	var err error
-	if workDir, err = os.MkdirTemp("", "depickle-test-"); err != nil {
-		panic(err)
-	}
-	defer os.RemoveAll(workDir)
-	defer func() { closeBrowser() }()
-	m.Run()
-}
-
-// sharedBrowser serves all tests. Each has its own port, and so its own storage.
-var sharedBrowser = sync.OnceValues(func() (*driver.Chrome, error) {
-	var thrifty []chromedp.ExecAllocatorOption
-	if flag.Lookup("test.bench").Value.String() == "" {
-		// Compiling the program costs more than most tests do. So tabs share it, and only its hottest loops are optimised.
-		thrifty = append(thrifty, chromedp.Flag("process-per-site", true), chromedp.Flag("js-flags", "--wasm-tiering-budget=500000000"))
-	}
-	browser, err := driver.LaunchChrome(workDir, thrifty...)
-	if err == nil {
-		closeBrowser = browser.Close
-	}
-	return browser, err
-})
 
 // buildPage returns the path of the page, which stays in .cache, and is built again only when a source is newer.
 var buildPage = sync.OnceValues(func() (string, error) {

@@ -7,6 +7,7 @@ import (
 )
 
 func TestHealthFollowsItsThresholds(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("ghost/warn")
 	if got := eval[string](p, element(id("ghost-verdict"))+".textContent"); got != c.Ghost["verdict"] {
@@ -26,6 +27,7 @@ func TestHealthFollowsItsThresholds(t *testing.T) {
 }
 
 func TestHealthLeadsWithFaults(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("health/faults")
 	p.wait(element(id("findings") + " .bad.fact"))
@@ -34,6 +36,7 @@ func TestHealthLeadsWithFaults(t *testing.T) {
 }
 
 func TestResumeOfAFolder(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("interrupted/trainer-short-batches")
 	p.show("resume")
@@ -49,6 +52,7 @@ func TestResumeOfAFolder(t *testing.T) {
 }
 
 func TestCompareTwoFolders(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("compare/fresh-optimizer")
 	p.wait(element("[data-verdict=different]"))
@@ -57,6 +61,7 @@ func TestCompareTwoFolders(t *testing.T) {
 }
 
 func TestCompareADownloadWithItsSource(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("gpt2/karpathy-no-bias")
 	p.give("ready", p.write("convert"))

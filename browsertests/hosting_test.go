@@ -26,12 +26,14 @@ func (p *page) convertDropped(c fixture.Case) {
 }
 
 func TestPageIsAtMost8MB(t *testing.T) {
+	t.Parallel()
 	if size := len(fixture.Read(t, pagePath(t))); size > 8_000_000 {
 		t.Errorf("the page has %d bytes", size)
 	}
 }
 
 func TestConvertsWhereverItIsPut(t *testing.T) {
+	t.Parallel()
 	viaSubPath := route{"sub-path", "opfs", func(tb testing.TB) string {
 		tb.Helper()
 		const path = "/tools/ml/v2/convert.html"
@@ -60,6 +62,7 @@ func TestConvertsWhereverItIsPut(t *testing.T) {
 }
 
 func TestOfflineCopyWorksAndHoldsNothingOfTheSession(t *testing.T) {
+	t.Parallel()
 	p, c := openFresh(t), fixture.Load(t, hostingCase)
 	p.drop(p.writeFile(t.TempDir(), "noise", []byte("0123456789")))
 	p.waitState("failed")
@@ -96,6 +99,7 @@ func openSlowly(t *testing.T) (p *page, release func()) {
 }
 
 func TestFilesGivenBeforeTheProgramStartsAreKept(t *testing.T) {
+	t.Parallel()
 	c := fixture.Load(t, hostingCase)
 	for name, give := range map[string]func(*page){
 		"dropped": func(p *page) { p.drop(c.Paths()...) },
@@ -112,6 +116,7 @@ func TestFilesGivenBeforeTheProgramStartsAreKept(t *testing.T) {
 }
 
 func TestSaveToAFolder(t *testing.T) {
+	t.Parallel()
 	p, c := open(t), fixture.Load(t, hostingCase)
 	dir := p.answerPicker()
 	p.drop(c.Paths()...)

@@ -14,6 +14,7 @@ import (
 func atPath(testID, path string) string { return fmt.Sprintf("%s[data-path=%q]", id(testID), path) }
 
 func TestCallsAndMarkupStayText(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("page/untrusted")
 	p.waitText(id("danger"), "system")
@@ -33,6 +34,7 @@ func TestCallsAndMarkupStayText(t *testing.T) {
 }
 
 func TestDangerOfAnUnreadableFile(t *testing.T) {
+	t.Parallel()
 	path := filepath.Join(t.TempDir(), "model.pt")
 	p := open(t)
 	p.must(os.WriteFile(path, []byte("\x80\x02cposix\nsystem\nX\x04\x00\x00\x00echo\x85R"), 0o666))
@@ -42,6 +44,7 @@ func TestDangerOfAnUnreadableFile(t *testing.T) {
 }
 
 func TestValuesOfATensor(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("page/untrusted")
 	p.show("inspect")
@@ -64,6 +67,7 @@ func TestValuesOfATensor(t *testing.T) {
 }
 
 func TestExportFromTheTree(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("edges/ema")
 	p.show("inspect")
@@ -73,6 +77,7 @@ func TestExportFromTheTree(t *testing.T) {
 }
 
 func TestTableOfAHundredThousandTensors(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", zeros(t, 100_000, 1))
 	p.show("inspect")
@@ -101,6 +106,7 @@ func TestTableOfAHundredThousandTensors(t *testing.T) {
 }
 
 func TestReportOfAnOpenedCheckpoint(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("formats/bare-tensor")
 	want := c.Tensors["tensor"]

@@ -18,6 +18,7 @@ import (
 )
 
 func TestKernelsUnderWasm(t *testing.T) {
+	t.Parallel()
 	tab := openKernelTests(t)
 	for _, module := range []string{"simd.wasm", "fused.wasm"} {
 		t.Run("with "+module, func(t *testing.T) {
@@ -70,9 +71,7 @@ func openKernelTests(tb testing.TB) *driver.Tab {
 	server := httptest.NewServer(mux)
 	tb.Cleanup(server.Close)
 
-	browser, err := sharedBrowser()
-	must(err)
-	tab, err := browser.NewTab()
+	tab, err := browserOf(tb).NewTab()
 	must(err)
 	tb.Cleanup(tab.Close)
 	tab.Timeout = 5 * time.Minute

@@ -9,6 +9,7 @@ import (
 )
 
 func TestConvertLlamaOnTwoRanks(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	ckpt := fixture.Path(t, "llama/meta-llama2/ckpt")
 	p.give("failed", filepath.Join(ckpt, "consolidated.01.pth"))
@@ -29,6 +30,7 @@ func TestConvertLlamaOnTwoRanks(t *testing.T) {
 }
 
 func TestLlamaWithOpenQuestions(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "llama/torchtitan-scaled/ckpt"))
 	p.show("convert")
@@ -45,6 +47,7 @@ func TestLlamaWithOpenQuestions(t *testing.T) {
 }
 
 func TestLlamaCanStayAsItIs(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "llama/litgpt-grouped/ckpt"))
 	p.waitText(id("plan"), "split into queries, keys and values")

@@ -11,6 +11,7 @@ import (
 )
 
 func TestCheckAnAdapter(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("lora/verify-nan")
 	p.show("check")
@@ -25,6 +26,7 @@ func TestCheckAnAdapter(t *testing.T) {
 }
 
 func TestExtractOneOfSeveralAdapters(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("adapters/extract-several")
 	p.show("extract")
@@ -39,6 +41,7 @@ func TestExtractOneOfSeveralAdapters(t *testing.T) {
 }
 
 func TestLoadAnAdapter(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("lora/load-complete").CheckOutput(t, p.write("load"))
 
@@ -50,6 +53,7 @@ func TestLoadAnAdapter(t *testing.T) {
 }
 
 func TestMergeTogetherOrInTurn(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("merges/sharded-base").CheckOutput(t, p.write("merge"))
 
@@ -65,6 +69,7 @@ func TestMergeTogetherOrInTurn(t *testing.T) {
 }
 
 func TestMergeOfChosenFiles(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := fixture.Load(t, "merges/sharded-base")
 	loose, err := filepath.Glob(filepath.Join(c.Dir, "*", "*"))
@@ -74,6 +79,7 @@ func TestMergeOfChosenFiles(t *testing.T) {
 }
 
 func TestMergeAfterAcceptingARename(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := fixture.Load(t, "merges/prefix")
 	adapter := filepath.Join(t.TempDir(), "adapter")
@@ -89,6 +95,7 @@ func TestMergeAfterAcceptingARename(t *testing.T) {
 }
 
 func TestFoldersOfOneNameKeepTheirConfigs(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "lora/merge-plain/adapter"), fixture.Path(t, "lora/merge-rslora/adapter"))
 	p.show("check")
@@ -99,6 +106,7 @@ func TestFoldersOfOneNameKeepTheirConfigs(t *testing.T) {
 }
 
 func TestLooseFilesWithTwoConfigsAreRefused(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	plain, _ := filepath.Glob(filepath.Join(fixture.Path(t, "lora/merge-plain/adapter"), "*"))
 	rslora, _ := filepath.Glob(filepath.Join(fixture.Path(t, "lora/merge-rslora/adapter"), "*"))
@@ -108,6 +116,7 @@ func TestLooseFilesWithTwoConfigsAreRefused(t *testing.T) {
 }
 
 func TestMergeAKohyaFile(t *testing.T) {
+	t.Parallel()
 	p, c := open(t), fixture.Load(t, "dialects/kohya")
 	p.give("ready", filepath.Join(c.Dir, "style.safetensors"))
 	p.show("check")
@@ -125,6 +134,7 @@ func TestMergeAKohyaFile(t *testing.T) {
 }
 
 func TestRepairNamesThatPEFTSkips(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/dead-names/compiled-blocks"))
 	p.show("check")

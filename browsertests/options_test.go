@@ -9,6 +9,7 @@ import (
 )
 
 func TestTheWeightsMenuOffersModelsAlone(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/ultralytics/ckpt/last.pt"))
 	p.waitText(id("plan"), "65 tensors")
@@ -18,6 +19,7 @@ func TestTheWeightsMenuOffersModelsAlone(t *testing.T) {
 }
 
 func TestNumbersAreReadAsPeopleTypeThem(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("lora/merge-plain")
 	for text, scale := range map[string]string{"30%": "0.9", "0,8": "2.4"} {
@@ -27,6 +29,7 @@ func TestNumbersAreReadAsPeopleTypeThem(t *testing.T) {
 }
 
 func TestAnyBranchCanBeChosenAndCompareFindsIt(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "interrupted/lightning/last.ckpt"))
 	p.pick(id("select"), "state_dict.nets")
@@ -51,6 +54,7 @@ func TestAnyBranchCanBeChosenAndCompareFindsIt(t *testing.T) {
 }
 
 func TestTheLoRAJobsTakeABranchToo(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("lora/merge-plain")
 	p.pick(id("select-lora"), "model.layers")
@@ -60,6 +64,7 @@ func TestTheLoRAJobsTakeABranchToo(t *testing.T) {
 }
 
 func TestAFieldThatCannotBeReadHidesTheOldAnswer(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("gpt2/bare-state-dict")
 	p.fill(id("n-head"), "7\t")
@@ -80,6 +85,7 @@ func TestAFieldThatCannotBeReadHidesTheOldAnswer(t *testing.T) {
 }
 
 func TestTheActivationOfABareGPT2(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("gpt2/bare-state-dict")
 	p.fill(id("n-head"), "2\t")

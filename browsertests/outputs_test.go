@@ -30,6 +30,7 @@ func (p *page) convertOnly() {
 }
 
 func TestLeavingAsksUntilEveryFileIsDownloaded(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("gpt2/nano-gpt-plain")
 	p.check("!(" + asksBeforeLeaving + ")")
@@ -43,6 +44,7 @@ func TestLeavingAsksUntilEveryFileIsDownloaded(t *testing.T) {
 }
 
 func TestAnOutputWaitsWhateverElseIsDone(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	first := p.giveCase("gpt2/nano-gpt-plain")
 	p.convertOnly()
@@ -67,6 +69,7 @@ func TestAnOutputWaitsWhateverElseIsDone(t *testing.T) {
 }
 
 func TestAStrayPictureChangesNothing(t *testing.T) {
+	t.Parallel()
 	picture := filepath.Join(t.TempDir(), "cat.png")
 	p := open(t)
 	p.must(os.WriteFile(picture, []byte("\x89PNG\r\n\x1a\n and a cat"), 0o666))
@@ -82,6 +85,7 @@ func TestAStrayPictureChangesNothing(t *testing.T) {
 }
 
 func TestASecondEnterDoesNotCancel(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", zeros(t, 1, 1))
 	p.run(element(id("convert")) + ".focus()")
@@ -93,6 +97,7 @@ func TestASecondEnterDoesNotCancel(t *testing.T) {
 }
 
 func TestADoubleClickOpensASampleOnce(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.doubleClick(id("sample-nanogpt-run"))
 	p.waitState("ready")
@@ -105,6 +110,7 @@ func TestADoubleClickOpensASampleOnce(t *testing.T) {
 }
 
 func TestAScanOutlivesASwitchAndACancelledScan(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "lora/verify-nan/model.pt"))
 	scanned := p.text("h1")
@@ -134,6 +140,7 @@ func TestAScanOutlivesASwitchAndACancelledScan(t *testing.T) {
 
 // Chromium drops downloads beyond the tenth in a second.
 func TestOneClickDownloadsManyFiles(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("gpt2/nano-gpt-plain")
 	p.fill(id("max-shard-size"), "1B\t")
@@ -148,6 +155,7 @@ func TestOneClickDownloadsManyFiles(t *testing.T) {
 
 // A click proves no download: the browser or the user may refuse it.
 func TestARefusedDownloadCanBeRepeatedAfterTheNextDrop(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("formats/nested")
 	p.convertOnly()
@@ -160,6 +168,7 @@ func TestARefusedDownloadCanBeRepeatedAfterTheNextDrop(t *testing.T) {
 }
 
 func TestClearAsksWhileSomethingWasNeverDownloaded(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("formats/nested")
 	p.convertOnly()
@@ -173,6 +182,7 @@ func TestClearAsksWhileSomethingWasNeverDownloaded(t *testing.T) {
 }
 
 func TestAnEarlierOutputKeepsItsVerdictAndOptions(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("failed", fixture.Path(t, "field/cut-in-the-weights/cut.pt"))
 	p.click(id("accept-salvage"))
@@ -189,6 +199,7 @@ func TestAnEarlierOutputKeepsItsVerdictAndOptions(t *testing.T) {
 }
 
 func TestADoubleClickDownloadsOnce(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("gpt2/nano-gpt-plain")
 	p.convertOnly()
@@ -200,6 +211,7 @@ func TestADoubleClickDownloadsOnce(t *testing.T) {
 }
 
 func TestAFailedDownloadIsSaidBesideItsButton(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("formats/nested")
 	p.convertOnly()
@@ -213,6 +225,7 @@ func TestAFailedDownloadIsSaidBesideItsButton(t *testing.T) {
 }
 
 func TestADropDuringAJobOpensAfterIt(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", zeros(t, 1, 1))
 	p.holdCommit(func() { p.click(id("convert")) })

@@ -40,6 +40,7 @@ func (p *page) add(path string, files int) {
 }
 
 func TestCacheFolderWithoutItsLinks(t *testing.T) {
+	t.Parallel()
 	c := fixture.Load(t, "formats/bin-shards")
 	cache := filepath.Join(saveAs(t, c, func(i int, _ string) string { return fmt.Sprintf("models--a--b/blobs/%064x", i) }), "models--a--b")
 	blob, snapshot := filepath.Join(cache, "blobs", fmt.Sprintf("%064x", 1)), filepath.Join(cache, "snapshots", "1f")
@@ -61,6 +62,7 @@ func TestCacheFolderWithoutItsLinks(t *testing.T) {
 }
 
 func TestASourceDroppedWithItsExport(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("gpt2/nano-gpt-plain")
 	export := p.write("convert")
@@ -82,6 +84,7 @@ func TestASourceDroppedWithItsExport(t *testing.T) {
 }
 
 func TestRanksInAFolderEach(t *testing.T) {
+	t.Parallel()
 	c := fixture.Load(t, "meshes/parallel")
 	run := filepath.Join(saveAs(t, c, func(i int, _ string) string { return fmt.Sprintf("run/rank_%d/model.pt", i) }), "run")
 	p := open(t)
@@ -103,6 +106,7 @@ func TestRanksInAFolderEach(t *testing.T) {
 }
 
 func TestASoundCopyReplacesAShardThatFailedItsChecksum(t *testing.T) {
+	t.Parallel()
 	c := fixture.Load(t, "formats/bin-shards")
 	model := filepath.Join(saveAs(t, c, func(_ int, old string) string { return old }), "model")
 	p := open(t)
@@ -125,6 +129,7 @@ func TestASoundCopyReplacesAShardThatFailedItsChecksum(t *testing.T) {
 }
 
 func TestABrokenSetIsMarkedAndNotChosen(t *testing.T) {
+	t.Parallel()
 	shard := fixture.Files(t, fixture.Path(t, "formats/bin-shards/model"))[1]
 	shard.Name = "all/z/" + strings.Replace(filepath.Base(shard.Name), ".bin", " (1).bin", 1)
 	c := fixture.Load(t, "formats/tied")
@@ -142,6 +147,7 @@ func TestABrokenSetIsMarkedAndNotChosen(t *testing.T) {
 }
 
 func TestPartsAndTheirConfigAreFound(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/numbered-parts/model"))
 	p.expectOneCheckpoint()
@@ -156,6 +162,7 @@ func TestPartsAndTheirConfigAreFound(t *testing.T) {
 }
 
 func TestARunTooLargeForThePage(t *testing.T) {
+	t.Parallel()
 	metadata := "\x80\x02ctorch.distributed.checkpoint.metadata\nMetadata\n)\x81" + strings.Repeat("Nb", 1_600_000) + "."
 	p := open(t)
 	p.give("failed", filepath.Join(fixture.Save(t, source.Bytes("run/.metadata", []byte(metadata))), "run"))
@@ -167,8 +174,7 @@ func BenchmarkLargeRun(b *testing.B) {
 	for _, ranks := range []int{256, 572} {
 		b.Run(strconv.Itoa(ranks), func(b *testing.B) {
 			p, run := openFresh(b), filepath.Join(fixture.Save(b, fixture.Distributed(b, ranks, 873)...), "run")
-			browser, _ := sharedBrowser()
-			added := browser.WatchMemory()
+			added := browserOf(b).WatchMemory()
 			for b.Loop() {
 				p.give("ready", run)
 			}

@@ -52,6 +52,7 @@ func withHelper(t *testing.T, r route, input string) (*page, *driver.Tab) {
 }
 
 func TestAHelperWritesItsShareWhereverTheOutputGoes(t *testing.T) {
+	t.Parallel()
 	input, want := largeModel(t)
 	toFolder := route{name: "folder", url: viaOPFS.url}
 	for _, r := range []route{viaOPFS, viaDisk, toFolder} {
@@ -75,6 +76,7 @@ func TestAHelperWritesItsShareWhereverTheOutputGoes(t *testing.T) {
 }
 
 func TestAHelperThatDiesEndsTheJob(t *testing.T) {
+	t.Parallel()
 	input, _ := largeModel(t)
 	p, helper := withHelper(t, viaOPFS, input)
 	p.onLargeRead(helper, `setTimeout(() => { throw new RangeError("out of memory"); });`)
@@ -84,6 +86,7 @@ func TestAHelperThatDiesEndsTheJob(t *testing.T) {
 }
 
 func TestCancelEndsAHelperThatHearsNothing(t *testing.T) {
+	t.Parallel()
 	input, want := largeModel(t)
 	p, helper := withHelper(t, viaOPFS, input)
 	p.onLargeRead(helper, busyForEver)

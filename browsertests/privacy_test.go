@@ -92,6 +92,7 @@ func requestsThatArrive(t *testing.T, html []byte, expectAll bool) (arrived, tri
 }
 
 func TestNoRequestLeavesThePageOrItsWorker(t *testing.T) {
+	t.Parallel()
 	html := fixture.Read(t, pagePath(t))
 	if arrived, _ := requestsThatArrive(t, html, false); len(arrived) > 0 {
 		t.Errorf("these got out: %v", arrived)

@@ -25,11 +25,15 @@ func (p *page) readsFilesOfAnySize() (last forged) {
 	return last
 }
 
-func TestReadsOfAnySizeAndOrder(t *testing.T) { open(t).readsFilesOfAnySize() }
+func TestReadsOfAnySizeAndOrder(t *testing.T) {
+	t.Parallel()
+	open(t).readsFilesOfAnySize()
+}
 
 func touch(path string) error { return os.Chtimes(path, time.Time{}, time.Now().Add(time.Hour)) }
 
 func TestFileChangedAfterTheDrop(t *testing.T) {
+	t.Parallel()
 	for name, change := range map[string]func(string) error{"rewritten": touch, "removed": os.Remove} {
 		t.Run(name, func(t *testing.T) {
 			p, input := open(t), noisy(t, 1, 1000).path
@@ -43,6 +47,7 @@ func TestFileChangedAfterTheDrop(t *testing.T) {
 
 // A stream that is open notices no change, so the file gets one more look before the commit.
 func TestFileChangedDuringTheJob(t *testing.T) {
+	t.Parallel()
 	p, input := open(t), noisy(t, 1, 1000).path
 	p.give("ready", input)
 	commit := p.holdCommit(func() { p.click(id("convert")) })
@@ -54,6 +59,7 @@ func TestFileChangedDuringTheJob(t *testing.T) {
 
 // A folder has to give the same names in the page as on the command line.
 func TestFoldersAreListedAsOnDisk(t *testing.T) {
+	t.Parallel()
 	run, single := filepath.Join(t.TempDir(), "run é"), noisy(t, 1, 1).path
 	names := []string{".metadata", ".git/config", "a/.cache/x", "a/b/c.pt", "a.pt", "z.json"}
 	for i := range 130 { // Chromium lists 100 entries at a time.

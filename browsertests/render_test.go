@@ -24,6 +24,7 @@ func openStage(t *testing.T) *page {
 func (p *page) render(html string) { p.t.Helper(); p.run(fmt.Sprintf("morph(stage, %q)", html)) }
 
 func TestRenderKeepsWhatTheUserDid(t *testing.T) {
+	t.Parallel()
 	p := openStage(t)
 	const (
 		field = `<p id="row"><input id="field" value="start"></p>`
@@ -49,6 +50,7 @@ func TestRenderKeepsWhatTheUserDid(t *testing.T) {
 }
 
 func TestRenderOverrulesTheUserWhenTheViewChanges(t *testing.T) {
+	t.Parallel()
 	p := openStage(t)
 	const view = `<input id="field" value="%s"><input type="checkbox" id="box" %s><details id="more" %s><summary>a</summary></details>
 		<select id="menu"><option>a<option %s>b<option>c</select><svg viewBox="0 0 9 9"><rect id="bar" width="%d"/></svg>`
@@ -62,6 +64,7 @@ func TestRenderOverrulesTheUserWhenTheViewChanges(t *testing.T) {
 }
 
 func TestActions(t *testing.T) {
+	t.Parallel()
 	p := openStage(t)
 	p.render(`<input id="field" data-on-input="type">
 		<input id="box" type="checkbox" data-on-change="tick">
@@ -91,6 +94,7 @@ func TestActions(t *testing.T) {
 }
 
 func TestClipboard(t *testing.T) {
+	t.Parallel()
 	onRoutes(t, func(p *page) {
 		p.giveCase(hostingCase)
 		p.convertOnly()
@@ -105,6 +109,7 @@ func TestClipboard(t *testing.T) {
 }
 
 func TestLeaveWarning(t *testing.T) {
+	t.Parallel()
 	p := openFresh(t)
 	p.giveCase(hostingCase)
 	p.convertOnly()

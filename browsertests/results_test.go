@@ -22,6 +22,7 @@ func (p *page) writeAnyway(job string) (dir string) {
 }
 
 func TestAResultHasOneOfThreeGrades(t *testing.T) {
+	t.Parallel()
 	for _, test := range []struct {
 		name, input, verdict, tone, headline, python string
 	}{
@@ -48,6 +49,7 @@ func TestAResultHasOneOfThreeGrades(t *testing.T) {
 }
 
 func TestWhatDoesNotFitIsWrittenOnlyAtASecondChoice(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("failed", fixture.Path(t, "field/frozen-left-out/model"))
 	p.waitFit("does-not-fit")
@@ -62,6 +64,7 @@ func TestWhatDoesNotFitIsWrittenOnlyAtASecondChoice(t *testing.T) {
 }
 
 func TestACastThatOverflowsIsRefusedOnceItShows(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("edges/cast-f16")
 	p.pick(id("dtype"), "F16")
@@ -72,6 +75,7 @@ func TestACastThatOverflowsIsRefusedOnceItShows(t *testing.T) {
 }
 
 func TestASharedPrefixGoesWithOneClickOrByTyping(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	state := "}(" + fixture.Text("net.fc.weight") + fixture.Vector("0", 2) + fixture.Text("net.out.weight") + fixture.Vector("1", 2) + "u"
 	p.give("ready", p.writeFile(t.TempDir(), "model.pt", fixture.TorchZip(t, state, map[string][]byte{"0": []byte("000?000?"), "1": []byte("111?111?")})))
@@ -90,6 +94,7 @@ func TestASharedPrefixGoesWithOneClickOrByTyping(t *testing.T) {
 }
 
 func TestAWrappedModelBecomesTheFolderThatLoads(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/wrapped-by-lightning/model"))
 	p.show("inspect")
@@ -104,6 +109,7 @@ func TestAWrappedModelBecomesTheFolderThatLoads(t *testing.T) {
 }
 
 func TestOnlyAUsableAdapterIsGreen(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("lora/extract")
 	p.show("extract")

@@ -16,6 +16,7 @@ func (p *page) standings() [][]string {
 }
 
 func TestScoreTheCheckpointsOfARun(t *testing.T) {
+	t.Parallel()
 	p, c := open(t), fixture.Load(t, "letters/models")
 	want := c.Losses(t)
 	p.give("ready", c.Paths()...)
@@ -41,6 +42,7 @@ func TestScoreTheCheckpointsOfARun(t *testing.T) {
 }
 
 func TestMergeTheBestAdapterOfARun(t *testing.T) {
+	t.Parallel()
 	p, dir := open(t), fixture.Path(t, "field/adapter-run")
 	p.drop(filepath.Join(dir, "ckpt"), filepath.Join(dir, "base"))
 	p.waitText(id("run-verdict"), "Not sound: ckpt/checkpoint-120")
@@ -67,6 +69,7 @@ func TestMergeTheBestAdapterOfARun(t *testing.T) {
 }
 
 func TestAverageTheLastOfARun(t *testing.T) {
+	t.Parallel()
 	p, dir := open(t), fixture.Path(t, "field/epochs")
 	p.give("ready", filepath.Join(dir, "ckpt"))
 	p.waitText(id("run-verdict"), "All 5 checkpoints are sound")
@@ -87,6 +90,7 @@ func TestAverageTheLastOfARun(t *testing.T) {
 }
 
 func TestARunOpensOnItsLatestSoundStep(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/adapter-run/ckpt"))
 	p.waitText(id("notice"), "checkpoint-120 is not sound")
@@ -97,6 +101,7 @@ func TestARunOpensOnItsLatestSoundStep(t *testing.T) {
 }
 
 func TestALongRunShowsItsOpenStepAndAnyStepCanBeTicked(t *testing.T) {
+	t.Parallel()
 	p, run := open(t), filepath.Join(t.TempDir(), "run")
 	p.must(os.Mkdir(run, 0o777))
 	weights := fixture.Read(t, fixture.Path(t, "field/epochs/ckpt/epoch_1.pt"))

@@ -19,6 +19,7 @@ func (p *page) convertsTo(reference string) {
 }
 
 func TestSalvageOfACutFile(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("failed", fixture.Path(t, "field/cut-in-the-weights/cut.pt"))
 	p.waitText(id("error"), "Only 7 of")
@@ -34,6 +35,7 @@ func TestSalvageOfACutFile(t *testing.T) {
 }
 
 func TestSalvageOfAWholeModel(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("failed", fixture.Path(t, "field/nanogpt-cut/ckpt.pt"))
 	p.waitText(id("error"), "All its weights survive")
@@ -44,6 +46,7 @@ func TestSalvageOfAWholeModel(t *testing.T) {
 }
 
 func TestAnUnzippedCheckpointConverts(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "field/unpacked/archive"))
 	p.convertsTo("field/unpacked/weights.safetensors")

@@ -88,10 +88,10 @@ func (p *page) crash() {
 	p.Close()
 }
 
-// bytesOnDisk adds up the shared profile's storage.
-func bytesOnDisk() (total int64) {
+// bytesOnDisk adds up the storage of the browser's profile.
+func (p *page) bytesOnDisk() (total int64) {
 	for _, store := range []string{"File System", "IndexedDB", "WebStorage", "blob_storage"} {
-		_ = filepath.Walk(filepath.Join(workDir, "profile", "Default", store), func(_ string, info fs.FileInfo, err error) error {
+		_ = filepath.Walk(filepath.Join(browserOf(p.t).dir, "profile", "Default", store), func(_ string, info fs.FileInfo, err error) error {
 			if err == nil {
 				total += info.Size()
 			}
@@ -121,6 +121,7 @@ func (p *page) fails(button, cause string) {
 const busyForEver = `for (;;);`
 
 func TestOutputsAndScratchSpaceInEachStore(t *testing.T) {
+	t.Parallel()
 	stored, deflated := scattered(t, zip.Store, 19), scattered(t, zip.Deflate, 14)
 	for _, r := range []route{viaOPFS, viaHTTP, viaDisk} {
 		t.Run(r.name, func(t *testing.T) {
@@ -143,6 +144,7 @@ func TestOutputsAndScratchSpaceInEachStore(t *testing.T) {
 }
 
 func TestEmptyOutput(t *testing.T) {
+	t.Parallel()
 	onRoutes(t, func(p *page) {
 		dir := p.copyOf("forward/trained-llama/model")
 		p.writeFile(dir, "chat_template.jinja", nil)
@@ -154,25 +156,27 @@ func TestEmptyOutput(t *testing.T) {
 }
 
 func TestClearGivesTheDiskBack(t *testing.T) {
+	t.Parallel()
 	const size = 40 << 20
 	model := noisy(t, 1, size)
 	onRoutes(t, func(p *page) {
 		p.give("ready", model.path)
 		p.convertOnly()
 		p.waitStaged(1)
-		full := bytesOnDisk()
+		full := p.bytesOnDisk()
 		p.click(id("clear"))
 		p.click(id("clear-anyway"))
 		p.waitStaged(0)
-		for deadline := time.Now().Add(p.Timeout); bytesOnDisk() > full-size*9/10; time.Sleep(50 * time.Millisecond) {
+		for deadline := time.Now().Add(p.Timeout); p.bytesOnDisk() > full-size*9/10; time.Sleep(50 * time.Millisecond) {
 			if time.Now().After(deadline) {
-				p.t.Fatalf("the profile went from %d only to %d bytes", full, bytesOnDisk())
+				p.t.Fatalf("the profile went from %d only to %d bytes", full, p.bytesOnDisk())
 			}
 		}
 	}, viaOPFS, viaHTTP)
 }
 
 func TestClearSparesADownload(t *testing.T) {
+	t.Parallel()
 	model := noisy(t, 3, 4<<20)
 	onRoutes(t, func(p *page) {
 		p.give("ready", model.path)
@@ -191,6 +195,7 @@ func TestClearSparesADownload(t *testing.T) {
 }
 
 func TestCancelRemovesOnlyWhatIsUnfinished(t *testing.T) {
+	t.Parallel()
 	model := noisy(t, 1, 2<<20)
 	onRoutes(t, func(p *page) {
 		p.give("ready", model.path)
@@ -207,12 +212,14 @@ func TestCancelRemovesOnlyWhatIsUnfinished(t *testing.T) {
 }
 
 func TestNextStartRemovesACrashedTabsCopiesButNoOthers(t *testing.T) {
+	t.Parallel()
 	model := noisy(t, 1, 1000)
 	for _, r := range []route{viaOPFS, viaHTTP} {
 		t.Run(r.name, func(t *testing.T) {
 			// A crash takes all tabs of its site with it. Only one name is insecure, so there the idle ones go first.
 			url := strings.Replace(r.url(t), "127.0.0.1", "localhost", 1)
 			if r.name == viaHTTP.name {
+				idle := browserOf(t).idle
 				for _, tab := range idle[r.name] {
 					tab.Close()
 				}
@@ -247,6 +254,7 @@ func TestNextStartRemovesACrashedTabsCopiesButNoOthers(t *testing.T) {
 }
 
 func TestWithoutStorageSmallOutputsStayInMemory(t *testing.T) {
+	t.Parallel()
 	const deny = `Object.defineProperty(globalThis, "indexedDB", {get() { throw new DOMException("denied", "SecurityError") }})`
 	p, model := newTab(t), noisy(t, 1, oddSize)
 	p.beforeLoad(deny)
@@ -259,6 +267,7 @@ func TestWithoutStorageSmallOutputsStayInMemory(t *testing.T) {
 }
 
 func TestPickedFolder(t *testing.T) {
+	t.Parallel()
 	p, model := open(t), noisy(t, 2, oddSize/2)
 	dir := p.answerPicker()
 	p.giveCase("refuse/flipped-byte")
@@ -288,6 +297,7 @@ func TestPickedFolder(t *testing.T) {
 
 // The tensors are written in the order of the source, and lie in that of their names. So the first write is the furthest.
 func TestOffsetsPast4GiB(t *testing.T) {
+	t.Parallel()
 	const hole = 4 << 30
 	p, path := open(t), filepath.Join(t.TempDir(), "hollow.safetensors")
 	writeHollow(t, path, []string{bytesEntry("z", 0, 4), bytesEntry("a", 4, hole), bytesEntry("b", 4+hole, 4)}, hole+8)
@@ -321,6 +331,7 @@ func TestOffsetsPast4GiB(t *testing.T) {
 const claimRoom = `if (navigator.storage) navigator.storage.estimate = async () => ({quota: 2 ** 40, usage: 0})`
 
 func TestFullStorageIsNeverVerified(t *testing.T) {
+	t.Parallel()
 	for quota, models := range map[float64][]forged{
 		5000:     {noisy(t, 1, 100_000)},
 		12 << 20: {noisy(t, 1, oddSize), scattered(t, zip.Deflate, 10)}, // The second lacks room only for its scratch space.
@@ -344,6 +355,7 @@ func TestFullStorageIsNeverVerified(t *testing.T) {
 
 // A private window that runs out of memory throws nothing: its writes return these counts.
 func TestWrongWriteCounts(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", noisy(t, 1, 1000).path)
 	for _, count := range []int64{4294967288, 499, 0} {
@@ -354,6 +366,7 @@ func TestWrongWriteCounts(t *testing.T) {
 }
 
 func TestPrivateWindow(t *testing.T) {
+	t.Parallel()
 	model := noisy(t, 1, oddSize)
 	for _, r := range []route{viaOPFS, viaHTTP} {
 		t.Run(r.name, func(t *testing.T) {

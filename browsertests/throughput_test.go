@@ -16,8 +16,7 @@ func BenchmarkOpen(b *testing.B) {
 		b.Run(strconv.Itoa(count), func(b *testing.B) {
 			p, path := openFresh(b), filepath.Join(b.TempDir(), "model.pt")
 			p.must(os.WriteFile(path, fixture.ManyTensors(b, count), 0o666))
-			browser, _ := sharedBrowser()
-			added := browser.WatchMemory()
+			added := browserOf(b).WatchMemory()
 			for b.Loop() {
 				p.give("ready", path)
 				p.show("inspect")
@@ -46,8 +45,7 @@ func BenchmarkStorage(b *testing.B) {
 			p := newTab(b)
 			p.Timeout *= 5
 			p.visit(bench.route.url(b))
-			browser, _ := sharedBrowser()
-			added := browser.WatchMemory()
+			added := browserOf(b).WatchMemory()
 			b.SetBytes(tensors * size)
 			for b.Loop() {
 				p.must(p.reset())

@@ -16,6 +16,7 @@ func holdsTokens(t *testing.T, dir string, ids map[string]int) {
 }
 
 func TestACharacterModelTakesItsTableLater(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("texts/characters")
 	p.waitText("main", "data/counting/meta.pkl")
@@ -40,6 +41,7 @@ func TestACharacterModelTakesItsTableLater(t *testing.T) {
 }
 
 func TestGPT2sVocabularyIsInThePage(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "texts/padded/ckpt.pt"))
 	p.waitText("main", "is assumed")
@@ -48,6 +50,7 @@ func TestGPT2sVocabularyIsInThePage(t *testing.T) {
 }
 
 func TestTheAssumedTokenizerCanBeDeclined(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "texts/padded/ckpt.pt"))
 	p.pick(id("tokenizer"), "none")

@@ -71,6 +71,7 @@ func (p *page) generatesAndScores(want fixture.Forward) {
 }
 
 func TestTryAModelWhoseTokenizerComesLater(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	c := p.giveCase("forward/trained-llama")
 	p.try()
@@ -84,6 +85,7 @@ func TestTryAModelWhoseTokenizerComesLater(t *testing.T) {
 }
 
 func TestTryAnAdapterBesideItsBase(t *testing.T) {
+	t.Parallel()
 	p, c := open(t), fixture.Load(t, "forward/lora-on-bf16")
 	want := c.Forward(t)
 	p.give("ready", withLetters(t, c)...)
@@ -107,6 +109,7 @@ func TestTryAnAdapterBesideItsBase(t *testing.T) {
 }
 
 func TestStopKeepsTheModelLoaded(t *testing.T) {
+	t.Parallel()
 	p, c := open(t), fixture.Load(t, "forward/gpt2")
 	paths, want := withLetters(t, c), c.Forward(t)
 	p.give("ready", paths...)
@@ -126,6 +129,7 @@ func TestStopKeepsTheModelLoaded(t *testing.T) {
 }
 
 func TestScoreADroppedText(t *testing.T) {
+	t.Parallel()
 	p, c := open(t), fixture.Load(t, "forward/long")
 	want, text := c.Forward(t), filepath.Join(t.TempDir(), "mine.txt")
 	p.give("ready", withLetters(t, c)...)
@@ -146,6 +150,7 @@ func TestScoreADroppedText(t *testing.T) {
 }
 
 func TestRunTheWrittenFiles(t *testing.T) {
+	t.Parallel()
 	for job, name := range map[string]string{"convert": "forward/trained-gpt2", "merge": "forward/dora-conv1d"} {
 		t.Run(job, func(t *testing.T) {
 			p, c := open(t), fixture.Load(t, name)
@@ -163,6 +168,7 @@ func TestRunTheWrittenFiles(t *testing.T) {
 
 // A model's weights are a hole on disk here, and are never read.
 func TestAModelOverTheBudgetSaysSoBeforeStarting(t *testing.T) {
+	t.Parallel()
 	const rows, width = 20_000_000, 16 // Two matrices of 1.28 GB.
 	dir := withLetters(t, fixture.Load(t, "forward/trained-llama"))[0]
 	weights, config := filepath.Join(dir, "model.safetensors"), filepath.Join(dir, "config.json")
@@ -196,6 +202,7 @@ func TestAModelOverTheBudgetSaysSoBeforeStarting(t *testing.T) {
 }
 
 func TestWalkHearTheFirstSampleTalk(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.click(id("sample-nanogpt-run"))
 	p.waitState("ready")
@@ -214,6 +221,7 @@ func TestWalkHearTheFirstSampleTalk(t *testing.T) {
 }
 
 func TestWalkSeeWhatTheSampleAdapterChanges(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.click(id("sample-base-and-adapter"))
 	p.waitState("ready")
@@ -227,6 +235,7 @@ func TestWalkSeeWhatTheSampleAdapterChanges(t *testing.T) {
 }
 
 func TestATwoTurnConversation(t *testing.T) {
+	t.Parallel()
 	p, dir := open(t), fixture.Path(t, "field/chat-qwen3")
 	p.give("ready", filepath.Join(dir, "model"), filepath.Join(dir, "adapter"))
 	p.try()
@@ -258,6 +267,7 @@ func TestATwoTurnConversation(t *testing.T) {
 }
 
 func TestWalkTalkToTheChatSample(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.look("welcome")
 	p.click(id("sample-chat"))

@@ -59,6 +59,7 @@ func (p *page) audit(name string) {
 }
 
 func TestWalkPublishAModelByKeyboard(t *testing.T) {
+	t.Parallel()
 	p := openFresh(t)
 	p.look("welcome")
 	tabTo := func(testID string) {
@@ -93,6 +94,7 @@ func TestWalkPublishAModelByKeyboard(t *testing.T) {
 }
 
 func TestWalkAnUntrustedFileWithALongName(t *testing.T) {
+	t.Parallel()
 	path := filepath.Join(t.TempDir(), strings.Repeat("n", 195)+".ckpt")
 	p := open(t)
 	p.must(os.WriteFile(path, fixture.Read(t, fixture.Path(t, "page/untrusted/last.ckpt")), 0o666))
@@ -110,6 +112,7 @@ func TestWalkAnUntrustedFileWithALongName(t *testing.T) {
 }
 
 func TestWalkJudgeAnAdapter(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.click(id("sample-trained-adapter"))
 	p.waitState("ready")
@@ -123,6 +126,7 @@ func TestWalkJudgeAnAdapter(t *testing.T) {
 }
 
 func TestWalkMergeIntoAShardedBase(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.click(id("sample-base-and-adapter"))
 	p.waitState("ready")
@@ -135,6 +139,7 @@ func TestWalkMergeIntoAShardedBase(t *testing.T) {
 }
 
 func TestWalkWhyAResumedRunDiverged(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("compare/fresh-optimizer")
 	p.waitText(id("findings"), "optimizer")
@@ -144,6 +149,7 @@ func TestWalkWhyAResumedRunDiverged(t *testing.T) {
 }
 
 func TestWalkAFolderOfManyCheckpoints(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.give("ready", fixture.Path(t, "compare/fresh-optimizer"))
 	p.waitText(id("notice"), "3 checkpoints")
@@ -153,6 +159,7 @@ func TestWalkAFolderOfManyCheckpoints(t *testing.T) {
 }
 
 func TestWalkScreensThatAskOrRefuse(t *testing.T) {
+	t.Parallel()
 	p := open(t)
 	p.giveCase("adapters/extract-several")
 	p.show("extract")

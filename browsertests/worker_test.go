@@ -95,6 +95,7 @@ func (p *page) killWorker() {
 }
 
 func TestAWorkerThatWasKilledWhileIdleIsReplaced(t *testing.T) {
+	t.Parallel()
 	p, model := open(t), noisy(t, 1, 10)
 	p.give("ready", model.path)
 	name, err := driver.Eval[string](p.worker(), "host.name")
@@ -113,6 +114,7 @@ const goImports = `{
 }`
 
 func TestAWorkersDeathIsExplained(t *testing.T) {
+	t.Parallel()
 	p, model := newTab(t), noisy(t, 1, 2<<20)
 	p.inWorkersFirst(goImports)
 	p.visit(viaOPFS.url(t))

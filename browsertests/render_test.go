@@ -2,7 +2,6 @@ package browsertests
 
 import (
 	"fmt"
-	"math/rand/v2"
 	"strings"
 	"testing"
 	"time"
@@ -98,13 +97,16 @@ func TestClipboard(t *testing.T) {
 	onRoutes(t, func(p *page) {
 		p.giveCase(hostingCase)
 		p.convertOnly()
-		mark := fmt.Sprint(rand.Int()) // The clipboard outlasts a tab.
-		p.run(fmt.Sprintf("%s.dataset.arg += %q", element(id("copy-snippet")), mark))
-		p.click(id("copy-snippet"))
-		p.run(`document.body.appendChild(Object.assign(document.createElement("textarea"), {id: "pasted"})).focus()`)
+		p.run(`document.body.appendChild(Object.assign(document.createElement("textarea"), {id: "pasted", value: "stale"})).select()`)
 		defer p.run("pasted.remove()")
-		p.must(p.Do(chromedp.KeyEvent("v", chromedp.KeyModifiers(kb.ModifierCtrl))))
-		p.wait(fmt.Sprintf(`pasted.value.includes("from_pretrained") && pasted.value.endsWith(%q)`, mark))
+		control := func(key string) { p.must(p.Do(chromedp.KeyEvent(key, chromedp.KeyModifiers(kb.ModifierCtrl)))) }
+		control("x") // The clipboard outlasts a tab.
+		p.wait(`pasted.value === ""`)
+		p.click(id("copy-snippet"))
+		p.waitText(id("copy-snippet"), "Copied")
+		p.run("pasted.focus()")
+		control("v")
+		p.wait(`pasted.value.includes("from_pretrained")`)
 	}, viaOPFS, viaHTTP)
 }
 

@@ -306,6 +306,8 @@ func (p *page) emulate(width, height int64, scheme string) {
 		Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: scheme}},
 	})
 	p.must(err)
+	// A click before the new size is drawn would miss.
+	p.wait(fmt.Sprintf("innerWidth === %d && new Promise(drawn => requestAnimationFrame(() => requestAnimationFrame(drawn)))", width))
 }
 
 // screenshot writes the whole page to $SCREENSHOTS/name.png, if that is set.

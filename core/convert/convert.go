@@ -85,10 +85,10 @@ func isWhole(ctx context.Context, c *checkpoint.Checkpoint, o Options) bool {
 	return err == nil && m.Fit().IsWhole()
 }
 
-// Recognise reports whether weights are in the layout of some trainer's GPT-2 or Llama, which Plain would keep.
-func Recognise(c *checkpoint.Checkpoint, weights *checkpoint.Weights) (isGPT2, isLlama bool) {
+// IsGPT2 reports whether weights are in the layout of some trainer's GPT-2.
+func IsGPT2(c *checkpoint.Checkpoint, weights *checkpoint.Weights) bool {
 	layout := model.LayoutOf(c, weights)
-	return layout != nil && layout.IsGPT2(), layout != nil && !layout.IsGPT2()
+	return layout != nil && layout.IsGPT2()
 }
 
 // orPlain adds the way out of a refusal to take weights for a known model.

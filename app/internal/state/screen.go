@@ -46,8 +46,9 @@ func (s *State) choose(e *worker.Entry) {
 	if !slices.Equal(s.allPartners(), s.partners) {
 		s.Fields.forgetPair()
 	}
-	if q, _ := s.query(s.Job); s.reportOf(q) != nil {
-		s.reconsider(q, s.reportOf(q))
+	q, _ := s.query(s.Job)
+	if r := s.reportOf(q); r != nil {
+		s.reconsider(q, r)
 	}
 	s.afterRender = append(s.afterRender, func() { s.host.RevealIn("#"+EntriesID, "[aria-current]") })
 }

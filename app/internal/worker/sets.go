@@ -152,7 +152,7 @@ func (s *set) describe(ctx context.Context, ref Ref, c *checkpoint.Checkpoint) *
 	e.Dangers = dangersOf(c)
 	e.Branches, e.MayRun = c.Branches(), e.LoRA.Role != core.LoRARoleAdapter && core.MayRun(c)
 	if weights, err := c.Weights(""); err == nil {
-		e.IsGPT2, _ = convert.Recognise(c, weights)
+		e.IsGPT2 = convert.IsGPT2(c, weights)
 	}
 	return e
 }

@@ -160,7 +160,7 @@ func checkMetaRanks(files []*Part, world int) error {
 // refuseRepeatedRank notices one rank's file under another's name, which agrees in every shape and norm.
 func refuseRepeatedRank(ctx context.Context, ranks []*Part) error {
 	same := twins(ranks, func(p *Part) any {
-		start, err := p.Root.Get(metaQueries).Tensor().Head(tensor.WithoutProgress(ctx), 64<<10)
+		start, err := p.Root.Get(metaQueries).Tensor().Head(ctx, 64<<10)
 		if err != nil {
 			return p // Whatever reads the tensor reports that.
 		}

@@ -341,7 +341,7 @@ func readWhole(ctx context.Context, t *tensor.Tensor) ([]byte, error) {
 	if err := adapter.CheckFactorSize(t); err != nil {
 		return nil, err
 	}
-	return t.Head(tensor.WithoutProgress(ctx), t.Size())
+	return t.Head(ctx, t.Size())
 }
 
 func (c *factorCache) gather(s strided, rows, columns int64) *tensor.Tensor {

@@ -206,7 +206,7 @@ func (a *selection) fingerprint(ctx context.Context) (string, error) {
 				continue
 			}
 			// In bfloat16, an adapter and a copy of it that was rounded to that are the same.
-			start, err := factor.Cast(tensor.BF16).Head(tensor.WithoutProgress(ctx), 1<<14)
+			start, err := factor.Cast(tensor.BF16).Head(ctx, 1<<14)
 			if err != nil {
 				return "", about(m.Name, err)
 			}

@@ -86,12 +86,15 @@ func (a *averager) compareConfig(ctx context.Context, stored *Model) error {
 	if m = cmp.Or(m, stored); !m.Config.Exists() {
 		return nil
 	}
-	config := hf.NewConfig(AsJSON(m.Config.Node))
-	if keys := a.config.Differences(config); a.config.Exists() && len(keys) > 0 {
-		a.faults = append(a.faults, diag.Faultf("config-mismatch", "Only checkpoints of one model can be averaged. Leave out those of the other.",
-			"%s and %s are different models, although their tensors pair up: their configs differ in %s.", a.configOf, name, human.List(keys, 5)))
+	earlier, earlierName := a.config, a.configOf
+	a.config, a.configOf = hf.NewConfig(AsJSON(m.Config.Node)), name
+	if !earlier.Exists() {
+		return nil
 	}
-	a.config, a.configOf = config, name
+	if keys := earlier.Differences(a.config); len(keys) > 0 {
+		a.faults = append(a.faults, diag.Faultf("config-mismatch", "Only checkpoints of one model can be averaged. Leave out those of the other.",
+			"%s and %s are different models, although their tensors pair up: their configs differ in %s.", earlierName, name, human.List(keys, 5)))
+	}
 	return nil
 }
 
